@@ -1,0 +1,5 @@
+//! The command line.
+
+mod check;
+mod explain;
+mod validate;

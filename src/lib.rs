@@ -1,0 +1,8 @@
+//! A rate limit service for Envoy.
+
+mod cli;
+mod model;
+mod rules;
+mod source;
+mod store;
+mod tls;

@@ -1,0 +1,148 @@
+//! The name of a counter in a store: `weir:1:fw:60:shop|user=alice|path~*/img/*`.
+//!
+//! Distinct descriptors get distinct keys because every separator is escaped in their text. So are braces,
+//! which would be a Redis Cluster hash tag, and spaces and control bytes, which Memcached forbids.
+//! This layout is stored data: changing it means a new `FORMAT_VERSION`.
+
+use std::fmt::Write;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use sha2::{Digest, Sha256};
+
+use super::{Algorithm, Align, Meter};
+
+/// The version of the key layout and of the state stored under a key.
+const FORMAT_VERSION: &str = "1";
+const MAX_KEY_BYTES: usize = 249;
+const MAX_PREFIX_BYTES: usize = 128;
+/// Longer text is replaced by its digest.
+const MAX_TEXT_BYTES: usize = 96;
+const DIGEST_BYTES: usize = 16;
+
+const ESCAPED: &AsciiSet =
+    &CONTROLS.add(b' ').add(b'%').add(b'|').add(b'=').add(b'~').add(b'#').add(b'{').add(b'}').add(b'"');
+
+/// Printable ASCII, shorter than 250 bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Key {
+    text: String,
+    meter: Meter,
+}
+
+impl Key {
+    pub(crate) fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
+
+    pub(crate) fn meter(&self) -> Meter {
+        self.meter
+    }
+}
+
+/// What one entry of a descriptor is counted by.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Counted<'a> {
+    /// Its own value.
+    Value(&'a [u8]),
+    /// The network that its address belongs to.
+    Network(ipnet::IpNet),
+    /// The pattern that it matched; `kind` keeps equal text of different kinds of pattern apart.
+    Pattern { kind: char, text: &'a str },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct KeyFormat {
+    /// `<prefix>:<version>:`
+    namespace: String,
+    hash_values: bool,
+}
+
+impl KeyFormat {
+    pub(crate) fn new(prefix: &str, hash_values: bool) -> Result<Self, String> {
+        let prefix = percent_encode(prefix.as_bytes(), ESCAPED).to_string();
+        if prefix.len() > MAX_PREFIX_BYTES {
+            return Err(format!("the key prefix takes {} bytes; the limit is {MAX_PREFIX_BYTES}", prefix.len()));
+        }
+        Ok(Self { namespace: format!("{prefix}:{FORMAT_VERSION}:"), hash_values })
+    }
+
+    /// What every stored name starts with. Counters continue it with `fw:`, `sl:`, `sc:` or `tb:`.
+    pub(crate) fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    pub(crate) fn key<'a>(
+        &self,
+        meter: Meter,
+        domain: &[u8],
+        entries: impl IntoIterator<Item = (&'a [u8], Counted<'a>)>,
+    ) -> Key {
+        let mut text = String::with_capacity(64);
+        text.push_str(&self.namespace);
+        push_meter(&mut text, meter);
+        push_text(&mut text, domain, false);
+        for (key, counted) in entries {
+            text.push('|');
+            push_text(&mut text, key, false);
+            match counted {
+                Counted::Value(value) => {
+                    text.push('=');
+                    push_text(&mut text, value, self.hash_values);
+                }
+                Counted::Network(network) => {
+                    text.push_str("~@");
+                    push_text(&mut text, network.to_string().as_bytes(), self.hash_values);
+                }
+                Counted::Pattern { kind, text: pattern } => {
+                    text.push('~');
+                    text.push(kind);
+                    push_text(&mut text, pattern.as_bytes(), false);
+                }
+            }
+        }
+        if text.len() > MAX_KEY_BYTES {
+            let mut tail = String::from("#");
+            push_digest(&mut tail, text.as_bytes());
+            text.truncate(MAX_KEY_BYTES - tail.len());
+            text.push_str(&tail);
+            text.shrink_to_fit();
+        }
+        Key { text, meter }
+    }
+}
+
+fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
+    text.push_str(match algorithm {
+        Algorithm::FixedWindow => "fw:",
+        Algorithm::SlidingLog => "sl:",
+        Algorithm::SlidingCounter => "sc:",
+        Algorithm::TokenBucket => "tb:",
+    });
+    let (length, suffix) = match (window.calendar_months(), window.align()) {
+        (Some(months), _) => (months, "mo:"),
+        (None, Align::Epoch) => (window.seconds(), ":"),
+        (None, Align::FirstHit) => (window.seconds(), "f:"),
+        (None, Align::Calendar) => (window.seconds(), "c:"),
+    };
+    text.push_str(itoa::Buffer::new().format(length));
+    text.push_str(suffix);
+}
+
+fn push_text(text: &mut String, bytes: &[u8], secret: bool) {
+    if secret || bytes.len() > MAX_TEXT_BYTES {
+        push_digest(text, bytes);
+    } else {
+        text.extend(percent_encode(bytes, ESCAPED));
+    }
+}
+
+fn push_digest(text: &mut String, bytes: &[u8]) {
+    let mut digest = [0; DIGEST_BYTES];
+    digest.copy_from_slice(&Sha256::digest(bytes)[..DIGEST_BYTES]);
+    // Writing to a `String` cannot fail.
+    let _ = write!(text, "#{:032x}", u128::from_be_bytes(digest));
+}

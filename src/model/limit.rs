@@ -1,0 +1,126 @@
+//! A limit, and its two halves: the meter, which is part of a counter's identity, and the quota, which is not.
+
+use super::{Align, MAX_WINDOW_MS, Window};
+
+/// The largest limit of a `sliding_log`, whose state grows with it.
+pub(crate) const MAX_LOG_LIMIT: u32 = 100_000;
+
+/// How hits are counted against a limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// A count per window.
+    #[default]
+    FixedWindow,
+    /// Exactly "at most N in any window".
+    SlidingLog,
+    /// The current window's count, plus the previous one's weighted by its overlap.
+    SlidingCounter,
+    /// A bucket that starts full and refills continuously.
+    TokenBucket,
+}
+
+impl Algorithm {
+    pub(crate) const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingLog, Self::SlidingCounter, Self::TokenBucket];
+
+    /// The name that rule files use, such as `token_bucket`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::FixedWindow => "fixed_window",
+            Self::SlidingLog => "sliding_log",
+            Self::SlidingCounter => "sliding_counter",
+            Self::TokenBucket => "token_bucket",
+        }
+    }
+}
+
+/// What happens to a cost that does not fit. Both deny the call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Overdraft {
+    /// Record it in full.
+    Charge,
+    /// Record nothing.
+    Refuse,
+}
+
+/// Who answers when the store cannot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub(crate) enum FailurePolicy {
+    /// Count in this process's memory
+    Local,
+    /// Answer OK
+    Allow,
+    /// Answer OVER_LIMIT
+    Deny,
+    /// Fail the call with UNAVAILABLE
+    Error,
+}
+
+/// What gives a counter's state its meaning. Limits with different meters never share a counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Meter {
+    pub algorithm: Algorithm,
+    pub window: Window,
+}
+
+impl Meter {
+    /// Whether both count in one counter, as "60 seconds" and "1 minute" do.
+    pub(crate) fn shares_counter_with(self, other: Self) -> bool {
+        let length = |window: Window| window.calendar_months().ok_or(window.seconds());
+        self.algorithm == other.algorithm
+            && self.window.align() == other.window.align()
+            && length(self.window) == length(other.window)
+    }
+}
+
+/// What one operation is judged against. It may differ from one operation on a counter to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Quota {
+    /// Hits per window. Never 0: such a limit is answered without a store.
+    pub rate: u32,
+    /// The most that fits at once: a bucket's burst, otherwise `rate`.
+    pub capacity: u32,
+    pub overdraft: Overdraft,
+}
+
+/// One `rate_limit` of a rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limit {
+    pub meter: Meter,
+    pub requests_per_unit: u32,
+    /// Only for `token_bucket`.
+    pub burst: Option<u32>,
+    /// `None` unless spelled out, because the default depends on the call.
+    pub overdraft: Option<Overdraft>,
+    pub on_store_failure: Option<FailurePolicy>,
+}
+
+impl Limit {
+    pub(crate) fn new(algorithm: Algorithm, requests_per_unit: u32, window: Window) -> Self {
+        let meter = Meter { algorithm, window };
+        Self { meter, requests_per_unit, burst: None, overdraft: None, on_store_failure: None }
+    }
+
+    pub(crate) fn capacity(&self) -> u32 {
+        if self.requests_per_unit == 0 { 0 } else { self.burst.unwrap_or(self.requests_per_unit) }
+    }
+
+    /// Why no store can count this limit, if so.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let Meter { algorithm, window } = self.meter;
+        let refill_ms = u128::from(self.capacity()) * u128::from(window.millis());
+        if algorithm == Algorithm::SlidingLog && self.requests_per_unit > MAX_LOG_LIMIT {
+            Err(format!("a sliding_log limit is at most {MAX_LOG_LIMIT}; use sliding_counter for more"))
+        } else if algorithm != Algorithm::FixedWindow && window.align() != Align::Epoch {
+            Err(format!("`align` applies only to fixed_window, not to {}", algorithm.name()))
+        } else if algorithm != Algorithm::TokenBucket && self.burst.is_some() {
+            Err(format!("`burst` applies only to token_bucket, not to {}", algorithm.name()))
+        } else if self.burst == Some(0) {
+            Err("`burst` must be at least 1; to deny everything, set `requests_per_unit: 0`".into())
+        } else if refill_ms > u128::from(MAX_WINDOW_MS) * u128::from(self.requests_per_unit) {
+            Err("at this rate the bucket would take more than 10 years to refill; lower `burst`".into())
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What is asked of one counter, and its answer.
+
+use smallvec::SmallVec;
+
+use super::{Millis, Overdraft, Quota};
+
+/// Costs and counts saturate here, so that the sum of two is exact in Lua's doubles.
+pub(crate) const MAX_COUNT: u64 = 1 << 52;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Charge,
+    /// A charge that may be given back: its verdict carries a receipt.
+    Reserve,
+    /// Judge the cost and record nothing.
+    DryRun,
+    Refund,
+    /// Undo the admitted `Reserve` with this receipt, unless time has already undone it.
+    GiveBack(Millis),
+    /// Costs that were denied from the cache. They are recorded only if the counter is still overdrawn.
+    Arrears,
+    Reset,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Operation {
+    pub action: Action,
+    /// At most [`MAX_COUNT`].
+    pub cost: u64,
+    pub quota: Quota,
+}
+
+impl Operation {
+    pub(crate) fn new(action: Action, cost: u64, quota: Quota) -> Self {
+        Self { action, cost: cost.min(MAX_COUNT), quota }
+    }
+
+    /// The room that must be left for the operation to pass. A cost of zero asks "is anything left?" under
+    /// `refuse` and "is it overdrawn?" under `charge`.
+    pub(crate) fn need(&self) -> u64 {
+        self.cost.max(u64::from(self.quota.overdraft == Overdraft::Refuse))
+    }
+
+    /// Whether the operation could pass on an unused counter.
+    pub(crate) fn can_ever_fit(&self) -> bool {
+        self.need() <= u64::from(self.quota.capacity)
+    }
+}
+
+/// A counter's answer, describing it after the operation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Verdict {
+    pub admitted: bool,
+    /// What counts against the limit now, in whole hits. It exceeds the capacity when overdrawn.
+    pub used: u64,
+    /// Until the whole limit is back.
+    pub reset: Millis,
+    /// Until the same operation would pass, or the window if it never can. 0 if admitted.
+    pub retry: Millis,
+    /// Names the window that an admitted `Reserve` was recorded in. Otherwise 0.
+    pub receipt: Millis,
+}
+
+/// One verdict per operation, in order.
+pub(crate) type Verdicts = SmallVec<[Verdict; 1]>;

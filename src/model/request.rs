@@ -1,0 +1,58 @@
+//! A question to the limiter. Its text is whatever bytes the caller sent, valid UTF-8 or not.
+
+use bytes::Bytes;
+
+use super::Window;
+
+pub(crate) const MAX_REQUEST_BYTES: usize = 4 << 20;
+pub(crate) const MAX_DESCRIPTORS: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub domain: Bytes,
+    pub descriptors: Vec<Descriptor>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Descriptor {
+    pub entries: Vec<Entry>,
+    pub cost: u64,
+    pub intent: Intent,
+    pub limit: Option<LimitOverride>,
+}
+
+impl Descriptor {
+    pub(crate) fn new(entries: Vec<Entry>, intent: Intent, cost: u64) -> Self {
+        Self { entries, cost, intent, limit: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Entry {
+    pub key: Bytes,
+    pub value: Bytes,
+}
+
+impl Entry {
+    pub(crate) fn new(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
+        Self { key: Bytes::copy_from_slice(key.as_ref()), value: Bytes::copy_from_slice(value.as_ref()) }
+    }
+}
+
+/// What the caller wants done with a descriptor's cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Intent {
+    Charge,
+    Refund,
+    /// Judge the cost and record nothing. With a cost of zero, this reads usage.
+    DryRun,
+    /// Clear the descriptor's counters.
+    Reset,
+}
+
+/// A limit that the request brings in place of the matched rule's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LimitOverride {
+    pub requests_per_unit: u32,
+    pub window: Window,
+}

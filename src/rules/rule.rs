@@ -1,0 +1,123 @@
+//! A compiled rule: everything the limiter needs once a descriptor has reached it.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ipnet::IpNet;
+
+use crate::model::{Counted, Entry, Limit};
+
+/// A node of the tree that has a `rate_limit` or `rate_limits`.
+#[derive(Debug)]
+pub(crate) struct Rule {
+    /// The rule's index in its `RuleSet`.
+    pub id: usize,
+    pub domain: Arc<str>,
+    /// The nodes from the domain's root to this one. A descriptor that reaches the rule has one entry for each.
+    pub path: Vec<Arc<Step>>,
+    /// Empty means `unlimited: true`.
+    pub limits: Vec<NamedLimit>,
+    /// Whether the limits came from a `rate_limits` list, which is all-or-nothing within itself.
+    pub listed: bool,
+    /// The names of the limits that this rule switches off in the same call.
+    pub replaces: Vec<Bytes>,
+    pub shadow_mode: bool,
+    pub quota_mode: bool,
+    pub detailed_metric: bool,
+    pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NamedLimit {
+    pub limit: Limit,
+    /// UTF-8, possibly empty, and safe inside a quoted header value: Envoy copies it there unchecked.
+    pub name: Bytes,
+}
+
+/// One node on the way to a rule.
+#[derive(Debug)]
+pub(crate) struct Step {
+    pub key: String,
+    pub selector: Selector,
+    pub share_threshold: bool,
+    pub ip_prefix: Option<IpPrefix>,
+    pub value_to_metric: bool,
+}
+
+/// Which values of its key a node accepts, with the text as the rule spells it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Selector {
+    Any,
+    Exact(String),
+    Wildcard(String),
+    /// In canonical form.
+    Cidr(String),
+    Regex(String),
+}
+
+impl Selector {
+    /// Empty for a bare key.
+    pub(crate) fn text(&self) -> &str {
+        match self {
+            Self::Any => "",
+            Self::Exact(text) | Self::Wildcard(text) | Self::Cidr(text) | Self::Regex(text) => text,
+        }
+    }
+}
+
+/// The prefix lengths by which addresses are counted: at most 32 and 128.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct IpPrefix {
+    pub v4: u8,
+    pub v6: u8,
+}
+
+/// Where something is written: a file's path, or an xDS resource's name with line and column 0.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub file: Arc<str>,
+    pub line: u32,
+    pub column: u32,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.line {
+            0 => write!(f, "{}", self.file),
+            line => write!(f, "{}:{line}:{}", self.file, self.column),
+        }
+    }
+}
+
+impl Rule {
+    /// What each entry of a descriptor that reached this rule is counted by.
+    pub(crate) fn counted<'a>(&'a self, entries: &'a [Entry]) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
+        self.path.iter().zip(entries).map(|(step, entry)| (&entry.key[..], step.counted(&entry.value)))
+    }
+}
+
+impl Step {
+    fn counted<'a>(&'a self, value: &'a [u8]) -> Counted<'a> {
+        if self.share_threshold {
+            let kind = match self.selector {
+                Selector::Cidr(_) => 'c',
+                Selector::Regex(_) => 'r',
+                Selector::Any | Selector::Exact(_) | Selector::Wildcard(_) => '*',
+            };
+            return Counted::Pattern { kind, text: self.selector.text() };
+        }
+        let network = self.ip_prefix.and_then(|prefix| {
+            let address = parse_address(value)?;
+            IpNet::new(address, if address.is_ipv4() { prefix.v4 } else { prefix.v6 }).ok()
+        });
+        network.map_or(Counted::Value(value), |network| Counted::Network(network.trunc()))
+    }
+}
+
+/// The address that a value spells, with an IPv4-mapped one as IPv4.
+pub(crate) fn parse_address(value: &[u8]) -> Option<IpAddr> {
+    Some(str::from_utf8(value).ok()?.parse::<IpAddr>().ok()?.to_canonical())
+}

@@ -1,0 +1,1 @@
+//! TLS from PEM files that may be replaced while the process runs.
