@@ -1,0 +1,91 @@
+//! A child process that never outlives its test, even if the test binary is killed.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// Finds a program in `$WEIR_TEST_TOOLS/bin` (by default `target/tools/bin`), else on the `PATH`.
+#[track_caller]
+pub(crate) fn program(name: &str) -> PathBuf {
+    let tools = env::var_os("WEIR_TEST_TOOLS")
+        .map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools"), PathBuf::from);
+    let path = env::var_os("PATH").unwrap_or_default();
+    // Debian puts some servers in /usr/sbin, which is not on an ordinary user's PATH.
+    let folders = [tools.join("bin")].into_iter().chain(env::split_paths(&path)).chain(["/usr/sbin".into()]);
+    let found = folders.map(|folder| folder.join(name)).find(|file| file.is_file());
+    found.unwrap_or_else(|| panic!("{name} is not installed: run tests/run"))
+}
+
+pub(crate) struct Process {
+    child: Child,
+    /// Kills the child when its standard input, a pipe from this process, closes.
+    watchdog: Child,
+}
+
+impl Process {
+    #[track_caller]
+    pub(crate) fn spawn(command: &mut Command) -> Self {
+        let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        let watchdog = Command::new("sh")
+            .args(["-c", r#"trap '' INT TERM; read -r _; kill -KILL "$0""#, &child.id().to_string()])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .expect("sh starts");
+        Self { child, watchdog }
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// For its pipes.
+    pub(crate) fn child(&mut self) -> &mut Child {
+        &mut self.child
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.id().cast_signed()), signal).expect("the process is running");
+    }
+
+    /// Stops it with its sockets open, as a hung machine would.
+    pub(crate) fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+    }
+
+    pub(crate) fn thaw(&self) {
+        self.signal(Signal::SIGCONT);
+    }
+
+    /// `None` while it runs.
+    pub(crate) fn exit_status(&mut self) -> Option<ExitStatus> {
+        let status = self.child.try_wait().expect("the process is our child");
+        if status.is_some() {
+            // The id may now be given to another process.
+            end(&mut self.watchdog);
+        }
+        status
+    }
+
+    /// SIGKILL, and waits for the end.
+    pub(crate) fn kill(&mut self) {
+        end(&mut self.watchdog);
+        end(&mut self.child);
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn end(child: &mut Child) {
+    // Both fail only if it has ended already.
+    let _ = child.kill();
+    let _ = child.wait();
+}

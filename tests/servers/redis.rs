@@ -1,0 +1,132 @@
+//! One Redis, Valkey or Sentinel process.
+//!
+//! Tests reach it over a unix socket that is always there, so they can turn its TCP port into a TLS port.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use redis::{Connection, FromRedisValue, RedisResult};
+use tempfile::TempDir;
+
+use super::{Process, free_port, program, wait_until};
+
+pub(crate) struct Redis {
+    pub process: Process,
+    pub port: u16,
+    /// What the test's own commands log in with, once the server wants a password.
+    pub password: Option<String>,
+    command: Command,
+    folder: TempDir,
+}
+
+impl Redis {
+    pub(crate) fn start() -> Self {
+        Self::start_with("redis-server", &[])
+    }
+
+    /// `name` is looked up by [`program`]; `arguments` are as on its command line.
+    pub(crate) fn start_with(name: &str, arguments: &[&str]) -> Self {
+        Self::start_on(free_port(), name, "", arguments)
+    }
+
+    /// `config` is the text of its configuration file.
+    pub(crate) fn start_on(port: u16, name: &str, config: &str, arguments: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("redis.conf");
+        let defaults = format!(
+            "bind 127.0.0.1\nport {port}\nunixsocket redis.sock\nlogfile redis.log\nsave \"\"\n\
+             repl-diskless-sync-delay 0\nrepl-ping-replica-period 1\n"
+        );
+        fs::write(&file, defaults + config).unwrap();
+        let mut command = Command::new(program(name));
+        command.arg(file).args(arguments).current_dir(&folder).stdin(Stdio::null());
+        let mut redis = Self { process: Process::spawn(&mut command), port, password: None, command, folder };
+        redis.wait_for_start();
+        redis
+    }
+
+    /// Kills it if it runs, and starts it again on the same port.
+    pub(crate) fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::spawn(&mut self.command);
+        self.wait_for_start();
+    }
+
+    fn wait_for_start(&mut self) {
+        wait_until("Redis answers", || {
+            assert!(self.process.exit_status().is_none(), "Redis ended:\n{}", self.log());
+            // A refusal, such as NOAUTH, is an answer too.
+            self.try_query::<()>(&["PING"]).err().is_none_or(|error| !error.is_io_error())
+        });
+    }
+
+    /// `host:port`
+    pub(crate) fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// For `--store`.
+    pub(crate) fn url(&self) -> String {
+        format!("redis://{}", self.address())
+    }
+
+    pub(crate) fn socket(&self) -> PathBuf {
+        self.folder.path().join("redis.sock")
+    }
+
+    pub(crate) fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("redis.log")).unwrap_or_default()
+    }
+
+    pub(crate) fn connection(&self) -> RedisResult<Connection> {
+        let mut connection =
+            redis::Client::open(format!("redis+unix://{}", self.socket().display()))?.get_connection()?;
+        connection.set_read_timeout(Some(Duration::from_secs(30)))?;
+        if let Some(password) = &self.password {
+            redis::cmd("AUTH").arg(password).exec(&mut connection)?;
+        }
+        Ok(connection)
+    }
+
+    /// Sends one command, such as `&["GET", key]`, on a connection of its own.
+    pub(crate) fn try_query<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+        redis::Cmd::new().arg(words).query(&mut self.connection()?)
+    }
+
+    #[track_caller]
+    pub(crate) fn query<T: FromRedisValue>(&self, words: &[&str]) -> T {
+        match self.try_query(words) {
+            Ok(reply) => reply,
+            Err(error) => panic!("{words:?} on {}: {error}", self.address()),
+        }
+    }
+
+    /// Sends a command whose reply does not matter.
+    #[track_caller]
+    pub(crate) fn run(&self, words: &[&str]) {
+        self.query(words)
+    }
+
+    pub(crate) fn keys(&self) -> Vec<String> {
+        self.query(&["KEYS", "*"])
+    }
+
+    /// One field of `INFO`, or nothing if it has none of that name.
+    pub(crate) fn info(&self, field: &str) -> String {
+        let info: String = self.query(&["INFO", "everything"]);
+        info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap_or_default().to_owned()
+    }
+
+    pub(crate) fn is_master(&self) -> bool {
+        self.info("role") == "master"
+    }
+
+    /// Waits until this replica has its master's data and follows its writes.
+    pub(crate) fn wait_for_sync(&self) {
+        wait_until("the replica is in step", || {
+            self.info("master_link_status") == "up" && self.info("slave_repl_offset") != "0"
+        });
+    }
+}
