@@ -1,5 +1,6 @@
 //! A rate limit service for Envoy.
 
+mod algorithm;
 mod cli;
 mod model;
 mod rules;

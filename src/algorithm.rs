@@ -1,0 +1,129 @@
+//! The four algorithms, as one pure [`State::step`].
+//!
+//! Each has a twin in the Lua file beside it, which must leave the same state behind. `step` holds what they
+//! share: what is admitted, and what is recorded. An algorithm only says how recorded costs fade with time.
+
+mod encoding;
+mod fixed_window;
+pub(crate) mod script;
+mod sliding_counter;
+mod sliding_log;
+mod token_bucket;
+
+use fixed_window::FixedWindow;
+use sliding_counter::SlidingCounter;
+use sliding_log::SlidingLog;
+use token_bucket::TokenBucket;
+
+use crate::model::{Action, Algorithm, Millis, Operation, Overdraft, Quota, Verdict, Window};
+
+/// One counter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct State(Kind);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Kind {
+    FixedWindow(FixedWindow),
+    SlidingLog(SlidingLog),
+    SlidingCounter(SlidingCounter),
+    TokenBucket(TokenBucket),
+}
+
+impl State {
+    /// A counter with its whole limit left.
+    pub(crate) fn unused(algorithm: Algorithm) -> Self {
+        Self(match algorithm {
+            Algorithm::FixedWindow => Kind::FixedWindow(FixedWindow::default()),
+            Algorithm::SlidingLog => Kind::SlidingLog(SlidingLog::default()),
+            Algorithm::SlidingCounter => Kind::SlidingCounter(SlidingCounter::default()),
+            Algorithm::TokenBucket => Kind::TokenBucket(TokenBucket::default()),
+        })
+    }
+
+    /// Applies an operation. One that records nothing leaves the state exactly as it was.
+    pub(crate) fn step(&mut self, window: Window, operation: &Operation, now: Millis) -> Verdict {
+        let moment = Moment { window, quota: operation.quota, now };
+        match &mut self.0 {
+            Kind::FixedWindow(ledger) => step(ledger, operation, moment),
+            Kind::SlidingLog(ledger) => step(ledger, operation, moment),
+            Kind::SlidingCounter(ledger) => step(ledger, operation, moment),
+            Kind::TokenBucket(ledger) => step(ledger, operation, moment),
+        }
+    }
+
+    /// When the limit, as last written, is whole again, so that a store may forget the counter. 0 if unused.
+    pub(crate) fn expires(&self, window: Window) -> Millis {
+        match &self.0 {
+            Kind::FixedWindow(ledger) => ledger.expires(window),
+            Kind::SlidingLog(ledger) => ledger.expires(window),
+            Kind::SlidingCounter(ledger) => ledger.expires(window),
+            Kind::TokenBucket(ledger) => ledger.expires(window),
+        }
+    }
+}
+
+/// Everything but the state that an operation's outcome depends on. `now` may be earlier than the last one.
+#[derive(Clone, Copy)]
+struct Moment {
+    window: Window,
+    quota: Quota,
+    now: Millis,
+}
+
+/// A record of costs that fade. Without writes, `used` never rises as time goes on.
+trait Ledger: Default {
+    fn used(&self, at: Moment) -> u64;
+    /// How long until `used`, which is above `level`, has fallen to it.
+    fn wait(&self, at: Moment, level: u64) -> Millis;
+    fn expires(&self, window: Window) -> Millis;
+    /// Returns the receipt that `give_back` takes.
+    fn add(&mut self, at: Moment, cost: u64) -> Millis;
+    /// Takes from the most recent costs first.
+    fn refund(&mut self, at: Moment, cost: u64);
+    fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis);
+}
+
+fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict {
+    let Operation { action, cost, quota } = *operation;
+    let capacity = u64::from(quota.capacity);
+    let judged = matches!(action, Action::Charge | Action::Reserve | Action::DryRun);
+    let admitted = !judged || ledger.used(at) + operation.need() <= capacity;
+
+    let mut receipt = 0;
+    let mut written = true;
+    match action {
+        Action::Reset => *ledger = L::default(),
+        _ if cost == 0 => written = false,
+        Action::Reserve if admitted => receipt = ledger.add(at, cost),
+        Action::Charge | Action::Reserve if admitted || quota.overdraft == Overdraft::Charge => {
+            ledger.add(at, cost);
+        }
+        Action::Arrears if ledger.used(at) > capacity => {
+            ledger.add(at, cost);
+        }
+        Action::Refund => ledger.refund(at, cost),
+        Action::GiveBack(receipt) => ledger.give_back(at, cost, receipt),
+        Action::Charge | Action::Reserve | Action::Arrears | Action::DryRun => written = false,
+    }
+    if written && ledger.expires(at.window) <= at.now {
+        *ledger = L::default();
+    }
+
+    let used = ledger.used(at);
+    let reset = if used == 0 { 0 } else { ledger.wait(at, 0) };
+    let retry = match capacity.checked_sub(operation.need()) {
+        _ if admitted => 0,
+        Some(level) => ledger.wait(at, level),
+        None => at.window.millis(),
+    };
+    Verdict { admitted, used, reset, retry, receipt }
+}
+
+/// `a * b / c` and its remainder, without overflow. The quotient saturates.
+fn mul_div(a: u64, b: u64, c: u64) -> (u64, u64) {
+    if let Some(product) = a.checked_mul(b) {
+        return (product / c, product % c);
+    }
+    let (product, c) = (u128::from(a) * u128::from(b), u128::from(c));
+    (u64::try_from(product / c).unwrap_or(u64::MAX), (product % c) as u64)
+}

@@ -1,0 +1,68 @@
+-- The twin of fixed_window.rs. The key holds the count in decimal, and expires when the window ends.
+-- luacheck: read globals redis struct key now manual_clock window align months step MAX_COUNT
+
+local DAY, SAME_WINDOW = 86400000, 250
+local FIRST_HIT, CALENDAR = 1, 2
+
+local count, ends, opened = 0, 0, false
+local left = manual_clock and redis.call('PEXPIRETIME', key) - now or redis.call('PTTL', key)
+if left > 0 then
+  count, ends = redis.call('GET', key) + 0, now + left
+end
+local before = struct.pack('<I8I8I8', now, count, ends)
+
+local function start_of_month(month)
+  local floor = math.floor
+  local year, since_march = 1969 + floor((month + 10) / 12), (month + 10) % 12
+  local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
+  return (365 * year + leap_days + floor((153 * since_march + 2) / 5) - 719468) * DAY
+end
+
+local function end_of_window()
+  if months > 0 then
+    local month = math.floor(math.floor(now / DAY) * 4800 / 146097) + 1
+    while start_of_month(month) > now do
+      month = month - 1
+    end
+    return start_of_month(month - month % months + months)
+  elseif align == FIRST_HIT then
+    return now + window
+  end
+  return now + window - (align == CALENDAR and now + 3 * DAY or now) % window
+end
+
+local function used()
+  return count
+end
+
+local function add(cost)
+  if count == 0 then
+    ends, opened = end_of_window(), true
+  end
+  count = math.min(count + cost, MAX_COUNT)
+end
+
+local function refund(cost)
+  count = math.max(count - cost, 0)
+end
+
+local function give_back(cost, _, _, receipt)
+  if math.abs(ends - receipt) < SAME_WINDOW then
+    refund(cost)
+  end
+end
+
+local function reset()
+  count = 0
+end
+
+if step(used, add, refund, give_back, reset) then
+  if count == 0 then
+    redis.call('DEL', key)
+  elseif opened then
+    redis.call('SET', key, string.format('%d', count), 'PXAT', string.format('%d', ends))
+  else
+    redis.call('SET', key, string.format('%d', count), 'KEEPTTL')
+  end
+end
+return before

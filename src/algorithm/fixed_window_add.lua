@@ -1,0 +1,19 @@
+-- The commonest call of all, placed ahead of step.lua so that it pays for none of it: charges that are
+-- recorded whatever the count, summed in ARGV[2], in a window that is already open.
+-- luacheck: read globals redis struct KEYS ARGV
+
+do
+  local key, total, manual_clock = KEYS[1], ARGV[2], ARGV[3]
+  if total and total ~= '' then
+    local count = redis.call('INCRBY', key, total)
+    local left = manual_clock and redis.call('PEXPIRETIME', key) - manual_clock or redis.call('PTTL', key)
+    -- Otherwise the general code starts over. It overwrites a key that has no time left.
+    if left > 0 then
+      if count <= 2 ^ 52 then
+        return struct.pack('<I8I8I8', 0, count - total, left)
+      end
+      redis.call('DECRBY', key, total)
+    end
+  end
+end
+

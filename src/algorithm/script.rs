@@ -1,0 +1,140 @@
+//! The calling convention of the Lua scripts.
+//!
+//! `KEYS[1]` is the counter. `ARGV[1]` packs the window and the operations; `ARGV[2]` is the sum of the costs
+//! when fixed_window_add.lua may take the call; `ARGV[3]` replaces the Redis clock (Redis 7 and later).
+//!
+//! A script applies the operations atomically, and replies with the time and the state that it found.
+//! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
+//! on working out waits. Only a log is too large for that; its script replies with verdicts.
+
+use std::sync::LazyLock;
+
+use smallvec::SmallVec;
+
+use super::State;
+use super::encoding::words;
+use crate::model::{Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts};
+
+pub(crate) struct Script {
+    pub source: &'static str,
+    /// The SHA-1 that EVALSHA takes, in hexadecimal.
+    pub sha: String,
+}
+
+static SCRIPTS: LazyLock<[Script; 4]> = LazyLock::new(|| {
+    [
+        concat!(include_str!("fixed_window_add.lua"), include_str!("step.lua"), include_str!("fixed_window.lua")),
+        concat!(include_str!("step.lua"), include_str!("sliding_log.lua")),
+        concat!(include_str!("step.lua"), include_str!("sliding_counter.lua")),
+        concat!(include_str!("step.lua"), include_str!("token_bucket.lua")),
+    ]
+    .map(|source| Script { source, sha: sha1_smol::Sha1::from(source).digest().to_string() })
+});
+
+/// One script call: its arguments, and the way to read its reply.
+pub(crate) struct Call<'a> {
+    meter: Meter,
+    operations: &'a [Operation],
+    arguments: SmallVec<[Argument; 3]>,
+}
+
+/// Holds one packed operation without allocating.
+type Argument = SmallVec<[u8; 40]>;
+
+impl<'a> Call<'a> {
+    pub(crate) fn new(meter: Meter, operations: &'a [Operation], manual_now: Option<Millis>) -> Self {
+        let mut packed = Argument::from_slice(&(meter.window.millis() as f64).to_le_bytes());
+        packed.push(match meter.window.align() {
+            Align::Epoch => 0,
+            Align::FirstHit => 1,
+            Align::Calendar => 2,
+        });
+        // Ten years are at most 121 months.
+        packed.push(meter.window.calendar_months().unwrap_or(0) as u8);
+
+        let sum = sum_of_plain_charges(meter, operations);
+        match sum {
+            Some(sum) => pack(&mut packed, &sum),
+            None => operations.iter().for_each(|operation| pack(&mut packed, operation)),
+        }
+        let decimal = |number: u64| Argument::from_slice(itoa::Buffer::new().format(number).as_bytes());
+        let mut arguments = SmallVec::new();
+        arguments.push(packed);
+        if sum.is_some() || manual_now.is_some() {
+            arguments.push(sum.map(|sum| decimal(sum.cost)).unwrap_or_default());
+        }
+        arguments.extend(manual_now.map(decimal));
+        Self { meter, operations, arguments }
+    }
+
+    pub(crate) fn script(&self) -> &'static Script {
+        &SCRIPTS[match self.meter.algorithm {
+            Algorithm::FixedWindow => 0,
+            Algorithm::SlidingLog => 1,
+            Algorithm::SlidingCounter => 2,
+            Algorithm::TokenBucket => 3,
+        }]
+    }
+
+    pub(crate) fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        self.arguments.iter().map(|argument| &argument[..])
+    }
+
+    /// `None` if the key held something that weir did not write.
+    pub(crate) fn verdicts(&self, reply: &[u8]) -> Option<Verdicts> {
+        let (now, rest) = reply.split_at_checked(8)?;
+        let [now] = words(now)?;
+        if self.meter.algorithm == Algorithm::SlidingLog {
+            return self.log_verdicts(now, rest);
+        }
+        let mut state = State::decode(self.meter, rest)?;
+        Some(self.operations.iter().map(|operation| state.step(self.meter.window, operation, now)).collect())
+    }
+
+    fn log_verdicts(&self, now: Millis, reply: &[u8]) -> Option<Verdicts> {
+        let window = self.meter.window.millis();
+        let expiry_of = |time: Millis| (time + window).saturating_sub(now);
+        let mut chunks = reply.chunks(32);
+        let verdicts = self.operations.iter().map(|operation| {
+            let [admitted, used, newest, blocker] = words(chunks.next()?)?;
+            let admitted = admitted == 1;
+            let reserved = admitted && operation.action == Action::Reserve && operation.cost > 0;
+            let retry = if operation.can_ever_fit() { expiry_of(blocker) } else { window };
+            Some(Verdict {
+                admitted,
+                used,
+                reset: if used == 0 { 0 } else { expiry_of(newest) },
+                retry: if admitted { 0 } else { retry },
+                receipt: if reserved { newest } else { 0 },
+            })
+        });
+        verdicts.collect()
+    }
+}
+
+/// A fixed window records these charges whatever its count, so one charge of their sum leaves the same state.
+fn sum_of_plain_charges(meter: Meter, operations: &[Operation]) -> Option<Operation> {
+    let plain =
+        |operation: &Operation| operation.action == Action::Charge && operation.quota.overdraft == Overdraft::Charge;
+    if meter.algorithm != Algorithm::FixedWindow || !operations.iter().all(plain) {
+        return None;
+    }
+    let cost = operations.iter().fold(0, |sum, operation| (sum + operation.cost).min(MAX_COUNT));
+    operations.first().filter(|_| cost > 0).map(|first| Operation { cost, ..*first })
+}
+
+fn pack(out: &mut Argument, operation: &Operation) {
+    let (action, receipt) = match operation.action {
+        Action::Charge | Action::Reserve => (0, 0),
+        Action::DryRun => (1, 0),
+        Action::Refund => (2, 0),
+        Action::GiveBack(receipt) => (3, receipt),
+        Action::Arrears => (4, 0),
+        Action::Reset => (5, 0),
+    };
+    out.extend_from_slice(&[action, u8::from(operation.quota.overdraft == Overdraft::Refuse)]);
+    out.extend_from_slice(&operation.quota.rate.to_le_bytes());
+    out.extend_from_slice(&operation.quota.capacity.to_le_bytes());
+    out.extend_from_slice(&(operation.cost as f64).to_le_bytes());
+    out.extend_from_slice(&(receipt as f64).to_le_bytes());
+}

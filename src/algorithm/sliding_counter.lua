@@ -1,0 +1,64 @@
+-- The twin of sliding_counter.rs. The key holds its three fields, as little-endian 64-bit integers.
+-- luacheck: read globals redis struct key now window step mul_div MAX_COUNT
+
+local start, previous, current, expires = 0, 0, 0, 0
+local stored = redis.call('GET', key)
+if stored then
+  start, previous, current = struct.unpack('<I8I8I8', stored)
+end
+
+local this_start = now - now % window
+if this_start > start then
+  start, previous, current = this_start, this_start == start + window and current or 0, 0
+end
+
+local function reset()
+  start, previous, current, expires = this_start, 0, 0, 0
+end
+
+local function settle()
+  if current > 0 then
+    expires = start + 2 * window - math.floor((window - 1) / current)
+  else
+    expires = previous > 0 and start + window - math.floor((window - 1) / previous) or 0
+  end
+  if expires <= now then
+    reset()
+  end
+end
+
+local function used()
+  if previous == 0 then
+    return current
+  end
+  return math.min(mul_div(previous, math.min(start + window - now, window), window) + current, MAX_COUNT)
+end
+
+local function add(cost)
+  current = math.min(current + cost, MAX_COUNT)
+  settle()
+end
+
+local function refund(cost)
+  previous = math.max(previous - math.max(cost - current, 0), 0)
+  current = math.max(current - cost, 0)
+  settle()
+end
+
+local function give_back(cost, _, _, receipt)
+  if receipt == start then
+    current = math.max(current - cost, 0)
+  elseif receipt + window == start then
+    previous = math.max(previous - cost, 0)
+  end
+  settle()
+end
+
+if step(used, add, refund, give_back, reset) then
+  if expires == 0 then
+    redis.call('DEL', key)
+  else
+    redis.call('SET', key, struct.pack('<I8I8I8', start, previous, current), 'PXAT', string.format('%d', expires))
+  end
+end
+return struct.pack('<I8', now) .. (stored or '')

@@ -1,0 +1,79 @@
+-- The twin of token_bucket.rs. The key holds its four fields, as little-endian 64-bit integers.
+-- luacheck: read globals redis struct key now window step mul_div MAX_COUNT
+
+local TEN_YEARS, HORIZON = 315360000000, 630720000000
+
+local spent, fraction, as_of, expires = 0, 0, 0, 0
+local stored = redis.call('GET', key)
+if stored then
+  spent, fraction, as_of, expires = struct.unpack('<I8I8I8I8', stored)
+end
+
+local function minus(whole, part, less_whole, less_part)
+  whole, part = whole - less_whole, part - less_part
+  if part < 0 then
+    whole, part = whole - 1, part + window
+  end
+  if whole < 0 then
+    return 0, 0
+  end
+  return whole, part
+end
+
+local function refilled(rate)
+  if now >= expires then
+    return 0, 0, now
+  elseif now <= as_of then
+    return spent, fraction, as_of
+  end
+  local whole, part = minus(spent, fraction, mul_div(rate, now - as_of, window))
+  return whole, part, now
+end
+
+local function settle(rate)
+  local time, remainder = mul_div(spent, window, rate)
+  time = time + math.ceil((remainder + fraction) / rate)
+  expires = time > 0 and as_of + math.min(time, HORIZON) or 0
+end
+
+local function used(rate)
+  local whole, part = refilled(rate)
+  return part > 0 and whole + 1 or whole
+end
+
+local function add(cost, rate, capacity)
+  spent, fraction, as_of = refilled(rate)
+  spent = spent + cost
+  if spent > capacity then
+    local most = math.min(mul_div(rate, TEN_YEARS, window) + capacity, MAX_COUNT)
+    if spent >= most then
+      spent, fraction = most, 0
+    end
+  end
+  settle(rate)
+end
+
+local function give_back(cost, rate, _, receipt)
+  spent, fraction, as_of = refilled(rate)
+  local late = math.min(math.max(as_of - receipt, 0), HORIZON)
+  spent, fraction = minus(spent, fraction, minus(cost, 0, mul_div(rate, late, window)))
+  settle(rate)
+end
+
+local function refund(cost, rate)
+  give_back(cost, rate, nil, math.huge)
+end
+
+local function reset()
+  expires = 0
+end
+
+if step(used, add, refund, give_back, reset) then
+  if expires == 0 then
+    redis.call('DEL', key)
+  else
+    local state = struct.pack('<I8I8I8I8', spent, fraction, as_of, expires)
+    redis.call('SET', key, state, 'PXAT', string.format('%d', expires))
+  end
+end
+return struct.pack('<I8', now) .. (stored or '')
