@@ -1,0 +1,1 @@
+//! `weir compat` as a stand-in for the Go service.

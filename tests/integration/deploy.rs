@@ -1,0 +1,1 @@
+//! What ships in `deploy/` and `config/`.

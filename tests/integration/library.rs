@@ -1,0 +1,1 @@
+//! The public Rust API and its examples.

@@ -1,0 +1,1 @@
+//! Redis in each topology, and its faults under load.

@@ -1,0 +1,1 @@
+//! Rule files, from loading to reloading, and the commands that read them.
