@@ -1,5 +1,59 @@
 //! Rules: what a file says, its validation, and the immutable tree that descriptors are matched against.
+//!
+//! Text becomes a `yaml` tree, `read` turns that into a `spec`, and `compile` turns specs into a `RuleSet`.
+//! Each stage carries on after a problem, so that one run reports them all.
 
+mod compile;
+mod explain;
+mod fields;
+mod networks;
+mod pattern;
+mod pattern_list;
+mod problem;
+mod read;
 mod rule;
+pub(crate) mod spec;
+mod tree;
+mod wording;
+mod yaml;
 
+pub(crate) use compile::{Loaded, Options, compile};
+pub(crate) use explain::Explanation;
+pub(crate) use problem::{Problem, Problems, Severity};
 pub(crate) use rule::{NamedLimit, Place, Rule, Selector, Step};
+pub(crate) use tree::{Domain, RuleSet};
+pub(crate) use wording::escape;
+
+/// The most that all rule files may hold together.
+pub(crate) const MAX_BYTES: usize = 16 << 20;
+const MAX_RULES: usize = 100_000;
+const MAX_LEVELS: usize = 24;
+
+/// Loads one file's text. `name` stands for the file in problems.
+pub(crate) fn load_text(name: &str, text: &str, options: &Options) -> Result<Loaded, Problems> {
+    load_files([(name, text.as_bytes())], options)
+}
+
+/// Loads the names and contents of several files as one set of rules.
+pub(crate) fn load_files<'a>(
+    files: impl IntoIterator<Item = (&'a str, &'a [u8])>,
+    options: &Options,
+) -> Result<Loaded, Problems> {
+    let mut problems = Problems::default();
+    let mut budget = yaml::Budget::default();
+    let mut domains = Vec::new();
+    let mut bytes = 0;
+    for (name, content) in files {
+        bytes += content.len();
+        if bytes > MAX_BYTES {
+            problems.error(Place::whole(name), too_many_bytes());
+            return Err(problems);
+        }
+        domains.extend(read::file(name, content, &mut budget, &mut problems));
+    }
+    compile::compile_after(problems, domains, options)
+}
+
+pub(crate) fn too_many_bytes() -> String {
+    format!("rule files may hold at most {} MiB in all", MAX_BYTES >> 20)
+}

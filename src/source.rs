@@ -1,1 +1,5 @@
 //! Where rules come from.
+
+mod files;
+
+pub(crate) use files::{Files, Select, Watcher};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ipnet::IpNet;
 
+use super::wording::escape;
 use crate::model::{Counted, Entry, Limit};
 
 /// A node of the tree that has a `rate_limit` or `rate_limits`.
@@ -76,18 +77,26 @@ pub(crate) struct IpPrefix {
 }
 
 /// Where something is written: a file's path, or an xDS resource's name with line and column 0.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Place {
     pub file: Arc<str>,
     pub line: u32,
     pub column: u32,
 }
 
+impl Place {
+    /// The whole of a file or resource.
+    pub(crate) fn whole(file: impl Into<Arc<str>>) -> Self {
+        Self { file: file.into(), line: 0, column: 0 }
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let file = escape(self.file.as_bytes());
         match self.line {
-            0 => write!(f, "{}", self.file),
-            line => write!(f, "{}:{line}:{}", self.file, self.column),
+            0 => write!(f, "{file}"),
+            line => write!(f, "{file}:{line}:{}", self.column),
         }
     }
 }
@@ -114,6 +123,19 @@ impl Step {
             IpNet::new(address, if address.is_ipv4() { prefix.v4 } else { prefix.v6 }).ok()
         });
         network.map_or(Counted::Value(value), |network| Counted::Network(network.trunc()))
+    }
+}
+
+/// `key`, `key=value`, `key in range` or `key ~ regex`, unescaped.
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let relation = match self.selector {
+            Selector::Any => "",
+            Selector::Exact(_) | Selector::Wildcard(_) => "=",
+            Selector::Cidr(_) => " in ",
+            Selector::Regex(_) => " ~ ",
+        };
+        write!(f, "{}{relation}{}", self.key, self.selector.text())
     }
 }
 

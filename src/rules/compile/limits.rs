@@ -1,0 +1,141 @@
+//! A descriptor's limits, their names, and the names that they replace.
+
+use std::fmt::Write;
+
+use bytes::Bytes;
+
+use super::Compiler;
+use crate::model::{Algorithm, Align, Limit, Unit, Window};
+use crate::rules::NamedLimit;
+use crate::rules::fields::Choice;
+use crate::rules::spec::{DescriptorSpec, LimitSpec, Located};
+use crate::rules::wording::{alternatives, quoted};
+
+/// In one `rate_limits` list. Each costs a store call for every request.
+const MAX_LISTED: usize = 16;
+
+impl Compiler<'_> {
+    pub(super) fn limits(&mut self, descriptor: &DescriptorSpec) -> Vec<NamedLimit> {
+        let listed = &descriptor.rate_limits;
+        if let (Some(single), false) = (&descriptor.rate_limit, listed.is_empty()) {
+            self.problems.error(single.place.clone(), "move this `rate_limit` into the descriptor's `rate_limits`");
+            return Vec::new();
+        }
+        if let Some(extra) = listed.get(MAX_LISTED) {
+            self.problems.error(extra.place.clone(), format!("`rate_limits` may hold at most {MAX_LISTED} limits"));
+            return Vec::new();
+        }
+        let mut limits: Vec<(NamedLimit, &LimitSpec)> = Vec::new();
+        for spec in descriptor.rate_limit.iter().chain(listed) {
+            let name = self.name(spec);
+            let checked =
+                if spec.unlimited { self.unlimited(spec, !listed.is_empty()) } else { self.limit(spec).map(Some) };
+            match checked {
+                Ok(None) => {}
+                Ok(Some(limit)) => {
+                    let twin = limits.iter().find(|(other, _)| other.limit.meter.shares_counter_with(limit.meter));
+                    if let Some((_, twin)) = twin {
+                        let cause = "they have the same algorithm and window";
+                        let message =
+                            format!("this limit would share a counter with the one at {}: {cause}", twin.place);
+                        self.problems.error(spec.place.clone(), message);
+                    }
+                    limits.push((NamedLimit { limit, name }, spec));
+                }
+                Err(cause) => self.problems.error(spec.place.clone(), cause),
+            }
+        }
+        limits.into_iter().map(|(limit, _)| limit).collect()
+    }
+
+    fn limit(&mut self, spec: &LimitSpec) -> Result<Limit, String> {
+        let unit = spec.unit.ok_or_else(|| format!("`unit` is missing; it may be {}", alternatives(Unit::words())))?;
+        let algorithm = spec.algorithm.unwrap_or_default();
+        let calendar = self.options.calendar_months && unit == Unit::Month && algorithm == Algorithm::FixedWindow;
+        let align = spec.align.unwrap_or(if calendar { Align::Calendar } else { Align::Epoch });
+        let window = match spec.unit_multiplier.unwrap_or(1) {
+            0 => return Err("`unit_multiplier` must be at least 1".into()),
+            multiplier => Window::new(unit, multiplier, align).ok_or("a window may be at most 10 years long")?,
+        };
+        if spec.requests_per_unit.is_none() {
+            self.problems
+                .warn(spec.place.clone(), "`requests_per_unit` is missing, which means 0: this denies every request");
+        }
+        let limit = Limit {
+            burst: spec.burst,
+            overdraft: spec.overdraft,
+            on_store_failure: spec.on_store_failure,
+            ..Limit::new(algorithm, spec.requests_per_unit.unwrap_or(0), window)
+        };
+        limit.check()?;
+        self.options.check.as_ref().map_or(Ok(()), |check| check(&limit))?;
+        Ok(limit)
+    }
+
+    fn unlimited(&mut self, spec: &LimitSpec, listed: bool) -> Result<Option<Limit>, String> {
+        if listed {
+            return Err("`unlimited` cannot be one of several `rate_limits`; use `rate_limit`".into());
+        }
+        let settings = [
+            ("unit", spec.unit.is_some()),
+            ("unit_multiplier", spec.unit_multiplier.is_some()),
+            ("algorithm", spec.algorithm.is_some()),
+            ("align", spec.align.is_some()),
+            ("burst", spec.burst.is_some()),
+            ("overdraft", spec.overdraft.is_some()),
+            ("on_store_failure", spec.on_store_failure.is_some()),
+        ];
+        if let Some((field, _)) = settings.iter().find(|(_, set)| *set) {
+            return Err(format!("`{field}` contradicts `unlimited: true`; keep only one"));
+        }
+        if spec.requests_per_unit.is_some_and(|count| count > 0) {
+            self.problems.warn(spec.place.clone(), "`requests_per_unit` is ignored beside `unlimited`");
+        }
+        Ok(None)
+    }
+
+    fn name(&mut self, spec: &LimitSpec) -> Bytes {
+        let name = header_safe(&spec.name);
+        if name != spec.name {
+            let message =
+                format!("a header cannot carry the name {}, so replies say {}", quoted(&spec.name), quoted(&name));
+            self.problems.warn(spec.place.clone(), message);
+        }
+        self.domain.limit_names.insert(name.clone());
+        name
+    }
+
+    pub(super) fn replaces(&mut self, descriptor: &DescriptorSpec) -> Vec<Bytes> {
+        let limits = || descriptor.rate_limit.iter().chain(descriptor.rate_limits.iter().take(MAX_LISTED));
+        let mut names = Vec::new();
+        for Located { place, value } in limits().flat_map(|limit| &limit.replaces) {
+            if value.is_empty() {
+                self.problems.error(place.clone(), "this item of `replaces` has no `name`");
+            } else if limits().any(|limit| limit.name == *value) {
+                self.problems.error(
+                    place.clone(),
+                    format!("{} is this rule's own name; it cannot replace itself", quoted(value)),
+                );
+            } else {
+                let name = header_safe(value);
+                self.domain.replaced.push(Located { place: place.clone(), value: name.clone() });
+                names.push(name);
+            }
+        }
+        names
+    }
+}
+
+/// Percent-encodes what would end or break a quoted header value.
+fn header_safe(name: &str) -> Bytes {
+    let mut safe = String::with_capacity(name.len());
+    for character in name.chars() {
+        if character.is_ascii_control() || matches!(character, '"' | '\\') {
+            // Writing to a `String` cannot fail.
+            let _ = write!(safe, "%{:02X}", u32::from(character));
+        } else {
+            safe.push(character);
+        }
+    }
+    safe.into()
+}

@@ -1,0 +1,134 @@
+//! Which entries a descriptor matches, and what it counts them by.
+
+use ipnet::IpNet;
+
+use super::Compiler;
+use crate::rules::networks::parse_network;
+use crate::rules::pattern::Pattern;
+use crate::rules::rule::IpPrefix;
+use crate::rules::spec::{DescriptorSpec, Located};
+use crate::rules::tree::Branches;
+use crate::rules::wording::quoted;
+use crate::rules::{Selector, Step};
+
+/// Of all regular expressions together, compiled.
+const MAX_REGEX_BYTES: usize = 256 << 20;
+
+/// A valid `Selector`, ready for matching.
+pub(super) enum Matcher {
+    Any,
+    Exact,
+    Wildcard,
+    Cidr(IpNet),
+    Regex(Pattern),
+}
+
+impl Matcher {
+    pub(super) fn add_to(self, branches: &mut Branches, step: &Step, node: usize) {
+        let text = step.selector.text();
+        if matches!(self, Self::Exact | Self::Wildcard) {
+            branches.exact.insert(text.as_bytes().into(), node);
+        }
+        match self {
+            Self::Any => branches.any = Some(node),
+            Self::Exact => {}
+            Self::Wildcard => branches.patterned.get_or_insert_default().wildcards.push(Pattern::wildcard(text), node),
+            Self::Cidr(network) => branches.patterned.get_or_insert_default().networks.insert(network, node),
+            Self::Regex(pattern) => branches.patterned.get_or_insert_default().regexes.push(pattern, node),
+        }
+    }
+}
+
+impl Compiler<'_> {
+    /// The matcher is `None` after an error.
+    pub(super) fn step(&mut self, spec: &DescriptorSpec) -> (Step, Option<Matcher>) {
+        let (selector, matcher) = self.selector(spec).unzip();
+        let starred_key = spec.key.contains('*');
+        if starred_key {
+            let message =
+                format!("the `*` in the key {} is not a wildcard; only a `value` has those", quoted(&spec.key));
+            self.problems.warn(spec.place.clone(), message);
+        }
+        if spec.share_threshold && !starred_key && matches!(matcher, Some(Matcher::Any | Matcher::Exact)) {
+            self.problems
+                .error(spec.place.clone(), "`share_threshold` needs a `value` with `*`, a `cidr` or a `regex`");
+        }
+        let step = Step {
+            key: spec.key.clone(),
+            selector: selector.unwrap_or(Selector::Any),
+            share_threshold: spec.share_threshold,
+            ip_prefix: self.ip_prefix(spec, matcher.as_ref()),
+            value_to_metric: spec.value_to_metric,
+        };
+        (step, matcher)
+    }
+
+    fn selector(&mut self, spec: &DescriptorSpec) -> Option<(Selector, Matcher)> {
+        let value = Some(spec.value.clone()).filter(|value| !value.is_empty());
+        let (place, message) = match (value, &spec.cidr, &spec.regex) {
+            _ if spec.key.is_empty() => (&spec.place, "this descriptor's `key` is missing or empty"),
+            (None, None, None) => return Some((Selector::Any, Matcher::Any)),
+            (Some(value), None, None) if value.contains('*') => {
+                return Some((Selector::Wildcard(value), Matcher::Wildcard));
+            }
+            (Some(value), None, None) => return Some((Selector::Exact(value), Matcher::Exact)),
+            (None, Some(cidr), None) => return self.cidr(cidr),
+            (None, None, Some(regex)) => return self.regex(regex),
+            (Some(_), Some(cidr), _) => (&cidr.place, "`cidr` stands in place of `value`; keep only one"),
+            (Some(_), _, Some(regex)) => (&regex.place, "`regex` stands in place of `value`; keep only one"),
+            (None, Some(_), Some(regex)) => (&regex.place, "`regex` and `cidr` exclude each other; keep only one"),
+        };
+        self.problems.error(place.clone(), message);
+        None
+    }
+
+    fn cidr(&mut self, Located { place, value }: &Located<String>) -> Option<(Selector, Matcher)> {
+        let Some(typed) = parse_network(value.trim()) else {
+            let message = format!("`cidr` is {}, but must be one range such as 10.0.0.0/8 or fd00::/8", quoted(value));
+            self.problems.error(place.clone(), message);
+            return None;
+        };
+        let network = typed.trunc();
+        if network != typed {
+            self.problems.warn(place.clone(), format!("{typed} has host bits set, and matches all of {network}"));
+        }
+        Some((Selector::Cidr(network.to_string()), Matcher::Cidr(network)))
+    }
+
+    fn regex(&mut self, Located { place, value }: &Located<String>) -> Option<(Selector, Matcher)> {
+        if self.regex_bytes > MAX_REGEX_BYTES {
+            return None;
+        }
+        let pattern = Pattern::regex(value)
+            .map_err(|cause| self.problems.error(place.clone(), format!("invalid `regex` {}: {cause}", quoted(value))))
+            .ok()?;
+        self.regex_bytes += pattern.compiled_bytes();
+        if self.regex_bytes > MAX_REGEX_BYTES {
+            let message = format!("the regular expressions compile to more than {} MiB in all", MAX_REGEX_BYTES >> 20);
+            self.problems.error(place.clone(), message);
+        }
+        Some((Selector::Regex(value.clone()), Matcher::Regex(pattern)))
+    }
+
+    fn ip_prefix(&mut self, spec: &DescriptorSpec, matcher: Option<&Matcher>) -> Option<IpPrefix> {
+        let Located { place, value } = spec.ip_prefix.as_ref()?;
+        let length =
+            |typed: Option<u32>, most: u8| typed.map_or(Some(most), |n| u8::try_from(n).ok().filter(|&n| n <= most));
+        let prefix = length(value.v4, 32).zip(length(value.v6, 128)).map(|(v4, v6)| IpPrefix { v4, v6 });
+        let message = match (prefix, matcher) {
+            (None, _) => "`ip_prefix` takes a `v4` of at most 32 and a `v6` of at most 128",
+            _ if spec.share_threshold => {
+                "`ip_prefix` counts each network and `share_threshold` all as one; keep only one"
+            }
+            (_, Some(Matcher::Exact)) => "`ip_prefix` does nothing for one exact `value`; use `cidr` for a range",
+            (Some(IpPrefix { v4, v6 }), Some(Matcher::Cidr(range)))
+                if range.prefix_len() > if range.addr().is_ipv4() { v4 } else { v6 } =>
+            {
+                "`ip_prefix` is wider than the `cidr`; to count the range as one, use `share_threshold`"
+            }
+            _ => return prefix,
+        };
+        self.problems.error(place.clone(), message);
+        None
+    }
+}

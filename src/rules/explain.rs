@@ -1,0 +1,140 @@
+//! Why a descriptor reaches a rule, or none. All text in an explanation is escaped and of bounded length.
+
+mod miss;
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::fields::Choice;
+use super::tree::Node;
+use super::wording::{quoted, shown};
+use super::{MAX_LEVELS, NamedLimit, Rule, RuleSet};
+use crate::model::{Align, Entry};
+
+/// Displays as several lines, with no newline at the end.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Explanation {
+    pub domain: String,
+    /// `key=value,key=value`
+    pub descriptor: String,
+    /// One for each entry that matched a node, from the first.
+    pub levels: Vec<MatchedLevel>,
+    /// Exactly one of `rule` and `miss` is set.
+    pub rule: Option<ReachedRule>,
+    pub miss: Option<Miss>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct MatchedLevel {
+    pub entry: String,
+    pub node: String,
+    pub place: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct ReachedRule {
+    pub id: usize,
+    pub place: String,
+    /// In words, one for each limit, or just "unlimited".
+    pub limits: Vec<String>,
+    /// The rule's other settings, in words.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Miss {
+    pub kind: MissKind,
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum MissKind {
+    UnknownDomain,
+    UnknownKey,
+    UnknownValue,
+    LetterCase,
+    WrongOrder,
+    TooFewEntries,
+    TooManyEntries,
+    NoLimit,
+}
+
+impl RuleSet {
+    /// Takes time in proportion to the rules on one level, so it is not for every request.
+    pub(crate) fn explain(&self, domain: &[u8], entries: &[Entry]) -> Explanation {
+        let mut path: Vec<&Node> = Vec::new();
+        let outcome = self.domain(domain).ok_or_else(|| miss::unknown_domain(self, domain)).and_then(|domain| {
+            path = domain.walk(entries);
+            domain.find(entries).ok_or_else(|| miss::in_domain(domain, entries, &path))
+        });
+        let levels = path.iter().zip(entries).map(|(node, entry)| MatchedLevel {
+            entry: entry_text(entry),
+            node: shown(node.step.to_string()),
+            place: node.place.to_string(),
+        });
+        Explanation {
+            domain: shown(domain),
+            descriptor: descriptor_text(entries),
+            levels: levels.collect(),
+            rule: outcome.as_ref().ok().map(|&id| ReachedRule::new(&self.rules[id])),
+            miss: outcome.err(),
+        }
+    }
+}
+
+fn entry_text(entry: &Entry) -> String {
+    format!("{}={}", shown(&entry.key), shown(&entry.value))
+}
+
+fn descriptor_text(entries: &[Entry]) -> String {
+    let more = (entries.len() > MAX_LEVELS).then(|| "...".to_owned());
+    entries.iter().take(MAX_LEVELS).map(entry_text).chain(more).collect::<Vec<_>>().join(",")
+}
+
+impl ReachedRule {
+    fn new(rule: &Rule) -> Self {
+        let mut limits: Vec<String> = rule.limits.iter().map(limit_text).collect();
+        if limits.is_empty() {
+            limits.push("unlimited".into());
+        }
+        let mut notes = Vec::new();
+        notes.extend(rule.shadow_mode.then(|| "shadow mode: a denial is counted, but the reply is OK".to_owned()));
+        notes.extend(
+            rule.quota_mode.then(|| "quota mode: denies only once all quotas of the call are spent".to_owned()),
+        );
+        notes.extend(rule.replaces.iter().take(MAX_LEVELS).map(|name| format!("replaces {}", quoted(name))));
+        Self { id: rule.id, place: rule.place.to_string(), limits, notes }
+    }
+}
+
+fn limit_text(NamedLimit { limit, name }: &NamedLimit) -> String {
+    let (count, window) = (limit.requests_per_unit, limit.meter.window);
+    let mut parts = vec![match window.multiplier() {
+        1 => format!("{count} per {}", window.unit().name()),
+        units => format!("{count} per {units} {}s", window.unit().name()),
+    }];
+    parts.push(limit.meter.algorithm.name().into());
+    parts.extend((window.align() != Align::Epoch).then(|| format!("align {}", window.align().word())));
+    parts.extend(limit.burst.map(|burst| format!("burst {burst}")));
+    parts.extend(limit.overdraft.map(|overdraft| format!("overdraft {}", overdraft.word())));
+    parts.extend(limit.on_store_failure.map(|policy| format!("on_store_failure {}", policy.word())));
+    parts.extend((!name.is_empty()).then(|| format!("named {}", quoted(name))));
+    parts.join(", ")
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.domain, self.descriptor)?;
+        for (level, MatchedLevel { entry, node, place }) in (1..).zip(&self.levels) {
+            write!(f, "\n  level {level}: {entry} matches `{node}` at {place}")?;
+        }
+        if let Some(rule) = &self.rule {
+            write!(f, "\n  rule: {}", rule.place)?;
+            rule.notes.iter().try_for_each(|note| write!(f, "\n  note: {note}"))?;
+            rule.limits.iter().try_for_each(|limit| write!(f, "\n  limit: {limit}"))?;
+        }
+        self.miss.iter().try_for_each(|miss| write!(f, "\n  no rule: {}", miss.cause))
+    }
+}

@@ -1,0 +1,149 @@
+//! The fields of a rule file. The reader and the JSON Schema both follow these tables.
+
+use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
+
+/// A kind of mapping.
+pub(super) struct Shape {
+    /// As in "this field belongs ...".
+    pub location: &'static str,
+    pub fields: &'static [&'static str],
+}
+
+pub(super) const DOCUMENT: Shape = Shape { location: "at the top of the file", fields: &["domain", "descriptors"] };
+
+pub(super) const DESCRIPTOR: Shape = Shape {
+    location: "on a descriptor, beside `key`",
+    fields: &[
+        "key",
+        "value",
+        "cidr",
+        "regex",
+        "ip_prefix",
+        "rate_limit",
+        "rate_limits",
+        "shadow_mode",
+        "quota_mode",
+        "detailed_metric",
+        "value_to_metric",
+        "share_threshold",
+        "metadata",
+        "descriptors",
+    ],
+};
+
+pub(super) const LIMIT: Shape = Shape {
+    location: "inside `rate_limit`",
+    fields: &[
+        "unit",
+        "requests_per_unit",
+        "unlimited",
+        "name",
+        "replaces",
+        "unit_multiplier",
+        "algorithm",
+        "align",
+        "burst",
+        "overdraft",
+        "on_store_failure",
+    ],
+};
+
+pub(super) const REPLACED: Shape = Shape { location: "in an item of `replaces`", fields: &["name"] };
+pub(super) const IP_PREFIX: Shape = Shape { location: "inside `ip_prefix`", fields: &["v4", "v6"] };
+
+/// Where a field belongs, if anywhere.
+pub(super) fn home(field: &str) -> Option<&'static Shape> {
+    [&DESCRIPTOR, &LIMIT, &DOCUMENT, &IP_PREFIX].into_iter().find(|shape| shape.fields.contains(&field))
+}
+
+/// The Go service accepts these in any mapping, and ignores them where they mean nothing.
+pub(super) const TOLERATED_ANYWHERE: [&str; 16] = [
+    "domain",
+    "descriptors",
+    "key",
+    "value",
+    "rate_limit",
+    "unit",
+    "requests_per_unit",
+    "unlimited",
+    "name",
+    "replaces",
+    "shadow_mode",
+    "quota_mode",
+    "detailed_metric",
+    "value_to_metric",
+    "share_threshold",
+    "metadata",
+];
+
+/// A value that a file picks by name.
+pub(super) trait Choice: Copy + PartialEq + 'static {
+    const CHOICES: &[Self];
+
+    fn word(self) -> &'static str;
+
+    fn words() -> impl Iterator<Item = &'static str> {
+        Self::CHOICES.iter().map(|choice| choice.word())
+    }
+
+    fn from_word(word: &str) -> Option<Self> {
+        Self::CHOICES.iter().copied().find(|choice| choice.word().eq_ignore_ascii_case(word))
+    }
+}
+
+impl Choice for Unit {
+    const CHOICES: &[Self] = &Self::ALL;
+
+    fn word(self) -> &'static str {
+        self.name()
+    }
+
+    fn from_word(word: &str) -> Option<Self> {
+        let singular = word.strip_suffix(['s', 'S']).unwrap_or(word);
+        Self::ALL.into_iter().find(|unit| unit.name().eq_ignore_ascii_case(singular))
+    }
+}
+
+impl Choice for Algorithm {
+    const CHOICES: &[Self] = &Self::ALL;
+
+    fn word(self) -> &'static str {
+        self.name()
+    }
+}
+
+impl Choice for Align {
+    const CHOICES: &[Self] = &[Self::Epoch, Self::FirstHit, Self::Calendar];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Epoch => "epoch",
+            Self::FirstHit => "first_hit",
+            Self::Calendar => "calendar",
+        }
+    }
+}
+
+impl Choice for Overdraft {
+    const CHOICES: &[Self] = &[Self::Charge, Self::Refuse];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Charge => "charge",
+            Self::Refuse => "refuse",
+        }
+    }
+}
+
+impl Choice for FailurePolicy {
+    const CHOICES: &[Self] = &[Self::Local, Self::Allow, Self::Deny, Self::Error];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Local => "local",
+            Self::Allow => "allow",
+            Self::Deny => "deny",
+            Self::Error => "error",
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What is wrong with a set of rules, and where.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use super::Place;
+
+/// Of each severity. One mistake in a generated file can repeat 100,000 times.
+const MAX_REPORTED: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Severity {
+    /// The rules do not load.
+    Error,
+    /// The rules load, but probably do not do what their author meant.
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Problem {
+    pub place: Place,
+    pub severity: Severity,
+    /// One line, with the user's text escaped.
+    pub message: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let severity = match self.severity {
+            Severity::Error => "error",
+            Severity::Warning => "warning",
+        };
+        write!(f, "{}: {severity}: {}", self.place, self.message)
+    }
+}
+
+/// Problems in the order of their places, each once however many aliases lead to it. Displays one per line.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Problems {
+    found: BTreeSet<Problem>,
+    errors: usize,
+    warnings: usize,
+}
+
+impl Problems {
+    pub(crate) fn of(place: Place, message: impl Into<String>) -> Self {
+        let mut problems = Self::default();
+        problems.error(place, message);
+        problems
+    }
+
+    pub(crate) fn error(&mut self, place: Place, message: impl Into<String>) {
+        self.add(Problem { place, severity: Severity::Error, message: message.into() });
+    }
+
+    pub(crate) fn warn(&mut self, place: Place, message: impl Into<String>) {
+        self.add(Problem { place, severity: Severity::Warning, message: message.into() });
+    }
+
+    fn add(&mut self, mut problem: Problem) {
+        let count = match problem.severity {
+            Severity::Error => &mut self.errors,
+            Severity::Warning => &mut self.warnings,
+        };
+        if *count > MAX_REPORTED || self.found.contains(&problem) {
+            return;
+        }
+        if *count == MAX_REPORTED {
+            problem.message = format!("there are more than {MAX_REPORTED} of these; the rest are not shown");
+        }
+        *count += 1;
+        self.found.insert(problem);
+    }
+
+    pub(crate) fn has_errors(&self) -> bool {
+        self.errors > 0
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Problem> {
+        self.found.iter()
+    }
+}
+
+impl fmt::Display for Problems {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl std::error::Error for Problems {}

@@ -1,0 +1,123 @@
+//! One document as a `DomainSpec`. A part that cannot be read is reported and left out.
+
+use super::mapping::Mapping;
+use super::{Reader, scalar};
+use crate::model::Unit;
+use crate::rules::fields::{DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, REPLACED};
+use crate::rules::spec::{DescriptorSpec, DomainSpec, IpPrefixSpec, LimitSpec, Located};
+use crate::rules::wording::quoted;
+use crate::rules::yaml::Node;
+
+impl Reader<'_> {
+    pub(super) fn document(&mut self, node: &Node) -> Option<DomainSpec> {
+        let fields = &mut self.mapping(node, &DOCUMENT, "a document")?;
+        let name = self.string(fields, "domain");
+        let descriptors = self.descriptors(fields);
+        if !fields.flawed && fields.get("descriptors").is_none() {
+            self.warn(node.at, "this document has no `descriptors`, so it limits nothing");
+        }
+        let place = self.place(fields.key("domain").unwrap_or(node).at);
+        (!fields.flawed || !name.is_empty()).then_some(DomainSpec { place, name, descriptors })
+    }
+
+    fn descriptors(&mut self, parent: &mut Mapping) -> Vec<DescriptorSpec> {
+        self.items(parent, "descriptors").into_iter().filter_map(|item| self.descriptor(item)).collect()
+    }
+
+    fn descriptor(&mut self, node: &Node) -> Option<DescriptorSpec> {
+        let fields = &mut self.mapping(node, &DESCRIPTOR, "a descriptor")?;
+        let rate_limit = fields.get("rate_limit").zip(fields.key("rate_limit"));
+        let listed = self.items(fields, "rate_limits");
+        let spec = DescriptorSpec {
+            place: self.place(node.at),
+            key: self.string(fields, "key"),
+            value: self.string(fields, "value"),
+            cidr: self.text(fields, "cidr"),
+            regex: self.text(fields, "regex"),
+            ip_prefix: fields.get("ip_prefix").and_then(|node| self.ip_prefix(node)),
+            rate_limit: rate_limit.and_then(|(node, key)| self.limit(node, key, fields.overridden_limit)),
+            rate_limits: listed.into_iter().filter_map(|node| self.limit(node, node, None)).collect(),
+            shadow_mode: self.flag(fields, "shadow_mode"),
+            quota_mode: self.flag(fields, "quota_mode"),
+            detailed_metric: self.flag(fields, "detailed_metric"),
+            value_to_metric: self.flag(fields, "value_to_metric"),
+            share_threshold: self.flag(fields, "share_threshold"),
+            metadata: fields.get("metadata").and_then(|node| self.metadata(node)),
+            descriptors: self.descriptors(fields),
+        };
+        // Read as absent, an empty pattern would give its limit, or its exemption, to every value.
+        for (name, pattern) in [("cidr", &spec.cidr), ("regex", &spec.regex)] {
+            let other_selector = !spec.value.is_empty() || spec.cidr.is_some() || spec.regex.is_some();
+            if let Some(key) = fields.key(name).filter(|_| pattern.is_none() && !other_selector && !fields.flawed) {
+                self.error(key.at, format!("`{name}` is empty; to match every value, leave it out"));
+                fields.flawed = true;
+            }
+        }
+        (!fields.flawed).then_some(spec)
+    }
+
+    fn ip_prefix(&mut self, node: &Node) -> Option<Located<IpPrefixSpec>> {
+        let fields = &mut self.mapping(node, &IP_PREFIX, "`ip_prefix`")?;
+        let value = IpPrefixSpec { v4: self.number(fields, "v4"), v6: self.number(fields, "v6") };
+        Some(Located { place: self.place(node.at), value })
+    }
+
+    fn metadata(&mut self, node: &Node) -> Option<serde_json::Map<String, serde_json::Value>> {
+        let serde_json::Value::Object(metadata) = scalar::json(node) else {
+            self.error(node.at, "`metadata` must be a mapping");
+            return None;
+        };
+        (!metadata.is_empty()).then_some(metadata)
+    }
+
+    /// The limit is placed at `label`, which for an alias is where it is used and not where it is defined.
+    fn limit<'n>(&mut self, node: &'n Node, label: &Node, overridden: Option<&'n Node>) -> Option<LimitSpec> {
+        let fields = &mut self.mapping(node, &LIMIT, "a rate limit")?;
+        let unlimited = self.flag(fields, "unlimited");
+        if let Some(overridden) = overridden.filter(|_| !unlimited) {
+            self.inherit(fields, label, overridden);
+        }
+        let replaced = self.items(fields, "replaces");
+        let spec = LimitSpec {
+            place: self.place(label.at),
+            unit: if unlimited { self.unit_of_unlimited(fields) } else { self.choice(fields, "unit") },
+            requests_per_unit: self.number(fields, "requests_per_unit"),
+            unlimited,
+            name: self.string(fields, "name"),
+            replaces: replaced.into_iter().filter_map(|node| self.replaced(node)).collect(),
+            unit_multiplier: self.number(fields, "unit_multiplier"),
+            algorithm: self.choice(fields, "algorithm"),
+            align: self.choice(fields, "align"),
+            burst: self.number(fields, "burst"),
+            overdraft: self.choice(fields, "overdraft"),
+            on_store_failure: self.choice(fields, "on_store_failure"),
+        };
+        (!fields.flawed).then_some(spec)
+    }
+
+    /// The Go service reads an overriding `rate_limit` on top of the overridden one, so files may rely on that.
+    fn inherit<'n>(&mut self, fields: &mut Mapping<'n>, label: &Node, overridden: &'n Node) {
+        for pair in overridden.pairs().into_iter().flatten().rev() {
+            let Some(name @ ("unit" | "requests_per_unit" | "name" | "replaces")) = pair.key.text() else { continue };
+            if fields.inherit(pair) {
+                self.warn(label.at, format!("`{name}` is taken from the `rate_limit` that this one overrides"));
+            }
+        }
+    }
+
+    /// Beside `unlimited`, the Go service refuses a unit that it knows and ignores any other text.
+    fn unit_of_unlimited(&mut self, fields: &mut Mapping) -> Option<Unit> {
+        let text = self.text(fields, "unit")?;
+        let unit = Unit::ALL.into_iter().find(|unit| unit.name().eq_ignore_ascii_case(&text.value));
+        if unit.is_none() && !text.value.eq_ignore_ascii_case("unknown") {
+            self.problems.warn(text.place, format!("the unit {} is ignored beside `unlimited`", quoted(text.value)));
+        }
+        unit
+    }
+
+    fn replaced(&mut self, node: &Node) -> Option<Located<String>> {
+        let fields = &mut self.mapping(node, &REPLACED, "an item of `replaces`")?;
+        let value = self.string(fields, "name");
+        (!fields.flawed).then(|| Located { place: self.place(node.at), value })
+    }
+}

@@ -1,0 +1,65 @@
+//! Rules embedded in Kubernetes ConfigMaps. A manifest's other objects, and entries that hold no rules, are skipped.
+
+use super::{Embedding, Reader};
+use crate::rules::spec::DomainSpec;
+use crate::rules::yaml::{self, Budget, Node, Position, Style, Value};
+
+const TOP_FIELDS: [&str; 2] = ["domain", "descriptors"];
+
+pub(super) fn is_manifest(document: &Node) -> bool {
+    document.get("kind").is_some() && !is_rules(document)
+}
+
+fn is_rules(document: &Node) -> bool {
+    TOP_FIELDS.iter().any(|field| document.get(field).is_some())
+}
+
+/// For text that does not parse.
+fn resembles_rules(text: &str) -> bool {
+    text.contains("\"descriptors\"") || text.lines().any(|line| TOP_FIELDS.iter().any(|field| line.starts_with(field)))
+}
+
+impl Reader<'_> {
+    /// Returns whether the object holds rules, valid or not.
+    pub(super) fn manifest(&mut self, object: &Node, budget: &mut Budget, domains: &mut Vec<DomainSpec>) -> bool {
+        let mut holds_rules = false;
+        match (object.get("kind").and_then(Node::text), object.get("items").map(|items| &items.value)) {
+            (Some("ConfigMap"), _) => {
+                for entry in object.get("data").and_then(Node::pairs).unwrap_or_default() {
+                    holds_rules |= self.entry(entry.value, budget, domains);
+                }
+            }
+            (Some("List" | "ConfigMapList"), Some(Value::List(items))) => {
+                for item in items.iter() {
+                    holds_rules |= self.manifest(item, budget, domains);
+                }
+            }
+            _ => {}
+        }
+        holds_rules
+    }
+
+    fn entry(&mut self, entry: &Node, budget: &mut Budget, domains: &mut Vec<DomainSpec>) -> bool {
+        let Value::Scalar(text, style) = &entry.value else {
+            self.error(entry.at, "a ConfigMap's entry must be text; put `|` after its name");
+            return true;
+        };
+        let embedding = if *style == Style::Block {
+            // The parser places a block at its first line that is not blank.
+            let blank_lines = u32::try_from(text.bytes().take_while(|&byte| byte == b'\n').count()).unwrap_or(0);
+            Embedding::Block(Position { line: entry.at.line.saturating_sub(blank_lines), ..entry.at })
+        } else {
+            Embedding::Quoted(entry.at)
+        };
+        let mut reader = Reader { file: self.file.clone(), embedding, problems: self.problems };
+        match yaml::parse(text, budget) {
+            Ok(documents) if documents.iter().any(is_rules) => {
+                let documents = documents.iter().filter(|document| !document.is_null());
+                domains.extend(documents.filter_map(|document| reader.document(document)));
+            }
+            Err((at, cause)) if resembles_rules(text) => reader.error(at, cause),
+            _ => return false,
+        }
+        true
+    }
+}

@@ -1,0 +1,53 @@
+//! Scalars as YAML 1.1 reads them, which is the dialect of the Go service and of Helm.
+
+use serde_json::Value as Json;
+
+use crate::rules::yaml::{Node, Style, Value};
+
+pub(super) fn truth(text: &str) -> Option<bool> {
+    let among = |words: [&str; 4]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
+    among(["true", "yes", "on", "y"]).then_some(true).or(among(["false", "no", "off", "n"]).then_some(false))
+}
+
+pub(super) fn octal(text: &str) -> Option<u32> {
+    u32::from_str_radix(&text.trim_start_matches('+').strip_prefix('0')?.replace('_', ""), 8).ok()
+}
+
+fn number(text: &str) -> Option<f64> {
+    let digits = text.replace('_', "").to_ascii_lowercase();
+    let prefixed = [("0x", 16), ("0o", 8), ("0b", 2)]
+        .into_iter()
+        .find_map(|(prefix, radix)| u32::from_str_radix(digits.strip_prefix(prefix)?, radix).ok());
+    prefixed.map(f64::from).or_else(|| digits.parse().ok()).filter(|number| number.is_finite())
+}
+
+/// The error says what the text must be.
+pub(super) fn count(text: &str) -> Result<u32, String> {
+    let text = text.trim();
+    // `5.000` is five to YAML, and five thousand to much of the world.
+    let grouped = text.strip_suffix(".000").is_some_and(|whole| (1..=3).contains(&whole.len()));
+    match number(text) {
+        Some(number) if !grouped && number.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(&number) => {
+            Ok(number as u32)
+        }
+        _ => Err(format!("a whole number from 0 to {}, without separators", u32::MAX)),
+    }
+}
+
+/// Free-form data, with unquoted scalars typed.
+pub(super) fn json(node: &Node) -> Json {
+    match &node.value {
+        _ if node.is_null() => Json::Null,
+        Value::Scalar(text, Style::Plain) => (truth(text).map(Json::from))
+            .or_else(|| octal(text).map(Json::from))
+            .or_else(|| text.parse::<i64>().ok().map(Json::from))
+            .or_else(|| number(text).filter(|_| !text.starts_with('_')).map(Json::from))
+            .unwrap_or_else(|| Json::from(&**text)),
+        Value::Scalar(text, _) => Json::from(&**text),
+        Value::List(items) => items.iter().map(json).collect(),
+        Value::Map(_) => {
+            let pairs = node.pairs().into_iter().flatten();
+            pairs.map(|pair| (pair.key.text().unwrap_or_default(), json(pair.value))).collect()
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What a source of rules says, before any validation. A file and an xDS resource both come down to this.
+
+use super::Place;
+use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
+
+/// One document. Several may name the same domain.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DomainSpec {
+    pub place: Place,
+    pub name: String,
+    pub descriptors: Vec<DescriptorSpec>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DescriptorSpec {
+    pub place: Place,
+    pub key: String,
+    /// Empty for none. May hold `*`.
+    pub value: String,
+    pub cidr: Option<Located<String>>,
+    pub regex: Option<Located<String>>,
+    pub ip_prefix: Option<Located<IpPrefixSpec>>,
+    pub rate_limit: Option<LimitSpec>,
+    pub rate_limits: Vec<LimitSpec>,
+    pub shadow_mode: bool,
+    pub quota_mode: bool,
+    pub detailed_metric: bool,
+    pub value_to_metric: bool,
+    pub share_threshold: bool,
+    pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
+    pub descriptors: Vec<DescriptorSpec>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LimitSpec {
+    pub place: Place,
+    pub unit: Option<Unit>,
+    /// `None` means 0, with a warning.
+    pub requests_per_unit: Option<u32>,
+    pub unlimited: bool,
+    pub name: String,
+    pub replaces: Vec<Located<String>>,
+    pub unit_multiplier: Option<u32>,
+    pub algorithm: Option<Algorithm>,
+    pub align: Option<Align>,
+    pub burst: Option<u32>,
+    pub overdraft: Option<Overdraft>,
+    pub on_store_failure: Option<FailurePolicy>,
+}
+
+/// A missing length means the whole address.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct IpPrefixSpec {
+    pub v4: Option<u32>,
+    pub v6: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Located<T> {
+    pub place: Place,
+    pub value: T,
+}
