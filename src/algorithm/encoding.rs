@@ -36,11 +36,11 @@ impl State {
                 Kind::SlidingLog(log)
             }
             Algorithm::SlidingCounter => {
-                let [start, previous, current] = words(bytes).filter(|[start, ..]| start % length == 0)?;
+                let [start, previous, current] = words(bytes).filter(|[start, _, _]| start % length == 0)?;
                 Kind::SlidingCounter(SlidingCounter { start, previous, current })
             }
             Algorithm::TokenBucket => {
-                let [spent, fraction, as_of, expires] = words(bytes).filter(|&[_, fraction, ..]| fraction < length)?;
+                let [spent, fraction, as_of, expires] = words(bytes).filter(|&[_, fraction, _, _]| fraction < length)?;
                 Kind::TokenBucket(TokenBucket { spent, fraction, as_of, expires })
             }
         }))

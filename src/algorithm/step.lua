@@ -2,7 +2,7 @@
 --
 -- Lua counts in doubles, which are exact below 2^53. Counts stay within 2^52 and durations within 2^40,
 -- and any product of the two goes through `mul_div`.
--- luacheck: read globals redis struct KEYS ARGV, ignore 211
+-- luacheck: read globals redis struct KEYS ARGV, ignore 211 231
 
 local key, operations, manual_clock = KEYS[1], ARGV[1], ARGV[3]
 local MAX_COUNT = 2 ^ 52
