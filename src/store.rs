@@ -2,12 +2,16 @@
 //! classifies its failures; what a failure means for the caller is the limiter's decision.
 
 mod clock;
+mod settings;
+pub(crate) mod url;
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
 pub(crate) use clock::Clock;
+pub(crate) use settings::StoreSettings;
+pub(crate) use url::StoreUrl;
 
 use crate::model::{Key, Limit, Operation, Verdict, Verdicts};
 

@@ -1,0 +1,231 @@
+//! The URL that names a store.
+//!
+//! A mistyped URL can have its password anywhere, so an error quotes no part of it, and a parsed URL is shown
+//! without its user and password.
+
+#[cfg(test)]
+mod tests;
+
+use std::convert::Infallible;
+use std::fmt;
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use percent_encoding::percent_decode_str;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum StoreUrl {
+    #[default]
+    Memory,
+    Redis(RedisUrl),
+    Memcached(Vec<HostPort>),
+    /// The whole URL, for MongoDB's driver to read.
+    Mongodb(Secret),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct RedisUrl {
+    pub servers: RedisServers,
+    pub tls: bool,
+    /// Secret too, because some clients read `redis://word@host` as a password.
+    pub user: Option<Secret>,
+    pub password: Option<Secret>,
+    pub database: u32,
+    /// False where Lua is forbidden.
+    pub scripts: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum RedisServers {
+    /// One server or proxy. It may turn out to be a node of a cluster.
+    Single(HostPort),
+    Unix(PathBuf),
+    Cluster(Vec<HostPort>),
+    Sentinel {
+        sentinels: Vec<HostPort>,
+        master: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct HostPort {
+    /// A name or an address; IPv6 has no brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+/// Text that `Debug` does not show.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Secret(pub String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum UrlError {
+    #[error(
+        "a store URL starts with memory://, redis://, rediss://, redis+unix://, redis+cluster://, rediss+cluster://, \
+         redis+sentinel://, rediss+sentinel://, memcached:// or mongodb://"
+    )]
+    Scheme,
+    #[error("a host is missing or is not a name or address; write IPv6 in brackets, as in [::1]:6379")]
+    Host,
+    #[error("a port is not a number from 1 to 65535")]
+    Port,
+    #[error("redis:// takes one host; for several, use redis+cluster:// or redis+sentinel://")]
+    SeveralHosts,
+    #[error("the database is not a number")]
+    Database,
+    #[error("a Redis Cluster has database 0 only")]
+    ClusterDatabase,
+    #[error("the master's name is missing, as in redis+sentinel://host:26379/mymaster")]
+    MasterName,
+    #[error("the socket's path must be absolute, as in redis+unix:///run/redis.sock")]
+    SocketPath,
+    #[error("the options of a Redis URL are scripts=on, scripts=off and db=NUMBER")]
+    Option,
+    #[error("percent-encoded text is not UTF-8; write a percent sign as %25")]
+    Encoding,
+    #[error("nothing may follow memory://")]
+    AfterMemory,
+}
+
+impl FromStr for StoreUrl {
+    type Err = UrlError;
+
+    fn from_str(text: &str) -> Result<Self, UrlError> {
+        // A value taken from a Kubernetes Secret often ends in a newline.
+        let text = text.trim();
+        let (scheme, rest) = text.split_once("://").ok_or(UrlError::Scheme)?;
+        match scheme.to_ascii_lowercase().as_str() {
+            "memory" if rest.is_empty() => Ok(Self::Memory),
+            "memory" => Err(UrlError::AfterMemory),
+            "memcached" => hosts(rest.trim_end_matches('/'), 11211).map(Self::Memcached),
+            "mongodb" | "mongodb+srv" => Ok(Self::Mongodb(Secret(text.to_owned()))),
+            scheme => redis(scheme, rest).map(Self::Redis),
+        }
+    }
+}
+
+fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
+    let (tls, kind) = match scheme.strip_prefix("rediss") {
+        Some(kind) => (true, kind),
+        None => (false, scheme.strip_prefix("redis").ok_or(UrlError::Scheme)?),
+    };
+    // The last `@` ends the password, which therefore needs no escapes but for `%`.
+    let (login, rest) = rest.rsplit_once('@').filter(|_| !rest.starts_with('/')).unwrap_or(("", rest));
+    let (user, password) = login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
+    let (place, options) = rest.split_once('?').unwrap_or((rest, ""));
+    let (authority, path) = place.split_once('/').unwrap_or((place, ""));
+    let (servers, mut database) = match kind {
+        "" if authority.contains(',') => return Err(UrlError::SeveralHosts),
+        "" => (RedisServers::Single(HostPort::parse(authority, 6379)?), path),
+        "+cluster" => (RedisServers::Cluster(hosts(authority, 6379)?), path),
+        "+sentinel" => match path.split_once('/').unwrap_or((path, "")) {
+            ("", _) => return Err(UrlError::MasterName),
+            (master, database) => {
+                (RedisServers::Sentinel { sentinels: hosts(authority, 26379)?, master: decode(master)? }, database)
+            }
+        },
+        "+unix" if tls => return Err(UrlError::Scheme),
+        "+unix" if !authority.is_empty() || path.is_empty() => return Err(UrlError::SocketPath),
+        "+unix" => (RedisServers::Unix(decode(place)?.into()), ""),
+        _ => return Err(UrlError::Scheme),
+    };
+    let mut scripts = true;
+    for option in options.split('&').filter(|option| !option.is_empty()) {
+        match option.split_once('=') {
+            Some(("scripts", "on")) => scripts = true,
+            Some(("scripts", "off")) => scripts = false,
+            Some(("db", number)) => database = number,
+            _ => return Err(UrlError::Option),
+        }
+    }
+    let database = if database.is_empty() { 0 } else { database.parse().map_err(|_| UrlError::Database)? };
+    if database != 0 && matches!(servers, RedisServers::Cluster(_)) {
+        return Err(UrlError::ClusterDatabase);
+    }
+    // `:@` is what a template leaves of an unset password, while `user:@` is a user who needs none.
+    let password = password.filter(|_| login != ":");
+    let user = Some(user).filter(|user| !user.is_empty());
+    let secret = |text: Option<&str>| text.map(|text| decode(text).map(Secret)).transpose();
+    Ok(RedisUrl { servers, tls, user: secret(user)?, password: secret(password)?, database, scripts })
+}
+
+fn decode(text: &str) -> Result<String, UrlError> {
+    percent_decode_str(text).decode_utf8().map(Into::into).map_err(|_| UrlError::Encoding)
+}
+
+fn hosts(list: &str, default_port: u16) -> Result<Vec<HostPort>, UrlError> {
+    list.split(',').map(|text| HostPort::parse(text.trim(), default_port)).collect()
+}
+
+impl HostPort {
+    fn parse(text: &str, default_port: u16) -> Result<Self, UrlError> {
+        let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+            Some((host, port)) => (host, port.parse().ok().filter(|&port| port != 0)),
+            None => (text, Some(default_port)),
+        };
+        let is_name =
+            !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(address) if address.parse::<Ipv6Addr>().is_ok() => address,
+            None if is_name => host,
+            _ => return Err(UrlError::Host),
+        };
+        Ok(Self { host: host.to_owned(), port: port.ok_or(UrlError::Port)? })
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+fn list(hosts: &[HostPort]) -> String {
+    hosts.iter().map(HostPort::to_string).collect::<Vec<_>>().join(",")
+}
+
+impl fmt::Display for StoreUrl {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Memory => f.write_str("memory://"),
+            Self::Redis(url) => url.fmt(f),
+            Self::Memcached(hosts) => write!(f, "memcached://{}", list(hosts)),
+            // Its options can hold secrets too.
+            Self::Mongodb(_) => f.write_str("mongodb://..."),
+        }
+    }
+}
+
+impl fmt::Display for RedisUrl {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(if self.tls { "rediss" } else { "redis" })?;
+        match &self.servers {
+            RedisServers::Single(host) => write!(f, "://{host}"),
+            RedisServers::Unix(path) => write!(f, "+unix://{}", path.display()),
+            RedisServers::Cluster(hosts) => write!(f, "+cluster://{}", list(hosts)),
+            RedisServers::Sentinel { sentinels, master } => write!(f, "+sentinel://{}/{master}", list(sentinels)),
+        }?;
+        match (self.database, self.scripts) {
+            (0, true) => Ok(()),
+            (0, false) => f.write_str("?scripts=off"),
+            (database, true) => write!(f, "?db={database}"),
+            (database, false) => write!(f, "?db={database}&scripts=off"),
+        }
+    }
+}
+
+impl FromStr for Secret {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}

@@ -1,0 +1,41 @@
+//! What PEM files hold. An error names the file and never quotes it, since it may hold a private key.
+
+use std::sync::Arc;
+
+use rustls::RootCertStore;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+
+use super::reloading::File;
+use super::{FileError, TlsError, provider};
+
+fn certificates(file: &File) -> Result<Vec<CertificateDer<'static>>, FileError> {
+    match CertificateDer::pem_slice_iter(file.bytes()?).collect::<Result<Vec<_>, _>>() {
+        Ok(certificates) if certificates.is_empty() => Err(file.error("holds no PEM certificate")),
+        Ok(certificates) => Ok(certificates),
+        Err(_) => Err(file.error("is cut short or is not valid PEM")),
+    }
+}
+
+pub(super) fn roots(file: &File) -> Result<RootCertStore, FileError> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(file)?);
+    if roots.is_empty() { Err(file.error("holds no valid CA certificate")) } else { Ok(roots) }
+}
+
+/// A certificate chain and its key, if either is given.
+pub(super) fn identity(cert: Option<&File>, key: Option<&File>) -> Result<Option<Arc<SingleCertAndKey>>, TlsError> {
+    let (cert, key) = match (cert, key) {
+        (Some(cert), Some(key)) => (cert, key),
+        (None, None) => return Ok(None),
+        _ => return Err(TlsError::Settings("a TLS certificate and its key must be given together")),
+    };
+    let chain = certificates(cert)?;
+    let secret =
+        PrivateKeyDer::from_pem_slice(key.bytes()?).map_err(|_| key.error("holds no unencrypted PEM private key"))?;
+    match CertifiedKey::from_der(chain, secret, &provider()) {
+        Ok(identity) => Ok(Some(Arc::new(identity.into()))),
+        Err(cause) => Err(TlsError::Pair { cert: cert.path().into(), key: key.path().into(), cause }),
+    }
+}

@@ -1,0 +1,82 @@
+//! A value made from small files, and made again when their content changes.
+//!
+//! The files are read whenever the value is asked for, which is once per connection. That needs no watcher,
+//! and no way of replacing a file escapes it.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use parking_lot::Mutex;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {cause}", path.display())]
+pub(crate) struct FileError {
+    path: PathBuf,
+    cause: String,
+}
+
+/// A file as it was at one moment.
+#[derive(PartialEq)]
+pub(crate) struct File {
+    path: PathBuf,
+    content: Result<Vec<u8>, io::ErrorKind>,
+}
+
+impl File {
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Without the byte order mark that Windows editors add.
+    pub(crate) fn bytes(&self) -> Result<&[u8], FileError> {
+        let bytes = self.content.as_deref().map_err(|kind| self.error(format!("cannot be read: {kind}")))?;
+        Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+    }
+
+    pub(crate) fn error(&self, cause: impl Display) -> FileError {
+        FileError { path: self.path.clone(), cause: cause.to_string() }
+    }
+}
+
+type Files<const N: usize> = [Option<File>; N];
+type Make<T, E, const N: usize> = Box<dyn Fn(&Files<N>) -> Result<T, E> + Send + Sync>;
+
+pub(crate) struct Reloading<T, E, const N: usize> {
+    paths: [Option<PathBuf>; N],
+    make: Make<T, E, N>,
+    /// The files as last read, good or not, and the last good value.
+    last: Mutex<(Files<N>, T)>,
+}
+
+impl<T: Clone, E: Display, const N: usize> Reloading<T, E, N> {
+    /// `make` gets a file for each path that is given. It must succeed this first time.
+    pub(crate) fn new(
+        paths: [Option<PathBuf>; N],
+        make: impl Fn(&Files<N>) -> Result<T, E> + Send + Sync + 'static,
+    ) -> Result<Self, E> {
+        let files = read(&paths);
+        let value = make(&files)?;
+        Ok(Self { paths, make: Box::new(make), last: Mutex::new((files, value)) })
+    }
+
+    pub(crate) fn current(&self) -> T {
+        let files = read(&self.paths);
+        let (seen, value) = &mut *self.last.lock();
+        if *seen != files {
+            match (self.make)(&files) {
+                Ok(new) => *value = new,
+                Err(error) => {
+                    tracing::warn!(%error, "a changed file is not usable; its last good content stays in use")
+                }
+            }
+            *seen = files;
+        }
+        value.clone()
+    }
+}
+
+fn read<const N: usize>(paths: &[Option<PathBuf>; N]) -> Files<N> {
+    let read = |path: PathBuf| File { content: fs::read(&path).map_err(|error| error.kind()), path };
+    paths.clone().map(|path| path.map(read))
+}
