@@ -2,6 +2,7 @@
 //! classifies its failures; what a failure means for the caller is the limiter's decision.
 
 mod clock;
+pub(crate) mod redis;
 mod settings;
 pub(crate) mod url;
 

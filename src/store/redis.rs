@@ -1,0 +1,81 @@
+//! Counters in Redis: one script call on one key, timed by the Redis clock.
+//!
+//! This file knows the scripts and nothing of servers. [`router`] finds the node for a key, [`node`] keeps one
+//! connection to it, and [`dial`] opens connections. At no level is a command that may have run sent again.
+
+mod cluster;
+mod dial;
+mod link;
+mod login;
+mod node;
+mod outage;
+mod refusal;
+mod router;
+mod routes;
+mod sentinel;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use futures_util::future::BoxFuture;
+use redis::{Cmd, Value};
+
+pub(crate) use self::dial::ConnectError;
+use self::refusal::Failure;
+use self::router::Router;
+use super::url::RedisUrl;
+use super::{Clock, NodeHealth, Store, StoreError, StoreSettings};
+use crate::algorithm::script::Call;
+use crate::model::{Key, Operation, Verdicts};
+
+pub(crate) struct RedisStore {
+    router: Router,
+    clock: Clock,
+}
+
+impl RedisStore {
+    /// Returns at once, and connects in the background on the current runtime until it is dropped.
+    pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings, clock: Clock) -> Result<Self, ConnectError> {
+        Ok(Self { router: Router::start(url, settings, dial::system_resolver())?, clock })
+    }
+
+    async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
+        let call = Call::new(key.meter(), operations, self.clock.manual_now());
+        let deadline = self.router.deadline();
+        let mut request = command("EVALSHA", &call.script().sha, key, &call);
+        let mut reply = self.router.send(key.as_str(), &request, deadline).await;
+        if matches!(reply, Err(Failure::NoScript)) {
+            // EVAL also caches the script, on just the server that lacks it, even behind a proxy.
+            request = command("EVAL", call.script().source, key, &call);
+            reply = self.router.send(key.as_str(), &request, deadline).await;
+        }
+        match reply? {
+            Value::BulkString(reply) => call.verdicts(&reply),
+            _ => None,
+        }
+        .ok_or_else(refusal::foreign_value)
+    }
+}
+
+fn command(name: &str, script: &str, key: &Key, call: &Call) -> Cmd {
+    let words = || [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()].into_iter().chain(call.arguments());
+    let mut command = Cmd::with_capacity(words().count(), words().map(<[u8]>::len).sum());
+    for word in words() {
+        command.arg(word);
+    }
+    command
+}
+
+impl Store for RedisStore {
+    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+        Box::pin(self.run(key, operations))
+    }
+
+    fn started(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.router.started())
+    }
+
+    fn nodes(&self) -> Vec<NodeHealth> {
+        self.router.nodes()
+    }
+}

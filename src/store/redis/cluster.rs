@@ -1,0 +1,153 @@
+//! Asks a Redis Cluster which master has which slots.
+//!
+//! Only masters are kept connected. A failover needs most of them alive, so they have the news; where they
+//! are too few to rely on, the URL's hosts and the replicas are dialled for one question each.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::{Value, cmd, from_redis_value_ref};
+use tokio::time::timeout;
+
+use super::dial::Address;
+use super::link::Link;
+use super::node::Node;
+use super::refusal::describe;
+use super::routes::{Routes, SLOTS, Table};
+use super::survey::{Answer, Question, Topology};
+use crate::store::url::HostPort;
+
+const MASTERS_ASKED: usize = 3;
+const SPARES_ASKED: usize = 8;
+
+pub(super) struct Cluster {
+    seeds: Vec<Address>,
+    replicas: Vec<Address>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct SlotRange {
+    slots: RangeInclusive<u16>,
+    master: Address,
+    replicas: Vec<Address>,
+}
+
+impl Cluster {
+    pub(super) fn new(seeds: Vec<Address>) -> Self {
+        Self { seeds, replicas: Vec::new() }
+    }
+}
+
+impl Topology for Cluster {
+    type Layout = Vec<SlotRange>;
+    const PERIOD: Duration = Duration::from_secs(5);
+
+    fn subject(&self) -> String {
+        self.seeds.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    fn questions<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Question<'a, Self::Layout>> {
+        let patience = routes.dialer.patience;
+        let table = routes.table.load();
+        let mut questions: Vec<Question<_>> = Vec::new();
+        for node in fastrand::choose_multiple(table.masters().iter().filter(|node| !node.is_down()), MASTERS_ASKED) {
+            let node = node.clone();
+            questions.push(Box::pin(async move {
+                let link = node.link().await.map_err(|cause| cause.to_string())?;
+                ask(&link, &node.address, patience).await.map_err(|cause| format!("Redis at {}: {cause}", node.address))
+            }));
+        }
+        if questions.len() < 2 && urgent {
+            for address in fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), SPARES_ASKED) {
+                questions.push(Box::pin(async move {
+                    let answer = async { ask(&routes.dialer.dial(address).await?, address, patience).await };
+                    answer.await.map_err(|cause| format!("Redis at {address}: {cause}"))
+                }));
+            }
+        }
+        questions
+    }
+
+    fn table(&mut self, layout: Self::Layout, routes: &Routes) -> Table {
+        let (mut masters, mut owners) = (Vec::<Arc<Node>>::new(), vec![u16::MAX; SLOTS.into()]);
+        self.replicas.clear();
+        for SlotRange { slots, master, replicas } in layout {
+            let owner = masters.iter().position(|node| node.address == master).unwrap_or_else(|| {
+                masters.push(routes.node_at(&master, false));
+                self.replicas.extend(replicas);
+                masters.len() - 1
+            });
+            owners[usize::from(*slots.start())..=usize::from(*slots.end())].fill(owner as u16);
+        }
+        Table::Slots { masters, owners }
+    }
+}
+
+async fn ask(link: &Link, address: &Address, patience: Duration) -> Result<Answer<Vec<SlotRange>>, String> {
+    let (info, slots) = timeout(patience, link.ask_pair(cmd("CLUSTER").arg("INFO"), cmd("CLUSTER").arg("SLOTS")))
+        .await
+        .map_err(|_| "it does not answer")?
+        .map_err(|_| "it hung up at CLUSTER; for a proxy, use redis://")?;
+    let layout = match slots {
+        Value::ServerError(error) if error.details().is_some_and(|text| text.contains("cluster support disabled")) => {
+            return Err("it is not a cluster; use redis://".into());
+        }
+        Value::ServerError(error) => return Err(format!("it refused CLUSTER SLOTS: {}", describe(&error))),
+        slots => parse(&slots, address).ok_or("its reply to CLUSTER SLOTS cannot be read")?,
+    };
+    if layout.is_empty() {
+        return Err("its cluster has no slots assigned".into());
+    }
+    let info: String = from_redis_value_ref(&info).unwrap_or_default();
+    let epoch = info.lines().find_map(|line| line.strip_prefix("cluster_current_epoch:")?.parse().ok());
+    Ok(Answer { epoch: epoch.unwrap_or(0), layout })
+}
+
+/// Reads `[[first, last, [host, port, ...], replica...]...]` as told by the node at `source`.
+fn parse(reply: &Value, source: &Address) -> Option<Vec<SlotRange>> {
+    let address = |node: &Value| {
+        let [host, port, ..] = node.as_sequence()? else { return None };
+        let host: Option<String> = from_redis_value_ref(host).ok()?;
+        Some(source.neighbour(HostPort { host: host.unwrap_or_default(), port: from_redis_value_ref(port).ok()? }))
+    };
+    let range = |range: &Value| {
+        let [first, last, master, replicas @ ..] = range.as_sequence()? else { return None };
+        let slots: RangeInclusive<u16> = from_redis_value_ref(first).ok()?..=from_redis_value_ref(last).ok()?;
+        let replicas = replicas.iter().filter_map(address).collect();
+        (!slots.is_empty() && *slots.end() < SLOTS).then_some(SlotRange { slots, master: address(master)?, replicas })
+    };
+    reply.as_sequence()?.iter().map(range).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(host: &str, port: u16) -> Address {
+        Address::Tcp(HostPort { host: host.into(), port })
+    }
+
+    fn parse_range(first: i64, last: i64, host: Value) -> Option<Vec<SlotRange>> {
+        let range = vec![Value::Int(first), Value::Int(last), Value::Array(vec![host, Value::Int(7)])];
+        parse(&Value::Array(vec![Value::Array(range)]), &at("asked", 1))
+    }
+
+    #[test]
+    fn a_node_with_no_host_is_on_the_host_that_was_asked() {
+        let text = |text: &str| Value::BulkString(text.into());
+        for (host, expected) in
+            [(text("named"), "named"), (text(""), "asked"), (text("?"), "asked"), (Value::Nil, "asked")]
+        {
+            let range = SlotRange { slots: 0..=16_383, master: at(expected, 7), replicas: Vec::new() };
+            assert_eq!(parse_range(0, 16_383, host), Some(vec![range]));
+        }
+    }
+
+    #[test]
+    fn slots_that_cannot_exist_spoil_the_reply() {
+        for (first, last) in [(0, 16_384), (5, 4), (-1, 4)] {
+            assert_eq!(parse_range(first, last, Value::Nil), None);
+        }
+    }
+}

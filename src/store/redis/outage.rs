@@ -1,0 +1,78 @@
+//! Logs the start and the end of an outage once per process, however many workers and calls meet it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// For each subject that is down: since when, and how many workers find it so.
+static OUTAGES: Mutex<BTreeMap<String, (Instant, usize)>> = Mutex::new(BTreeMap::new());
+static LAST_FAILURE_LOG: Mutex<Option<Instant>> = Mutex::new(None);
+const FAILURE_LOG_PERIOD: Duration = Duration::from_secs(60);
+
+/// One worker's view of whether something is down.
+pub(super) struct Outage {
+    subject: String,
+    down: bool,
+}
+
+impl Outage {
+    pub(super) fn of(subject: String) -> Self {
+        Self { subject, down: false }
+    }
+
+    pub(super) fn begin(&mut self, cause: &str) {
+        if std::mem::replace(&mut self.down, true) {
+            return;
+        }
+        let workers = {
+            let mut outages = OUTAGES.lock();
+            let (_, workers) = outages.entry(self.subject.clone()).or_insert((Instant::now(), 0));
+            *workers += 1;
+            *workers
+        };
+        if workers == 1 {
+            tracing::warn!(node = self.subject, cause, "Redis is down");
+        }
+    }
+
+    pub(super) fn end(&mut self) {
+        if let Some(lasted) = self.leave() {
+            tracing::info!(node = self.subject, lasted_ms = lasted.as_millis() as u64, "Redis is back");
+        }
+    }
+
+    /// How long it lasted, if this worker was the last in it.
+    fn leave(&mut self) -> Option<Duration> {
+        if !std::mem::take(&mut self.down) {
+            return None;
+        }
+        let mut outages = OUTAGES.lock();
+        let (_, workers) = outages.get_mut(&self.subject)?;
+        *workers -= 1;
+        if *workers > 0 { None } else { outages.remove(&self.subject).map(|(since, _)| since.elapsed()) }
+    }
+}
+
+impl Drop for Outage {
+    fn drop(&mut self) {
+        if let Some(lasted) = self.leave() {
+            tracing::info!(
+                node = self.subject,
+                lasted_ms = lasted.as_millis() as u64,
+                "Redis is no longer needed there"
+            );
+        }
+    }
+}
+
+/// For calls that a server fails while it stays up, as when it is out of memory. That has no clear end.
+pub(super) fn note_failure(cause: &Arc<str>) {
+    let mut last = LAST_FAILURE_LOG.lock();
+    if last.is_none_or(|last| last.elapsed() >= FAILURE_LOG_PERIOD) {
+        *last = Some(Instant::now());
+        drop(last);
+        tracing::warn!(%cause, "Redis is failing calls; this is logged once a minute");
+    }
+}

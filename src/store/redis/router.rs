@@ -1,0 +1,116 @@
+//! Sends a command to the master of its key, whatever the topology, within one deadline.
+//!
+//! It sends a command again only after a redirect, which says that the command did not run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::{Cmd, Value};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::cluster::Cluster;
+use super::dial::{Address, ConnectError, Dialer, Resolver};
+use super::node::Node;
+use super::refusal::Failure;
+use super::routes::{Routes, Table};
+use super::sentinel::Sentinels;
+use super::survey::follow;
+use crate::store::url::{HostPort, RedisServers, RedisUrl};
+use crate::store::{NodeHealth, StoreError, StoreSettings};
+
+const MAX_REDIRECTS: usize = 5;
+
+pub(super) struct Router {
+    routes: Arc<Routes>,
+    timeout: Duration,
+    /// The hosts in the URL, which stand for the masters until these are found.
+    seeds: Vec<HostPort>,
+    _follower: AbortOnDropHandle<()>,
+}
+
+impl Router {
+    pub(super) fn start(url: &RedisUrl, settings: &StoreSettings, resolver: Resolver) -> Result<Self, ConnectError> {
+        let routes = Arc::new(Routes::new(Dialer::new(url, settings, resolver)?));
+        let direct = |address: Address| {
+            routes.install(Table::One(routes.node_at(&address, false)));
+            routes.searched.cancel();
+            let routes = routes.clone();
+            tokio::spawn(async move {
+                routes.redirected.cancelled().await;
+                follow(Cluster::new(vec![address]), routes).await;
+            })
+        };
+        let (follower, seeds) = match &url.servers {
+            RedisServers::Single(host) => (direct(Address::Tcp(host.clone())), Vec::new()),
+            RedisServers::Unix(path) => (direct(Address::Unix(path.clone())), Vec::new()),
+            RedisServers::Cluster(seeds) => {
+                let cluster = Cluster::new(seeds.iter().cloned().map(Address::Tcp).collect());
+                (tokio::spawn(follow(cluster, routes.clone())), seeds.clone())
+            }
+            RedisServers::Sentinel { sentinels: seeds, master } => {
+                let sentinels = Sentinels::start(seeds, master, routes.dialer.for_sentinels(settings)?);
+                (tokio::spawn(follow(sentinels, routes.clone())), seeds.clone())
+            }
+        };
+        Ok(Self { routes, timeout: settings.timeout, seeds, _follower: AbortOnDropHandle::new(follower) })
+    }
+
+    /// For a call that starts now. It covers every command and redirect of that call.
+    pub(super) fn deadline(&self) -> Instant {
+        Instant::now() + self.timeout
+    }
+
+    pub(super) async fn send(&self, key: &str, command: &Cmd, deadline: Instant) -> Result<Value, Failure> {
+        let mut node = match self.master(key) {
+            Ok(node) => node,
+            Err(_) => Box::pin(self.master_after_search(key, deadline)).await?,
+        };
+        let (mut asking, mut redirects) = (false, 0);
+        loop {
+            match node.send(command, asking, deadline).await {
+                Err(Failure::Redirect { to, ask }) if redirects < MAX_REDIRECTS => {
+                    node = self.routes.redirect_to(node.address.neighbour(to));
+                    (asking, redirects) = (ask, redirects + 1);
+                    if !ask {
+                        self.routes.doubt.notify_one();
+                    }
+                }
+                Err(failure @ Failure::Store(StoreError::NotApplied(_) | StoreError::PerhapsApplied(_))) => {
+                    self.routes.doubt.notify_one();
+                    return Err(failure);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn master(&self, key: &str) -> Result<Arc<Node>, Arc<str>> {
+        self.routes.table.load().node(key).cloned()
+    }
+
+    /// Only the first search is waited for.
+    async fn master_after_search(&self, key: &str, deadline: Instant) -> Result<Arc<Node>, StoreError> {
+        self.routes.doubt.notify_one();
+        let _ = timeout_at(deadline, self.routes.searched.cancelled()).await;
+        self.master(key).map_err(StoreError::NotApplied)
+    }
+
+    pub(super) async fn started(&self) {
+        self.routes.searched.cancelled().await;
+        for node in self.routes.table.load_full().masters() {
+            let _ = node.link().await;
+        }
+    }
+
+    pub(super) fn nodes(&self) -> Vec<NodeHealth> {
+        match &**self.routes.table.load() {
+            Table::Unknown(cause) => {
+                let down =
+                    |seed: &HostPort| NodeHealth { address: seed.to_string(), up: false, error: Some(cause.clone()) };
+                self.seeds.iter().map(down).collect()
+            }
+            table => table.masters().iter().map(|node| node.health()).collect(),
+        }
+    }
+}
