@@ -6,16 +6,20 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+mod nutcracker;
 mod port;
 mod process;
 mod redis;
+mod sentinel;
 
 use std::time::{Duration, Instant};
 
 pub(crate) use self::cluster::Cluster;
+pub(crate) use self::nutcracker::Nutcracker;
 pub(crate) use self::port::free_port;
 pub(crate) use self::process::{Process, program};
 pub(crate) use self::redis::Redis;
+pub(crate) use self::sentinel::Sentinels;
 
 /// Polls until `condition` holds. The limit is generous, because tests share busy machines.
 #[track_caller]
