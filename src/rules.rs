@@ -13,6 +13,8 @@ mod problem;
 mod read;
 mod rule;
 pub(crate) mod spec;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod wording;
 mod yaml;

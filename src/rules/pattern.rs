@@ -75,9 +75,8 @@ impl Pattern {
             .is_some_and(|rest| middle.iter().try_fold(rest, |rest, piece| rest.get(after(rest, piece)?..)).is_some())
     }
 
-    /// Text that every match contains.
-    pub(super) fn literals(&self) -> impl Iterator<Item = &[u8]> {
-        self.pieces.iter().map(Vec::as_slice).filter(|piece| !piece.is_empty())
+    pub(super) fn pieces(&self) -> &[Vec<u8>] {
+        &self.pieces
     }
 
     /// A wildcard that matches at least what this pattern does.

@@ -3,21 +3,25 @@
 //! A long list files each pattern under the rarest text that it requires. One pass over a value then names the
 //! few patterns worth trying, and none is tried twice.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
-use smallvec::{SmallVec, smallvec};
 
 use super::pattern::Pattern;
 
 /// Up to here, trying each pattern is faster than an index.
 const SHORT_LIST: usize = 8;
+/// These two bound an automaton, whose building takes quadratic time at worst.
+const LITERALS_PER_INDEX: usize = 4096;
+const LITERAL_BYTES: usize = 32;
 
 #[derive(Debug, Default)]
 pub(super) struct PatternList {
     /// Each with its node.
     patterns: Vec<(Pattern, usize)>,
-    index: Option<Box<Index>>,
+    indexes: Vec<Index>,
+    /// The positions of the patterns that are in no index, ascending.
+    unfiled: Vec<usize>,
 }
 
 #[derive(Debug)]
@@ -25,12 +29,11 @@ struct Index {
     literals: AhoCorasick,
     /// For each literal, the positions of its patterns, ascending.
     filed: Vec<Vec<usize>>,
-    /// The positions of the patterns that require no text.
-    unfiled: Vec<usize>,
 }
 
 impl PatternList {
     pub(super) fn push(&mut self, pattern: Pattern, node: usize) {
+        self.unfiled.push(self.patterns.len());
         self.patterns.push((pattern, node));
     }
 
@@ -40,21 +43,25 @@ impl PatternList {
             return;
         }
         let mut uses: HashMap<&[u8], usize> = HashMap::new();
-        for literal in self.patterns.iter().flat_map(|(pattern, _)| pattern.literals()) {
+        for literal in self.patterns.iter().flat_map(|(pattern, _)| literals(pattern)) {
             *uses.entry(literal).or_default() += 1;
         }
-        let mut groups: HashMap<&[u8], Vec<usize>> = HashMap::new();
-        let mut unfiled = Vec::new();
+        let mut groups: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
+        self.unfiled.clear();
         for (position, (pattern, _)) in self.patterns.iter().enumerate() {
-            match pattern.literals().min_by_key(|literal| (uses.get(literal), usize::MAX - literal.len())) {
+            match literals(pattern).min_by_key(|literal| (uses.get(literal), LITERAL_BYTES - literal.len())) {
                 Some(literal) => groups.entry(literal).or_default().push(position),
-                None => unfiled.push(position),
+                None => self.unfiled.push(position),
             }
         }
-        let (literals, filed): (Vec<_>, Vec<_>) = groups.into_iter().unzip();
-        // Without an index the answers are the same, only slower.
-        let literals = AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(literals).ok();
-        self.index = literals.map(|literals| Box::new(Index { literals, filed, unfiled }));
+        for part in Vec::from_iter(groups).chunks(LITERALS_PER_INDEX) {
+            let (literals, filed): (Vec<_>, Vec<_>) = part.iter().cloned().unzip();
+            match AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(literals) {
+                Ok(literals) => self.indexes.push(Index { literals, filed }),
+                Err(_) => self.unfiled.extend(filed.concat()),
+            }
+        }
+        self.unfiled.sort_unstable();
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (&Pattern, usize)> {
@@ -71,23 +78,26 @@ impl PatternList {
     }
 
     fn first(&self, text: &[u8], test: impl Fn(&Pattern, &[u8]) -> bool) -> Option<usize> {
-        let Some(index) = &self.index else {
-            return self.iter().find(|(pattern, _)| test(pattern, text)).map(|(_, node)| node);
-        };
         let improve = |best: usize, positions: &[usize]| {
             let mut earlier = positions.iter().copied().take_while(|&position| position < best);
             earlier.find(|&position| test(&self.patterns[position].0, text)).unwrap_or(best)
         };
-        // One bit for each literal; on the stack for up to 4,096.
-        let mut seen: SmallVec<[u64; 64]> = smallvec![0; index.filed.len().div_ceil(64)];
         let mut best = usize::MAX;
-        for literal in index.literals.find_overlapping_iter(text).map(|found| found.pattern().as_usize()) {
-            let (word, bit) = (&mut seen[literal / 64], 1 << (literal % 64));
-            if *word & bit == 0 {
-                *word |= bit;
-                best = improve(best, &index.filed[literal]);
+        for index in &self.indexes {
+            let mut seen = [0_u64; LITERALS_PER_INDEX / 64];
+            for literal in index.literals.find_overlapping_iter(text).map(|found| found.pattern().as_usize()) {
+                let (word, bit) = (&mut seen[literal / 64], 1 << (literal % 64));
+                if *word & bit == 0 {
+                    *word |= bit;
+                    best = improve(best, &index.filed[literal]);
+                }
             }
         }
-        self.patterns.get(improve(best, &index.unfiled)).map(|(_, node)| *node)
+        self.patterns.get(improve(best, &self.unfiled)).map(|(_, node)| *node)
     }
+}
+
+/// Text that every match contains.
+fn literals(pattern: &Pattern) -> impl Iterator<Item = &[u8]> {
+    pattern.pieces().iter().flat_map(|piece| piece.chunks(LITERAL_BYTES))
 }

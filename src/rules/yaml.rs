@@ -53,6 +53,8 @@ pub(super) enum Style {
     /// A `|` block, whose lines are the file's lines.
     Block,
     Quoted,
+    /// After a `!tag` that means nothing here.
+    Tagged,
 }
 
 /// One key of a mapping.
@@ -143,7 +145,7 @@ pub(super) fn parse<'a>(text: &'a str, budget: &mut Budget) -> Result<Vec<Node<'
                 ErrorKind::UnknownAnchor | ErrorKind::MissingAnchorOrAliasName => {
                     "this alias names no anchor; a value that starts with `*` needs quotes".into()
                 }
-                _ => format!("invalid YAML: {}", shown(error.info())),
+                _ => format!("invalid YAML: {}{}", shown(error.info()), pasting_hint(text, error.marker().line())),
             };
             (error.marker().into(), cause)
         })?;
@@ -161,11 +163,10 @@ pub(super) fn parse<'a>(text: &'a str, budget: &mut Budget) -> Result<Vec<Node<'
                 (Measured { node, bytes: budget.spent - open.spent_before, depth: open.depth + 1 }, open.anchor)
             }
             Event::Scalar { value, style, anchor_id, tag, .. } => {
-                let style = match style {
-                    ScalarStyle::Plain { .. } if !tag.is_some_and(|tag| tag.is_yaml_core_schema_tag("str")) => {
-                        Style::Plain
-                    }
-                    ScalarStyle::Literal { .. } => Style::Block,
+                let style = match (style, tag.as_ref().map(|tag| tag.core_suffix())) {
+                    (_, Some(None)) => Style::Tagged,
+                    (ScalarStyle::Literal { .. }, _) => Style::Block,
+                    (ScalarStyle::Plain { .. }, tag) if tag != Some(Some("str")) => Style::Plain,
                     _ => Style::Quoted,
                 };
                 let bytes = NODE_BYTES + value.len();
@@ -197,4 +198,17 @@ pub(super) fn parse<'a>(text: &'a str, budget: &mut Budget) -> Result<Vec<Node<'
         }
     }
     Ok(documents)
+}
+
+/// The parser notices these mistakes only on the following line, and then blames something else.
+fn pasting_hint(text: &str, error_line: usize) -> String {
+    let nearby = text.lines().take(error_line).skip(error_line.saturating_sub(3));
+    let mut hints = nearby.filter_map(|line| {
+        if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+            Some(format!("; retype the non-breaking space in `{}`", shown(line.trim_ascii())))
+        } else {
+            line.trim_start().starts_with("//").then(|| "; a comment starts with `#`, not `//`".to_owned())
+        }
+    });
+    hints.next().unwrap_or_default()
 }

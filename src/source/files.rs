@@ -1,6 +1,8 @@
 //! Rules from a file or a folder. A set is read whole or not at all.
 
 mod listing;
+#[cfg(test)]
+mod tests;
 mod watcher;
 mod writes;
 

@@ -101,6 +101,10 @@ impl Reader<'_> {
         parse: impl FnOnce(&'n str) -> Result<T, String>,
     ) -> Option<T> {
         let node = mapping.get(name)?;
+        if matches!(node.value, Value::Scalar(_, Style::Tagged)) {
+            let message = format!("the `!` in `{name}` starts a YAML tag, which is ignored; to keep it, add quotes");
+            self.warn(mapping.key(name)?.at, message);
+        }
         let message = match node.text().map(|text| (parse(text), text)) {
             Some((Ok(value), _)) => return Some(value),
             Some((Err(expected), text)) => format!("`{name}` is {}, but must be {expected}", quoted(text)),
@@ -114,7 +118,13 @@ impl Reader<'_> {
     /// Any scalar, as typed. Empty text counts as absent.
     pub(super) fn text(&mut self, mapping: &mut Mapping, name: &str) -> Option<Located<String>> {
         let text = self.scalar(mapping, name, Ok).filter(|text| !text.is_empty())?;
-        Some(Located { place: self.place(mapping.get(name)?.at), value: text.to_owned() })
+        let node = mapping.get(name)?;
+        let pasted = |c: char| c.is_whitespace() || "\u{200b}\u{feff}“”‘’".contains(c);
+        if matches!(node.value, Value::Scalar(_, Style::Plain)) && text.trim_matches(pasted) != text {
+            let message = format!("`{name}` is {}, curly quotes or invisible characters included", quoted(text));
+            self.warn(node.at, message);
+        }
+        Some(Located { place: self.place(node.at), value: text.to_owned() })
     }
 
     pub(super) fn string(&mut self, mapping: &mut Mapping, name: &str) -> String {

@@ -12,6 +12,7 @@ use crate::rules::Problems;
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 /// Links can make a small tree of folders endless.
 const MAX_ENTRIES: usize = 200_000;
+const FEW_ENTRIES: usize = 1000;
 
 /// The identity, size and change time of whatever a path leads to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,6 +83,12 @@ impl Listing {
     pub(super) fn same_files(&self, other: &Self) -> bool {
         (&self.files, &self.dangling, &self.problems, self.folders.is_empty())
             == (&other.files, &other.dangling, &other.problems, other.folders.is_empty())
+    }
+
+    /// Whether something was missing, which has no stamp to watch, and listing again is cheap.
+    pub(super) fn is_worth_repeating(&self) -> bool {
+        let nothing = self.files.is_empty() && self.folders.is_empty();
+        (nothing || self.problems.has_errors() || !self.dangling.is_empty()) && self.entries <= FEW_ENTRIES
     }
 
     /// `above` holds the real paths of the folders that lead here.

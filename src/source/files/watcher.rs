@@ -113,8 +113,7 @@ impl Watch {
     fn glimpses_change(&self) -> bool {
         let Listing { files, folders, .. } = &self.listing;
         let mut probed = folders.iter().take(PATHS_PER_TICK).chain(files.iter().take(PATHS_PER_TICK));
-        let incomplete = files.is_empty() || self.listing.problems.has_errors();
-        incomplete || probed.any(|found| Stamp::of(&found.path) != Some(found.stamp))
+        self.listing.is_worth_repeating() || probed.any(|found| Stamp::of(&found.path) != Some(found.stamp))
     }
 
     /// Returns whether the files differ from those listed before.
