@@ -2,6 +2,7 @@
 //! classifies its failures; what a failure means for the caller is the limiter's decision.
 
 mod clock;
+mod memory;
 pub(crate) mod redis;
 mod settings;
 pub(crate) mod url;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 
 pub(crate) use clock::Clock;
+pub(crate) use memory::MemoryStore;
 pub(crate) use settings::StoreSettings;
 pub(crate) use url::StoreUrl;
 

@@ -40,7 +40,8 @@ impl State {
                 Kind::SlidingCounter(SlidingCounter { start, previous, current })
             }
             Algorithm::TokenBucket => {
-                let [spent, fraction, as_of, expires] = words(bytes).filter(|&[_, fraction, _, _]| fraction < length)?;
+                let [spent, fraction, as_of, expires] =
+                    words(bytes).filter(|&[_, fraction, _, _]| fraction < length)?;
                 Kind::TokenBucket(TokenBucket { spent, fraction, as_of, expires })
             }
         }))

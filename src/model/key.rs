@@ -5,6 +5,7 @@
 //! This layout is stored data: changing it means a new `FORMAT_VERSION`.
 
 use std::fmt::Write;
+use std::hash::{Hash, Hasher};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use sha2::{Digest, Sha256};
@@ -23,10 +24,23 @@ const ESCAPED: &AsciiSet =
     &CONTROLS.add(b' ').add(b'%').add(b'|').add(b'=').add(b'~').add(b'#').add(b'{').add(b'}').add(b'"');
 
 /// Printable ASCII, shorter than 250 bytes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub(crate) struct Key {
     text: String,
     meter: Meter,
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write(self.as_bytes());
+    }
+}
+
+/// The text alone decides: "60 seconds" and "1 minute" name one counter.
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
 }
 
 impl Key {
@@ -61,6 +75,12 @@ pub(crate) struct KeyFormat {
     hash_values: bool,
 }
 
+impl Default for KeyFormat {
+    fn default() -> Self {
+        Self { namespace: format!("weir:{FORMAT_VERSION}:"), hash_values: false }
+    }
+}
+
 impl KeyFormat {
     pub(crate) fn new(prefix: &str, hash_values: bool) -> Result<Self, String> {
         let prefix = percent_encode(prefix.as_bytes(), ESCAPED).to_string();
@@ -68,6 +88,10 @@ impl KeyFormat {
             return Err(format!("the key prefix takes {} bytes; the limit is {MAX_PREFIX_BYTES}", prefix.len()));
         }
         Ok(Self { namespace: format!("{prefix}:{FORMAT_VERSION}:"), hash_values })
+    }
+
+    pub(crate) fn hashes_values(&self) -> bool {
+        self.hash_values
     }
 
     /// What every stored name starts with. Counters continue it with `fw:`, `sl:`, `sc:` or `tb:`.

@@ -1,0 +1,13 @@
+//! The types that `build.rs` generates from `proto/`.
+
+#[allow(clippy::all, dead_code, missing_docs, unreachable_pub)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/rls.rs"));
+}
+
+pub(crate) use generated::envoy::config::core::v3::*;
+pub(crate) use generated::envoy::extensions::common::ratelimit::v3::*;
+pub(crate) use generated::envoy::service::ratelimit::v3::*;
+
+/// For reflection.
+pub(super) const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/rls.descriptors"));

@@ -1,0 +1,147 @@
+//! Wiring: start the parts in order, wait for a signal, and stop them in order.
+//!
+//! Workers answer calls. This thread accepts connections and serves the admin listener; rule parsing and
+//! scrapes have threads of their own.
+
+mod connection;
+mod listener;
+mod overrides;
+mod rule_source;
+mod signals;
+pub(crate) mod stores;
+mod worker;
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use crate::api::{self, Context, Health};
+use crate::limiter::{Engine, Limiter};
+use crate::overrides::Book;
+use crate::settings::Settings;
+use crate::store::{Clock, MemoryStore};
+use crate::telemetry::exposition::{self, Readings};
+use crate::telemetry::traces::Traces;
+use connection::{Connections, Destination, GrpcOptions, Protocol};
+use listener::Listener;
+use rule_source::RuleSource;
+use signals::{Signal, Signals};
+use worker::Worker;
+
+/// The longest that the listeners stay shut while workers make their first attempt to reach the store.
+const STARTUP_WAIT: Duration = Duration::from_secs(1);
+const STORE_HEALTH_INTERVAL: Duration = Duration::from_millis(200);
+
+/// Why the service could not start, in words for whoever started it.
+pub(crate) type StartError = Box<dyn Error + Send + Sync>;
+
+/// Serves until a signal says to stop.
+pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(serve(settings));
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(settings: Settings) -> Result<(), StartError> {
+    let mut signals = Signals::new()?;
+    let grpc_options = GrpcOptions::new(&settings.listeners)?;
+    let traces = Traces::start(&settings.traces).map_err(|error| format!("cannot export traces: {error}"))?;
+    let traces = traces.map(Arc::new);
+
+    let memory = Arc::new(MemoryStore::new(settings.store.max_keys, Clock::default()));
+    let engine = Engine::new(settings.counting.behaviour(settings.store.timeout)?, memory.clone());
+    let workers = (0..settings.workers()).map(Worker::start).collect::<Result<Vec<_>, _>>()?;
+    let limiters = workers.iter().map(|worker| worker.enter(|| limiter(&settings, &engine, &memory)));
+    let limiters = limiters.collect::<Result<Vec<_>, _>>()?;
+    let health = Health::new(settings.health, limiters.clone());
+    let rules = RuleSource::start(&settings, &limiters[0], &health)?;
+    let stores_tried = timeout(STARTUP_WAIT, join_all(limiters.iter().map(|limiter| limiter.started())));
+    let book = tokio::join!(overrides::start(&settings, &limiters[0]), stores_tried).0?;
+    health.publish().await;
+    if settings.health.store {
+        tokio::spawn(follow_store(health.clone()));
+    }
+
+    let scrape = scraper(engine, health.clone(), memory);
+    let context = |limiter| Context { limiter, health: health.clone(), traces: traces.clone(), scrape: scrape.clone() };
+    let contexts: Vec<_> = limiters.into_iter().map(context).collect();
+    let connections = listen(&settings, grpc_options, &workers, &contexts, book).await?;
+
+    let signal = loop {
+        match signals.next().await {
+            Signal::Reload => rules.reload(),
+            signal => break signal,
+        }
+    };
+    health.start_draining().await;
+    if signal == Signal::Terminate {
+        tracing::info!(drain = %humantime::format_duration(settings.listeners.drain), "draining");
+        _ = timeout(settings.listeners.drain, async { while signals.next().await == Signal::Reload {} }).await;
+    }
+    connections.close(2 * settings.store.timeout).await;
+    if let Some(traces) = traces {
+        tokio::task::spawn_blocking(move || traces.flush()).await?;
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn limiter(settings: &Settings, engine: &Arc<Engine>, memory: &Arc<MemoryStore>) -> Result<Arc<Limiter>, StartError> {
+    let open = |store| stores::open(store, memory, Clock::default());
+    Ok(Limiter::new(engine.clone(), open(&settings.store)?, settings.per_second_store.as_ref().map(open).transpose()?))
+}
+
+async fn listen(
+    settings: &Settings,
+    grpc_options: GrpcOptions,
+    workers: &[Worker],
+    contexts: &[Context],
+    book: Arc<Book>,
+) -> Result<Connections, StartError> {
+    let grpc = Listener::bind(&settings.listeners.grpc_addr, "--grpc-addr").await?;
+    let http = Listener::bind(&settings.listeners.http_addr, "--http-addr").await?;
+    let admin = Listener::bind(&settings.listeners.admin_addr, "--admin-addr").await?;
+    let admin_routes = api::admin::router(&contexts[0], &settings.admin, book, admin.is_local())?;
+
+    let (mut grpc_destinations, mut http_destinations) = (Vec::new(), Vec::new());
+    for (worker, context) in workers.iter().zip(contexts) {
+        let services = api::grpc::Services::new(context, &settings.replies)?;
+        grpc_destinations
+            .push(Destination::new(worker.handle(), Protocol::Grpc(services, grpc_options.clone().into())));
+        let routes = api::http::router(context).merge(api::go::http_router(context, &settings.replies));
+        http_destinations.push(Destination::new(worker.handle(), Protocol::Http(routes)));
+    }
+    tracing::info!(grpc = %grpc.address(), http = %http.address(), admin = %admin.address(), workers = workers.len(), "listening");
+    let connections = Connections::default();
+    connections.accept(grpc, grpc_destinations);
+    connections.accept(http, http_destinations);
+    connections.accept(admin, vec![Destination::here(admin_routes)]);
+    Ok(connections)
+}
+
+fn scraper(
+    engine: Arc<Engine>,
+    health: Arc<Health>,
+    memory: Arc<MemoryStore>,
+) -> Arc<dyn Fn() -> String + Send + Sync> {
+    Arc::new(move || {
+        let readings = Readings {
+            nodes: health.store().nodes,
+            rules: engine.rules().map_or(0, |rules| rules.set().rules().len()),
+            memory_keys: memory.keys(),
+            memory_evictions: memory.evictions(),
+        };
+        exposition::render(engine.metrics(), &readings)
+    })
+}
+
+async fn follow_store(health: Arc<Health>) {
+    loop {
+        sleep(STORE_HEALTH_INTERVAL).await;
+        health.publish().await;
+    }
+}

@@ -1,0 +1,231 @@
+//! One call on its way: its operations go out together, each gets an answer from the store or from its failure
+//! policy, and a denied call gives back what it must.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+use tokio::time::{Instant, timeout_at};
+
+use super::lanes::{Answer, Lanes, Pending, Submitted};
+use super::{Atomicity, Limiter, Source};
+use crate::model::{Action, FailurePolicy, Key, Limit, Millis, Operation, Verdict};
+use crate::store::StoreError;
+
+/// The wait that the policy `deny` reports: the store may be back by then.
+const POLICY_RETRY: Millis = 1000;
+
+pub(super) struct Call {
+    /// One per descriptor.
+    pub subjects: SmallVec<[Subject; 1]>,
+    pub checks: SmallVec<[Check; 1]>,
+}
+
+pub(super) struct Subject {
+    pub target: Target,
+    /// The rule that the descriptor reached, whether or not it applies.
+    pub matched: Option<usize>,
+    pub shadow: bool,
+    pub quota: bool,
+    pub checks: Range<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Target {
+    Nothing,
+    Rule,
+    Unlimited,
+    Replaced,
+    Override(Limit),
+}
+
+/// One limit of one descriptor.
+pub(super) struct Check {
+    pub limit: Limit,
+    pub name: Bytes,
+    pub key: Key,
+    pub operation: Operation,
+    pub progress: Progress,
+    /// The store's answer to a `Reserve`, if the deadline came first.
+    pub late: Option<Pending>,
+}
+
+pub(super) enum Progress {
+    Planned,
+    Waiting(Pending),
+    Answered(Answer),
+    /// Under the policy `error`.
+    Failed(StoreError),
+}
+
+impl Call {
+    pub(super) fn with_capacity(descriptors: usize) -> Self {
+        Self { subjects: SmallVec::with_capacity(descriptors), checks: SmallVec::with_capacity(descriptors) }
+    }
+
+    pub(super) fn submit(&mut self, limiter: &Limiter, now: Instant) {
+        for check in &mut self.checks {
+            if check.operation.quota.rate == 0 {
+                let admitted = matches!(check.operation.action, Action::Refund | Action::Reset);
+                let retry = if admitted { 0 } else { check.limit.meter.window.millis() };
+                check.answer(Verdict { admitted, retry, ..Verdict::default() }, Source::Store);
+                continue;
+            }
+            if check.operation.action == Action::Reset {
+                limiter.engine.local.apply_now(&check.key, &check.operation);
+            }
+            match limiter.lanes_for(check.key.meter()).submit(&check.key, check.operation, now) {
+                Submitted::Pending(pending) => check.progress = Progress::Waiting(pending),
+                Submitted::Done(result) => check.conclude(result, limiter),
+            }
+        }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.checks.iter().any(|check| matches!(check.progress, Progress::Waiting(_)))
+    }
+
+    pub(super) fn may_give_back(&self) -> bool {
+        self.checks.iter().any(|check| check.operation.action == Action::Reserve)
+    }
+
+    pub(super) async fn settle(&mut self, limiter: &Limiter, deadline: Instant) {
+        if self.is_waiting() {
+            self.wait(limiter, deadline).await;
+        }
+        if self.may_give_back() {
+            // Boxed, so that calls that give nothing back do not carry its state.
+            Box::pin(self.give_back(limiter, deadline)).await;
+        }
+    }
+
+    async fn wait(&mut self, limiter: &Limiter, deadline: Instant) {
+        let answers = async {
+            for check in &mut self.checks {
+                if let Progress::Waiting(pending) = &mut check.progress {
+                    let result = pending.answer().await;
+                    check.conclude(result, limiter);
+                }
+            }
+        };
+        if timeout_at(deadline, answers).await.is_ok() {
+            return;
+        }
+        for check in &mut self.checks {
+            match std::mem::replace(&mut check.progress, Progress::Planned) {
+                Progress::Waiting(mut pending) => {
+                    let result = pending.try_answer().unwrap_or_else(|| {
+                        check.late = (check.operation.action == Action::Reserve).then_some(pending);
+                        Err(StoreError::PerhapsApplied("it did not answer before the caller's deadline".into()))
+                    });
+                    check.conclude(result, limiter);
+                }
+                settled => check.progress = settled,
+            }
+        }
+    }
+
+    /// Whether a descriptor is denied, shadow mode aside.
+    pub(super) fn is_denied(&self, subject: &Subject) -> bool {
+        let denied = |check: &Check| matches!(check.progress, Progress::Answered(answer) if !answer.verdict.admitted);
+        self.checks[subject.checks.clone()].iter().any(denied)
+    }
+
+    /// Any ordinary descriptor is denied, or there are `quota_mode` descriptors and all of them are.
+    pub(super) fn is_over_limit(&self) -> bool {
+        let over = |subject: &Subject| !subject.shadow && self.is_denied(subject);
+        let mut quotas = self.subjects.iter().filter(|each| each.quota && each.target != Target::Unlimited).peekable();
+        self.subjects.iter().any(|subject| !subject.quota && over(subject))
+            || quotas.peek().is_some() && quotas.all(over)
+    }
+
+    async fn give_back(&mut self, limiter: &Limiter, deadline: Instant) {
+        let behaviour = limiter.engine.behaviour();
+        if behaviour.shadow_mode {
+            return;
+        }
+        let whole_call = behaviour.atomicity != Atomicity::Independent && self.is_over_limit();
+        let owing = self.subjects.iter().filter(|subject| whole_call || !subject.shadow && self.is_denied(subject));
+        let owing: SmallVec<[usize; 4]> = owing.flat_map(|subject| subject.checks.clone()).collect();
+        let mut returns = SmallVec::<[_; 4]>::new();
+        for index in owing {
+            returns.extend(self.checks[index].give_back(limiter).map(|pending| (index, pending)));
+        }
+        for (index, mut pending) in returns {
+            if let Ok(Ok(answer)) = timeout_at(deadline, pending.answer()).await {
+                self.checks[index].restore(answer.verdict);
+            }
+        }
+    }
+}
+
+impl Check {
+    fn answer(&mut self, verdict: Verdict, source: Source) {
+        self.progress = Progress::Answered(Answer { verdict, source });
+    }
+
+    fn conclude(&mut self, result: Result<Answer, StoreError>, limiter: &Limiter) {
+        match result {
+            Ok(answer) => self.progress = Progress::Answered(answer),
+            Err(error) => self.answer_by_policy(error, limiter),
+        }
+    }
+
+    fn answer_by_policy(&mut self, error: StoreError, limiter: &Limiter) {
+        let engine = &limiter.engine;
+        let Operation { action, cost, .. } = self.operation;
+        let allow =
+            Verdict { admitted: true, used: if action == Action::Refund { 0 } else { cost }, ..Verdict::default() };
+        match self.limit.on_store_failure.unwrap_or(engine.behaviour().on_store_failure) {
+            // No policy can stand in for a reset that did not happen.
+            _ if action == Action::Reset => self.progress = Progress::Failed(error),
+            FailurePolicy::Error => self.progress = Progress::Failed(error),
+            FailurePolicy::Local => {
+                self.answer(engine.local.apply_now(&self.key, &self.operation).unwrap_or(allow), Source::Local);
+            }
+            FailurePolicy::Deny if action != Action::Refund => {
+                self.answer(Verdict { retry: POLICY_RETRY, ..Verdict::default() }, Source::Policy);
+            }
+            FailurePolicy::Allow | FailurePolicy::Deny => self.answer(allow, Source::Policy),
+        }
+    }
+
+    /// Undoes an admitted `Reserve` wherever it was recorded. Returns what the reply should wait for.
+    fn give_back(&mut self, limiter: &Limiter) -> Option<Pending> {
+        let lanes = limiter.lanes_for(self.key.meter());
+        if let Some(late) = self.late.take() {
+            tokio::spawn(give_back_late(lanes.clone(), self.key.clone(), self.operation, late));
+        }
+        let Progress::Answered(Answer { verdict, source }) = self.progress else { return None };
+        let undo = undo(self.operation, verdict)?;
+        let after = match source {
+            Source::Local => limiter.engine.local.apply_now(&self.key, &undo)?,
+            Source::Store => match lanes.submit(&self.key, undo, Instant::now()) {
+                Submitted::Pending(pending) => return Some(pending),
+                Submitted::Done(result) => result.ok()?.verdict,
+            },
+            Source::Cache | Source::Policy => return None,
+        };
+        self.restore(after);
+        None
+    }
+
+    /// Reports what is left after the give-back.
+    fn restore(&mut self, after: Verdict) {
+        if let Progress::Answered(answer) = &mut self.progress {
+            answer.verdict = after;
+        }
+    }
+}
+
+fn undo(operation: Operation, verdict: Verdict) -> Option<Operation> {
+    let reserved = operation.action == Action::Reserve && verdict.admitted;
+    reserved.then_some(Operation { action: Action::GiveBack(verdict.receipt), ..operation })
+}
+
+async fn give_back_late(lanes: Arc<Lanes>, key: Key, operation: Operation, mut late: Pending) {
+    if let Some(undo) = late.answer().await.ok().and_then(|answer| undo(operation, answer.verdict)) {
+        lanes.submit(&key, undo, Instant::now());
+    }
+}

@@ -1,0 +1,106 @@
+//! From a request and one version of the rules to the operations that it needs. Nothing here waits.
+
+use bytes::Bytes;
+use foldhash::HashSet;
+
+use super::call::{Call, Check, Progress, Subject, Target};
+use super::{ActiveRules, Atomicity, Engine};
+use crate::model::{
+    Action, Algorithm, Counted, Descriptor, Intent, Key, Limit, LimitOverride, MAX_LOG_LIMIT, Operation, Overdraft,
+    Quota, Request,
+};
+use crate::rules::Rule;
+
+pub(super) fn plan(engine: &Engine, rules: &ActiveRules, request: &Request) -> Call {
+    let behaviour = engine.behaviour();
+    let all_rules = rules.set().rules();
+    let domain = rules.set().domain(&request.domain);
+    let mut call = Call::with_capacity(request.descriptors.len());
+    let mut replaced: Option<HashSet<&Bytes>> = None;
+
+    for descriptor in &request.descriptors {
+        let rule = domain.and_then(|domain| domain.find(&descriptor.entries)).map(|id| &all_rules[id]);
+        let requested = descriptor.limit.filter(|_| domain.is_some()).map(|limit| requested_limit(limit, rule));
+        let target = match (engine.overrides().get(&request.domain, &descriptor.entries).or(requested), rule) {
+            (Some(limit), _) => {
+                let on_store_failure = rule.and_then(|rule| rule.limits.first()?.limit.on_store_failure);
+                Target::Override(Limit { on_store_failure, ..limit })
+            }
+            (None, Some(_)) => Target::Rule,
+            (None, None) => Target::Nothing,
+        };
+        let applied = rule.filter(|_| target == Target::Rule);
+        if let Some(rule) = applied.filter(|rule| !rule.replaces.is_empty()) {
+            replaced.get_or_insert_default().extend(&rule.replaces);
+        }
+        call.subjects.push(Subject {
+            target,
+            matched: rule.map(|rule| rule.id),
+            shadow: applied.is_some_and(|rule| rule.shadow_mode),
+            quota: behaviour.quota_mode || applied.is_some_and(|rule| rule.quota_mode),
+            checks: 0..0,
+        });
+    }
+
+    let several = request.descriptors.len() > 1;
+    for (subject, descriptor) in call.subjects.iter_mut().zip(&request.descriptors) {
+        let first = call.checks.len();
+        match (subject.target, subject.matched.map(|id| &all_rules[id])) {
+            (Target::Override(limit), _) => {
+                let values = descriptor.entries.iter().map(|entry| (&entry.key[..], Counted::Value(&entry.value)));
+                let key = behaviour.keys.key(limit.meter, &request.domain, values);
+                let operation = operation(descriptor, &limit, behaviour.atomicity, several, false);
+                call.checks.push(check(limit, Bytes::new(), key, operation));
+            }
+            (Target::Rule, Some(rule)) if rule.limits.is_empty() => subject.target = Target::Unlimited,
+            (Target::Rule, Some(rule)) => {
+                for named in &rule.limits {
+                    if replaced.as_ref().is_some_and(|names| names.contains(&named.name)) {
+                        continue;
+                    }
+                    let key = behaviour.keys.key(named.limit.meter, &request.domain, rule.counted(&descriptor.entries));
+                    let operation = operation(descriptor, &named.limit, behaviour.atomicity, several, rule.listed);
+                    call.checks.push(check(named.limit, named.name.clone(), key, operation));
+                }
+                if call.checks.len() == first {
+                    (subject.target, subject.quota) = (Target::Replaced, behaviour.quota_mode);
+                }
+            }
+            _ => {}
+        }
+        subject.checks = first..call.checks.len();
+    }
+    call
+}
+
+fn check(limit: Limit, name: Bytes, key: Key, operation: Operation) -> Check {
+    Check { limit, name, key, operation, progress: Progress::Planned, late: None }
+}
+
+/// A request's `limit` keeps the algorithm of the rule that it replaces.
+fn requested_limit(requested: LimitOverride, rule: Option<&Rule>) -> Limit {
+    let algorithm = match rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm) {
+        Some(Algorithm::SlidingLog) if requested.requests_per_unit > MAX_LOG_LIMIT => Algorithm::SlidingCounter,
+        algorithm => algorithm.unwrap_or_default(),
+    };
+    Limit::new(algorithm, requested.requests_per_unit, requested.window)
+}
+
+fn operation(descriptor: &Descriptor, limit: &Limit, atomicity: Atomicity, several: bool, listed: bool) -> Operation {
+    let charges_by_default =
+        limit.meter.algorithm == Algorithm::FixedWindow && !listed && atomicity != Atomicity::AllOrNothing;
+    let overdraft = limit.overdraft.unwrap_or(if charges_by_default { Overdraft::Charge } else { Overdraft::Refuse });
+    // A limit that spells out `charge` keeps its charge: it may be a bill for work already done.
+    let reversible = (listed || several && atomicity != Atomicity::Independent)
+        && limit.overdraft != Some(Overdraft::Charge)
+        && descriptor.cost > 0;
+    let action = match descriptor.intent {
+        Intent::Charge if reversible => Action::Reserve,
+        Intent::Charge => Action::Charge,
+        Intent::Refund => Action::Refund,
+        Intent::DryRun => Action::DryRun,
+        Intent::Reset => Action::Reset,
+    };
+    let quota = Quota { rate: limit.requests_per_unit, capacity: limit.capacity(), overdraft };
+    Operation::new(action, descriptor.cost, quota)
+}

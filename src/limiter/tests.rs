@@ -1,0 +1,1 @@
+//! The decision path, on a controlled clock.

@@ -1,0 +1,3 @@
+//! Live overrides, kept in the store.
+
+pub(crate) struct Book {}

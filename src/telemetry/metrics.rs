@@ -1,0 +1,97 @@
+//! Everything that a process counts.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+
+use super::{AllSeries, Counter, Histogram, HistogramSnapshot};
+
+#[derive(Default)]
+pub(crate) struct Metrics {
+    series: AllSeries,
+    workers: Mutex<Vec<Arc<WorkerMetrics>>>,
+    pub reloads: Counter,
+    pub failed_reloads: Counter,
+    last_reload: Mutex<Option<Reload>>,
+}
+
+/// An attempt to load rules.
+#[derive(Clone, Debug)]
+pub(crate) struct Reload {
+    pub at: SystemTime,
+    /// Why the rules before it are still in force.
+    pub error: Option<String>,
+}
+
+/// Each worker has its own, so that workers do not fight over cache lines.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct WorkerMetrics {
+    codes: [Counter; CallCode::ALL.len()],
+    pub calls: Histogram,
+    pub store_calls: Histogram,
+    pub store_errors: Counter,
+    pub cache_hits: Counter,
+    /// Calls that the failure policy `error` failed.
+    pub failed_calls: Counter,
+    /// Calls that only `--shadow-mode` let through.
+    pub shadowed_calls: Counter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CallCode {
+    Ok,
+    OverLimit,
+    Invalid,
+    Unavailable,
+}
+
+impl CallCode {
+    pub(crate) const ALL: [Self; 4] = [Self::Ok, Self::OverLimit, Self::Invalid, Self::Unavailable];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["ok", "over_limit", "invalid", "unavailable"][self as usize]
+    }
+}
+
+impl WorkerMetrics {
+    pub(crate) fn record_call(&self, code: CallCode, duration: Duration) {
+        self.code(code).add(1);
+        self.calls.observe(duration);
+    }
+
+    pub(crate) fn code(&self, code: CallCode) -> &Counter {
+        &self.codes[code as usize]
+    }
+}
+
+impl Metrics {
+    pub(crate) fn series(&self) -> &AllSeries {
+        &self.series
+    }
+
+    pub(crate) fn add_worker(&self) -> Arc<WorkerMetrics> {
+        let worker = Arc::<WorkerMetrics>::default();
+        self.workers.lock().push(worker.clone());
+        worker
+    }
+
+    /// One of the workers' counters, summed over them.
+    pub(crate) fn total(&self, counter: impl Fn(&WorkerMetrics) -> &Counter) -> u64 {
+        self.workers.lock().iter().map(|worker| counter(worker).get()).sum()
+    }
+
+    pub(crate) fn histogram(&self, histogram: impl Fn(&WorkerMetrics) -> &Histogram) -> HistogramSnapshot {
+        Histogram::total(self.workers.lock().iter().map(|worker| histogram(worker)))
+    }
+
+    pub(crate) fn record_reload(&self, error: Option<String>) {
+        (if error.is_some() { &self.failed_reloads } else { &self.reloads }).add(1);
+        *self.last_reload.lock() = Some(Reload { at: SystemTime::now(), error });
+    }
+
+    pub(crate) fn last_reload(&self) -> Option<Reload> {
+        self.last_reload.lock().clone()
+    }
+}

@@ -1,0 +1,226 @@
+//! Counts per rule. A series is named as the Go service names its stats: `key_value.key` below the domain.
+//!
+//! Series that rules name are bounded by the rules. Those that hold a request's text are bounded here.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use parking_lot::RwLock;
+
+use super::Counter;
+use crate::model::{Entry, MAX_COUNT, Verdict};
+use crate::rules::{Rule, RuleSet, Selector};
+
+const MAX_VALUE_SERIES: usize = 10_000;
+/// A request's text is cut here, and so is a name made of it.
+const MAX_TEXT_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 1024;
+const OVERRIDE: &str = "(override)";
+const OTHER_DOMAINS: &str = "(other)";
+
+/// A domain, and a rule's name; that is empty in the series of a domain itself.
+type Name = (String, String);
+
+#[derive(Debug, Default)]
+pub(crate) struct Series {
+    pub domain: String,
+    pub rule: String,
+    pub allowed: Counter,
+    pub denied: Counter,
+    pub shadow: Counter,
+    pub near_limit: Counter,
+    pub by_policy: Counter,
+    pub unmatched: Counter,
+    pub unknown_domain: Counter,
+    pub hits: Hits,
+    /// For a series made from a request's text, the name of the one that it would fold into.
+    pub folds_into: Option<String>,
+}
+
+/// Costs, split as the Go service splits them. Its `total_hits` is `within_limit + denied`.
+#[derive(Debug, Default)]
+pub(crate) struct Hits {
+    pub within_limit: Counter,
+    pub denied: Counter,
+    /// The part of each denied cost that lay beyond the limit.
+    pub over_limit: Counter,
+    /// The part of each cost that lay between the near-limit mark and the limit.
+    pub near_limit: Counter,
+    pub shadow_mode: Counter,
+    pub cached: Counter,
+}
+
+/// One descriptor's outcome.
+pub(crate) struct Judged {
+    pub verdict: Verdict,
+    pub cost: u64,
+    pub capacity: u64,
+    pub near_ratio: f64,
+    pub shadow: bool,
+    pub shadow_everything: bool,
+    pub cached: bool,
+}
+
+impl Series {
+    pub(crate) fn record(&self, judged: Judged) {
+        let Judged { verdict: Verdict { admitted, used, .. }, capacity, .. } = judged;
+        let cost = judged.cost.min(MAX_COUNT);
+        // A denial that is within the limit, or on it, was not recorded.
+        let after = if admitted || used > capacity { used } else { used + cost };
+        let before = after.saturating_sub(cost);
+        let mark = (capacity as f64 * judged.near_ratio) as u64;
+        let near = after.min(capacity).saturating_sub(before.max(mark));
+        if near > 0 {
+            self.hits.near_limit.add(near);
+        }
+        if admitted {
+            self.allowed.add(1);
+            self.hits.within_limit.add(cost);
+            if used > mark {
+                self.near_limit.add(1);
+            }
+            return;
+        }
+        (if judged.shadow || judged.shadow_everything { &self.shadow } else { &self.denied }).add(1);
+        let over = after.saturating_sub(before.max(capacity));
+        self.hits.denied.add(cost);
+        self.hits.over_limit.add(over);
+        if judged.shadow {
+            self.hits.shadow_mode.add(over);
+        }
+        if judged.cached {
+            self.hits.cached.add(cost);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct AllSeries {
+    table: RwLock<Table>,
+    /// Decisions that went to a coarser series because there was no room for their own.
+    pub folded: Counter,
+}
+
+#[derive(Default)]
+struct Table {
+    series: HashMap<Name, Arc<Series>>,
+    from_values: usize,
+}
+
+impl AllSeries {
+    /// Sorted by name.
+    pub(crate) fn snapshot(&self) -> Vec<Arc<Series>> {
+        let mut all: Vec<_> = self.table.read().series.values().cloned().collect();
+        all.sort_unstable_by(|a, b| (&a.domain, &a.rule).cmp(&(&b.domain, &b.rule)));
+        all
+    }
+
+    pub(crate) fn of_rule(&self, rule: &Rule) -> Arc<Series> {
+        self.named((rule.domain.to_string(), name_of(rule)))
+    }
+
+    pub(crate) fn of_domain(&self, domain: &str) -> Arc<Series> {
+        self.named((domain.into(), String::new()))
+    }
+
+    pub(crate) fn of_unknown_domain(&self, domain: &[u8]) -> Arc<Series> {
+        self.made_of_values((text(domain), String::new()), "").unwrap_or_else(|| self.of_domain(OTHER_DOMAINS))
+    }
+
+    /// For overrides of descriptors that reach no rule.
+    pub(crate) fn of_overrides(&self, domain: &[u8]) -> Arc<Series> {
+        self.named((text(domain), OVERRIDE.into()))
+    }
+
+    /// A series named after every entry of a descriptor, or `None` to use `own`.
+    pub(crate) fn of_descriptor(&self, own: &Series, entries: &[Entry]) -> Option<Arc<Series>> {
+        let name = join(entries.iter().map(|entry| (text(&entry.key), text(&entry.value))));
+        self.made_of_values((own.domain.clone(), Some(name).filter(|name| !name.is_empty())?), &own.rule)
+    }
+
+    /// The series that `detailed_metric` or `value_to_metric` ask for, or `None` to use `own`.
+    pub(crate) fn of_values(&self, own: &Series, rule: &Rule, entries: &[Entry]) -> Option<Arc<Series>> {
+        if !rule.detailed_metric && !rule.path.iter().any(|step| step.value_to_metric) {
+            return None;
+        }
+        let name = join(rule.path.iter().zip(entries).map(|(step, entry)| {
+            let by_value = (rule.detailed_metric || step.value_to_metric)
+                && !step.share_threshold
+                && !matches!(step.selector, Selector::Exact(_));
+            (&step.key, if by_value { text(&entry.value) } else { step.selector.text().into() })
+        }));
+        self.made_of_values((own.domain.clone(), name), &own.rule)
+    }
+
+    /// Drops the series of rules that are gone. The rest keep their counts.
+    pub(crate) fn keep_only(&self, rules: &RuleSet) {
+        let names: HashSet<_> = rules.rules().iter().map(|rule| (&*rule.domain, name_of(rule))).collect();
+        let mut gone = self.snapshot();
+        gone.retain(|series| match series.folds_into.as_ref().unwrap_or(&series.rule).as_str() {
+            "" | OVERRIDE => series.folds_into.is_none() && rules.domain(series.domain.as_bytes()).is_none(),
+            owner => !names.contains(&(series.domain.as_str(), owner.into())),
+        });
+        for series in gone {
+            let mut table = self.table.write();
+            table.series.remove(&(series.domain.clone(), series.rule.clone()));
+            table.from_values -= usize::from(series.folds_into.is_some());
+        }
+    }
+
+    fn named(&self, name: Name) -> Arc<Series> {
+        let found = self.table.read().series.get(&name).filter(|series| series.folds_into.is_none()).cloned();
+        found.unwrap_or_else(|| {
+            let table = &mut *self.table.write();
+            let series = table.series.entry(name).or_insert_with_key(|name| new_series(name, None));
+            // A rule now has a name that a value had. It must not go when that value's rule does.
+            if series.folds_into.is_some() {
+                *series = new_series(&(series.domain.clone(), series.rule.clone()), None);
+                table.from_values -= 1;
+            }
+            series.clone()
+        })
+    }
+
+    fn made_of_values(&self, name: Name, folds_into: &str) -> Option<Arc<Series>> {
+        let table = self.table.read();
+        if let Some(series) = table.series.get(&name) {
+            return Some(series.clone());
+        }
+        let full = table.from_values >= MAX_VALUE_SERIES;
+        drop(table);
+        let mut table = (!full).then(|| self.table.write()).filter(|table| table.from_values < MAX_VALUE_SERIES);
+        let Some(Table { series, from_values }) = table.as_deref_mut() else {
+            self.folded.add(1);
+            return None;
+        };
+        let series = series.entry(name).or_insert_with_key(|name| {
+            *from_values += 1;
+            new_series(name, Some(folds_into.into()))
+        });
+        Some(series.clone())
+    }
+}
+
+fn new_series((domain, rule): &Name, folds_into: Option<String>) -> Arc<Series> {
+    Arc::new(Series { domain: domain.clone(), rule: rule.clone(), folds_into, ..Series::default() })
+}
+
+fn name_of(rule: &Rule) -> String {
+    join(rule.path.iter().map(|step| (&step.key, step.selector.text())))
+}
+
+fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> String {
+    let mut name = String::new();
+    for (index, (key, value)) in parts.enumerate() {
+        if name.len() > MAX_NAME_BYTES {
+            break;
+        }
+        name.extend([if index == 0 { "" } else { "." }, key.as_ref()]);
+        name.extend([if value.as_ref().is_empty() { "" } else { "_" }, value.as_ref()]);
+    }
+    name
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_TEXT_BYTES)]).replace(char::is_control, "\u{fffd}")
+}
