@@ -20,7 +20,7 @@ impl Authority {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(params, new_key()).unwrap())
     }
 
     pub(crate) fn pem(&self) -> String {
@@ -33,7 +33,7 @@ impl Authority {
             names.iter().map(|&name| name.to_owned()).partition(|n| n.contains("://"));
         let mut params = CertificateParams::new(hosts).unwrap();
         params.subject_alt_names.extend(uris.into_iter().map(|uri| SanType::URI(uri.try_into().unwrap())));
-        let key = KeyPair::generate().unwrap();
+        let key = new_key();
         Identity { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
     }
 
@@ -47,4 +47,9 @@ impl Authority {
         let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
         builder.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap()).unwrap()
     }
+}
+
+/// By default Envoy accepts no other curve from a server.
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }

@@ -64,6 +64,14 @@ impl Config {
         self
     }
 
+    /// Adds a cluster of one gRPC server.
+    pub(crate) fn grpc_cluster(mut self, name: &str, address: &str) -> Self {
+        let clusters = self.0["static_resources"]["clusters"].as_array_mut().unwrap();
+        let pointer = format!("/static_resources/clusters/{}", clusters.len());
+        clusters.push(parse(TEMPLATE).pointer(WEIR_CLUSTER).unwrap().clone());
+        self.set(&pointer, json!({ "name": name })).endpoints(&pointer, &[address])
+    }
+
     #[track_caller]
     pub(crate) fn start(self) -> Envoy {
         Envoy::start(&self.0.to_string())

@@ -66,6 +66,8 @@ impl Client {
         let mut builder = h2::client::Builder::new();
         // Replies to streams that a test has reset must be ignored, however many there are and however late.
         builder.max_concurrent_reset_streams(usize::MAX).reset_stream_duration(PATIENCE);
+        // h2 otherwise takes a hundred small replies that a test has yet to read for an attack.
+        builder.data_frame_budget(1 << 30);
         let (sender, connection) = builder.handshake(socket).await.map_err(broken)?;
         Ok(Self { sender, connection: Arc::new(tokio::spawn(connection)), headers: Vec::new() })
     }

@@ -16,10 +16,7 @@ use super::metrics::Metrics;
 use super::wait::{eventually, eventually_some};
 use crate::servers::Process;
 
-pub(crate) const BINARY: &str = match option_env!("CARGO_BIN_EXE_weir") {
-    Some(path) => path,
-    None => "weir",
-};
+pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_weir");
 
 /// What `serve` gets unless the test sets the flag or its variable. A busy machine must not look like a dead store.
 const SERVE_DEFAULTS: [(&str, &str); 4] = [
