@@ -12,6 +12,8 @@ mod pattern_list;
 mod problem;
 mod read;
 mod rule;
+#[cfg(test)]
+mod schema;
 pub(crate) mod spec;
 #[cfg(test)]
 mod tests;
@@ -20,7 +22,7 @@ mod wording;
 mod yaml;
 
 pub(crate) use compile::{Loaded, Options, compile};
-pub(crate) use explain::Explanation;
+pub(crate) use explain::{Explanation, descriptor_text};
 pub(crate) use problem::{Problem, Problems, Severity};
 pub(crate) use rule::{NamedLimit, Place, Rule, Selector, Step};
 pub(crate) use tree::{Domain, RuleSet};

@@ -88,7 +88,8 @@ fn entry_text(entry: &Entry) -> String {
     format!("{}={}", shown(&entry.key), shown(&entry.value))
 }
 
-fn descriptor_text(entries: &[Entry]) -> String {
+/// `key=value,key=value`, escaped and of bounded length.
+pub(crate) fn descriptor_text(entries: &[Entry]) -> String {
     let more = (entries.len() > MAX_LEVELS).then(|| "...".to_owned());
     entries.iter().take(MAX_LEVELS).map(entry_text).chain(more).collect::<Vec<_>>().join(",")
 }

@@ -1,1 +1,6 @@
 //! Rule files, from loading to reloading, and the commands that read them.
+
+mod commands;
+mod recipes;
+mod reloading;
+mod scenarios;

@@ -1,0 +1,121 @@
+//! Every recipe of docs/recipes.md, run from that page's own text through a real Envoy.
+
+use crate::servers::Redis;
+use crate::support::envoy::{Config, Envoy};
+use crate::support::wait::eventually;
+use crate::support::weir::Weir;
+
+const PAGE: &str = include_str!("../../../docs/recipes.md");
+
+const ADDRESSES: &str = "Per-address limits with an allow list";
+const PLANS: &str = "API plans";
+const LOGIN: &str = "Login protection that fails closed";
+const BUDGET: &str = "An LLM token budget";
+const SHADOW: &str = "A rollout in shadow mode";
+
+/// The YAML block of a recipe that opens with the comment `label`.
+fn block(recipe: &str, label: &str) -> Option<&'static str> {
+    let section = PAGE.split("\n## ").find(|section| section.starts_with(recipe))?;
+    section.split_once(&format!("```yaml\n# {label}\n"))?.1.split("```").next()
+}
+
+fn rules(recipe: &str) -> &'static str {
+    block(recipe, "weir: rules").unwrap()
+}
+
+fn configure(recipe: &str, weir: &Weir) -> Config {
+    assert!(!weir.logs().contains("warning"), "{}", weir.logs());
+    Envoy::in_front_of(&[&weir.grpc])
+        .manager(block(recipe, "Envoy: HTTP connection manager").unwrap_or("{}"))
+        .filter(block(recipe, "Envoy: rate limit filter").unwrap())
+}
+
+fn start(recipe: &str) -> (Weir, Envoy) {
+    let weir = Weir::serve(rules(recipe)).start();
+    let envoy = configure(recipe, &weir).start();
+    (weir, envoy)
+}
+
+/// How many of that many requests pass. The others must get 429.
+fn passed(envoy: &Envoy, requests: usize, headers: &[(&str, &str)]) -> usize {
+    let statuses: Vec<u16> = (0..requests).map(|_| envoy.get("/", headers).status).collect();
+    assert!(statuses.is_sorted() && statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
+    statuses.partition_point(|&status| status == 200)
+}
+
+#[test]
+fn every_recipe_has_a_test() {
+    let titles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("## ")).collect();
+    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, BUDGET, SHADOW]);
+}
+
+#[test]
+fn addresses_are_limited_unless_listed() {
+    let (_weir, envoy) = start(ADDRESSES);
+    let from = |address, requests| passed(&envoy, requests, &[("x-forwarded-for", address)]);
+    assert_eq!(from("192.0.2.1", 31), 30);
+    assert_eq!(from("10.1.2.3, 192.0.2.1", 1), 0, "a client claimed a listed address");
+    assert_eq!(from("192.0.2.2", 1), 1);
+    assert_eq!([from("2001:db8::1", 20), from("2001:db8::2", 20), from("2001:db8:0:1::1", 1)], [20, 10, 1]);
+    assert_eq!([from("10.1.2.3", 35), from("fd12::1", 35)], [35, 35]);
+}
+
+#[test]
+fn plans_have_their_own_limits() {
+    let (_weir, envoy) = start(PLANS);
+    let with = |plan, key| [("x-plan", plan), ("x-api-key", key)];
+    assert_eq!(
+        [with("free", "a"), with("free", "b"), with("pro", "c")].map(|who| passed(&envoy, 12, &who)),
+        [10, 10, 12]
+    );
+    let denied = envoy.get("/", &with("free", "a"));
+    assert!(denied.header("x-ratelimit-limit").unwrap().contains("free-burst"), "{denied:?}");
+    assert_eq!(envoy.get("/", &with("pro", "d")).header("x-ratelimit-remaining"), Some("599"));
+}
+
+#[test]
+fn logins_are_limited_and_fail_closed() {
+    let redis = Redis::start();
+    let weir = Weir::serve(rules(LOGIN)).store(&redis.url()).start();
+    let envoy = configure(LOGIN, &weir).start();
+    let statuses = |paths: &[&str]| paths.iter().map(|path| envoy.get(path, &[]).status).collect::<Vec<_>>();
+    assert_eq!(statuses(&["/login", "/login?a", "//login", "/LOGIN", "/%6cogin"]), [200; 5]);
+    assert_eq!(statuses(&["/login", "/"]), [429, 200]);
+
+    // A fresh pair, so that only the failure can be what denies.
+    let mut redis = Redis::start();
+    let weir = Weir::serve(rules(LOGIN)).store(&redis.url()).flag("--store-timeout", "5s").start();
+    let envoy = configure(LOGIN, &weir).start();
+    let login_and_other = || ["/login", "/"].map(|path| envoy.get(path, &[]).status);
+    assert_eq!(login_and_other(), [200, 200]);
+    redis.process.kill();
+    assert_eq!(login_and_other(), [429, 200]);
+    drop(weir);
+    assert_eq!(login_and_other(), [500, 200]);
+}
+
+#[test]
+fn tokens_are_charged_after_the_response() {
+    let weir = Weir::serve(rules(BUDGET)).start();
+    let report = "response_headers_to_add: [{header: {key: x-total-tokens, value: '60000'}}]";
+    let envoy = configure(BUDGET, &weir).app(report).start();
+    for (request, remaining) in [(1, "100000"), (2, "40000")] {
+        let reply = envoy.get("/", &[("x-api-key", "a")]);
+        assert_eq!((reply.status, reply.header("x-ratelimit-remaining")), (200, Some(remaining)));
+        eventually("the tokens are charged", || weir.metric("weir_calls_total", &[]) == f64::from(2 * request));
+    }
+    assert_eq!(["a", "b"].map(|key| envoy.get("/", &[("x-api-key", key)]).status), [429, 200]);
+}
+
+#[test]
+fn a_shadow_limit_reports_until_it_is_enforced() {
+    let (weir, envoy) = start(SHADOW);
+    assert_eq!(passed(&envoy, 23, &[("x-tenant", "a")]), 23);
+    let labels = [("domain", "search"), ("outcome", "shadow"), ("rule", "tenant_a")];
+    assert_eq!(weir.metric("weir_decisions_total", &labels), 3.0);
+
+    super::reloading::reload(&weir, "ok", || {
+        weir.write("rules/rules.yaml", rules(SHADOW).replace("    shadow_mode: true\n", ""));
+    });
+    assert_eq!(["a", "b"].map(|tenant| passed(&envoy, 1, &[("x-tenant", tenant)])), [0, 1]);
+}
