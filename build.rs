@@ -27,6 +27,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .codec_path("crate::api::grpc::codec::Codec")
         .include_file("rls.rs")
         .compile_fds(files)?;
+
+    let xds = ["envoy/service/discovery/v3/ads.proto", "ratelimit/config/ratelimit/v3/rls_conf.proto"];
+    std::fs::create_dir_all(out.join("xds"))?;
+    tonic_prost_build::configure()
+        .build_server(false)
+        .out_dir(out.join("xds"))
+        .include_file("xds.rs")
+        .compile_fds(protox::compile(xds, ["proto"])?)?;
     Ok(())
 }
 

@@ -18,7 +18,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use crate::api::{self, Context, Health};
+use crate::api::{self, Context, Health, HealthNeeds};
+use crate::compat::stats::prometheus::Exporter;
+use crate::compat::stats::statsd::Statsd;
 use crate::limiter::{Engine, Limiter};
 use crate::overrides::Book;
 use crate::settings::Settings;
@@ -46,7 +48,8 @@ pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
     result
 }
 
-async fn serve(settings: Settings) -> Result<(), StartError> {
+async fn serve(mut settings: Settings) -> Result<(), StartError> {
+    settings.replies.all_are_quotas = settings.counting.quota_mode;
     let mut signals = Signals::new()?;
     let grpc_options = GrpcOptions::new(&settings.listeners)?;
     let traces = Traces::start(&settings.traces).map_err(|error| format!("cannot export traces: {error}"))?;
@@ -57,12 +60,20 @@ async fn serve(settings: Settings) -> Result<(), StartError> {
     let workers = (0..settings.workers()).map(Worker::start).collect::<Result<Vec<_>, _>>()?;
     let limiters = workers.iter().map(|worker| worker.enter(|| limiter(&settings, &engine, &memory)));
     let limiters = limiters.collect::<Result<Vec<_>, _>>()?;
-    let health = Health::new(settings.health, limiters.clone());
+    let needs = HealthNeeds { rules: settings.health_needs_rules, store: settings.health_needs_store };
+    let health = Health::new(needs, limiters.clone());
     let rules = RuleSource::start(&settings, &limiters[0], &health)?;
+    let statsd = Statsd::start(engine.metrics().clone(), &settings.stats)?;
+    if settings.wait_for_rules {
+        tokio::select! {
+            () = rules.loaded() => {}
+            _ = until_stopped(&mut signals, &rules) => return Ok(()),
+        }
+    }
     let stores_tried = timeout(STARTUP_WAIT, join_all(limiters.iter().map(|limiter| limiter.started())));
     let book = tokio::join!(overrides::start(&settings, &limiters[0]), stores_tried).0?;
     health.publish().await;
-    if settings.health.store {
+    if needs.store {
         tokio::spawn(follow_store(health.clone()));
     }
 
@@ -71,18 +82,16 @@ async fn serve(settings: Settings) -> Result<(), StartError> {
     let contexts: Vec<_> = limiters.into_iter().map(context).collect();
     let connections = listen(&settings, grpc_options, &workers, &contexts, book).await?;
 
-    let signal = loop {
-        match signals.next().await {
-            Signal::Reload => rules.reload(),
-            signal => break signal,
-        }
-    };
+    let signal = until_stopped(&mut signals, &rules).await;
     health.start_draining().await;
     if signal == Signal::Terminate {
         tracing::info!(drain = %humantime::format_duration(settings.listeners.drain), "draining");
         _ = timeout(settings.listeners.drain, async { while signals.next().await == Signal::Reload {} }).await;
     }
     connections.close(2 * settings.store.timeout).await;
+    if let Some(statsd) = statsd {
+        statsd.stop().await;
+    }
     if let Some(traces) = traces {
         tokio::task::spawn_blocking(move || traces.flush()).await?;
     }
@@ -90,9 +99,19 @@ async fn serve(settings: Settings) -> Result<(), StartError> {
     Ok(())
 }
 
+async fn until_stopped(signals: &mut Signals, rules: &RuleSource) -> Signal {
+    loop {
+        match signals.next().await {
+            Signal::Reload => rules.reload(),
+            signal => return signal,
+        }
+    }
+}
+
 fn limiter(settings: &Settings, engine: &Arc<Engine>, memory: &Arc<MemoryStore>) -> Result<Arc<Limiter>, StartError> {
+    let per_second = settings.per_second.store(&settings.store)?;
     let open = |store| stores::open(store, memory, Clock::default());
-    Ok(Limiter::new(engine.clone(), open(&settings.store)?, settings.per_second_store.as_ref().map(open).transpose()?))
+    Ok(Limiter::new(engine.clone(), open(&settings.store)?, per_second.as_ref().map(open).transpose()?))
 }
 
 async fn listen(
@@ -115,8 +134,15 @@ async fn listen(
         let routes = api::http::router(context).merge(api::go::http_router(context, &settings.replies));
         http_destinations.push(Destination::new(worker.handle(), Protocol::Http(routes)));
     }
-    tracing::info!(grpc = %grpc.address(), http = %http.address(), admin = %admin.address(), workers = workers.len(), "listening");
     let connections = Connections::default();
+    if let Some(address) = &settings.stats.go_metrics_addr {
+        let exporter = Exporter::new(contexts[0].limiter.engine().metrics().clone(), &settings.stats)?;
+        let listener = Listener::bind(address, "--go-metrics-addr").await?;
+        tracing::info!(address = %listener.address(), "serving the metrics of envoyproxy/ratelimit");
+        let routes = api::go::metrics_router(exporter, settings.stats.go_metrics_path.clone());
+        connections.accept(listener, vec![Destination::here(routes)]);
+    }
+    tracing::info!(grpc = %grpc.address(), http = %http.address(), admin = %admin.address(), workers = workers.len(), "listening");
     connections.accept(grpc, grpc_destinations);
     connections.accept(http, http_destinations);
     connections.accept(admin, vec![Destination::here(admin_routes)]);

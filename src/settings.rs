@@ -3,6 +3,10 @@
 mod address;
 mod counting;
 mod listeners;
+mod pair;
+mod per_second;
+mod stats;
+mod xds;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -10,8 +14,11 @@ use std::path::PathBuf;
 pub(crate) use address::Address;
 pub(crate) use counting::CountingSettings;
 pub(crate) use listeners::ListenerSettings;
+pub(crate) use pair::Pair;
+use per_second::PerSecondSettings;
+pub(crate) use stats::{StatsSettings, StatsdProtocol};
+pub(crate) use xds::XdsSettings;
 
-use crate::api::HealthNeeds;
 use crate::api::admin::AdminSettings;
 use crate::api::grpc::ReplySettings;
 use crate::source::Select;
@@ -32,15 +39,25 @@ pub(crate) struct Settings {
     #[arg(long, env = "WEIR_WORKERS", value_name = "N")]
     pub workers: Option<NonZeroUsize>,
 
+    /// Fail health checks while the store is unreachable; unfit for a liveness probe
+    #[arg(long, env = "WEIR_HEALTH_NEEDS_STORE", value_parser = clap::builder::BoolishValueParser::new())]
+    pub health_needs_store: bool,
+
+    #[arg(skip = true)]
+    pub health_needs_rules: bool,
+
+    /// Whether the listeners stay shut until an xDS server has sent good rules.
+    #[arg(skip)]
+    pub wait_for_rules: bool,
+
     #[command(flatten)]
     pub listeners: ListenerSettings,
 
     #[command(flatten)]
     pub store: StoreSettings,
 
-    /// A store for one-second windows alone.
-    #[arg(skip)]
-    pub per_second_store: Option<StoreSettings>,
+    #[command(flatten)]
+    pub per_second: PerSecondSettings,
 
     #[command(flatten)]
     pub counting: CountingSettings,
@@ -52,13 +69,16 @@ pub(crate) struct Settings {
     pub admin: AdminSettings,
 
     #[command(flatten)]
+    pub xds: XdsSettings,
+
+    #[command(flatten)]
+    pub stats: StatsSettings,
+
+    #[command(flatten)]
     pub logs: LogSettings,
 
     #[arg(skip = TraceSettings::from_env())]
     pub traces: TraceSettings,
-
-    #[arg(skip)]
-    pub health: HealthNeeds,
 }
 
 impl Settings {

@@ -1,16 +1,17 @@
-//! Feeds the engine its rules. A bad set is fatal at the start, and later leaves the last good one in force.
+//! Feeds the engine its rules. A bad file is fatal at the start; any other bad set leaves the last good one in force.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
 use super::StartError;
 use crate::api::Health;
 use crate::limiter::{Engine, Limiter};
 use crate::rules::{self, Loaded, Options, Problems};
 use crate::settings::Settings;
-use crate::source::{Files, Watcher};
+use crate::source::{Files, Watcher, Xds};
 
 const EXAMPLE: &str = include_str!("../../config/example.yaml");
 /// Long enough for the calls that use replaced rules to end.
@@ -20,6 +21,8 @@ const MAX_LOGGED_WARNINGS: usize = 100;
 pub(super) enum RuleSource {
     Example,
     Files(Watcher),
+    /// The token is cancelled by the first good rules.
+    Xds(CancellationToken),
 }
 
 impl RuleSource {
@@ -30,6 +33,18 @@ impl RuleSource {
             check: Some(Arc::new(move |limit| store.check(limit))),
         };
         let sink = Sink { engine: limiter.engine().clone(), health: health.clone(), runtime: Handle::current() };
+        if let Some(address) = &settings.xds.xds_addr {
+            let loaded = CancellationToken::new();
+            let source = Self::Xds(loaded.clone());
+            let xds = Xds::new(address, &settings.xds, options, move |change| {
+                sink.take(change);
+                if sink.engine.rules().is_some() {
+                    loaded.cancel();
+                }
+            });
+            tokio::spawn(xds?.run());
+            return Ok(source);
+        }
         let Some(path) = &settings.rules else {
             tracing::warn!("no --rules given: using the built-in example, for the domain `demo`");
             sink.take(Ok(rules::load_text("the built-in example", EXAMPLE, &options).map_err(unusable)?));
@@ -41,8 +56,18 @@ impl RuleSource {
         let later = order.clone();
         let files = Files { path: path.clone(), select: settings.select.clone() };
         let (loaded, watcher) = files.watch(options, move |change| later.lock().take(change)).map_err(unusable)?;
+        if loaded.rules.is_empty() {
+            tracing::warn!(?path, "no rule files are there yet, so every request is allowed");
+        }
         first.take(Ok(loaded));
         Ok(Self::Files(watcher))
+    }
+
+    /// Ends once there are rules.
+    pub(super) async fn loaded(&self) {
+        if let Self::Xds(loaded) = self {
+            loaded.cancelled().await;
+        }
     }
 
     pub(super) fn reload(&self) {

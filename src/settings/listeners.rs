@@ -55,6 +55,10 @@ pub(crate) struct ListenerSettings {
     pub grpc_tls_client_san: Vec<String>,
 }
 
+pub(super) fn interval(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|interval| interval.as_millis() > 0).ok_or("it must be at least 1ms".into())
+}
+
 fn duration(text: &str) -> Result<Duration, String> {
     let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     if duration.as_secs() > u32::MAX.into() { Err("it is too long".into()) } else { Ok(duration) }

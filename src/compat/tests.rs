@@ -1,0 +1,1 @@
+//! Variables in, settings out. Nothing here connects to anything.
