@@ -113,10 +113,12 @@ fn memcached(variables: &Variables, mut store: StoreSettings) -> Result<StoreSet
         return Err("weir does not look up MEMCACHE_SRV; list the servers in MEMCACHE_HOST_PORT".into());
     }
     let hosts = variables.list("MEMCACHE_HOST_PORT").collect::<Vec<_>>().join(",");
+    let mut scheme = "memcached";
     if variables.is_on("MEMCACHE_TLS", false)? {
-        return Err("MEMCACHE_TLS is not supported".into());
+        scheme = "memcached+tls";
+        add_tls_files(variables, "MEMCACHE", &mut store)?;
     }
-    store.url = format!("memcached://{hosts}").parse().map_err(|error| format!("MEMCACHE_HOST_PORT: {error}"))?;
+    store.url = format!("{scheme}://{hosts}").parse().map_err(|error| format!("MEMCACHE_HOST_PORT: {error}"))?;
     if !variables.has_flag("store-timeout") {
         store.timeout = MEMCACHED_TIMEOUT;
     }

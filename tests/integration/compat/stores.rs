@@ -1,0 +1,93 @@
+//! The variables that name a store.
+
+use super::{GoLaunch, RULES, shop, shop_on};
+use crate::servers::{Cluster, Redis, Sentinels, free_port};
+use crate::support::certificates::Authority;
+use crate::support::wait::eventually;
+use crate::support::weir::{Launch, Weir};
+use crate::support::wire::*;
+
+#[track_caller]
+fn counts(launch: Launch) -> Weir {
+    let weir = launch.start();
+    eventually("the store is up", || weir.get("/health").json()["status"] == "ok");
+    let client = weir.client();
+    assert_eq!([(); 3].map(|()| client.hit("shop", descriptor("user", "ann")).allowed()), [true, true, false]);
+    weir
+}
+
+#[test]
+fn a_unix_socket_is_the_default_kind_and_keys_get_the_prefix() {
+    let redis = Redis::start();
+    counts(shop().variables("REDIS_SOCKET_TYPE= CACHE_KEY_PREFIX=team:a_").env("REDIS_URL", redis.socket()));
+    assert!(redis.keys()[0].starts_with("team:a_"), "{:?}", redis.keys());
+}
+
+#[test]
+fn a_cluster() {
+    let cluster = Cluster::start(3, 0);
+    let seeds = format!("{},{}", cluster.nodes[0].address(), cluster.nodes[1].address());
+    counts(shop().env("REDIS_TYPE", "cluster").env("REDIS_URL", seeds));
+    assert_eq!(cluster.nodes.iter().flat_map(Redis::keys).count(), 1);
+}
+
+#[test]
+fn sentinels() {
+    let group = Sentinels::start();
+    let (url, addresses) = (group.url(), group.sentinels.each_ref().map(Redis::address).join(","));
+    let master = url.rsplit('/').next().unwrap();
+    counts(shop().env("REDIS_TYPE", "SENTINEL").env("REDIS_URL", format!("{master},{addresses}")));
+    assert_eq!(group.servers[0].keys().len(), 1);
+}
+
+/// Where a server finds `ca`, `cert` and `key`. The certificate is not for the address that weir dials.
+fn tls_files() -> tempfile::TempDir {
+    let (authority, folder) = (Authority::new("stores"), tempfile::tempdir().unwrap());
+    let identity = authority.issue(&["store.example"]);
+    for (name, pem) in [("ca", authority.pem()), ("cert", identity.certificate), ("key", identity.key)] {
+        std::fs::write(folder.path().join(name), pem).unwrap();
+    }
+    folder
+}
+
+fn tls_variables(prefix: &str, folder: &std::path::Path) -> String {
+    let folder = folder.display();
+    format!(
+        "{prefix}_TLS=true {prefix}_TLS_CACERT={folder}/ca {prefix}_TLS_SKIP_HOSTNAME_VERIFICATION=true
+         {prefix}_TLS_CLIENT_CERT={folder}/cert {prefix}_TLS_CLIENT_KEY={folder}/key"
+    )
+}
+
+#[test]
+fn mutual_tls_and_a_login() {
+    let (files, port) = (tls_files(), free_port());
+    let folder = files.path().display();
+    let config = format!(
+        "port 0\ntls-port {port}\ntls-ca-cert-file {folder}/ca\ntls-cert-file {folder}/cert\ntls-key-file {folder}/key\n\
+         user limiter on >p@ss:%41 ~* +@all\n"
+    );
+    let redis = Redis::start_on(port, "redis-server", &config, &[]);
+    let launch = shop_on(&redis).variables(&tls_variables("REDIS", files.path()));
+    let weir = counts(launch.env("REDIS_AUTH", "limiter:p@ss:%41").env("LOG_LEVEL", "trace"));
+    assert!(redis.query::<String>(&["CLIENT", "LIST"]).contains("user=limiter"));
+    assert!(!weir.logs().contains("p@ss"));
+}
+
+#[test]
+fn one_second_windows_may_have_their_own_redis() {
+    let compat = |main: &Redis, fast: &Redis| {
+        let variables = "REDIS_PERSECOND=true REDIS_PERSECOND_SOCKET_TYPE=tcp";
+        shop_on(main).variables(variables).env("REDIS_PERSECOND_URL", fast.address())
+    };
+    let serve =
+        |main: &Redis, fast: &Redis| Weir::serve(RULES).store(&main.url()).flag("--per-second-store", fast.url());
+    for launch in [compat, serve] {
+        let (main, fast) = (Redis::start(), Redis::start());
+        let weir = counts(launch(&main, &fast));
+        assert!(fast.keys().is_empty());
+        eventually("the other Redis holds the one-second counter", || {
+            weir.client().hit("shop", descriptor("burst", "ann")).allowed() && fast.keys().len() == 1
+        });
+        assert!(main.keys().iter().all(|key| key.contains("user")), "{:?}", main.keys());
+    }
+}
