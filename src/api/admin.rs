@@ -1,5 +1,7 @@
 //! The admin listener.
 
+mod console;
+
 use std::sync::Arc;
 
 use axum::Router;
@@ -22,5 +24,5 @@ pub(crate) fn router(
     _book: Arc<Book>,
     _local: bool,
 ) -> Result<Router, String> {
-    Ok(super::go::debug_router(context))
+    Ok(console::pages().merge(console::router(context)).fallback_service(super::go::debug_router(context)))
 }
