@@ -1,13 +1,34 @@
-//! Opens the live overrides.
+//! Opens the live overrides, on a store connection of their own so that reading many holds up no decision.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::StartError;
+use super::{STARTUP_WAIT, StartError};
 use crate::limiter::Limiter;
-use crate::overrides::Book;
+use crate::overrides::{Book, MemoryShelf, RedisShelf, Shelf};
 use crate::settings::Settings;
+use crate::store::redis::RedisStore;
+use crate::store::{Clock, StoreSettings, StoreUrl};
+
+/// `--store-timeout` is chosen for decisions. No caller of Envoy's waits for these calls.
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict any item at any time, \
+    which would lift an override unnoticed; put the limit in a rule file, or use Redis or MongoDB";
 
 /// Runs on the thread that serves the admin listener, before any listener opens.
-pub(super) async fn start(_settings: &Settings, _limiter: &Arc<Limiter>) -> Result<Arc<Book>, StartError> {
-    Ok(Arc::new(Book {}))
+pub(super) async fn start(settings: &Settings, limiter: &Arc<Limiter>) -> Result<Arc<Book>, StartError> {
+    let store = StoreSettings { timeout: settings.store.timeout.max(MIN_TIMEOUT), ..settings.store.clone() };
+    let namespace = limiter.engine().behaviour().keys.namespace();
+    let shelf: Result<Box<dyn Shelf>, _> = match &store.url {
+        StoreUrl::Memory => Ok(Box::new(MemoryShelf::default())),
+        StoreUrl::Redis(url) => {
+            Ok(Box::new(RedisShelf::new(RedisStore::connect(url, &store, Clock::default())?, namespace)))
+        }
+        StoreUrl::Memcached(_) => Err(MEMCACHED_EVICTS),
+        StoreUrl::Mongodb(_) => Err("MongoDB cannot hold overrides"),
+    };
+    let book = Book::new(limiter.engine().clone(), shelf);
+    _ = tokio::time::timeout(STARTUP_WAIT, book.clone().follow()).await;
+    Ok(book)
 }

@@ -1,0 +1,81 @@
+//! A query string, read strictly: a mistyped parameter must not make a call mean another subject.
+
+use axum::extract::FromRequestParts;
+use http::StatusCode;
+use http::request::Parts;
+use utoipa::IntoParams;
+
+use super::{CLIENT_ID, ENDPOINT, Entry, Problem, Subject};
+
+/// The parameters that a handler has yet to take.
+pub(crate) struct Query(Vec<(String, String)>);
+
+/// A subject as a query names it.
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct SubjectQuery {
+    /// With `endpoint`, stands for those two entries in the domain `default`.
+    client_id: Option<String>,
+    /// Goes with `client_id`.
+    endpoint: Option<String>,
+    /// With `key` and `value`, names any subject.
+    domain: Option<String>,
+    /// The key of each entry, in order.
+    #[param(required = false)]
+    key: Vec<String>,
+    /// The value of each entry, in order.
+    #[param(required = false)]
+    value: Vec<String>,
+}
+
+impl SubjectQuery {
+    pub(crate) fn is_empty(&self) -> bool {
+        let single = [&self.client_id, &self.endpoint, &self.domain];
+        single.into_iter().all(Option::is_none) && self.key.is_empty() && self.value.is_empty()
+    }
+
+    pub(crate) fn subject(self) -> Result<Subject, Problem> {
+        if self.domain.is_some() && self.client_id.is_none() && self.key.is_empty() {
+            return Err(Problem::field("key", "is missing; give `key` and `value` for each entry"));
+        } else if self.key.len() != self.value.len() {
+            return Err(Problem::field("value", "must be given once for each `key`"));
+        }
+        let entries: Vec<_> = self.key.into_iter().zip(self.value).map(|(key, value)| Entry { key, value }).collect();
+        Subject::from_fields(self.domain, (!entries.is_empty()).then_some(entries), self.client_id, self.endpoint)
+    }
+}
+
+impl Query {
+    pub(crate) fn take(&mut self, name: &str) -> Result<Option<String>, Problem> {
+        let mut values = self.take_all(name);
+        if values.len() > 1 { Err(Problem::field(name, "is given more than once")) } else { Ok(values.pop()) }
+    }
+
+    fn take_all(&mut self, name: &str) -> Vec<String> {
+        self.0.extract_if(.., |(each, _)| each == name).map(|(_, value)| value).collect()
+    }
+
+    pub(crate) fn take_subject(&mut self) -> Result<SubjectQuery, Problem> {
+        Ok(SubjectQuery {
+            client_id: self.take(CLIENT_ID)?,
+            endpoint: self.take(ENDPOINT)?,
+            domain: self.take("domain")?,
+            key: self.take_all("key"),
+            value: self.take_all("value"),
+        })
+    }
+
+    /// Refuses whatever is left.
+    pub(crate) fn finish(self) -> Result<(), Problem> {
+        self.0.first().map_or(Ok(()), |(name, _)| Err(Problem::field(name, "is not a parameter of this route")))
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Query {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let pairs = axum::extract::Query::try_from_uri(&parts.uri);
+        pairs.map(|pairs| Self(pairs.0)).map_err(|error| Problem::new(StatusCode::BAD_REQUEST, error.body_text()))
+    }
+}

@@ -1,0 +1,100 @@
+//! Who may use the admin listener.
+
+use super::*;
+use crate::support::weir::Launch;
+
+const READS: [&str; 3] = ["/config", "/stats/a?endpoint=/", "/usage?client_id=a&endpoint=/"];
+
+fn send(weir: &Weir, method: &str, path: &str, headers: &[(&str, &str)]) -> Reply {
+    let request = http::build(method, &weir.admin_url(path).replace("0.0.0.0", "127.0.0.1"));
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let body = if path == "/reset" { shop("user", "a") } else { yearly("a", 9) };
+    http::send(if method == "POST" { request.body(body.to_string()) } else { request })
+}
+
+/// The statuses of the three reads and of the three changes.
+fn statuses(weir: &Weir, headers: &[(&str, &str)]) -> ([u16; 3], [u16; 3]) {
+    let changes = [("POST", "/reset"), ("POST", "/config"), ("DELETE", "/config?domain=shop&key=user&value=a")];
+    let status = |(method, path)| {
+        let reply = send(weir, method, path, headers);
+        assert_eq!(reply.header("access-control-allow-origin"), None);
+        reply.status
+    };
+    (READS.map(|path| status(("GET", path))), changes.map(status))
+}
+
+fn all(status: u16) -> ([u16; 3], [u16; 3]) {
+    ([status; 3], [status; 3])
+}
+
+fn on_the_network() -> Launch {
+    Weir::serve(RULES).flag("--admin-addr", "0.0.0.0:0")
+}
+
+#[test]
+fn without_a_token_a_network_listener_only_reads() {
+    let weir = on_the_network().start();
+    assert_eq!(statuses(&weir, &[]), ([200; 3], [403; 3]));
+    assert!(send(&weir, "POST", "/config", &[]).body.contains("--admin-token-file"));
+    assert_eq!(grpc_limit(&weir, "a"), 5);
+}
+
+#[test]
+fn without_a_token_a_page_of_another_origin_can_neither_change_nor_read() {
+    let weir = Weir::serve(RULES).start();
+    let own = format!("http://{}", weir.admin);
+    assert_eq!(statuses(&weir, &[("origin", &own), ("sec-fetch-site", "same-origin")]), all(200));
+    for headers in [
+        &[("origin", "https://page.test")][..],
+        &[("origin", "null")],
+        &[("origin", "http://127.0.0.1:1")],
+        &[("sec-fetch-site", "cross-site"), ("sec-fetch-dest", "script")],
+        &[("sec-fetch-site", "same-site")],
+        // After DNS rebinding, the browser takes the request for one of the page's own origin.
+        &[("host", "page.test:6070")],
+        &[("host", "page.test:6070"), ("origin", "http://page.test:6070")],
+    ] {
+        assert_eq!(statuses(&weir, headers), all(403), "{headers:?}");
+        assert_eq!(send(&weir, "GET", "/rlconfig", headers).status, 403, "{headers:?}");
+    }
+    assert_eq!(weir.logs().matches("override set").count(), 1);
+}
+
+#[test]
+fn a_token_is_needed_for_reads_and_changes_but_not_for_static_pages() {
+    let weir = on_the_network().env("WEIR_ADMIN_TOKEN", "s3cret").start();
+    assert_eq!(statuses(&weir, &[]), all(401));
+    for wrong in ["Bearer s3cre", "Bearer s3cret2", "Bearer", "Basic s3cret", "s3cret"] {
+        assert_eq!(statuses(&weir, &[("authorization", wrong)]), all(401), "{wrong}");
+    }
+    assert_eq!(statuses(&weir, &[("authorization", "Bearer s3cret"), ("host", "weir.test")]), all(200));
+    assert_eq!(send(&weir, "GET", "/config", &[]).header("www-authenticate"), Some("Bearer"));
+    assert_eq!(send(&weir, "GET", "/openapi.json", &[]).status, 200);
+    assert!(!weir.logs().contains("s3cre"));
+}
+
+#[test]
+fn a_token_file_is_read_as_editors_save_it_and_can_be_rotated() {
+    let weir = Weir::serve(RULES).file("token", "\u{feff}first\r\n").flag("--admin-token-file", "token").start();
+    let with_token = |token: &str| statuses(&weir, &[("authorization", &format!("Bearer {token}"))]);
+    assert_eq!(with_token("first"), all(200));
+    weir.write("token", "second\n");
+    assert_eq!([with_token("first"), with_token("second")], [all(401), all(200)]);
+    weir.write("token", "");
+    assert_eq!([with_token("second"), with_token("")], [all(503), all(401)]);
+}
+
+#[test]
+fn an_unusable_token_stops_the_start() {
+    let from_file = || Weir::serve(RULES).flag("--admin-token-file", "token");
+    for (launch, cause) in [
+        (from_file(), "cannot read --admin-token-file token"),
+        (from_file().file("token", "\n"), "is empty"),
+        (from_file().file("token", "s3cret\nother\n"), "one line"),
+        (from_file().file("token", "a").env("WEIR_ADMIN_TOKEN", "s3cret"), "cannot be used with"),
+        (Weir::serve(RULES).env("WEIR_ADMIN_TOKEN", ""), "is empty"),
+    ] {
+        let log = launch.refused();
+        assert!(log.contains(cause) && !log.contains("s3cret"), "{log}");
+    }
+}
