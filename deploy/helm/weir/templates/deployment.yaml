@@ -1,0 +1,111 @@
+{{- $store := .Values.store }}
+{{- if and $store.url $store.urlSecret.name }}
+{{- fail "set only one of store.url and store.urlSecret.name" }}
+{{- end }}
+{{- if and (hasPrefix "memory:" $store.url) (gt (int .Values.replicas) 1) }}
+{{- fail "on memory:// each replica would admit the whole limit: set replicas=1, or use a shared store" }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "weir.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ int .Values.replicas }}
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  selector:
+    matchLabels:
+      {{- include "weir.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "weir.selector" . | nindent 8 }}
+        {{- range $name, $value := .Values.podLabels }}
+        {{ $name | quote }}: {{ $value | quote }}
+        {{- end }}
+      annotations:
+        {{- range $name, $value := .Values.podAnnotations }}
+        {{ $name | quote }}: {{ $value | quote }}
+        {{- end }}
+    spec:
+      {{- /* After the drain, calls in flight end and traces are flushed. */}}
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
+      automountServiceAccountToken: false
+      {{- /* Kubernetes would set WEIR_* variables for this Service, and weir reads its flags from those. */}}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65534
+        runAsGroup: 65534
+        seccompProfile: { type: RuntimeDefault }
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "weir.selector" . | nindent 14 }}
+      containers:
+        - name: weir
+          image: "{{ required "set image.repository to where you pushed the image" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [weir]
+          args: {{ concat (list "serve") .Values.extraArgs | toJson }}
+          {{- /* Variables, so that a flag in extraArgs wins and is not an error. */}}
+          env:
+            - { name: WEIR_RULES, value: /etc/weir/rules }
+            - { name: WEIR_GRPC_ADDR, value: "{{ .Values.listenHost }}:8081" }
+            - { name: WEIR_HTTP_ADDR, value: "{{ .Values.listenHost }}:8080" }
+            - { name: WEIR_DRAIN, value: "{{ int .Values.drainSeconds }}s" }
+            - { name: WEIR_WORKERS, value: "{{ int .Values.workers }}" }
+            - { name: WEIR_LOG_FORMAT, value: json }
+            - { name: WEIR_ON_STORE_FAILURE, value: {{ $store.onFailure | quote }} }
+            - name: WEIR_STORE
+              {{- if $store.urlSecret.name }}
+              valueFrom: { secretKeyRef: {{ toJson $store.urlSecret }} }
+              {{- else }}
+              value: {{ required "set store.url or store.urlSecret.name" $store.url | quote }}
+              {{- end }}
+            {{- if $store.passwordSecret.name }}
+            - { name: WEIR_STORE_PASSWORD_FILE, value: /etc/weir/store/password }
+            {{- end }}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - { name: grpc, containerPort: 8081 }
+            - { name: http, containerPort: 8080 }
+          {{- /* /healthcheck ignores the store, so an outage there neither restarts pods nor takes them all out. */}}
+          startupProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 1, failureThreshold: 60 }
+          readinessProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 2, failureThreshold: 2 }
+          livenessProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 10, failureThreshold: 3 }
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: rules, mountPath: /etc/weir/rules, readOnly: true }
+            {{- if $store.passwordSecret.name }}
+            - { name: store-password, mountPath: /etc/weir/store, readOnly: true }
+            {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - name: rules
+          configMap: { name: {{ .Values.rulesConfigMap | default (include "weir.name" .) | quote }} }
+        {{- if $store.passwordSecret.name }}
+        - name: store-password
+          secret:
+            secretName: {{ $store.passwordSecret.name | quote }}
+            items: [{ key: {{ $store.passwordSecret.key | quote }}, path: password }]
+        {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
