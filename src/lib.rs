@@ -1,10 +1,34 @@
-//! A rate limit service for Envoy.
+//! Rate limits for Rust services, counted in memory, Redis, Memcached or MongoDB by the engine of the `weir`
+//! service.
+//!
+//! Open a [`Store`], give it a [`Limit`], and ask the resulting [`Limiter`] before doing work:
+//!
+//! ```
+//! use std::time::Duration;
+//! use weir::{Limit, Store};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), weir::Error> {
+//! let store = Store::open("memory://")?; // or "redis://127.0.0.1:6379"
+//! let logins = store.limiter("login", Limit::sliding_log(5, Duration::from_secs(60)))?;
+//!
+//! for _ in 0..5 {
+//!     assert!(logins.check("alice", 1).await?.is_allowed());
+//! }
+//! let sixth = logins.check("alice", 1).await?;
+//! assert!(!sixth.is_allowed());
+//! assert!(sixth.retry_after().is_some());
+//! # Ok(()) }
+//! ```
+//!
+//! [`Limiter::blocking`] serves code that is not async, [`Store::rules`] takes limits from a rule file's text, and
+//! [`RateLimitLayer`] puts a limiter in front of an axum or tonic service.
 
 mod algorithm;
 mod api;
 mod app;
 mod cli;
 mod compat;
+mod library;
 mod limiter;
 mod model;
 mod overrides;
@@ -20,3 +44,9 @@ mod tls;
 
 #[doc(hidden)]
 pub use cli::main as run_command_line;
+pub use library::{
+    BlockingLimiter, Decision, Error, ErrorKind, Limit, Limiter, RateLimitBody, RateLimitLayer, RateLimitService,
+    Rules, Store, StoreBuilder, Usage,
+};
+
+pub use model::Algorithm;

@@ -1,0 +1,69 @@
+//! What a limiter answers.
+
+use std::time::Duration;
+
+use crate::limiter::{self, Standing};
+use crate::model::Algorithm;
+
+/// Whether a cost fits, and where the key stands afterwards.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use = "a denial is a value, not an error: look at `is_allowed`"]
+pub struct Decision {
+    retry_after: Option<Duration>,
+    usage: Option<Usage>,
+}
+
+/// How much of its limit a key has spent.
+///
+/// For a rule with several limits it describes the denial with the longest wait, else the limit with the least left.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// How the limit counts.
+    pub algorithm: Algorithm,
+    /// The cost allowed per window. For a token bucket it is the rate of refill, not the burst.
+    pub limit: u32,
+    /// The limit's window. A calendar month is given as 30 days.
+    pub window: Duration,
+    /// What counts against the limit now.
+    pub used: u64,
+    /// What is left. It is 0 in a denial, even if a smaller cost would fit.
+    pub remaining: u32,
+    /// How long until the whole limit is back.
+    pub reset_after: Duration,
+}
+
+impl Decision {
+    /// Whether to go ahead.
+    pub fn is_allowed(&self) -> bool {
+        self.retry_after.is_none()
+    }
+
+    /// For a denial, how long until the same cost would fit, or the window if it never can.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// `None` only with [`Rules`](super::Rules), for a key that reaches no rule or an unlimited one.
+    pub fn usage(&self) -> Option<&Usage> {
+        self.usage.as_ref()
+    }
+
+    /// Of a request with one descriptor.
+    pub(super) fn new(decision: &limiter::Decision) -> Self {
+        let Some(Standing::Limited(usage)) = decision.statuses.first().map(|status| &status.standing) else {
+            return Self { retry_after: None, usage: None };
+        };
+        Self {
+            retry_after: decision.over_limit.then(|| Duration::from_millis(usage.verdict.retry)),
+            usage: Some(Usage {
+                algorithm: usage.limit.meter.algorithm,
+                limit: usage.limit.requests_per_unit,
+                window: Duration::from_secs(usage.limit.meter.window.seconds()),
+                used: usage.verdict.used,
+                remaining: usage.remaining(),
+                reset_after: Duration::from_millis(usage.verdict.reset),
+            }),
+        }
+    }
+}

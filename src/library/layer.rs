@@ -1,0 +1,205 @@
+//! A limiter in front of a tower service. A request reaches the service only if it is allowed, is exempt, or
+//! meets a failed store in a layer that fails open.
+
+mod body;
+mod key;
+mod reply;
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use http::request::Parts;
+use http::{HeaderName, Request, Response};
+use tower::{Layer, Service};
+
+use super::{Decision, Error, Limiter, Usage};
+pub use body::RateLimitBody;
+use key::{KeySource, NoKey};
+use reply::Rejection;
+
+type DeniedHook = Arc<dyn Fn(&Decision) -> Response<String> + Send + Sync>;
+type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
+
+/// Charges each request 1, for axum, tonic or any other tower service over `http`.
+///
+/// | Case | HTTP | gRPC |
+/// | --- | --- | --- |
+/// | Denied | 429 | `RESOURCE_EXHAUSTED` |
+/// | The store failed | 503, unless [`fail_open`](Self::fail_open) | `UNAVAILABLE` |
+/// | The header is missing or empty | 400 | `INVALID_ARGUMENT` |
+/// | The server gives no peer address | 500 | `INTERNAL` |
+///
+/// Counted requests get `X-RateLimit-Limit`, `-Remaining`, `-Reset` (seconds from now) and `-Algorithm`, and denied
+/// ones also `Retry-After`. Where layers are nested, the one with the least left sets them.
+///
+/// ```
+/// use std::time::Duration;
+/// use axum::{Router, routing::get};
+/// use http::HeaderName;
+/// use weir::{Limit, RateLimitLayer, Store};
+///
+/// let limiter = Store::open("memory://")?.limiter("api", Limit::token_bucket(10, Duration::from_secs(1), 20))?;
+/// let layer = RateLimitLayer::by_header(limiter, HeaderName::from_static("x-api-key"))
+///     .fail_open()
+///     .on_error(|error| eprintln!("not limiting: {error}"));
+///
+/// let for_axum: Router = Router::new().route("/", get(async || "hello")).layer(layer.clone());
+/// let for_tonic = tonic::transport::Server::builder().layer(layer);
+/// # Ok::<(), weir::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct RateLimitLayer {
+    limiter: Limiter,
+    key: KeySource,
+    fail_open: bool,
+    on_denied: Option<DeniedHook>,
+    on_error: Option<ErrorHook>,
+}
+
+impl RateLimitLayer {
+    /// Counts by the address of the connection's other end, and IPv6 addresses by their /64.
+    ///
+    /// tonic 0.14 provides the address, and so does axum 0.8 under
+    /// `into_make_service_with_connect_info::<SocketAddr>()`. Elsewhere, put a [`SocketAddr`](std::net::SocketAddr)
+    /// in the request's extensions; it wins over the other two. Behind a proxy, the peer is the proxy.
+    pub fn by_peer(limiter: Limiter) -> Self {
+        Self::new(limiter, KeySource::Peer)
+    }
+
+    /// Counts by a header's first value. A client can send any value, so authenticate it as well.
+    pub fn by_header(limiter: Limiter, name: HeaderName) -> Self {
+        Self::new(limiter, KeySource::Header(name))
+    }
+
+    /// Counts by what a function returns. `None` exempts the request.
+    ///
+    /// ```
+    /// # use weir::{Limit, RateLimitLayer, Store};
+    /// # let limit = Limit::fixed_window(9, std::time::Duration::from_secs(1));
+    /// # let limiter = Store::open("memory://")?.limiter("api", limit)?;
+    /// let writes_by_path = RateLimitLayer::by_function(limiter, |request| {
+    ///     (!request.method.is_safe()).then(|| request.uri.path().to_owned())
+    /// });
+    /// # Ok::<(), weir::Error>(())
+    /// ```
+    pub fn by_function<F, K>(limiter: Limiter, key: F) -> Self
+    where
+        F: Fn(&Parts) -> Option<K> + Send + Sync + 'static,
+        K: Into<Vec<u8>>,
+    {
+        Self::new(limiter, KeySource::Function(Arc::new(move |request| key(request).map(Into::into))))
+    }
+
+    /// Lets requests through, uncounted, while the store fails.
+    pub fn fail_open(mut self) -> Self {
+        self.fail_open = true;
+        self
+    }
+
+    /// Makes the response to a denied HTTP request. gRPC calls still get `RESOURCE_EXHAUSTED`.
+    ///
+    /// The layer adds its headers, and turns the status 200, which a new response has, into 429.
+    pub fn on_denied(mut self, respond: impl Fn(&Decision) -> Response<String> + Send + Sync + 'static) -> Self {
+        self.on_denied = Some(Arc::new(respond));
+        self
+    }
+
+    /// Is called for each request that could not be judged, whether the layer fails open or closed.
+    pub fn on_error(mut self, hook: impl Fn(&Error) + Send + Sync + 'static) -> Self {
+        self.on_error = Some(Arc::new(hook));
+        self
+    }
+
+    fn new(limiter: Limiter, key: KeySource) -> Self {
+        Self { limiter, key, fail_open: false, on_denied: None, on_error: None }
+    }
+
+    /// Gives the usage of a request that may go on, if it was counted.
+    async fn judge(&self, request: &Parts) -> Result<Option<Usage>, Rejection> {
+        let key = match self.key.of(request) {
+            Ok(key) => key,
+            Err(NoKey::Exempt) => return Ok(None),
+            Err(NoKey::Header(name)) => return Err(Rejection::MissingHeader(name)),
+            Err(NoKey::Peer) => {
+                // Even when failing open: the limit would never apply, and nothing would show it.
+                self.report(&Error::configuration(key::NO_PEER));
+                return Err(Rejection::NoPeer);
+            }
+        };
+        match self.limiter.check(key, 1).await {
+            Ok(decision) if decision.is_allowed() => Ok(decision.usage().cloned()),
+            Ok(decision) => Err(Rejection::Denied(decision)),
+            Err(error) => {
+                self.report(&error);
+                if self.fail_open { Ok(None) } else { Err(Rejection::StoreFailed) }
+            }
+        }
+    }
+
+    fn report(&self, error: &Error) {
+        if let Some(hook) = &self.on_error {
+            hook(error);
+        }
+    }
+}
+
+impl fmt::Debug for RateLimitLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut layer = f.debug_struct("RateLimitLayer");
+        layer.field("limiter", &self.limiter).field("fail_open", &self.fail_open).finish_non_exhaustive()
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer {
+    type Service = RateLimitService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        RateLimitService { inner, layer: Arc::new(self.clone()) }
+    }
+}
+
+/// A service behind a [`RateLimitLayer`].
+#[derive(Clone, Debug)]
+pub struct RateLimitService<S> {
+    inner: S,
+    layer: Arc<RateLimitLayer>,
+}
+
+impl<S, RequestBody, ResponseBody> Service<Request<RequestBody>> for RateLimitService<S>
+where
+    S: Service<Request<RequestBody>, Response = Response<ResponseBody>> + Clone + Send + 'static,
+    S::Future: Send,
+    RequestBody: Send + 'static,
+{
+    type Response = Response<RateLimitBody<ResponseBody>>;
+    type Error = S::Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, S::Error>> + Send>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
+        // The service that was polled is ready; its clone may not be.
+        let clone = self.inner.clone();
+        let mut ready = std::mem::replace(&mut self.inner, clone);
+        let layer = self.layer.clone();
+        Box::pin(async move {
+            let (head, body) = request.into_parts();
+            let usage = match layer.judge(&head).await {
+                Ok(usage) => usage,
+                Err(rejection) => {
+                    return Ok(rejection.response(&head, layer.on_denied.as_ref()).map(RateLimitBody::text));
+                }
+            };
+            let mut response = ready.call(Request::from_parts(head, body)).await?;
+            if let Some(usage) = usage {
+                reply::describe_if_tighter(response.headers_mut(), &usage);
+            }
+            Ok(response.map(RateLimitBody::inner))
+        })
+    }
+}

@@ -1,0 +1,129 @@
+//! The four questions, async and blocking. Each is one request with one descriptor.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Decision, Error, Rules, Usage};
+use crate::model::{Descriptor, Entry, Intent, Request};
+
+/// Counts what each key spends. A key is any bytes, such as a user's name.
+///
+/// It comes from [`Store::limiter`](super::Store::limiter) or [`Rules::limiter`], is cheap to clone, and works on any
+/// executor. Its methods fail only with [`ErrorKind::Store`](super::ErrorKind::Store).
+///
+/// ```
+/// # use std::time::Duration;
+/// # use weir::{Limit, Store};
+/// # #[tokio::main] async fn main() -> Result<(), weir::Error> {
+/// let uploads = Store::open("memory://")?.limiter("megabytes", Limit::sliding_log(100, Duration::from_secs(3600)))?;
+///
+/// assert!(uploads.check("alice", 70).await?.is_allowed());
+/// assert!(!uploads.dry_run("alice", 40).await?.is_allowed());
+/// assert_eq!(uploads.usage("alice").await?.map(|usage| usage.remaining), Some(30));
+///
+/// uploads.reset("alice").await?;
+/// assert!(uploads.check("alice", 100).await?.is_allowed());
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Limiter(Arc<Shape>);
+
+/// A descriptor that lacks only its last value.
+struct Shape {
+    rules: Rules,
+    domain: Bytes,
+    leading: Vec<Entry>,
+    last_key: Bytes,
+}
+
+impl Limiter {
+    /// Spends `cost` if it fits, in one atomic step. Dropping the future does not take the cost back.
+    pub async fn check(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
+        self.ask(key, Intent::Charge, cost).await
+    }
+
+    /// Says whether `cost` would fit, and records nothing. The decision's usage does not include the cost.
+    pub async fn dry_run(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
+        self.ask(key, Intent::DryRun, cost).await
+    }
+
+    /// What the key has spent. `None` only with [`Rules`], for a key that reaches no rule or an unlimited one.
+    pub async fn usage(&self, key: impl AsRef<[u8]>) -> Result<Option<Usage>, Error> {
+        Ok(self.dry_run(key, 0).await?.usage().cloned())
+    }
+
+    /// Gives the key its whole limit back. Other limiters of the same counter may go on denying it for a second.
+    pub async fn reset(&self, key: impl AsRef<[u8]>) -> Result<(), Error> {
+        self.ask(key, Intent::Reset, 0).await.map(drop)
+    }
+
+    /// The same limiter, for code that is not async.
+    pub fn blocking(&self) -> BlockingLimiter {
+        BlockingLimiter(self.clone())
+    }
+
+    pub(super) fn new(rules: Rules, domain: &str, leading: Vec<Entry>, last_key: &str) -> Self {
+        let [domain, last_key] = [domain, last_key].map(|text| Bytes::copy_from_slice(text.as_bytes()));
+        Self(Arc::new(Shape { rules, domain, leading, last_key }))
+    }
+
+    async fn ask(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Decision, Error> {
+        let Shape { rules, domain, leading, last_key } = &*self.0;
+        let last = Entry { key: last_key.clone(), value: Bytes::copy_from_slice(key.as_ref()) };
+        let descriptor = Descriptor::new(leading.iter().cloned().chain([last]).collect(), intent, cost);
+        rules.decide(&Request { domain: domain.clone(), descriptors: vec![descriptor] }).await
+    }
+}
+
+/// A [`Limiter`] whose methods block the thread. It needs no async runtime.
+///
+/// Async code should use the `Limiter` itself: these methods stall a tokio task, and panic in `futures::executor`.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use weir::{Limit, Store};
+/// let limit = Limit::token_bucket(1, Duration::from_secs(3600), 2);
+/// let emails = Store::open("memory://")?.limiter("email", limit)?.blocking();
+///
+/// assert!(emails.check("alice", 2)?.is_allowed());
+/// assert!(!emails.check("alice", 1)?.is_allowed());
+/// # Ok::<(), weir::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct BlockingLimiter(Limiter);
+
+impl BlockingLimiter {
+    /// See [`Limiter::check`].
+    pub fn check(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
+        block_on(self.0.check(key, cost))
+    }
+
+    /// See [`Limiter::dry_run`].
+    pub fn dry_run(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
+        block_on(self.0.dry_run(key, cost))
+    }
+
+    /// See [`Limiter::usage`].
+    pub fn usage(&self, key: impl AsRef<[u8]>) -> Result<Option<Usage>, Error> {
+        block_on(self.0.usage(key))
+    }
+
+    /// See [`Limiter::reset`].
+    pub fn reset(&self, key: impl AsRef<[u8]>) -> Result<(), Error> {
+        block_on(self.0.reset(key))
+    }
+}
+
+/// Called from a tokio task, tokio's own `block_on` would panic, and a future that had used up the task's budget
+/// would wait for a yield that never comes.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    futures_executor::block_on(tokio::task::coop::unconstrained(future))
+}
+
+impl fmt::Debug for Limiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Limiter").field("domain", &self.0.domain).finish_non_exhaustive()
+    }
+}

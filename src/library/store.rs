@@ -1,0 +1,203 @@
+//! A store, and the thread that talks to it.
+//!
+//! Connections and timers live on that thread's runtime, never on the caller's, so callers may use any executor
+//! or none, and a runtime that ends takes nothing with it.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::OnceCell;
+use tokio::time::timeout;
+
+use super::{Error, ErrorKind, Limit, Limiter, Rules};
+use crate::app::worker::Worker;
+use crate::app::{STARTUP_WAIT, stores};
+use crate::limiter::{self, Behaviour, Engine};
+use crate::model::{FailurePolicy, KeyFormat, Request};
+use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec};
+use crate::rules::{self, Loaded, Options, Place};
+use crate::store::{self, Clock, MemoryStore, StoreSettings};
+
+/// The entry that a limit given in code counts by. It is part of stored keys, so it must not change.
+const ENTRY: &str = "key";
+
+/// Where counters live. Open one for the process and make all limiters from it.
+///
+/// Clones share one thread and its connections, which end when the last clone and the last limiter are dropped.
+#[derive(Clone)]
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    store: Arc<dyn store::Store>,
+    memory: Arc<MemoryStore>,
+    behaviour: Behaviour,
+    /// Set when the first attempt to reach the store has ended.
+    tried: OnceCell<()>,
+    worker: Worker,
+}
+
+/// The settings of a [`Store`].
+///
+/// ```
+/// # use std::time::Duration;
+/// let store = weir::Store::builder("memory://").key_prefix("shop").timeout(Duration::from_millis(50)).open()?;
+/// # Ok::<(), weir::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct StoreBuilder {
+    url: String,
+    settings: StoreSettings,
+    key_prefix: String,
+    hash_values: bool,
+}
+
+impl Store {
+    /// Opens any URL that `weir serve --store` takes, such as `memory://` or `redis+cluster://a:6379,b:6379`.
+    ///
+    /// It returns at once, also if the store is down, and connects and reconnects in the background. Each
+    /// `memory://` is a store of its own.
+    ///
+    /// # Errors
+    ///
+    /// If the URL is malformed, or names a store that this build lacks.
+    pub fn open(url: &str) -> Result<Self, Error> {
+        Self::builder(url).open()
+    }
+
+    /// As [`open`](Self::open), with settings.
+    pub fn builder(url: &str) -> StoreBuilder {
+        StoreBuilder {
+            url: url.into(),
+            settings: StoreSettings::default(),
+            key_prefix: "weir".into(),
+            hash_values: false,
+        }
+    }
+
+    /// A limiter that gives each key this limit.
+    ///
+    /// Limiters with the same name, algorithm and window share their counters, in all processes that use the store.
+    ///
+    /// # Errors
+    ///
+    /// If the name is empty, or the limit is one that the store cannot count.
+    pub fn limiter(&self, name: &str, limit: Limit) -> Result<Limiter, Error> {
+        if name.is_empty() {
+            return Err(Error::configuration("a limiter's name must not be empty"));
+        }
+        let place = Place::whole(format!("the limit of {name}"));
+        let rate_limit = Some(LimitSpec { place, ..limit.spec()? });
+        let descriptor = DescriptorSpec { key: ENTRY.into(), rate_limit, ..DescriptorSpec::default() };
+        let domain = DomainSpec { name: name.into(), descriptors: vec![descriptor], ..DomainSpec::default() };
+        let loaded = rules::compile(vec![domain], &self.options()).map_err(Error::configuration)?;
+        self.with(loaded).limiter(name, &[], ENTRY)
+    }
+
+    /// Loads the text of a rule file. Warnings go to the `tracing` log.
+    ///
+    /// # Errors
+    ///
+    /// If `weir validate` would refuse the text, or the store cannot count one of its limits. The message lists every
+    /// problem with its line and column.
+    pub fn rules(&self, yaml: &str) -> Result<Rules, Error> {
+        Ok(self.with(rules::load_text("rules", yaml, &self.options()).map_err(Error::configuration)?))
+    }
+
+    fn options(&self) -> Options {
+        let store = self.0.store.clone();
+        Options { check: Some(Arc::new(move |limit| store.check(limit))), ..Options::default() }
+    }
+
+    fn with(&self, loaded: Loaded) -> Rules {
+        loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let engine = Engine::new(self.0.behaviour.clone(), self.0.memory.clone());
+        engine.set_rules(loaded.rules);
+        Rules::new(self.clone(), self.0.worker.enter(|| limiter::Limiter::new(engine, self.0.store.clone(), None)))
+    }
+
+    /// Runs on the caller's thread, so the memory store answers without a switch of threads.
+    pub(super) async fn decide(
+        &self,
+        limiter: &Arc<limiter::Limiter>,
+        request: &Request,
+    ) -> Result<limiter::Decision, Error> {
+        let mut decision = pin!(async {
+            self.0.tried.get_or_init(|| async { _ = timeout(STARTUP_WAIT, self.0.store.started()).await }).await;
+            limiter.decide(request, None).await
+        });
+        let decision = poll_fn(|context| self.0.worker.enter(|| decision.as_mut().poll(context))).await;
+        decision.map_err(|refusal| Error::new(ErrorKind::Store, refusal))
+    }
+}
+
+impl StoreBuilder {
+    /// How long a call to the store may take, from 1 ms to 1 hour. The default is 100 ms.
+    ///
+    /// A check may take twice that, because it can wait behind another of the same key.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// The start of every key in the store. The default is `weir`.
+    pub fn key_prefix(mut self, prefix: &str) -> Self {
+        self.key_prefix = prefix.into();
+        self
+    }
+
+    /// Stores a digest of each limiter's key in place of its text. Use it when keys are secrets, as API keys are.
+    pub fn hash_values(mut self) -> Self {
+        self.hash_values = true;
+        self
+    }
+
+    /// The most counters kept in this process. Past it expired ones go first, then the least recently used. The
+    /// default is 1,000,000.
+    pub fn max_keys(mut self, keys: usize) -> Self {
+        self.settings.max_keys = keys;
+        self
+    }
+
+    /// Opens the store, as [`Store::open`] does.
+    ///
+    /// # Errors
+    ///
+    /// As there, or if a setting is out of range.
+    pub fn open(self) -> Result<Store, Error> {
+        let settings = StoreSettings { url: self.url.parse().map_err(Error::configuration)?, ..self.settings };
+        if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&settings.timeout) {
+            return Err(Error::configuration("the timeout must be from 1 ms to 1 hour"));
+        } else if settings.max_keys == 0 {
+            return Err(Error::configuration("max_keys must be at least 1"));
+        }
+        let behaviour = Behaviour {
+            keys: KeyFormat::new(&self.key_prefix, self.hash_values).map_err(Error::configuration)?,
+            on_store_failure: FailurePolicy::Error,
+            store_timeout: settings.timeout,
+            ..Behaviour::default()
+        };
+        let worker = Worker::start(0)
+            .map_err(|error| Error::new(ErrorKind::Store, format!("cannot start the store's thread: {error}")))?;
+        let memory = Arc::new(MemoryStore::new(settings.max_keys, Clock::default()));
+        let store =
+            worker.enter(|| stores::open(&settings, &memory, Clock::default())).map_err(Error::configuration)?;
+        Ok(Store(Arc::new(Shared { store, memory, behaviour, tried: OnceCell::new(), worker })))
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").finish_non_exhaustive()
+    }
+}
+
+/// Without the URL, which may hold a password.
+impl fmt::Debug for StoreBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoreBuilder").field("key_prefix", &self.key_prefix).finish_non_exhaustive()
+    }
+}
