@@ -1,0 +1,107 @@
+//! Counters in a store that runs none of our code: read the state, step it here, and write it back unless
+//! someone else has written meanwhile.
+//!
+//! This file knows the algorithms and nothing of servers. [`items`] retries conflicts, over any back end.
+
+mod breaker;
+mod items;
+mod memcached;
+#[cfg(feature = "mongodb")]
+mod mongodb;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+pub(super) use self::items::{Backend, Change, Swap};
+pub(crate) use self::items::{Found, Items, Write};
+pub(crate) use self::memcached::Memcached;
+#[cfg(feature = "mongodb")]
+pub(crate) use self::mongodb::Mongodb;
+use super::{Clock, NodeHealth, Store, StoreError};
+use crate::algorithm::State;
+use crate::model::{Action, Algorithm, Key, Limit, Meter, Operation, Verdicts};
+
+/// The first byte of a stored counter.
+const FORMAT_VERSION: u8 = 1;
+/// What one hit of a log takes, encoded.
+const HIT_BYTES: usize = 16;
+/// How long a counter is kept past its end, where the server's clock is not the one that counts. Were it gone, a
+/// replica whose clock is behind would open the finished window again.
+const SKEW_ALLOWANCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct CasStore {
+    items: Items,
+    clock: Clock,
+}
+
+impl CasStore {
+    pub(crate) fn new(items: Items, clock: Clock) -> Self {
+        Self { items, clock }
+    }
+
+    fn step(&self, meter: Meter, operations: &[Operation], found: Found) -> Result<(Write, Verdicts), StoreError> {
+        let (now, allowance) = match found.now.filter(|_| self.clock.manual_now().is_none()) {
+            Some(server_time) => (server_time, Duration::ZERO),
+            None => (self.clock.now(), SKEW_ALLOWANCE),
+        };
+        let resets = operations.first().is_some_and(|first| first.action == Action::Reset);
+        let mut state = match found.value.filter(|_| !resets) {
+            None => Some(State::unused(meter.algorithm)),
+            Some([FORMAT_VERSION, state @ ..]) => State::decode(meter, state),
+            Some(_) => None,
+        }
+        .ok_or_else(foreign_value)?;
+        let verdicts = operations.iter().map(|operation| state.step(meter.window, operation, now)).collect();
+
+        let write = match state.expires(meter.window) {
+            0 if found.value.is_some() => Write::Delete,
+            // Whatever records something leaves a later expiry, or none.
+            expires if expires <= now => Write::Nothing,
+            expires => {
+                let mut value = Vec::with_capacity(found.value.map_or(HIT_BYTES + 1, <[u8]>::len) + HIT_BYTES);
+                value.push(FORMAT_VERSION);
+                state.encode(&mut value);
+                if found.value == Some(&value) {
+                    Write::Nothing
+                } else {
+                    Write::Put { value, lifetime: Some(Duration::from_millis(expires - now) + allowance) }
+                }
+            }
+        };
+        Ok((write, verdicts))
+    }
+}
+
+fn foreign_value() -> StoreError {
+    StoreError::Key("the key holds a value that weir did not write".into())
+}
+
+impl Store for CasStore {
+    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+        Box::pin(self.items.update(key.as_str(), move |found| self.step(key.meter(), operations, found)))
+    }
+
+    fn started(&self) -> BoxFuture<'_, ()> {
+        self.items.started()
+    }
+
+    fn nodes(&self) -> Vec<NodeHealth> {
+        self.items.nodes()
+    }
+
+    fn check(&self, limit: &Limit) -> Result<(), String> {
+        // A log holds one hit more than its limit, after the version.
+        let most = (self.items.max_value() / HIT_BYTES - 2) / 1000 * 1000;
+        if limit.meter.algorithm == Algorithm::SlidingLog && limit.requests_per_unit as usize > most {
+            return Err(format!(
+                "on {}, a sliding_log limit is at most {most}, because the log must fit in one item; \
+                 use sliding_counter for more",
+                self.items.kind()
+            ));
+        }
+        Ok(())
+    }
+}

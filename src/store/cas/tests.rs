@@ -1,0 +1,1 @@
+//! The compare-and-swap stores, on real servers.
