@@ -8,6 +8,8 @@ mod fixed_window;
 pub(crate) mod script;
 mod sliding_counter;
 mod sliding_log;
+#[cfg(test)]
+mod tests;
 mod token_bucket;
 
 use fixed_window::FixedWindow;

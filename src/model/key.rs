@@ -170,3 +170,59 @@ fn push_digest(text: &mut String, bytes: &[u8]) {
     // Writing to a `String` cannot fail.
     let _ = write!(text, "#{:032x}", u128::from_be_bytes(digest));
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use proptest::prelude::*;
+    use proptest::strategy::ValueTree;
+
+    use super::*;
+    use crate::model::{Unit, Window};
+    use crate::store::contract::generate::{meter, runner};
+
+    #[test]
+    fn keys_of_format_1_stay_as_they_are() {
+        let window =
+            |unit, align| Meter { algorithm: Algorithm::FixedWindow, window: Window::new(unit, 2, align).unwrap() };
+        let network = Counted::Network("2001:db8::/64".parse().unwrap());
+        let cases = [
+            (false, meter(Algorithm::TokenBucket, 60), Counted::Value(b"a{b}\xff"), "tb:60:d|k=a%7Bb%7D%FF"),
+            (false, window(Unit::Hour, Align::FirstHit), network, "fw:7200f:d|k~@2001:db8::/64"),
+            (
+                false,
+                window(Unit::Week, Align::Calendar),
+                Counted::Pattern { kind: '*', text: "/a*" },
+                "fw:1209600c:d|k~*/a*",
+            ),
+            (
+                true,
+                window(Unit::Year, Align::Calendar),
+                Counted::Value(b"abc"),
+                "fw:24mo:d|k=#ba7816bf8f01cfea414140de5dae2223",
+            ),
+        ];
+        for (hash_values, meter, counted, expected) in cases {
+            let key = KeyFormat::new("weir", hash_values).unwrap().key(meter, b"d", [(&b"k"[..], counted)]);
+            assert_eq!(key.as_str(), format!("weir:1:{expected}"));
+        }
+    }
+
+    #[test]
+    fn distinct_descriptors_get_distinct_short_plain_keys() {
+        let long = "x".repeat(95);
+        let pieces = ["a", "|", "=", "~", "#", ":", "%", "%7C", "{", " ", "\n", "é", &long].map(String::from);
+        let text =
+            || prop::collection::vec(prop::sample::select(pieces.to_vec()), 0..3).prop_map(|parts| parts.concat());
+        let descriptors = (text(), prop::collection::vec((text(), text()), 0..3));
+        let (mut runner, mut seen) = (runner(1), HashMap::new());
+        for _ in 0..20_000 {
+            let descriptor = descriptors.new_tree(&mut runner).unwrap().current();
+            let entries = descriptor.1.iter().map(|(key, value)| (key.as_bytes(), Counted::Value(value.as_bytes())));
+            let key = KeyFormat::default().key(meter(Algorithm::FixedWindow, 1), descriptor.0.as_bytes(), entries);
+            assert!(key.text.len() < 250 && key.text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'{'));
+            assert_eq!(*seen.entry(key.text).or_insert(descriptor.clone()), descriptor);
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What every store must do, for every algorithm, on a controlled clock. A store's test calls [`holds`].
+
+mod equivalence;
+pub(crate) mod generate;
+mod timelines;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use tokio::runtime::{Builder, Runtime};
+
+use super::{Clock, MemoryStore, Store, StoreSettings};
+use crate::model::{Action, Algorithm, Counted, Key, KeyFormat, Meter, Millis, Operation, Overdraft, Verdicts};
+use crate::servers::{Cluster, Redis};
+
+/// Friday, 1 January 2100. It lies ahead of real time, so no server expires a key during a test.
+pub(crate) const START: Millis = 4_102_444_800_000;
+
+pub(crate) fn holds(url: &str) {
+    let subject = Subject::open(url);
+    timelines::all(&subject);
+    equivalence::check(&subject, |_, _| {});
+}
+
+/// The contract, and that each key expires exactly when its limit is whole again.
+fn holds_on_redis(url: &str, nodes: &[Redis]) {
+    let subject = Subject::open(url);
+    timelines::all(&subject);
+    let connections = parking_lot::Mutex::new(nodes.iter().map(|node| node.connection().unwrap()).collect::<Vec<_>>());
+    equivalence::check(&subject, |key, expires| {
+        let ask = |node: &mut redis::Connection| redis::cmd("PEXPIRETIME").arg(key.as_str()).query::<i64>(node).ok();
+        let expected = if expires == 0 { -2 } else { expires as i64 };
+        assert_eq!(connections.lock().iter_mut().find_map(ask), Some(expected), "the expiry of {}", key.as_str());
+    });
+}
+
+struct Subject {
+    store: Arc<dyn Store>,
+    clock: Clock,
+    runtime: Runtime,
+    keys: AtomicU64,
+}
+
+impl Subject {
+    fn open(url: &str) -> Self {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let clock = Clock::manual(START);
+        let settings =
+            StoreSettings { url: url.parse().unwrap(), timeout: Duration::from_secs(30), ..Default::default() };
+        let memory = Arc::new(MemoryStore::new(settings.max_keys, clock.clone()));
+        let store = runtime.block_on(async { crate::app::stores::open(&settings, &memory, clock.clone()).unwrap() });
+        let subject = Self { store, clock, runtime, keys: AtomicU64::new(0) };
+        subject.runtime.block_on(subject.wait_until_it_answers());
+        subject
+    }
+
+    async fn wait_until_it_answers(&self) {
+        let key = self.new_key(generate::meter(Algorithm::FixedWindow, 1));
+        let read = [Operation::new(Action::DryRun, 0, generate::quota(1, Overdraft::Refuse))];
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while self.store.apply(&key, &read).await.is_err() || !self.store.nodes().iter().all(|node| node.up) {
+            assert!(Instant::now() < deadline, "the store is not up: {:?}", self.store.nodes());
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    fn new_key(&self, meter: Meter) -> Key {
+        let name = self.keys.fetch_add(1, Relaxed).to_string();
+        KeyFormat::default().key(meter, b"contract", [(&b"case"[..], Counted::Value(name.as_bytes()))])
+    }
+
+    fn apply(&self, key: &Key, now: Millis, operations: &[Operation]) -> Verdicts {
+        self.clock.set(now);
+        self.runtime.block_on(self.store.apply(key, operations)).unwrap()
+    }
+}
+
+fn on_one_server(program: &str) {
+    let redis = Redis::start_with(program, &[]);
+    holds_on_redis(&redis.url(), std::slice::from_ref(&redis));
+}
+
+#[test]
+fn holds_in_memory() {
+    holds("memory://");
+}
+
+#[test]
+fn holds_on_redis_7() {
+    on_one_server("redis-server");
+}
+
+#[test]
+fn holds_on_redis8() {
+    on_one_server("redis8-server");
+}
+
+#[test]
+fn holds_on_valkey() {
+    on_one_server("valkey-server");
+}
+
+#[test]
+fn holds_on_a_cluster() {
+    let cluster = Cluster::start(3, 0);
+    holds_on_redis(&cluster.url(), &cluster.nodes);
+}
+
+/// Bytes as format version 1 wrote them. Every later release must read them.
+#[test]
+fn counters_of_format_1_are_read_from_redis() {
+    let redis = Redis::start();
+    let subject = Subject::open(&redis.url());
+    let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+    let hit = [&START.to_le_bytes()[..6], &[9, 0, 0, 0, 0, 0, 0], &[3, 0, 0, 0, 0, 0, 0]].concat();
+    let stored = [
+        (Algorithm::FixedWindow, "fw", "SET", b"3".to_vec()),
+        (Algorithm::SlidingLog, "sl", "RPUSH", hit),
+        (Algorithm::SlidingCounter, "sc", "SET", words(&[START, 1, 2])),
+        (Algorithm::TokenBucket, "tb", "SET", words(&[2, 30_000, START, START + 15_000])),
+    ];
+    for (algorithm, tag, command, bytes) in stored {
+        let name = format!("weir:1:{tag}:60:shop|user=al%20ice");
+        let mut connection = redis.connection().unwrap();
+        redis::cmd(command).arg(&name).arg(bytes).exec(&mut connection).unwrap();
+        redis::cmd("PEXPIREAT").arg(&name).arg(START + 60_000).exec(&mut connection).unwrap();
+        let entries = [(&b"user"[..], Counted::Value(b"al ice"))];
+        let key = KeyFormat::default().key(generate::meter(algorithm, 60), b"shop", entries);
+        let charge = Operation::new(Action::Charge, 1, generate::quota(10, Overdraft::Refuse));
+        assert_eq!(subject.apply(&key, START, &[charge])[0].used, 4, "{name}");
+    }
+}

@@ -1,0 +1,108 @@
+//! Seeded histories of operations on one counter, from the everyday to the stated limits.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use super::START;
+use crate::model::{
+    Action, Algorithm, Align, Limit, MAX_COUNT, MAX_LOG_LIMIT, Meter, Millis, Operation, Overdraft, Quota, Unit, Window,
+};
+
+pub(crate) fn runner(cases: u32) -> TestRunner {
+    TestRunner::new(Config { cases, rng_seed: RngSeed::Fixed(2026), failure_persistence: None, ..Config::default() })
+}
+
+pub(crate) fn meter(algorithm: Algorithm, seconds: u64) -> Meter {
+    Meter { algorithm, window: Window::of_seconds(seconds, Align::Epoch).unwrap() }
+}
+
+pub(crate) fn quota(limit: u32, overdraft: Overdraft) -> Quota {
+    Quota { rate: limit, capacity: limit, overdraft }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct History {
+    pub meter: Meter,
+    /// Each with its time, which sometimes steps back. `GiveBack(n)` stands for the nth latest receipt.
+    pub batches: Vec<(Millis, Vec<Operation>)>,
+}
+
+pub(crate) fn history(algorithm: Algorithm) -> impl Strategy<Value = History> {
+    let aligns = match algorithm {
+        Algorithm::FixedWindow => vec![Align::Epoch, Align::FirstHit, Align::Calendar],
+        _ => vec![Align::Epoch],
+    };
+    let meters = (select(Unit::ALL.to_vec()), select(vec![1, 1, 3, 10]), select(aligns))
+        .prop_map(move |(unit, times, align)| Meter { algorithm, window: Window::new(unit, times, align).unwrap() });
+    meters.prop_flat_map(|meter| (Just(meter), quotas(meter), quotas(meter))).prop_flat_map(|(meter, usual, other)| {
+        let operation = prop_oneof![6 => operations(usual), 1 => operations(other)];
+        let batch = (time_step(meter.window.millis()), prop::collection::vec(operation, 1..5));
+        prop::collection::vec(batch, 1..25).prop_map(move |steps| {
+            let mut now = START + 1_000_000_000_000;
+            let batches = steps.into_iter().map(|(step, operations)| {
+                now = now.saturating_add_signed(step).max(START);
+                (now, operations)
+            });
+            History { meter, batches: batches.collect() }
+        })
+    })
+}
+
+fn quotas(meter: Meter) -> impl Strategy<Value = Quota> {
+    let most = if meter.algorithm == Algorithm::SlidingLog { MAX_LOG_LIMIT } else { u32::MAX };
+    let size = move || prop_oneof![4 => 1..8u32, 1 => 1..=most, 1 => Just(most)];
+    (size(), size(), select(vec![Overdraft::Charge, Overdraft::Refuse])).prop_map(move |(rate, burst, overdraft)| {
+        let limit = Limit { burst: Some(burst), ..Limit::new(meter.algorithm, rate, meter.window) };
+        Quota { rate, capacity: if limit.check().is_ok() { burst } else { rate }, overdraft }
+    })
+}
+
+fn operations(quota: Quota) -> impl Strategy<Value = Operation> {
+    let capacity = u64::from(quota.capacity);
+    let action = prop_oneof![
+        20 => Just(Action::Charge),
+        8 => Just(Action::Reserve),
+        3 => Just(Action::DryRun),
+        4 => Just(Action::Refund),
+        5 => (0..3u64).prop_map(Action::GiveBack),
+        2 => Just(Action::Arrears),
+        1 => Just(Action::Reset),
+    ];
+    let cost = prop_oneof![
+        12 => 0..3u64,
+        8 => 0..=capacity / 2 + 1,
+        2 => capacity..=capacity + 1,
+        1 => any::<u64>(),
+        1 => 0..=MAX_COUNT,
+    ];
+    (action, cost).prop_map(move |(action, cost)| Operation::new(action, cost, quota))
+}
+
+fn time_step(window: Millis) -> impl Strategy<Value = i64> {
+    let window = window as i64;
+    prop_oneof![
+        4 => 0..3i64,
+        8 => 0..=window / 4,
+        2 => window - 1..=window + 1,
+        1 => 0..=3 * window,
+        1 => -window..0,
+        1 => -3..0i64,
+    ]
+}
+
+/// Puts real receipts into a history's give-backs.
+#[derive(Default)]
+pub(crate) struct Receipts(Vec<Millis>);
+
+impl Receipts {
+    pub(crate) fn fill(&self, operation: Operation) -> Operation {
+        let Action::GiveBack(nth) = operation.action else { return operation };
+        let receipt = self.0.iter().rev().nth(nth as usize).copied().unwrap_or(START);
+        Operation { action: Action::GiveBack(receipt), ..operation }
+    }
+
+    pub(crate) fn keep(&mut self, receipt: Millis) {
+        self.0.extend(Some(receipt).filter(|&receipt| receipt > 0));
+    }
+}

@@ -1,0 +1,217 @@
+//! Worked examples: at a time, an operation, and the verdict that it must get.
+
+use super::generate::{meter, quota};
+use super::{START, Subject};
+use crate::model::Algorithm::{self, FixedWindow, SlidingCounter, SlidingLog, TokenBucket};
+use crate::model::Overdraft::{Charge, Refuse};
+use crate::model::{
+    Action, Align, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Quota, Unit, Verdict, Window,
+};
+use crate::store::MAX_BATCH;
+
+const SECOND: Millis = 1000;
+const MINUTE: Millis = 60 * SECOND;
+const HOUR: Millis = 60 * MINUTE;
+const DAY: Millis = 24 * HOUR;
+
+struct Timeline<'a> {
+    subject: &'a Subject,
+    key: Key,
+    quota: Quota,
+    now: Millis,
+}
+
+impl<'a> Timeline<'a> {
+    fn new(subject: &'a Subject, meter: Meter, quota: Quota) -> Self {
+        Self { subject, key: subject.new_key(meter), quota, now: START }
+    }
+
+    fn fixed(subject: &'a Subject, limit: u32, unit: Unit, times: u32, align: Align) -> Self {
+        let meter = Meter { algorithm: FixedWindow, window: Window::new(unit, times, align).unwrap() };
+        Self::new(subject, meter, quota(limit, Charge))
+    }
+
+    fn at(&mut self, since_start: Millis) -> &mut Self {
+        self.now = START + since_start;
+        self
+    }
+
+    fn apply(&self, action: Action, cost: u64) -> Verdict {
+        self.subject.apply(&self.key, self.now, &[Operation::new(action, cost, self.quota)])[0]
+    }
+
+    #[track_caller]
+    fn admits(&mut self, cost: u64, used: u64) -> Verdict {
+        let verdict = self.apply(Action::Charge, cost);
+        assert_eq!((verdict.admitted, verdict.used), (true, used), "{}", self.key.as_str());
+        verdict
+    }
+
+    #[track_caller]
+    fn denies(&mut self, cost: u64) -> Verdict {
+        let verdict = self.apply(Action::Charge, cost);
+        assert!(!verdict.admitted, "{}: {verdict:?}", self.key.as_str());
+        verdict
+    }
+
+    /// How many of `count` single hits, sent as one batch, pass.
+    fn passing(&mut self, count: usize) -> usize {
+        let hits = vec![Operation::new(Action::Charge, 1, self.quota); count];
+        self.subject.apply(&self.key, self.now, &hits).iter().filter(|verdict| verdict.admitted).count()
+    }
+
+    fn used(&mut self) -> u64 {
+        self.apply(Action::DryRun, 0).used
+    }
+}
+
+pub(super) fn all(subject: &Subject) {
+    fixed_windows(subject);
+    calendar_windows(subject);
+    sliding_logs(subject);
+    sliding_counters(subject);
+    token_buckets(subject);
+    for algorithm in Algorithm::ALL {
+        costs(subject, algorithm);
+        budgets(subject, algorithm);
+        changed_limits(subject, algorithm);
+        give_backs(subject, algorithm);
+    }
+}
+
+fn fixed_windows(subject: &Subject) {
+    let mut line = Timeline::fixed(subject, 5, Unit::Hour, 1, Align::FirstHit);
+    assert_eq!(line.at(10 * HOUR + 15 * MINUTE).admits(1, 1).reset, HOUR);
+    assert_eq!(line.at(11 * HOUR + 15 * MINUTE - 1).used(), 1);
+    assert_eq!(line.at(11 * HOUR + 30 * MINUTE).admits(1, 1).reset, HOUR);
+
+    let mut line = Timeline::fixed(subject, 60, Unit::Second, 30, Align::Epoch);
+    assert_eq!(line.at(7 * SECOND).passing(60), 60);
+    assert_eq!(line.denies(1).retry, 23 * SECOND);
+    assert_eq!(line.at(30 * SECOND - 1).denies(1).retry, 1);
+    assert_eq!(line.at(30 * SECOND).admits(1, 1).reset, 30 * SECOND);
+    // A clock that steps back reopens nothing.
+    line.at(29 * SECOND).admits(1, 2);
+}
+
+fn calendar_windows(subject: &Subject) {
+    let mut line = Timeline::fixed(subject, 1, Unit::Month, 1, Align::Calendar);
+    line.at(31 * DAY - MINUTE).admits(1, 1);
+    assert_eq!(line.denies(1).retry, MINUTE);
+
+    // Month by month from February 2100, which has no leap day, to the end of 2104, which has.
+    let year = |february| [31, february, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
+    let mut start = 31 * DAY;
+    for days in [28, 28, 28, 28, 29].into_iter().flat_map(year).skip(1) {
+        assert_eq!(line.at(start).admits(1, 1).reset, days * DAY);
+        start += days * DAY;
+        assert_eq!(line.at(start - 1).denies(1).retry, 1);
+    }
+    let first_reset =
+        |unit, times, at| Timeline::fixed(subject, 1, unit, times, Align::Calendar).at(at).admits(1, 1).reset;
+    assert_eq!(first_reset(Unit::Week, 1, 0), 3 * DAY);
+    assert_eq!(first_reset(Unit::Month, 3, 40 * DAY), 50 * DAY);
+    assert_eq!(first_reset(Unit::Year, 1, 4 * 365 * DAY), 366 * DAY);
+}
+
+fn sliding_logs(subject: &Subject) {
+    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), quota(5, Refuse));
+    for (used, minutes) in (1..).zip([650, 655, 665, 690, 700]) {
+        assert_eq!(line.at(minutes * MINUTE).admits(1, used).reset, HOUR);
+    }
+    let verdict = line.at(705 * MINUTE).denies(1);
+    assert_eq!((verdict.retry, verdict.reset), (5 * MINUTE, 55 * MINUTE));
+    assert_eq!(line.denies(3).retry, 20 * MINUTE);
+
+    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), quota(60, Refuse));
+    assert_eq!((line.at(0).passing(5), line.at(30 * MINUTE).passing(55)), (5, 55));
+    line.at(59 * MINUTE).denies(1);
+    assert_eq!(line.at(HOUR + SECOND).passing(60), 5);
+
+    // Merging the oldest entries of an overdrawn log changes no decision.
+    let mut line = Timeline::new(subject, meter(SlidingLog, 60), quota(2, Charge));
+    assert_eq!((0..10).map(|second| line.at(second * SECOND).passing(1)).sum::<usize>(), 2);
+    assert_eq!([67 * SECOND - 1, 67 * SECOND, 68 * SECOND].map(|at| line.at(at).used()), [10, 2, 1]);
+}
+
+fn sliding_counters(subject: &Subject) {
+    let mut line = Timeline::new(subject, meter(SlidingCounter, 3600), quota(5000, Refuse));
+    line.at(30 * MINUTE).admits(4000, 4000);
+    line.at(HOUR + 15 * MINUTE).admits(500, 3500);
+    assert_eq!(line.denies(2500).retry, 15 * MINUTE - 899);
+    assert_eq!(line.at(3 * HOUR).used(), 0);
+
+    let mut line = Timeline::new(subject, meter(SlidingCounter, 365 * 86_400), quota(u32::MAX, Refuse));
+    let (year, limit) = (365 * DAY, u64::from(u32::MAX));
+    let next_year = year - START % year;
+    line.admits(limit, limit);
+    assert_eq!(line.at(next_year + year / 3).used(), limit / 3 * 2);
+}
+
+fn token_buckets(subject: &Subject) {
+    let mut line = Timeline::new(subject, meter(TokenBucket, 900), Quota { rate: 1, capacity: 5, overdraft: Refuse });
+    assert_eq!(line.passing(6), 5);
+    assert_eq!(line.at(15 * MINUTE - 1).denies(1).retry, 1);
+    assert_eq!([15, 30].map(|minutes| line.at(minutes * MINUTE).passing(2)), [1, 1]);
+    assert_eq!(line.at(105 * MINUTE).passing(6), 5);
+
+    // 7 a second, asked every 100 ms, is never a whole token at a time.
+    let mut line = Timeline::new(subject, meter(TokenBucket, 1), quota(7, Refuse));
+    assert_eq!((0..=100).map(|tick| line.at(tick * 100).passing(7)).sum::<usize>(), 7 + 70);
+
+    let mut line = Timeline::new(subject, meter(TokenBucket, 1), quota(1, Charge));
+    assert_eq!(line.denies(u64::MAX).reset, MAX_WINDOW_MS + SECOND);
+}
+
+fn costs(subject: &Subject, algorithm: Algorithm) {
+    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(10, Refuse));
+    assert_eq!(line.admits(0, 0).reset, 0);
+    assert_eq!(line.denies(11).retry, MINUTE);
+    line.admits(4, 4);
+    line.admits(0, 4);
+    assert_eq!([6, 7].map(|cost| line.apply(Action::DryRun, cost).admitted), [true, false]);
+    assert_eq!(line.denies(7).used, 4);
+    assert_eq!([1, 5].map(|cost| line.apply(Action::Refund, cost).used), [3, 0]);
+    assert_eq!(line.passing(MAX_BATCH), 10);
+    line.denies(0);
+    line.apply(Action::Reset, 0);
+    line.admits(1, 1);
+}
+
+fn budgets(subject: &Subject, algorithm: Algorithm) {
+    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(1000, Charge));
+    line.admits(1000, 1000);
+    line.admits(0, 1000);
+    assert_eq!(line.apply(Action::Arrears, 5).used, 1000);
+    assert_eq!(line.denies(200).used, 1200);
+    assert_eq!(line.apply(Action::Arrears, 5).used, 1205);
+    let retry = line.denies(0).retry;
+    line.at(retry - 1).denies(0);
+    assert!(line.at(retry).apply(Action::Charge, 0).admitted);
+
+    if algorithm != TokenBucket {
+        assert_eq!([u64::MAX, u64::MAX, 1].map(|cost| line.denies(cost).used), [MAX_COUNT; 3]);
+    }
+}
+
+fn changed_limits(subject: &Subject, algorithm: Algorithm) {
+    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(10, Refuse));
+    line.admits(6, 6);
+    line.quota = quota(5, Refuse);
+    line.denies(1);
+    line.quota = quota(20, Refuse);
+    assert_eq!(line.passing(20), 14);
+}
+
+fn give_backs(subject: &Subject, algorithm: Algorithm) {
+    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(10, Refuse));
+    line.admits(3, 3);
+    let receipt = line.apply(Action::Reserve, 2).receipt;
+    line.at(5).admits(1, 6);
+    assert_eq!(line.apply(Action::GiveBack(receipt), 2).used, 4);
+
+    // A give-back that comes after its cost has faded takes nothing from newer hits.
+    let receipt = line.apply(Action::Reserve, 2).receipt;
+    line.at(2 * MINUTE + 5).admits(5, 5);
+    assert_eq!(line.apply(Action::GiveBack(receipt), 2).used, 5);
+}
