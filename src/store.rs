@@ -1,7 +1,10 @@
 //! Where counters live. A store owns the clock, applies a key's operations atomically and in order, and
 //! classifies its failures; what a failure means for the caller is the limiter's decision.
 
+pub(crate) mod cas;
 mod clock;
+#[cfg(test)]
+pub(crate) mod contract;
 mod memory;
 pub(crate) mod redis;
 mod settings;

@@ -8,7 +8,7 @@ mod dial;
 mod link;
 mod login;
 mod node;
-mod outage;
+pub(super) mod outage;
 mod refusal;
 mod router;
 mod routes;
@@ -16,6 +16,7 @@ mod sentinel;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
 use futures_util::future::BoxFuture;
 use redis::{Cmd, Value};
@@ -23,6 +24,7 @@ use redis::{Cmd, Value};
 pub(crate) use self::dial::ConnectError;
 use self::refusal::Failure;
 use self::router::Router;
+pub(crate) use self::transactions::Transactions;
 use super::url::RedisUrl;
 use super::{Clock, NodeHealth, Store, StoreError, StoreSettings};
 use crate::algorithm::script::Call;

@@ -16,7 +16,7 @@ const DEFAULT_MAX_KEYS: usize = 1_000_000;
 #[command(next_help_heading = "Store")]
 pub(crate) struct StoreSettings {
     /// Where counters live: memory://, redis://HOST, redis+cluster://HOST,HOST, redis+sentinel://HOST,HOST/MASTER,
-    /// redis+unix:///PATH; rediss in place of redis for TLS
+    /// redis+unix:///PATH, memcached://HOST,HOST, mongodb://HOST/DATABASE; for TLS, rediss or memcached+tls
     #[arg(long = "store", env = "WEIR_STORE", hide_env_values = true, default_value = "memory://", value_parser = UrlParser)]
     pub url: StoreUrl,
 

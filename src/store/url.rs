@@ -19,7 +19,7 @@ pub(crate) enum StoreUrl {
     #[default]
     Memory,
     Redis(RedisUrl),
-    Memcached(Vec<HostPort>),
+    Memcached(MemcachedUrl),
     /// The whole URL, for MongoDB's driver to read.
     Mongodb(Secret),
 }
@@ -48,6 +48,12 @@ pub(crate) enum RedisServers {
     },
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct MemcachedUrl {
+    pub servers: Vec<HostPort>,
+    pub tls: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct HostPort {
     /// A name or an address; IPv6 has no brackets.
@@ -63,7 +69,7 @@ pub(crate) struct Secret(pub String);
 pub(crate) enum UrlError {
     #[error(
         "a store URL starts with memory://, redis://, rediss://, redis+unix://, redis+cluster://, rediss+cluster://, \
-         redis+sentinel://, rediss+sentinel://, memcached:// or mongodb://"
+         redis+sentinel://, rediss+sentinel://, memcached://, memcached+tls://, mongodb:// or mongodb+srv://"
     )]
     Scheme,
     #[error("a host is missing or is not a name or address; write IPv6 in brackets, as in [::1]:6379")]
@@ -86,6 +92,8 @@ pub(crate) enum UrlError {
     Encoding,
     #[error("nothing may follow memory://")]
     AfterMemory,
+    #[error("a Memcached URL has hosts and ports only, and no login or options; for TLS, use memcached+tls://")]
+    MemcachedExtras,
 }
 
 impl FromStr for StoreUrl {
@@ -98,11 +106,19 @@ impl FromStr for StoreUrl {
         match scheme.to_ascii_lowercase().as_str() {
             "memory" if rest.is_empty() => Ok(Self::Memory),
             "memory" => Err(UrlError::AfterMemory),
-            "memcached" => hosts(rest.trim_end_matches('/'), 11211).map(Self::Memcached),
+            "memcached" => memcached(rest, false),
+            "memcached+tls" => memcached(rest, true),
             "mongodb" | "mongodb+srv" => Ok(Self::Mongodb(Secret(text.to_owned()))),
             scheme => redis(scheme, rest).map(Self::Redis),
         }
     }
+}
+
+fn memcached(rest: &str, tls: bool) -> Result<StoreUrl, UrlError> {
+    if rest.contains(['@', '?']) {
+        return Err(UrlError::MemcachedExtras);
+    }
+    Ok(StoreUrl::Memcached(MemcachedUrl { servers: hosts(rest.trim_end_matches('/'), 11211)?, tls }))
 }
 
 fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
@@ -191,7 +207,8 @@ impl fmt::Display for StoreUrl {
         match self {
             Self::Memory => f.write_str("memory://"),
             Self::Redis(url) => url.fmt(f),
-            Self::Memcached(hosts) => write!(f, "memcached://{}", list(hosts)),
+            Self::Memcached(MemcachedUrl { servers, tls: false }) => write!(f, "memcached://{}", list(servers)),
+            Self::Memcached(MemcachedUrl { servers, tls: true }) => write!(f, "memcached+tls://{}", list(servers)),
             // Its options can hold secrets too.
             Self::Mongodb(_) => f.write_str("mongodb://..."),
         }

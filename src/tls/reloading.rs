@@ -34,6 +34,15 @@ impl File {
         Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
     }
 
+    /// Its text, without the line break that ends it.
+    pub(crate) fn password(&self) -> Result<&str, FileError> {
+        let text = str::from_utf8(self.bytes()?).map_err(|_| self.error("is not UTF-8 text"))?;
+        match text.trim_end_matches(['\r', '\n']) {
+            "" => Err(self.error("holds no password")),
+            password => Ok(password),
+        }
+    }
+
     pub(crate) fn error(&self, cause: impl Display) -> FileError {
         FileError { path: self.path.clone(), cause: cause.to_string() }
     }

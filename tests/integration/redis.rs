@@ -1,1 +1,10 @@
-//! Redis in each topology, and its faults under load.
+//! weir on real Redis servers that fail, move and lock their doors, mostly under steady load.
+
+mod access;
+mod cluster;
+mod proxy;
+mod relay;
+mod sentinel;
+mod single;
+mod tls;
+mod traffic;

@@ -6,6 +6,8 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+mod memcached;
+mod mongodb;
 mod nutcracker;
 mod port;
 mod process;
@@ -15,6 +17,8 @@ mod sentinel;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::cluster::Cluster;
+pub(crate) use self::memcached::Memcached;
+pub(crate) use self::mongodb::Mongodb;
 pub(crate) use self::nutcracker::Nutcracker;
 pub(crate) use self::port::free_port;
 pub(crate) use self::process::{Process, program};

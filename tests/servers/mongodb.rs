@@ -27,7 +27,7 @@ impl Mongodb {
         command.args(["--bind_ip=127.0.0.1", &format!("--port={port}"), "--nounixsocket", "--dbpath=."]);
         command.args(["--logpath=mongod.log", "--logappend", "--wiredTigerCacheSizeGB=0.25"]).args(arguments);
         command.args(["--setParameter", "diagnosticDataCollectionEnabled=false"]);
-        command.current_dir(&folder).stdin(Stdio::null());
+        command.current_dir(&folder).stdin(Stdio::null()).stdout(Stdio::null());
         let mut mongodb = Self { process: Process::spawn(&mut command), port, command, folder };
         mongodb.wait_for_start();
         mongodb

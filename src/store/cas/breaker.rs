@@ -16,13 +16,14 @@ use crate::store::{NodeHealth, StoreError};
 
 /// Calls that may wait on one server at once. It bounds memory when the store timeout is long.
 pub(super) const MAX_WAITING: usize = 16_384;
-const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
 const LEAST_PATIENCE: Duration = Duration::from_millis(250);
 
 /// How to reach one server. Errors are causes, in words for an operator.
 pub(super) trait Server: Send + Sync + 'static {
     const KIND: &'static str;
+    /// The least time from the start of one dial to that of the next.
+    const REDIAL_PERIOD: Duration;
     type Link: Send + Sync + 'static;
 
     fn address(&self) -> String;
@@ -126,7 +127,7 @@ fn says<S: Server>(address: &str, cause: &str) -> Arc<str> {
 async fn keep<S: Server>(server: S, publish: watch::Sender<Status<S::Link>>, suspect: Arc<Notify>, patience: Duration) {
     let mut outage = Outage::of(S::KIND, server.address());
     loop {
-        let next_dial = Instant::now() + REDIAL_PAUSE;
+        let next_dial = Instant::now() + S::REDIAL_PERIOD;
         let failure = match server.dial(patience).await.map(Arc::new) {
             Ok(link) => {
                 publish.send_replace(Some(Ok(link.clone())));

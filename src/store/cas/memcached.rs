@@ -147,6 +147,7 @@ impl Host {
 
 impl Server for Host {
     const KIND: &'static str = "Memcached";
+    const REDIAL_PERIOD: Duration = Duration::from_millis(100);
     type Link = Link;
 
     fn address(&self) -> String {

@@ -1,1 +1,235 @@
-//! The compare-and-swap stores, on real servers.
+//! What a black-box test cannot arrange or see. The rest is in tests/integration/cas.
+
+#[cfg(feature = "mongodb")]
+mod on_mongodb;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::runtime::Builder;
+use tokio::time::Instant;
+
+use super::*;
+use crate::app::stores;
+use crate::model::{Counted, KeyFormat, Millis, Overdraft};
+use crate::servers::{self, Cluster, Redis};
+use crate::store::StoreSettings;
+use crate::store::contract::generate::{meter, quota};
+use crate::store::contract::{START, holds};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn open(url: &str, timeout: Duration) -> Items {
+    stores::items(&StoreSettings { url: url.parse().unwrap(), timeout, ..StoreSettings::default() }).unwrap()
+}
+
+fn key(algorithm: Algorithm) -> Key {
+    KeyFormat::default().key(meter(algorithm, 60), b"shop", [(&b"user"[..], Counted::Value(b"alice"))])
+}
+
+fn put(value: &[u8]) -> Write {
+    Write::Put { value: value.into(), lifetime: None }
+}
+
+async fn write(items: &Items, key: &str, write: Write) -> Result<(), StoreError> {
+    items.update(key, |_| Ok((write.clone(), ()))).await
+}
+
+/// Whether it was admitted, and what is then used of `limit`.
+async fn apply(store: &CasStore, key: &Key, action: Action, limit: u32) -> Result<(bool, u64), StoreError> {
+    let verdicts = store.apply(key, &[Operation::new(action, 1, quota(limit, Overdraft::Refuse))]).await?;
+    Ok((verdicts[0].admitted, verdicts[0].used))
+}
+
+/// Each kind of write loses to each kind of rival that comes between it and its read, and is then made afresh.
+async fn a_write_that_loses_a_race_is_made_again(url: &str) {
+    let items = open(url, PATIENCE);
+    let rival = |writes: &[Write]| {
+        let work = async {
+            let items = open(url, PATIENCE);
+            for each in writes {
+                write(&items, "raced", each.clone()).await.unwrap();
+            }
+        };
+        let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::scope(|scope| _ = scope.spawn(|| runtime().block_on(work)));
+    };
+    let (old, new) = (Some(&b"old"[..]), Some(&b"new"[..]));
+    for (before, rivals, after, ours) in [
+        (None, vec![put(b"new")], new, Some(&b"ours"[..])),
+        (old, vec![put(b"new")], new, Some(b"ours")),
+        (old, vec![Write::Delete], None, Some(b"ours")),
+        (old, vec![Write::Delete, put(b"new")], new, Some(b"ours")),
+        (old, vec![put(b"new")], new, None),
+    ] {
+        write(&items, "raced", before.map_or(Write::Delete, put)).await.unwrap();
+        let mut seen = Vec::new();
+        let update = items.update("raced", |found| {
+            if seen.is_empty() {
+                rival(&rivals);
+            }
+            seen.push(found.value.map(<[u8]>::to_vec));
+            Ok((ours.map_or(Write::Delete, put), ()))
+        });
+        update.await.unwrap();
+        assert_eq!(seen, [before, after].map(|value| value.map(<[u8]>::to_vec)));
+        assert_eq!(items.read("raced").await.unwrap().as_deref(), ours);
+    }
+}
+
+/// Bytes as format version 1 wrote them must be read by every later release. Others fail their key until a reset.
+async fn stored_values_are_read_by_their_version(url: &str) {
+    let store = CasStore::new(open(url, PATIENCE), Clock::manual(START));
+    let value = |version, words: &[u64]| {
+        put(&[version].into_iter().chain(words.iter().flat_map(|word| word.to_le_bytes())).collect::<Vec<_>>())
+    };
+    for (algorithm, words) in [
+        (Algorithm::FixedWindow, &[3, START + 60_000][..]),
+        (Algorithm::SlidingLog, &[START - 1, 1, START, 2]),
+        (Algorithm::SlidingCounter, &[START, 1, 2]),
+        (Algorithm::TokenBucket, &[2, 30_000, START, START + 15_000]),
+    ] {
+        let key = key(algorithm);
+        write(&store.items, key.as_str(), value(1, words)).await.unwrap();
+        assert_eq!(apply(&store, &key, Action::Charge, 10).await, Ok((true, 4)), "{algorithm:?}");
+        for foreign in [value(2, words), value(1, &[7]), put(b"")] {
+            write(&store.items, key.as_str(), foreign).await.unwrap();
+            assert_eq!(apply(&store, &key, Action::Charge, 10).await, Err(foreign_value()));
+        }
+        apply(&store, &key, Action::Reset, 10).await.unwrap();
+        assert_eq!(store.items.read(key.as_str()).await, Ok(None));
+    }
+}
+
+/// The server freezes between the read and the write, and applies the write after its caller has given up.
+async fn an_unanswered_write_is_not_sent_again(url: &str, server: &servers::Process) {
+    let items = open(url, Duration::from_secs(3));
+    while items.read("frozen").await.is_err() {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    let mut tries = 0;
+    let update = items.update("frozen", |_| {
+        tries += 1;
+        server.freeze();
+        // The signal takes a moment to stop every thread.
+        std::thread::sleep(Duration::from_millis(300));
+        Ok((put(b"once"), ()))
+    });
+    let (outcome, read) = (update.await, items.read("frozen").await);
+    server.thaw();
+    assert!(matches!(outcome, Err(StoreError::PerhapsApplied(_))), "{outcome:?}");
+    assert!(matches!(read, Err(StoreError::NotApplied(_))), "{read:?}");
+    assert_eq!(tries, 1);
+}
+
+fn all_holds(url: &str, server: &servers::Process) {
+    holds(url);
+    Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        a_write_that_loses_a_race_is_made_again(url).await;
+        stored_values_are_read_by_their_version(url).await;
+        an_unanswered_write_is_not_sent_again(url, server).await;
+    });
+}
+
+#[test]
+fn the_contract_holds_on_memcached() {
+    let memcached = servers::Memcached::start();
+    all_holds(&memcached.url(), &memcached.process);
+}
+
+#[test]
+fn the_contract_holds_on_redis_without_scripts() {
+    let redis = Redis::start();
+    redis.run(&["ACL", "SETUSER", "default", "-@scripting"]);
+    all_holds(&format!("{}?scripts=off", redis.url()), &redis.process);
+}
+
+#[test]
+fn the_contract_holds_on_a_cluster_without_scripts() {
+    let cluster = Cluster::start(3, 0);
+    holds(&format!("{}?scripts=off", cluster.url()));
+}
+
+#[tokio::test]
+async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
+    let memcached = servers::Memcached::start();
+    let store = CasStore::new(open(&memcached.url(), PATIENCE), Clock::manual(START));
+    let log = meter(Algorithm::SlidingLog, 60);
+    let limit = |rate| Limit::new(log.algorithm, rate, log.window);
+    assert!(store.check(&limit(65_000)).is_ok() && store.check(&limit(65_001)).is_err());
+
+    let key = KeyFormat::default().key(log, b"shop", [(&[b'k'; 90][..], Counted::Value(b"v")); 3]);
+    let charges = vec![Operation::new(Action::Charge, 1, quota(65_000, Overdraft::Charge)); 65_010];
+    store.apply(&key, &charges).await.unwrap();
+    assert_eq!(apply(&store, &key, Action::DryRun, 65_000).await, Ok((false, 65_010)));
+    write(&store.items, key.as_str(), put(&vec![0; store.items.max_value()])).await.unwrap();
+    let too_large = write(&store.items, key.as_str(), put(&vec![0; 1 << 20])).await;
+    assert!(matches!(too_large, Err(StoreError::Key(_))), "{too_large:?}");
+}
+
+/// One item with no server, which lasts exactly as long as it is asked to. It has no clock to tell.
+#[derive(Clone, Default)]
+struct Scripted {
+    item: Arc<Mutex<Option<(Vec<u8>, Instant)>>>,
+    always_conflicts: bool,
+}
+
+impl Backend for Scripted {
+    fn swap<'a>(&'a self, _: &'a str, change: Change<'a>, _: Instant) -> BoxFuture<'a, Result<Swap, StoreError>> {
+        let (mut item, now) = (self.item.lock(), Instant::now());
+        let value = item.as_ref().filter(|(_, end)| now < *end).map(|(value, _)| &value[..]);
+        if let Write::Put { value, lifetime: Some(lifetime) } = change(Found { value, now: None }) {
+            *item = Some((value, now + lifetime));
+        }
+        Box::pin(async { Ok(if self.always_conflicts { Swap::Conflict } else { Swap::Done }) })
+    }
+
+    fn kind(&self) -> &'static str {
+        "Scripted"
+    }
+
+    fn max_value(&self) -> usize {
+        usize::MAX
+    }
+
+    fn started(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+
+    fn nodes(&self) -> Vec<NodeHealth> {
+        Vec::new()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn conflicts_are_retried_until_the_timeout_and_then_nothing_is_applied() {
+    let items = Items::new(Scripted { always_conflicts: true, ..Scripted::default() }, Duration::from_millis(100));
+    let start = Instant::now();
+    assert!(matches!(items.read("key").await, Err(StoreError::NotApplied(_))));
+    assert!((95..=100).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_whose_clock_is_behind_adds_nothing_to_what_the_other_admits() {
+    const SKEW: Millis = 9000;
+    for algorithm in Algorithm::ALL {
+        let mut admitted = [0, 0];
+        for (skew, admitted) in [0, SKEW].into_iter().zip(&mut admitted) {
+            let (item, key) = (Scripted::default(), key(algorithm));
+            let replica = || CasStore::new(Items::new(item.clone(), PATIENCE), Clock::manual(START));
+            let (ahead, behind) = (replica(), replica());
+            // The replica that is behind goes first and takes all it can, each second for five windows.
+            for now in (START..START + 300_000).step_by(1000) {
+                ahead.clock.set(now);
+                behind.clock.set(now - skew);
+                for store in if now == START { [&ahead, &behind] } else { [&behind, &ahead] } {
+                    while apply(store, &key, Action::Charge, 10).await.unwrap().0 {
+                        *admitted += 1;
+                    }
+                }
+                tokio::time::advance(Duration::from_secs(1)).await;
+            }
+        }
+        assert!(admitted[0] >= 50 - 1 && admitted[1] <= admitted[0], "{algorithm:?}: {admitted:?}");
+    }
+}

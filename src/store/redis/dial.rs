@@ -71,6 +71,8 @@ pub(super) fn system_resolver() -> Resolver {
 }
 
 pub(super) struct Dialer {
+    /// What messages call its servers.
+    pub kind: &'static str,
     resolver: Resolver,
     tls: Option<Arc<ClientTls>>,
     login: Login,
@@ -83,6 +85,7 @@ impl Dialer {
     pub(super) fn new(url: &RedisUrl, settings: &StoreSettings, resolver: Resolver) -> Result<Self, ConnectError> {
         let user = url.user.clone().map(|user| user.0);
         Ok(Self {
+            kind: "Redis",
             resolver,
             tls: tls(url, settings)?,
             login: Login::new(user, url.password.clone(), settings.store_password_file.clone())?,
@@ -98,7 +101,14 @@ impl Dialer {
             settings.store_sentinel_password.clone(),
             settings.store_sentinel_password_file.clone(),
         )?;
-        Ok(Self { resolver: self.resolver.clone(), tls: self.tls.clone(), login, database: 0, patience: self.patience })
+        Ok(Self {
+            kind: "Sentinel",
+            resolver: self.resolver.clone(),
+            tls: self.tls.clone(),
+            login,
+            database: 0,
+            patience: self.patience,
+        })
     }
 
     pub(super) async fn resolve(&self, host: &HostPort) -> Result<Vec<SocketAddr>, String> {

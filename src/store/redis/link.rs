@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Cmd, RedisConnectionInfo, RedisResult, Value};
+use redis::{AsyncConnectionConfig, Cmd, Pipeline, RedisConnectionInfo, RedisResult, Value};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -49,11 +49,16 @@ impl Link {
         self.connection.clone().send_packed_command(command).await
     }
 
+    /// Sends commands with no other caller's between them, and gives the reply to each.
+    pub(super) async fn ask_all(&self, commands: &Pipeline) -> RedisResult<Vec<Value>> {
+        self.connection.clone().send_packed_commands(commands, 0, commands.len()).await
+    }
+
     /// Sends two commands with no other caller's between them.
     pub(super) async fn ask_pair(&self, first: &Cmd, second: &Cmd) -> RedisResult<(Value, Value)> {
         let mut pair = redis::pipe();
         pair.add_command(first.clone()).add_command(second.clone());
-        let mut replies = self.connection.clone().send_packed_commands(&pair, 0, 2).await?.into_iter();
+        let mut replies = self.ask_all(&pair).await?.into_iter();
         Ok((replies.next().unwrap_or(Value::Nil), replies.next().unwrap_or(Value::Nil)))
     }
 }

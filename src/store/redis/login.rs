@@ -34,11 +34,7 @@ impl Login {
         }
         let password = Reloading::new([file], move |[file]| {
             let Some(file) = file else { return Ok(password.clone()) };
-            let text = str::from_utf8(file.bytes()?).map_err(|_| file.error("is not UTF-8 text"))?;
-            match text.trim_end_matches(['\r', '\n']) {
-                "" => Err(file.error("holds no password")),
-                password => Ok(Some(password.into())),
-            }
+            Ok(Some(file.password()?.into()))
         })?;
         Ok(Self { user, password })
     }

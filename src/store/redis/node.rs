@@ -32,7 +32,7 @@ enum State {
 
 pub(super) struct Node {
     pub address: Address,
-    /// `Redis at <address>`
+    /// As in `Redis at host:6379`.
     name: String,
     state: watch::Receiver<State>,
     waiting: AtomicUsize,
@@ -43,7 +43,7 @@ impl Node {
     /// `doubt` is raised when the node goes down, since its keys may then move. With `check_role`, a replica
     /// counts as down from the start; otherwise only once it has refused a write.
     pub(super) fn start(address: Address, dialer: Arc<Dialer>, doubt: Arc<Notify>, check_role: bool) -> Arc<Self> {
-        let name = format!("Redis at {address}");
+        let name = format!("{} at {address}", dialer.kind);
         let (publish, state) = watch::channel(State::Dialling);
         let keeper = Keeper { address: address.clone(), name: name.clone(), dialer, publish, doubt };
         let keeper = AbortOnDropHandle::new(tokio::spawn(keeper.run(check_role)));
@@ -103,7 +103,7 @@ impl Node {
         })
     }
 
-    fn refused(&self, link: &Link, error: &ServerError) -> Failure {
+    pub(super) fn refused(&self, link: &Link, error: &ServerError) -> Failure {
         let failure = classify(error, &self.name);
         if has_code(error, "READONLY") {
             link.demoted.notify_one();
@@ -115,7 +115,7 @@ impl Node {
         failure
     }
 
-    fn says(&self, cause: &str) -> Arc<str> {
+    pub(super) fn says(&self, cause: &str) -> Arc<str> {
         format!("{}: {cause}", self.name).into()
     }
 }

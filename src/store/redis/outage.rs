@@ -12,17 +12,18 @@ static LAST_FAILURE_LOG: Mutex<Option<Instant>> = Mutex::new(None);
 const FAILURE_LOG_PERIOD: Duration = Duration::from_secs(60);
 
 /// One worker's view of whether something is down.
-pub(super) struct Outage {
+pub(crate) struct Outage {
+    kind: &'static str,
     subject: String,
     down: bool,
 }
 
 impl Outage {
-    pub(super) fn of(subject: String) -> Self {
-        Self { subject, down: false }
+    pub(crate) fn of(kind: &'static str, subject: String) -> Self {
+        Self { kind, subject, down: false }
     }
 
-    pub(super) fn begin(&mut self, cause: &str) {
+    pub(crate) fn begin(&mut self, cause: &str) {
         if std::mem::replace(&mut self.down, true) {
             return;
         }
@@ -33,13 +34,13 @@ impl Outage {
             *workers
         };
         if workers == 1 {
-            tracing::warn!(node = self.subject, cause, "Redis is down");
+            tracing::warn!(node = self.subject, cause, "{} is down", self.kind);
         }
     }
 
-    pub(super) fn end(&mut self) {
+    pub(crate) fn end(&mut self) {
         if let Some(lasted) = self.leave() {
-            tracing::info!(node = self.subject, lasted_ms = lasted.as_millis() as u64, "Redis is back");
+            tracing::info!(node = self.subject, lasted_ms = lasted.as_millis() as u64, "{} is back", self.kind);
         }
     }
 
@@ -61,18 +62,19 @@ impl Drop for Outage {
             tracing::info!(
                 node = self.subject,
                 lasted_ms = lasted.as_millis() as u64,
-                "Redis is no longer needed there"
+                "this {} is no longer used",
+                self.kind
             );
         }
     }
 }
 
 /// For calls that a server fails while it stays up, as when it is out of memory. That has no clear end.
-pub(super) fn note_failure(cause: &Arc<str>) {
+pub(crate) fn note_failure(cause: &Arc<str>) {
     let mut last = LAST_FAILURE_LOG.lock();
     if last.is_none_or(|last| last.elapsed() >= FAILURE_LOG_PERIOD) {
         *last = Some(Instant::now());
         drop(last);
-        tracing::warn!(%cause, "Redis is failing calls; this is logged once a minute");
+        tracing::warn!(%cause, "the store is failing calls; this is logged once a minute");
     }
 }

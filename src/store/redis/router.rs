@@ -29,6 +29,14 @@ pub(super) struct Router {
     _follower: AbortOnDropHandle<()>,
 }
 
+/// Where a call has got to, on its way to its key.
+pub(super) struct Trip {
+    pub node: Arc<Node>,
+    /// Whether the node takes the key only after ASKING.
+    pub asking: bool,
+    redirects: usize,
+}
+
 impl Router {
     pub(super) fn start(url: &RedisUrl, settings: &StoreSettings, resolver: Resolver) -> Result<Self, ConnectError> {
         let routes = Arc::new(Routes::new(Dialer::new(url, settings, resolver)?));
@@ -62,27 +70,44 @@ impl Router {
     }
 
     pub(super) async fn send(&self, key: &str, command: &Cmd, deadline: Instant) -> Result<Value, Failure> {
-        let mut node = match self.master(key) {
+        let mut trip = self.trip(key, deadline).await?;
+        loop {
+            match trip.node.send(command, trip.asking, deadline).await {
+                Ok(reply) => return Ok(reply),
+                Err(failure) => self.redirect(&mut trip, failure)?,
+            }
+        }
+    }
+
+    pub(super) async fn trip(&self, key: &str, deadline: Instant) -> Result<Trip, StoreError> {
+        let node = match self.master(key) {
             Ok(node) => node,
             Err(_) => Box::pin(self.master_after_search(key, deadline)).await?,
         };
-        let (mut asking, mut redirects) = (false, 0);
-        loop {
-            match node.send(command, asking, deadline).await {
-                Err(Failure::Redirect { to, ask }) if redirects < MAX_REDIRECTS => {
-                    node = self.routes.redirect_to(node.address.neighbour(to));
-                    (asking, redirects) = (ask, redirects + 1);
-                    if !ask {
-                        self.routes.doubt.notify_one();
-                    }
-                }
-                Err(failure @ Failure::Store(StoreError::NotApplied(_) | StoreError::PerhapsApplied(_))) => {
+        Ok(Trip { node, asking: false, redirects: 0 })
+    }
+
+    /// Moves the trip on to the node that a redirect names. Any other failure ends it.
+    pub(super) fn redirect(&self, trip: &mut Trip, failure: Failure) -> Result<(), Failure> {
+        match failure {
+            Failure::Redirect { to, ask } if trip.redirects < MAX_REDIRECTS => {
+                let node = self.routes.redirect_to(trip.node.address.neighbour(to));
+                *trip = Trip { node, asking: ask, redirects: trip.redirects + 1 };
+                if !ask {
                     self.routes.doubt.notify_one();
-                    return Err(failure);
                 }
-                outcome => return outcome,
+                Ok(())
             }
+            Failure::Store(StoreError::NotApplied(_) | StoreError::PerhapsApplied(_)) => {
+                self.routes.doubt.notify_one();
+                Err(failure)
+            }
+            _ => Err(failure),
         }
+    }
+
+    pub(super) fn dialer(&self) -> &Arc<Dialer> {
+        &self.routes.dialer
     }
 
     fn master(&self, key: &str) -> Result<Arc<Node>, Arc<str>> {

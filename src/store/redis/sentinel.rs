@@ -31,7 +31,7 @@ impl Sentinels {
 
     async fn ask(&self, node: &Node, patience: Duration) -> Result<Answer<Address>, String> {
         let says = |cause: &str| format!("Sentinel at {}: {cause}", node.address);
-        let link = node.link().await.map_err(|cause| cause.replacen("Redis", "Sentinel", 1))?;
+        let link = node.link().await.map_err(|cause| cause.to_string())?;
         // MASTER has the epoch, but keeps the old address until every replica has been told of the new one.
         let question = |name: &str| cmd("SENTINEL").arg(name).arg(&self.master).take();
         let replies = timeout(patience, link.ask_pair(&question("MASTER"), &question("GET-MASTER-ADDR-BY-NAME"))).await;

@@ -44,7 +44,7 @@ pub(super) trait Topology {
 }
 
 pub(super) async fn follow<T: Topology>(mut topology: T, routes: Arc<Routes>) {
-    let mut outage = Outage::of(topology.subject());
+    let mut outage = Outage::of(routes.dialer.kind, topology.subject());
     let (mut epoch, mut stale_surveys, mut urgent) = (0, 0, true);
     loop {
         let found = newest(topology.questions(&routes, urgent)).await;

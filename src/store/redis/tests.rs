@@ -1,1 +1,116 @@
+//! What a black-box test cannot arrange or see. The rest is in tests/integration/redis.
 
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use redis::cmd;
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+
+use super::dial::{Resolver, system_resolver};
+use super::node::MAX_WAITING;
+use super::*;
+use crate::servers::{Cluster, Redis};
+use crate::store::StoreUrl;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn router(url: &str, resolver: Resolver) -> Router {
+    let Ok(StoreUrl::Redis(url)) = url.parse() else { panic!("{url} is not a Redis URL") };
+    Router::start(&url, &StoreSettings { timeout: PATIENCE, ..StoreSettings::default() }, resolver).unwrap()
+}
+
+async fn increment(router: &Router, key: &str) -> Result<Value, Failure> {
+    router.send(key, cmd("INCR").arg(key), router.deadline()).await
+}
+
+async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let polling = async {
+        while !condition().await {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(PATIENCE, polling).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"));
+}
+
+/// A name server that gives one answer for every name.
+#[derive(Clone, Default)]
+struct Dns(Arc<Mutex<Vec<SocketAddr>>>);
+
+impl Dns {
+    fn answer(&self, servers: &[&Redis]) {
+        *self.0.lock() = servers.iter().map(|server| server.address().parse().unwrap()).collect();
+    }
+
+    fn resolver(&self) -> Resolver {
+        let answer = self.0.clone();
+        Arc::new(move |_| {
+            let peers = answer.lock().clone();
+            Box::pin(async { if peers.is_empty() { Err(io::Error::other("no such name")) } else { Ok(peers) } })
+        })
+    }
+}
+
+#[tokio::test]
+async fn a_changed_dns_answer_is_followed_while_the_old_server_is_well() {
+    let (old, new, dns) = (Redis::start(), Redis::start(), Dns::default());
+    dns.answer(&[&old]);
+    let router = router("redis://redis.test", dns.resolver());
+    increment(&router, "hits").await.unwrap();
+    dns.answer(&[&new]);
+    let mut sent = 1;
+    until("the new server is used", async || {
+        increment(&router, "hits").await.unwrap();
+        sent += 1;
+        !new.keys().is_empty()
+    })
+    .await;
+    assert_eq!([&old, &new].map(|server| server.query::<usize>(&["GET", "hits"])), [sent - 1, 1]);
+}
+
+#[tokio::test]
+async fn a_name_is_looked_up_again_for_each_dial_and_each_address_is_tried() {
+    let (mut old, new, dns) = (Redis::start(), Redis::start(), Dns::default());
+    let router = router("redis://redis.test", dns.resolver());
+    router.started().await;
+    assert!(router.nodes()[0].error.as_ref().unwrap().contains("does not resolve"));
+    dns.answer(&[&old]);
+    until("the name resolves", async || increment(&router, "hits").await.is_ok()).await;
+    dns.answer(&[&old, &new]);
+    old.process.kill();
+    until("the second address is used", async || increment(&router, "hits").await.is_ok()).await;
+    assert_eq!(new.keys(), ["hits"]);
+}
+
+#[tokio::test]
+async fn past_the_limit_of_waiting_calls_the_next_is_refused_and_the_rest_lose_nothing() {
+    let redis = Redis::start();
+    let router = router(&redis.url(), system_resolver());
+    router.started().await;
+    redis.process.freeze();
+    let mut calls: FuturesUnordered<_> = (0..=MAX_WAITING).map(|_| increment(&router, "hits")).collect();
+    let refused = calls.next().await.unwrap();
+    assert!(matches!(&refused, Err(Failure::Store(StoreError::NotApplied(cause))) if cause.contains("too many")));
+    redis.process.thaw();
+    assert!(calls.all(async |reply| reply.is_ok()).await);
+    assert_eq!(increment(&router, "hits").await, Ok(Value::Int(MAX_WAITING as i64 + 1)));
+}
+
+#[tokio::test]
+async fn keys_go_straight_to_their_master_and_a_dropped_store_leaves_nothing_behind() {
+    let cluster = Cluster::start(3, 0);
+    let router = router(&cluster.url(), system_resolver());
+    for key in 0..200 {
+        assert_eq!(increment(&router, &key.to_string()).await, Ok(Value::Int(1)));
+    }
+    assert!(cluster.nodes.iter().all(|node| !node.keys().is_empty() && node.info("errorstat_MOVED").is_empty()));
+    drop(router);
+    until("its tasks have ended", async || Handle::current().metrics().num_alive_tasks() == 0).await;
+    // The one client left is the one that asks.
+    until("it has hung up", async || cluster.nodes.iter().all(|node| node.info("connected_clients") == "1")).await;
+}

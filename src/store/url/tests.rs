@@ -20,6 +20,7 @@ fn urls_are_shown_in_full_but_for_the_login() {
         ("rediss+cluster://a:1, b/0", "rediss+cluster://a:1,b:6379"),
         ("redis+sentinel://:hunter2@a,b:2/main/4", "redis+sentinel://a:26379,b:2/main?db=4"),
         ("memcached://a,b:2", "memcached://a:11211,b:2"),
+        ("memcached+tls://a", "memcached+tls://a:11211"),
         ("mongodb://me:hunter2@a/limits", "mongodb://..."),
     ] {
         let url: StoreUrl = typed.parse().unwrap();

@@ -108,6 +108,7 @@ async fn server_time(database: &Database) -> Result<Millis, Error> {
 
 impl Server for Deployment {
     const KIND: &'static str = "MongoDB";
+    const REDIAL_PERIOD: Duration = Duration::from_millis(500);
     type Link = Link;
 
     fn address(&self) -> String {

@@ -42,7 +42,7 @@ enum End {
 
 impl Keeper {
     pub(super) async fn run(self, always_check_role: bool) {
-        let mut outage = Outage::of(self.address.to_string());
+        let mut outage = Outage::of(self.dialer.kind, self.address.to_string());
         let mut demoted = false;
         let mut replacement = None;
         loop {

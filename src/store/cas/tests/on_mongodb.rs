@@ -1,0 +1,61 @@
+//! MongoDB, with a client of the test's own to see the documents.
+
+use ::mongodb::bson::{Document, doc};
+use ::mongodb::{Client, Database};
+
+use super::*;
+
+async fn database(url: &str) -> Database {
+    Client::with_uri_str(url).await.unwrap().database("limits")
+}
+
+#[test]
+fn the_contract_holds() {
+    let mongodb = servers::Mongodb::start();
+    all_holds(&mongodb.url(), &mongodb.process);
+}
+
+#[tokio::test]
+async fn an_expired_document_is_hidden_at_once_and_swept_later() {
+    let mongodb = servers::Mongodb::start_with(&[
+        "--setParameter=ttlMonitorEnabled=false",
+        "--setParameter=ttlMonitorSleepSecs=1",
+    ]);
+    let (items, database) = (open(&mongodb.url(), PATIENCE), database(&mongodb.url()).await);
+    let count = async || database.collection::<Document>("weir").count_documents(doc! {}).await.unwrap();
+    write(&items, "lasting", put(b"a")).await.unwrap();
+    write(&items, "brief", Write::Put { value: b"b".into(), lifetime: Some(Duration::from_millis(1)) }).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    assert_eq!((items.read("brief").await, count().await), (Ok(None), 2));
+
+    let sweep = doc! { "setParameter": 1, "ttlMonitorEnabled": true };
+    database.client().database("admin").run_command(sweep).await.unwrap();
+    let deadline = Instant::now() + PATIENCE;
+    while count().await > 1 {
+        assert!(Instant::now() < deadline, "the document was not swept");
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    assert_eq!(items.read("lasting").await, Ok(Some(b"a".into())));
+}
+
+#[tokio::test]
+async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted() {
+    let mongodb = servers::Mongodb::start_with(&["--auth"]);
+    let url = |login: &str| format!("mongodb://{login}@{}/limits?authSource=admin", mongodb.address());
+    let users = [(mongodb.url(), "root", "root", "admin"), (url("root:hunter2"), "weir", "readWrite", "limits")];
+    for (creator, name, role, scope) in users {
+        let user = doc! { "createUser": name, "pwd": "hunter2", "roles": [{ "role": role, "db": scope }] };
+        database(&creator).await.client().database("admin").run_command(user).await.unwrap();
+    }
+
+    let refusal = open(&url("weir:hunter3"), PATIENCE).read("key").await.unwrap_err().to_string();
+    assert!(refusal.contains("login failed") && !refusal.contains("hunter"), "{refusal}");
+    let refusal = open(&mongodb.url(), PATIENCE).read("key").await.unwrap_err().to_string();
+    assert!(refusal.contains("Unauthorized"), "{refusal}");
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "hunter2\n").unwrap();
+    let (url, store_password_file) = (url("weir").parse().unwrap(), Some(file.path().into()));
+    let settings = StoreSettings { url, store_password_file, timeout: PATIENCE, ..StoreSettings::default() };
+    write(&stores::items(&settings).unwrap(), "key", put(b"a")).await.unwrap();
+}

@@ -1,0 +1,83 @@
+//! Passwords and ACL users.
+
+use super::traffic::*;
+use crate::servers::{Cluster, Redis};
+
+/// The rules that docs/redis.md gives.
+fn documented_acl() -> Vec<&'static str> {
+    let page = include_str!("../../../docs/redis.md");
+    page.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap().split(' ').collect()
+}
+
+#[test]
+fn the_documented_acl_is_enough() {
+    let cluster = Cluster::start(3, 0);
+    cluster.nodes.iter().for_each(|node| node.run(&documented_acl()));
+    let weir = weir_on(&cluster.url().replace("://", "://weir:PASSWORD@")).start();
+    assert_every_algorithm_counts(&weir);
+    for node in &cluster.nodes {
+        assert!(node.query::<String>(&["CLIENT", "LIST"]).contains("user=weir"));
+        assert_eq!(node.query::<Vec<redis::Value>>(&["ACL", "LOG"]), []);
+    }
+}
+
+#[test]
+fn a_user_who_lacks_the_keys_is_told_so() {
+    let redis = Redis::start();
+    redis.run(&["ACL", "SETUSER", "narrow", "on", ">secret", "~other:*", "+@scripting"]);
+    let weir = weir_on(&format!("redis://narrow:secret@{}", redis.address())).start();
+    assert!(!served(&weir.client(), 1));
+    weir.wait_for_log("NOPERM");
+    assert!(!weir.logs().contains(&key(1)));
+}
+
+#[test]
+fn a_missing_or_wrong_password_is_named_and_never_shown() {
+    let redis = Redis::start_with("redis-server", &["--requirepass", "right/p@ss"]);
+    let start =
+        |login: &str| weir_on(&format!("redis://{login}{}", redis.address())).flag("--log-level", "trace").start();
+    wait_for_outage(&start(""), "it wants a password");
+    let wrong = start(":hunter2@");
+    wait_for_outage(&wrong, "the user or password is wrong");
+    assert!(!(wrong.logs() + &wrong.get("/health").body + &wrong.get("/metrics").body).contains("hunter2"));
+    assert_every_algorithm_counts(&start(":right%2Fp@ss@"));
+}
+
+/// envoyproxy/ratelimit 1224
+#[test]
+fn a_changed_password_file_is_used_for_new_connections() {
+    let mut redis = Redis::start_with("redis-server", &["--requirepass", "first"]);
+    redis.password = Some("first".into());
+    let weir = weir_on(&redis.url()).file("password", "first\n").flag("--store-password-file", "password").start();
+    let traffic = Traffic::of_new_users(&weir);
+    traffic.until_served();
+
+    // A file caught while it is rewritten does not lock weir out.
+    weir.write("password", "");
+    cut_connections(&redis);
+    weir.wait_for_log("holds no password");
+    traffic.until_served();
+
+    redis.run(&["CONFIG", "SET", "requirepass", "second one"]);
+    redis.password = Some("second one".into());
+    cut_connections(&redis);
+    wait_for_outage(&weir, "the user or password is wrong");
+    weir.write("password", "\u{feff}second one\r\n");
+    traffic.until_served();
+    traffic.stop().assert_counted_once([&redis]);
+}
+
+#[test]
+fn settings_that_cannot_work_are_refused_at_the_start() {
+    let with_file = |url: &str| weir_on(url).flag("--store-password-file", "password");
+    for (launch, cause) in [
+        (with_file("redis://127.0.0.1:1"), "password: cannot be read"),
+        (with_file("redis://127.0.0.1:1").file("password", "\n"), "holds no password"),
+        (with_file("redis://:hunter2@127.0.0.1:1").file("password", "other"), "both directly and in a file"),
+        (weir_on("redis://hunter2@127.0.0.1:1"), "has no password"),
+        (weir_on("redis://:hunter2@127.0.0.1:port"), "port is not a number"),
+    ] {
+        let log = launch.refused();
+        assert!(log.contains(cause) && !log.contains("hunter2"), "{log}");
+    }
+}
