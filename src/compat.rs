@@ -5,6 +5,7 @@
 mod listeners;
 mod sinks;
 mod sources;
+mod srv;
 pub(crate) mod stats;
 mod stores;
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Variables;
+use super::{Variables, srv};
 use crate::settings::Settings;
 use crate::store::url::{HostPort, RedisServers, RedisUrl, Secret};
 use crate::store::{StoreSettings, StoreUrl};
@@ -109,10 +109,12 @@ fn login(auth: &str) -> (Option<String>, Secret) {
 }
 
 fn memcached(variables: &Variables, mut store: StoreSettings) -> Result<StoreSettings, String> {
-    if variables.text("MEMCACHE_SRV").is_some() {
-        return Err("weir does not look up MEMCACHE_SRV; list the servers in MEMCACHE_HOST_PORT".into());
-    }
-    let hosts = variables.list("MEMCACHE_HOST_PORT").collect::<Vec<_>>().join(",");
+    let listed: Vec<_> = variables.list("MEMCACHE_HOST_PORT").collect();
+    let hosts = match (variables.text("MEMCACHE_SRV"), listed.is_empty()) {
+        (None, false) => listed.join(","),
+        (Some(name), true) => srv::servers(name.trim()).map_err(|error| format!("MEMCACHE_SRV: {error}"))?.join(","),
+        _ => return Err("set either MEMCACHE_HOST_PORT or MEMCACHE_SRV".into()),
+    };
     let mut scheme = "memcached";
     if variables.is_on("MEMCACHE_TLS", false)? {
         scheme = "memcached+tls";
