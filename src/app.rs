@@ -9,7 +9,7 @@ mod overrides;
 mod rule_source;
 mod signals;
 pub(crate) mod stores;
-mod worker;
+pub(crate) mod worker;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ use signals::{Signal, Signals};
 use worker::Worker;
 
 /// The longest that the listeners stay shut while workers make their first attempt to reach the store.
-const STARTUP_WAIT: Duration = Duration::from_secs(1);
+pub(crate) const STARTUP_WAIT: Duration = Duration::from_secs(1);
 const STORE_HEALTH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Why the service could not start, in words for whoever started it.

@@ -28,6 +28,8 @@ enum Command {
     Validate(validate::Args),
     /// Show which rule a descriptor reaches, or why none
     Explain(explain::Args),
+    /// Ask a running service over gRPC; exit 0 if allowed, 1 if denied, 2 on an error
+    Check(check::Args),
 }
 
 /// Runs the `weir` program with this process's arguments.
@@ -42,6 +44,7 @@ pub fn main() -> ExitCode {
         Command::Compat { .. } => compat::settings().map_err(Into::into).and_then(app::run),
         Command::Validate(args) => return validate::run(args),
         Command::Explain(args) => return explain::run(args),
+        Command::Check(args) => return check::run(args),
     };
     served.map_or_else(
         |error| {

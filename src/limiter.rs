@@ -8,7 +8,7 @@ mod decision;
 mod denials;
 mod engine;
 mod lanes;
-mod overrides;
+pub(crate) mod overrides;
 mod plan;
 mod report;
 #[cfg(test)]

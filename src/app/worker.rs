@@ -6,13 +6,13 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
 /// Its thread ends when it is dropped.
-pub(super) struct Worker {
+pub(crate) struct Worker {
     handle: Handle,
     _alive: oneshot::Sender<()>,
 }
 
 impl Worker {
-    pub(super) fn start(index: usize) -> io::Result<Self> {
+    pub(crate) fn start(index: usize) -> io::Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().thread_name("blocking").build()?;
         let (alive, dropped) = oneshot::channel();
         let worker = Self { handle: runtime.handle().clone(), _alive: alive };
@@ -20,12 +20,12 @@ impl Worker {
         Ok(worker)
     }
 
-    pub(super) fn handle(&self) -> Handle {
+    pub(crate) fn handle(&self) -> Handle {
         self.handle.clone()
     }
 
     /// Whatever `make` spawns runs on this worker.
-    pub(super) fn enter<T>(&self, make: impl FnOnce() -> T) -> T {
+    pub(crate) fn enter<T>(&self, make: impl FnOnce() -> T) -> T {
         let _entered = self.handle.enter();
         make()
     }

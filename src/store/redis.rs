@@ -41,6 +41,11 @@ impl RedisStore {
         Ok(Self { router: Router::start(url, settings, dial::system_resolver())?, clock })
     }
 
+    /// Sends a plain command, whose only key is `key`, at most once.
+    pub(crate) async fn send(&self, key: &str, command: &Cmd) -> Result<Value, StoreError> {
+        Ok(self.router.send(key, command, self.router.deadline()).await?)
+    }
+
     async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
         let call = Call::new(key.meter(), operations, self.clock.manual_now());
         let deadline = self.router.deadline();
