@@ -1,0 +1,102 @@
+// The API page's entry: every operation of /openapi.json, grouped by its tag.
+
+import { call } from "./api.js";
+import { attempt, byId, fill, html, prose, setText } from "./dom.js";
+import { fieldsView, member, typeOf } from "./schema.js";
+import { trialView } from "./trial.js";
+
+/** @import { Named, Schema } from "./schema.js" */
+/** @typedef {{schema?: Schema, example?: unknown, examples?: Record<string, {value: unknown}>}} Value */
+/** @typedef {Value & {name: string, in: string, required?: boolean, description?: string}} Parameter */
+/** @typedef {Record<string, Value>} Content By media type. */
+/** @typedef {{description?: string, content?: Content, headers?: Record<string, {description?: string}>}} Reply */
+/**
+ * @typedef {object} Operation
+ * @property {string[]} [tags]
+ * @property {string} [summary]
+ * @property {string} [description]
+ * @property {Parameter[]} [parameters]
+ * @property {{content: Content}} [requestBody]
+ * @property {Record<string, Reply>} responses
+ */
+/**
+ * @typedef {object} OpenApi
+ * @property {{version: string, description?: string}} info
+ * @property {{name: string, description?: string}[]} [tags]
+ * @property {Record<string, Record<string, Operation>>} paths
+ * @property {{schemas?: Named}} [components]
+ */
+
+/**
+ * @param {Content | undefined} content
+ * @param {Named} named
+ */
+const contentView = (content, named) => fieldsView(content?.["application/json"]?.schema ?? {}, named);
+
+/**
+ * @param {string} status
+ * @param {Reply} reply
+ * @param {Named} named
+ */
+function replyView(status, { description, content, headers = {} }, named) {
+  const lines = Object.entries(headers).map(([name, header]) => member(name, "header", header.description));
+  const parts = [contentView(content, named), lines.length > 0 && html("ul", { class: "members" }, ...lines)];
+  const more = parts.some(Boolean) && html("details", {}, html("summary", { class: "hint" }, "Fields"), ...parts);
+  return member(status, "", description, more);
+}
+
+/**
+ * @param {{method: string, path: string, operation: Operation}} route
+ * @param {Named} named
+ */
+function operationView({ method, path, operation }, named) {
+  const parameters = (operation.parameters ?? []).map((each) => {
+    const kind = `${typeOf(each.schema ?? {}, named)}, in the ${each.in}${each.required ? ", required" : ""}`;
+    return member(each.name, kind, each.description);
+  });
+  const replies = Object.entries(operation.responses).map(([status, reply]) => replyView(status, reply, named));
+  const parts = Object.entries({
+    Parameters: parameters.length > 0 && html("ul", { class: "members" }, ...parameters),
+    Body: contentView(operation.requestBody?.content, named),
+    Replies: html("ul", { class: "members" }, ...replies),
+  });
+  const reference = html(
+    "div",
+    { class: "stack" },
+    operation.description && html("p", {}, ...prose(operation.description)),
+    ...parts.flatMap(([title, list]) => (list ? [html("h3", {}, title), list] : [])),
+  );
+  const verb = method.toUpperCase();
+  return html(
+    "details",
+    { "data-route": `${verb} ${path}` },
+    html(
+      "summary",
+      { class: "padded" },
+      html("span", { class: `tag method ${method}` }, verb),
+      html("code", {}, path),
+      html("span", { class: "quiet" }, ...prose(operation.summary ?? "")),
+    ),
+    html("div", { class: "operation padded foot" }, reference, trialView(verb, path, operation, named)),
+  );
+}
+
+attempt(byId("docs-error", HTMLElement), async () => {
+  /** @type {OpenApi} */
+  const { info, tags = [], paths, components } = await call("GET", "/openapi.json");
+  setText(byId("version", HTMLElement), info.version);
+  fill(byId("about", HTMLElement), ...prose(info.description ?? ""));
+  const routes = Object.entries(paths).flatMap(([path, methods]) =>
+    Object.entries(methods).map(([method, operation]) => ({ method, path, operation })),
+  );
+  const groups = [...Map.groupBy(routes, (route) => route.operation.tags?.[0] ?? "")].map(([name, members]) => {
+    const about = tags.find((tag) => tag.name === name)?.description ?? "";
+    return html(
+      "section",
+      {},
+      html("div", {}, html("h2", {}, name), html("p", { class: "lede" }, ...prose(about))),
+      html("div", { class: "card" }, ...members.map((route) => operationView(route, components?.schemas ?? {}))),
+    );
+  });
+  fill(byId("groups", HTMLElement), ...groups);
+});

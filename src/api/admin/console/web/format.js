@@ -1,0 +1,68 @@
+// Numbers, times and limits in words.
+
+/** @type {[number, string][]} Seconds in each unit of a window, longest first. */
+const UNITS = [
+  [31536000, "year"],
+  [2592000, "month"],
+  [604800, "week"],
+  [86400, "day"],
+  [3600, "hour"],
+  [60, "minute"],
+  [1, "second"],
+];
+
+/** @param {number} value */
+export function count(value) {
+  return value.toLocaleString("en-US");
+}
+
+/**
+ * @param {number} value
+ * @param {string} noun
+ */
+export function plural(value, noun) {
+  return `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+}
+
+/** @param {number | undefined} perSecond `undefined` until there are two readings. */
+export function rate(perSecond) {
+  if (perSecond === undefined) return "–";
+  return perSecond > 0 && perSecond < 10 ? perSecond.toFixed(1) : count(Math.round(perSecond));
+}
+
+/**
+ * At most two units, such as "1 min 5 s".
+ * @param {number} ms
+ */
+export function duration(ms) {
+  if (ms > 0 && ms < 1000) return `${ms} ms`;
+  if (ms < 60000) return `${Math.floor(ms / 100) / 10} s`;
+  const seconds = Math.round(ms / 1000);
+  const parts = [
+    `${Math.floor(seconds / 86400)} d`,
+    `${Math.floor(seconds / 3600) % 24} h`,
+    `${Math.floor(seconds / 60) % 60} min`,
+    `${seconds % 60} s`,
+  ];
+  const counts = (/** @type {string} */ part) => !part.startsWith("0 ");
+  return parts.slice(parts.findIndex(counts)).slice(0, 2).filter(counts).join(" ");
+}
+
+/**
+ * A stopwatch's reading, such as "1:05" or "0:02.25".
+ * @param {number} ms
+ */
+export function clock(ms) {
+  const two = (/** @type {number} */ value) => String(Math.floor(value) % 60).padStart(2, "0");
+  const minutes = ms < 3600000 ? Math.floor(ms / 60000) : `${Math.floor(ms / 3600000)}:${two(ms / 60000)}`;
+  return `${minutes}:${two(ms / 1000)}${String((ms % 1000) / 1000).slice(1)}`;
+}
+
+/**
+ * Such as "5 per 15 minutes".
+ * @param {{limit: number, window_seconds: number}} quota
+ */
+export function limit({ limit, window_seconds }) {
+  const [length, unit] = UNITS.find(([length]) => window_seconds % length === 0) ?? [1, "second"];
+  return `${count(limit)} per ${window_seconds === length ? unit : plural(window_seconds / length, unit)}`;
+}

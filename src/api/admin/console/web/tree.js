@@ -1,0 +1,92 @@
+// One page of rules as the rows of a table, indented as a tree.
+
+import { button, html } from "./dom.js";
+import { count, limit } from "./format.js";
+
+/** @typedef {{key: string, selector: "any" | "exact" | "wildcard" | "cidr" | "regex", value: string}} Step */
+/** @typedef {{algorithm: string, limit: number, window_seconds: number, burst: ?number, align: ?string}} Limit */
+/** @typedef {{allowed: number, denied: number, shadow: number}} Counts */
+/**
+ * @typedef {object} Rule
+ * @property {string} domain
+ * @property {Step[]} path
+ * @property {Limit[]} limits Empty if unlimited.
+ * @property {boolean} shadow_mode
+ * @property {boolean} quota_mode
+ * @property {string} place
+ * @property {Counts} counts
+ */
+/** @typedef {{step?: Step, rules: Rule[], below: Map<string, Branch>}} Branch A domain has no step. */
+
+const RELATIONS = { any: "", exact: " = ", wildcard: " = ", cidr: " in ", regex: " ~ " };
+
+/**
+ * @param {Rule[]} rules
+ * @param {(rule: Rule) => Node[]} cellsOf The cells that follow a rule's limits.
+ * @param {(rule: Rule) => void} choose
+ */
+export function treeRows(rules, cellsOf, choose) {
+  /** @type {Map<string, Branch>} */
+  const domains = new Map();
+  for (const rule of rules) {
+    let branch = branchOf(domains, rule.domain);
+    for (const step of rule.path) branch = branchOf(branch.below, JSON.stringify(step), step);
+    branch.rules.push(rule);
+  }
+
+  /**
+   * @param {Branch} branch
+   * @param {number} depth
+   * @returns {HTMLElement[]}
+   */
+  function rows({ step, rules, below }, depth) {
+    const heading = { scope: "row", class: depth ? "step nested" : "step" };
+    const own = rules.map((rule) => {
+      const link = button("", () => choose(rule), { class: "link", title: rule.place });
+      link.append(stepView(step));
+      return html("tr", { class: "rule" }, html("th", heading, link), limitsCell(rule), ...cellsOf(rule));
+    });
+    if (own.length === 0) own.push(html("tr", {}, html("th", { ...heading, colspan: 5 }, stepView(step))));
+    for (const row of own) row.style.setProperty("--depth", String(depth));
+    return [...own, ...[...below.values()].flatMap((child) => rows(child, depth + 1))];
+  }
+
+  return [...domains].flatMap(([name, domain]) => [
+    html(
+      "tr",
+      { class: "domain" },
+      html("th", { colspan: 5, scope: "rowgroup" }, html("span", { class: "hint" }, "domain "), name),
+    ),
+    ...[...domain.below.values()].flatMap((branch) => rows(branch, 0)),
+  ]);
+}
+
+/**
+ * @param {Map<string, Branch>} siblings
+ * @param {string} name
+ * @param {Step} [step]
+ * @returns {Branch}
+ */
+function branchOf(siblings, name, step) {
+  const branch = siblings.get(name) ?? { step, rules: [], below: new Map() };
+  siblings.set(name, branch);
+  return branch;
+}
+
+/** @param {Step} [step] */
+function stepView(step) {
+  const relation = step && html("span", { class: "quiet" }, RELATIONS[step.selector]);
+  return html("code", {}, step?.key, relation, html("bdi", { class: "value" }, step?.value));
+}
+
+/** @param {Rule} rule */
+function limitsCell(rule) {
+  const lines = rule.limits.map((each) => {
+    const details = [each.algorithm, each.burst && `burst ${count(each.burst)}`, each.align].filter(Boolean);
+    return html("div", {}, limit(each), " ", html("span", { class: "hint" }, details.join(", ")));
+  });
+  if (lines.length === 0) lines.push(html("div", { class: "quiet" }, "unlimited"));
+  if (rule.shadow_mode) lines[0].append(" ", html("span", { class: "tag warning" }, "shadow"));
+  if (rule.quota_mode) lines[0].append(" ", html("span", { class: "tag" }, "quota"));
+  return html("td", { class: "limits" }, ...lines);
+}

@@ -1,0 +1,105 @@
+// The form that tries an operation: it sends the request, or for the HTTP port gives it as a curl line.
+
+import { send } from "./api.js";
+import { attempt, fill, html, onSubmit, setText } from "./dom.js";
+import { resolve } from "./schema.js";
+
+/** @import { Named } from "./schema.js" */
+/** @import { Operation, Parameter } from "./docs.js" */
+
+/** The HTTP port is another origin, which this page may not call. Its address is the default one. */
+const HTTP_PORT = { tag: "HTTP port", origin: "http://127.0.0.1:8080" };
+
+/** @param {string} text */
+const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+/**
+ * Indented, if it is JSON.
+ * @param {Response} response
+ */
+async function bodyOf(response) {
+  const isJson = response.headers.get("Content-Type")?.includes("json");
+  return isJson ? JSON.stringify(await response.json(), null, 2) : response.text();
+}
+
+/**
+ * @param {Parameter} parameter
+ * @param {Named} named
+ */
+function parameterField(parameter, named) {
+  const repeats = Boolean(resolve(parameter.schema ?? {}, named).items);
+  const required = Boolean(parameter.required);
+  const attributes = { name: parameter.name, class: "mono", required, spellcheck: "false", autocapitalize: "off" };
+  const input = repeats ? html("textarea", { ...attributes, rows: 2 }) : html("input", attributes);
+  if (parameter.example !== undefined) input[required ? "value" : "placeholder"] = String(parameter.example);
+  return {
+    parameter,
+    label: html("label", {}, parameter.name + (repeats ? ", one on each line" : ""), input),
+    values: () => (input.value ? input.value.replace(/\n$/, "").split("\n") : []),
+  };
+}
+
+/**
+ * @param {Operation} operation
+ * @param {Named} named
+ */
+function bodyField({ requestBody }, named) {
+  const media = requestBody?.content["application/json"];
+  if (!media) return undefined;
+  const schema = resolve(media.schema ?? {}, named);
+  const examples = [media.example, Object.values(media.examples ?? {})[0]?.value, schema.examples?.[0], schema.example];
+  const text = JSON.stringify(examples.find(Boolean) ?? {}, null, 2);
+  return html("textarea", { name: "body", rows: text.split("\n").length + 1, spellcheck: "false" }, text);
+}
+
+/**
+ * @param {string} method
+ * @param {string} path
+ * @param {Operation} operation
+ * @param {Named} named
+ */
+export function trialView(method, path, operation, named) {
+  const fields = (operation.parameters ?? []).map((parameter) => parameterField(parameter, named));
+  const body = bodyField(operation, named);
+  const form = html("form", { class: "stack" }, html("h3", {}, "Try it"), ...fields.map((field) => field.label));
+  if (body) form.append(html("label", {}, "Body", body));
+
+  function target() {
+    const query = new URLSearchParams();
+    let filled = path;
+    for (const { parameter, values } of fields) {
+      if (parameter.in === "path")
+        filled = filled.replace(`{${parameter.name}}`, encodeURIComponent(values()[0] ?? ""));
+      else for (const value of values()) query.append(parameter.name, value);
+    }
+    return query.size ? `${filled}?${query}` : filled;
+  }
+
+  if (operation.tags?.includes(HTTP_PORT.tag)) {
+    const line = html("pre", { class: "curl", tabindex: 0 });
+    const update = () => {
+      const data = body ? ` \\\n  -H 'Content-Type: application/json' \\\n  -d ${shellQuoted(body.value)}` : "";
+      setText(line, `curl -i -X ${method} ${shellQuoted(HTTP_PORT.origin + target())}${data}`);
+    };
+    form.addEventListener("input", update);
+    onSubmit(form, update);
+    update();
+    form.append(html("p", { class: "hint" }, "This route is on the HTTP port, here at its default address."), line);
+    return form;
+  }
+
+  const alert = html("p", { class: "notice", role: "alert" });
+  const reply = html("div", { class: "stack reply", "aria-live": "polite" });
+  form.append(html("div", {}, html("button", { class: "primary" }, "Send")), alert, reply);
+  onSubmit(form, () =>
+    attempt(alert, async () => {
+      fill(reply);
+      const sent = target();
+      const response = await send(method, sent, body?.value);
+      const status = html("span", { class: response.ok ? "tag admitted" : "tag denied" }, String(response.status));
+      const text = html("pre", { tabindex: 0 }, await bodyOf(response));
+      fill(reply, html("p", {}, status, " ", html("code", {}, `${method} ${sent}`)), text);
+    }),
+  );
+  return form;
+}

@@ -1,0 +1,160 @@
+//! Headless Chromium, driven through chromedriver's WebDriver API. Elements are named by CSS selectors.
+
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::servers::{Process, free_port, program};
+use crate::support::http;
+use crate::support::wait::{PATIENCE, eventually};
+
+/// WebDriver's codes for keys.
+pub(super) const ENTER: &str = "\u{e007}";
+pub(super) const TAB: &str = "\u{e004}";
+const SELECT_ALL_AND_DELETE: &str = "\u{e009}a\u{e000}\u{e003}";
+
+const FLAGS: [&str; 9] = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    // Chromium ends when this pipe closes, so it cannot outlive a killed chromedriver.
+    "--remote-debugging-pipe",
+];
+
+pub(super) struct Browser {
+    session: String,
+    _driver: Process,
+    _profile: TempDir,
+}
+
+impl Browser {
+    pub(super) fn open(url: &str) -> Self {
+        let (port, profile) = (free_port(), tempfile::tempdir().unwrap());
+        let mut command = Command::new(program("chromedriver"));
+        let driver = Process::spawn(command.arg(format!("--port={port}")).stdout(Stdio::null()));
+        let root = format!("http://127.0.0.1:{port}");
+        eventually("chromedriver listens", || http::try_send(http::build("GET", &format!("{root}/status"))).is_ok());
+
+        let mut flags = FLAGS.map(String::from).to_vec();
+        flags.push(format!("--user-data-dir={}", profile.path().display()));
+        // Chromium refuses to start its sandbox as root, who then owns the new folder.
+        let is_root = std::os::unix::fs::MetadataExt::uid(&profile.path().metadata().unwrap()) == 0;
+        flags.extend(is_root.then(|| "--no-sandbox".into()));
+        let wanted = json!({
+            "goog:chromeOptions": {"binary": program("chromium"), "args": flags},
+            "goog:loggingPrefs": {"browser": "ALL"},
+        });
+        let created = post(&format!("{root}/session"), json!({"capabilities": {"alwaysMatch": wanted}})).unwrap();
+        let session = format!("{root}/session/{}", created["sessionId"].as_str().unwrap());
+        let browser = Self { session, _driver: driver, _profile: profile };
+        browser.set_width(1400);
+        browser.visit(url);
+        browser
+    }
+
+    pub(super) fn visit(&self, url: &str) {
+        self.command("url", json!({"url": url})).unwrap();
+    }
+
+    pub(super) fn set_width(&self, width: u32) {
+        let screen = json!({"width": width, "height": 1000, "deviceScaleFactor": 1, "mobile": false});
+        self.command("goog/cdp/execute", json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": screen}))
+            .unwrap();
+    }
+
+    #[track_caller]
+    pub(super) fn click(&self, selector: &str) {
+        self.act(selector, "click", json!({}));
+    }
+
+    /// Replaces a field's text.
+    #[track_caller]
+    pub(super) fn fill(&self, selector: &str, text: &str) {
+        self.act(selector, "value", json!({"text": format!("{SELECT_ALL_AND_DELETE}{text}")}));
+    }
+
+    /// Presses keys wherever the focus is.
+    pub(super) fn press(&self, keys: &[&str]) {
+        let strokes = keys.iter().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>()});
+        self.command("actions", json!({"actions": [keyboard]})).unwrap();
+    }
+
+    /// The text of each visible element that matches, with runs of white space as one space.
+    pub(super) fn texts(&self, selector: &str) -> Vec<String> {
+        let script = r"return [...document.querySelectorAll(arguments[0])]
+            .filter((each) => each.checkVisibility())
+            .map((each) => (each.innerText ?? each.textContent).replace(/\s+/g, ' ').trim())";
+        serde_json::from_value(self.command("execute/sync", json!({"script": script, "args": [selector]})).unwrap())
+            .unwrap()
+    }
+
+    /// Waits until the matching elements have exactly these texts.
+    #[track_caller]
+    pub(super) fn expect(&self, selector: &str, texts: &[&str]) {
+        eventually(&format!("{selector} reads {texts:?}"), || self.texts(selector) == texts);
+    }
+
+    /// Waits until a matching element contains the text.
+    #[track_caller]
+    pub(super) fn expect_within(&self, selector: &str, text: &str) {
+        eventually(&format!("{selector} holds {text:?}"), || self.texts(selector).iter().any(|all| all.contains(text)));
+    }
+
+    pub(super) fn evaluate(&self, expression: &str) -> Value {
+        self.command("execute/sync", json!({"script": format!("return {expression}"), "args": []})).unwrap()
+    }
+
+    /// No script failed, the Content-Security-Policy had nothing to block, no text became an element, and at a
+    /// phone's width the page does not scroll sideways.
+    #[track_caller]
+    pub(super) fn assert_sound(&self) {
+        let log = self.command("se/log", json!({"type": "browser"})).unwrap();
+        // A 4xx reply is logged too, and some tests provoke one.
+        let errors =
+            log.as_array().unwrap().iter().filter(|line| line["level"] == "SEVERE" && line["source"] != "network");
+        assert_eq!(errors.collect::<Vec<_>>(), [] as [&Value; 0]);
+        assert_eq!(self.evaluate("document.querySelectorAll('main script, main img').length"), 0);
+        self.set_width(380);
+        eventually("the page fits 380 px", || self.evaluate("document.documentElement.scrollWidth <= 380") == true);
+        self.set_width(1400);
+    }
+
+    /// Tries until the element is there and takes the action, since the page redraws as replies arrive.
+    #[track_caller]
+    fn act(&self, selector: &str, action: &str, body: Value) {
+        let attempt = || {
+            let found = self.command("element", json!({"using": "css selector", "value": selector}))?;
+            let id = found.as_object().and_then(|found| found.values().next()?.as_str()).unwrap();
+            self.command(&format!("element/{id}/{action}"), body.clone())
+        };
+        eventually(&format!("{selector} takes a {action}"), || attempt().is_ok());
+    }
+
+    fn command(&self, path: &str, body: Value) -> Result<Value, Value> {
+        post(&format!("{}/{path}", self.session), body)
+    }
+}
+
+fn post(url: &str, body: Value) -> Result<Value, Value> {
+    let reply = http::send(http::build("POST", url).json(&body).timeout(2 * PATIENCE));
+    let value = reply.json()["value"].take();
+    if reply.status == 200 { Ok(value) } else { Err(value) }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let script = json!({"script": "return document.body.innerText", "args": []});
+            let page = http::try_send(http::build("POST", &format!("{}/execute/sync", self.session)).json(&script));
+            eprintln!("---- the page ----\n{:?}", page.map(|reply| reply.body));
+        }
+        let _ = http::try_send(http::build("DELETE", &self.session));
+    }
+}
