@@ -21,7 +21,7 @@ pub(crate) use self::memcached::Memcached;
 pub(crate) use self::mongodb::Mongodb;
 pub(crate) use self::nutcracker::Nutcracker;
 pub(crate) use self::port::free_port;
-pub(crate) use self::process::{Process, program};
+pub(crate) use self::process::{Process, find_program, program};
 pub(crate) use self::redis::Redis;
 pub(crate) use self::sentinel::Sentinels;
 

@@ -8,15 +8,18 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 /// Finds a program in `$WEIR_TEST_TOOLS/bin` (by default `target/tools/bin`), else on the `PATH`.
-#[track_caller]
-pub(crate) fn program(name: &str) -> PathBuf {
+pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
     let tools = env::var_os("WEIR_TEST_TOOLS")
         .map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools"), PathBuf::from);
     let path = env::var_os("PATH").unwrap_or_default();
     // Debian puts some servers in /usr/sbin, which is not on an ordinary user's PATH.
     let folders = [tools.join("bin")].into_iter().chain(env::split_paths(&path)).chain(["/usr/sbin".into()]);
-    let found = folders.map(|folder| folder.join(name)).find(|file| file.is_file());
-    found.unwrap_or_else(|| panic!("{name} is not installed: run tests/run"))
+    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+}
+
+#[track_caller]
+pub(crate) fn program(name: &str) -> PathBuf {
+    find_program(name).unwrap_or_else(|| panic!("{name} is not installed: run tests/run"))
 }
 
 pub(crate) struct Process {

@@ -1,0 +1,156 @@
+//! The benchmark: `cargo bench`, or `cargo bench -- --help` for its options. It needs Linux and `redis-server`.
+//!
+//! The load generator, the service and its store share one machine, so absolute figures move between runs.
+//! Contenders therefore take turns, and every ratio is between runs of the same round.
+
+#[path = "../../tests/servers/mod.rs"]
+mod servers;
+#[allow(dead_code)]
+#[path = "../../tests/integration/support/wire.rs"]
+mod wire;
+
+mod chart;
+mod comparison;
+mod floor;
+mod footprint;
+mod grpc;
+mod http;
+mod service;
+mod speed;
+mod store;
+mod workload;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+/// The floor server runs from this binary, and must allocate as weir does.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Measures weir on real servers, which it starts on loopback, and prints Markdown tables.
+#[derive(Parser)]
+#[command(name = "cargo bench --")]
+struct Options {
+    /// What to measure [default: all but soak]
+    sections: Vec<Section>,
+    /// Turns that each contender takes; the tables give medians
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Length of one turn
+    #[arg(long, default_value = "2", value_parser = seconds)]
+    seconds: Duration,
+    /// Distinct keys for key-bytes (a tenth of them on Redis) and soak (ten times as many)
+    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1000..))]
+    keys: u64,
+    /// How long soak keeps Redis frozen
+    #[arg(long, default_value = "60", value_parser = seconds, value_name = "SECONDS")]
+    freeze: Duration,
+    /// The weir binary to measure
+    #[arg(long, default_value = env!("CARGO_BIN_EXE_weir"), value_name = "PATH")]
+    weir: PathBuf,
+    /// More arguments for `weir serve`, such as "--workers 2"
+    #[arg(long, default_value = "", allow_hyphen_values = true, value_name = "FLAGS")]
+    weir_flags: String,
+    /// A second weir binary, as a contender in workloads, memory and latency
+    #[arg(long, value_name = "PATH")]
+    other_weir: Option<PathBuf>,
+    /// More arguments for the second weir; alone, it compares two settings of one binary
+    #[arg(long, allow_hyphen_values = true, value_name = "FLAGS")]
+    other_weir_flags: Option<String>,
+    /// A binary of envoyproxy/ratelimit, measured with its defaults and tuned
+    #[arg(long, value_name = "PATH")]
+    go: Option<PathBuf>,
+    /// A binary of limitador-server
+    #[arg(long, value_name = "PATH")]
+    limitador: Option<PathBuf>,
+    /// Write the workloads section as an SVG chart
+    #[arg(long, value_name = "PATH")]
+    chart: Option<PathBuf>,
+    /// Be the floor server on this port
+    #[arg(long, hide = true)]
+    floor: Option<u16>,
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Section {
+    /// spread, three, hot and flood on one Redis
+    Workloads,
+    /// spread on the memory store
+    Memory,
+    /// One call in flight
+    Latency,
+    /// CPU with no calls
+    Idle,
+    /// Each algorithm on spread
+    Algorithms,
+    /// 100,000 exact rules, 1,000 ranges and 1,000 patterns
+    Rules,
+    /// Bytes per key in Redis and in the memory store
+    KeyBytes,
+    /// Redis CPU over three masters
+    Cluster,
+    /// POST /check over HTTP/1.1
+    Http,
+    /// Each store on spread and hot
+    Stores,
+    /// Memory over time with Redis frozen, and with ever new keys
+    Soak,
+}
+
+fn seconds(text: &str) -> Result<Duration, Box<dyn std::error::Error + Send + Sync>> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+fn main() {
+    // Only `cargo bench` passes this. `cargo test --all-targets` runs the binary too, and must not measure.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return;
+    }
+    let mut options = Options::parse();
+    if let Some(port) = options.floor {
+        return floor::serve(port);
+    }
+    if options.sections.is_empty() {
+        options.sections.extend(Section::value_variants().iter().filter(|&&section| section != Section::Soak));
+    }
+    if options.chart.is_some() && !options.sections.contains(&Section::Workloads) {
+        options.sections.push(Section::Workloads);
+    }
+    describe_machine(&options);
+    for section in &options.sections {
+        let run = match section {
+            Section::Workloads => speed::workloads,
+            Section::Memory => speed::memory,
+            Section::Latency => speed::latency,
+            Section::Idle => footprint::idle,
+            Section::Algorithms => speed::algorithms,
+            Section::Rules => speed::rules,
+            Section::KeyBytes => footprint::key_bytes,
+            Section::Cluster => speed::cluster,
+            Section::Http => speed::http,
+            Section::Stores => speed::stores,
+            Section::Soak => footprint::soak,
+        };
+        run(&options);
+    }
+}
+
+fn describe_machine(options: &Options) {
+    let processors = std::fs::read_to_string("/proc/cpuinfo").expect("the benchmark needs Linux");
+    let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    println!(
+        "{} cores ({}), Redis {}. Medians of {} rounds of {:?}.",
+        std::thread::available_parallelism().unwrap(),
+        model.map_or("unknown model", |(_, model)| model),
+        servers::Redis::start().info("redis_version"),
+        options.rounds,
+        options.seconds,
+    );
+    if cfg!(debug_assertions) {
+        println!("This is a debug build, so its figures mean nothing.");
+    }
+}

@@ -1,0 +1,87 @@
+//! The sections that compare rates.
+
+use std::fmt::Write;
+
+use crate::comparison::{Protocol, compare, compare_protocols};
+use crate::servers::{Cluster, Redis};
+use crate::service::Service;
+use crate::store::Store;
+use crate::workload::{FLOOD, HOT, SPREAD, THREE, Values, Workload};
+use crate::{Options, chart};
+
+pub(crate) const ALGORITHMS: [&str; 4] = ["fixed_window", "sliding_log", "sliding_counter", "token_bucket"];
+
+pub(crate) fn workloads(options: &Options) {
+    let workloads = [
+        ("spread: 10,000 keys, all admitted", SPREAD),
+        ("three: as spread, three descriptors a call", THREE),
+        ("hot: one key, all admitted", HOT),
+        ("flood: 10 keys, all over their limit", FLOOD),
+    ];
+    let comparisons = workloads.map(|(title, workload)| {
+        compare(options, title, &workload, Service::all_limiters(options, Store::redis, &workload))
+    });
+    if let Some(path) = &options.chart {
+        std::fs::write(path, chart::draw(&comparisons)).expect("the chart can be written");
+    }
+}
+
+pub(crate) fn memory(options: &Options) {
+    compare(options, "spread on the memory store", &SPREAD, Service::all_limiters(options, || Store::Memory, &SPREAD));
+}
+
+pub(crate) fn latency(options: &Options) {
+    let workload = Workload { connections: 1, in_flight: 1, ..SPREAD };
+    compare(options, "One call in flight", &workload, Service::all_limiters(options, Store::redis, &workload));
+}
+
+pub(crate) fn algorithms(options: &Options) {
+    let services = ALGORITHMS.map(|name| Service::weir(options, name, Store::redis(), &SPREAD.rules(Some(name))));
+    compare(options, "Each algorithm on spread", &SPREAD, services.into());
+}
+
+/// On the memory store, where the cost of matching shows most.
+pub(crate) fn rules(options: &Options) {
+    let against_one_rule = |title, workload: Workload, count, selector: fn(u64) -> String| {
+        let many = workload.rule_file((0..count).map(|number| format!("key: user, {}", selector(number))), None);
+        let services = [("one rule", workload.rules(None)), (title, many)]
+            .map(|(name, rules)| Service::weir(options, name, Store::Memory, &rules));
+        compare(options, &format!("{title}, on the memory store"), &workload, services.into());
+    };
+    let users = Workload { values: Values::Random(100_000), ..SPREAD };
+    against_one_rule("100,000 exact rules", users, 100_000, |n| format!("value: u{n}"));
+    let addresses =
+        Workload { spell: |n, text| write!(text, "10.{}.{}.{}", n / 1000, n / 10 % 100, n % 10).unwrap(), ..SPREAD };
+    against_one_rule("1,000 ranges", addresses, 1000, |n| format!("cidr: 10.{}.{}.0/24", n / 100, n % 100));
+    let paths = Workload { spell: |n, text| write!(text, "/api/r{}/{}", n / 10, n % 10).unwrap(), ..SPREAD };
+    against_one_rule("1,000 patterns", paths, 1000, |n| format!("regex: '/api/r{n}/[0-9]+'"));
+}
+
+pub(crate) fn cluster(options: &Options) {
+    let stores = [("one Redis", Store::redis()), ("three masters", Store::Cluster(Cluster::start(3, 0)))];
+    let services = stores.map(|(name, store)| Service::weir(options, name, store, &SPREAD.rules(None)));
+    compare(options, "spread on a cluster", &SPREAD, services.into());
+}
+
+pub(crate) fn http(options: &Options) {
+    let contenders = [("gRPC", Protocol::Grpc), ("POST /check", Protocol::Http)]
+        .map(|(name, protocol)| (Service::weir(options, name, Store::redis(), &SPREAD.rules(None)), protocol));
+    compare_protocols(options, "spread over HTTP/1.1, 128 connections", &SPREAD, contenders);
+}
+
+pub(crate) fn stores(options: &Options) {
+    for (title, workload) in [("Each store on spread", SPREAD), ("Each store on hot", HOT)] {
+        let stores = [
+            ("Redis", Some(Store::redis())),
+            ("Redis, scripts=off", Some(Store::RedisWithoutScripts(Redis::start().into()))),
+            ("Memcached", Store::memcached()),
+            ("MongoDB", Store::mongodb()),
+        ];
+        let services = stores.into_iter().filter_map(|(name, store)| {
+            let store = store.ok_or_else(|| "its server is not installed; tests/run installs it".to_owned());
+            let service = store.and_then(|store| Service::try_weir(options, name, store, &workload.rules(None)));
+            service.inspect_err(|reason| println!("\nLeaving out {name}: {}", reason.trim())).ok()
+        });
+        compare(options, title, &workload, services.collect());
+    }
+}
