@@ -90,7 +90,7 @@ impl Limiter {
             return Err(Refusal::TooManyDescriptors);
         }
         let rules = self.engine.rules().ok_or(Refusal::NoRules)?;
-        let mut call = plan::plan(&self.engine, &rules, request);
+        let mut call = plan::plan(self, &rules, request);
         call.submit(self, now);
 
         // A call may wait for the batch ahead of it, and then for its own.

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 pub(crate) use record::{Record, shown_entries};
-pub(crate) use shelf::{MemoryShelf, RedisShelf, Shelf};
+pub(crate) use shelf::{ItemShelf, MemoryShelf, RedisShelf, Shelf};
 
 use crate::limiter::Engine;
 use crate::limiter::overrides::{PAGES, SubjectId};

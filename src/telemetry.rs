@@ -8,5 +8,5 @@ mod series;
 pub(crate) mod traces;
 
 pub(crate) use counter::{Counter, Histogram, HistogramSnapshot};
-pub(crate) use metrics::{CallCode, Metrics, Reload, WorkerMetrics};
+pub(crate) use metrics::{CallCode, Metrics, WorkerMetrics};
 pub(crate) use series::{AllSeries, Judged, Series};

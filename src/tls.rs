@@ -15,7 +15,7 @@ use rustls::crypto::CryptoProvider;
 
 pub(crate) use client::{ClientTls, ServerNames};
 pub(crate) use reloading::{FileError, Reloading};
-pub(crate) use server::{ServerTls, TlsStream};
+pub(crate) use server::ServerTls;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum TlsError {
@@ -30,6 +30,10 @@ pub(crate) enum TlsError {
 }
 
 /// Named at each use, because a program that embeds weir may have another default, or none.
-fn provider() -> Arc<CryptoProvider> {
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but unlike aws-lc it builds with cargo and cc alone"
+)]
+pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -152,6 +152,7 @@ impl Service {
         if self.kind != Kind::Weir {
             return 0.0;
         }
+        crate::servers::cryptography();
         let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
         let text = client.get(format!("http://127.0.0.1:{}/metrics", self.ports.http)).send().unwrap().text().unwrap();
         let samples = text.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '));

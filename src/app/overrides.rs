@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{STARTUP_WAIT, StartError};
+use super::{STARTUP_WAIT, StartError, stores};
 use crate::limiter::Limiter;
-use crate::overrides::{Book, MemoryShelf, RedisShelf, Shelf};
+use crate::overrides::{Book, ItemShelf, MemoryShelf, RedisShelf, Shelf};
 use crate::settings::Settings;
 use crate::store::redis::RedisStore;
 use crate::store::{Clock, StoreSettings, StoreUrl};
@@ -26,7 +26,7 @@ pub(super) async fn start(settings: &Settings, limiter: &Arc<Limiter>) -> Result
             Ok(Box::new(RedisShelf::new(RedisStore::connect(url, &store, Clock::default())?, namespace)))
         }
         StoreUrl::Memcached(_) => Err(MEMCACHED_EVICTS),
-        StoreUrl::Mongodb(_) => Err("MongoDB cannot hold overrides"),
+        StoreUrl::Mongodb(_) => Ok(Box::new(ItemShelf::new(stores::items(&store)?, namespace))),
     };
     let book = Book::new(limiter.engine().clone(), shelf);
     _ = tokio::time::timeout(STARTUP_WAIT, book.clone().follow()).await;

@@ -4,14 +4,15 @@ use bytes::Bytes;
 use foldhash::HashSet;
 
 use super::call::{Call, Check, Progress, Subject, Target};
-use super::{ActiveRules, Atomicity, Engine};
+use super::{ActiveRules, Atomicity, Limiter};
 use crate::model::{
     Action, Algorithm, Counted, Descriptor, Intent, Key, Limit, LimitOverride, MAX_LOG_LIMIT, Operation, Overdraft,
     Quota, Request,
 };
 use crate::rules::Rule;
 
-pub(super) fn plan(engine: &Engine, rules: &ActiveRules, request: &Request) -> Call {
+pub(super) fn plan(limiter: &Limiter, rules: &ActiveRules, request: &Request) -> Call {
+    let engine = limiter.engine();
     let behaviour = engine.behaviour();
     let all_rules = rules.set().rules();
     let domain = rules.set().domain(&request.domain);
@@ -20,7 +21,8 @@ pub(super) fn plan(engine: &Engine, rules: &ActiveRules, request: &Request) -> C
 
     for descriptor in &request.descriptors {
         let rule = domain.and_then(|domain| domain.find(&descriptor.entries)).map(|id| &all_rules[id]);
-        let requested = descriptor.limit.filter(|_| domain.is_some()).map(|limit| requested_limit(limit, rule));
+        let requested =
+            descriptor.limit.filter(|_| domain.is_some()).map(|limit| requested_limit(limit, rule, limiter));
         let target = match (engine.overrides().get(&request.domain, &descriptor.entries).or(requested), rule) {
             (Some(limit), _) => {
                 let on_store_failure = rule.and_then(|rule| rule.limits.first()?.limit.on_store_failure);
@@ -77,13 +79,14 @@ fn check(limit: Limit, name: Bytes, key: Key, operation: Operation) -> Check {
     Check { limit, name, key, operation, progress: Progress::Planned, late: None }
 }
 
-/// A request's `limit` keeps the algorithm of the rule that it replaces.
-fn requested_limit(requested: LimitOverride, rule: Option<&Rule>) -> Limit {
-    let algorithm = match rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm) {
-        Some(Algorithm::SlidingLog) if requested.requests_per_unit > MAX_LOG_LIMIT => Algorithm::SlidingCounter,
-        algorithm => algorithm.unwrap_or_default(),
-    };
-    Limit::new(algorithm, requested.requests_per_unit, requested.window)
+/// A request's `limit` keeps the algorithm of the rule that it replaces, unless it is a log too long for the store.
+fn requested_limit(requested: LimitOverride, rule: Option<&Rule>, limiter: &Limiter) -> Limit {
+    let with = |algorithm| Limit::new(algorithm, requested.requests_per_unit, requested.window);
+    let algorithm = rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm);
+    let limit = with(algorithm.unwrap_or_default());
+    let too_long = algorithm == Some(Algorithm::SlidingLog)
+        && (limit.requests_per_unit > MAX_LOG_LIMIT || limiter.check(&limit).is_err());
+    if too_long { with(Algorithm::SlidingCounter) } else { limit }
 }
 
 fn operation(descriptor: &Descriptor, limit: &Limit, atomicity: Atomicity, several: bool, listed: bool) -> Operation {

@@ -1,10 +1,12 @@
 //! What overrides need of a store: pages that are sets of lines, and an index that says which have changed.
 
+mod items;
 mod memory;
 mod redis;
 
 use futures_util::future::BoxFuture;
 
+pub(crate) use self::items::ItemShelf;
 pub(crate) use self::memory::MemoryShelf;
 pub(crate) use self::redis::RedisShelf;
 use super::PAGES;

@@ -5,10 +5,12 @@ use http::HeaderMap;
 use opentelemetry::KeyValue;
 use opentelemetry::propagation::{Extractor, TextMapPropagator};
 use opentelemetry::trace::{Span as _, SpanKind, Status, Tracer, TracerProvider};
-use opentelemetry_otlp::{ExporterBuildError, Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{ExporterBuildError, Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
+use rustls::crypto::CryptoProvider;
+use tonic::transport::ClientTlsConfig;
 
 /// What the SDK does not read from the `OTEL_*` variables by itself.
 #[derive(Clone, Debug, Default)]
@@ -24,21 +26,26 @@ pub(crate) struct TraceSettings {
 impl TraceSettings {
     /// Tracing is on when an endpoint or the `otlp` exporter is named.
     pub(crate) fn from_env() -> Self {
-        let get = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let is = |name: &str, value: &str| get(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value));
-        let otlp =
-            |name| get(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or(get(&format!("OTEL_EXPORTER_OTLP_{name}")));
-        let named = get("OTEL_SERVICE_NAME").is_some()
-            || get("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
+        let is = |name: &str, value: &str| variable(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value));
+        let named = variable("OTEL_SERVICE_NAME").is_some()
+            || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
         Self {
-            enabled: (otlp("ENDPOINT").is_some() || is("OTEL_TRACES_EXPORTER", "otlp"))
+            enabled: (otlp_variable("ENDPOINT").is_some() || is("OTEL_TRACES_EXPORTER", "otlp"))
                 && !is("OTEL_TRACES_EXPORTER", "none")
                 && !is("OTEL_SDK_DISABLED", "true"),
-            over_grpc: otlp("PROTOCOL").is_some_and(|protocol| protocol == "grpc"),
+            over_grpc: otlp_variable("PROTOCOL").is_some_and(|protocol| protocol == "grpc"),
             attributes: if named { Vec::new() } else { vec![("service.name", "weir".into())] },
             sample_ratio: None,
         }
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn otlp_variable(name: &str) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
 pub(crate) struct Traces {
@@ -53,8 +60,14 @@ impl Traces {
             return Ok(None);
         }
         // The HTTP exporter's client takes its cryptography from the process-wide default.
-        _ = rustls::crypto::ring::default_provider().install_default();
+        _ = CryptoProvider::clone(&crate::tls::provider()).install_default();
+        let is_https = otlp_variable("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:"));
         let exporter = match settings.over_grpc {
+            // Left alone, this exporter trusts no authority.
+            true if is_https => SpanExporter::builder()
+                .with_tonic()
+                .with_tls_config(ClientTlsConfig::new().with_native_roots())
+                .build()?,
             true => SpanExporter::builder().with_tonic().build()?,
             false => SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary).build()?,
         };

@@ -11,10 +11,15 @@ use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, Span};
 use parking_lot::Mutex;
 use prost::Message;
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::TlsAcceptor;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status};
 
-use crate::servers::free_port;
+use crate::servers::{cryptography, free_port};
+use crate::support::certificates::{Authority, Identity};
 use crate::support::envoy::Envoy;
 use crate::support::grpc::RUNTIME;
 use crate::support::wait::eventually_some;
@@ -93,6 +98,37 @@ fn a_call_continues_its_callers_trace_over_either_protocol() {
         assert_eq!(collector.server_span(1), None, "the caller did not sample it");
         let received = format!("{:?}", collector.0.lock());
         assert!(received.contains("edge-limiter") && !received.contains("private-value"), "{received}");
+    }
+}
+
+/// Gives the address of a TLS front for a plain server.
+fn behind_tls(server: String, identity: &Identity, alpn: &str) -> String {
+    let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes()).unwrap()];
+    let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).unwrap();
+    let builder = ServerConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions().unwrap();
+    let mut config = builder.with_no_client_auth().with_single_cert(chain, key).unwrap();
+    config.alpn_protocols = vec![alpn.into()];
+    let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    RUNTIME.spawn(async move {
+        let mut client = TlsAcceptor::from(Arc::new(config)).accept(listener.accept().await?.0).await?;
+        tokio::io::copy_bidirectional(&mut client, &mut tokio::net::TcpStream::connect(server).await?).await
+    });
+    address
+}
+
+#[test]
+fn spans_reach_an_https_collector_that_the_system_trusts() {
+    let (authority, roots) = (Authority::new("collector"), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&roots, authority.pem()).unwrap();
+    for (protocol, alpn) in [("grpc", "h2"), ("http/protobuf", "http/1.1")] {
+        let collector = Collector::default();
+        let address = behind_tls(collector.listen(protocol), &authority.issue(&["127.0.0.1"]), alpn);
+        let launch = Weir::serve(RULES).env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{address}"));
+        let launch = launch.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol).env("OTEL_BSP_SCHEDULE_DELAY", "50");
+        let weir = launch.env("SSL_CERT_FILE", roots.path().display().to_string()).start();
+        hit(&weir, &traceparent(5, true));
+        eventually_some("the span arrives", || collector.server_span(5));
     }
 }
 

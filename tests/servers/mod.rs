@@ -6,6 +6,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+mod cryptography;
 mod memcached;
 mod mongodb;
 mod nutcracker;
@@ -17,6 +18,7 @@ mod sentinel;
 use std::time::{Duration, Instant};
 
 pub(crate) use self::cluster::Cluster;
+pub(crate) use self::cryptography::cryptography;
 pub(crate) use self::memcached::Memcached;
 pub(crate) use self::mongodb::Mongodb;
 pub(crate) use self::nutcracker::Nutcracker;

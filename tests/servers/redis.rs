@@ -119,8 +119,9 @@ impl Redis {
         info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap_or_default().to_owned()
     }
 
+    /// False too if the question is cut off: Sentinel disconnects all clients of the server that it promotes.
     pub(crate) fn is_master(&self) -> bool {
-        self.info("role") == "master"
+        self.try_query::<String>(&["INFO", "replication"]).is_ok_and(|info| info.contains("role:master"))
     }
 
     /// Waits until this replica has its master's data and follows its writes.

@@ -167,10 +167,12 @@ async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
     assert!(matches!(too_large, Err(StoreError::Key(_))), "{too_large:?}");
 }
 
+type Expiring = (Vec<u8>, Instant);
+
 /// One item with no server, which lasts exactly as long as it is asked to. It has no clock to tell.
 #[derive(Clone, Default)]
 struct Scripted {
-    item: Arc<Mutex<Option<(Vec<u8>, Instant)>>>,
+    item: Arc<Mutex<Option<Expiring>>>,
     always_conflicts: bool,
 }
 

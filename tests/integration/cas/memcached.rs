@@ -8,7 +8,7 @@ use crate::support::certificates::Authority;
 use crate::support::contention::{ALGORITHMS, two_instances_admit_exactly_the_limit};
 use crate::support::wait::eventually;
 use crate::support::weir::Weir;
-use crate::support::wire::{descriptor, request};
+use crate::support::wire::{HOUR, descriptor, request};
 
 const DAY: i64 = 86_400;
 
@@ -99,6 +99,17 @@ fn a_log_too_large_for_an_item_is_refused_at_load() {
     let memcached = Memcached::start();
     let log = serve(&memcached.url(), 65_001).refused();
     assert!(log.contains("rules.yaml:4") && log.contains("at most 65000") && log.contains("sliding_counter"), "{log}");
+}
+
+#[test]
+fn a_requested_limit_too_large_for_a_log_gets_a_sliding_counter() {
+    let memcached = Memcached::start();
+    let weir = serve(&memcached.url(), 5).start();
+    for (limit, meter) in [(65_000, "sl"), (65_001, "sc")] {
+        let reply = weir.client().hit("test", descriptor("sliding_log", "a").overridden(limit, HOUR));
+        assert_eq!(reply.verdict(), (true, limit - 1));
+        assert!(memcached.ttl(&format!("weir:1:{meter}:3600:test|sliding_log=a")).is_some(), "{meter}");
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Overrides in a shared store: across replicas, restarts and outages.
 
 use super::*;
-use crate::servers::{Cluster, Nutcracker, Redis, Sentinels};
+use crate::servers::{Cluster, Memcached, Nutcracker, Redis, Sentinels};
 
 fn replica(url: &str) -> Weir {
     Weir::serve(RULES).store(url).start()
@@ -57,6 +57,22 @@ fn behind_twemproxy() {
     let servers = [Redis::start(), Redis::start()];
     let proxy = Nutcracker::start(&servers, None);
     overrides_reach_the_other_replica_and_survive_restarting_both(&proxy.url());
+}
+
+#[test]
+#[cfg(feature = "mongodb")]
+fn on_mongodb() {
+    let mongodb = crate::servers::Mongodb::start();
+    overrides_reach_the_other_replica_and_survive_restarting_both(&mongodb.url());
+}
+
+#[test]
+fn memcached_refuses_an_override_and_says_why() {
+    let memcached = Memcached::start();
+    let weir = replica(&memcached.url());
+    let refused = post(&weir, "/config", &yearly("a", 9));
+    assert!(refused.status == 501 && refused.body.contains("evict"), "{refused:?}");
+    assert_eq!(grpc_limit(&weir, "a"), 5);
 }
 
 #[test]

@@ -5,6 +5,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 
+use crate::servers::cryptography;
+
 pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 /// A certificate and its key, in PEM. It is good for a server and for a client.
@@ -39,7 +41,9 @@ impl Authority {
     pub(crate) fn client_config(&self, identity: Option<&Identity>) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
-        let builder = ClientConfig::builder().with_root_certificates(roots);
+        let builder =
+            ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions().unwrap();
+        let builder = builder.with_root_certificates(roots);
         let Some(Identity { certificate, key }) = identity else { return builder.with_no_client_auth() };
         let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
         builder.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap()).unwrap()

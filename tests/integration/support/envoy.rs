@@ -57,13 +57,6 @@ impl Config {
         self.set(WEIR_CLUSTER, parse(yaml))
     }
 
-    /// Adds an HTTP filter between the rate limit filter and the router. Call it after `filter`.
-    pub(crate) fn next_filter(mut self, yaml: &str) -> Self {
-        let filters = self.0.pointer_mut(&format!("{FRONT}{MANAGER}/http_filters")).unwrap().as_array_mut().unwrap();
-        filters.insert(filters.len() - 1, parse(yaml));
-        self
-    }
-
     /// Adds a cluster of one gRPC server.
     pub(crate) fn grpc_cluster(mut self, name: &str, address: &str) -> Self {
         let clusters = self.0["static_resources"]["clusters"].as_array_mut().unwrap();

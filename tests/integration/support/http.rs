@@ -8,6 +8,7 @@ use reqwest::header::HeaderMap;
 use super::wait::PATIENCE;
 
 static CLIENT: LazyLock<Client> = LazyLock::new(|| {
+    crate::servers::cryptography();
     let builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     builder.pool_max_idle_per_host(0).timeout(PATIENCE).build().unwrap()
 });
