@@ -4,6 +4,7 @@
 //! scrapes have threads of their own.
 
 mod connection;
+mod handshake;
 mod listener;
 mod overrides;
 mod rule_source;
@@ -51,12 +52,12 @@ pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
 async fn serve(mut settings: Settings) -> Result<(), StartError> {
     settings.replies.all_are_quotas = settings.counting.quota_mode;
     let mut signals = Signals::new()?;
-    let grpc_options = GrpcOptions::new(&settings.listeners)?;
     let traces = Traces::start(&settings.traces).map_err(|error| format!("cannot export traces: {error}"))?;
     let traces = traces.map(Arc::new);
 
     let memory = Arc::new(MemoryStore::new(settings.store.max_keys, Clock::default()));
     let engine = Engine::new(settings.counting.behaviour(settings.store.timeout)?, memory.clone());
+    let grpc_options = GrpcOptions::new(&settings.listeners, engine.metrics())?;
     let workers = (0..settings.workers()).map(Worker::start).collect::<Result<Vec<_>, _>>()?;
     let limiters = workers.iter().map(|worker| worker.enter(|| limiter(&settings, &engine, &memory)));
     let limiters = limiters.collect::<Result<Vec<_>, _>>()?;

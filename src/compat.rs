@@ -45,7 +45,7 @@ fn translate(variables: &Variables) -> Result<Settings, String> {
     settings.select = select;
     settings.wait_for_rules = !variables.is_on("FORCE_START_WITHOUT_INITIAL_CONFIG", false)?;
     settings.health_needs_rules = variables.is_on("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED", false)?;
-    settings.counting.detailed_override_metrics = true;
+    settings.counting.detailed_override_metrics = !settings.counting.hash_values;
     settings.admin.only_go_routes_without_token = true;
     settings.traces = traces(variables)?;
     stores::apply(variables, &mut settings)?;

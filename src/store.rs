@@ -72,3 +72,7 @@ pub(crate) enum StoreError {
     #[error("{0}")]
     Key(Arc<str>),
 }
+
+fn foreign_value() -> StoreError {
+    StoreError::Key("the key holds a value that weir did not write".into())
+}

@@ -15,7 +15,7 @@ use rustls::crypto::CryptoProvider;
 
 pub(crate) use client::{ClientTls, ServerNames};
 pub(crate) use reloading::{FileError, Reloading};
-pub(crate) use server::ServerTls;
+pub(crate) use server::{ServerTls, TlsStream};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum TlsError {

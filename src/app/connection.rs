@@ -16,12 +16,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::StartError;
+use super::handshake::Tls;
 use super::listener::{Accepted, Listener};
 use crate::api::grpc::Services;
 use crate::settings::{Address, ListenerSettings};
+use crate::telemetry::Metrics;
 use crate::tls::ServerTls;
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the idle timeouts of common clients and proxies, so that they close first.
 const HTTP_IDLE_TIMEOUT: Duration = Duration::from_secs(3900);
 /// How long a connection that was asked to close may take, while the process lives on, and at exit.
@@ -38,12 +39,12 @@ const MAX_PENDING_RESETS: usize = 131_072;
 #[derive(Clone)]
 pub(super) struct GrpcOptions {
     builder: http2::Builder<TokioExecutor>,
-    tls: Option<Arc<ServerTls>>,
+    tls: Option<Arc<Tls>>,
     max_age: Duration,
 }
 
 impl GrpcOptions {
-    pub(super) fn new(settings: &ListenerSettings) -> Result<Self, StartError> {
+    pub(super) fn new(settings: &ListenerSettings, metrics: &Arc<Metrics>) -> Result<Self, StartError> {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .timer(TokioTimer::new())
@@ -59,7 +60,7 @@ impl GrpcOptions {
             }
             (Some(cert), Some(key)) => {
                 let (client_ca, sans) = (settings.grpc_tls_client_ca.clone(), settings.grpc_tls_client_san.clone());
-                Some(Arc::new(ServerTls::new(cert, key, client_ca, sans)?))
+                Some(Arc::new(Tls::new(ServerTls::new(cert, key, client_ca, sans)?, metrics.clone())))
             }
             _ => None,
         };
@@ -146,8 +147,7 @@ async fn open(stream: Accepted, protocol: &Protocol, closing: &CancellationToken
     if let Protocol::Grpc(_, options) = protocol
         && let Some(tls) = &options.tls
     {
-        let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
-        return Ok(serve(stream, protocol, closing).await?);
+        return Ok(serve(tls.accept(stream).await?, protocol, closing).await?);
     }
     Ok(serve(stream, protocol, closing).await?)
 }

@@ -13,7 +13,10 @@ use crate::rules::{self, Loaded, Options, Problems};
 use crate::settings::Settings;
 use crate::source::{Files, Watcher, Xds};
 
-const EXAMPLE: &str = include_str!("../../config/example.yaml");
+const EXAMPLES: [(&str, &[u8]); 2] = [
+    ("the built-in default", include_bytes!("../../config/default.yaml")),
+    ("the built-in example", include_bytes!("../../config/example.yaml")),
+];
 /// Long enough for the calls that use replaced rules to end.
 const RETIREMENT: Duration = Duration::from_secs(2);
 const MAX_LOGGED_WARNINGS: usize = 100;
@@ -46,8 +49,8 @@ impl RuleSource {
             return Ok(source);
         }
         let Some(path) = &settings.rules else {
-            tracing::warn!("no --rules given: using the built-in example, for the domain `demo`");
-            sink.take(Ok(rules::load_text("the built-in example", EXAMPLE, &options).map_err(unusable)?));
+            tracing::warn!("no --rules given: using the built-in example, for the domains `demo` and `default`");
+            sink.take(Ok(rules::load_files(EXAMPLES, &options).map_err(unusable)?));
             return Ok(Self::Example);
         };
         // The watcher's thread waits here, so that a change cannot be overwritten by the first load.

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::check::Question;
 use super::validate;
 use crate::model::KeyFormat;
-use crate::rules::Explanation;
+use crate::rules::{Explanation, Options};
 
 const ERROR: u8 = 2;
 
@@ -24,6 +24,9 @@ pub(super) struct Args {
     /// Show store keys as `serve --hash-values` makes them
     #[arg(long, env = "WEIR_HASH_VALUES", value_parser = clap::builder::BoolishValueParser::new())]
     hash_values: bool,
+    /// Show limits and store keys as under `serve --calendar-months`
+    #[arg(long, env = "WEIR_CALENDAR_MONTHS", value_parser = clap::builder::BoolishValueParser::new())]
+    calendar_months: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -47,7 +50,8 @@ pub(super) fn run(args: Args) -> ExitCode {
             return ERROR.into();
         }
     };
-    let Some(loaded) = validate::load(args.rules) else { return ERROR.into() };
+    let options = Options { calendar_months: args.calendar_months, check: None };
+    let Some(loaded) = validate::load(args.rules, &options) else { return ERROR.into() };
     let domain = args.question.domain.as_bytes();
     let reports: Vec<Report> = (args.question.descriptors.iter())
         .map(|descriptor| {

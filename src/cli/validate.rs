@@ -18,7 +18,7 @@ pub(super) fn run(args: Args) -> ExitCode {
     let mut code = ExitCode::SUCCESS;
     for path in args.paths {
         let name = escape(path.as_os_str().as_encoded_bytes());
-        let Some(Loaded { rules, warnings }) = load(path) else {
+        let Some(Loaded { rules, warnings }) = load(path, &Options::default()) else {
             code = ExitCode::FAILURE;
             continue;
         };
@@ -30,8 +30,8 @@ pub(super) fn run(args: Args) -> ExitCode {
 }
 
 /// Prints the problems to stderr. `None` if one of them is an error.
-pub(super) fn load(path: PathBuf) -> Option<Loaded> {
-    let loaded = Files { path, select: Select::Standard }.load(&Options::default());
+pub(super) fn load(path: PathBuf, options: &Options) -> Option<Loaded> {
+    let loaded = Files { path, select: Select::Standard }.load(options);
     let _ = match &loaded {
         Ok(loaded) => loaded.warnings.iter().try_for_each(|warning| writeln!(io::stderr(), "{warning}")),
         Err(problems) => writeln!(io::stderr(), "{problems}"),

@@ -32,6 +32,11 @@ pub(super) fn apply(variables: &Variables, settings: &mut Settings) -> Result<()
 fn redis(variables: &Variables, prefix: &str, socket: &str, mut store: StoreSettings) -> Result<StoreSettings, String> {
     let name = |suffix: &str| format!("{prefix}_{suffix}");
     let mut url = redis_url(variables, prefix, variables.text(&name("URL")).unwrap_or(socket).trim())?;
+    // In the Go service, the login in a Sentinel's URL is for that Sentinel.
+    if matches!(url.servers, RedisServers::Sentinel { .. }) && url.password.is_some() {
+        (store.store_sentinel_user, store.store_sentinel_password) =
+            (url.user.take().map(|user| user.0), url.password.take());
+    }
     if let Some(auth) = variables.text(&name("AUTH")) {
         let (user, password) = login(auth);
         (url.user, url.password) = (user.map(Secret), Some(password));

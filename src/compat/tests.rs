@@ -71,8 +71,14 @@ fn a_login_is_split_at_its_first_colon_and_is_otherwise_kept_as_typed() {
         let StoreUrl::Redis(url) = settings_of(&format!("REDIS_AUTH={auth}")).store.url else { panic!() };
         assert_eq!((url.user, url.password), (user, secret(password)));
     }
-    let store = settings_of("REDIS_TYPE=sentinel REDIS_URL=main,a:1 REDIS_SENTINEL_AUTH=watch:word").store;
-    assert_eq!((store.store_sentinel_user.as_deref(), store.store_sentinel_password), (Some("watch"), secret("word")));
+    for login in ["REDIS_URL=main,a:1 REDIS_SENTINEL_AUTH=watch:word", "REDIS_URL=main,redis://watch:word@a:1"] {
+        let store = settings_of(&format!("REDIS_TYPE=sentinel {login}")).store;
+        assert_eq!(
+            (store.store_sentinel_user.as_deref(), store.store_sentinel_password),
+            (Some("watch"), secret("word"))
+        );
+        assert!(matches!(store.url, StoreUrl::Redis(url) if url.password.is_none()));
+    }
 }
 
 #[test]

@@ -20,6 +20,7 @@ use key::{KeySource, NoKey};
 use reply::Rejection;
 
 type DeniedHook = Arc<dyn Fn(&Decision) -> Response<String> + Send + Sync>;
+type Exemption = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
 
 /// Charges each request 1, for axum, tonic or any other tower service over `http`.
@@ -28,7 +29,7 @@ type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
 /// | --- | --- | --- |
 /// | Denied | 429 | `RESOURCE_EXHAUSTED` |
 /// | The store failed | 503, unless [`fail_open`](Self::fail_open) | `UNAVAILABLE` |
-/// | The header is missing or empty | 400 | `INVALID_ARGUMENT` |
+/// | The header is missing or empty, or the function gives no key | 400 | `INVALID_ARGUMENT` |
 /// | The server gives no peer address | 500 | `INTERNAL` |
 ///
 /// Counted requests get `X-RateLimit-Limit`, `-Remaining`, `-Reset` (seconds from now) and `-Algorithm`, and denied
@@ -54,6 +55,7 @@ type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
 pub struct RateLimitLayer {
     limiter: Limiter,
     key: KeySource,
+    skip_if: Option<Exemption>,
     fail_open: bool,
     on_denied: Option<DeniedHook>,
     on_error: Option<ErrorHook>,
@@ -74,15 +76,15 @@ impl RateLimitLayer {
         Self::new(limiter, KeySource::Header(name))
     }
 
-    /// Counts by what a function returns. `None` exempts the request.
+    /// Counts by what a function returns. `None` refuses the request with 400, so that no client escapes the
+    /// limit by leaving something out.
     ///
     /// ```
     /// # use weir::{Limit, RateLimitLayer, Store};
     /// # let limit = Limit::fixed_window(9, std::time::Duration::from_secs(1));
     /// # let limiter = Store::open("memory://")?.limiter("api", limit)?;
-    /// let writes_by_path = RateLimitLayer::by_function(limiter, |request| {
-    ///     (!request.method.is_safe()).then(|| request.uri.path().to_owned())
-    /// });
+    /// let writes_by_path = RateLimitLayer::by_function(limiter, |request| Some(request.uri.path().to_owned()))
+    ///     .skip_if(|request| request.method.is_safe());
     /// # Ok::<(), weir::Error>(())
     /// ```
     pub fn by_function<F, K>(limiter: Limiter, key: F) -> Self
@@ -91,6 +93,12 @@ impl RateLimitLayer {
         K: Into<Vec<u8>>,
     {
         Self::new(limiter, KeySource::Function(Arc::new(move |request| key(request).map(Into::into))))
+    }
+
+    /// Lets the requests that `exempt` picks through, uncounted. They need no key.
+    pub fn skip_if(mut self, exempt: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
+        self.skip_if = Some(Arc::new(exempt));
+        self
     }
 
     /// Lets requests through, uncounted, while the store fails.
@@ -114,14 +122,17 @@ impl RateLimitLayer {
     }
 
     fn new(limiter: Limiter, key: KeySource) -> Self {
-        Self { limiter, key, fail_open: false, on_denied: None, on_error: None }
+        Self { limiter, key, skip_if: None, fail_open: false, on_denied: None, on_error: None }
     }
 
     /// Gives the usage of a request that may go on, if it was counted.
     async fn judge(&self, request: &Parts) -> Result<Option<Usage>, Rejection> {
+        if self.skip_if.as_ref().is_some_and(|exempt| exempt(request)) {
+            return Ok(None);
+        }
         let key = match self.key.of(request) {
             Ok(key) => key,
-            Err(NoKey::Exempt) => return Ok(None),
+            Err(NoKey::Function) => return Err(Rejection::NoKey),
             Err(NoKey::Header(name)) => return Err(Rejection::MissingHeader(name)),
             Err(NoKey::Peer) => {
                 // Even when failing open: the limit would never apply, and nothing would show it.

@@ -1,15 +1,16 @@
 //! One call on its way: its operations go out together, each gets an answer from the store or from its failure
-//! policy, and a denied call gives back what it must.
+//! policy.
+
+mod give_back;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 use tokio::time::{Instant, timeout_at};
 
-use super::lanes::{Answer, Lanes, Pending, Submitted};
-use super::{Atomicity, Limiter, Source};
+use super::lanes::{Answer, Pending, Submitted};
+use super::{Limiter, Source};
 use crate::model::{Action, FailurePolicy, Key, Limit, Millis, Operation, Verdict};
 use crate::store::StoreError;
 
@@ -49,6 +50,8 @@ pub(super) struct Check {
     pub progress: Progress,
     /// The store's answer to a `Reserve`, if the deadline came first.
     pub late: Option<Pending>,
+    /// It was planned as a `Reserve`, and goes out as a dry run first.
+    pub held: bool,
 }
 
 pub(super) enum Progress {
@@ -65,21 +68,10 @@ impl Call {
     }
 
     pub(super) fn submit(&mut self, limiter: &Limiter, now: Instant) {
-        for check in &mut self.checks {
-            if check.operation.quota.rate == 0 {
-                let admitted = matches!(check.operation.action, Action::Refund | Action::Reset);
-                let retry = if admitted { 0 } else { check.limit.meter.window.millis() };
-                check.answer(Verdict { admitted, retry, ..Verdict::default() }, Source::Store);
-                continue;
-            }
-            if check.operation.action == Action::Reset {
-                limiter.engine.local.apply_now(&check.key, &check.operation);
-            }
-            match limiter.lanes_for(check.key.meter()).submit(&check.key, check.operation, now) {
-                Submitted::Pending(pending) => check.progress = Progress::Waiting(pending),
-                Submitted::Done(result) => check.conclude(result, limiter),
-            }
+        if self.may_give_back() {
+            self.hold_back(limiter, now);
         }
+        self.checks.iter_mut().for_each(|check| check.submit(limiter, now));
     }
 
     pub(super) fn is_waiting(&self) -> bool {
@@ -87,7 +79,7 @@ impl Call {
     }
 
     pub(super) fn may_give_back(&self) -> bool {
-        self.checks.iter().any(|check| check.operation.action == Action::Reserve)
+        self.checks.iter().any(|check| check.held || check.operation.action == Action::Reserve)
     }
 
     pub(super) async fn settle(&mut self, limiter: &Limiter, deadline: Instant) {
@@ -96,7 +88,7 @@ impl Call {
         }
         if self.may_give_back() {
             // Boxed, so that calls that give nothing back do not carry its state.
-            Box::pin(self.give_back(limiter, deadline)).await;
+            Box::pin(self.reconcile(limiter, deadline)).await;
         }
     }
 
@@ -128,8 +120,7 @@ impl Call {
 
     /// Whether a descriptor is denied, shadow mode aside.
     pub(super) fn is_denied(&self, subject: &Subject) -> bool {
-        let denied = |check: &Check| matches!(check.progress, Progress::Answered(answer) if !answer.verdict.admitted);
-        self.checks[subject.checks.clone()].iter().any(denied)
+        self.checks[subject.checks.clone()].iter().any(Check::is_denied)
     }
 
     /// Any ordinary descriptor is denied, or there are `quota_mode` descriptors and all of them are.
@@ -139,28 +130,28 @@ impl Call {
         self.subjects.iter().any(|subject| !subject.quota && over(subject))
             || quotas.peek().is_some() && quotas.all(over)
     }
-
-    async fn give_back(&mut self, limiter: &Limiter, deadline: Instant) {
-        let behaviour = limiter.engine.behaviour();
-        if behaviour.shadow_mode {
-            return;
-        }
-        let whole_call = behaviour.atomicity != Atomicity::Independent && self.is_over_limit();
-        let owing = self.subjects.iter().filter(|subject| whole_call || !subject.shadow && self.is_denied(subject));
-        let owing: SmallVec<[usize; 4]> = owing.flat_map(|subject| subject.checks.clone()).collect();
-        let mut returns = SmallVec::<[_; 4]>::new();
-        for index in owing {
-            returns.extend(self.checks[index].give_back(limiter).map(|pending| (index, pending)));
-        }
-        for (index, mut pending) in returns {
-            if let Ok(Ok(answer)) = timeout_at(deadline, pending.answer()).await {
-                self.checks[index].restore(answer.verdict);
-            }
-        }
-    }
 }
 
 impl Check {
+    fn submit(&mut self, limiter: &Limiter, now: Instant) {
+        if self.operation.quota.rate == 0 {
+            let admitted = self.operation.action == Action::Refund;
+            let retry = if admitted { 0 } else { self.limit.meter.window.millis() };
+            return self.answer(Verdict { admitted, retry, ..Verdict::default() }, Source::Store);
+        }
+        if self.operation.action == Action::Reset {
+            limiter.engine.local.apply_now(&self.key, &self.operation);
+        }
+        match limiter.lanes_for(self.key.meter()).submit(&self.key, self.operation, now) {
+            Submitted::Pending(pending) => self.progress = Progress::Waiting(pending),
+            Submitted::Done(result) => self.conclude(result, limiter),
+        }
+    }
+
+    fn is_denied(&self) -> bool {
+        matches!(self.progress, Progress::Answered(answer) if !answer.verdict.admitted)
+    }
+
     fn answer(&mut self, verdict: Verdict, source: Source) {
         self.progress = Progress::Answered(Answer { verdict, source });
     }
@@ -189,43 +180,5 @@ impl Check {
             }
             FailurePolicy::Allow | FailurePolicy::Deny => self.answer(allow, Source::Policy),
         }
-    }
-
-    /// Undoes an admitted `Reserve` wherever it was recorded. Returns what the reply should wait for.
-    fn give_back(&mut self, limiter: &Limiter) -> Option<Pending> {
-        let lanes = limiter.lanes_for(self.key.meter());
-        if let Some(late) = self.late.take() {
-            tokio::spawn(give_back_late(lanes.clone(), self.key.clone(), self.operation, late));
-        }
-        let Progress::Answered(Answer { verdict, source }) = self.progress else { return None };
-        let undo = undo(self.operation, verdict)?;
-        let after = match source {
-            Source::Local => limiter.engine.local.apply_now(&self.key, &undo)?,
-            Source::Store => match lanes.submit(&self.key, undo, Instant::now()) {
-                Submitted::Pending(pending) => return Some(pending),
-                Submitted::Done(result) => result.ok()?.verdict,
-            },
-            Source::Cache | Source::Policy => return None,
-        };
-        self.restore(after);
-        None
-    }
-
-    /// Reports what is left after the give-back.
-    fn restore(&mut self, after: Verdict) {
-        if let Progress::Answered(answer) = &mut self.progress {
-            answer.verdict = after;
-        }
-    }
-}
-
-fn undo(operation: Operation, verdict: Verdict) -> Option<Operation> {
-    let reserved = operation.action == Action::Reserve && verdict.admitted;
-    reserved.then_some(Operation { action: Action::GiveBack(verdict.receipt), ..operation })
-}
-
-async fn give_back_late(lanes: Arc<Lanes>, key: Key, operation: Operation, mut late: Pending) {
-    if let Some(undo) = late.answer().await.ok().and_then(|answer| undo(operation, answer.verdict)) {
-        lanes.submit(&key, undo, Instant::now());
     }
 }

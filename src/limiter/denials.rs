@@ -32,6 +32,11 @@ struct Denial {
 }
 
 impl Denial {
+    fn covers(&self, operation: &Operation, now: Instant) -> bool {
+        let same = operation.cost == self.operation.cost && operation.quota == self.operation.quota;
+        same && is_charge(operation) && now < self.until
+    }
+
     fn arrears(&self) -> Option<Operation> {
         (self.arrears > 0).then(|| Operation::new(Action::Arrears, self.arrears, self.operation.quota))
     }
@@ -66,12 +71,12 @@ impl Denials {
         }
     }
 
+    pub(super) fn covers(&self, key: &Key, operation: &Operation, now: Instant) -> bool {
+        self.entries.get(key).is_some_and(|denial| denial.covers(operation, now))
+    }
+
     pub(super) fn answer(&mut self, key: &Key, operation: &Operation, now: Instant) -> Option<Verdict> {
-        let denial = self.entries.get_mut(key)?;
-        let same = operation.cost == denial.operation.cost && operation.quota == denial.operation.quota;
-        if !same || !is_charge(operation) || now >= denial.until {
-            return None;
-        }
+        let denial = self.entries.get_mut(key).filter(|denial| denial.covers(operation, now))?;
         if operation.quota.overdraft == Overdraft::Charge {
             denial.arrears = (denial.arrears + operation.cost).min(MAX_COUNT);
         }

@@ -22,6 +22,7 @@ use crate::telemetry::WorkerMetrics;
 /// Past these, an operation that would have to queue fails at once.
 const MAX_QUEUED_PER_KEY: usize = 16_384;
 const MAX_QUEUED: usize = 65_536;
+const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(10);
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,8 +95,9 @@ impl Lanes {
         let table = &mut *self.table.lock();
         let queue = match table.lanes.get_mut(key) {
             Some(queue) if queue.len() >= MAX_QUEUED_PER_KEY || table.queued >= MAX_QUEUED => {
-                self.metrics.store_errors.add(1);
-                return Submitted::Done(Err(StoreError::NotApplied("too many calls are waiting for it".into())));
+                let error = StoreError::NotApplied("too many calls are waiting for it".into());
+                self.note(&error);
+                return Submitted::Done(Err(error));
             }
             Some(queue) => queue,
             None => match table.denials.answer(key, &operation, now) {
@@ -107,6 +109,11 @@ impl Lanes {
         queue.push(Queued { operation, reply });
         table.queued += 1;
         Submitted::Pending(Pending(answer))
+    }
+
+    /// Whether the cache would answer the operation.
+    pub(super) fn knows_denied(&self, key: &Key, operation: &Operation, now: Instant) -> bool {
+        self.table.lock().denials.covers(key, operation, now)
     }
 
     fn open<'a>(
@@ -128,12 +135,20 @@ impl Lanes {
             match result {
                 Ok(verdicts) => self.deliver(&key, &mut batch, &verdicts, sent, received),
                 Err(error) => {
-                    self.metrics.store_errors.add(1);
+                    self.note(&error);
                     batch.replies.drain(..).for_each(|reply| _ = reply.send(Err(error.clone())));
                 }
             }
             batch.operations.clear();
             sent = received;
+        }
+    }
+
+    /// An outage logs its own start and end. Other failures, such as `OOM` or slowness, have neither.
+    fn note(&self, error: &StoreError) {
+        self.metrics.store_errors.add(1);
+        if self.metrics.store_error_logs.admits(ERROR_LOG_INTERVAL) && self.store.nodes().iter().all(|node| node.up) {
+            tracing::warn!(cause = error.to_string(), "the store is failing calls");
         }
     }
 

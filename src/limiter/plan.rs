@@ -9,7 +9,7 @@ use crate::model::{
     Action, Algorithm, Counted, Descriptor, Intent, Key, Limit, LimitOverride, MAX_LOG_LIMIT, Operation, Overdraft,
     Quota, Request,
 };
-use crate::rules::Rule;
+use crate::rules::{NamedLimit, Rule};
 
 pub(super) fn plan(limiter: &Limiter, rules: &ActiveRules, request: &Request) -> Call {
     let engine = limiter.engine();
@@ -23,7 +23,8 @@ pub(super) fn plan(limiter: &Limiter, rules: &ActiveRules, request: &Request) ->
         let rule = domain.and_then(|domain| domain.find(&descriptor.entries)).map(|id| &all_rules[id]);
         let requested =
             descriptor.limit.filter(|_| domain.is_some()).map(|limit| requested_limit(limit, rule, limiter));
-        let target = match (engine.overrides().get(&request.domain, &descriptor.entries).or(requested), rule) {
+        let operators = engine.overrides().get(&request.domain, &descriptor.entries).map(|set| fitted(set, rule));
+        let target = match (operators.or(requested), rule) {
             (Some(limit), _) => {
                 let on_store_failure = rule.and_then(|rule| rule.limits.first()?.limit.on_store_failure);
                 Target::Override(Limit { on_store_failure, ..limit })
@@ -32,7 +33,8 @@ pub(super) fn plan(limiter: &Limiter, rules: &ActiveRules, request: &Request) ->
             (None, None) => Target::Nothing,
         };
         let applied = rule.filter(|_| target == Target::Rule);
-        if let Some(rule) = applied.filter(|rule| !rule.replaces.is_empty()) {
+        // An operator who raises a limit does not mean to switch on the rules that it replaces.
+        if let Some(rule) = operators.map_or(applied, |_| rule).filter(|rule| !rule.replaces.is_empty()) {
             replaced.get_or_insert_default().extend(&rule.replaces);
         }
         call.subjects.push(Subject {
@@ -45,6 +47,11 @@ pub(super) fn plan(limiter: &Limiter, rules: &ActiveRules, request: &Request) ->
     }
 
     let several = request.descriptors.len() > 1;
+    let check_of = |rule: &Rule, named: &NamedLimit, descriptor: &Descriptor| {
+        let key = behaviour.keys.key(named.limit.meter, &request.domain, rule.counted(&descriptor.entries));
+        let operation = operation(descriptor, &named.limit, behaviour.atomicity, several, rule.listed);
+        check(named.limit, named.name.clone(), key, operation)
+    };
     for (subject, descriptor) in call.subjects.iter_mut().zip(&request.descriptors) {
         let first = call.checks.len();
         match (subject.target, subject.matched.map(|id| &all_rules[id])) {
@@ -57,12 +64,9 @@ pub(super) fn plan(limiter: &Limiter, rules: &ActiveRules, request: &Request) ->
             (Target::Rule, Some(rule)) if rule.limits.is_empty() => subject.target = Target::Unlimited,
             (Target::Rule, Some(rule)) => {
                 for named in &rule.limits {
-                    if replaced.as_ref().is_some_and(|names| names.contains(&named.name)) {
-                        continue;
+                    if !replaced.as_ref().is_some_and(|names| names.contains(&named.name)) {
+                        call.checks.push(check_of(rule, named, descriptor));
                     }
-                    let key = behaviour.keys.key(named.limit.meter, &request.domain, rule.counted(&descriptor.entries));
-                    let operation = operation(descriptor, &named.limit, behaviour.atomicity, several, rule.listed);
-                    call.checks.push(check(named.limit, named.name.clone(), key, operation));
                 }
                 if call.checks.len() == first {
                     (subject.target, subject.quota) = (Target::Replaced, behaviour.quota_mode);
@@ -71,12 +75,27 @@ pub(super) fn plan(limiter: &Limiter, rules: &ActiveRules, request: &Request) ->
             _ => {}
         }
         subject.checks = first..call.checks.len();
+        // A reset also clears what the subject will meet when its override ends. The reply does not describe that.
+        if let (Intent::Reset, Target::Override(_), Some(id)) = (descriptor.intent, subject.target, subject.matched) {
+            let rule = &all_rules[id];
+            call.checks.extend(rule.limits.iter().map(|named| check_of(rule, named, descriptor)));
+        }
     }
     call
 }
 
 fn check(limit: Limit, name: Bytes, key: Key, operation: Operation) -> Check {
-    Check { limit, name, key, operation, progress: Progress::Planned, late: None }
+    Check { limit, name, key, operation, progress: Progress::Planned, late: None, held: false }
+}
+
+/// An operator's override keeps the rule's `overdraft` and, where it can go on with the rule's count, its `align`.
+fn fitted(set: Limit, rule: Option<&Rule>) -> Limit {
+    let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(|named| named.limit);
+    let shape = |limit: &Limit| (limit.meter.algorithm, limit.meter.window.seconds());
+    match limits.clone().find(|limit| shape(limit) == shape(&set)) {
+        Some(Limit { meter, overdraft, .. }) => Limit { meter, overdraft, ..set },
+        None => Limit { overdraft: limits.next().and_then(|limit| limit.overdraft), ..set },
+    }
 }
 
 /// A request's `limit` keeps the algorithm of the rule that it replaces, unless it is a log too long for the store.
@@ -104,6 +123,8 @@ fn operation(descriptor: &Descriptor, limit: &Limit, atomicity: Atomicity, sever
         Intent::DryRun => Action::DryRun,
         Intent::Reset => Action::Reset,
     };
-    let quota = Quota { rate: limit.requests_per_unit, capacity: limit.capacity(), overdraft };
+    // A limit of 0 never reaches the store, but its reset must: an earlier limit may have left a count.
+    let least = u32::from(action == Action::Reset);
+    let quota = Quota { rate: limit.requests_per_unit.max(least), capacity: limit.capacity().max(least), overdraft };
     Operation::new(action, descriptor.cost, quota)
 }

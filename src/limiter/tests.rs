@@ -2,6 +2,7 @@
 
 mod batching;
 mod giving_back;
+mod overriding;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};

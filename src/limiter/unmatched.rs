@@ -1,19 +1,18 @@
 //! A bounded log of descriptors that reached no rule, each with the reason.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
+use std::time::Duration;
 
 use super::ActiveRules;
 use crate::model::Entry;
 use crate::rules::escape;
+use crate::telemetry::Throttle;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Sampler {
-    last: Mutex<Option<Instant>>,
+    throttle: Throttle,
 }
 
 impl Sampler {
@@ -25,10 +24,9 @@ impl Sampler {
         entries: &[Entry],
         secret_values: bool,
     ) {
-        let Some(mut last) = self.last.try_lock().filter(|last| last.is_none_or(|at| at.elapsed() >= INTERVAL)) else {
+        if !self.throttle.admits(INTERVAL) {
             return;
-        };
-        *last = Some(Instant::now());
+        }
         let (rules, domain, entries) = (rules.clone(), domain.clone(), entries.to_vec());
         // Explaining searches the rules for near misses, which is too slow for a worker.
         tokio::task::spawn_blocking(move || {

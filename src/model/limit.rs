@@ -116,7 +116,7 @@ impl Limit {
         } else if algorithm != Algorithm::TokenBucket && self.burst.is_some() {
             Err(format!("`burst` applies only to token_bucket, not to {}", algorithm.name()))
         } else if self.burst == Some(0) {
-            Err("`burst` must be at least 1; to deny everything, set `requests_per_unit: 0`".into())
+            Err("`burst` must be at least 1; a limit of 0 denies everything".into())
         } else if refill_ms > u128::from(MAX_WINDOW_MS) * u128::from(self.requests_per_unit) {
             Err("at this rate the bucket would take more than 10 years to refill; lower `burst`".into())
         } else {

@@ -6,7 +6,7 @@ use memchr::memmem;
 use regex_automata::meta::Regex;
 use regex_automata::nfa::thompson::WhichCaptures;
 use regex_syntax::ParserBuilder;
-use regex_syntax::hir::{self, Dot, Hir, HirKind, Look};
+use regex_syntax::hir::{self, Class, Dot, Hir, HirKind, Look};
 
 use super::wording::shown;
 
@@ -19,18 +19,22 @@ pub(super) struct Pattern {
     pieces: Vec<Vec<u8>>,
     /// `None` if the pieces say it all.
     regex: Option<Regex>,
+    /// Only with a `regex`: like `pieces`, but with the letters that match in either case too.
+    caseless: Vec<Vec<u8>>,
 }
 
 impl Pattern {
     pub(super) fn wildcard(text: &str) -> Self {
-        Self { pieces: text.split('*').map(Vec::from).collect(), regex: None }
+        Self { pieces: text.split('*').map(Vec::from).collect(), regex: None, caseless: Vec::new() }
     }
 
     /// The error is the cause, for the user.
     pub(super) fn regex(text: &str) -> Result<Self, String> {
         let hir = parse(text)?;
-        let mut pattern = Self { pieces: vec![Vec::new()], regex: None };
+        let mut pattern = Self { pieces: vec![Vec::new()], regex: None, caseless: Vec::new() };
         if !pattern.add_pieces(without_anchors(&hir)) {
+            pattern.caseless.push(Vec::new());
+            add_caseless(&mut pattern.caseless, parts_of(&hir));
             let whole = Hir::concat(vec![Hir::look(Look::Start), hir, Hir::look(Look::End)]);
             let config = Regex::config()
                 .nfa_size_limit(Some(MAX_COMPILED_BYTES))
@@ -75,8 +79,9 @@ impl Pattern {
             .is_some_and(|rest| middle.iter().try_fold(rest, |rest, piece| rest.get(after(rest, piece)?..)).is_some())
     }
 
-    pub(super) fn pieces(&self) -> &[Vec<u8>] {
-        &self.pieces
+    /// Text that every match contains, if ASCII case is ignored.
+    pub(super) fn required(&self) -> &[Vec<u8>] {
+        if self.regex.is_some() { &self.caseless } else { &self.pieces }
     }
 
     /// A wildcard that matches at least what this pattern does.
@@ -108,6 +113,23 @@ fn parse(text: &str) -> Result<Hir, String> {
         regex_syntax::Error::Translate(error) => error.kind().to_string(),
         _ => shown(error.to_string()),
     })
+}
+
+fn add_caseless(pieces: &mut Vec<Vec<u8>>, parts: &[Hir]) {
+    for part in parts {
+        match (part.kind(), pieces.last_mut()) {
+            (HirKind::Literal(literal), Some(piece)) => piece.extend(&literal.0),
+            (HirKind::Class(Class::Bytes(class)), Some(piece))
+                if let [upper, lower] = class.ranges()
+                    && upper.len() + lower.len() == 2
+                    && upper.start().eq_ignore_ascii_case(&lower.start()) =>
+            {
+                piece.push(lower.start());
+            }
+            (HirKind::Capture(group), _) => add_caseless(pieces, parts_of(&group.sub)),
+            _ => pieces.push(Vec::new()),
+        }
+    }
 }
 
 fn parts_of(hir: &Hir) -> &[Hir] {

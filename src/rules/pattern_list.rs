@@ -56,7 +56,11 @@ impl PatternList {
         }
         for part in Vec::from_iter(groups).chunks(LITERALS_PER_INDEX) {
             let (literals, filed): (Vec<_>, Vec<_>) = part.iter().cloned().unzip();
-            match AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(literals) {
+            match AhoCorasick::builder()
+                .kind(Some(AhoCorasickKind::ContiguousNFA))
+                .ascii_case_insensitive(true)
+                .build(literals)
+            {
                 Ok(literals) => self.indexes.push(Index { literals, filed }),
                 Err(_) => self.unfiled.extend(filed.concat()),
             }
@@ -97,7 +101,25 @@ impl PatternList {
     }
 }
 
-/// Text that every match contains.
 fn literals(pattern: &Pattern) -> impl Iterator<Item = &[u8]> {
-    pattern.pieces().iter().flat_map(|piece| piece.chunks(LITERAL_BYTES))
+    pattern.required().iter().flat_map(|piece| piece.chunks(LITERAL_BYTES))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_that_ignore_case_are_indexed_and_the_others_still_mind_it() {
+        let mut list = PatternList::default();
+        for n in 0..20 {
+            list.push(Pattern::regex(&format!(r"Bot{n}/\d+")).unwrap(), 2 * n);
+            list.push(Pattern::regex(&format!("(?i).*(bot{n})/.+")).unwrap(), 2 * n + 1);
+        }
+        list.push(Pattern::regex("(?i)crawler").unwrap(), 40);
+        list.build_index();
+        assert!(list.unfiled.is_empty());
+        let found = ["Bot7/1", "bot7/1", "a BOT19/x", "CrAwLeR", "bot7"].map(|value| list.find(value.as_bytes()));
+        assert_eq!(found, [Some(14), Some(15), Some(39), Some(40), None]);
+    }
 }

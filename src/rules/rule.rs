@@ -118,7 +118,9 @@ impl Step {
             };
             return Counted::Pattern { kind, text: self.selector.text() };
         }
-        let network = self.ip_prefix.and_then(|prefix| {
+        // An address has several spellings, and in a range it is one client.
+        let whole_address = matches!(self.selector, Selector::Cidr(_)).then_some(IpPrefix { v4: 32, v6: 128 });
+        let network = self.ip_prefix.or(whole_address).and_then(|prefix| {
             let address = parse_address(value)?;
             IpNet::new(address, if address.is_ipv4() { prefix.v4 } else { prefix.v6 }).ok()
         });

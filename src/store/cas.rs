@@ -20,7 +20,7 @@ pub(crate) use self::items::{Found, Items, Write};
 pub(crate) use self::memcached::Memcached;
 #[cfg(feature = "mongodb")]
 pub(crate) use self::mongodb::Mongodb;
-use super::{Clock, NodeHealth, Store, StoreError};
+use super::{Clock, NodeHealth, Store, StoreError, foreign_value};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Key, Limit, Meter, Operation, Verdicts};
 
@@ -73,10 +73,6 @@ impl CasStore {
         };
         Ok((write, verdicts))
     }
-}
-
-fn foreign_value() -> StoreError {
-    StoreError::Key("the key holds a value that weir did not write".into())
 }
 
 impl Store for CasStore {

@@ -60,7 +60,7 @@ impl RedisStore {
             Value::BulkString(reply) => call.verdicts(&reply),
             _ => None,
         }
-        .ok_or_else(refusal::foreign_value)
+        .ok_or_else(super::foreign_value)
     }
 }
 

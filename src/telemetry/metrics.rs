@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
-use super::{AllSeries, Counter, Histogram, HistogramSnapshot};
+use super::{AllSeries, Counter, Histogram, HistogramSnapshot, Throttle};
 
 #[derive(Default)]
 pub(crate) struct Metrics {
@@ -13,6 +13,8 @@ pub(crate) struct Metrics {
     workers: Mutex<Vec<Arc<WorkerMetrics>>>,
     pub reloads: Counter,
     pub failed_reloads: Counter,
+    pub refused_handshakes: Counter,
+    store_error_logs: Arc<Throttle>,
     last_reload: Mutex<Option<Reload>>,
 }
 
@@ -32,6 +34,8 @@ pub(crate) struct WorkerMetrics {
     pub calls: Histogram,
     pub store_calls: Histogram,
     pub store_errors: Counter,
+    /// Shared by all workers.
+    pub store_error_logs: Arc<Throttle>,
     pub cache_hits: Counter,
     /// Calls that the failure policy `error` failed.
     pub failed_calls: Counter,
@@ -72,7 +76,8 @@ impl Metrics {
     }
 
     pub(crate) fn add_worker(&self) -> Arc<WorkerMetrics> {
-        let worker = Arc::<WorkerMetrics>::default();
+        let worker =
+            Arc::new(WorkerMetrics { store_error_logs: self.store_error_logs.clone(), ..WorkerMetrics::default() });
         self.workers.lock().push(worker.clone());
         worker
     }

@@ -9,7 +9,9 @@ use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_na
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
+};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -65,7 +67,8 @@ fn config([ca, cert, key]: &[Option<File>; 3], names: ServerNames) -> Result<Arc
         }
         None => SYSTEM_ROOTS.clone(),
     };
-    let verifier = Verifier { roots, names, algorithms: provider().signature_verification_algorithms };
+    let pinned = ca.as_ref().map(pem::certificates).transpose()?.unwrap_or_default();
+    let verifier = Verifier { roots, pinned, names, algorithms: provider().signature_verification_algorithms };
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
@@ -80,6 +83,8 @@ fn config([ca, cert, key]: &[Option<File>; 3], names: ServerNames) -> Result<Arc
 #[derive(Debug)]
 struct Verifier {
     roots: Arc<RootCertStore>,
+    /// The CA file's certificates. `openssl req -x509` marks a server's own as a CA, which webpki refuses in a leaf.
+    pinned: Vec<CertificateDer<'static>>,
     names: ServerNames,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -93,8 +98,14 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        let pinned = self.pinned.contains(leaf);
         let leaf = ParsedCertificate::try_from(leaf)?;
-        verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, self.algorithms.all)?;
+        match verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, self.algorithms.all) {
+            // webpki has checked its dates by then.
+            Err(Error::InvalidCertificate(CertificateError::Other(OtherError(cause))))
+                if pinned && matches!(cause.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) => {}
+            chain => chain?,
+        }
         if let ServerNames::DialledOr(others) = &self.names {
             let mut others = others.iter().filter_map(|name| ServerName::try_from(name.as_str()).ok());
             if !others.any(|name| verify_server_name(&leaf, &name).is_ok()) {

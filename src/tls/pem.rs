@@ -10,7 +10,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use super::reloading::File;
 use super::{FileError, TlsError, provider};
 
-fn certificates(file: &File) -> Result<Vec<CertificateDer<'static>>, FileError> {
+pub(super) fn certificates(file: &File) -> Result<Vec<CertificateDer<'static>>, FileError> {
     match CertificateDer::pem_slice_iter(file.bytes()?).collect::<Result<Vec<_>, _>>() {
         Ok(certificates) if certificates.is_empty() => Err(file.error("holds no PEM certificate")),
         Ok(certificates) => Ok(certificates),
@@ -36,6 +36,9 @@ pub(super) fn identity(cert: Option<&File>, key: Option<&File>) -> Result<Option
         PrivateKeyDer::from_pem_slice(key.bytes()?).map_err(|_| key.error("holds no unencrypted PEM private key"))?;
     match CertifiedKey::from_der(chain, secret, &provider()) {
         Ok(identity) => Ok(Some(Arc::new(identity.into()))),
+        Err(rustls::Error::InvalidCertificate(cause)) => {
+            Err(cert.error(format!("is not a usable X.509 version 3 certificate: {cause}")).into())
+        }
         Err(cause) => Err(TlsError::Pair { cert: cert.path().into(), key: key.path().into(), cause }),
     }
 }

@@ -59,7 +59,7 @@ fn shop() -> Launch {
     standard().file("data/ratelimit/config/shop.yaml", RULES)
 }
 
-fn shop_on(redis: &Redis) -> Launch {
+pub(crate) fn shop_on(redis: &Redis) -> Launch {
     shop().env("REDIS_URL", redis.address())
 }
 

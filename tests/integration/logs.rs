@@ -35,6 +35,17 @@ fn a_value_cannot_forge_a_log_line_in_either_format() {
 }
 
 #[test]
+fn unmatched_descriptors_are_sampled_and_private_values_stay_out() {
+    let weir = Weir::serve(RULES).arg("--log-unmatched").arg("--hash-values").start();
+    let (client, start) = (weir.client(), std::time::Instant::now());
+    (0..300).for_each(|_| assert!(client.hit("test", descriptor("User", "private")).allowed()));
+    weir.wait_for_log("keys=\"User\"");
+    let logs = weir.logs();
+    assert!(logs.matches("matched no rule").count() as u64 <= 1 + start.elapsed().as_secs(), "{logs}");
+    assert!(!logs.contains("private"), "{logs}");
+}
+
+#[test]
 fn an_outage_logs_its_start_and_end_but_not_its_calls() {
     let mut redis = Redis::start();
     let weir =

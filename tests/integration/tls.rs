@@ -48,6 +48,16 @@ fn mutual_tls_admits_only_clients_of_its_authority() {
 }
 
 #[test]
+fn refused_handshakes_are_all_counted_and_seldom_logged() {
+    let authority = Authority::new("ours");
+    let weir = with_mutual_tls(&authority).start();
+    drop(std::net::TcpStream::connect(&weir.grpc).unwrap());
+    assert!((0..3).all(|_| !admits(&weir, &authority, None)));
+    eventually("they are counted", || weir.get("/metrics").body.contains("weir_tls_handshake_failures_total 3\n"));
+    assert_eq!(weir.logs().matches("a TLS handshake was refused").count(), 1);
+}
+
+#[test]
 fn the_san_check_admits_only_the_named_clients() {
     let (ours, theirs) = (Authority::new("ours"), Authority::new("theirs"));
     let spiffe = "spiffe://example.test/ns/edge/sa/envoy";

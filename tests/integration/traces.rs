@@ -18,7 +18,7 @@ use tokio_rustls::TlsAcceptor;
 use tonic::transport::server::{Server, TcpIncoming};
 use tonic::{Request, Response, Status};
 
-use crate::servers::{cryptography, free_port};
+use crate::servers::{Redis, cryptography, free_port};
 use crate::support::certificates::{Authority, Identity};
 use crate::support::envoy::Envoy;
 use crate::support::grpc::RUNTIME;
@@ -99,6 +99,17 @@ fn a_call_continues_its_callers_trace_over_either_protocol() {
         let received = format!("{:?}", collector.0.lock());
         assert!(received.contains("edge-limiter") && !received.contains("private-value"), "{received}");
     }
+}
+
+#[test]
+fn the_go_services_variables_turn_tracing_on() {
+    let (collector, redis) = (Collector::default(), Redis::start());
+    let launch = crate::compat::shop_on(&redis).env("TRACING_ENABLED", "true").env("TRACING_SERVICE_NAME", "edge");
+    let launch = launch.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.listen("grpc")));
+    let weir = launch.env("TRACING_EXPORTER_PROTOCOL", "grpc").env("OTEL_BSP_SCHEDULE_DELAY", "50").start();
+    hit(&weir, &traceparent(6, true));
+    eventually_some("the span arrives", || collector.server_span(6));
+    assert!(format!("{:?}", collector.0.lock()).contains("\"edge\""));
 }
 
 /// Gives the address of a TLS front for a plain server.

@@ -83,6 +83,9 @@ pub(super) struct OverrideReply {
     set: Override,
     #[serde(flatten)]
     persistence: Persistence,
+    /// Present if the subject reaches no rule, which may be a typo.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<&'static str>,
 }
 
 /// Set an override
@@ -103,8 +106,9 @@ pub(super) async fn set(
     State(admin): State<Admin>,
     Body(body): Body<OverrideRequest>,
 ) -> Result<Json<OverrideReply>, Problem> {
-    let record = body.record(&admin.context.limiter)?;
-    let reply = OverrideReply { set: Override::from(&record), persistence: Persistence::of(&admin.book) };
+    let (record, has_rule) = body.record(&admin.context.limiter)?;
+    let warning = (!has_rule).then_some("this subject reaches no rule; check that callers send exactly these entries");
+    let reply = OverrideReply { set: Override::from(&record), persistence: Persistence::of(&admin.book), warning };
     change(admin.book, record.id, Some(record)).await?;
     Ok(Json(reply))
 }

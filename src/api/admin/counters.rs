@@ -66,7 +66,7 @@ pub(super) struct ResetReply {
 
 /// Clear a subject's counters
 ///
-/// Clears those of the limits that apply to it now. Every replica sees that within a second.
+/// Clears those of its rule and of its override. Every replica sees that within a second.
 #[utoipa::path(
     post,
     path = "/reset",

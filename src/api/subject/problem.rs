@@ -74,6 +74,10 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
             }
         })?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        // Serde would take an array's items for the fields, in order.
+        if json.trim_ascii_start().starts_with(b"[") {
+            return Err(Problem::new(StatusCode::BAD_REQUEST, "the body must be a JSON object, not an array"));
+        }
         serde_json::from_slice(json).map(Self).map_err(|error| explain::<T>(json, &error))
     }
 }

@@ -3,6 +3,7 @@
 use axum::extract::FromRequestParts;
 use http::StatusCode;
 use http::request::Parts;
+use percent_encoding::percent_decode_str;
 use utoipa::IntoParams;
 
 use super::{CLIENT_ID, ENDPOINT, Entry, Problem, Subject};
@@ -75,6 +76,10 @@ impl<S: Sync> FromRequestParts<S> for Query {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        // Decoded leniently, such bytes would name another subject.
+        if percent_decode_str(parts.uri.query().unwrap_or_default()).decode_utf8().is_err() {
+            return Err(Problem::new(StatusCode::BAD_REQUEST, "the query must be UTF-8"));
+        }
         let pairs = axum::extract::Query::try_from_uri(&parts.uri);
         pairs.map(|pairs| Self(pairs.0)).map_err(|error| Problem::new(StatusCode::BAD_REQUEST, error.body_text()))
     }

@@ -23,7 +23,7 @@ pub(super) enum KeySource {
 pub(super) enum NoKey {
     Peer,
     Header(HeaderName),
-    Exempt,
+    Function,
 }
 
 impl KeySource {
@@ -34,7 +34,7 @@ impl KeySource {
                 let value = request.headers.get(name).filter(|value| !value.is_empty());
                 value.map(|value| value.as_bytes().into()).ok_or_else(|| NoKey::Header(name.clone()))
             }
-            Self::Function(key) => key(request).ok_or(NoKey::Exempt),
+            Self::Function(key) => key(request).ok_or(NoKey::Function),
         }
     }
 }

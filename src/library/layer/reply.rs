@@ -16,6 +16,7 @@ pub(super) enum Rejection {
     Denied(Decision),
     StoreFailed,
     MissingHeader(HeaderName),
+    NoKey,
     NoPeer,
 }
 
@@ -54,6 +55,9 @@ impl Rejection {
             }
             Self::MissingHeader(name) => {
                 (StatusCode::BAD_REQUEST, Code::InvalidArgument, format!("the header {name} is required"))
+            }
+            Self::NoKey => {
+                (StatusCode::BAD_REQUEST, Code::InvalidArgument, "the request does not identify its client".into())
             }
             Self::NoPeer => {
                 (StatusCode::INTERNAL_SERVER_ERROR, Code::Internal, "the rate limiter has no peer address".into())

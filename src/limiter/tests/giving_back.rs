@@ -1,5 +1,7 @@
 //! What a denied call keeps of its charges.
 
+use futures_util::future::join_all;
+
 use super::*;
 use crate::limiter::Atomicity;
 
@@ -8,6 +10,7 @@ const RULES: &str = "
 - {key: user, rate_limit: {unit: minute, requests_per_unit: 3}}
 - {key: billed, rate_limit: {unit: minute, requests_per_unit: 10, overdraft: charge}}
 - {key: banned, rate_limit: {unit: minute, requests_per_unit: 0}}
+- {key: narrow, rate_limit: {unit: minute, requests_per_unit: 1}}
 - {key: trial, shadow_mode: true, rate_limit: {unit: minute, requests_per_unit: 1}}
 - {key: plan, quota_mode: true, rate_limit: {unit: minute, requests_per_unit: 1}}
 - {key: spare, quota_mode: true, rate_limit: {unit: minute, requests_per_unit: 3}}
@@ -24,7 +27,7 @@ async fn used_after_five(atomicity: Atomicity, pairs: &[&str]) -> Vec<u64> {
     for _ in 0..5 {
         hit(&limiter, pairs).await;
     }
-    futures_util::future::join_all(pairs.iter().map(|pair| used(&limiter, pair))).await
+    join_all(pairs.iter().map(|pair| used(&limiter, pair))).await
 }
 
 #[tokio::test(start_paused = true)]
@@ -43,8 +46,37 @@ async fn only_a_call_that_is_really_denied_gives_back() {
 
 #[tokio::test(start_paused = true)]
 async fn the_reply_reports_what_is_left_after_the_give_back() {
-    let decision = hit(&with(Atomicity::AllOrNothing).0, &["shared=x", "banned=a"]).await;
-    assert_eq!((decision.over_limit, usage(&decision, 0).remaining()), (true, 10));
+    for denier in ["banned=a", "narrow=a"] {
+        let denied = request(&["shared=x", denier], Intent::Charge, 2);
+        let decision = with(Atomicity::AllOrNothing).0.decide(&denied, None).await.unwrap();
+        assert_eq!((decision.over_limit, usage(&decision, 0).remaining()), (true, 10));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blocked_users_flood_takes_nothing_from_others() {
+    for atomicity in [Atomicity::AllOrNothing, Atomicity::OthersGiveBack] {
+        let (limiter, _) = with(atomicity);
+        for _ in 0..4 {
+            hit(&limiter, &["shared=x", "user=a"]).await;
+        }
+        let flood = join_all((0..100).map(|_| hit(&limiter, &["shared=x", "user=a"])));
+        let (flood, other) = tokio::join!(biased; flood, hit(&limiter, &["shared=x", "user=b"]));
+        assert!(flood.iter().all(|decision| decision.over_limit) && !other.over_limit);
+        assert_eq!(used(&limiter, "shared=x").await, 4);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn concurrent_denials_that_are_not_cached_leave_the_shared_limit_as_it_was() {
+    for atomicity in [Atomicity::AllOrNothing, Atomicity::OthersGiveBack] {
+        let (limiter, _) = with(atomicity);
+        for _ in 0..3 {
+            hit(&limiter, &["shared=x", "user=a"]).await;
+        }
+        join_all((0..100).map(|_| hit(&limiter, &["shared=x", "user=a"]))).await;
+        assert_eq!(used(&limiter, "shared=x").await, 3);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -63,7 +95,7 @@ async fn a_list_gives_back_within_itself_and_reports_its_tightest_limit() {
 #[tokio::test(start_paused = true)]
 async fn a_give_back_outlives_its_caller_and_its_deadline() {
     let (limiter, remote) = with(Atomicity::AllOrNothing);
-    let denied = request(&["shared=x", "banned=a"], Intent::Charge, 1);
+    let denied = request(&["shared=x", "narrow=a"], Intent::Charge, 2);
     remote.reply_delay_ms.store(50, Relaxed);
     assert!(tokio::time::timeout(Duration::from_millis(1), limiter.decide(&denied, None)).await.is_err());
     assert!(limiter.decide(&denied, Some(Instant::now() + Duration::from_millis(15))).await.unwrap().over_limit);

@@ -51,6 +51,9 @@ impl Compiler<'_> {
     fn limit(&mut self, spec: &LimitSpec) -> Result<Limit, String> {
         let unit = spec.unit.ok_or_else(|| format!("`unit` is missing; it may be {}", alternatives(Unit::words())))?;
         let algorithm = spec.algorithm.unwrap_or_default();
+        if spec.align.is_some_and(|align| align != Align::Epoch) && algorithm != Algorithm::FixedWindow {
+            return Err(format!("`align` applies only to fixed_window, not to {}", algorithm.name()));
+        }
         let calendar = self.options.calendar_months && unit == Unit::Month && algorithm == Algorithm::FixedWindow;
         let align = spec.align.unwrap_or(if calendar { Align::Calendar } else { Align::Epoch });
         let window = match spec.unit_multiplier.unwrap_or(1) {

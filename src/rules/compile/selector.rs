@@ -44,7 +44,8 @@ impl Compiler<'_> {
     pub(super) fn step(&mut self, spec: &DescriptorSpec) -> (Step, Option<Matcher>) {
         let (selector, matcher) = self.selector(spec).unzip();
         let starred_key = spec.key.contains('*');
-        if starred_key {
+        // Envoy Gateway makes such pairs from a route's host, and sends them as they are.
+        if starred_key && spec.value != spec.key {
             let message =
                 format!("the `*` in the key {} is not a wildcard; only a `value` has those", quoted(&spec.key));
             self.problems.warn(spec.place.clone(), message);

@@ -14,6 +14,16 @@ fn is_rules(document: &Node) -> bool {
     TOP_FIELDS.iter().any(|field| document.get(field).is_some())
 }
 
+fn is_named_as_rules(name: &Node) -> bool {
+    name.text().is_some_and(|name| [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending)))
+}
+
+/// What is left of rules that are commented out, or that have lost their first lines.
+fn is_remnant(document: &Node) -> bool {
+    document.is_null()
+        || matches!(&document.value, Value::List(items) if items.iter().any(|item| item.get("key").is_some()))
+}
+
 /// For text that does not parse.
 fn resembles_rules(text: &str) -> bool {
     text.contains("\"descriptors\"") || text.lines().any(|line| TOP_FIELDS.iter().any(|field| line.starts_with(field)))
@@ -26,7 +36,7 @@ impl Reader<'_> {
         match (object.get("kind").and_then(Node::text), object.get("items").map(|items| &items.value)) {
             (Some("ConfigMap"), _) => {
                 for entry in object.get("data").and_then(Node::pairs).unwrap_or_default() {
-                    holds_rules |= self.entry(entry.value, budget, domains);
+                    holds_rules |= self.entry(entry.key, entry.value, budget, domains);
                 }
             }
             (Some("List" | "ConfigMapList"), Some(Value::List(items))) => {
@@ -39,7 +49,7 @@ impl Reader<'_> {
         holds_rules
     }
 
-    fn entry(&mut self, entry: &Node, budget: &mut Budget, domains: &mut Vec<DomainSpec>) -> bool {
+    fn entry(&mut self, name: &Node, entry: &Node, budget: &mut Budget, domains: &mut Vec<DomainSpec>) -> bool {
         let Value::Scalar(text, style) = &entry.value else {
             self.error(entry.at, "a ConfigMap's entry must be text; put `|` after its name");
             return true;
@@ -58,6 +68,10 @@ impl Reader<'_> {
                 domains.extend(documents.filter_map(|document| reader.document(document)));
             }
             Err((at, cause)) if resembles_rules(text) => reader.error(at, cause),
+            Ok(documents) if is_named_as_rules(name) && documents.iter().all(is_remnant) => {
+                self.warn(name.at, "this entry has no `domain`; mounted as a rule file, it would be an error");
+                return false;
+            }
             _ => return false,
         }
         true

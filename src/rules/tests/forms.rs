@@ -127,6 +127,11 @@ fn a_config_map_is_read_with_the_places_of_its_file() {
     assert!(refusal(&MANIFEST.replace("minute", "minuet")).starts_with("f:22:17: error: `unit` is `minuet`"));
     assert!(refusal(&MANIFEST.replace("unit: minute", "unit: a: b")).starts_with("f:22:18: error: invalid YAML"));
     assert!(refusal("apiVersion: v1\nkind: Service").contains("no ConfigMap"));
+    assert_eq!(load(MANIFEST).warnings, []);
+    for remnant in ["'# domain: d'", "'- key: k'"] {
+        let warnings = load(&format!("{MANIFEST}  old.yaml: {remnant}")).warnings;
+        assert!(warnings[0].to_string().starts_with("f:25:3: warning: this entry has no `domain`"), "{warnings:?}");
+    }
     let list = "kind: List\nitems:\n- kind: ConfigMap\n  data: {a.yaml: '{domain: d, descriptors: []}'}";
     assert!(load(list).rules.domain(b"d").is_some());
 }

@@ -65,6 +65,7 @@ fn a_bad_limit_is_refused() {
         ("unit: day, requests_per_unit: 1, burst: 2", "`burst` applies only to token_bucket"),
         ("unit: day, requests_per_unit: 1, unit_multiplier: 0", "at least 1"),
         ("unit: week, requests_per_unit: 1, align: calendar, algorithm: sliding_log", "only to fixed_window"),
+        ("unit: day, requests_per_unit: 1, align: calendar, algorithm: token_bucket", "only to fixed_window"),
         ("unlimited: true, name: n, replaces: [{name: n}]", "cannot replace itself"),
         ("unlimited: true, replaces: [{name: ''}]", "has no `name`"),
         ("unlimited: true, replaces: [n]", "such as `name: ...`"),

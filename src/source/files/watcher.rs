@@ -95,7 +95,7 @@ impl Watch {
                 stale_since.get_or_insert(polled);
             }
             let due = stale_since.map_or(forced, |since| !moving || since.elapsed() > LONGEST_UNREST);
-            if !due || self.writes.in_progress(&self.listing) {
+            if !due || !forced && self.writes.in_progress(&self.listing) {
                 continue;
             }
             let read = Contents::read(&self.listing);

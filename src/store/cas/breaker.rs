@@ -11,7 +11,7 @@ use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::store::redis::outage::{self, Outage};
+use crate::store::redis::outage::Outage;
 use crate::store::{NodeHealth, StoreError};
 
 /// Calls that may wait on one server at once. It bounds memory when the store timeout is long.
@@ -98,11 +98,7 @@ impl<S: Server> Breaker<S> {
         let outcome = outcome.unwrap_or_else(|_| Err(Fault::Lost("no answer within the store timeout".into())));
         outcome.map_err(|fault| match fault {
             Fault::Key(error) => error,
-            Fault::Refused(cause) => {
-                let cause = says(&cause);
-                outage::note_failure(&cause);
-                StoreError::NotApplied(cause)
-            }
+            Fault::Refused(cause) => StoreError::NotApplied(says(&cause)),
             Fault::Lost(cause) => {
                 self.suspect.notify_one();
                 if turn.writing {

@@ -16,7 +16,6 @@ use tokio_util::task::AbortOnDropHandle;
 use self::keeper::Keeper;
 use super::dial::{Address, Dialer};
 use super::link::Link;
-use super::outage;
 use super::refusal::{Failure, classify, has_code, means_unready};
 use crate::store::{NodeHealth, StoreError};
 
@@ -104,15 +103,12 @@ impl Node {
     }
 
     pub(super) fn refused(&self, link: &Link, error: &ServerError) -> Failure {
-        let failure = classify(error, &self.name);
         if has_code(error, "READONLY") {
             link.demoted.notify_one();
         } else if means_unready(error) {
             link.suspect.notify_one();
-        } else if let Failure::Store(StoreError::NotApplied(cause) | StoreError::PerhapsApplied(cause)) = &failure {
-            outage::note_failure(cause);
         }
-        failure
+        classify(error, &self.name)
     }
 
     pub(super) fn says(&self, cause: &str) -> Arc<str> {

@@ -1,15 +1,12 @@
 //! Logs the start and the end of an outage once per process, however many workers and calls meet it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 /// For each subject that is down: since when, and how many workers find it so.
 static OUTAGES: Mutex<BTreeMap<String, (Instant, usize)>> = Mutex::new(BTreeMap::new());
-static LAST_FAILURE_LOG: Mutex<Option<Instant>> = Mutex::new(None);
-const FAILURE_LOG_PERIOD: Duration = Duration::from_secs(60);
 
 /// One worker's view of whether something is down.
 pub(crate) struct Outage {
@@ -66,15 +63,5 @@ impl Drop for Outage {
                 self.kind
             );
         }
-    }
-}
-
-/// For calls that a server fails while it stays up, as when it is out of memory. That has no clear end.
-pub(crate) fn note_failure(cause: &Arc<str>) {
-    let mut last = LAST_FAILURE_LOG.lock();
-    if last.is_none_or(|last| last.elapsed() >= FAILURE_LOG_PERIOD) {
-        *last = Some(Instant::now());
-        drop(last);
-        tracing::warn!(%cause, "the store is failing calls; this is logged once a minute");
     }
 }

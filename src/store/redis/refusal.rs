@@ -5,8 +5,8 @@
 
 use redis::ServerError;
 
-use crate::store::StoreError;
 use crate::store::url::HostPort;
+use crate::store::{StoreError, foreign_value};
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Failure {
@@ -81,10 +81,6 @@ pub(super) fn describe(error: &ServerError) -> String {
         let end = [" '", " `", " \""].into_iter().filter_map(|quote| details.find(quote)).min();
         format!("{} {}", error.code(), details[..end.unwrap_or(details.len())].trim_end())
     })
-}
-
-pub(super) fn foreign_value() -> StoreError {
-    StoreError::Key("the key holds a value that weir did not write".into())
 }
 
 /// `node` names the server that replied.

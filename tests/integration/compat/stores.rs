@@ -1,7 +1,7 @@
 //! The variables that name a store.
 
 use super::{GoLaunch, RULES, shop, shop_on};
-use crate::servers::{Cluster, Redis, Sentinels, free_port};
+use crate::servers::{Cluster, Memcached, Redis, Sentinels, free_port};
 use crate::support::certificates::Authority;
 use crate::support::wait::eventually;
 use crate::support::weir::{Launch, Weir};
@@ -38,6 +38,15 @@ fn sentinels() {
     let master = url.rsplit('/').next().unwrap();
     counts(shop().env("REDIS_TYPE", "SENTINEL").env("REDIS_URL", format!("{master},{addresses}")));
     assert_eq!(group.servers[0].keys().len(), 1);
+}
+
+#[test]
+fn memcached_servers_are_shared_by_replicas() {
+    let servers = [Memcached::start(), Memcached::start()];
+    let hosts = servers.each_ref().map(Memcached::address).join(",");
+    let launch = || shop().variables("BACKEND_TYPE=memcache WEIR_STORE_TIMEOUT=30s").env("MEMCACHE_HOST_PORT", &hosts);
+    counts(launch());
+    assert!(!launch().start().client().hit("shop", descriptor("user", "ann")).allowed());
 }
 
 /// Where a server finds `ca`, `cert` and `key`. The certificate is not for the address that weir dials.

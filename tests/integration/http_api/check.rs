@@ -92,8 +92,13 @@ fn a_bad_request_names_its_field() {
     ] {
         assert_names(&check(&weir, &body), field);
     }
-    for (text, cause) in [("", "not JSON"), ("client_id=a", "not JSON"), ("{} {}", "not JSON"), ("7", "a JSON object")]
-    {
+    for (text, cause) in [
+        ("", "not JSON"),
+        ("client_id=a", "not JSON"),
+        ("{} {}", "not JSON"),
+        ("7", "a JSON object"),
+        ("[]", "a JSON object"),
+    ] {
         let reply = send_text(&weir, text);
         assert!(reply.status == 400 && reply.body.contains(cause), "{reply:?}");
     }

@@ -36,6 +36,7 @@ fn a_bad_query_names_its_parameter() {
     ] {
         assert_names(&get(&weir, path), field);
     }
+    assert_eq!(get(&weir, "/usage?client_id=%FF&endpoint=/").status, 400);
 }
 
 #[test]

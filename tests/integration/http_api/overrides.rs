@@ -12,6 +12,7 @@ fn an_override_is_set_listed_applied_and_removed() {
     assert_has(&set, with(client("alice"), limit.clone()));
     assert_has(&set, json!({"persistent": false, "expires_at": null}));
     assert!(set["note"].as_str().unwrap().contains("lost when it restarts"));
+    assert_eq!(set.get("warning"), None);
 
     assert_eq!([(); 3].map(|()| check(&weir, &client("alice")).status), [200, 200, 429]);
     assert_has(&ok(get(&weir, "/stats/alice?endpoint=/search")), with(limit, json!({"overridden": true})));
@@ -118,4 +119,12 @@ fn with_hashed_values_neither_the_store_nor_the_log_has_the_value() {
     assert_eq!(grpc_limit(&other_prefix, "hunter2"), 5);
     assert_eq!(ok(delete(&weir, &format!("/config?id={}", set["id"].as_str().unwrap())))["values_hashed"], true);
     assert_eq!(grpc_limit(&weir, "hunter2"), 5);
+}
+
+#[test]
+fn one_for_a_subject_that_reaches_no_rule_is_set_with_a_warning() {
+    let weir = Weir::serve(RULES).start();
+    let set = ok(post(&weir, "/config", &with(shop("usr", "a"), json!({"limit": 0, "window_seconds": 60}))));
+    assert!(set["warning"].as_str().unwrap().contains("reaches no rule"));
+    assert_eq!(check(&weir, &shop("usr", "a")).status, 429);
 }

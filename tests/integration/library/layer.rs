@@ -96,10 +96,17 @@ async fn a_server_that_gives_no_peer_is_an_error_even_when_failing_open() {
 }
 
 #[tokio::test]
-async fn a_function_chooses_the_key_or_exempts_the_request() {
-    let key = |request: &http::request::Parts| (!request.method.is_safe()).then(|| request.uri.path().to_owned());
-    let app = behind(RateLimitLayer::by_function(hourly(1), key));
-    for (method, path, status) in [("POST", "/a", 200), ("POST", "/a", 429), ("POST", "/b", 200), ("GET", "/a", 200)] {
+async fn a_function_chooses_the_key_and_another_exempts_requests() {
+    let key = |request: &http::request::Parts| request.uri.query().map(str::to_owned);
+    let app = behind(RateLimitLayer::by_function(hourly(1), key).skip_if(|request| request.method.is_safe()));
+    for (method, path, status) in [
+        ("POST", "/?a", 200),
+        ("POST", "/?a", 429),
+        ("POST", "/?b", 200),
+        ("POST", "/", 400),
+        ("GET", "/?a", 200),
+        ("GET", "/", 200),
+    ] {
         assert_eq!(send(&app, Request::builder().method(method).uri(path)).await.status, status, "{method} {path}");
     }
 }

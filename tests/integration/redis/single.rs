@@ -150,6 +150,7 @@ fn a_foreign_value_fails_only_its_own_key() {
     let client = weir.client();
     assert_eq!([1, 2, 3].map(|user| served(&client, user)), [false, false, true]);
     assert_eq!(weir.get("/health").status, 200);
+    assert_eq!(weir.logs().matches("a value that weir did not write").count(), 1);
 }
 
 #[test]

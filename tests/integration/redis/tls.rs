@@ -6,12 +6,12 @@ use tempfile::TempDir;
 
 use super::traffic::*;
 use crate::servers::{Cluster, Redis, free_port};
-use crate::support::certificates::Authority;
+use crate::support::certificates::{Authority, Identity, self_signed};
 use crate::support::weir::Launch;
 
-/// Writes the files of a server that is `name` and demands client certificates, and gives its settings.
-fn tls_settings(authority: &Authority, name: &str) -> (TempDir, [(&'static str, String); 3]) {
-    let (folder, identity) = (tempfile::tempdir().unwrap(), authority.issue(&[name]));
+/// Writes the files of a server that demands client certificates, and gives its settings.
+fn tls_settings(authority: &Authority, identity: Identity) -> (TempDir, [(&'static str, String); 3]) {
+    let folder = tempfile::tempdir().unwrap();
     let files = [
         ("tls-cert-file", identity.certificate),
         ("tls-key-file", identity.key),
@@ -27,7 +27,11 @@ fn tls_settings(authority: &Authority, name: &str) -> (TempDir, [(&'static str, 
 
 /// Turns the server's port into a TLS port, or changes its certificates. The folder must be kept.
 fn serve_tls(redis: &Redis, authority: &Authority, name: &str) -> TempDir {
-    let (folder, settings) = tls_settings(authority, name);
+    serve_tls_as(redis, authority, authority.issue(&[name]))
+}
+
+fn serve_tls_as(redis: &Redis, authority: &Authority, identity: Identity) -> TempDir {
+    let (folder, settings) = tls_settings(authority, identity);
     let pairs = settings.iter().flat_map(|(setting, path)| [*setting, path]);
     redis.run(&["CONFIG", "SET"].into_iter().chain(pairs).collect::<Vec<_>>());
     redis.run(&["CONFIG", "SET", "port", "0"]);
@@ -85,6 +89,23 @@ fn the_servers_chain_is_always_checked_and_its_name_unless_told_not_to() {
 }
 
 #[test]
+fn a_self_signed_certificate_may_be_its_own_ca_file_for_its_name_and_until_it_expires() {
+    let (redis, clients) = (Redis::start(), Authority::new("clients"));
+    let start = |ca: &str| mutual(&format!("rediss://{}", redis.address()), &clients).file("ca.pem", ca).start();
+    let serve = |host, until_year| {
+        let identity = self_signed(host, until_year);
+        (identity.certificate.clone(), serve_tls_as(&redis, &clients, identity))
+    };
+    let (own, _files) = serve("127.0.0.1", 2999);
+    assert_every_algorithm_counts(&start(&own));
+    wait_for_outage(&start(&self_signed("127.0.0.1", 2999).certificate), "invalid peer certificate");
+    let (own, _files) = serve("elsewhere.test", 2999);
+    wait_for_outage(&start(&own), "not valid for name");
+    let (own, _files) = serve("127.0.0.1", 2001);
+    wait_for_outage(&start(&own), "expired");
+}
+
+#[test]
 fn without_a_ca_file_the_systems_roots_are_trusted() {
     let (redis, authority) = (Redis::start(), Authority::new("system"));
     let _files = serve_tls(&redis, &authority, "127.0.0.1");
@@ -119,7 +140,7 @@ fn a_cluster_may_announce_addresses_and_have_a_certificate_for_the_name_in_the_u
 fn sentinels_and_their_master_are_both_reached_by_tls() {
     let (master, authority, port) = (Redis::start(), Authority::new("ours"), free_port());
     let _files = serve_tls(&master, &authority, "127.0.0.1");
-    let (_folder, settings) = tls_settings(&authority, "127.0.0.1");
+    let (_folder, settings) = tls_settings(&authority, authority.issue(&["127.0.0.1"]));
     let files = settings.map(|(setting, path)| format!("{setting} {path}\n")).concat();
     let _sentinel = Redis::sentinel(&master, &format!("{files}tls-port {port}\ntls-replication yes\n"));
     assert_every_algorithm_counts(&mutual(&format!("rediss+sentinel://127.0.0.1:{port}/main"), &authority).start());

@@ -50,6 +50,14 @@ impl Authority {
     }
 }
 
+/// As `openssl req -x509` makes one: its own issuer, and marked as a CA.
+pub(crate) fn self_signed(host: &str, until_year: i32) -> Identity {
+    let (mut params, key) = (CertificateParams::new([host.to_owned()]).unwrap(), new_key());
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.not_after = rcgen::date_time_ymd(until_year, 1, 1);
+    Identity { certificate: params.self_signed(&key).unwrap().pem(), key: key.serialize_pem() }
+}
+
 /// By default Envoy accepts no other curve from a server.
 fn new_key() -> KeyPair {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()

@@ -55,7 +55,7 @@ spec:
           image: "{{ required "set image.repository to where you pushed the image" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [weir]
-          args: {{ concat (list "serve") .Values.extraArgs | toJson }}
+          args: {{ concat (list "serve") (toStrings .Values.extraArgs) | toJson }}
           {{- /* Variables, so that a flag in extraArgs wins and is not an error. */}}
           env:
             - { name: WEIR_RULES, value: /etc/weir/rules }

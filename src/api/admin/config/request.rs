@@ -4,6 +4,7 @@ use crate::api::subject::{Problem, Subject, algorithm_schema, body_with_subject}
 use crate::limiter::Limiter;
 use crate::model::{Algorithm, Align, Entry, Limit, MAX_WINDOW_MS, Window};
 use crate::overrides::Record;
+use crate::rules::{Rule, RuleSet};
 
 /// Every replica keeps every override in memory.
 const MAX_SUBJECT_BYTES: usize = 8192;
@@ -35,7 +36,8 @@ body_with_subject! {
 }
 
 impl OverrideRequest {
-    pub(super) fn record(mut self, limiter: &Limiter) -> Result<Record, Problem> {
+    /// Also says whether the subject reaches a rule.
+    pub(super) fn record(mut self, limiter: &Limiter) -> Result<(Record, bool), Problem> {
         let subject = self.take_subject()?;
         let entries = subject.descriptor_entries();
         let bytes = subject.domain.len() + entries.iter().map(|each| each.key.len() + each.value.len()).sum::<usize>();
@@ -43,13 +45,16 @@ impl OverrideRequest {
             let complaint = format!("of an override are at most {MAX_ENTRIES}, with {MAX_SUBJECT_BYTES} bytes in all");
             return Err(Problem::field("entries", complaint));
         }
-        let algorithm = self.algorithm()?.or_else(|| rule_algorithm(limiter, &subject.domain, &entries));
+        let rules = limiter.engine().rules();
+        let rule = rules.as_ref().and_then(|rules| find_rule(rules.set(), &subject.domain, &entries));
+        let algorithm = self.algorithm()?.or_else(|| Some(rule?.limits.first()?.limit.meter.algorithm));
         let limit = self.limit(algorithm.unwrap_or_default(), limiter)?;
         if self.expires_in_seconds.is_some_and(|seconds| !(1..=MAX_SECONDS).contains(&seconds)) {
             return Err(not_a_duration("expires_in_seconds"));
         }
         let hashed = limiter.engine().behaviour().keys.hashes_values();
-        Ok(Record::new(&subject.domain, &entries, hashed, limit, self.expires_in_seconds.map(|seconds| seconds * 1000)))
+        let lifetime = self.expires_in_seconds.map(|seconds| seconds * 1000);
+        Ok((Record::new(&subject.domain, &entries, hashed, limit, lifetime), rule.is_some()))
     }
 
     fn algorithm(&self) -> Result<Option<Algorithm>, Problem> {
@@ -77,8 +82,6 @@ fn not_a_duration(field: &str) -> Problem {
     Problem::field(field, format!("must be from 1 to {MAX_SECONDS}, which is ten years"))
 }
 
-fn rule_algorithm(limiter: &Limiter, domain: &str, entries: &[Entry]) -> Option<Algorithm> {
-    let rules = limiter.engine().rules()?;
-    let rule = rules.set().rules().get(rules.set().domain(domain.as_bytes())?.find(entries)?)?;
-    Some(rule.limits.first()?.limit.meter.algorithm)
+fn find_rule<'a>(rules: &'a RuleSet, domain: &str, entries: &[Entry]) -> Option<&'a Rule> {
+    rules.rules().get(rules.domain(domain.as_bytes())?.find(entries)?)
 }

@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use super::MAX_VALUE;
 use crate::store::StoreError;
 use crate::store::cas::breaker::Fault;
-use crate::store::cas::foreign_value;
+use crate::store::foreign_value;
 
 /// An expiry that has passed already.
 pub(super) const EXPIRED: i32 = -1;

@@ -25,6 +25,7 @@ use crate::tls::{FileError, Reloading};
 const NAME: &str = "weir";
 /// Calls in flight from one worker, unless the URL has `maxPoolSize`. Each needs a connection.
 const SEATS: u32 = 32;
+const WARM_SEATS: u32 = 8;
 const SELECTION_LIMIT: Duration = Duration::from_secs(2);
 const DIAL_LIMIT: Duration = Duration::from_secs(10);
 /// An index on `expires` exists, with other options.
@@ -79,6 +80,9 @@ impl Deployment {
         }
         let seats = options.max_pool_size.filter(|&size| size > 0).unwrap_or(SEATS);
         options.max_pool_size = Some(seats.saturating_add(1));
+        // A burst that had to open its connections, two at a time, would outlast the store timeout.
+        options.min_pool_size.get_or_insert(seats.min(WARM_SEATS));
+        options.max_connecting.get_or_insert(WARM_SEATS);
         options.retry_writes = Some(false);
         options.retry_reads = Some(false);
         options.selection_criteria = Some(ReadPreference::Primary.into());

@@ -12,6 +12,8 @@ import { drawOverrides, loadOverrides } from "./overrides.js";
 const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 const overrideLimit = byId("override-limit", HTMLInputElement);
 const overrideWindow = byId("override-window", HTMLInputElement);
+const overrideAlgorithm = byId("override-algorithm", HTMLSelectElement);
+const overrideBurst = byId("override-burst", HTMLInputElement);
 
 /** @type {Subject | undefined} The last one asked about. */
 let wanted;
@@ -33,6 +35,8 @@ const lookUp = latestOnly(
     if (found.subject !== shown) {
       overrideLimit.value = String(found.usage.limit ?? "");
       overrideWindow.value = String(found.usage.window_seconds ?? 60);
+      overrideAlgorithm.value = found.usage.overridden ? found.usage.algorithm : "";
+      overrideBurst.value = "";
     }
     setShown(found.subject);
     setText(element("found-name"), subjectText(found.subject));
@@ -98,10 +102,11 @@ async function override(subject) {
     ...subject,
     limit: overrideLimit.valueAsNumber,
     window_seconds: overrideWindow.valueAsNumber,
-    algorithm: byId("override-algorithm", HTMLSelectElement).value || undefined,
+    algorithm: overrideAlgorithm.value || undefined,
+    burst: overrideBurst.valueAsNumber || undefined,
     expires_in_seconds: Number(byId("override-expiry", HTMLSelectElement).value) || undefined,
   });
-  return `${subjectText(subject)} now has ${limit(set)}.`;
+  return `${subjectText(subject)} now has ${limit(set)}.${set.warning ? ` But ${set.warning}.` : ""}`;
 }
 
 /** @param {(subject: Subject) => Promise<string>} change */
