@@ -2,11 +2,14 @@
 //!
 //! It sends a command again only after a redirect, which says that the command did not run.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use redis::{Cmd, Value};
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::Cluster;
@@ -20,6 +23,10 @@ use crate::store::url::{HostPort, RedisServers, RedisUrl};
 use crate::store::{NodeHealth, StoreError, StoreSettings};
 
 const MAX_REDIRECTS: usize = 5;
+
+/// For the server of each plain URL, cancelled once it has redirected any worker. An idle worker would otherwise know
+/// no other node when that server dies.
+static CLUSTERED: Mutex<BTreeMap<String, CancellationToken>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Router {
     routes: Arc<Routes>,
@@ -44,8 +51,10 @@ impl Router {
             routes.install(Table::One(routes.node_at(&address, false)));
             routes.searched.cancel();
             let routes = routes.clone();
+            let known = CLUSTERED.lock().entry(address.to_string()).or_default().clone();
             tokio::spawn(async move {
-                routes.redirected.cancelled().await;
+                known.run_until_cancelled(routes.redirected.cancelled()).await;
+                known.cancel();
                 follow(Cluster::new(vec![address]), routes).await;
             })
         };

@@ -117,6 +117,23 @@ fn retry_after_is_the_longest_wait_of_a_list() {
 }
 
 #[test]
+fn retry_after_is_the_longest_wait_of_a_calls_descriptors() {
+    let rules = "
+- { key: short, rate_limit: { unit: minute, requests_per_unit: 1, align: first_hit } }
+- { key: long, rate_limit: { unit: hour, requests_per_unit: 1, align: first_hit } }";
+    let action = |key| format!("{{ actions: [{{ generic_key: {{ descriptor_key: {key}, descriptor_value: a }} }}] }}");
+    on_each_store(rules, &[], |weir| {
+        let actions = format!("rate_limits: [{}, {}]", action("short"), action("long"));
+        let envoy = Envoy::in_front_of(&[&weir.grpc]).filter(&actions).start();
+        let start = Instant::now();
+        let [first, second] = [(); 2].map(|()| envoy.get("/", &[]));
+        let wait: u64 = second.header("retry-after").unwrap().parse().unwrap();
+        assert_eq!([first.status, second.status], [200, 429]);
+        assert!((3599 - start.elapsed().as_secs()..=3600).contains(&wait), "{wait}");
+    });
+}
+
+#[test]
 fn a_retry_after_the_reported_wait_passes_on_every_algorithm() {
     let algorithms = ["fixed_window", "sliding_log", "sliding_counter", "token_bucket"];
     let rule = |algorithm| {

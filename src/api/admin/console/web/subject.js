@@ -36,7 +36,7 @@ const lookUp = latestOnly(
       overrideLimit.value = String(found.usage.limit ?? "");
       overrideWindow.value = String(found.usage.window_seconds ?? 60);
       overrideAlgorithm.value = found.usage.overridden ? found.usage.algorithm : "";
-      overrideBurst.value = "";
+      overrideBurst.value = String((found.usage.overridden && found.usage.burst) || "");
     }
     setShown(found.subject);
     setText(element("found-name"), subjectText(found.subject));
