@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     files.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(retype);
     tonic_prost_build::configure()
+        .build_server(false)
         .bytes(".")
         .codec_path("crate::api::grpc::codec::Codec")
         .include_file("rls.rs")

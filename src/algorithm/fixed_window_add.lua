@@ -5,14 +5,18 @@
 do
   local key, total, manual_clock = KEYS[1], ARGV[2], ARGV[3]
   if total and total ~= '' then
-    local count = redis.call('INCRBY', key, total)
-    local left = manual_clock and redis.call('PEXPIRETIME', key) - manual_clock or redis.call('PTTL', key)
+    local call = redis.call
+    local count = call('INCRBY', key, total)
+    local left = manual_clock and call('PEXPIRETIME', key) - manual_clock or call('PTTL', key)
     -- Otherwise the general code starts over. It overwrites a key that has no time left.
     if left > 0 then
-      if count <= 2 ^ 52 then
+      -- One number costs Redis a tenth less than a packed string.
+      if count < 2 ^ 26 and left < 2 ^ 27 then
+        return count * 2 ^ 27 + left
+      elseif count <= 2 ^ 52 then
         return struct.pack('<I8I8I8', 0, count - total, left)
       end
-      redis.call('DECRBY', key, total)
+      call('DECRBY', key, total)
     end
   end
 end

@@ -35,6 +35,8 @@ static SCRIPTS: LazyLock<[Script; 4]> = LazyLock::new(|| {
 pub(crate) struct Call<'a> {
     meter: Meter,
     operations: &'a [Operation],
+    /// The cost in `ARGV[2]`.
+    sum: Option<u64>,
     arguments: SmallVec<[Argument; 3]>,
 }
 
@@ -64,7 +66,7 @@ impl<'a> Call<'a> {
             arguments.push(sum.map(|sum| decimal(sum.cost)).unwrap_or_default());
         }
         arguments.extend(manual_now.map(decimal));
-        Self { meter, operations, arguments }
+        Self { meter, operations, sum: sum.map(|sum| sum.cost), arguments }
     }
 
     pub(crate) fn script(&self) -> &'static Script {
@@ -89,6 +91,13 @@ impl<'a> Call<'a> {
         }
         let mut state = State::decode(self.meter, rest)?;
         Some(self.operations.iter().map(|operation| state.step(self.meter.window, operation, now)).collect())
+    }
+
+    /// For the short reply of fixed_window_add.lua: the count after the call, above 27 bits of the time left.
+    pub(crate) fn verdicts_from_number(&self, reply: i64) -> Option<Verdicts> {
+        let reply = u64::try_from(reply).ok()?;
+        let before = (reply >> 27).checked_sub(self.sum?)?;
+        self.verdicts([0, before, reply % (1 << 27)].map(u64::to_le_bytes).as_flattened())
     }
 
     fn log_verdicts(&self, now: Millis, reply: &[u8]) -> Option<Verdicts> {

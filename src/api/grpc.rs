@@ -9,10 +9,11 @@ pub(crate) mod wire;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use futures_util::future::Either;
 use hyper::body::Incoming;
 use tokio::time::Instant;
 use tonic::body::Body;
+use tonic::codegen::BoxFuture;
+use tonic::server::Grpc;
 use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 use tower::Service;
@@ -22,7 +23,7 @@ pub(crate) use extras::ReplySettings;
 use super::Context;
 use crate::limiter::Refusal;
 use crate::model::MAX_REQUEST_BYTES;
-use wire::rate_limit_service_server::{RateLimitService, RateLimitServiceServer};
+use codec::Codec;
 use wire::{RateLimitRequest, RateLimitResponse};
 
 const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -57,10 +58,7 @@ impl Adapter {
         self.replies.add_to(&mut response, &decision, original.as_deref());
         Ok(response)
     }
-}
 
-#[tonic::async_trait]
-impl RateLimitService for Adapter {
     async fn should_rate_limit(
         &self,
         request: Request<RateLimitRequest>,
@@ -75,10 +73,11 @@ impl RateLimitService for Adapter {
     }
 }
 
-/// Everything on the gRPC listener. The one method that matters skips the router.
+/// Everything on the gRPC listener. The one method that matters skips the router, and tonic's generated server,
+/// which would box each call three times.
 #[derive(Clone)]
 pub(crate) struct Services {
-    limits: RateLimitServiceServer<Adapter>,
+    adapter: Arc<Adapter>,
     others: Routes,
 }
 
@@ -92,8 +91,7 @@ impl Services {
         let others = Routes::new(context.health.grpc_service())
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
-        let limits = RateLimitServiceServer::from_arc(Adapter::new(context, replies));
-        Ok(Self { limits: limits.max_decoding_message_size(MAX_REQUEST_BYTES), others: others.prepare() })
+        Ok(Self { adapter: Adapter::new(context, replies), others: others.prepare() })
     }
 }
 
@@ -102,17 +100,18 @@ type Call = http::Request<Incoming>;
 impl hyper::service::Service<Call> for Services {
     type Response = http::Response<Body>;
     type Error = Infallible;
-    type Future = Either<
-        <RateLimitServiceServer<Adapter> as Service<Call>>::Future,
-        tonic::codegen::BoxFuture<Self::Response, Infallible>,
-    >;
+    type Future = BoxFuture<Self::Response, Infallible>;
 
-    // Both services are always ready.
     fn call(&self, call: Call) -> Self::Future {
-        if call.uri().path().strip_prefix('/') == Some(METHOD) {
-            Either::Left(self.limits.clone().call(call))
-        } else {
-            Either::Right(Box::pin(self.others.clone().call(call)))
+        if call.uri().path().strip_prefix('/') != Some(METHOD) {
+            // A router is always ready.
+            return Box::pin(self.others.clone().call(call));
         }
+        let adapter = self.adapter.clone();
+        Box::pin(async move {
+            let method = tower::service_fn(|request| adapter.should_rate_limit(request));
+            let mut grpc = Grpc::new(Codec::default()).max_decoding_message_size(MAX_REQUEST_BYTES);
+            Ok(grpc.unary(method, call).await)
+        })
     }
 }

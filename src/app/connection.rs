@@ -165,7 +165,7 @@ where
         }
         Protocol::Http(routes) => {
             let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(HTTP_IDLE_TIMEOUT);
+            builder.timer(TokioTimer::new()).header_read_timeout(HTTP_IDLE_TIMEOUT).writev(false);
             let connection = pin!(builder.serve_connection(stream, TowerToHyperService::new(routes.clone())));
             until(closing.cancelled(), connection, http1::Connection::graceful_shutdown).await
         }

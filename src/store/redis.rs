@@ -58,6 +58,7 @@ impl RedisStore {
         }
         match reply? {
             Value::BulkString(reply) => call.verdicts(&reply),
+            Value::Int(reply) => call.verdicts_from_number(reply),
             _ => None,
         }
         .ok_or_else(super::foreign_value)

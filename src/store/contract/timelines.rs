@@ -92,6 +92,13 @@ fn fixed_windows(subject: &Subject) {
     assert_eq!(line.at(30 * SECOND).admits(1, 1).reset, 30 * SECOND);
     // A clock that steps back reopens nothing.
     line.at(29 * SECOND).admits(1, 2);
+
+    // On either side of where a Redis script's short reply runs out of bits.
+    let mut line = Timeline::fixed(subject, u32::MAX, Unit::Day, 2, Align::FirstHit);
+    line.admits((1 << 26) - 4, (1 << 26) - 4);
+    for (used, left) in ((1 << 26) - 3..).zip([1 << 27, (1 << 27) - 1, (1 << 27) - 1, (1 << 27) - 1, 1]) {
+        assert_eq!(line.at(2 * DAY - left).admits(1, used).reset, left);
+    }
 }
 
 fn calendar_windows(subject: &Subject) {

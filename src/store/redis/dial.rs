@@ -120,6 +120,15 @@ impl Dialer {
 
     /// An error is the cause, in words for an operator.
     pub(super) async fn dial(&self, address: &Address) -> Result<Link, String> {
+        self.dial_in_order(address, |_| {}).await
+    }
+
+    /// A name may lead to a master and its replicas, so repeated dials must not all end at its first address.
+    pub(super) async fn dial_at_random(&self, address: &Address) -> Result<Link, String> {
+        self.dial_in_order(address, fastrand::shuffle).await
+    }
+
+    async fn dial_in_order(&self, address: &Address, arrange: fn(&mut [SocketAddr])) -> Result<Link, String> {
         let host = match address {
             Address::Tcp(host) => host,
             Address::Unix(path) => {
@@ -127,7 +136,9 @@ impl Dialer {
             }
         };
         let mut outcome = Err("its name has no address".into());
-        for peer in self.resolve(host).await? {
+        let mut peers = self.resolve(host).await?;
+        arrange(&mut peers);
+        for peer in peers {
             outcome = self.greet(self.open(&host.host, peer)).await;
             if outcome.is_ok() {
                 break;

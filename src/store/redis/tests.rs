@@ -88,6 +88,16 @@ async fn a_name_is_looked_up_again_for_each_dial_and_each_address_is_tried() {
 }
 
 #[tokio::test]
+async fn of_a_names_addresses_the_master_is_found_though_a_replica_comes_first() {
+    let (replica, master, dns) = (Redis::start(), Redis::start(), Dns::default());
+    replica.run(&["REPLICAOF", "127.0.0.1", &master.port.to_string()]);
+    dns.answer(&[&replica, &master]);
+    let router = router("redis://redis.test", dns.resolver());
+    until("the master is used", async || increment(&router, "hits").await.is_ok()).await;
+    assert_eq!(master.query::<usize>(&["GET", "hits"]), 1);
+}
+
+#[tokio::test]
 async fn past_the_limit_of_waiting_calls_the_next_is_refused_and_the_rest_lose_nothing() {
     let redis = Redis::start();
     let router = router(&redis.url(), system_resolver());

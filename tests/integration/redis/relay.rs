@@ -40,17 +40,29 @@ impl Relay {
     }
 }
 
-fn carry(mut client: &TcpStream, port: u16, lose: &AtomicBool) -> io::Result<()> {
-    let mut server = TcpStream::connect(("127.0.0.1", port))?;
-    let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
-    thread::spawn(move || io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Both)));
-    let mut buffer = [0; 4096];
-    loop {
-        let length = server.read(&mut buffer).unwrap_or(0);
-        let reply = &buffer[..length];
-        if reply.is_empty() || (reply.contains(&b'$') && lose.swap(false, SeqCst)) {
-            return client.shutdown(Shutdown::Both);
-        }
-        client.write_all(reply)?;
-    }
+fn carry(client: &TcpStream, port: u16, lose: &AtomicBool) -> io::Result<()> {
+    let server = TcpStream::connect(("127.0.0.1", port))?;
+    let doomed = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for command in chunks(client) {
+                if command.windows(4).any(|word| word == b"EVAL") && lose.swap(false, SeqCst) {
+                    doomed.store(true, SeqCst);
+                }
+                (&server).write_all(&command)?;
+            }
+            server.shutdown(Shutdown::Both)
+        });
+        let mut replies = chunks(&server).take_while(|reply| !doomed.load(SeqCst) || reply == b"+PONG\r\n");
+        _ = replies.try_for_each(|reply| { client }.write_all(&reply));
+        client.shutdown(Shutdown::Both)
+    })
+}
+
+fn chunks(mut stream: &TcpStream) -> impl Iterator<Item = Vec<u8>> {
+    std::iter::from_fn(move || {
+        let mut buffer = [0; 4096];
+        let length = stream.read(&mut buffer).ok().filter(|&length| length > 0)?;
+        Some(buffer[..length].to_vec())
+    })
 }

@@ -80,10 +80,10 @@ impl Keeper {
     }
 
     async fn dial(&self, check_role: bool) -> Result<Link, String> {
-        let link = self.dialer.dial(&self.address).await?;
         if !check_role {
-            return Ok(link);
+            return self.dialer.dial(&self.address).await;
         }
+        let link = self.dialer.dial_at_random(&self.address).await?;
         // Unlike ROLE and INFO, HELLO is open to every ACL user.
         match self.ask(&link, "HELLO").await? {
             Ok(hello) if is_replica(&hello) => Err("it is a replica (READONLY)".into()),
