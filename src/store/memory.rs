@@ -3,6 +3,7 @@
 //! A counter is found by a 128-bit digest of its key under a random secret. That makes every key the same
 //! small size, keeps clients' values out of memory, and leaves no way to aim two keys at one counter.
 
+mod pages;
 mod shard;
 
 use std::hash::{BuildHasher, RandomState};

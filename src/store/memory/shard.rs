@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use hashbrown::HashTable;
 
+use super::pages::Pages;
 use crate::algorithm::State;
 use crate::model::{Algorithm, Millis};
 
@@ -14,7 +15,7 @@ pub(super) type Id = [u64; 2];
 const RING: u32 = 0;
 
 pub(super) struct Shard {
-    slots: Vec<Slot>,
+    slots: Pages<Slot>,
     free: Vec<u32>,
     by_id: HashTable<u32>,
     by_expiry: BTreeSet<(Millis, u32)>,
@@ -36,21 +37,23 @@ impl Slot {
 
 impl Default for Shard {
     fn default() -> Self {
-        Self { slots: vec![Slot::vacant()], free: Vec::new(), by_id: HashTable::new(), by_expiry: BTreeSet::new() }
+        let mut slots = Pages::new();
+        slots.push(Slot::vacant());
+        Self { slots, free: Vec::new(), by_id: HashTable::new(), by_expiry: BTreeSet::new() }
     }
 }
 
 impl Shard {
     /// Finds a counter and makes it the most recently used.
     pub(super) fn touch(&mut self, id: Id) -> Option<(u32, &mut State)> {
-        let slot = *self.by_id.find(id[0], |&slot| self.slots[slot as usize].id == id)?;
+        let slot = *self.by_id.find(id[0], |&slot| self.slots[slot].id == id)?;
         self.unlink(slot);
         self.link_as_newest(slot);
-        Some((slot, &mut self.at(slot).state))
+        Some((slot, &mut self.slots[slot].state))
     }
 
     pub(super) fn set_expiry(&mut self, slot: u32, expires: Millis) {
-        let before = std::mem::replace(&mut self.at(slot).expires, expires);
+        let before = std::mem::replace(&mut self.slots[slot].expires, expires);
         if before != expires {
             self.by_expiry.remove(&(before, slot));
             self.by_expiry.insert((expires, slot));
@@ -58,23 +61,16 @@ impl Shard {
     }
 
     pub(super) fn insert(&mut self, id: Id, state: State, expires: Millis) {
-        let slot = self.free.pop().unwrap_or_else(|| {
-            if self.slots.len() == self.slots.capacity() {
-                // Doubling would leave up to half of the store's largest allocation unused.
-                self.slots.reserve_exact(self.slots.len() / 8 + 16);
-            }
-            self.slots.push(Slot::vacant());
-            self.slots.len() as u32 - 1
-        });
-        *self.at(slot) = Slot { id, state, expires, older: RING, newer: RING };
+        let slot = self.free.pop().unwrap_or_else(|| self.slots.push(Slot::vacant()));
+        self.slots[slot] = Slot { id, state, expires, older: RING, newer: RING };
         self.link_as_newest(slot);
-        self.by_id.insert_unique(id[0], slot, |&slot| self.slots[slot as usize].id[0]);
+        self.by_id.insert_unique(id[0], slot, |&slot| self.slots[slot].id[0]);
         self.by_expiry.insert((expires, slot));
     }
 
     pub(super) fn remove(&mut self, slot: u32) {
         self.unlink(slot);
-        let Slot { id, expires, .. } = std::mem::replace(self.at(slot), Slot::vacant());
+        let Slot { id, expires, .. } = std::mem::replace(&mut self.slots[slot], Slot::vacant());
         if let Ok(entry) = self.by_id.find_entry(id[0], |&other| other == slot) {
             entry.remove();
         }
@@ -89,23 +85,19 @@ impl Shard {
     }
 
     pub(super) fn remove_least_recent(&mut self) -> bool {
-        let oldest = Some(self.at(RING).newer).filter(|&slot| slot != RING);
+        let oldest = Some(self.slots[RING].newer).filter(|&slot| slot != RING);
         oldest.map(|slot| self.remove(slot)).is_some()
     }
 
-    fn at(&mut self, slot: u32) -> &mut Slot {
-        &mut self.slots[slot as usize]
-    }
-
     fn unlink(&mut self, slot: u32) {
-        let Slot { older, newer, .. } = *self.at(slot);
-        self.at(older).newer = newer;
-        self.at(newer).older = older;
+        let Slot { older, newer, .. } = self.slots[slot];
+        self.slots[older].newer = newer;
+        self.slots[newer].older = older;
     }
 
     fn link_as_newest(&mut self, slot: u32) {
-        let newest = std::mem::replace(&mut self.at(RING).older, slot);
-        self.at(newest).newer = slot;
-        (self.at(slot).older, self.at(slot).newer) = (newest, RING);
+        let newest = std::mem::replace(&mut self.slots[RING].older, slot);
+        self.slots[newest].newer = slot;
+        (self.slots[slot].older, self.slots[slot].newer) = (newest, RING);
     }
 }
