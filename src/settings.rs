@@ -35,7 +35,7 @@ pub(crate) struct Settings {
     #[arg(skip = Select::Standard)]
     pub select: Select,
 
-    /// Threads that answer calls [default: half of the CPUs that the process may use, from 1 to 8]
+    /// Threads that answer calls [default: one for each CPU that the process may use, up to 8]
     #[arg(long, env = "WEIR_WORKERS", value_name = "N")]
     pub workers: Option<NonZeroUsize>,
 
@@ -82,10 +82,10 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    /// A sidecar shares its CPUs with Envoy, and each further worker splits the batches of a hot key.
-    /// `available_parallelism` heeds a container's CPU quota.
+    /// `available_parallelism` heeds a container's CPU quota. The cap is for a pod with no quota on a large node,
+    /// since each worker has store connections of its own and splits the batches of a hot key.
     pub(crate) fn workers(&self) -> usize {
         let cpus = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        self.workers.map_or((cpus / 2).clamp(1, 8), NonZeroUsize::get)
+        self.workers.map_or(cpus.min(8), NonZeroUsize::get)
     }
 }
