@@ -25,7 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .build_server(false)
         .bytes(".")
-        .codec_path("crate::api::grpc::codec::Codec")
+        .codec_path("crate::server::api::grpc::codec::Codec")
         .include_file("rls.rs")
         .compile_fds(files)?;
 

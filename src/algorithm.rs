@@ -17,7 +17,7 @@ use sliding_counter::SlidingCounter;
 use sliding_log::SlidingLog;
 use token_bucket::TokenBucket;
 
-use crate::model::{Action, Algorithm, Millis, Operation, Overdraft, Quota, Verdict, Window};
+use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft, Verdict, Window};
 
 /// One counter.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl State {
 
     /// Applies an operation. One that records nothing leaves the state exactly as it was.
     pub(crate) fn step(&mut self, window: Window, operation: &Operation, now: Millis) -> Verdict {
-        let moment = Moment { window, quota: operation.quota, now };
+        let moment = Moment { window, allowance: operation.allowance, now };
         match &mut self.0 {
             Kind::FixedWindow(ledger) => step(ledger, operation, moment),
             Kind::SlidingLog(ledger) => step(ledger, operation, moment),
@@ -68,7 +68,7 @@ impl State {
 #[derive(Clone, Copy)]
 struct Moment {
     window: Window,
-    quota: Quota,
+    allowance: Allowance,
     now: Millis,
 }
 
@@ -86,8 +86,8 @@ trait Ledger: Default {
 }
 
 fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict {
-    let Operation { action, cost, quota } = *operation;
-    let capacity = u64::from(quota.capacity);
+    let Operation { action, cost, allowance } = *operation;
+    let capacity = u64::from(allowance.capacity);
     let judged = matches!(action, Action::Charge | Action::Reserve | Action::DryRun);
     let admitted = !judged || ledger.used(at) + operation.need() <= capacity;
 
@@ -97,7 +97,7 @@ fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict
         Action::Reset => *ledger = L::default(),
         _ if cost == 0 => written = false,
         Action::Reserve if admitted => receipt = ledger.add(at, cost),
-        Action::Charge | Action::Reserve if admitted || quota.overdraft == Overdraft::Charge => {
+        Action::Charge | Action::Reserve if admitted || allowance.overdraft == Overdraft::Charge => {
             ledger.add(at, cost);
         }
         Action::Arrears if ledger.used(at) > capacity => {

@@ -24,29 +24,24 @@
 //! [`RateLimitLayer`] puts a limiter in front of an axum or tonic service.
 
 mod algorithm;
-mod api;
-mod app;
-mod cli;
-mod compat;
+mod decide;
 mod library;
-mod limiter;
+mod metrics;
 mod model;
-mod overrides;
+mod net;
 mod rules;
+mod runtime;
+mod server;
 #[cfg(test)]
 #[path = "../tests/servers/mod.rs"]
 mod servers;
-mod settings;
-mod source;
 mod store;
-mod telemetry;
-mod tls;
 
-#[doc(hidden)]
-pub use cli::main as run_command_line;
 pub use library::{
     BlockingLimiter, Decision, Error, ErrorKind, Limit, Limiter, RateLimitBody, RateLimitLayer, RateLimitService,
     Rules, Store, StoreBuilder, Usage,
 };
+#[doc(hidden)]
+pub use server::cli::main as run_command_line;
 
 pub use model::Algorithm;

@@ -8,7 +8,7 @@ mod window;
 
 pub(crate) use key::{Counted, Key, KeyFormat};
 pub use limit::Algorithm;
-pub(crate) use limit::{FailurePolicy, Limit, MAX_LOG_LIMIT, Meter, Overdraft, Quota};
+pub(crate) use limit::{Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit};
 pub(crate) use operation::{Action, MAX_COUNT, Operation, Verdict, Verdicts};
-pub(crate) use request::{Descriptor, Entry, Intent, LimitOverride, MAX_DESCRIPTORS, MAX_REQUEST_BYTES, Request};
+pub(crate) use request::{Descriptor, Entry, Intent, MAX_DESCRIPTORS, MAX_REQUEST_BYTES, Request, RequestedLimit};
 pub(crate) use window::{Align, MAX_WINDOW_MS, Millis, Unit, Window};

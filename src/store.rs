@@ -6,6 +6,7 @@ mod clock;
 #[cfg(test)]
 pub(crate) mod contract;
 mod memory;
+mod open;
 pub(crate) mod redis;
 mod settings;
 pub(crate) mod url;
@@ -16,10 +17,11 @@ use futures_util::future::BoxFuture;
 
 pub(crate) use clock::Clock;
 pub(crate) use memory::MemoryStore;
+pub(crate) use open::{items, open};
 pub(crate) use settings::StoreSettings;
 pub(crate) use url::StoreUrl;
 
-use crate::model::{Key, Limit, Operation, Verdict, Verdicts};
+use crate::model::{Key, Operation, RateLimit, Verdict, Verdicts};
 
 /// The most operations in one store call.
 pub(crate) const MAX_BATCH: usize = 256;
@@ -44,7 +46,7 @@ pub(crate) trait Store: Send + Sync + 'static {
     }
 
     /// Why this store cannot count a limit that others can, if so.
-    fn check(&self, _limit: &Limit) -> Result<(), String> {
+    fn check(&self, _limit: &RateLimit) -> Result<(), String> {
         Ok(())
     }
 }

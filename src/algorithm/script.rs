@@ -123,8 +123,9 @@ impl<'a> Call<'a> {
 
 /// A fixed window records these charges whatever its count, so one charge of their sum leaves the same state.
 fn sum_of_plain_charges(meter: Meter, operations: &[Operation]) -> Option<Operation> {
-    let plain =
-        |operation: &Operation| operation.action == Action::Charge && operation.quota.overdraft == Overdraft::Charge;
+    let plain = |operation: &Operation| {
+        operation.action == Action::Charge && operation.allowance.overdraft == Overdraft::Charge
+    };
     if meter.algorithm != Algorithm::FixedWindow || !operations.iter().all(plain) {
         return None;
     }
@@ -141,9 +142,9 @@ fn pack(out: &mut Argument, operation: &Operation) {
         Action::Arrears => (4, 0),
         Action::Reset => (5, 0),
     };
-    out.extend_from_slice(&[action, u8::from(operation.quota.overdraft == Overdraft::Refuse)]);
-    out.extend_from_slice(&operation.quota.rate.to_le_bytes());
-    out.extend_from_slice(&operation.quota.capacity.to_le_bytes());
+    out.extend_from_slice(&[action, u8::from(operation.allowance.overdraft == Overdraft::Refuse)]);
+    out.extend_from_slice(&operation.allowance.rate.to_le_bytes());
+    out.extend_from_slice(&operation.allowance.capacity.to_le_bytes());
     out.extend_from_slice(&(operation.cost as f64).to_le_bytes());
     out.extend_from_slice(&(receipt as f64).to_le_bytes());
 }

@@ -71,7 +71,7 @@ impl Ledger for SlidingLog {
         }
         self.push(time, cost);
         // While `rate + 1` hits are in the window the key is overdrawn, whatever came before them.
-        let surplus = self.hits.len().saturating_sub(at.quota.rate as usize + 1);
+        let surplus = self.hits.len().saturating_sub(at.allowance.rate as usize + 1);
         if surplus > 0 {
             let before = self.hits[0].before;
             self.hits.drain(..surplus);

@@ -3,9 +3,9 @@
 use proptest::prelude::*;
 
 use super::State;
-use crate::model::{Action, Algorithm, Millis, Operation, Overdraft, Quota};
+use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft};
 use crate::store::contract::START;
-use crate::store::contract::generate::{Receipts, history, meter, quota, runner};
+use crate::store::contract::generate::{Receipts, allowance, history, meter, runner};
 
 #[test]
 fn every_reported_wait_is_exact_and_a_refusal_writes_nothing() {
@@ -27,7 +27,7 @@ fn every_reported_wait_is_exact_and_a_refusal_writes_nothing() {
                     prop_assert!(later(verdict.retry).admitted && !later(verdict.retry - 1).admitted);
                 }
                 if operation.action == Action::DryRun
-                    || !verdict.admitted && operation.quota.overdraft == Overdraft::Refuse
+                    || !verdict.admitted && operation.allowance.overdraft == Overdraft::Refuse
                 {
                     prop_assert_eq!(&state, &before);
                 }
@@ -60,7 +60,7 @@ fn a_log_admits_exactly_what_fits_in_the_last_window() {
             now += gap;
             let used: u64 = hits.iter().filter(|(time, _)| now - time < 1000).map(|(_, cost)| cost).sum();
             let fits = used + cost <= limit.into();
-            let verdict = state.step(window, &Operation::new(Action::Charge, cost, quota(limit, overdraft)), now);
+            let verdict = state.step(window, &Operation::new(Action::Charge, cost, allowance(limit, overdraft)), now);
             prop_assert_eq!(verdict.admitted, fits);
             hits.extend((fits || overdraft == Overdraft::Charge).then_some((now, cost)));
         }
@@ -73,7 +73,7 @@ fn a_log_admits_exactly_what_fits_in_the_last_window() {
 fn a_bucket_matches_exact_fractions() {
     let outcome = runner(300).run(&(traffic(), 1..30u32, 1..9u32), |(traffic, rate, capacity)| {
         let window = meter(Algorithm::TokenBucket, 7).window;
-        let quota = Quota { rate, capacity, overdraft: Overdraft::Refuse };
+        let allowance = Allowance { rate, capacity, overdraft: Overdraft::Refuse };
         let full = u64::from(capacity) * 7000;
         let (mut state, mut level, mut now) = (State::unused(Algorithm::TokenBucket), full, START);
         for (gap, cost) in traffic {
@@ -81,7 +81,7 @@ fn a_bucket_matches_exact_fractions() {
             level = (level + gap * u64::from(rate)).min(full);
             let left = level.checked_sub(cost * 7000);
             prop_assert_eq!(
-                state.step(window, &Operation::new(Action::Charge, cost, quota), now).admitted,
+                state.step(window, &Operation::new(Action::Charge, cost, allowance), now).admitted,
                 left.is_some()
             );
             level = left.unwrap_or(level);
@@ -96,12 +96,12 @@ fn a_bucket_matches_exact_fractions() {
 fn a_give_back_never_leaves_more_room_than_no_charge_would_have() {
     for algorithm in Algorithm::ALL {
         let outcome = runner(500).run(&(traffic(), 0..20usize, 0..8usize), |(traffic, reserved_at, delay)| {
-            let (window, quota) = (meter(algorithm, 1).window, quota(9, Overdraft::Refuse));
+            let (window, allowance) = (meter(algorithm, 1).window, allowance(9, Overdraft::Refuse));
             let (mut real, mut ideal, mut now) = (State::unused(algorithm), State::unused(algorithm), START);
             let mut undo = None;
             for (index, (gap, cost)) in traffic.into_iter().enumerate() {
                 now += gap;
-                let operation = Operation::new(Action::Reserve, cost, quota);
+                let operation = Operation::new(Action::Reserve, cost, allowance);
                 let verdict = real.step(window, &operation, now);
                 if verdict.admitted && index == reserved_at {
                     undo = Some(Operation { action: Action::GiveBack(verdict.receipt), ..operation });
@@ -110,7 +110,7 @@ fn a_give_back_never_leaves_more_room_than_no_charge_would_have() {
                 }
                 if let Some(undo) = undo.take_if(|_| index == reserved_at + delay) {
                     let used = real.step(window, &undo, now).used;
-                    prop_assert!(used >= ideal.step(window, &Operation::new(Action::DryRun, 0, quota), now).used);
+                    prop_assert!(used >= ideal.step(window, &Operation::new(Action::DryRun, 0, allowance), now).used);
                 }
             }
             Ok(())

@@ -39,7 +39,7 @@ impl TokenBucket {
 
     /// The first millisecond at which no more than `level` tokens are missing.
     fn falls_to(self, at: Moment, level: u64) -> Millis {
-        let rate = u64::from(at.quota.rate);
+        let rate = u64::from(at.allowance.rate);
         let (time, remainder) = mul_div(self.spent - level, at.window.millis(), rate);
         self.as_of + time.saturating_add((remainder + self.fraction).div_ceil(rate)).min(HORIZON)
     }
@@ -52,7 +52,7 @@ impl TokenBucket {
 
 /// The whole tokens and the fraction that come back in this time.
 fn earned(at: Moment, time: Millis) -> (u64, u64) {
-    mul_div(at.quota.rate.into(), time.min(HORIZON), at.window.millis())
+    mul_div(at.allowance.rate.into(), time.min(HORIZON), at.window.millis())
 }
 
 impl Ledger for TokenBucket {
@@ -73,7 +73,7 @@ impl Ledger for TokenBucket {
     fn add(&mut self, at: Moment, cost: u64) -> Millis {
         let mut bucket = self.refilled(at);
         let receipt = bucket.falls_to(at, 0).saturating_sub(1).max(bucket.as_of);
-        let most = earned(at, MAX_WINDOW_MS).0.saturating_add(at.quota.capacity.into()).min(MAX_COUNT);
+        let most = earned(at, MAX_WINDOW_MS).0.saturating_add(at.allowance.capacity.into()).min(MAX_COUNT);
         bucket.spent += cost;
         if bucket.spent >= most {
             (bucket.spent, bucket.fraction) = (most, 0);

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::limiter::{self, Standing};
 use crate::model::Algorithm;
+use crate::runtime::{Outcome, Standing};
 
 /// Whether a cost fits, and where the key stands afterwards.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +50,7 @@ impl Decision {
     }
 
     /// Of a request with one descriptor.
-    pub(super) fn new(decision: &limiter::Decision) -> Self {
+    pub(super) fn new(decision: &Outcome) -> Self {
         let Some(Standing::Limited(usage)) = decision.statuses.first().map(|status| &status.standing) else {
             return Self { retry_after: None, usage: None };
         };

@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Decision, Error, Limiter, Store};
-use crate::limiter;
 use crate::model::{Entry, Request};
+use crate::runtime::Worker;
 
 /// The rules of a rule file, from [`Store::rules`]. They have all that [`Limit`](super::Limit) leaves out, such as
 /// exceptions for some keys, several limits at once, calendar windows and failure policies.
@@ -31,7 +31,7 @@ use crate::model::{Entry, Request};
 /// ```
 #[derive(Clone)]
 pub struct Rules {
-    limiter: Arc<limiter::Limiter>,
+    worker: Arc<Worker>,
     store: Store,
 }
 
@@ -46,19 +46,19 @@ impl Rules {
     ///
     /// If the rules have no such domain.
     pub fn limiter(&self, domain: &str, leading: &[(&str, &str)], key: &str) -> Result<Limiter, Error> {
-        if self.limiter.engine().rules().is_none_or(|rules| rules.set().domain(domain.as_bytes()).is_none()) {
+        if self.worker.engine().rules().is_none_or(|rules| rules.set().domain(domain.as_bytes()).is_none()) {
             return Err(Error::configuration(format!("the rules have no domain {domain:?}")));
         }
         let leading = leading.iter().map(|(key, value)| Entry::new(key, value)).collect();
         Ok(Limiter::new(self.clone(), domain, leading, key))
     }
 
-    pub(super) fn new(store: Store, limiter: Arc<limiter::Limiter>) -> Self {
-        Self { limiter, store }
+    pub(super) fn new(store: Store, worker: Arc<Worker>) -> Self {
+        Self { worker, store }
     }
 
     pub(super) async fn decide(&self, request: &Request) -> Result<Decision, Error> {
-        self.store.decide(&self.limiter, request).await.map(|decision| Decision::new(&decision))
+        self.store.decide(&self.worker, request).await.map(|decision| Decision::new(&decision))
     }
 }
 

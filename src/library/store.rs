@@ -13,12 +13,11 @@ use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
 use super::{Error, ErrorKind, Limit, Limiter, Rules};
-use crate::app::worker::Worker;
-use crate::app::{STARTUP_WAIT, stores};
-use crate::limiter::{self, Behaviour, Engine};
 use crate::model::{FailurePolicy, KeyFormat, Request};
 use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec};
 use crate::rules::{self, Loaded, Options, Place};
+use crate::runtime::WorkerThread;
+use crate::runtime::{Behaviour, Engine, Outcome, STARTUP_WAIT, Worker};
 use crate::store::{self, Clock, MemoryStore, StoreSettings};
 
 /// The entry that a limit given in code counts by. It is part of stored keys, so it must not change.
@@ -36,7 +35,7 @@ struct Shared {
     behaviour: Behaviour,
     /// Set when the first attempt to reach the store has ended.
     tried: OnceCell<()>,
-    worker: Worker,
+    thread: WorkerThread,
 }
 
 /// The settings of a [`Store`].
@@ -116,20 +115,16 @@ impl Store {
         loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let engine = Engine::new(self.0.behaviour.clone(), self.0.memory.clone());
         engine.set_rules(loaded.rules);
-        Rules::new(self.clone(), self.0.worker.enter(|| limiter::Limiter::new(engine, self.0.store.clone(), None)))
+        Rules::new(self.clone(), self.0.thread.enter(|| Worker::new(engine, self.0.store.clone(), None)))
     }
 
     /// Runs on the caller's thread, so the memory store answers without a switch of threads.
-    pub(super) async fn decide(
-        &self,
-        limiter: &Arc<limiter::Limiter>,
-        request: &Request,
-    ) -> Result<limiter::Decision, Error> {
+    pub(super) async fn decide(&self, worker: &Arc<Worker>, request: &Request) -> Result<Outcome, Error> {
         let mut decision = pin!(async {
             self.0.tried.get_or_init(|| async { _ = timeout(STARTUP_WAIT, self.0.store.started()).await }).await;
-            limiter.decide(request, None).await
+            worker.decide(request, None).await
         });
-        let decision = poll_fn(|context| self.0.worker.enter(|| decision.as_mut().poll(context))).await;
+        let decision = poll_fn(|context| self.0.thread.enter(|| decision.as_mut().poll(context))).await;
         decision.map_err(|refusal| Error::new(ErrorKind::Store, refusal))
     }
 }
@@ -180,12 +175,11 @@ impl StoreBuilder {
             store_timeout: settings.timeout,
             ..Behaviour::default()
         };
-        let worker = Worker::start(0)
+        let thread = WorkerThread::start(0)
             .map_err(|error| Error::new(ErrorKind::Store, format!("cannot start the store's thread: {error}")))?;
         let memory = Arc::new(MemoryStore::new(settings.max_keys, Clock::default()));
-        let store =
-            worker.enter(|| stores::open(&settings, &memory, Clock::default())).map_err(Error::configuration)?;
-        Ok(Store(Arc::new(Shared { store, memory, behaviour, tried: OnceCell::new(), worker })))
+        let store = thread.enter(|| store::open(&settings, &memory, Clock::default())).map_err(Error::configuration)?;
+        Ok(Store(Arc::new(Shared { store, memory, behaviour, tried: OnceCell::new(), thread })))
     }
 }
 

@@ -75,7 +75,7 @@ impl Meter {
 
 /// What one operation is judged against. It may differ from one operation on a counter to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Quota {
+pub(crate) struct Allowance {
     /// Hits per window. Never 0: such a limit is answered without a store.
     pub rate: u32,
     /// The most that fits at once: a bucket's burst, otherwise `rate`.
@@ -85,7 +85,7 @@ pub(crate) struct Quota {
 
 /// One `rate_limit` of a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Limit {
+pub(crate) struct RateLimit {
     pub meter: Meter,
     pub requests_per_unit: u32,
     /// Only for `token_bucket`.
@@ -95,7 +95,7 @@ pub(crate) struct Limit {
     pub on_store_failure: Option<FailurePolicy>,
 }
 
-impl Limit {
+impl RateLimit {
     pub(crate) fn new(algorithm: Algorithm, requests_per_unit: u32, window: Window) -> Self {
         let meter = Meter { algorithm, window };
         Self { meter, requests_per_unit, burst: None, overdraft: None, on_store_failure: None }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Millis, Overdraft, Quota};
+use super::{Allowance, Millis, Overdraft};
 
 /// Costs and counts saturate here, so that the sum of two is exact in Lua's doubles.
 pub(crate) const MAX_COUNT: u64 = 1 << 52;
@@ -27,23 +27,23 @@ pub(crate) struct Operation {
     pub action: Action,
     /// At most [`MAX_COUNT`].
     pub cost: u64,
-    pub quota: Quota,
+    pub allowance: Allowance,
 }
 
 impl Operation {
-    pub(crate) fn new(action: Action, cost: u64, quota: Quota) -> Self {
-        Self { action, cost: cost.min(MAX_COUNT), quota }
+    pub(crate) fn new(action: Action, cost: u64, allowance: Allowance) -> Self {
+        Self { action, cost: cost.min(MAX_COUNT), allowance }
     }
 
     /// The room that must be left for the operation to pass. A cost of zero asks "is anything left?" under
     /// `refuse` and "is it overdrawn?" under `charge`.
     pub(crate) fn need(&self) -> u64 {
-        self.cost.max(u64::from(self.quota.overdraft == Overdraft::Refuse))
+        self.cost.max(u64::from(self.allowance.overdraft == Overdraft::Refuse))
     }
 
     /// Whether the operation could pass on an unused counter.
     pub(crate) fn can_ever_fit(&self) -> bool {
-        self.need() <= u64::from(self.quota.capacity)
+        self.need() <= u64::from(self.allowance.capacity)
     }
 }
 

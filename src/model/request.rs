@@ -18,7 +18,7 @@ pub(crate) struct Descriptor {
     pub entries: Vec<Entry>,
     pub cost: u64,
     pub intent: Intent,
-    pub limit: Option<LimitOverride>,
+    pub limit: Option<RequestedLimit>,
 }
 
 impl Descriptor {
@@ -52,7 +52,7 @@ pub(crate) enum Intent {
 
 /// A limit that the request brings in place of the matched rule's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct LimitOverride {
+pub(crate) struct RequestedLimit {
     pub requests_per_unit: u32,
     pub window: Window,
 }

@@ -15,10 +15,10 @@ use super::spec::{DescriptorSpec, DomainSpec, Located};
 use super::tree::{Level, Node};
 use super::wording::quoted;
 use super::{Domain, MAX_LEVELS, MAX_RULES, Place, Problem, Problems, Rule, RuleSet, Selector, Step};
-use crate::model::Limit;
+use crate::model::RateLimit;
 
 /// A store's veto: why it cannot count a limit.
-pub(crate) type LimitCheck = Arc<dyn Fn(&Limit) -> Result<(), String> + Send + Sync>;
+pub(crate) type LimitCheck = Arc<dyn Fn(&RateLimit) -> Result<(), String> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Options {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use ipnet::IpNet;
 
 use super::wording::escape;
-use crate::model::{Counted, Entry, Limit};
+use crate::model::{Counted, Entry, RateLimit};
 
 /// A node of the tree that has a `rate_limit` or `rate_limits`.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ pub(crate) struct Rule {
 
 #[derive(Clone, Debug)]
 pub(crate) struct NamedLimit {
-    pub limit: Limit,
+    pub limit: RateLimit,
     /// UTF-8, possibly empty, and safe inside a quoted header value: Envoy copies it there unchecked.
     pub name: Bytes,
 }

@@ -22,7 +22,7 @@ pub(crate) use self::memcached::Memcached;
 pub(crate) use self::mongodb::Mongodb;
 use super::{Clock, NodeHealth, Store, StoreError, foreign_value};
 use crate::algorithm::State;
-use crate::model::{Action, Algorithm, Key, Limit, Meter, Operation, Verdicts};
+use crate::model::{Action, Algorithm, Key, Meter, Operation, RateLimit, Verdicts};
 
 /// The first byte of a stored counter.
 const FORMAT_VERSION: u8 = 1;
@@ -88,7 +88,7 @@ impl Store for CasStore {
         self.items.nodes()
     }
 
-    fn check(&self, limit: &Limit) -> Result<(), String> {
+    fn check(&self, limit: &RateLimit) -> Result<(), String> {
         // A log holds one hit more than its limit, after the version.
         let most = (self.items.max_value() / HIT_BYTES - 2) / 1000 * 1000;
         if limit.meter.algorithm == Algorithm::SlidingLog && limit.requests_per_unit as usize > most {

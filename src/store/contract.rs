@@ -49,7 +49,7 @@ impl Subject {
         let settings =
             StoreSettings { url: url.parse().unwrap(), timeout: Duration::from_secs(30), ..Default::default() };
         let memory = Arc::new(MemoryStore::new(settings.max_keys, clock.clone()));
-        let store = runtime.block_on(async { crate::app::stores::open(&settings, &memory, clock.clone()).unwrap() });
+        let store = runtime.block_on(async { crate::store::open(&settings, &memory, clock.clone()).unwrap() });
         let subject = Self { store, clock, runtime, keys: AtomicU64::new(0) };
         subject.runtime.block_on(subject.wait_until_it_answers());
         subject
@@ -57,7 +57,7 @@ impl Subject {
 
     async fn wait_until_it_answers(&self) {
         let key = self.new_key(generate::meter(Algorithm::FixedWindow, 1));
-        let read = [Operation::new(Action::DryRun, 0, generate::quota(1, Overdraft::Refuse))];
+        let read = [Operation::new(Action::DryRun, 0, generate::allowance(1, Overdraft::Refuse))];
         let deadline = Instant::now() + Duration::from_secs(60);
         while self.store.apply(&key, &read).await.is_err() || !self.store.nodes().iter().all(|node| node.up) {
             assert!(Instant::now() < deadline, "the store is not up: {:?}", self.store.nodes());
@@ -127,7 +127,7 @@ fn counters_of_format_1_are_read_from_redis() {
         redis::cmd("PEXPIREAT").arg(&name).arg(START + 60_000).exec(&mut connection).unwrap();
         let entries = [(&b"user"[..], Counted::Value(b"al ice"))];
         let key = KeyFormat::default().key(generate::meter(algorithm, 60), b"shop", entries);
-        let charge = Operation::new(Action::Charge, 1, generate::quota(10, Overdraft::Refuse));
+        let charge = Operation::new(Action::Charge, 1, generate::allowance(10, Overdraft::Refuse));
         assert_eq!(subject.apply(&key, START, &[charge])[0].used, 4, "{name}");
     }
 }

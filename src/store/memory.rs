@@ -110,15 +110,15 @@ impl Store for MemoryStore {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Action, Algorithm, Align, Counted, KeyFormat, Meter, Overdraft, Quota, Window};
+    use crate::model::{Action, Algorithm, Align, Allowance, Counted, KeyFormat, Meter, Overdraft, Window};
 
     fn used_after(store: &MemoryStore, action: Action, name: &str, seconds: u64) -> u64 {
         let window = Window::of_seconds(seconds, Align::FirstHit).unwrap();
         let entries = [(&b"k"[..], Counted::Value(name.as_bytes()))];
         let meter = Meter { algorithm: Algorithm::FixedWindow, window };
         let key = KeyFormat::new("t", false).unwrap().key(meter, b"d", entries);
-        let quota = Quota { rate: 9, capacity: 9, overdraft: Overdraft::Charge };
-        store.apply_now(&key, &Operation::new(action, 1, quota)).unwrap().used
+        let allowance = Allowance { rate: 9, capacity: 9, overdraft: Overdraft::Charge };
+        store.apply_now(&key, &Operation::new(action, 1, allowance)).unwrap().used
     }
 
     #[test]

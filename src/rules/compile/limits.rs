@@ -5,7 +5,7 @@ use std::fmt::Write;
 use bytes::Bytes;
 
 use super::Compiler;
-use crate::model::{Algorithm, Align, Limit, Unit, Window};
+use crate::model::{Algorithm, Align, RateLimit, Unit, Window};
 use crate::rules::NamedLimit;
 use crate::rules::fields::Choice;
 use crate::rules::spec::{DescriptorSpec, LimitSpec, Located};
@@ -48,7 +48,7 @@ impl Compiler<'_> {
         limits.into_iter().map(|(limit, _)| limit).collect()
     }
 
-    fn limit(&mut self, spec: &LimitSpec) -> Result<Limit, String> {
+    fn limit(&mut self, spec: &LimitSpec) -> Result<RateLimit, String> {
         let unit = spec.unit.ok_or_else(|| format!("`unit` is missing; it may be {}", alternatives(Unit::words())))?;
         let algorithm = spec.algorithm.unwrap_or_default();
         if spec.align.is_some_and(|align| align != Align::Epoch) && algorithm != Algorithm::FixedWindow {
@@ -64,18 +64,18 @@ impl Compiler<'_> {
             self.problems
                 .warn(spec.place.clone(), "`requests_per_unit` is missing, which means 0: this denies every request");
         }
-        let limit = Limit {
+        let limit = RateLimit {
             burst: spec.burst,
             overdraft: spec.overdraft,
             on_store_failure: spec.on_store_failure,
-            ..Limit::new(algorithm, spec.requests_per_unit.unwrap_or(0), window)
+            ..RateLimit::new(algorithm, spec.requests_per_unit.unwrap_or(0), window)
         };
         limit.check()?;
         self.options.check.as_ref().map_or(Ok(()), |check| check(&limit))?;
         Ok(limit)
     }
 
-    fn unlimited(&mut self, spec: &LimitSpec, listed: bool) -> Result<Option<Limit>, String> {
+    fn unlimited(&mut self, spec: &LimitSpec, listed: bool) -> Result<Option<RateLimit>, String> {
         if listed {
             return Err("`unlimited` cannot be one of several `rate_limits`; use `rate_limit`".into());
         }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{EVERY_FIELD, entries, file, line, load, reach, refusal};
-use crate::model::{Algorithm, Align, FailurePolicy, Limit, Overdraft, Unit, Window};
+use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, RateLimit, Unit, Window};
 use crate::rules::{Options, RuleSet, load_files, load_text};
 
 const MANIFEST: &str = include_str!("../../../tests/fixtures/rules/manifest.yaml");
@@ -17,11 +17,11 @@ fn rate(rules: &RuleSet, descriptor: &str) -> Option<(u32, Unit)> {
 fn every_field_reaches_the_rule() {
     let rules = load(EVERY_FIELD).rules;
     let [user, api_key, _, exempt, _, nested] = rules.rules() else { panic!("{rules:?}") };
-    let bucket = Limit {
+    let bucket = RateLimit {
         burst: Some(5),
         overdraft: Some(Overdraft::Charge),
         on_store_failure: Some(FailurePolicy::Deny),
-        ..Limit::new(Algorithm::TokenBucket, 1, Window::new(Unit::Minute, 15, Align::Epoch).unwrap())
+        ..RateLimit::new(Algorithm::TokenBucket, 1, Window::new(Unit::Minute, 15, Align::Epoch).unwrap())
     };
     assert_eq!((user.limits[0].limit, &user.limits[0].name[..]), (bucket, &b"basic"[..]));
     assert_eq!([user.shadow_mode, user.detailed_metric, user.quota_mode, user.listed], [true, true, false, false]);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{file, load, refusal};
-use crate::model::Limit;
+use crate::model::RateLimit;
 use crate::rules::{Options, load_files, load_text};
 
 /// `problems` must be one line, at `line`.
@@ -108,7 +108,7 @@ fn every_problem_of_every_file_is_reported_and_a_twin_names_both_places() {
 
 #[test]
 fn the_store_can_refuse_a_limit() {
-    let options = Options { check: Some(Arc::new(|_: &Limit| Err("not here".into()))), ..Options::default() };
+    let options = Options { check: Some(Arc::new(|_: &RateLimit| Err("not here".into()))), ..Options::default() };
     let text = file(["key: j, rate_limit: {unlimited: true}", "key: k, LIMIT"]);
     assert_eq!(load_text("f", &text, &options).unwrap_err().to_string(), "f:4:12: error: not here");
 }

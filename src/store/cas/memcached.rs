@@ -17,10 +17,10 @@ use self::link::Link;
 use self::protocol::{Command, Reply};
 use super::breaker::{Breaker, Fault, Server, Turn};
 use super::{Backend, Change, Found, Swap, Write};
+use crate::net::tls::{ClientTls, ServerNames};
 use crate::store::redis::ConnectError;
 use crate::store::url::{HostPort, MemcachedUrl};
 use crate::store::{Clock, NodeHealth, StoreError, StoreSettings};
-use crate::tls::{ClientTls, ServerNames};
 
 /// The server's default item size, less room for the key and its own header.
 const MAX_VALUE: usize = (1 << 20) - 1024;

@@ -10,17 +10,17 @@ use tokio::runtime::Builder;
 use tokio::time::Instant;
 
 use super::*;
-use crate::app::stores;
 use crate::model::{Counted, KeyFormat, Millis, Overdraft};
 use crate::servers::{self, Cluster, Redis};
+use crate::store;
 use crate::store::StoreSettings;
-use crate::store::contract::generate::{meter, quota};
+use crate::store::contract::generate::{allowance, meter};
 use crate::store::contract::{START, holds};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn open(url: &str, timeout: Duration) -> Items {
-    stores::items(&StoreSettings { url: url.parse().unwrap(), timeout, ..StoreSettings::default() }).unwrap()
+    store::items(&StoreSettings { url: url.parse().unwrap(), timeout, ..StoreSettings::default() }).unwrap()
 }
 
 fn key(algorithm: Algorithm) -> Key {
@@ -37,7 +37,7 @@ async fn write(items: &Items, key: &str, write: Write) -> Result<(), StoreError>
 
 /// Whether it was admitted, and what is then used of `limit`.
 async fn apply(store: &CasStore, key: &Key, action: Action, limit: u32) -> Result<(bool, u64), StoreError> {
-    let verdicts = store.apply(key, &[Operation::new(action, 1, quota(limit, Overdraft::Refuse))]).await?;
+    let verdicts = store.apply(key, &[Operation::new(action, 1, allowance(limit, Overdraft::Refuse))]).await?;
     Ok((verdicts[0].admitted, verdicts[0].used))
 }
 
@@ -155,11 +155,11 @@ async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
     let memcached = servers::Memcached::start();
     let store = CasStore::new(open(&memcached.url(), PATIENCE), Clock::manual(START));
     let log = meter(Algorithm::SlidingLog, 60);
-    let limit = |rate| Limit::new(log.algorithm, rate, log.window);
+    let limit = |rate| RateLimit::new(log.algorithm, rate, log.window);
     assert!(store.check(&limit(65_000)).is_ok() && store.check(&limit(65_001)).is_err());
 
     let key = KeyFormat::default().key(log, b"shop", [(&[b'k'; 90][..], Counted::Value(b"v")); 3]);
-    let charges = vec![Operation::new(Action::Charge, 1, quota(65_000, Overdraft::Charge)); 65_010];
+    let charges = vec![Operation::new(Action::Charge, 1, allowance(65_000, Overdraft::Charge)); 65_010];
     store.apply(&key, &charges).await.unwrap();
     assert_eq!(apply(&store, &key, Action::DryRun, 65_000).await, Ok((false, 65_010)));
     write(&store.items, key.as_str(), put(&vec![0; store.items.max_value()])).await.unwrap();

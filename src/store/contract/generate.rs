@@ -6,7 +6,8 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::START;
 use crate::model::{
-    Action, Algorithm, Align, Limit, MAX_COUNT, MAX_LOG_LIMIT, Meter, Millis, Operation, Overdraft, Quota, Unit, Window,
+    Action, Algorithm, Align, Allowance, MAX_COUNT, MAX_LOG_LIMIT, Meter, Millis, Operation, Overdraft, RateLimit,
+    Unit, Window,
 };
 
 pub(crate) fn runner(cases: u32) -> TestRunner {
@@ -17,8 +18,8 @@ pub(crate) fn meter(algorithm: Algorithm, seconds: u64) -> Meter {
     Meter { algorithm, window: Window::of_seconds(seconds, Align::Epoch).unwrap() }
 }
 
-pub(crate) fn quota(limit: u32, overdraft: Overdraft) -> Quota {
-    Quota { rate: limit, capacity: limit, overdraft }
+pub(crate) fn allowance(limit: u32, overdraft: Overdraft) -> Allowance {
+    Allowance { rate: limit, capacity: limit, overdraft }
 }
 
 #[derive(Clone, Debug)]
@@ -35,31 +36,33 @@ pub(crate) fn history(algorithm: Algorithm) -> impl Strategy<Value = History> {
     };
     let meters = (select(Unit::ALL.to_vec()), select(vec![1, 1, 3, 10]), select(aligns))
         .prop_map(move |(unit, times, align)| Meter { algorithm, window: Window::new(unit, times, align).unwrap() });
-    meters.prop_flat_map(|meter| (Just(meter), quotas(meter), quotas(meter))).prop_flat_map(|(meter, usual, other)| {
-        let operation = prop_oneof![6 => operations(usual), 1 => operations(other)];
-        let batch = (time_step(meter.window.millis()), prop::collection::vec(operation, 1..5));
-        prop::collection::vec(batch, 1..25).prop_map(move |steps| {
-            let mut now = START + 1_000_000_000_000;
-            let batches = steps.into_iter().map(|(step, operations)| {
-                now = now.saturating_add_signed(step).max(START);
-                (now, operations)
-            });
-            History { meter, batches: batches.collect() }
-        })
-    })
+    meters.prop_flat_map(|meter| (Just(meter), allowances(meter), allowances(meter))).prop_flat_map(
+        |(meter, usual, other)| {
+            let operation = prop_oneof![6 => operations(usual), 1 => operations(other)];
+            let batch = (time_step(meter.window.millis()), prop::collection::vec(operation, 1..5));
+            prop::collection::vec(batch, 1..25).prop_map(move |steps| {
+                let mut now = START + 1_000_000_000_000;
+                let batches = steps.into_iter().map(|(step, operations)| {
+                    now = now.saturating_add_signed(step).max(START);
+                    (now, operations)
+                });
+                History { meter, batches: batches.collect() }
+            })
+        },
+    )
 }
 
-fn quotas(meter: Meter) -> impl Strategy<Value = Quota> {
+fn allowances(meter: Meter) -> impl Strategy<Value = Allowance> {
     let most = if meter.algorithm == Algorithm::SlidingLog { MAX_LOG_LIMIT } else { u32::MAX };
     let size = move || prop_oneof![4 => 1..8u32, 1 => 1..=most, 1 => Just(most)];
     (size(), size(), select(vec![Overdraft::Charge, Overdraft::Refuse])).prop_map(move |(rate, burst, overdraft)| {
-        let limit = Limit { burst: Some(burst), ..Limit::new(meter.algorithm, rate, meter.window) };
-        Quota { rate, capacity: if limit.check().is_ok() { burst } else { rate }, overdraft }
+        let limit = RateLimit { burst: Some(burst), ..RateLimit::new(meter.algorithm, rate, meter.window) };
+        Allowance { rate, capacity: if limit.check().is_ok() { burst } else { rate }, overdraft }
     })
 }
 
-fn operations(quota: Quota) -> impl Strategy<Value = Operation> {
-    let capacity = u64::from(quota.capacity);
+fn operations(allowance: Allowance) -> impl Strategy<Value = Operation> {
+    let capacity = u64::from(allowance.capacity);
     let action = prop_oneof![
         20 => Just(Action::Charge),
         8 => Just(Action::Reserve),
@@ -76,7 +79,7 @@ fn operations(quota: Quota) -> impl Strategy<Value = Operation> {
         1 => any::<u64>(),
         1 => 0..=MAX_COUNT,
     ];
-    (action, cost).prop_map(move |(action, cost)| Operation::new(action, cost, quota))
+    (action, cost).prop_map(move |(action, cost)| Operation::new(action, cost, allowance))
 }
 
 fn time_step(window: Millis) -> impl Strategy<Value = i64> {

@@ -1,11 +1,11 @@
 //! Worked examples: at a time, an operation, and the verdict that it must get.
 
-use super::generate::{meter, quota};
+use super::generate::{allowance, meter};
 use super::{START, Subject};
 use crate::model::Algorithm::{self, FixedWindow, SlidingCounter, SlidingLog, TokenBucket};
 use crate::model::Overdraft::{Charge, Refuse};
 use crate::model::{
-    Action, Align, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Quota, Unit, Verdict, Window,
+    Action, Align, Allowance, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Unit, Verdict, Window,
 };
 use crate::store::MAX_BATCH;
 
@@ -17,18 +17,18 @@ const DAY: Millis = 24 * HOUR;
 struct Timeline<'a> {
     subject: &'a Subject,
     key: Key,
-    quota: Quota,
+    allowance: Allowance,
     now: Millis,
 }
 
 impl<'a> Timeline<'a> {
-    fn new(subject: &'a Subject, meter: Meter, quota: Quota) -> Self {
-        Self { subject, key: subject.new_key(meter), quota, now: START }
+    fn new(subject: &'a Subject, meter: Meter, allowance: Allowance) -> Self {
+        Self { subject, key: subject.new_key(meter), allowance, now: START }
     }
 
     fn fixed(subject: &'a Subject, limit: u32, unit: Unit, times: u32, align: Align) -> Self {
         let meter = Meter { algorithm: FixedWindow, window: Window::new(unit, times, align).unwrap() };
-        Self::new(subject, meter, quota(limit, Charge))
+        Self::new(subject, meter, allowance(limit, Charge))
     }
 
     fn at(&mut self, since_start: Millis) -> &mut Self {
@@ -37,7 +37,7 @@ impl<'a> Timeline<'a> {
     }
 
     fn apply(&self, action: Action, cost: u64) -> Verdict {
-        self.subject.apply(&self.key, self.now, &[Operation::new(action, cost, self.quota)])[0]
+        self.subject.apply(&self.key, self.now, &[Operation::new(action, cost, self.allowance)])[0]
     }
 
     #[track_caller]
@@ -56,7 +56,7 @@ impl<'a> Timeline<'a> {
 
     /// How many of `count` single hits, sent as one batch, pass.
     fn passing(&mut self, count: usize) -> usize {
-        let hits = vec![Operation::new(Action::Charge, 1, self.quota); count];
+        let hits = vec![Operation::new(Action::Charge, 1, self.allowance); count];
         self.subject.apply(&self.key, self.now, &hits).iter().filter(|verdict| verdict.admitted).count()
     }
 
@@ -122,7 +122,7 @@ fn calendar_windows(subject: &Subject) {
 }
 
 fn sliding_logs(subject: &Subject) {
-    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), quota(5, Refuse));
+    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), allowance(5, Refuse));
     for (used, minutes) in (1..).zip([650, 655, 665, 690, 700]) {
         assert_eq!(line.at(minutes * MINUTE).admits(1, used).reset, HOUR);
     }
@@ -130,25 +130,25 @@ fn sliding_logs(subject: &Subject) {
     assert_eq!((verdict.retry, verdict.reset), (5 * MINUTE, 55 * MINUTE));
     assert_eq!(line.denies(3).retry, 20 * MINUTE);
 
-    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), quota(60, Refuse));
+    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), allowance(60, Refuse));
     assert_eq!((line.at(0).passing(5), line.at(30 * MINUTE).passing(55)), (5, 55));
     line.at(59 * MINUTE).denies(1);
     assert_eq!(line.at(HOUR + SECOND).passing(60), 5);
 
     // Merging the oldest entries of an overdrawn log changes no decision.
-    let mut line = Timeline::new(subject, meter(SlidingLog, 60), quota(2, Charge));
+    let mut line = Timeline::new(subject, meter(SlidingLog, 60), allowance(2, Charge));
     assert_eq!((0..10).map(|second| line.at(second * SECOND).passing(1)).sum::<usize>(), 2);
     assert_eq!([67 * SECOND - 1, 67 * SECOND, 68 * SECOND].map(|at| line.at(at).used()), [10, 2, 1]);
 }
 
 fn sliding_counters(subject: &Subject) {
-    let mut line = Timeline::new(subject, meter(SlidingCounter, 3600), quota(5000, Refuse));
+    let mut line = Timeline::new(subject, meter(SlidingCounter, 3600), allowance(5000, Refuse));
     line.at(30 * MINUTE).admits(4000, 4000);
     line.at(HOUR + 15 * MINUTE).admits(500, 3500);
     assert_eq!(line.denies(2500).retry, 15 * MINUTE - 899);
     assert_eq!(line.at(3 * HOUR).used(), 0);
 
-    let mut line = Timeline::new(subject, meter(SlidingCounter, 365 * 86_400), quota(u32::MAX, Refuse));
+    let mut line = Timeline::new(subject, meter(SlidingCounter, 365 * 86_400), allowance(u32::MAX, Refuse));
     let (year, limit) = (365 * DAY, u64::from(u32::MAX));
     let next_year = year - START % year;
     line.admits(limit, limit);
@@ -156,22 +156,23 @@ fn sliding_counters(subject: &Subject) {
 }
 
 fn token_buckets(subject: &Subject) {
-    let mut line = Timeline::new(subject, meter(TokenBucket, 900), Quota { rate: 1, capacity: 5, overdraft: Refuse });
+    let mut line =
+        Timeline::new(subject, meter(TokenBucket, 900), Allowance { rate: 1, capacity: 5, overdraft: Refuse });
     assert_eq!(line.passing(6), 5);
     assert_eq!(line.at(15 * MINUTE - 1).denies(1).retry, 1);
     assert_eq!([15, 30].map(|minutes| line.at(minutes * MINUTE).passing(2)), [1, 1]);
     assert_eq!(line.at(105 * MINUTE).passing(6), 5);
 
     // 7 a second, asked every 100 ms, is never a whole token at a time.
-    let mut line = Timeline::new(subject, meter(TokenBucket, 1), quota(7, Refuse));
+    let mut line = Timeline::new(subject, meter(TokenBucket, 1), allowance(7, Refuse));
     assert_eq!((0..=100).map(|tick| line.at(tick * 100).passing(7)).sum::<usize>(), 7 + 70);
 
-    let mut line = Timeline::new(subject, meter(TokenBucket, 1), quota(1, Charge));
+    let mut line = Timeline::new(subject, meter(TokenBucket, 1), allowance(1, Charge));
     assert_eq!(line.denies(u64::MAX).reset, MAX_WINDOW_MS + SECOND);
 }
 
 fn costs(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(10, Refuse));
+    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(10, Refuse));
     assert_eq!(line.admits(0, 0).reset, 0);
     assert_eq!(line.denies(11).retry, MINUTE);
     line.admits(4, 4);
@@ -186,7 +187,7 @@ fn costs(subject: &Subject, algorithm: Algorithm) {
 }
 
 fn budgets(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(1000, Charge));
+    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(1000, Charge));
     line.admits(1000, 1000);
     line.admits(0, 1000);
     assert_eq!(line.apply(Action::Arrears, 5).used, 1000);
@@ -202,16 +203,16 @@ fn budgets(subject: &Subject, algorithm: Algorithm) {
 }
 
 fn changed_limits(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(10, Refuse));
+    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(10, Refuse));
     line.admits(6, 6);
-    line.quota = quota(5, Refuse);
+    line.allowance = allowance(5, Refuse);
     line.denies(1);
-    line.quota = quota(20, Refuse);
+    line.allowance = allowance(20, Refuse);
     assert_eq!(line.passing(20), 14);
 }
 
 fn give_backs(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), quota(10, Refuse));
+    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(10, Refuse));
     line.admits(3, 3);
     let receipt = line.apply(Action::Reserve, 2).receipt;
     line.at(5).admits(1, 6);

@@ -18,9 +18,9 @@ use tokio::time::timeout;
 use super::link::Link;
 use super::login::Login;
 use super::refusal::{describe, means_unready};
+use crate::net::tls::{ClientTls, FileError, ServerNames, TlsError};
 use crate::store::StoreSettings;
 use crate::store::url::{HostPort, RedisServers, RedisUrl};
-use crate::tls::{ClientTls, FileError, ServerNames, TlsError};
 
 const DIAL_LIMIT: Duration = Duration::from_secs(1);
 /// Long enough for a resolver to resend a lost query, which it does after 5 s.

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use redis::{Cmd, cmd};
 
 use super::ConnectError;
+use crate::net::tls::{FileError, Reloading};
 use crate::store::url::Secret;
-use crate::tls::{FileError, Reloading};
 
 pub(super) struct Login {
     user: Option<String>,

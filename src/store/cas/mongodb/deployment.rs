@@ -15,11 +15,11 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::clock::ServerClock;
 use crate::model::Millis;
+use crate::net::tls::{FileError, Reloading};
 use crate::store::StoreSettings;
 use crate::store::cas::breaker::Server;
 use crate::store::redis::ConnectError;
 use crate::store::url::Secret;
-use crate::tls::{FileError, Reloading};
 
 /// The collection, and the database if the URL names none.
 const NAME: &str = "weir";

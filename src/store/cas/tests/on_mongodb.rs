@@ -57,5 +57,5 @@ async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted(
     std::fs::write(&file, "hunter2\n").unwrap();
     let (url, store_password_file) = (url("weir").parse().unwrap(), Some(file.path().into()));
     let settings = StoreSettings { url, store_password_file, timeout: PATIENCE, ..StoreSettings::default() };
-    write(&stores::items(&settings).unwrap(), "key", put(b"a")).await.unwrap();
+    write(&store::items(&settings).unwrap(), "key", put(b"a")).await.unwrap();
 }

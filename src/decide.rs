@@ -1,0 +1,3 @@
+//! One call as a state machine.
+
+pub(crate) mod overrides;

@@ -1,0 +1,136 @@
+//! What the workers of a process share: settings, the current rules, overrides, metrics and the local counters.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use foldhash::HashMap;
+
+use super::unmatched::Sampler;
+use crate::decide::overrides::Overrides;
+use crate::metrics::{Metrics, Series};
+use crate::model::{FailurePolicy, KeyFormat};
+use crate::rules::{Rule, RuleSet};
+use crate::store::Store;
+
+/// Up to this many rules, each has its series from the start, so that its first hits show as an increase.
+const MAX_EAGER_SERIES: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Behaviour {
+    pub keys: KeyFormat,
+    pub on_store_failure: FailurePolicy,
+    pub store_timeout: Duration,
+    pub atomicity: Atomicity,
+    /// Never deny a call as a whole.
+    pub shadow_mode: bool,
+    /// Treat every descriptor as `quota_mode`.
+    pub quota_mode: bool,
+    pub near_limit_ratio: f64,
+    pub log_unmatched: bool,
+    /// Name the series of a request's `limit` override after the descriptor's values, as the Go service does.
+    pub detailed_override_metrics: bool,
+}
+
+impl Default for Behaviour {
+    fn default() -> Self {
+        Self {
+            keys: KeyFormat::default(),
+            on_store_failure: FailurePolicy::Local,
+            store_timeout: Duration::from_millis(100),
+            atomicity: Atomicity::Independent,
+            shadow_mode: false,
+            quota_mode: false,
+            near_limit_ratio: 0.8,
+            log_unmatched: false,
+            detailed_override_metrics: false,
+        }
+    }
+}
+
+/// What a denied call does with what its other descriptors took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Atomicity {
+    /// They keep it.
+    Independent,
+    /// They give it back, and `overdraft` defaults to `refuse`.
+    AllOrNothing,
+    /// They give it back, but `overdraft` keeps its usual default, so that a denying fixed window is charged.
+    OthersGiveBack,
+}
+
+pub(crate) struct Engine {
+    behaviour: Behaviour,
+    rules: ArcSwapOption<ActiveRules>,
+    overrides: Overrides,
+    metrics: Arc<Metrics>,
+    /// Counts for the failure policy `local`. It must answer `apply_now`.
+    pub(super) local: Arc<dyn Store>,
+    pub(super) unmatched: Sampler,
+}
+
+impl Engine {
+    pub(crate) fn new(behaviour: Behaviour, local: Arc<dyn Store>) -> Arc<Self> {
+        let (rules, overrides, metrics, unmatched) = Default::default();
+        Arc::new(Self { behaviour, rules, overrides, metrics, local, unmatched })
+    }
+
+    pub(crate) fn behaviour(&self) -> &Behaviour {
+        &self.behaviour
+    }
+
+    pub(crate) fn metrics(&self) -> &Arc<Metrics> {
+        &self.metrics
+    }
+
+    pub(crate) fn overrides(&self) -> &Overrides {
+        &self.overrides
+    }
+
+    /// `None` until the first rules are set.
+    pub(crate) fn rules(&self) -> Option<Arc<ActiveRules>> {
+        self.rules.load_full()
+    }
+
+    /// Returns the rules that were replaced. Whoever drops them last frees them, which for a large set takes
+    /// too long for a worker.
+    pub(crate) fn set_rules(&self, set: RuleSet) -> Option<Arc<ActiveRules>> {
+        let series = self.metrics.series();
+        series.keep_only(&set);
+        let active = ActiveRules {
+            series: set.rules().iter().map(|_| OnceLock::new()).collect(),
+            domains: set.domains().map(|each| (each.name().as_bytes().into(), series.of_domain(each.name()))).collect(),
+            set,
+        };
+        if active.series.len() <= MAX_EAGER_SERIES {
+            active.set.rules().iter().for_each(|rule| _ = active.series_of(rule, &self.metrics));
+        }
+        self.rules.swap(Some(Arc::new(active)))
+    }
+}
+
+/// One version of the rules, with their metric series bound so that a call looks up no label.
+pub(crate) struct ActiveRules {
+    set: RuleSet,
+    series: Box<[OnceLock<Arc<Series>>]>,
+    domains: HashMap<Box<[u8]>, Arc<Series>>,
+}
+
+impl ActiveRules {
+    pub(crate) fn set(&self) -> &RuleSet {
+        &self.set
+    }
+
+    /// A rule's own series, if it has one yet.
+    pub(crate) fn series(&self, rule: &Rule) -> Option<&Arc<Series>> {
+        self.series[rule.id].get()
+    }
+
+    pub(super) fn series_of(&self, rule: &Rule, metrics: &Metrics) -> &Arc<Series> {
+        self.series[rule.id].get_or_init(|| metrics.series().of_rule(rule))
+    }
+
+    pub(super) fn series_of_domain(&self, domain: &[u8]) -> Option<&Arc<Series>> {
+        self.domains.get(domain)
+    }
+}

@@ -1,0 +1,85 @@
+//! The decision path on a paused clock, over a store that the test can delay and break.
+
+mod batching;
+mod giving_back;
+mod overriding;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::{Behaviour, Engine, Outcome, Reading, Standing, Worker};
+use crate::model::{Descriptor, Entry, Intent, Key, Operation, Request, Verdicts};
+use crate::rules::{self, Options};
+use crate::store::contract::START;
+use crate::store::{Clock, MemoryStore, Store, StoreError};
+
+/// The memory store, behaving as one across a network does. Its clock follows tokio's.
+struct Remote {
+    memory: MemoryStore,
+    clock: Clock,
+    since: Instant,
+    /// The length of each call's batch.
+    calls: Mutex<Vec<usize>>,
+    reply_delay_ms: AtomicU64,
+    broken: AtomicBool,
+}
+
+impl Store for Remote {
+    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+        Box::pin(async move {
+            if self.broken.load(Relaxed) {
+                return Err(StoreError::NotApplied("broken".into()));
+            }
+            self.calls.lock().push(operations.len());
+            self.clock.set(START + self.since.elapsed().as_millis() as u64);
+            let verdicts = self.memory.apply(key, operations).await;
+            match self.reply_delay_ms.load(Relaxed) {
+                0 => tokio::task::yield_now().await,
+                delay => sleep(Duration::from_millis(delay)).await,
+            }
+            verdicts
+        })
+    }
+}
+
+fn limiter_over(store: Arc<dyn Store>, rules: &str, behaviour: Behaviour) -> Arc<Worker> {
+    let engine = Engine::new(behaviour, Arc::new(MemoryStore::new(100, Clock::manual(START))));
+    let text = format!("domain: test\ndescriptors:\n{rules}");
+    engine.set_rules(rules::load_text("test", &text, &Options::default()).unwrap_or_else(|bad| panic!("{bad}")).rules);
+    Worker::new(engine, store, None)
+}
+
+fn remote_limiter(rules: &str, behaviour: Behaviour) -> (Arc<Worker>, Arc<Remote>) {
+    let clock = Clock::manual(START);
+    let (calls, reply_delay_ms, broken) = Default::default();
+    let memory = MemoryStore::new(1_000_000, clock.clone());
+    let remote = Arc::new(Remote { memory, clock, since: Instant::now(), calls, reply_delay_ms, broken });
+    (limiter_over(remote.clone(), rules, behaviour), remote)
+}
+
+/// One descriptor for each `key=value`.
+fn request(pairs: &[&str], intent: Intent, cost: u64) -> Request {
+    let descriptor = |pair: &&str| {
+        let (key, value) = pair.split_once('=').unwrap();
+        Descriptor::new(vec![Entry::new(key, value)], intent, cost)
+    };
+    Request { domain: "test".into(), descriptors: pairs.iter().map(descriptor).collect() }
+}
+
+async fn hit(worker: &Arc<Worker>, pairs: &[&str]) -> Outcome {
+    worker.decide(&request(pairs, Intent::Charge, 1), None).await.unwrap()
+}
+
+async fn used(worker: &Arc<Worker>, pair: &str) -> u64 {
+    usage(&worker.decide(&request(&[pair], Intent::DryRun, 0), None).await.unwrap(), 0).verdict.used
+}
+
+fn usage(decision: &Outcome, index: usize) -> Reading {
+    let Standing::Limited(usage) = &decision.statuses[index].standing else { panic!("no limit applied") };
+    usage.clone()
+}

@@ -1,0 +1,75 @@
+//! `/json`: Envoy's request and reply in proto3's JSON form.
+
+use std::error::Error;
+use std::sync::{Arc, LazyLock};
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use serde::de::IgnoredAny;
+
+use crate::model::MAX_DESCRIPTORS;
+use crate::runtime::Refusal;
+use crate::server::api::grpc::Adapter;
+use crate::server::api::grpc::wire::RateLimitRequest;
+use crate::server::api::grpc::wire::rate_limit_response::Code;
+
+/// A longer body is parsed away from the worker, whose other calls would wait.
+const SHORT_BYTES: usize = 8 << 10;
+
+/// The request's and the reply's. Built on first use, since most processes never need them.
+static TYPES: LazyLock<[MessageDescriptor; 2]> = LazyLock::new(|| {
+    let descriptors = include_bytes!(concat!(env!("OUT_DIR"), "/rls.descriptors"));
+    let pool = DescriptorPool::decode(&descriptors[..]).expect("build.rs wrote them");
+    ["Request", "Response"].map(|name| {
+        pool.get_message_by_name(&format!("envoy.service.ratelimit.v3.RateLimit{name}")).expect("it is in rls.proto")
+    })
+});
+
+type Failure = Box<dyn Error + Send + Sync>;
+
+pub(super) async fn answer(State(adapter): State<Arc<Adapter>>, headers: HeaderMap, body: Bytes) -> Response {
+    let parsed = match body.len() {
+        ..=SHORT_BYTES => parse(&body),
+        _ => tokio::task::spawn_blocking(move || parse_long(&body)).await.unwrap_or_else(|error| Err(error.into())),
+    };
+    let reply = match parsed {
+        Ok(request) => adapter.answer(&headers, request).await,
+        Err(error) => return (StatusCode::BAD_REQUEST, format!("{error}\n")).into_response(),
+    };
+    let reply = match reply {
+        Ok(reply) => reply,
+        Err(refusal) => {
+            let status = if refusal.is_invalid() { StatusCode::BAD_REQUEST } else { StatusCode::SERVICE_UNAVAILABLE };
+            return (status, format!("{refusal}\n")).into_response();
+        }
+    };
+    let status = if reply.overall_code() == Code::OverLimit { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
+    let mut message = DynamicMessage::new(TYPES[1].clone());
+    match message.transcode_from(&reply) {
+        Ok(()) => (status, Json(message)).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")).into_response(),
+    }
+}
+
+fn parse(body: &[u8]) -> Result<RateLimitRequest, Failure> {
+    let mut json = serde_json::Deserializer::from_slice(body);
+    let message = DynamicMessage::deserialize(TYPES[0].clone(), &mut json)?;
+    json.end()?;
+    Ok(message.transcode_to()?)
+}
+
+/// Counts the descriptors before it builds any.
+fn parse_long(body: &[u8]) -> Result<RateLimitRequest, Failure> {
+    #[derive(serde::Deserialize)]
+    struct Outline {
+        descriptors: Vec<IgnoredAny>,
+    }
+    if serde_json::from_slice::<Outline>(body).is_ok_and(|outline| outline.descriptors.len() > MAX_DESCRIPTORS) {
+        return Err(Refusal::TooManyDescriptors.into());
+    }
+    parse(body)
+}

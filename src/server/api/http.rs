@@ -1,0 +1,39 @@
+//! The HTTP listener: decisions, health and metrics.
+
+pub(super) mod check;
+
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use http::{StatusCode, header};
+
+use super::Context;
+use super::health::StoreState;
+use crate::server::telemetry::exposition::CONTENT_TYPE;
+
+pub(crate) fn router(context: &Context) -> Router {
+    Router::new()
+        .route("/healthcheck", get(healthcheck))
+        .route("/health", get(store_health))
+        .route("/metrics", get(metrics))
+        .with_state(context.clone())
+        .merge(check::router(context))
+}
+
+async fn healthcheck(State(context): State<Context>) -> (StatusCode, &'static str) {
+    context.health.problem().map_or((StatusCode::OK, "OK"), |problem| (StatusCode::SERVICE_UNAVAILABLE, problem))
+}
+
+async fn store_health(State(context): State<Context>) -> Response {
+    let store = context.health.store();
+    let code = if store.status == StoreState::Down { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    (code, Json(store)).into_response()
+}
+
+async fn metrics(State(context): State<Context>) -> Response {
+    match tokio::task::spawn_blocking(move || (context.scrape)()).await {
+        Ok(page) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], page).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}

@@ -1,0 +1,106 @@
+//! `POST /check`: a decision for a caller that is not Envoy. It runs on the workers.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{FromRequest, Request, State};
+use axum::response::Response;
+use axum::routing::post;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderName, HeaderValue, StatusCode};
+use serde::Serialize;
+use utoipa::{OpenApi, ToSchema};
+
+use crate::model::Intent;
+use crate::server::api::Context;
+use crate::server::api::subject::{Body, Checked, Problem, Subject, Usage, body_with_subject};
+
+/// Room for a usual reply, so that it is written without growing.
+const REPLY_BYTES: usize = 512;
+
+#[derive(OpenApi)]
+#[openapi(paths(check))]
+pub(in crate::server::api) struct Described;
+
+pub(super) fn router(context: &Context) -> Router {
+    Router::new().route("/check", post(check)).with_state(Arc::new(context.clone()))
+}
+
+body_with_subject! {
+    /// A subject, and what to charge it.
+    #[schema(examples(json!({"client_id": "alice", "endpoint": "/search"})))]
+    struct CheckRequest {
+        /// How many hits the call counts as. 0 charges nothing.
+        #[schema(default = 1)]
+        cost: Option<u64>,
+        /// Judge the cost and record nothing.
+        #[schema(default = false)]
+        dry_run: Option<bool>,
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct CheckReply {
+    allowed: bool,
+    #[serde(flatten)]
+    usage: Usage,
+    /// Seconds until the same call would pass; 0 if it is allowed.
+    retry_after: u64,
+}
+
+/// Ask before doing work
+///
+/// Charges a subject and says whether it may go ahead. This route is on the HTTP port, not the admin port.
+#[utoipa::path(
+    post,
+    path = "/check",
+    tag = "HTTP port",
+    request_body = CheckRequest,
+    responses(
+        (status = 200, description = "Allowed. The headers are absent if no limit applies.", body = CheckReply, headers(
+            ("X-RateLimit-Limit" = u32, description = "As `limit`"),
+            ("X-RateLimit-Remaining" = u32, description = "As `remaining`"),
+            ("X-RateLimit-Reset" = u64, description = "As `reset_after`: seconds from now"),
+            ("X-RateLimit-Algorithm" = String, description = "As `algorithm`"),
+        )),
+        (status = 429, description = "Denied. It has the headers of a 200 too.", body = CheckReply, headers(
+            ("Retry-After" = u64, description = "As `retry_after`"),
+        )),
+        (status = 400, description = "The request is not valid.", body = Problem),
+        (status = 413, description = "The body is over 4 MiB.", body = Problem),
+        (status = 503, description = "There are no rules yet, or the store failed under the policy `error`.", body = Problem),
+    ),
+)]
+async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<Response, Problem> {
+    let span = context.traces.as_ref().map(|traces| traces.span("POST /check", request.headers()));
+    let Body(mut body) = Body::<CheckRequest>::from_request(request, &()).await?;
+    let subject = body.take_subject()?;
+    let traced = span.map(|span| (span, subject.domain.clone()));
+    let intent = if body.dry_run == Some(true) { Intent::DryRun } else { Intent::Charge };
+    let outcome = subject.decide(&context.worker, intent, body.cost.unwrap_or(1)).await;
+    if let Some((mut span, domain)) = traced {
+        let denied = outcome.as_ref().map(|reading| reading.retry_after.is_some());
+        span.describe(domain.as_bytes(), 1, denied.map_err(|problem| problem as _));
+    }
+    respond(outcome?)
+}
+
+fn respond(Checked { usage, retry_after }: Checked) -> Result<Response, Problem> {
+    let reply = CheckReply { allowed: retry_after.is_none(), usage, retry_after: retry_after.unwrap_or(0) };
+    let mut json = Vec::with_capacity(REPLY_BYTES);
+    serde_json::to_writer(&mut json, &reply).map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+
+    let mut response = Response::new(json.into());
+    *response.status_mut() = if reply.allowed { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
+    let Usage { limit, remaining, reset_after, algorithm, .. } = reply.usage;
+    let headers = [
+        (CONTENT_TYPE, Some(HeaderValue::from_static("application/json"))),
+        (const { HeaderName::from_static("x-ratelimit-limit") }, limit.map(HeaderValue::from)),
+        (const { HeaderName::from_static("x-ratelimit-remaining") }, remaining.map(HeaderValue::from)),
+        (const { HeaderName::from_static("x-ratelimit-reset") }, reset_after.map(HeaderValue::from)),
+        (const { HeaderName::from_static("x-ratelimit-algorithm") }, algorithm.map(HeaderValue::from_static)),
+        (RETRY_AFTER, retry_after.map(HeaderValue::from)),
+    ];
+    response.headers_mut().extend(headers.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    Ok(response)
+}

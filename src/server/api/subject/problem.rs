@@ -1,0 +1,93 @@
+//! The reply to a call that cannot be served, and the reading of JSON bodies, which is where most of those start.
+
+use std::error::Error;
+use std::fmt::Display;
+
+use axum::Json;
+use axum::extract::{FromRequest, Request};
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use http_body::Body as _;
+use http_body_util::LengthLimitError;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use utoipa::ToSchema;
+
+use crate::model::MAX_REQUEST_BYTES;
+use crate::runtime::Refusal;
+
+/// Why a call was not served.
+#[derive(Debug, Serialize, ToSchema, thiserror::Error)]
+#[error("{error}")]
+pub(crate) struct Problem {
+    #[serde(skip)]
+    status: StatusCode,
+    /// The cause, for a person to read.
+    error: String,
+    /// The field or parameter at fault, if one is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    field: Option<String>,
+}
+
+impl Problem {
+    pub(crate) fn new(status: StatusCode, error: impl Display) -> Self {
+        Self { status, error: error.to_string(), field: None }
+    }
+
+    /// `complaint` continues a sentence that starts with the field's name.
+    pub(crate) fn field(field: impl Into<String>, complaint: impl Display) -> Self {
+        let field = field.into();
+        Self { status: StatusCode::BAD_REQUEST, error: format!("`{field}` {complaint}"), field: Some(field) }
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        Self::new(if refusal.is_invalid() { StatusCode::BAD_REQUEST } else { StatusCode::SERVICE_UNAVAILABLE }, refusal)
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        (self.status, Json(self)).into_response()
+    }
+}
+
+/// A JSON body, whatever its `Content-Type` says: `curl -d` calls everything a form.
+pub(crate) struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        let too_large = || {
+            Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20))
+        };
+        if request.body().size_hint().lower() > MAX_REQUEST_BYTES as u64 {
+            return Err(too_large());
+        }
+        let bytes = axum::body::to_bytes(request.into_body(), MAX_REQUEST_BYTES).await.map_err(|error| {
+            if error.source().is_some_and(|cause| cause.is::<LengthLimitError>()) {
+                too_large()
+            } else {
+                Problem::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {error}"))
+            }
+        })?;
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        // Serde would take an array's items for the fields, in order.
+        if json.trim_ascii_start().starts_with(b"[") {
+            return Err(Problem::new(StatusCode::BAD_REQUEST, "the body must be a JSON object, not an array"));
+        }
+        serde_json::from_slice(json).map(Self).map_err(|error| explain::<T>(json, &error))
+    }
+}
+
+/// Reads the body again, tracking the path, which good requests should not pay for.
+fn explain<T: DeserializeOwned>(json: &[u8], error: &serde_json::Error) -> Problem {
+    let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json));
+    match tracked.err().filter(|tracked| tracked.path().iter().next().is_some()) {
+        _ if !error.is_data() => Problem::new(StatusCode::BAD_REQUEST, format!("the body is not JSON: {error}")),
+        Some(tracked) => Problem::field(tracked.path().to_string(), format!("is not valid: {error}")),
+        None => Problem::new(StatusCode::BAD_REQUEST, format!("the body is not valid: {error}")),
+    }
+}

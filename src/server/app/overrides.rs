@@ -1,0 +1,35 @@
+//! Opens the live overrides, on a store connection of their own so that reading many holds up no decision.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::StartError;
+use crate::runtime::STARTUP_WAIT;
+use crate::runtime::Worker;
+use crate::server::overrides::{Book, ItemShelf, MemoryShelf, RedisShelf, Shelf};
+use crate::server::settings::Settings;
+use crate::store::redis::RedisStore;
+use crate::store::{Clock, StoreSettings, StoreUrl};
+
+/// `--store-timeout` is chosen for decisions. No caller of Envoy's waits for these calls.
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict any item at any time, \
+    which would lift an override unnoticed; put the limit in a rule file, or use Redis or MongoDB";
+
+/// Runs on the thread that serves the admin listener, before any listener opens.
+pub(super) async fn start(settings: &Settings, worker: &Arc<Worker>) -> Result<Arc<Book>, StartError> {
+    let store = StoreSettings { timeout: settings.store.timeout.max(MIN_TIMEOUT), ..settings.store.clone() };
+    let namespace = worker.engine().behaviour().keys.namespace();
+    let shelf: Result<Box<dyn Shelf>, _> = match &store.url {
+        StoreUrl::Memory => Ok(Box::new(MemoryShelf::default())),
+        StoreUrl::Redis(url) => {
+            Ok(Box::new(RedisShelf::new(RedisStore::connect(url, &store, Clock::default())?, namespace)))
+        }
+        StoreUrl::Memcached(_) => Err(MEMCACHED_EVICTS),
+        StoreUrl::Mongodb(_) => Ok(Box::new(ItemShelf::new(crate::store::items(&store)?, namespace))),
+    };
+    let book = Book::new(worker.engine().clone(), shelf);
+    _ = tokio::time::timeout(STARTUP_WAIT, book.clone().follow()).await;
+    Ok(book)
+}

@@ -1,0 +1,118 @@
+//! Feeds the engine its rules. A bad file is fatal at the start; any other bad set leaves the last good one in force.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::StartError;
+use crate::rules::{self, Loaded, Options, Problems};
+use crate::runtime::{Engine, Worker};
+use crate::server::api::Health;
+use crate::server::settings::Settings;
+use crate::server::source::{Files, Watcher, Xds};
+
+const EXAMPLES: [(&str, &[u8]); 2] = [
+    ("the built-in default", include_bytes!("../../../config/default.yaml")),
+    ("the built-in example", include_bytes!("../../../config/example.yaml")),
+];
+/// Long enough for the calls that use replaced rules to end.
+const RETIREMENT: Duration = Duration::from_secs(2);
+const MAX_LOGGED_WARNINGS: usize = 100;
+
+pub(super) enum RuleSource {
+    Example,
+    Files(Watcher),
+    /// The token is cancelled by the first good rules.
+    Xds(CancellationToken),
+}
+
+impl RuleSource {
+    pub(super) fn start(settings: &Settings, worker: &Arc<Worker>, health: &Arc<Health>) -> Result<Self, StartError> {
+        let store = worker.clone();
+        let options = Options {
+            calendar_months: settings.counting.calendar_months,
+            check: Some(Arc::new(move |limit| store.check(limit))),
+        };
+        let sink = Sink { engine: worker.engine().clone(), health: health.clone(), runtime: Handle::current() };
+        if let Some(address) = &settings.xds.xds_addr {
+            let loaded = CancellationToken::new();
+            let source = Self::Xds(loaded.clone());
+            let xds = Xds::new(address, &settings.xds, options, move |change| {
+                sink.take(change);
+                if sink.engine.rules().is_some() {
+                    loaded.cancel();
+                }
+            });
+            tokio::spawn(xds?.run());
+            return Ok(source);
+        }
+        let Some(path) = &settings.rules else {
+            tracing::warn!("no --rules given: using the built-in example, for the domains `demo` and `default`");
+            sink.take(Ok(rules::load_files(EXAMPLES, &options).map_err(unusable)?));
+            return Ok(Self::Example);
+        };
+        // The watcher's thread waits here, so that a change cannot be overwritten by the first load.
+        let order = Arc::new(parking_lot::Mutex::new(sink));
+        let first = order.lock();
+        let later = order.clone();
+        let files = Files { path: path.clone(), select: settings.select.clone() };
+        let (loaded, watcher) = files.watch(options, move |change| later.lock().take(change)).map_err(unusable)?;
+        if loaded.rules.is_empty() {
+            tracing::warn!(?path, "no rule files are there yet, so every request is allowed");
+        }
+        first.take(Ok(loaded));
+        Ok(Self::Files(watcher))
+    }
+
+    /// Ends once there are rules.
+    pub(super) async fn loaded(&self) {
+        if let Self::Xds(loaded) = self {
+            loaded.cancelled().await;
+        }
+    }
+
+    pub(super) fn reload(&self) {
+        if let Self::Files(watcher) = self {
+            watcher.reload();
+        }
+    }
+}
+
+fn unusable(problems: Problems) -> String {
+    format!("the rules cannot be loaded:\n{problems}")
+}
+
+struct Sink {
+    engine: Arc<Engine>,
+    health: Arc<Health>,
+    runtime: Handle,
+}
+
+impl Sink {
+    fn take(&self, change: Result<Loaded, Problems>) {
+        let Loaded { rules, warnings } = match change {
+            Ok(loaded) => loaded,
+            Err(problems) => {
+                let problems = problems.to_string();
+                tracing::error!(problems, "the new rules are refused; the last good ones stay in force");
+                return self.engine.metrics().record_reload(Some(problems));
+            }
+        };
+        for warning in warnings.iter().take(MAX_LOGGED_WARNINGS) {
+            tracing::warn!("{warning}");
+        }
+        let (domains, count) = (rules.domains().count(), rules.rules().len());
+        let replaced = self.engine.set_rules(rules);
+        self.engine.metrics().record_reload(None);
+        tracing::info!(domains, rules = count, "loaded rules");
+
+        let health = self.health.clone();
+        self.runtime.spawn(async move {
+            health.publish().await;
+            tokio::time::sleep(RETIREMENT).await;
+            tokio::task::spawn_blocking(move || drop(replaced));
+        });
+    }
+}

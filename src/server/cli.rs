@@ -1,0 +1,56 @@
+//! The command line.
+
+mod check;
+mod explain;
+mod validate;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::server::settings::Settings;
+use crate::server::{app, compat, telemetry};
+
+/// A rate limit service for Envoy
+#[derive(Parser)]
+#[command(name = "weir", version, max_term_width = 120)]
+enum Command {
+    /// Run the service
+    Serve(Box<Settings>),
+    /// Run the service from the environment variables of envoyproxy/ratelimit
+    Compat {
+        /// Ignored, as they are there
+        #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        _arguments: Vec<std::ffi::OsString>,
+    },
+    /// Load rules as `serve` would, and print every problem
+    Validate(validate::Args),
+    /// Show which rule a descriptor reaches, or why none
+    Explain(explain::Args),
+    /// Ask a running service over gRPC; exit 0 if allowed, 1 if denied, 2 on an error
+    Check(check::Args),
+}
+
+/// Runs the `weir` program with this process's arguments.
+pub fn main() -> ExitCode {
+    let invoked_as_go = std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("ratelimit"));
+    let command = if invoked_as_go { Command::Compat { _arguments: Vec::new() } } else { Command::parse() };
+    let served = match command {
+        Command::Serve(settings) => {
+            telemetry::logs::init(&settings.logs);
+            app::run(*settings)
+        }
+        Command::Compat { .. } => compat::settings().map_err(Into::into).and_then(app::run),
+        Command::Validate(args) => return validate::run(args),
+        Command::Explain(args) => return explain::run(args),
+        Command::Check(args) => return check::run(args),
+    };
+    served.map_or_else(
+        |error| {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

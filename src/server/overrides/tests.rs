@@ -1,0 +1,177 @@
+//! Books that share a shelf stand for replicas, and are polled by hand.
+
+use std::sync::atomic::AtomicIsize;
+
+use super::follow::Follower;
+use super::shelf::{Index, Shelved, Stamp};
+use super::*;
+use crate::model::{Algorithm, Align, Entry, RateLimit, Window};
+use crate::runtime::Behaviour;
+use crate::store::MemoryStore;
+
+/// Fails every call once `calls_left` has run out.
+#[derive(Clone)]
+struct Failing {
+    shelf: MemoryShelf,
+    calls_left: Arc<AtomicIsize>,
+}
+
+impl Failing {
+    fn call<'a, T: Send + 'a>(&'a self, call: impl FnOnce(&'a MemoryShelf) -> Shelved<'a, T>) -> Shelved<'a, T> {
+        if self.calls_left.fetch_sub(1, Relaxed) > 0 {
+            call(&self.shelf)
+        } else {
+            Box::pin(async { Err(StoreError::NotApplied("it is down".into())) })
+        }
+    }
+}
+
+impl Shelf for Failing {
+    fn index(&self, unless_head: Option<Stamp>) -> Shelved<'_, Option<Index>> {
+        self.call(|shelf| shelf.index(unless_head))
+    }
+
+    fn announce(&self, page: usize) -> Shelved<'_, ()> {
+        self.call(|shelf| shelf.announce(page))
+    }
+
+    fn page(&self, page: usize) -> Shelved<'_, Vec<Vec<u8>>> {
+        self.call(|shelf| shelf.page(page))
+    }
+
+    fn edit(&self, page: usize, add: Option<Vec<u8>>, remove: Vec<Vec<u8>>) -> Shelved<'_, ()> {
+        self.call(|shelf| shelf.edit(page, add, remove))
+    }
+}
+
+struct Replica {
+    book: Arc<Book>,
+    follower: Follower,
+    calls_left: Arc<AtomicIsize>,
+}
+
+impl Replica {
+    fn on(shelf: &MemoryShelf) -> Self {
+        let calls_left = Arc::new(AtomicIsize::new(isize::MAX));
+        let engine = Engine::new(Behaviour::default(), Arc::new(MemoryStore::new(10, Clock::default())));
+        let book = Book::new(engine, Ok(Box::new(Failing { shelf: shelf.clone(), calls_left: calls_left.clone() })));
+        Self { follower: Follower::new(book.clone()), book, calls_left }
+    }
+
+    async fn set(&self, record: Record) -> Result<Option<Arc<Record>>, ChangeError> {
+        self.book.change(record.id, Some(record)).await
+    }
+
+    fn alices_limit(&self) -> Option<u32> {
+        self.book.engine.overrides().get(b"shop", &[Entry::new("user", "alice")]).map(|limit| limit.requests_per_unit)
+    }
+
+    async fn alices_limit_after_poll(&mut self, audit: bool) -> Option<u32> {
+        self.follower.poll(audit).await;
+        self.alices_limit()
+    }
+}
+
+fn alice(hits: u32) -> Record {
+    let limit = RateLimit::new(Algorithm::TokenBucket, hits, Window::of_seconds(60, Align::Epoch).unwrap());
+    Record::new("shop", &[Entry::new("user", "alice")], false, limit, None)
+}
+
+const STORED: &str = concat!(
+    r#"{"v":1,"id":"a42ce52ee932c68061ae2ad272d8a9d3","revision":2,"domain":"shop","entries":[["user","alice"]],"#,
+    r#""hashed":false,"algorithm":"token_bucket","limit":5,"burst":9,"window_seconds":60,"#,
+    r#""set_at":1700000000000,"expires_at":1700003600000}"#
+);
+
+#[test]
+fn version_1_is_these_bytes() {
+    let (set_at, expires_at) = (1_700_000_000_000, Some(1_700_003_600_000));
+    let limit = RateLimit { burst: Some(9), ..alice(5).limit };
+    let record = Record { revision: 2, limit, set_at, expires_at, ..alice(5) };
+    assert_eq!(String::from_utf8(record.encode()).unwrap(), STORED);
+    assert_eq!(record.id.page(), 656);
+    assert_eq!(Record::decode(STORED.as_bytes()), Some(record));
+}
+
+#[test]
+fn a_record_that_could_not_be_applied_or_shown_is_not_read() {
+    for (from, to) in [
+        (r#""v":1"#, r#""v":2"#),
+        ("token_bucket", "leaky_bucket"),
+        ("token_bucket", "sliding_log"),
+        (r#""window_seconds":60"#, r#""window_seconds":0"#),
+        ("1700003600000", "18446744073709551615"),
+    ] {
+        assert_eq!(Record::decode(STORED.replace(from, to).as_bytes()), None, "{to}");
+    }
+}
+
+#[test]
+fn moving_a_boundary_between_texts_gives_another_subject() {
+    let id = |domain: &str, key: &str, value: &str| SubjectId::of(domain.as_bytes(), &[Entry::new(key, value)]);
+    assert_ne!(id("ab", "c", "d"), id("a", "bc", "d"));
+    assert_ne!(id("a", "bc", "d"), id("a", "b", "cd"));
+}
+
+#[tokio::test]
+async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_records() {
+    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
+    for hits in [7, 3] {
+        shelf.edit(page, Some(Record { revision: 1, set_at: 0, ..alice(hits) }.encode()), Vec::new()).await.unwrap();
+    }
+    shelf.announce(page).await.unwrap();
+    let (mut one, mut other) = (Replica::on(&shelf), Replica::on(&shelf));
+    assert_eq!(one.alices_limit_after_poll(false).await, Some(7));
+    assert_eq!(other.alices_limit_after_poll(false).await, Some(7));
+
+    one.book.change(alice(0).id, None).await.unwrap();
+    assert_eq!(other.alices_limit_after_poll(false).await, None);
+    assert!(shelf.page(page).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn replicas_agree_wherever_the_store_fails_in_a_change() {
+    for (calls, expected) in [(0, 1), (1, 1), (2, 1), (3, 2)] {
+        let shelf = MemoryShelf::default();
+        let (mut writer, mut reader) = (Replica::on(&shelf), Replica::on(&shelf));
+        writer.set(alice(1)).await.unwrap();
+        writer.calls_left.store(calls, Relaxed);
+        let error = writer.set(alice(2)).await.unwrap_err();
+        assert_eq!(matches!(error, ChangeError::NotMade(_)), calls < 2, "{calls}: {error}");
+
+        assert!(writer.alices_limit_after_poll(false).await.is_some());
+        assert_eq!(writer.book.sync_error().as_deref(), Some("it is down"));
+        writer.calls_left.store(isize::MAX, Relaxed);
+        assert_eq!(writer.alices_limit_after_poll(false).await, Some(expected));
+        assert_eq!(reader.alices_limit_after_poll(false).await, Some(expected));
+        assert_eq!(writer.book.sync_error(), None);
+    }
+}
+
+#[tokio::test]
+async fn an_idle_poll_is_one_call_and_an_audit_finds_a_change_that_got_no_stamp() {
+    let shelf = MemoryShelf::default();
+    let mut replica = Replica::on(&shelf);
+    replica.set(alice(1)).await.unwrap();
+    replica.follower.poll(false).await;
+    shelf.edit(alice(0).id.page(), Some(Record { revision: 9, ..alice(2) }.encode()), Vec::new()).await.unwrap();
+
+    replica.calls_left.store(100, Relaxed);
+    assert_eq!(replica.alices_limit_after_poll(false).await, Some(1));
+    assert_eq!(replica.calls_left.load(Relaxed), 99);
+    assert_eq!(replica.alices_limit_after_poll(true).await, Some(2));
+}
+
+#[tokio::test]
+async fn a_lapsed_override_stops_applying_and_is_tidied_away_but_a_later_format_is_kept() {
+    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
+    let later = br#"{"v":2}"#.to_vec();
+    shelf.edit(page, Some(later.clone()), Vec::new()).await.unwrap();
+    let mut replica = Replica::on(&shelf);
+    replica.set(Record { expires_at: Some(now() - 1), ..alice(1) }).await.unwrap();
+    assert_eq!(replica.alices_limit(), None);
+    assert_eq!(shelf.page(page).await.unwrap().len(), 2);
+
+    replica.follower.poll(true).await;
+    assert_eq!((replica.book.count(), shelf.page(page).await.unwrap()), (0, vec![later]));
+}

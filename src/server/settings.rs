@@ -1,0 +1,91 @@
+//! Everything that `weir serve` can be told. Each flag also reads `WEIR_<FLAG>` from the environment.
+
+mod address;
+mod counting;
+mod listeners;
+mod pair;
+mod per_second;
+mod stats;
+mod xds;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+pub(crate) use address::Address;
+pub(crate) use counting::CountingSettings;
+pub(crate) use listeners::ListenerSettings;
+pub(crate) use pair::Pair;
+use per_second::PerSecondSettings;
+pub(crate) use stats::{StatsSettings, StatsdProtocol};
+pub(crate) use xds::XdsSettings;
+
+use crate::server::api::admin::AdminSettings;
+use crate::server::api::grpc::ReplySettings;
+use crate::server::source::Select;
+use crate::server::telemetry::logs::LogSettings;
+use crate::server::telemetry::traces::TraceSettings;
+use crate::store::StoreSettings;
+
+#[derive(clap::Args)]
+pub(crate) struct Settings {
+    /// A rule file, or a folder of them [default: a built-in example]
+    #[arg(long, env = "WEIR_RULES", value_name = "PATH")]
+    pub rules: Option<PathBuf>,
+
+    #[arg(skip = Select::Standard)]
+    pub select: Select,
+
+    /// Threads that answer calls [default: one for each CPU that the process may use, up to 8]
+    #[arg(long, env = "WEIR_WORKERS", value_name = "N")]
+    pub workers: Option<NonZeroUsize>,
+
+    /// Fail health checks while the store is unreachable; unfit for a liveness probe
+    #[arg(long, env = "WEIR_HEALTH_NEEDS_STORE", value_parser = clap::builder::BoolishValueParser::new())]
+    pub health_needs_store: bool,
+
+    #[arg(skip = true)]
+    pub health_needs_rules: bool,
+
+    /// Whether the listeners stay shut until an xDS server has sent good rules.
+    #[arg(skip)]
+    pub wait_for_rules: bool,
+
+    #[command(flatten)]
+    pub listeners: ListenerSettings,
+
+    #[command(flatten)]
+    pub store: StoreSettings,
+
+    #[command(flatten)]
+    pub per_second: PerSecondSettings,
+
+    #[command(flatten)]
+    pub counting: CountingSettings,
+
+    #[command(flatten)]
+    pub replies: ReplySettings,
+
+    #[command(flatten)]
+    pub admin: AdminSettings,
+
+    #[command(flatten)]
+    pub xds: XdsSettings,
+
+    #[command(flatten)]
+    pub stats: StatsSettings,
+
+    #[command(flatten)]
+    pub logs: LogSettings,
+
+    #[arg(skip = TraceSettings::from_env())]
+    pub traces: TraceSettings,
+}
+
+impl Settings {
+    /// `available_parallelism` heeds a container's CPU quota. The cap is for a pod with no quota on a large node,
+    /// since each worker has store connections of its own and splits the batches of a hot key.
+    pub(crate) fn workers(&self) -> usize {
+        let cpus = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.workers.map_or(cpus.min(8), NonZeroUsize::get)
+    }
+}

@@ -1,0 +1,151 @@
+//! Prometheus text, and weir's own metrics in it.
+
+use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+
+use crate::metrics::{CallCode, Counter, HistogramSnapshot, Metrics, Series};
+use crate::store::NodeHealth;
+
+pub(crate) const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
+
+pub(crate) type Labels<'a> = Vec<(&'a str, &'a str)>;
+
+/// A page of metrics under construction. A family with no samples is left out.
+#[derive(Default)]
+pub(crate) struct Page {
+    families: Vec<MetricFamily>,
+}
+
+impl Page {
+    pub(crate) fn counter<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, u64)>) {
+        self.add(name, help, MetricType::COUNTER, samples, |metric, value| {
+            let mut counter = proto::Counter::default();
+            counter.set_value(value as f64);
+            metric.set_counter(counter);
+        });
+    }
+
+    pub(crate) fn gauge<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, u64)>) {
+        self.add(name, help, MetricType::GAUGE, samples, |metric, value| {
+            let mut gauge = proto::Gauge::default();
+            gauge.set_value(value as f64);
+            metric.set_gauge(gauge);
+        });
+    }
+
+    pub(crate) fn histogram(&mut self, name: &str, help: &str, labels: Labels<'_>, snapshot: HistogramSnapshot) {
+        self.add(name, help, MetricType::HISTOGRAM, [(labels, snapshot)], |metric, snapshot| {
+            let buckets = snapshot.buckets.iter().map(|&(bound, count)| {
+                let mut bucket = proto::Bucket::default();
+                bucket.set_upper_bound(bound);
+                bucket.set_cumulative_count(count);
+                bucket
+            });
+            let mut histogram = proto::Histogram::default();
+            histogram.set_bucket(buckets.collect());
+            histogram.set_sample_count(snapshot.count);
+            histogram.set_sample_sum(snapshot.sum);
+            metric.set_histogram(histogram);
+        });
+    }
+
+    pub(crate) fn into_text(self) -> String {
+        // It fails only for a family with no name or no samples.
+        prometheus::TextEncoder.encode_to_string(&self.families).unwrap_or_default()
+    }
+
+    fn add<'a, T>(
+        &mut self,
+        name: &str,
+        help: &str,
+        kind: MetricType,
+        samples: impl IntoIterator<Item = (Labels<'a>, T)>,
+        set: impl Fn(&mut Metric, T),
+    ) {
+        let label = |(name, value): (&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        let metrics = samples.into_iter().map(|(labels, value)| {
+            let mut metric = Metric::from_label(labels.into_iter().map(label).collect());
+            set(&mut metric, value);
+            metric
+        });
+        let mut family = MetricFamily::default();
+        family.set_name(name.into());
+        family.set_help(help.into());
+        family.set_field_type(kind);
+        family.set_metric(metrics.collect());
+        if !family.get_metric().is_empty() {
+            self.families.push(family);
+        }
+    }
+}
+
+/// What is read from elsewhere at the time of a scrape.
+pub(crate) struct Readings {
+    pub nodes: Vec<NodeHealth>,
+    pub rules: usize,
+    pub memory_keys: usize,
+    pub memory_evictions: u64,
+}
+
+pub(crate) fn render(metrics: &Metrics, readings: &Readings) -> String {
+    let mut page = Page::default();
+    add_decisions(&mut page, metrics);
+    let one = |value: u64| [(Labels::new(), value)];
+
+    let calls = CallCode::ALL.map(|code| (vec![("code", code.name())], metrics.total(|worker| worker.code(code))));
+    page.counter("weir_calls_total", "Calls, by their overall result.", calls);
+    let durations = metrics.histogram(|worker| &worker.calls);
+    page.histogram("weir_call_duration_seconds", "Time taken to decide a call.", Labels::new(), durations);
+    let hits = metrics.total(|worker| &worker.cache_hits);
+    page.counter("weir_deny_cache_hits_total", "Descriptors denied without a store call.", one(hits));
+
+    let durations = metrics.histogram(|worker| &worker.store_calls);
+    page.histogram("weir_store_call_duration_seconds", "Time taken by a store call.", Labels::new(), durations);
+    let errors = metrics.total(|worker| &worker.store_errors);
+    page.counter("weir_store_errors_total", "Store calls that failed or were refused.", one(errors));
+    let nodes = readings.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.up)));
+    page.gauge("weir_store_node_up", "0 while a node's breaker is open on any worker.", nodes);
+    page.gauge("weir_memory_keys", "Counters held in this process.", one(readings.memory_keys as u64));
+    let evictions = one(readings.memory_evictions);
+    page.counter("weir_memory_evictions_total", "Live counters dropped to stay within --max-keys.", evictions);
+
+    let reloads = [("ok", &metrics.reloads), ("error", &metrics.failed_reloads)];
+    let reloads = reloads.map(|(result, count)| (vec![("result", result)], count.get()));
+    page.counter("weir_rule_reloads_total", "Attempts to load rules, the first included.", reloads);
+    let stale = metrics.last_reload().is_some_and(|reload| reload.error.is_some());
+    page.gauge("weir_rules_stale", "1 while the newest rules are refused and older ones apply.", one(stale.into()));
+    let refused = one(metrics.refused_handshakes.get());
+    page.counter("weir_tls_handshake_failures_total", "Refused TLS handshakes on the gRPC listener.", refused);
+    page.gauge("weir_rules", "Rules in force.", one(readings.rules as u64));
+    page.into_text()
+}
+
+fn add_decisions(page: &mut Page, metrics: &Metrics) {
+    let all = metrics.series().snapshot();
+    let (domains, rules): (Vec<_>, Vec<_>) = all.iter().partition(|series| series.rule.is_empty());
+    fn labels(series: &Series) -> Labels<'_> {
+        vec![("domain", &series.domain), ("rule", &series.rule)]
+    }
+    let each_rule =
+        |counter: fn(&Series) -> &Counter| rules.iter().map(move |each| (labels(each), counter(each).get()));
+
+    let decisions = rules.iter().flat_map(|series| {
+        [("allowed", &series.allowed), ("denied", &series.denied), ("shadow", &series.shadow)]
+            .map(|(outcome, count)| ([labels(series), vec![("outcome", outcome)]].concat(), count.get()))
+    });
+    page.counter("weir_decisions_total", "Descriptors charged, by rule and outcome.", decisions);
+    let near = each_rule(|series| &series.near_limit);
+    page.counter("weir_near_limit_total", "Descriptors allowed above --near-limit-ratio of their limit.", near);
+    let by_policy = each_rule(|series| &series.by_policy);
+    page.counter("weir_policy_decisions_total", "Descriptors answered by the failure policy.", by_policy);
+    let unmatched = domains
+        .iter()
+        .map(|series| (vec![("domain", series.domain.as_str())], series.unmatched.get() + series.unknown_domain.get()));
+    page.counter("weir_unmatched_total", "Descriptors that reached no rule.", unmatched);
+    let folded = [(Labels::new(), metrics.series().folded.get())];
+    page.counter("weir_series_folded_total", "Descriptors counted without their values, for want of room.", folded);
+}

@@ -1,0 +1,38 @@
+//! From a store's URL to the store. Nothing else names a concrete one.
+
+use std::sync::Arc;
+
+use crate::store::cas::{CasStore, Items, Memcached};
+use crate::store::redis::{RedisStore, Transactions};
+use crate::store::{Clock, MemoryStore, Store, StoreSettings, StoreUrl};
+
+/// Returns at once; the store dials in the background, on the runtime that this is called in.
+/// `memory` is what `memory://` stands for, since all workers must share it.
+pub(crate) fn open(
+    settings: &StoreSettings,
+    memory: &Arc<MemoryStore>,
+    clock: Clock,
+) -> Result<Arc<dyn Store>, Box<dyn std::error::Error + Send + Sync>> {
+    Ok(match &settings.url {
+        StoreUrl::Memory => memory.clone(),
+        StoreUrl::Redis(url) if url.scripts => Arc::new(RedisStore::connect(url, settings, clock)?),
+        _ => Arc::new(CasStore::new(items(settings)?, clock)),
+    })
+}
+
+/// A shared store as plain bytes under keys. Like [`open`], it dials in the background.
+pub(crate) fn items(settings: &StoreSettings) -> Result<Items, Box<dyn std::error::Error + Send + Sync>> {
+    Ok(match &settings.url {
+        StoreUrl::Memory => return Err("memory:// is not a shared store".into()),
+        StoreUrl::Redis(url) => Items::new(Transactions::connect(url, settings)?, settings.timeout),
+        StoreUrl::Memcached(url) => Items::new(Memcached::connect(url, settings)?, settings.timeout),
+        #[cfg(feature = "mongodb")]
+        StoreUrl::Mongodb(url) => Items::new(crate::store::cas::Mongodb::connect(url, settings)?, settings.timeout),
+        #[cfg(not(feature = "mongodb"))]
+        StoreUrl::Mongodb(_) => {
+            return Err("this weir was built without MongoDB; use the container image, or build it with \
+                        `cargo install --path . --features mongodb`"
+                .into());
+        }
+    })
+}
