@@ -14,6 +14,8 @@ use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 
+pub(crate) use crate::net::HostPort;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum StoreUrl {
     #[default]
@@ -52,13 +54,6 @@ pub(crate) enum RedisServers {
 pub(crate) struct MemcachedUrl {
     pub servers: Vec<HostPort>,
     pub tls: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct HostPort {
-    /// A name or an address; IPv6 has no brackets.
-    pub host: String,
-    pub port: u16,
 }
 
 /// Text that `Debug` does not show.
@@ -133,7 +128,7 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
     let (authority, path) = place.split_once('/').unwrap_or((place, ""));
     let (servers, mut database) = match kind {
         "" if authority.contains(',') => return Err(UrlError::SeveralHosts),
-        "" => (RedisServers::Single(HostPort::parse(authority, 6379)?), path),
+        "" => (RedisServers::Single(host_port(authority, 6379)?), path),
         "+cluster" => (RedisServers::Cluster(hosts(authority, 6379)?), path),
         "+sentinel" => match path.split_once('/').unwrap_or((path, "")) {
             ("", _) => return Err(UrlError::MasterName),
@@ -171,31 +166,21 @@ fn decode(text: &str) -> Result<String, UrlError> {
 }
 
 fn hosts(list: &str, default_port: u16) -> Result<Vec<HostPort>, UrlError> {
-    list.split(',').map(|text| HostPort::parse(text.trim(), default_port)).collect()
+    list.split(',').map(|text| host_port(text.trim(), default_port)).collect()
 }
 
-impl HostPort {
-    fn parse(text: &str, default_port: u16) -> Result<Self, UrlError> {
-        let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
-            Some((host, port)) => (host, port.parse().ok().filter(|&port| port != 0)),
-            None => (text, Some(default_port)),
-        };
-        let is_name =
-            !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-            Some(address) if address.parse::<Ipv6Addr>().is_ok() => address,
-            None if is_name => host,
-            _ => return Err(UrlError::Host),
-        };
-        Ok(Self { host: host.to_owned(), port: port.ok_or(UrlError::Port)? })
-    }
-}
-
-impl fmt::Display for HostPort {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
+fn host_port(text: &str, default_port: u16) -> Result<HostPort, UrlError> {
+    let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+        Some((host, port)) => (host, port.parse().ok().filter(|&port| port != 0)),
+        None => (text, Some(default_port)),
+    };
+    let is_name = !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(address) if address.parse::<Ipv6Addr>().is_ok() => address,
+        None if is_name => host,
+        _ => return Err(UrlError::Host),
+    };
+    Ok(HostPort { host: host.to_owned(), port: port.ok_or(UrlError::Port)? })
 }
 
 fn list(hosts: &[HostPort]) -> String {

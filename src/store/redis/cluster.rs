@@ -10,7 +10,7 @@ use std::time::Duration;
 use redis::{Value, cmd, from_redis_value_ref};
 use tokio::time::timeout;
 
-use super::dial::Address;
+use super::dial::{Address, neighbour};
 use super::link::Link;
 use super::node::Node;
 use super::refusal::describe;
@@ -109,7 +109,7 @@ fn parse(reply: &Value, source: &Address) -> Option<Vec<SlotRange>> {
     let address = |node: &Value| {
         let [host, port, ..] = node.as_sequence()? else { return None };
         let host: Option<String> = from_redis_value_ref(host).ok()?;
-        Some(source.neighbour(HostPort { host: host.unwrap_or_default(), port: from_redis_value_ref(port).ok()? }))
+        Some(neighbour(source, HostPort { host: host.unwrap_or_default(), port: from_redis_value_ref(port).ok()? }))
     };
     let range = |range: &Value| {
         let [first, last, master, replicas @ ..] = range.as_sequence()? else { return None };

@@ -3,10 +3,8 @@
 //! Names, certificates and the password file are read afresh each time. Nothing else is sent unless it is
 //! needed, because twemproxy hangs up on a command that it does not know, SELECT and CLIENT among them.
 
-use std::fmt;
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +16,7 @@ use tokio::time::timeout;
 use super::link::Link;
 use super::login::Login;
 use super::refusal::{describe, means_unready};
+pub(super) use crate::net::Address;
 use crate::net::tls::{ClientTls, FileError, ServerNames, TlsError};
 use crate::store::StoreSettings;
 use crate::store::url::{HostPort, RedisServers, RedisUrl};
@@ -37,29 +36,12 @@ pub(crate) enum ConnectError {
     Settings(&'static str),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Address {
-    Tcp(HostPort),
-    Unix(PathBuf),
-}
-
-impl Address {
-    /// Where to find a node that this one names. A node that has no name for another means its own host.
-    pub(super) fn neighbour(&self, mut named: HostPort) -> Self {
-        if let ("" | "?", Self::Tcp(own)) = (named.host.as_str(), self) {
-            named.host.clone_from(&own.host);
-        }
-        Self::Tcp(named)
+/// Where to find a node that the one at `source` names. A node that has no name for another means its own host.
+pub(super) fn neighbour(source: &Address, mut named: HostPort) -> Address {
+    if let ("" | "?", Address::Tcp(own)) = (named.host.as_str(), source) {
+        named.host.clone_from(&own.host);
     }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Tcp(host) => host.fmt(f),
-            Self::Unix(path) => path.display().fmt(f),
-        }
-    }
+    Address::Tcp(named)
 }
 
 pub(super) type Resolver = Arc<dyn Fn(HostPort) -> BoxFuture<'static, io::Result<Vec<SocketAddr>>> + Send + Sync>;

@@ -70,7 +70,7 @@ impl Node {
 
     pub(super) fn health(&self) -> NodeHealth {
         let error = if let State::Down(cause) = &*self.state.borrow() { Some(cause.clone()) } else { None };
-        NodeHealth { address: self.address.to_string(), up: error.is_none(), error }
+        NodeHealth { address: self.address.label(), up: error.is_none(), error }
     }
 
     /// Sends a command once, after ASKING if `asking`.

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::Cluster;
-use super::dial::{Address, ConnectError, Dialer, Resolver};
+use super::dial::{Address, ConnectError, Dialer, Resolver, neighbour};
 use super::node::Node;
 use super::refusal::Failure;
 use super::routes::{Routes, Table};
@@ -100,7 +100,7 @@ impl Router {
     pub(super) fn redirect(&self, trip: &mut Trip, failure: Failure) -> Result<(), Failure> {
         match failure {
             Failure::Redirect { to, ask } if trip.redirects < MAX_REDIRECTS => {
-                let node = self.routes.redirect_to(trip.node.address.neighbour(to));
+                let node = self.routes.redirect_to(neighbour(&trip.node.address, to));
                 *trip = Trip { node, asking: ask, redirects: trip.redirects + 1 };
                 if !ask {
                     self.routes.doubt.notify_one();
