@@ -1,50 +1,58 @@
-//! Compiles `proto/` with `protox`, so that building needs no `protoc`.
+//! Compiles `proto/` for the server with `protox`, so that building needs no `protoc`.
 
-use std::error::Error;
-use std::path::PathBuf;
-
-use prost::Message;
-use protox::prost_reflect::prost_types::DescriptorProto;
-use protox::prost_reflect::prost_types::field_descriptor_proto::Type;
-
-/// Read as bytes, because a `string` with invalid UTF-8 fails the whole call and Envoy then lets the request
-/// through. Reflection still says `string`, so that `grpcurl` takes plain text.
-const AS_BYTES: [(&str, &str); 4] =
-    [("RateLimitRequest", "domain"), ("Entry", "key"), ("Entry", "value"), ("RateLimit", "name")];
-
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() {
     println!("cargo::rerun-if-changed=proto");
-    let out = PathBuf::from(std::env::var("OUT_DIR")?);
-
-    let mut files = protox::compile(["envoy/service/ratelimit/v3/rls.proto"], ["proto"])?;
-    let mut reflected = files.clone();
-    reflected.file.iter_mut().for_each(|file| file.source_code_info = None);
-    std::fs::write(out.join("rls.descriptors"), reflected.encode_to_vec())?;
-
-    files.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(retype);
-    tonic_prost_build::configure()
-        .build_server(false)
-        .bytes(".")
-        .codec_path("crate::server::api::grpc::codec::Codec")
-        .include_file("rls.rs")
-        .compile_fds(files)?;
-
-    let xds = ["envoy/service/discovery/v3/ads.proto", "ratelimit/config/ratelimit/v3/rls_conf.proto"];
-    std::fs::create_dir_all(out.join("xds"))?;
-    tonic_prost_build::configure()
-        .build_server(false)
-        .out_dir(out.join("xds"))
-        .include_file("xds.rs")
-        .compile_fds(protox::compile(xds, ["proto"])?)?;
-    Ok(())
+    #[cfg(feature = "server")]
+    protos::compile().expect("proto/ compiles");
 }
 
-fn retype(message: &mut DescriptorProto) {
-    let name = message.name().to_owned();
-    for field in &mut message.field {
-        if AS_BYTES.contains(&(&name, field.name())) {
-            field.set_type(Type::Bytes);
-        }
+#[cfg(feature = "server")]
+mod protos {
+    use std::error::Error;
+    use std::path::PathBuf;
+
+    use prost::Message;
+    use protox::prost_reflect::prost_types::DescriptorProto;
+    use protox::prost_reflect::prost_types::field_descriptor_proto::Type;
+
+    /// Read as bytes, because a `string` with invalid UTF-8 fails the whole call and Envoy then lets the request
+    /// through. Reflection still says `string`, so that `grpcurl` takes plain text.
+    const AS_BYTES: [(&str, &str); 4] =
+        [("RateLimitRequest", "domain"), ("Entry", "key"), ("Entry", "value"), ("RateLimit", "name")];
+
+    pub(crate) fn compile() -> Result<(), Box<dyn Error>> {
+        let out = PathBuf::from(std::env::var("OUT_DIR")?);
+
+        let mut files = protox::compile(["envoy/service/ratelimit/v3/rls.proto"], ["proto"])?;
+        let mut reflected = files.clone();
+        reflected.file.iter_mut().for_each(|file| file.source_code_info = None);
+        std::fs::write(out.join("rls.descriptors"), reflected.encode_to_vec())?;
+
+        files.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(retype);
+        tonic_prost_build::configure()
+            .build_server(false)
+            .bytes(".")
+            .codec_path("crate::server::api::grpc::codec::Codec")
+            .include_file("rls.rs")
+            .compile_fds(files)?;
+
+        let xds = ["envoy/service/discovery/v3/ads.proto", "ratelimit/config/ratelimit/v3/rls_conf.proto"];
+        std::fs::create_dir_all(out.join("xds"))?;
+        tonic_prost_build::configure()
+            .build_server(false)
+            .out_dir(out.join("xds"))
+            .include_file("xds.rs")
+            .compile_fds(protox::compile(xds, ["proto"])?)?;
+        Ok(())
     }
-    message.nested_type.iter_mut().for_each(retype);
+
+    fn retype(message: &mut DescriptorProto) {
+        let name = message.name().to_owned();
+        for field in &mut message.field {
+            if AS_BYTES.contains(&(&name, field.name())) {
+                field.set_type(Type::Bytes);
+            }
+        }
+        message.nested_type.iter_mut().for_each(retype);
+    }
 }

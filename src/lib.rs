@@ -22,6 +22,11 @@
 //!
 //! [`Limiter::blocking`] serves code that is not async, [`Store::rules`] takes limits from a rule file's text, and
 //! [`RateLimitLayer`] puts a limiter in front of an axum or tonic service.
+//!
+//! The default feature `server` is the `weir` program. All of the above works without it.
+
+// The server uses more of the shared modules than the library does. The build with it finds what neither uses.
+#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
 mod algorithm;
 mod decide;
@@ -31,6 +36,7 @@ mod model;
 mod net;
 mod rules;
 mod runtime;
+#[cfg(feature = "server")]
 mod server;
 #[cfg(test)]
 #[path = "../tests/servers/mod.rs"]
@@ -41,6 +47,7 @@ pub use library::{
     BlockingLimiter, Decision, Error, ErrorKind, Limit, Limiter, RateLimitBody, RateLimitLayer, RateLimitService,
     Rules, Store, StoreBuilder, Usage,
 };
+#[cfg(feature = "server")]
 #[doc(hidden)]
 pub use server::cli::main as run_command_line;
 

@@ -1,4 +1,4 @@
-//! The crate's public API: an adapter over `limiter`, as the gRPC and HTTP services are.
+//! The crate's public API: an adapter over `runtime`, as the gRPC and HTTP services are.
 //!
 //! Whatever is exported from here must keep working, so its types are opaque or non-exhaustive, and its
 //! signatures name nothing but the standard library, `http`, `http-body` and `tower`.

@@ -28,10 +28,10 @@ use crate::model::{Descriptor, Entry, Intent, Request};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Limiter(Arc<Shape>);
+pub struct Limiter(Arc<PartialDescriptor>);
 
 /// A descriptor that lacks only its last value.
-struct Shape {
+struct PartialDescriptor {
     rules: Rules,
     domain: Bytes,
     leading: Vec<Entry>,
@@ -66,11 +66,11 @@ impl Limiter {
 
     pub(super) fn new(rules: Rules, domain: &str, leading: Vec<Entry>, last_key: &str) -> Self {
         let [domain, last_key] = [domain, last_key].map(|text| Bytes::copy_from_slice(text.as_bytes()));
-        Self(Arc::new(Shape { rules, domain, leading, last_key }))
+        Self(Arc::new(PartialDescriptor { rules, domain, leading, last_key }))
     }
 
     async fn ask(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Decision, Error> {
-        let Shape { rules, domain, leading, last_key } = &*self.0;
+        let PartialDescriptor { rules, domain, leading, last_key } = &*self.0;
         let last = Entry { key: last_key.clone(), value: Bytes::copy_from_slice(key.as_ref()) };
         let descriptor = Descriptor::new(leading.iter().cloned().chain([last]).collect(), intent, cost);
         rules.decide(&Request { domain: domain.clone(), descriptors: vec![descriptor] }).await

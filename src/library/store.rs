@@ -16,8 +16,7 @@ use super::{Error, ErrorKind, Limit, Limiter, Rules};
 use crate::model::{FailurePolicy, KeyFormat, Request};
 use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec};
 use crate::rules::{self, Loaded, Options, Place};
-use crate::runtime::WorkerThread;
-use crate::runtime::{Behaviour, Engine, Outcome, STARTUP_WAIT, Worker};
+use crate::runtime::{Behaviour, Engine, Outcome, STARTUP_WAIT, Worker, WorkerThread};
 use crate::store::{self, Clock, MemoryStore, StoreSettings};
 
 /// The entry that a limit given in code counts by. It is part of stored keys, so it must not change.
@@ -27,9 +26,9 @@ const ENTRY: &str = "key";
 ///
 /// Clones share one thread and its connections, which end when the last clone and the last limiter are dropped.
 #[derive(Clone)]
-pub struct Store(Arc<Shared>);
+pub struct Store(Arc<OpenStore>);
 
-struct Shared {
+struct OpenStore {
     store: Arc<dyn store::Store>,
     memory: Arc<MemoryStore>,
     behaviour: Behaviour,
@@ -164,7 +163,7 @@ impl StoreBuilder {
     /// As there, or if a setting is out of range.
     pub fn open(self) -> Result<Store, Error> {
         let settings = StoreSettings { url: self.url.parse().map_err(Error::configuration)?, ..self.settings };
-        if !(Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&settings.timeout) {
+        if !StoreSettings::TIMEOUTS.contains(&settings.timeout) {
             return Err(Error::configuration("the timeout must be from 1 ms to 1 hour"));
         } else if settings.max_keys == 0 {
             return Err(Error::configuration("max_keys must be at least 1"));
@@ -179,7 +178,7 @@ impl StoreBuilder {
             .map_err(|error| Error::new(ErrorKind::Store, format!("cannot start the store's thread: {error}")))?;
         let memory = Arc::new(MemoryStore::new(settings.max_keys, Clock::default()));
         let store = thread.enter(|| store::open(&settings, &memory, Clock::default())).map_err(Error::configuration)?;
-        Ok(Store(Arc::new(Shared { store, memory, behaviour, tried: OnceCell::new(), thread })))
+        Ok(Store(Arc::new(OpenStore { store, memory, behaviour, tried: OnceCell::new(), thread })))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A limit, and its two halves: the meter, which is part of a counter's identity, and the quota, which is not.
+//! A limit, and its two halves: the meter, which is part of a counter's identity, and the allowance, which is not.
 
 use super::{Align, MAX_WINDOW_MS, Window};
 
@@ -44,15 +44,15 @@ pub(crate) enum Overdraft {
 }
 
 /// Who answers when the store cannot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum FailurePolicy {
-    /// Count in this process's memory
+    /// Count in this process's memory.
     Local,
-    /// Answer OK
+    /// Answer OK.
     Allow,
-    /// Answer OVER_LIMIT
+    /// Answer OVER_LIMIT.
     Deny,
-    /// Fail the call with UNAVAILABLE
+    /// Fail the call with UNAVAILABLE.
     Error,
 }
 

@@ -10,7 +10,6 @@ mod overrides;
 mod rule_source;
 mod signals;
 
-use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +18,11 @@ use tokio::time::{sleep, timeout};
 
 use crate::runtime::{Engine, STARTUP_WAIT, Worker, WorkerThread};
 use crate::server::api::{self, Context, Health, HealthNeeds};
-use crate::server::compat::stats::prometheus::Exporter;
-use crate::server::compat::stats::statsd::Statsd;
+use crate::server::go_stats::prometheus::Exporter;
+use crate::server::go_stats::statsd::Statsd;
 use crate::server::overrides::Book;
 use crate::server::settings::Settings;
-use crate::server::telemetry::exposition::{self, Readings};
+use crate::server::telemetry::exposition::{self, Gauges};
 use crate::server::telemetry::traces::Traces;
 use crate::store::{Clock, MemoryStore};
 use connection::{Connections, Destination, GrpcOptions, Protocol};
@@ -34,7 +33,7 @@ use signals::{Signal, Signals};
 const STORE_HEALTH_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Why the service could not start, in words for whoever started it.
-pub(crate) type StartError = Box<dyn Error + Send + Sync>;
+pub(crate) type StartError = tower::BoxError;
 
 /// Serves until a signal says to stop.
 pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
@@ -50,8 +49,9 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     let traces = Traces::start(&settings.traces).map_err(|error| format!("cannot export traces: {error}"))?;
     let traces = traces.map(Arc::new);
 
-    let memory = Arc::new(MemoryStore::new(settings.store.max_keys, Clock::default()));
-    let engine = Engine::new(settings.counting.behaviour(settings.store.timeout)?, memory.clone());
+    let store = settings.stores.main();
+    let memory = Arc::new(MemoryStore::new(store.max_keys, Clock::default()));
+    let engine = Engine::new(settings.counting.behaviour(store.timeout)?, memory.clone());
     let grpc_options = GrpcOptions::new(&settings.listeners, engine.metrics())?;
     let threads = (0..settings.workers()).map(WorkerThread::start).collect::<Result<Vec<_>, _>>()?;
     let workers = threads.iter().map(|thread| thread.enter(|| worker(&settings, &engine, &memory)));
@@ -84,7 +84,7 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
         tracing::info!(drain = %humantime::format_duration(settings.listeners.drain), "draining");
         _ = timeout(settings.listeners.drain, async { while signals.next().await == Signal::Reload {} }).await;
     }
-    connections.close(2 * settings.store.timeout).await;
+    connections.close(2 * store.timeout).await;
     if let Some(statsd) = statsd {
         statsd.stop().await;
     }
@@ -105,9 +105,9 @@ async fn until_stopped(signals: &mut Signals, rules: &RuleSource) -> Signal {
 }
 
 fn worker(settings: &Settings, engine: &Arc<Engine>, memory: &Arc<MemoryStore>) -> Result<Arc<Worker>, StartError> {
-    let per_second = settings.per_second.store(&settings.store)?;
-    let open = |store| crate::store::open(store, memory, Clock::default());
-    Ok(Worker::new(engine.clone(), open(&settings.store)?, per_second.as_ref().map(open).transpose()?))
+    let per_second = settings.stores.per_second()?;
+    let open = |store: &_| crate::store::open(store, memory, Clock::default());
+    Ok(Worker::new(engine.clone(), open(&settings.stores.main())?, per_second.as_ref().map(open).transpose()?))
 }
 
 async fn listen(
@@ -151,13 +151,13 @@ fn scraper(
     memory: Arc<MemoryStore>,
 ) -> Arc<dyn Fn() -> String + Send + Sync> {
     Arc::new(move || {
-        let readings = Readings {
+        let gauges = Gauges {
             nodes: health.store().nodes,
             rules: engine.rules().map_or(0, |rules| rules.set().rules().len()),
             memory_keys: memory.keys(),
             memory_evictions: memory.evictions(),
         };
-        exposition::render(engine.metrics(), &readings)
+        exposition::render(engine.metrics(), &gauges)
     })
 }
 

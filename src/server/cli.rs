@@ -15,7 +15,7 @@ use crate::server::{app, compat, telemetry};
 /// A rate limit service for Envoy
 #[derive(Parser)]
 #[command(name = "weir", version, max_term_width = 120)]
-enum Command {
+enum Subcommand {
     /// Run the service
     Serve(Box<Settings>),
     /// Run the service from the environment variables of envoyproxy/ratelimit
@@ -35,16 +35,16 @@ enum Command {
 /// Runs the `weir` program with this process's arguments.
 pub fn main() -> ExitCode {
     let invoked_as_go = std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("ratelimit"));
-    let command = if invoked_as_go { Command::Compat { _arguments: Vec::new() } } else { Command::parse() };
+    let command = if invoked_as_go { Subcommand::Compat { _arguments: Vec::new() } } else { Subcommand::parse() };
     let served = match command {
-        Command::Serve(settings) => {
+        Subcommand::Serve(settings) => {
             telemetry::logs::init(&settings.logs);
             app::run(*settings)
         }
-        Command::Compat { .. } => compat::settings().map_err(Into::into).and_then(app::run),
-        Command::Validate(args) => return validate::run(args),
-        Command::Explain(args) => return explain::run(args),
-        Command::Check(args) => return check::run(args),
+        Subcommand::Compat { .. } => compat::settings().map_err(Into::into).and_then(app::run),
+        Subcommand::Validate(args) => return validate::run(args),
+        Subcommand::Explain(args) => return explain::run(args),
+        Subcommand::Check(args) => return check::run(args),
     };
     served.map_or_else(
         |error| {

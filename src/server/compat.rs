@@ -6,7 +6,6 @@ mod listeners;
 mod sinks;
 mod sources;
 mod srv;
-pub(crate) mod stats;
 mod stores;
 #[cfg(test)]
 mod tests;
@@ -34,7 +33,7 @@ pub(crate) fn settings() -> Result<Settings, String> {
 }
 
 fn translate(variables: &Variables) -> Result<Settings, String> {
-    let mut flags = Flags { variables, words: vec!["weir".into()] };
+    let mut flags = CommandLine { variables, words: vec!["weir".into()] };
     listeners::add_flags(variables, &mut flags)?;
     add_decision_flags(variables, &mut flags)?;
     add_log_flags(variables, &mut flags)?;
@@ -53,7 +52,7 @@ fn translate(variables: &Variables) -> Result<Settings, String> {
     Ok(settings)
 }
 
-fn add_decision_flags(variables: &Variables, flags: &mut Flags) -> Result<(), String> {
+fn add_decision_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     flags.set("on-store-failure", "error");
     flags.copy("key-prefix", "CACHE_KEY_PREFIX");
     flags.switch("shadow-mode", "SHADOW_MODE")?;
@@ -74,7 +73,7 @@ fn add_decision_flags(variables: &Variables, flags: &mut Flags) -> Result<(), St
     Ok(())
 }
 
-fn add_log_flags(variables: &Variables, flags: &mut Flags) -> Result<(), String> {
+fn add_log_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     let levels = ["warn", "warning", "panic", "fatal", "error", "info", "debug", "trace"];
     let level = match variables.choice("LOG_LEVEL", &levels)? {
         "panic" | "fatal" => "error",
@@ -107,12 +106,12 @@ fn traces(variables: &Variables) -> Result<TraceSettings, String> {
 }
 
 /// A command line for `weir serve`, under construction.
-struct Flags<'a> {
+struct CommandLine<'a> {
     variables: &'a Variables,
     words: Vec<String>,
 }
 
-impl Flags<'_> {
+impl CommandLine<'_> {
     fn set(&mut self, flag: &str, value: impl Display) {
         if !self.variables.has_flag(flag) {
             self.words.push(format!("--{flag}={value}"));

@@ -1,30 +1,22 @@
 //! Everything that `weir serve` can be told. Each flag also reads `WEIR_<FLAG>` from the environment.
 
-mod address;
 mod counting;
 mod listeners;
-mod pair;
-mod per_second;
-mod stats;
-mod xds;
+mod store;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-pub(crate) use address::Address;
-pub(crate) use counting::CountingSettings;
+use counting::CountingSettings;
 pub(crate) use listeners::ListenerSettings;
-pub(crate) use pair::Pair;
-use per_second::PerSecondSettings;
-pub(crate) use stats::{StatsSettings, StatsdProtocol};
-pub(crate) use xds::XdsSettings;
+use store::StoreFlags;
 
 use crate::server::api::admin::AdminSettings;
 use crate::server::api::grpc::ReplySettings;
-use crate::server::source::Select;
+use crate::server::go_stats::StatsSettings;
+use crate::server::source::{Select, XdsSettings};
 use crate::server::telemetry::logs::LogSettings;
 use crate::server::telemetry::traces::TraceSettings;
-use crate::store::StoreSettings;
 
 #[derive(clap::Args)]
 pub(crate) struct Settings {
@@ -54,10 +46,7 @@ pub(crate) struct Settings {
     pub listeners: ListenerSettings,
 
     #[command(flatten)]
-    pub store: StoreSettings,
-
-    #[command(flatten)]
-    pub per_second: PerSecondSettings,
+    pub stores: StoreFlags,
 
     #[command(flatten)]
     pub counting: CountingSettings,

@@ -3,5 +3,5 @@
 mod files;
 mod xds;
 
-pub(crate) use files::{Files, Select, Watcher};
-pub(crate) use xds::Xds;
+pub(crate) use files::{RuleFiles, Select, Watcher};
+pub(crate) use xds::{Xds, XdsSettings};

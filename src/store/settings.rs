@@ -1,78 +1,37 @@
-//! The flags that choose a store and say how to reach it. Neither help nor an error shows a secret.
+//! Which store to use, and how to reach it.
 
-use std::ffi::OsStr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, RangedU64ValueParser, TypedValueParser};
-use clap::error::ErrorKind;
-
 use super::url::{Secret, StoreUrl};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_millis(100);
-const DEFAULT_MAX_KEYS: usize = 1_000_000;
-
-#[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
-#[command(next_help_heading = "Store")]
+/// The `--store` flags of the same names say what each field means.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct StoreSettings {
-    /// Where counters live: memory://, redis://HOST, redis+cluster://HOST,HOST, redis+sentinel://HOST,HOST/MASTER,
-    /// redis+unix:///PATH, memcached://HOST,HOST, mongodb://HOST/DATABASE; for TLS, rediss or memcached+tls
-    #[arg(long = "store", env = "WEIR_STORE", hide_env_values = true, default_value = "memory://", value_parser = UrlParser)]
     pub url: StoreUrl,
-
-    /// How long a call to the store may take
-    #[arg(long = "store-timeout", env = "WEIR_STORE_TIMEOUT", value_name = "DURATION", default_value = "100ms", value_parser = timeout)]
     pub timeout: Duration,
-
-    /// The most counters kept in this process's memory
-    #[arg(long, env = "WEIR_MAX_KEYS", value_name = "N", default_value_t = DEFAULT_MAX_KEYS, value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     pub max_keys: usize,
-
-    /// A file that holds the store's password, read again for each new connection
-    #[arg(long, env = "WEIR_STORE_PASSWORD_FILE", value_name = "FILE")]
     pub store_password_file: Option<PathBuf>,
-
-    /// The CA certificates to trust for the store, in PEM [default: the system's]
-    #[arg(long, env = "WEIR_STORE_TLS_CA", value_name = "FILE")]
     pub store_tls_ca: Option<PathBuf>,
-
-    /// A client certificate to show to the store, in PEM
-    #[arg(long, env = "WEIR_STORE_TLS_CERT", value_name = "FILE", requires = "store_tls_key")]
     pub store_tls_cert: Option<PathBuf>,
-
-    /// The private key of --store-tls-cert, in PEM
-    #[arg(long, env = "WEIR_STORE_TLS_KEY", value_name = "FILE", requires = "store_tls_cert")]
     pub store_tls_key: Option<PathBuf>,
-
-    /// Accept a store certificate from a trusted CA whatever name it is for
-    #[arg(long, env = "WEIR_STORE_TLS_SKIP_HOSTNAME", value_parser = BoolishValueParser::new())]
     pub store_tls_skip_hostname: bool,
-
-    /// The ACL user for the Sentinels; the URL's user is for the master
-    #[arg(long, env = "WEIR_STORE_SENTINEL_USER", value_name = "NAME")]
     pub store_sentinel_user: Option<String>,
-
-    /// The password for the Sentinels
-    #[arg(
-        long,
-        env = "WEIR_STORE_SENTINEL_PASSWORD",
-        hide_env_values = true,
-        value_name = "PASSWORD",
-        allow_hyphen_values = true
-    )]
     pub store_sentinel_password: Option<Secret>,
-
-    /// A file that holds the password for the Sentinels, read again for each new connection
-    #[arg(long, env = "WEIR_STORE_SENTINEL_PASSWORD_FILE", value_name = "FILE")]
     pub store_sentinel_password_file: Option<PathBuf>,
+}
+
+impl StoreSettings {
+    pub(crate) const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
 }
 
 impl Default for StoreSettings {
     fn default() -> Self {
         Self {
             url: StoreUrl::Memory,
-            timeout: DEFAULT_TIMEOUT,
-            max_keys: DEFAULT_MAX_KEYS,
+            timeout: Duration::from_millis(100),
+            max_keys: 1_000_000,
             store_password_file: None,
             store_tls_ca: None,
             store_tls_cert: None,
@@ -81,65 +40,6 @@ impl Default for StoreSettings {
             store_sentinel_user: None,
             store_sentinel_password: None,
             store_sentinel_password_file: None,
-        }
-    }
-}
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    let timeout = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    let allowed = Duration::from_millis(1)..=Duration::from_secs(3600);
-    if allowed.contains(&timeout) { Ok(timeout) } else { Err("it must be from 1ms to 1h".into()) }
-}
-
-/// Clap's own parsers quote a bad value, and this one may hold a password.
-#[derive(Clone)]
-struct UrlParser;
-
-impl TypedValueParser for UrlParser {
-    type Value = StoreUrl;
-
-    fn parse_ref(
-        &self,
-        command: &clap::Command,
-        _: Option<&clap::Arg>,
-        value: &OsStr,
-    ) -> Result<StoreUrl, clap::Error> {
-        let refuse = |cause: &dyn std::fmt::Display| {
-            clap::Error::raw(ErrorKind::ValueValidation, format!("invalid value for '--store <URL>': {cause}\n"))
-                .with_cmd(command)
-        };
-        value.to_str().ok_or_else(|| refuse(&"it is not UTF-8"))?.parse().map_err(|error| refuse(&error))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::Parser;
-
-    use super::*;
-
-    #[derive(Debug, Parser)]
-    struct Flags {
-        #[command(flatten)]
-        store: StoreSettings,
-    }
-
-    #[test]
-    fn the_flags_default_to_the_default_settings() {
-        assert_eq!(Flags::parse_from(["weir"]).store, StoreSettings::default());
-    }
-
-    #[test]
-    fn a_bad_url_is_explained_and_not_quoted() {
-        let error = Flags::try_parse_from(["weir", "--store", "redis://:hunter2@cache:port"]).unwrap_err().to_string();
-        assert!(error.contains("--store") && error.contains("port is not a number"), "{error}");
-        assert!(!error.contains("hunter2"), "{error}");
-    }
-
-    #[test]
-    fn values_that_could_never_work_are_refused() {
-        for flag in ["--store-timeout=0s", "--store-timeout=2h", "--max-keys=0", "--store-tls-cert=cert.pem"] {
-            assert!(Flags::try_parse_from(["weir", flag]).is_err(), "{flag}");
         }
     }
 }

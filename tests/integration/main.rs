@@ -16,6 +16,7 @@ mod envoy;
 mod failures;
 mod http_api;
 mod keys;
+mod layers;
 mod library;
 mod lifecycle;
 mod logs;

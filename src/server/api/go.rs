@@ -15,8 +15,8 @@ use super::grpc::{Adapter, ReplySettings};
 use crate::model::{Algorithm, MAX_REQUEST_BYTES};
 use crate::rules::{Rule, escape};
 use crate::runtime::Engine;
-use crate::server::compat::stats::Stats;
-use crate::server::compat::stats::prometheus::Exporter;
+use crate::server::go_stats::Stats;
+use crate::server::go_stats::prometheus::Exporter;
 use crate::server::telemetry::exposition::CONTENT_TYPE;
 
 const TEXT: &str = "text/plain; charset=utf-8";

@@ -3,7 +3,7 @@
 pub(crate) mod codec;
 mod convert;
 mod extras;
-mod timeout;
+pub(super) mod timeout;
 pub(crate) mod wire;
 
 use std::convert::Infallible;
@@ -43,8 +43,8 @@ impl Adapter {
         &self,
         headers: &http::HeaderMap,
         asked: RateLimitRequest,
+        deadline: Option<Instant>,
     ) -> Result<RateLimitResponse, Refusal> {
-        let deadline = timeout::patience(headers).and_then(|patience| Instant::now().checked_add(patience));
         let mut span = self.context.traces.as_ref().map(|traces| traces.span(METHOD, headers));
         let original = self.replies.quotes_request().then(|| Box::new(asked.clone()));
         let request = convert::request(asked);
@@ -62,9 +62,10 @@ impl Adapter {
     async fn should_rate_limit(
         &self,
         request: Request<RateLimitRequest>,
+        deadline: Option<Instant>,
     ) -> Result<Response<RateLimitResponse>, Status> {
         let (metadata, _, asked) = request.into_parts();
-        self.answer(metadata.as_ref(), asked).await.map(Response::new).map_err(|refusal| {
+        self.answer(metadata.as_ref(), asked, deadline).await.map(Response::new).map_err(|refusal| {
             Status::new(
                 if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable },
                 refusal.to_string(),
@@ -95,21 +96,19 @@ impl Services {
     }
 }
 
-type Call = http::Request<Incoming>;
-
-impl hyper::service::Service<Call> for Services {
+impl hyper::service::Service<http::Request<Incoming>> for Services {
     type Response = http::Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<Self::Response, Infallible>;
 
-    fn call(&self, call: Call) -> Self::Future {
+    fn call(&self, call: http::Request<Incoming>) -> Self::Future {
         if call.uri().path().strip_prefix('/') != Some(METHOD) {
             // A router is always ready.
             return Box::pin(self.others.clone().call(call));
         }
-        let adapter = self.adapter.clone();
+        let (adapter, deadline) = (self.adapter.clone(), timeout::deadline(call.headers()));
         Box::pin(async move {
-            let method = tower::service_fn(|request| adapter.should_rate_limit(request));
+            let method = tower::service_fn(|request| adapter.should_rate_limit(request, deadline));
             let mut grpc = Grpc::new(Codec::default()).max_decoding_message_size(MAX_REQUEST_BYTES);
             Ok(grpc.unary(method, call).await)
         })

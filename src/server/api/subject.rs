@@ -10,9 +10,9 @@ use utoipa::ToSchema;
 
 pub(crate) use problem::{Body, Problem};
 pub(crate) use query::{Query, SubjectQuery};
-pub(crate) use usage::{Checked, Usage, algorithm_schema};
+pub(crate) use usage::{Checked, SubjectUsage, algorithm_schema};
 
-use crate::model::{self, Descriptor, Intent, Request};
+use crate::model::{Descriptor, Entry, Intent, Request};
 
 const DEFAULT_DOMAIN: &str = "default";
 const CLIENT_ID: &str = "client_id";
@@ -21,7 +21,8 @@ const ENDPOINT: &str = "endpoint";
 /// One level of a descriptor.
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "an object with `key` and `value`")]
-pub(crate) struct Entry {
+#[schema(as = Entry)]
+pub(crate) struct TextEntry {
     pub key: String,
     pub value: String,
 }
@@ -29,7 +30,7 @@ pub(crate) struct Entry {
 #[derive(Debug, Serialize, ToSchema)]
 pub(crate) struct Subject {
     pub domain: String,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<TextEntry>,
     /// Present if the subject can be written in the shorthand.
     #[serde(skip_serializing_if = "Option::is_none")]
     client_id: Option<String>,
@@ -39,7 +40,7 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    pub(crate) fn new(domain: String, entries: Vec<Entry>) -> Self {
+    pub(crate) fn new(domain: String, entries: Vec<TextEntry>) -> Self {
         let (client_id, endpoint) = match &entries[..] {
             [first, second] if domain == DEFAULT_DOMAIN && first.key == CLIENT_ID && second.key == ENDPOINT => {
                 (Some(first.value.clone()), Some(second.value.clone()))
@@ -52,7 +53,7 @@ impl Subject {
     /// From the fields of both forms, of which a caller must give exactly one.
     pub(crate) fn from_fields(
         domain: Option<String>,
-        entries: Option<Vec<Entry>>,
+        entries: Option<Vec<TextEntry>>,
         client_id: Option<String>,
         endpoint: Option<String>,
     ) -> Result<Self, Problem> {
@@ -63,7 +64,7 @@ impl Subject {
             text => text.ok_or_else(|| missing(field)),
         };
         if domain.is_none() && entries.is_none() {
-            let entry = |key: &str, value| text(key, value).map(|value| Entry { key: key.into(), value });
+            let entry = |key: &str, value| text(key, value).map(|value| TextEntry { key: key.into(), value });
             return Ok(Self::new(
                 DEFAULT_DOMAIN.into(),
                 vec![entry(CLIENT_ID, client_id)?, entry(ENDPOINT, endpoint)?],
@@ -82,8 +83,8 @@ impl Subject {
         }
     }
 
-    pub(crate) fn descriptor_entries(&self) -> Vec<model::Entry> {
-        self.entries.iter().map(|entry| model::Entry::new(&entry.key, &entry.value)).collect()
+    pub(crate) fn descriptor_entries(&self) -> Vec<Entry> {
+        self.entries.iter().map(|entry| Entry::new(&entry.key, &entry.value)).collect()
     }
 
     fn request(&self, intent: Intent, cost: u64) -> Request {
@@ -107,7 +108,7 @@ macro_rules! body_with_subject {
             /// With `entries`, names any subject.
             domain: Option<String>,
             /// The descriptor, as Envoy would send it.
-            entries: Option<Vec<$crate::server::api::subject::Entry>>,
+            entries: Option<Vec<$crate::server::api::subject::TextEntry>>,
             $($fields)*
         }
 

@@ -21,7 +21,8 @@ use super::listener::{Accepted, Listener};
 use crate::metrics::Metrics;
 use crate::net::tls::ServerTls;
 use crate::server::api::grpc::Services;
-use crate::server::settings::{Address, ListenerSettings};
+use crate::server::flags::Address;
+use crate::server::settings::ListenerSettings;
 
 /// Longer than the idle timeouts of common clients and proxies, so that they close first.
 const HTTP_IDLE_TIMEOUT: Duration = Duration::from_secs(3900);

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tokio::net::{TcpListener, UnixListener};
 
-use crate::server::settings::Address;
+use crate::server::flags::Address;
 
 pub(super) struct Listener {
     socket: Socket,

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::StartError;
-use crate::runtime::STARTUP_WAIT;
-use crate::runtime::Worker;
+use crate::runtime::{STARTUP_WAIT, Worker};
 use crate::server::overrides::{Book, ItemShelf, MemoryShelf, RedisShelf, Shelf};
 use crate::server::settings::Settings;
 use crate::store::redis::RedisStore;
-use crate::store::{Clock, StoreSettings, StoreUrl};
+use crate::store::{Clock, StoreUrl};
 
 /// `--store-timeout` is chosen for decisions. No caller of Envoy's waits for these calls.
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -19,7 +18,8 @@ const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict an
 
 /// Runs on the thread that serves the admin listener, before any listener opens.
 pub(super) async fn start(settings: &Settings, worker: &Arc<Worker>) -> Result<Arc<Book>, StartError> {
-    let store = StoreSettings { timeout: settings.store.timeout.max(MIN_TIMEOUT), ..settings.store.clone() };
+    let mut store = settings.stores.main();
+    store.timeout = store.timeout.max(MIN_TIMEOUT);
     let namespace = worker.engine().behaviour().keys.namespace();
     let shelf: Result<Box<dyn Shelf>, _> = match &store.url {
         StoreUrl::Memory => Ok(Box::new(MemoryShelf::default())),

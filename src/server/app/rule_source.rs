@@ -11,7 +11,7 @@ use crate::rules::{self, Loaded, Options, Problems};
 use crate::runtime::{Engine, Worker};
 use crate::server::api::Health;
 use crate::server::settings::Settings;
-use crate::server::source::{Files, Watcher, Xds};
+use crate::server::source::{RuleFiles, Watcher, Xds};
 
 const EXAMPLES: [(&str, &[u8]); 2] = [
     ("the built-in default", include_bytes!("../../../config/default.yaml")),
@@ -35,7 +35,8 @@ impl RuleSource {
             calendar_months: settings.counting.calendar_months,
             check: Some(Arc::new(move |limit| store.check(limit))),
         };
-        let sink = Sink { engine: worker.engine().clone(), health: health.clone(), runtime: Handle::current() };
+        let sink =
+            RuleInstaller { engine: worker.engine().clone(), health: health.clone(), runtime: Handle::current() };
         if let Some(address) = &settings.xds.xds_addr {
             let loaded = CancellationToken::new();
             let source = Self::Xds(loaded.clone());
@@ -57,7 +58,7 @@ impl RuleSource {
         let order = Arc::new(parking_lot::Mutex::new(sink));
         let first = order.lock();
         let later = order.clone();
-        let files = Files { path: path.clone(), select: settings.select.clone() };
+        let files = RuleFiles { path: path.clone(), select: settings.select.clone() };
         let (loaded, watcher) = files.watch(options, move |change| later.lock().take(change)).map_err(unusable)?;
         if loaded.rules.is_empty() {
             tracing::warn!(?path, "no rule files are there yet, so every request is allowed");
@@ -84,13 +85,13 @@ fn unusable(problems: Problems) -> String {
     format!("the rules cannot be loaded:\n{problems}")
 }
 
-struct Sink {
+struct RuleInstaller {
     engine: Arc<Engine>,
     health: Arc<Health>,
     runtime: Handle,
 }
 
-impl Sink {
+impl RuleInstaller {
     fn take(&self, change: Result<Loaded, Problems>) {
         let Loaded { rules, warnings } = match change {
             Ok(loaded) => loaded,

@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use tonic::transport::Endpoint;
 
-use self::answer::Answer;
+use self::answer::ShownReply;
 pub(super) use self::question::Question;
 use crate::rules::escape;
 use crate::server::api::grpc::wire::rate_limit_service_client::RateLimitServiceClient;
 use crate::server::api::grpc::wire::{RateLimitDescriptor, RateLimitRequest, RateLimitResponse, rate_limit_descriptor};
-use crate::server::settings::Address;
+use crate::server::flags::Address;
 
 const DENIED: u8 = 1;
 const ERROR: u8 = 2;
@@ -39,7 +39,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> ExitCode {
-    match ask(&args).and_then(|reply| Ok(Answer::new(&args.question, reply)?)) {
+    match ask(&args).and_then(|reply| Ok(ShownReply::new(&args.question, reply)?)) {
         Ok(answer) => {
             // The exit code still gives the decision if the reader has gone.
             let _ = if args.json {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::rules::{Loaded, Options, escape};
-use crate::server::source::{Files, Select};
+use crate::server::source::{RuleFiles, Select};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -31,7 +31,7 @@ pub(super) fn run(args: Args) -> ExitCode {
 
 /// Prints the problems to stderr. `None` if one of them is an error.
 pub(super) fn load(path: PathBuf, options: &Options) -> Option<Loaded> {
-    let loaded = Files { path, select: Select::Standard }.load(options);
+    let loaded = RuleFiles { path, select: Select::Standard }.load(options);
     let _ = match &loaded {
         Ok(loaded) => loaded.warnings.iter().try_for_each(|warning| writeln!(io::stderr(), "{warning}")),
         Err(problems) => writeln!(io::stderr(), "{problems}"),

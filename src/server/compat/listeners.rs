@@ -2,9 +2,9 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
 
-use super::{Flags, Variables};
+use super::{CommandLine, Variables};
 
-pub(super) fn add_flags(variables: &Variables, flags: &mut Flags) -> Result<(), String> {
+pub(super) fn add_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     let tcp = |prefix: &str, default_port: u16| {
         let port = variables.parse(&format!("{prefix}PORT"), "a port number")?.unwrap_or(default_port);
         Ok::<_, String>(listening_address(variables.text(&format!("{prefix}HOST")).unwrap_or_default(), port))
@@ -23,7 +23,7 @@ pub(super) fn add_flags(variables: &Variables, flags: &mut Flags) -> Result<(), 
     Ok(())
 }
 
-fn add_tls_flags(variables: &Variables, flags: &mut Flags) -> Result<(), String> {
+fn add_tls_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     if variables.text("GRPC_UDS").is_some() {
         return Err("GRPC_SERVER_USE_TLS needs a TCP port: weir has no TLS on GRPC_UDS".into());
     }

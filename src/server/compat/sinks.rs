@@ -1,11 +1,10 @@
 //! The variables that say where stats go.
 
 use super::listeners::{join, listening_address};
-use super::stats::{Mapper, Mapping};
-use super::{Flags, Variables};
-use crate::server::settings::StatsSettings;
+use super::{CommandLine, Variables};
+use crate::server::go_stats::{Mapper, StatMapping, StatsSettings};
 
-pub(super) fn add_flags(variables: &Variables, flags: &mut Flags) -> Result<(), String> {
+pub(super) fn add_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     if variables.is_on("DISABLE_STATS", false)? {
         return Ok(());
     }
@@ -26,7 +25,7 @@ pub(super) fn add_flags(variables: &Variables, flags: &mut Flags) -> Result<(), 
     Ok(())
 }
 
-fn add_prometheus_flags(variables: &Variables, flags: &mut Flags) -> Result<(), String> {
+fn add_prometheus_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     let text = variables.text("PROMETHEUS_ADDR").unwrap_or(":9090").trim();
     let address = text.rsplit_once(':').and_then(|(host, port)| Some(listening_address(host, port.parse().ok()?)));
     flags.set("go-metrics-addr", address.ok_or(format!("PROMETHEUS_ADDR is {text:?}; expected HOST:PORT or :PORT"))?);
@@ -53,9 +52,9 @@ pub(super) fn apply(variables: &Variables, stats: &mut StatsSettings) -> Result<
     Ok(())
 }
 
-fn mogrifier(variables: &Variables, key: &str) -> Result<Mapping, String> {
+fn mogrifier(variables: &Variables, key: &str) -> Result<StatMapping, String> {
     let name = |suffix: &str| format!("DOG_STATSD_MOGRIFIER_{}_{suffix}", key.to_uppercase());
     let needed = |suffix: &str| variables.text(&name(suffix)).ok_or(format!("{} is not set", name(suffix)));
-    Mapping::mogrifier(needed("PATTERN")?, needed("NAME")?, &variables.pairs(&name("TAGS"))?)
+    StatMapping::mogrifier(needed("PATTERN")?, needed("NAME")?, &variables.pairs(&name("TAGS"))?)
         .map_err(|error| format!("{}: {error}", name("PATTERN")))
 }

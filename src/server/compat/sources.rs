@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Flags, Variables};
+use super::{CommandLine, Variables};
 use crate::rules::MAX_BYTES;
 use crate::server::source::Select;
 
-pub(super) fn add_flags(variables: &Variables, flags: &mut Flags) -> Result<Select, String> {
+pub(super) fn add_flags(variables: &Variables, flags: &mut CommandLine) -> Result<Select, String> {
     // A domain may always span files.
     variables.is_on("MERGE_DOMAIN_CONFIG", true)?;
     if variables.has_flag("rules") || variables.has_flag("xds-addr") {
@@ -20,7 +20,7 @@ pub(super) fn add_flags(variables: &Variables, flags: &mut Flags) -> Result<Sele
 }
 
 /// Changes are noticed in the same way in both watch modes, but the modes select different files.
-fn add_file_flags(variables: &Variables, flags: &mut Flags) -> Result<Select, String> {
+fn add_file_flags(variables: &Variables, flags: &mut CommandLine) -> Result<Select, String> {
     let subdirectory = variables.text("RUNTIME_SUBDIRECTORY");
     let application = variables.text("RUNTIME_APPDIRECTORY").unwrap_or("config");
     let skip_hidden = variables.is_on("RUNTIME_IGNOREDOTFILES", false)?;
@@ -43,7 +43,7 @@ fn add_file_flags(variables: &Variables, flags: &mut Flags) -> Result<Select, St
     })))
 }
 
-fn add_xds_flags(variables: &Variables, flags: &mut Flags) -> Result<(), String> {
+fn add_xds_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     let target = variables.text("CONFIG_GRPC_XDS_SERVER_URL").unwrap_or("localhost:18000").trim();
     flags.set("xds-addr", target.trim_start_matches("dns:///").trim_start_matches("passthrough:///"));
     flags.copy("xds-node-id", "CONFIG_GRPC_XDS_NODE_ID");

@@ -8,7 +8,6 @@ use crate::store::url::{HostPort, RedisServers, RedisUrl, Secret};
 use crate::store::{StoreSettings, StoreUrl};
 
 const REDIS_TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 /// That of the Go service's client library.
 const MEMCACHED_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -16,15 +15,15 @@ pub(super) fn apply(variables: &Variables, settings: &mut Settings) -> Result<()
     if variables.has_flag("store") {
         return Ok(());
     }
-    let base = settings.store.clone();
+    let base = settings.stores.main();
     if variables.choice("BACKEND_TYPE", &["redis", "memcache"])? == "memcache" {
-        settings.store = memcached(variables, base)?;
+        settings.stores.main = Some(memcached(variables, base)?);
         return Ok(());
     }
-    settings.store = redis(variables, "REDIS", "/var/run/nutcracker/ratelimit.sock", base.clone())?;
+    settings.stores.main = Some(redis(variables, "REDIS", "/var/run/nutcracker/ratelimit.sock", base.clone())?);
     if !variables.has_flag("per-second-store") && variables.is_on("REDIS_PERSECOND", false)? {
         let socket = "/var/run/nutcracker/ratelimitpersecond.sock";
-        settings.per_second.store = Some(redis(variables, "REDIS_PERSECOND", socket, base)?);
+        settings.stores.per_second = Some(redis(variables, "REDIS_PERSECOND", socket, base)?);
     }
     Ok(())
 }
@@ -56,7 +55,7 @@ fn redis(variables: &Variables, prefix: &str, socket: &str, mut store: StoreSett
     if !variables.has_flag("store-timeout") {
         store.timeout = match variables.duration(&name("TIMEOUT"))?.unwrap_or(REDIS_TIMEOUT) {
             Duration::ZERO => REDIS_TIMEOUT,
-            timeout => timeout.clamp(Duration::from_millis(1), LONGEST_TIMEOUT),
+            timeout => timeout.clamp(*StoreSettings::TIMEOUTS.start(), *StoreSettings::TIMEOUTS.end()),
         };
     }
     Ok(StoreSettings { url: StoreUrl::Redis(url), ..store })

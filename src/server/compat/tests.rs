@@ -28,8 +28,8 @@ fn the_defaults_are_those_of_the_go_service() {
         let address: std::net::SocketAddr = address.to_string().parse().unwrap();
         assert_eq!((address.ip().is_unspecified(), address.port()), (true, port));
     }
-    assert_eq!(settings.store.url.to_string(), "redis+unix:///var/run/nutcracker/ratelimit.sock");
-    assert_eq!(settings.store.timeout, Duration::from_secs(10));
+    assert_eq!(settings.stores.main().url.to_string(), "redis+unix:///var/run/nutcracker/ratelimit.sock");
+    assert_eq!(settings.stores.main().timeout, Duration::from_secs(10));
     assert_eq!(settings.counting.on_store_failure, FailurePolicy::Error);
     assert_eq!(settings.logs.log_level, tracing::Level::WARN);
     assert_eq!(settings.stats.statsd_addr.as_deref(), Some("localhost:8125"));
@@ -59,7 +59,7 @@ fn each_form_of_redis_address_becomes_a_url() {
         ("REDIS_TYPE=sentinel REDIS_URL=main,a:1,b:2", "redis+sentinel://a:1,b:2/main"),
     ];
     for (text, url) in cases {
-        assert_eq!(settings_of(text).store.url.to_string(), url);
+        assert_eq!(settings_of(text).stores.main().url.to_string(), url);
     }
 }
 
@@ -68,11 +68,11 @@ fn a_login_is_split_at_its_first_colon_and_is_otherwise_kept_as_typed() {
     let secret = |text: &str| Some(Secret(text.into()));
     for (auth, user, password) in [("p%40/@?", None, "p%40/@?"), ("me:a:b", secret("me"), "a:b"), (":a:b", None, "a:b")]
     {
-        let StoreUrl::Redis(url) = settings_of(&format!("REDIS_AUTH={auth}")).store.url else { panic!() };
+        let StoreUrl::Redis(url) = settings_of(&format!("REDIS_AUTH={auth}")).stores.main().url else { panic!() };
         assert_eq!((url.user, url.password), (user, secret(password)));
     }
     for login in ["REDIS_URL=main,a:1 REDIS_SENTINEL_AUTH=watch:word", "REDIS_URL=main,redis://watch:word@a:1"] {
-        let store = settings_of(&format!("REDIS_TYPE=sentinel {login}")).store;
+        let store = settings_of(&format!("REDIS_TYPE=sentinel {login}")).stores.main();
         assert_eq!(
             (store.store_sentinel_user.as_deref(), store.store_sentinel_password),
             (Some("watch"), secret("word"))
@@ -87,11 +87,11 @@ fn only_the_redis_that_uses_tls_gets_the_files() {
         "REDIS_PERSECOND=true REDIS_PERSECOND_SOCKET_TYPE=tcp REDIS_PERSECOND_URL=fast:1 REDIS_PERSECOND_TLS=true
          REDIS_TLS_CACERT=ca REDIS_TLS_CLIENT_CERT=cert REDIS_TLS_CLIENT_KEY=key REDIS_TLS_SKIP_HOSTNAME_VERIFICATION=1",
     );
-    let store = settings.per_second.store.unwrap();
+    let store = settings.stores.per_second().unwrap().unwrap();
     assert_eq!((store.url.to_string().as_str(), store.store_tls_skip_hostname), ("rediss://fast:1", true));
     let files = [store.store_tls_ca, store.store_tls_cert, store.store_tls_key];
     assert_eq!(files, ["ca", "cert", "key"].map(|name| Some(name.into())));
-    assert_eq!(settings.store.store_tls_ca, None);
+    assert_eq!(settings.stores.main().store_tls_ca, None);
 }
 
 #[test]

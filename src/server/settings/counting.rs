@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser as Switch;
+use clap::builder::{BoolishValueParser as Switch, PossibleValue};
 
 use crate::model::{FailurePolicy, KeyFormat};
 use crate::runtime::{Atomicity, Behaviour};
@@ -73,6 +73,21 @@ impl CountingSettings {
             near_limit_ratio: self.near_limit_ratio,
             log_unmatched: self.log_unmatched,
             detailed_override_metrics: self.detailed_override_metrics,
+        })
+    }
+}
+
+impl clap::ValueEnum for FailurePolicy {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Local, Self::Allow, Self::Deny, Self::Error]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(match self {
+            Self::Local => PossibleValue::new("local").help("Count in this process's memory"),
+            Self::Allow => PossibleValue::new("allow").help("Answer OK"),
+            Self::Deny => PossibleValue::new("deny").help("Answer OVER_LIMIT"),
+            Self::Error => PossibleValue::new("error").help("Fail the call with UNAVAILABLE"),
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Address;
+use crate::server::flags::{Address, duration};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Listeners")]
@@ -53,13 +53,4 @@ pub(crate) struct ListenerSettings {
         requires = "grpc_tls_client_ca"
     )]
     pub grpc_tls_client_san: Vec<String>,
-}
-
-pub(super) fn interval(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?).filter(|interval| interval.as_millis() > 0).ok_or("it must be at least 1ms".into())
-}
-
-fn duration(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    if duration.as_secs() > u32::MAX.into() { Err("it is too long".into()) } else { Ok(duration) }
 }

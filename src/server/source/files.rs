@@ -16,7 +16,7 @@ pub(crate) use self::watcher::Watcher;
 use crate::rules::{self, Loaded, MAX_BYTES, Options, Place, Problem, Problems, Severity};
 
 #[derive(Clone)]
-pub(crate) struct Files {
+pub(crate) struct RuleFiles {
     pub path: PathBuf,
     pub select: Select,
 }
@@ -30,21 +30,21 @@ pub(crate) enum Select {
     Custom(Arc<dyn Fn(&Path) -> bool + Send + Sync>),
 }
 
-impl Files {
+impl RuleFiles {
     pub(crate) fn load(&self, options: &Options) -> Result<Loaded, Problems> {
-        Contents::read(&Listing::of(self))?.load(options)
+        RuleTexts::read(&Listing::of(self))?.load(options)
     }
 }
 
 /// The bytes of a set of files at one moment.
 #[derive(Clone, Default, PartialEq, Eq)]
-struct Contents {
+struct RuleTexts {
     files: Vec<(PathBuf, Vec<u8>)>,
     /// Links that lead nowhere.
     skipped: Vec<PathBuf>,
 }
 
-impl Contents {
+impl RuleTexts {
     fn read(listing: &Listing) -> Result<Self, Problems> {
         let mut problems = listing.problems.clone();
         let mut files = Vec::new();

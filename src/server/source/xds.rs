@@ -4,15 +4,16 @@
 
 mod channel;
 mod resources;
+mod settings;
 #[allow(clippy::all, dead_code, missing_docs, unreachable_pub)]
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/xds/xds.rs"));
 }
 
-use std::error::Error;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
+use tower::BoxError;
 
 use prost_types::Struct;
 use tokio::sync::mpsc;
@@ -21,8 +22,9 @@ use tonic::metadata::MetadataMap;
 use tonic::{Code, Extensions, Request};
 
 use crate::rules::{Loaded, Options, Problems};
-use crate::server::settings::{Address, XdsSettings};
+use crate::server::flags::Address;
 use channel::Dialer;
+pub(crate) use settings::XdsSettings;
 use wire::envoy::config::core::v3::Node;
 use wire::envoy::service::discovery::v3::aggregated_discovery_service_client::AggregatedDiscoveryServiceClient;
 use wire::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse, discovery_request};
@@ -30,8 +32,6 @@ use wire::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse, d
 const TYPE_URL: &str = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig";
 /// go-control-plane answers a NACK by sending the same version again at once.
 const REPEATED_NACK_PAUSE: Duration = Duration::from_secs(1);
-
-type Failure = Box<dyn Error + Send + Sync>;
 
 pub(crate) struct Xds {
     dialer: Dialer,
@@ -48,7 +48,7 @@ impl Xds {
         settings: &XdsSettings,
         options: Options,
         on_change: impl Fn(Result<Loaded, Problems>) + Send + Sync + 'static,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, BoxError> {
         let headers = settings.xds_header.iter().map(|header| {
             let (name, value) = header.0.split_once(':')?;
             Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
@@ -80,7 +80,7 @@ impl Xds {
         }
     }
 
-    async fn subscribe(&self, heard: &mut bool) -> Result<(), Failure> {
+    async fn subscribe(&self, heard: &mut bool) -> Result<(), BoxError> {
         let client = AggregatedDiscoveryServiceClient::new(self.dialer.connect().await?);
         let mut client = client.max_decoding_message_size(self.settings.xds_max_bytes);
         // No version is named, because a server that has restarted may use an old one for new rules.
@@ -115,7 +115,7 @@ impl Xds {
     }
 
     /// Returns why the rules are refused, if they are.
-    async fn load(&self, response: DiscoveryResponse) -> Result<Option<discovery_request::Error>, Failure> {
+    async fn load(&self, response: DiscoveryResponse) -> Result<Option<discovery_request::Error>, BoxError> {
         let (options, on_change) = (self.options.clone(), self.on_change.clone());
         let message = tokio::task::spawn_blocking(move || {
             let change = resources::load(response.resources, &options);
@@ -127,7 +127,7 @@ impl Xds {
     }
 
     fn node(&self) -> Node {
-        let fields = self.settings.xds_node_metadata.iter().map(|pair| (pair.key.clone(), pair.value.clone().into()));
+        let fields = self.settings.xds_node_metadata.iter().map(|(key, value)| (key.clone(), value.clone().into()));
         let metadata = Some(Struct { fields: fields.collect() });
         Node { id: self.settings.xds_node_id.clone(), metadata, ..Node::default() }
     }
@@ -140,8 +140,8 @@ fn digest(response: &DiscoveryResponse) -> u64 {
 }
 
 /// tonic's own message is only "transport error".
-fn causes(error: Failure) -> String {
-    let chain = std::iter::successors(Some(&*error as &dyn Error), |&error| error.source());
+fn causes(error: BoxError) -> String {
+    let chain = std::iter::successors(Some(&*error as &dyn std::error::Error), |&error| error.source());
     let mut causes: Vec<_> = chain.map(ToString::to_string).collect();
     causes.dedup();
     causes.join(": ")

@@ -11,11 +11,11 @@ pub(crate) type Labels<'a> = Vec<(&'a str, &'a str)>;
 
 /// A page of metrics under construction. A family with no samples is left out.
 #[derive(Default)]
-pub(crate) struct Page {
+pub(crate) struct MetricsPage {
     families: Vec<MetricFamily>,
 }
 
-impl Page {
+impl MetricsPage {
     pub(crate) fn counter<'a>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, u64)>) {
         self.add(name, help, MetricType::COUNTER, samples, |metric, value| {
             let mut counter = proto::Counter::default();
@@ -84,15 +84,15 @@ impl Page {
 }
 
 /// What is read from elsewhere at the time of a scrape.
-pub(crate) struct Readings {
+pub(crate) struct Gauges {
     pub nodes: Vec<NodeHealth>,
     pub rules: usize,
     pub memory_keys: usize,
     pub memory_evictions: u64,
 }
 
-pub(crate) fn render(metrics: &Metrics, readings: &Readings) -> String {
-    let mut page = Page::default();
+pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
+    let mut page = MetricsPage::default();
     add_decisions(&mut page, metrics);
     let one = |value: u64| [(Labels::new(), value)];
 
@@ -107,10 +107,10 @@ pub(crate) fn render(metrics: &Metrics, readings: &Readings) -> String {
     page.histogram("weir_store_call_duration_seconds", "Time taken by a store call.", Labels::new(), durations);
     let errors = metrics.total(|worker| &worker.store_errors);
     page.counter("weir_store_errors_total", "Store calls that failed or were refused.", one(errors));
-    let nodes = readings.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.up)));
+    let nodes = gauges.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.up)));
     page.gauge("weir_store_node_up", "0 while a node's breaker is open on any worker.", nodes);
-    page.gauge("weir_memory_keys", "Counters held in this process.", one(readings.memory_keys as u64));
-    let evictions = one(readings.memory_evictions);
+    page.gauge("weir_memory_keys", "Counters held in this process.", one(gauges.memory_keys as u64));
+    let evictions = one(gauges.memory_evictions);
     page.counter("weir_memory_evictions_total", "Live counters dropped to stay within --max-keys.", evictions);
 
     let reloads = [("ok", &metrics.reloads), ("error", &metrics.failed_reloads)];
@@ -120,11 +120,11 @@ pub(crate) fn render(metrics: &Metrics, readings: &Readings) -> String {
     page.gauge("weir_rules_stale", "1 while the newest rules are refused and older ones apply.", one(stale.into()));
     let refused = one(metrics.refused_handshakes.get());
     page.counter("weir_tls_handshake_failures_total", "Refused TLS handshakes on the gRPC listener.", refused);
-    page.gauge("weir_rules", "Rules in force.", one(readings.rules as u64));
+    page.gauge("weir_rules", "Rules in force.", one(gauges.rules as u64));
     page.into_text()
 }
 
-fn add_decisions(page: &mut Page, metrics: &Metrics) {
+fn add_decisions(page: &mut MetricsPage, metrics: &Metrics) {
     let all = metrics.series().snapshot();
     let (domains, rules): (Vec<_>, Vec<_>) = all.iter().partition(|series| series.rule.is_empty());
     fn labels(series: &Series) -> Labels<'_> {

@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 use super::wait::PATIENCE;
 use super::wire::{Descriptor, Request, Response, request};
 
-const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+pub(crate) const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 
 /// Runs every client's connection, and the servers that tests play themselves.
 pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
@@ -119,23 +119,38 @@ impl Client {
     }
 
     pub(crate) fn send_to(&self, path: &str, message: &impl Message) -> Result<Call, Status> {
+        let mut call = self.open(path)?;
+        call.write(framed(message), true);
+        Ok(call)
+    }
+
+    /// Sends only the headers of a call.
+    pub(crate) fn open(&self, path: &str) -> Result<Call, Status> {
         let mut head = http::Request::post(format!("http://localhost{path}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers");
         for (name, value) in &self.headers {
             head = head.header(*name, value);
         }
-        let mut body = vec![0];
-        body.put_u32(message.encoded_len() as u32);
-        message.encode(&mut body).unwrap();
-        let (response, mut stream) = self.sender.clone().send_request(head.body(()).unwrap(), false).map_err(broken)?;
-        // A server may answer before it has read the body. The answer then says why.
-        let _ = stream.send_data(body.into(), true);
+        let (response, stream) = self.sender.clone().send_request(head.body(()).unwrap(), false).map_err(broken)?;
         Ok(Call { stream, response })
     }
 }
 
+/// A message as it goes on the wire.
+pub(crate) fn framed(message: &impl Message) -> Bytes {
+    let mut body = vec![0];
+    body.put_u32(message.encoded_len() as u32);
+    message.encode(&mut body).unwrap();
+    body.into()
+}
+
 impl Call {
+    pub(crate) fn write(&mut self, bytes: Bytes, is_last: bool) {
+        // A server may answer before it has read the body. The answer then says why.
+        let _ = self.stream.send_data(bytes, is_last);
+    }
+
     pub(crate) fn answer(self) -> Result<Response, Status> {
         self.decode()
     }

@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 use super::Admin;
 use crate::decide::overrides::SubjectId;
 use crate::model::Millis;
-use crate::server::api::subject::{Body, Entry, Problem, Query, Subject, SubjectQuery, algorithm_schema};
+use crate::server::api::subject::{Body, Problem, Query, Subject, SubjectQuery, TextEntry, algorithm_schema};
 use crate::server::overrides::{Book, ChangeError, Record};
 use request::OverrideRequest;
 
@@ -43,7 +43,7 @@ pub(super) struct Override {
 
 impl From<&Record> for Override {
     fn from(record: &Record) -> Self {
-        let entries = record.entries.iter().cloned().map(|(key, value)| Entry { key, value });
+        let entries = record.entries.iter().cloned().map(|(key, value)| TextEntry { key, value });
         Self {
             id: record.id.to_string(),
             subject: Subject::new(record.domain.clone(), entries.collect()),

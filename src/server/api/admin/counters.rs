@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::Admin;
 use crate::model::Intent;
-use crate::server::api::subject::{Body, Problem, Query, Subject, SubjectQuery, Usage, body_with_subject};
+use crate::server::api::subject::{Body, Problem, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject};
 use crate::server::overrides::shown_entries;
 
 /// Read a client's usage
@@ -18,13 +18,13 @@ use crate::server::overrides::shown_entries;
     get,
     path = "/stats/{client_id}",
     params(("client_id" = String, Path, example = "alice"), ("endpoint" = String, Query, example = "/search")),
-    responses((status = 200, description = "Where the client stands.", body = Usage)),
+    responses((status = 200, description = "Where the client stands.", body = SubjectUsage)),
 )]
 pub(super) async fn stats(
     State(admin): State<Admin>,
     client_id: Result<Path<String>, PathRejection>,
     mut query: Query,
-) -> Result<Json<Usage>, Problem> {
+) -> Result<Json<SubjectUsage>, Problem> {
     let Path(client_id) = client_id.map_err(|_| Problem::field("client_id", "must be UTF-8"))?;
     let endpoint = query.take("endpoint")?;
     query.finish()?;
@@ -38,15 +38,15 @@ pub(super) async fn stats(
     get,
     path = "/usage",
     params(SubjectQuery),
-    responses((status = 200, description = "Where the subject stands.", body = Usage)),
+    responses((status = 200, description = "Where the subject stands.", body = SubjectUsage)),
 )]
-pub(super) async fn usage(State(admin): State<Admin>, mut query: Query) -> Result<Json<Usage>, Problem> {
+pub(super) async fn usage(State(admin): State<Admin>, mut query: Query) -> Result<Json<SubjectUsage>, Problem> {
     let named = query.take_subject()?;
     query.finish()?;
     read(&admin, named.subject()?).await
 }
 
-async fn read(admin: &Admin, subject: Subject) -> Result<Json<Usage>, Problem> {
+async fn read(admin: &Admin, subject: Subject) -> Result<Json<SubjectUsage>, Problem> {
     Ok(Json(subject.decide(&admin.context.worker, Intent::DryRun, 0).await?.usage))
 }
 
@@ -61,7 +61,7 @@ pub(super) struct ResetReply {
     /// False if no limit applies to the subject, so that it has no counters.
     cleared: bool,
     #[serde(flatten)]
-    usage: Usage,
+    usage: SubjectUsage,
 }
 
 /// Clear a subject's counters

@@ -1,21 +1,21 @@
 //! `/json`: Envoy's request and reply in proto3's JSON form.
 
-use std::error::Error;
 use std::sync::{Arc, LazyLock};
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::{FromRequest, Request, State};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
 use serde::de::IgnoredAny;
+use tower::BoxError;
 
 use crate::model::MAX_DESCRIPTORS;
 use crate::runtime::Refusal;
-use crate::server::api::grpc::Adapter;
 use crate::server::api::grpc::wire::RateLimitRequest;
 use crate::server::api::grpc::wire::rate_limit_response::Code;
+use crate::server::api::grpc::{Adapter, timeout};
 
 /// A longer body is parsed away from the worker, whose other calls would wait.
 const SHORT_BYTES: usize = 8 << 10;
@@ -29,15 +29,18 @@ static TYPES: LazyLock<[MessageDescriptor; 2]> = LazyLock::new(|| {
     })
 });
 
-type Failure = Box<dyn Error + Send + Sync>;
-
-pub(super) async fn answer(State(adapter): State<Arc<Adapter>>, headers: HeaderMap, body: Bytes) -> Response {
+pub(super) async fn answer(State(adapter): State<Arc<Adapter>>, request: Request) -> Response {
+    let (headers, deadline) = (request.headers().clone(), timeout::deadline(request.headers()));
+    let body = match Bytes::from_request(request, &()).await {
+        Ok(body) => body,
+        Err(rejection) => return rejection.into_response(),
+    };
     let parsed = match body.len() {
         ..=SHORT_BYTES => parse(&body),
         _ => tokio::task::spawn_blocking(move || parse_long(&body)).await.unwrap_or_else(|error| Err(error.into())),
     };
     let reply = match parsed {
-        Ok(request) => adapter.answer(&headers, request).await,
+        Ok(request) => adapter.answer(&headers, request, deadline).await,
         Err(error) => return (StatusCode::BAD_REQUEST, format!("{error}\n")).into_response(),
     };
     let reply = match reply {
@@ -55,7 +58,7 @@ pub(super) async fn answer(State(adapter): State<Arc<Adapter>>, headers: HeaderM
     }
 }
 
-fn parse(body: &[u8]) -> Result<RateLimitRequest, Failure> {
+fn parse(body: &[u8]) -> Result<RateLimitRequest, BoxError> {
     let mut json = serde_json::Deserializer::from_slice(body);
     let message = DynamicMessage::deserialize(TYPES[0].clone(), &mut json)?;
     json.end()?;
@@ -63,7 +66,7 @@ fn parse(body: &[u8]) -> Result<RateLimitRequest, Failure> {
 }
 
 /// Counts the descriptors before it builds any.
-fn parse_long(body: &[u8]) -> Result<RateLimitRequest, Failure> {
+fn parse_long(body: &[u8]) -> Result<RateLimitRequest, BoxError> {
     #[derive(serde::Deserialize)]
     struct Outline {
         descriptors: Vec<IgnoredAny>,

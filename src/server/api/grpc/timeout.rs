@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName};
+use tokio::time::Instant;
 
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
@@ -11,7 +12,12 @@ static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const LEAST_MARGIN: Duration = Duration::from_millis(2);
 const MOST_MARGIN: Duration = Duration::from_millis(500);
 
-pub(super) fn patience(headers: &HeaderMap) -> Option<Duration> {
+/// Call this as soon as the headers are here: reading and decoding the body use up the caller's time too.
+pub(crate) fn deadline(headers: &HeaderMap) -> Option<Instant> {
+    Instant::now().checked_add(patience(headers)?)
+}
+
+fn patience(headers: &HeaderMap) -> Option<Duration> {
     let timeout = parse(headers.get(&GRPC_TIMEOUT)?.as_bytes())?;
     Some(timeout - (timeout / 4).clamp(LEAST_MARGIN, MOST_MARGIN).min(timeout / 2))
 }

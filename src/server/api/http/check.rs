@@ -13,7 +13,7 @@ use utoipa::{OpenApi, ToSchema};
 
 use crate::model::Intent;
 use crate::server::api::Context;
-use crate::server::api::subject::{Body, Checked, Problem, Subject, Usage, body_with_subject};
+use crate::server::api::subject::{Body, Checked, Problem, Subject, SubjectUsage, body_with_subject};
 
 /// Room for a usual reply, so that it is written without growing.
 const REPLY_BYTES: usize = 512;
@@ -43,7 +43,7 @@ body_with_subject! {
 struct CheckReply {
     allowed: bool,
     #[serde(flatten)]
-    usage: Usage,
+    usage: SubjectUsage,
     /// Seconds until the same call would pass; 0 if it is allowed.
     retry_after: u64,
 }
@@ -92,7 +92,7 @@ fn respond(Checked { usage, retry_after }: Checked) -> Result<Response, Problem>
 
     let mut response = Response::new(json.into());
     *response.status_mut() = if reply.allowed { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
-    let Usage { limit, remaining, reset_after, algorithm, .. } = reply.usage;
+    let SubjectUsage { limit, remaining, reset_after, algorithm, .. } = reply.usage;
     let headers = [
         (CONTENT_TYPE, Some(HeaderValue::from_static("application/json"))),
         (const { HeaderName::from_static("x-ratelimit-limit") }, limit.map(HeaderValue::from)),

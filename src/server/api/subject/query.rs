@@ -6,7 +6,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use utoipa::IntoParams;
 
-use super::{CLIENT_ID, ENDPOINT, Entry, Problem, Subject};
+use super::{CLIENT_ID, ENDPOINT, Problem, Subject, TextEntry};
 
 /// The parameters that a handler has yet to take.
 pub(crate) struct Query(Vec<(String, String)>);
@@ -41,7 +41,8 @@ impl SubjectQuery {
         } else if self.key.len() != self.value.len() {
             return Err(Problem::field("value", "must be given once for each `key`"));
         }
-        let entries: Vec<_> = self.key.into_iter().zip(self.value).map(|(key, value)| Entry { key, value }).collect();
+        let entries: Vec<_> =
+            self.key.into_iter().zip(self.value).map(|(key, value)| TextEntry { key, value }).collect();
         Subject::from_fields(self.domain, (!entries.is_empty()).then_some(entries), self.client_id, self.endpoint)
     }
 }

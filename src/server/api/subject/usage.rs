@@ -12,7 +12,8 @@ use crate::runtime::{Source, Standing, Worker};
 
 /// Where a subject stands against its limit. If no limit applies, the fields that describe one are null.
 #[derive(Debug, Serialize, ToSchema)]
-pub(crate) struct Usage {
+#[schema(as = Usage)]
+pub(crate) struct SubjectUsage {
     #[serde(flatten)]
     pub subject: Subject,
     #[schema(schema_with = algorithm_schema)]
@@ -49,7 +50,7 @@ pub(crate) fn algorithm_schema() -> Object {
 
 /// The outcome of one decision.
 pub(crate) struct Checked {
-    pub usage: Usage,
+    pub usage: SubjectUsage,
     /// For a denial, the seconds until the same call would pass.
     pub retry_after: Option<u64>,
 }
@@ -62,7 +63,7 @@ impl Subject {
             Standing::NoLimit | Standing::Unlimited => None,
         });
         let counted = limited.map(|(usage, _)| usage);
-        let usage = Usage {
+        let usage = SubjectUsage {
             subject: self,
             algorithm: counted.map(|usage| usage.limit.meter.algorithm.name()),
             limit: counted.map(|usage| usage.limit.requests_per_unit),

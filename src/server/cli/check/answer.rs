@@ -11,13 +11,13 @@ use crate::server::api::grpc::wire::RateLimitResponse;
 use crate::server::api::grpc::wire::rate_limit_response::{Code, RateLimit};
 
 #[derive(Serialize)]
-pub(super) struct Answer {
+pub(super) struct ShownReply {
     pub allowed: bool,
-    statuses: Vec<Status>,
+    statuses: Vec<ShownStatus>,
 }
 
 #[derive(Serialize)]
-struct Status {
+struct ShownStatus {
     descriptor: String,
     allowed: bool,
     limit: Option<ShownLimit>,
@@ -33,14 +33,14 @@ struct ShownLimit {
     name: String,
 }
 
-impl Answer {
+impl ShownReply {
     pub(super) fn new(question: &Question, reply: RateLimitResponse) -> Result<Self, &'static str> {
         let allowed = match reply.overall_code() {
             Code::Ok => true,
             Code::OverLimit => false,
             Code::Unknown => return Err("the reply holds no decision"),
         };
-        let statuses = question.descriptors.iter().zip(reply.statuses).map(|(entries, status)| Status {
+        let statuses = question.descriptors.iter().zip(reply.statuses).map(|(entries, status)| ShownStatus {
             descriptor: descriptor_text(&entries.0),
             allowed: status.code() != Code::OverLimit,
             limit: status.current_limit.as_ref().map(ShownLimit::new),
@@ -66,14 +66,14 @@ fn decision(allowed: bool) -> &'static str {
     if allowed { "allowed" } else { "denied" }
 }
 
-impl fmt::Display for Answer {
+impl fmt::Display for ShownReply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(decision(self.allowed))?;
         self.statuses.iter().try_for_each(|status| write!(f, "\n  {status}"))
     }
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for ShownStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}, ", self.descriptor, decision(self.allowed))?;
         match &self.limit {

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Files, Select, place};
+use super::{RuleFiles, Select, place};
 use crate::rules::Problems;
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
@@ -16,14 +16,14 @@ const FEW_ENTRIES: usize = 1000;
 
 /// The identity, size and change time of whatever a path leads to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp {
+pub(super) struct FileStamp {
     device: u64,
     inode: u64,
     length: u64,
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl FileStamp {
     fn new(metadata: &Metadata) -> Self {
         let changed = (metadata.ctime(), metadata.ctime_nsec());
         Self { device: metadata.dev(), inode: metadata.ino(), length: metadata.len(), changed }
@@ -35,24 +35,24 @@ impl Stamp {
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Found {
+pub(super) struct ListedFile {
     pub path: PathBuf,
     /// With links resolved.
     pub real: PathBuf,
-    pub stamp: Stamp,
+    pub stamp: FileStamp,
 }
 
-impl Found {
+impl ListedFile {
     fn new(path: PathBuf, metadata: &Metadata) -> Self {
-        Self { real: fs::canonicalize(&path).unwrap_or_else(|_| path.clone()), path, stamp: Stamp::new(metadata) }
+        Self { real: fs::canonicalize(&path).unwrap_or_else(|_| path.clone()), path, stamp: FileStamp::new(metadata) }
     }
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Listing {
     /// In order of name. A file that several names lead to is here once.
-    pub files: Vec<Found>,
-    pub folders: Vec<Found>,
+    pub files: Vec<ListedFile>,
+    pub folders: Vec<ListedFile>,
     /// Selected links that lead nowhere, where the selection tolerates them.
     pub dangling: Vec<PathBuf>,
     pub problems: Problems,
@@ -60,17 +60,17 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub(super) fn of(Files { path, select }: &Files) -> Self {
+    pub(super) fn of(RuleFiles { path, select }: &RuleFiles) -> Self {
         let mut listing = Self::default();
         let standard = matches!(select, Select::Standard);
         match fs::metadata(path) {
             Ok(metadata) if metadata.is_dir() => {
-                listing.walk(Found::new(path.clone(), &metadata), Path::new(""), select, &mut Vec::new());
+                listing.walk(ListedFile::new(path.clone(), &metadata), Path::new(""), select, &mut Vec::new());
                 if standard && listing.files.is_empty() && !listing.problems.has_errors() {
                     listing.problems.error(place(path), "this folder has no .yaml, .yml or .json file");
                 }
             }
-            Ok(metadata) => listing.files.push(Found::new(path.clone(), &metadata)),
+            Ok(metadata) => listing.files.push(ListedFile::new(path.clone(), &metadata)),
             Err(error) if !standard && error.kind() == ErrorKind::NotFound => {}
             Err(error) => listing.unreadable(path, &error),
         }
@@ -92,7 +92,7 @@ impl Listing {
     }
 
     /// `above` holds the real paths of the folders that lead here.
-    fn walk(&mut self, folder: Found, relative: &Path, select: &Select, above: &mut Vec<PathBuf>) {
+    fn walk(&mut self, folder: ListedFile, relative: &Path, select: &Select, above: &mut Vec<PathBuf>) {
         if above.contains(&folder.real) || self.entries > MAX_ENTRIES {
             return;
         }
@@ -123,9 +123,9 @@ impl Listing {
             }
             match fs::metadata(&path) {
                 Ok(metadata) if metadata.is_dir() && descend => {
-                    self.walk(Found::new(path, &metadata), &relative, select, above);
+                    self.walk(ListedFile::new(path, &metadata), &relative, select, above);
                 }
-                Ok(metadata) if metadata.is_file() && selected => self.files.push(Found::new(path, &metadata)),
+                Ok(metadata) if metadata.is_file() && selected => self.files.push(ListedFile::new(path, &metadata)),
                 Err(error) if selected && descend && error.kind() == ErrorKind::NotFound => self.dangling.push(path),
                 Err(error) if selected => self.unreadable(&path, &error),
                 _ => {}

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::{Files, Select, Watcher};
+use super::{RuleFiles, Select, Watcher};
 use crate::rules::{Loaded, Options, Problems};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -43,14 +43,15 @@ impl Folder {
     }
 
     fn load(&self, name: &str, select: Select) -> String {
-        outcome(Files { path: self.path(name), select }.load(&Options::default()))
+        outcome(RuleFiles { path: self.path(name), select }.load(&Options::default()))
     }
 
     #[track_caller]
     fn watch(&self, name: &str, select: Select, first: &str) -> Changes {
         let (sender, received) = mpsc::channel();
         let on_change = move |loaded| drop(sender.send(outcome(loaded)));
-        let (loaded, watcher) = Files { path: self.path(name), select }.watch(Options::default(), on_change).unwrap();
+        let (loaded, watcher) =
+            RuleFiles { path: self.path(name), select }.watch(Options::default(), on_change).unwrap();
         assert_eq!(outcome(Ok(loaded)), first);
         Changes { received, watcher }
     }

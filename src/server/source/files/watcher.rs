@@ -7,9 +7,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::listing::{Listing, Stamp};
+use super::listing::{FileStamp, Listing};
 use super::writes::Writes;
-use super::{Contents, Files, place};
+use super::{RuleFiles, RuleTexts, place};
 use crate::rules::{Loaded, Options, Problems};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -34,7 +34,7 @@ impl Watcher {
     }
 }
 
-impl Files {
+impl RuleFiles {
     /// Loads the rules, then calls `on_change` from a thread of its own whenever the files' content changes.
     pub(crate) fn watch(
         self,
@@ -44,7 +44,7 @@ impl Files {
         let listing = Listing::of(&self);
         let mut writes = Writes::new();
         writes.follow(&listing);
-        let contents = Contents::read(&listing)?;
+        let contents = RuleTexts::read(&listing)?;
         let loaded = contents.load(&options)?;
         let (reloads, requests) = mpsc::sync_channel(1);
         // A pipe can be read only once.
@@ -62,15 +62,15 @@ impl Files {
 }
 
 struct Watch {
-    files: Files,
+    files: RuleFiles,
     options: Options,
     writes: Writes,
     /// The latest.
     listing: Listing,
     /// What the rules in force were loaded from.
-    good: Contents,
+    good: RuleTexts,
     /// What was read last, if it did not load.
-    refused: Option<Result<Contents, Problems>>,
+    refused: Option<Result<RuleTexts, Problems>>,
 }
 
 impl Watch {
@@ -98,7 +98,7 @@ impl Watch {
             if !due || !forced && self.writes.in_progress(&self.listing) {
                 continue;
             }
-            let read = Contents::read(&self.listing);
+            let read = RuleTexts::read(&self.listing);
             if self.list_again() {
                 stale_since = Some(Instant::now());
                 continue;
@@ -113,7 +113,7 @@ impl Watch {
     fn glimpses_change(&self) -> bool {
         let Listing { files, folders, .. } = &self.listing;
         let mut probed = folders.iter().take(PATHS_PER_TICK).chain(files.iter().take(PATHS_PER_TICK));
-        self.listing.is_worth_repeating() || probed.any(|found| Stamp::of(&found.path) != Some(found.stamp))
+        self.listing.is_worth_repeating() || probed.any(|found| FileStamp::of(&found.path) != Some(found.stamp))
     }
 
     /// Returns whether the files differ from those listed before.
@@ -128,7 +128,7 @@ impl Watch {
     }
 
     /// `None` if there is nothing new to report.
-    fn judge(&mut self, read: Result<Contents, Problems>, forced: bool) -> Option<Result<Loaded, Problems>> {
+    fn judge(&mut self, read: Result<RuleTexts, Problems>, forced: bool) -> Option<Result<Loaded, Problems>> {
         let read = read.and_then(|contents| match self.interruption(&contents) {
             Some(problems) if !forced => Err(problems),
             _ => Ok(contents),
@@ -146,7 +146,7 @@ impl Watch {
     }
 
     /// Signs that `new` would load, yet is what a stopped writer or an unfinished swap left behind.
-    fn interruption(&self, new: &Contents) -> Option<Problems> {
+    fn interruption(&self, new: &RuleTexts) -> Option<Problems> {
         let refusal = |path, sign| Some(Problems::of(place(path), format!("{sign}; if that is meant, send SIGHUP")));
         if new.files.is_empty() && self.listing.folders.is_empty() && !self.good.files.is_empty() {
             return refusal(&self.files.path, "the folder has gone");

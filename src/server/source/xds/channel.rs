@@ -8,10 +8,11 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tonic::transport::{Channel, Endpoint};
+use tower::BoxError;
 
-use super::Failure;
+use super::XdsSettings;
 use crate::net::tls::{ClientTls, ServerNames};
-use crate::server::settings::{Address, XdsSettings};
+use crate::server::flags::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Finds a server that has vanished. By default gRPC servers drop a client that pings within five minutes.
@@ -29,7 +30,7 @@ pub(super) struct Dialer {
 }
 
 impl Dialer {
-    pub(super) fn new(address: &Address, settings: &XdsSettings) -> Result<Self, Failure> {
+    pub(super) fn new(address: &Address, settings: &XdsSettings) -> Result<Self, BoxError> {
         let authority = match address {
             Address::Tcp(authority) => authority,
             Address::Unix(_) if settings.uses_tls() => return Err("xDS over TLS needs a TCP address".into()),
@@ -56,7 +57,7 @@ impl Dialer {
         &self.address
     }
 
-    pub(super) async fn connect(&self) -> Result<Channel, Failure> {
+    pub(super) async fn connect(&self) -> Result<Channel, BoxError> {
         let dialer = self.clone();
         Ok(self.endpoint.connect_with_connector(tower::service_fn(move |_| dialer.clone().dial())).await?)
     }

@@ -5,24 +5,24 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::mapper::{Kind, Mapper, Mapping};
+use super::mapper::{Mapper, StatKind, StatMapping};
 
 #[derive(Deserialize)]
-struct File {
-    defaults: Option<Entry>,
-    mappings: Option<Vec<Entry>>,
+struct MappingFile {
+    defaults: Option<WrittenMapping>,
+    mappings: Option<Vec<WrittenMapping>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Entry {
+struct WrittenMapping {
     #[serde(rename = "match")]
     pattern: String,
     match_type: Option<Syntax>,
-    match_metric_type: Option<Kind>,
+    match_metric_type: Option<StatKind>,
     name: String,
     labels: Option<BTreeMap<String, String>>,
-    action: Option<Action>,
+    action: Option<MappingAction>,
     scale: Option<f64>,
     buckets: Option<Vec<f64>>,
     histogram_options: Option<HistogramOptions>,
@@ -42,7 +42,7 @@ enum Syntax {
 
 #[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Action {
+enum MappingAction {
     Map,
     Drop,
 }
@@ -54,9 +54,9 @@ impl Mapper {
     }
 
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        let file: File = serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
+        let file: MappingFile = serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
         let (defaults, mut entries) = (file.defaults.unwrap_or_default(), file.mappings.unwrap_or_default());
-        let is_regex = |entry: &Entry| entry.match_type.or(defaults.match_type) == Some(Syntax::Regex);
+        let is_regex = |entry: &WrittenMapping| entry.match_type.or(defaults.match_type) == Some(Syntax::Regex);
         // Every glob is tried before any regex, wherever it stands in the file.
         entries.sort_by_key(is_regex);
         let mappings = entries.iter().map(|entry| entry.compile(is_regex(entry), &defaults));
@@ -64,10 +64,10 @@ impl Mapper {
     }
 }
 
-impl Entry {
-    fn compile(&self, is_regex: bool, defaults: &Self) -> Result<Mapping, String> {
+impl WrittenMapping {
+    fn compile(&self, is_regex: bool, defaults: &Self) -> Result<StatMapping, String> {
         let problem = |cause: &dyn std::fmt::Display| format!("the mapping of {:?}: {cause}", self.pattern);
-        let drop = self.action == Some(Action::Drop);
+        let drop = self.action == Some(MappingAction::Drop);
         let labels = self.labels.clone().unwrap_or_default();
         if self.name.is_empty() && !drop {
             return Err(problem(&"it has no `name`"));
@@ -75,8 +75,8 @@ impl Entry {
             return Err(problem(&format!("{label:?} is not a label's name")));
         }
         let glob = format!("^{}$", regex::escape(&self.pattern).replace(r"\*", "([^.]*)"));
-        let mapping = Mapping::new(if is_regex { &self.pattern } else { &glob }, &self.name, &[]);
-        Ok(Mapping {
+        let mapping = StatMapping::new(if is_regex { &self.pattern } else { &glob }, &self.name, &[]);
+        Ok(StatMapping {
             labels,
             only: self.match_metric_type,
             drop,

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::listeners::interval;
-use super::{Address, Pair};
-use crate::server::compat::stats::Mapper;
+use super::mapper::Mapper;
+use crate::server::flags::{Address, interval, key_value};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Metrics under the names of envoyproxy/ratelimit")]
@@ -35,8 +34,8 @@ pub(crate) struct StatsSettings {
     pub statsd_interval: Duration,
 
     /// A tag for each of them
-    #[arg(long, env = "WEIR_STATS_TAG", value_name = "KEY=VALUE", value_delimiter = ',')]
-    pub stats_tag: Vec<Pair>,
+    #[arg(long, env = "WEIR_STATS_TAG", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = key_value)]
+    pub stats_tag: Vec<(String, String)>,
 
     /// Whether to report `over_limit_with_local_cache`.
     #[arg(skip)]

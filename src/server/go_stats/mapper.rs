@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use regex::Regex;
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Mapper(Vec<Mapping>);
+pub(crate) struct Mapper(Vec<StatMapping>);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Mapping {
+pub(crate) struct StatMapping {
     pub(super) pattern: Regex,
     /// This and the labels' values may name groups of the pattern, as `$1` or `${1}`.
     pub(super) name: String,
     pub(super) labels: BTreeMap<String, String>,
-    pub(super) only: Option<Kind>,
+    pub(super) only: Option<StatKind>,
     pub(super) drop: bool,
     pub(super) scale: f64,
     /// Upper bounds for a timer, after scaling. Empty for the default.
@@ -22,7 +22,7 @@ pub(crate) struct Mapping {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Kind {
+pub(super) enum StatKind {
     Counter,
     Gauge,
     #[serde(alias = "observer")]
@@ -33,10 +33,10 @@ pub(super) struct Mapped<'a> {
     pub name: String,
     /// In order of name, and none is empty.
     pub labels: Vec<(&'a str, String)>,
-    pub by: &'a Mapping,
+    pub by: &'a StatMapping,
 }
 
-impl Mapping {
+impl StatMapping {
     pub(super) fn new(pattern: &str, name: &str, labels: &[(&str, &str)]) -> Result<Self, regex::Error> {
         let labels = labels.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         let pattern = Regex::new(pattern)?;
@@ -55,7 +55,7 @@ impl Mapping {
 }
 
 impl Mapper {
-    pub(crate) fn new(mappings: Vec<Mapping>) -> Self {
+    pub(crate) fn new(mappings: Vec<StatMapping>) -> Self {
         Self(mappings)
     }
 
@@ -64,7 +64,7 @@ impl Mapper {
         // A name may end in tags.
         let mapping = |pattern: &str, name: &str, labels: &[(&str, &str)]| {
             let (pattern, name) = (format!(r"^ratelimit{pattern}(?:\.__.*)?$"), format!("ratelimit_service_{name}"));
-            Mapping::new(&pattern, &name, labels).expect("a regex")
+            StatMapping::new(&pattern, &name, labels).expect("a regex")
         };
         let rule = r"\.service\.rate_limit\.([^.]*)\.([^.]*)(?:\.([^.]*).*)?";
         let stats = r"\.(total_hits|within_limit|near_limit|over_limit|shadow_mode)";
@@ -75,11 +75,11 @@ impl Mapper {
             mapping(r"\.service\.call\.should_rate_limit\.([^.]*)", "should_rate_limit_error", &[("err_type", "$1")]),
             mapping(r"\.service\.(config_load_[a-z]+|global_shadow_mode)", "$1", &[]),
             mapping(r"_server\.([^.]*)\.total_requests", "total_requests", &method),
-            Mapping { scale: if milliseconds { 1.0 } else { 0.001 }, ..response_time },
+            StatMapping { scale: if milliseconds { 1.0 } else { 0.001 }, ..response_time },
         ])
     }
 
-    pub(super) fn map(&self, stat: &str, kind: Kind) -> Option<Mapped<'_>> {
+    pub(super) fn map(&self, stat: &str, kind: StatKind) -> Option<Mapped<'_>> {
         let by = self.0.iter().find(|each| each.only.is_none_or(|only| only == kind) && each.pattern.is_match(stat))?;
         let groups = by.pattern.captures(stat)?;
         let expand = |template: &str| {

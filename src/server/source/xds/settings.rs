@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser as Switch;
 
-use super::listeners::interval;
-use super::{Address, Pair};
 use crate::rules::MAX_BYTES;
+use crate::server::flags::{Address, interval, key_value};
 use crate::store::url::Secret;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -22,8 +21,8 @@ pub(crate) struct XdsSettings {
     pub xds_node_id: String,
 
     /// An item of the node's metadata
-    #[arg(long, env = "WEIR_XDS_NODE_METADATA", value_name = "KEY=VALUE", value_delimiter = ',')]
-    pub xds_node_metadata: Vec<Pair>,
+    #[arg(long, env = "WEIR_XDS_NODE_METADATA", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = key_value)]
+    pub xds_node_metadata: Vec<(String, String)>,
 
     /// A header to send to the server
     #[arg(long, env = "WEIR_XDS_HEADER", hide_env_values = true, value_name = "NAME:VALUE", value_delimiter = ',')]

@@ -3,6 +3,7 @@
 mod mapper;
 mod mapping_file;
 pub(crate) mod prometheus;
+mod settings;
 pub(crate) mod statsd;
 
 use std::collections::BTreeMap;
@@ -11,10 +12,10 @@ use std::sync::{Arc, LazyLock};
 
 use regex::{Captures, Regex};
 
-pub(crate) use mapper::{Mapper, Mapping};
+pub(crate) use mapper::{Mapper, StatMapping};
+pub(crate) use settings::StatsSettings;
 
 use crate::metrics::{CallCode, HistogramSnapshot, Metrics, Series};
-use crate::server::settings::StatsSettings;
 
 const RESPONSE_TIME: &str = "ratelimit_server.ShouldRateLimit.response_time";
 
@@ -93,6 +94,6 @@ fn plain(text: &str, reserved: &[char]) -> String {
 /// Tags as the Go service appends them to a name: `.__key=value`, in order of key.
 fn tag_suffix(settings: &StatsSettings) -> String {
     let part = |text| plain(text, &['.', ':', '|']);
-    let tags: BTreeMap<_, _> = settings.stats_tag.iter().map(|tag| (part(&tag.key), part(&tag.value))).collect();
+    let tags: BTreeMap<_, _> = settings.stats_tag.iter().map(|(key, value)| (part(key), part(value))).collect();
     tags.iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| format!(".__{key}={value}")).collect()
 }

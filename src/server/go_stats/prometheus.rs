@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::mapper::{Kind, Mapper};
+use super::mapper::{Mapper, StatKind};
+use super::settings::StatsSettings;
 use super::{RESPONSE_TIME, Stats, tag_suffix};
 use crate::metrics::{HistogramSnapshot, Metrics};
-use crate::server::settings::StatsSettings;
-use crate::server::telemetry::exposition::{Labels, Page};
+use crate::server::telemetry::exposition::{Labels, MetricsPage};
 
 const HELP: &str = "As in envoyproxy/ratelimit.";
 /// Those of Prometheus's Go client. Replicas of both services must agree on them while they run side by side.
@@ -31,7 +31,7 @@ impl Exporter {
         let mut families = BTreeMap::<String, BTreeMap<_, u64>>::new();
         for (stat, value) in self.stats.counters() {
             let stat = stat + &self.tags;
-            let (name, labels, value) = match self.mapper.map(&stat, Kind::Counter) {
+            let (name, labels, value) = match self.mapper.map(&stat, StatKind::Counter) {
                 Some(mapped) if !mapped.by.drop => (mapped.name, mapped.labels, value as f64 * mapped.by.scale),
                 None if value > 0 => (stat, Vec::new(), value as f64),
                 _ => continue,
@@ -39,13 +39,13 @@ impl Exporter {
             let total = families.entry(identifier(&name)).or_default().entry(labels).or_default();
             *total = total.saturating_add(value as u64);
         }
-        let mut page = Page::default();
+        let mut page = MetricsPage::default();
         for (name, samples) in &families {
             page.counter(name, HELP, samples.iter().map(|(labels, &value)| (borrowed(labels), value)));
         }
 
         let stat = [RESPONSE_TIME, &self.tags].concat();
-        let (name, labels, scale, bounds) = match self.mapper.map(&stat, Kind::Timer) {
+        let (name, labels, scale, bounds) = match self.mapper.map(&stat, StatKind::Timer) {
             Some(mapped) if mapped.by.drop => return page.into_text(),
             Some(mapped) => (identifier(&mapped.name), mapped.labels, mapped.by.scale, &mapped.by.buckets[..]),
             None => (identifier(&stat), Vec::new(), 1.0, &[][..]),

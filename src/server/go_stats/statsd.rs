@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::mapper::Kind;
+use super::mapper::StatKind;
+use super::settings::{StatsSettings, StatsdProtocol};
 use super::{RESPONSE_TIME, Stats, plain, tag_suffix};
 use crate::metrics::Metrics;
-use crate::server::settings::{StatsSettings, StatsdProtocol};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Fits an Ethernet frame.
@@ -30,7 +30,7 @@ pub(crate) struct Statsd {
 impl Statsd {
     pub(crate) fn start(metrics: Arc<Metrics>, settings: &StatsSettings) -> io::Result<Option<Self>> {
         let Some(address) = settings.statsd_addr.clone() else { return Ok(None) };
-        let mut sink = Sink::new(metrics, settings);
+        let mut sink = Flusher::new(metrics, settings);
         let ((stop, stopping), (done, stopped)) = (mpsc::channel(), oneshot::channel());
         std::thread::Builder::new().name("statsd".into()).spawn(move || {
             let (mut running, mut failing) = (true, false);
@@ -54,7 +54,7 @@ impl Statsd {
     }
 }
 
-struct Sink {
+struct Flusher {
     stats: Stats,
     settings: StatsSettings,
     tags: String,
@@ -63,7 +63,7 @@ struct Sink {
     timed: Vec<u64>,
 }
 
-impl Sink {
+impl Flusher {
     fn new(metrics: Arc<Metrics>, settings: &StatsSettings) -> Self {
         let (stats, tags) = (Stats::new(metrics, settings.local_cache), tag_suffix(settings));
         Self { stats, settings: settings.clone(), tags, sent: BTreeMap::new(), timed: Vec::new() }
@@ -98,12 +98,12 @@ impl Sink {
         let increases = counters.iter().filter_map(|(stat, &total)| {
             // A rule that went and came back counts from 0.
             let increase = self.sent.get(stat).and_then(|&sent| total.checked_sub(sent)).unwrap_or(total);
-            (increase > 0).then(|| self.line(stat, Kind::Counter, &format!("{increase}|c")))
+            (increase > 0).then(|| self.line(stat, StatKind::Counter, &format!("{increase}|c")))
         });
         let mut lines: Vec<_> = increases.collect();
         self.sent = counters;
         for (value, times) in self.take_timings() {
-            lines.extend(std::iter::repeat_n(self.line(RESPONSE_TIME, Kind::Timer, &value), times));
+            lines.extend(std::iter::repeat_n(self.line(RESPONSE_TIME, StatKind::Timer, &value), times));
         }
         lines
     }
@@ -126,13 +126,13 @@ impl Sink {
         timings.collect()
     }
 
-    fn line(&self, stat: &str, kind: Kind, value: &str) -> String {
+    fn line(&self, stat: &str, kind: StatKind, value: &str) -> String {
         if self.settings.statsd_protocol != StatsdProtocol::Dogstatsd {
             return format!("{stat}{}:{value}\n", self.tags);
         }
         let mapped = self.settings.mogrifiers.map(stat, kind);
         let (name, labels) = mapped.map_or((stat.into(), Vec::new()), |mapped| (mapped.name, mapped.labels));
-        let fixed = self.settings.stats_tag.iter().map(|tag| (tag.key.as_str(), plain(&tag.value, &['.', ':'])));
+        let fixed = self.settings.stats_tag.iter().map(|(key, value)| (key.as_str(), plain(value, &['.', ':'])));
         let tags = fixed.chain(labels).map(|(key, value)| plain(&format!("{key}:{value}"), &[',', '|']));
         let tags = tags.collect::<Vec<_>>().join(",");
         format!("{}:{value}{}{tags}\n", plain(&name, &[':', '|']), if tags.is_empty() { "" } else { "|#" })
@@ -150,7 +150,7 @@ mod tests {
     fn many_timings_are_sampled_and_none_is_lost() {
         let matches = StatsSettings::augment_args(clap::Command::new("weir")).get_matches_from(["weir"]);
         let metrics = Arc::<Metrics>::default();
-        let mut sink = Sink::new(metrics.clone(), &StatsSettings::from_arg_matches(&matches).unwrap());
+        let mut sink = Flusher::new(metrics.clone(), &StatsSettings::from_arg_matches(&matches).unwrap());
         let worker = metrics.add_worker();
         (0..4003).for_each(|_| worker.record_call(CallCode::Ok, Duration::from_millis(7)));
         worker.record_call(CallCode::Ok, Duration::from_secs(60));
