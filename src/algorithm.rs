@@ -78,8 +78,8 @@ trait Ledger: Default {
     /// How long until `used`, which is above `level`, has fallen to it.
     fn wait(&self, at: Moment, level: u64) -> Millis;
     fn expires(&self, window: Window) -> Millis;
-    /// Returns the receipt that `give_back` takes.
-    fn add(&mut self, at: Moment, cost: u64) -> Millis;
+    /// Records what still counts of a cost that was spent `ago`. Returns the receipt that `give_back` takes.
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis;
     /// Takes from the most recent costs first.
     fn refund(&mut self, at: Moment, cost: u64);
     fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis);
@@ -88,26 +88,31 @@ trait Ledger: Default {
 fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict {
     let Operation { action, cost, allowance } = *operation;
     let capacity = u64::from(allowance.capacity);
-    let judged = matches!(action, Action::Charge | Action::Reserve | Action::DryRun);
-    let admitted = !judged || ledger.used(at) + operation.need() <= capacity;
+    let used = ledger.used(at);
+    let fits = used + operation.need() <= capacity;
+    let admitted = fits || !matches!(action, Action::Charge | Action::Reserve | Action::DryRun);
 
+    let cost = match action {
+        Action::DryRun => 0,
+        Action::Charge if !fits && allowance.overdraft == Overdraft::Refuse => 0,
+        Action::Reserve if !fits => 0,
+        Action::Overdraw(_) if fits => 0,
+        Action::Prepay if used <= capacity => 0,
+        Action::Rebate(_) => cost.min(used.saturating_sub(capacity)),
+        Action::Fetch => cost.min(capacity.saturating_sub(used) / 100),
+        _ => cost,
+    };
     let mut receipt = 0;
-    let mut written = true;
     match action {
         Action::Reset => *ledger = L::default(),
-        _ if cost == 0 => written = false,
-        Action::Reserve if admitted => receipt = ledger.add(at, cost),
-        Action::Charge | Action::Reserve if admitted || allowance.overdraft == Overdraft::Charge => {
-            ledger.add(at, cost);
-        }
-        Action::Arrears if ledger.used(at) > capacity => {
-            ledger.add(at, cost);
-        }
+        _ if cost == 0 => {}
+        Action::Charge | Action::DryRun => _ = ledger.add(at, cost, 0),
+        Action::Reserve | Action::Prepay | Action::Fetch => receipt = ledger.add(at, cost, 0),
+        Action::Late(time) | Action::Overdraw(time) => _ = ledger.add(at, cost, at.now.saturating_sub(time)),
         Action::Refund => ledger.refund(at, cost),
-        Action::GiveBack(receipt) => ledger.give_back(at, cost, receipt),
-        Action::Charge | Action::Reserve | Action::Arrears | Action::DryRun => written = false,
+        Action::GiveBack(receipt) | Action::Rebate(receipt) => ledger.give_back(at, cost, receipt),
     }
-    if written && ledger.expires(at.window) <= at.now {
+    if cost > 0 && ledger.expires(at.window) <= at.now {
         *ledger = L::default();
     }
 

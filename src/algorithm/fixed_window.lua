@@ -4,12 +4,16 @@
 local DAY, SAME_WINDOW = 86400000, 250
 local FIRST_HIT, CALENDAR = 1, 2
 
-local count, ends, opened = 0, 0, false
-local left = manual_clock and redis.call('PEXPIRETIME', key) - now or redis.call('PTTL', key)
-if left > 0 then
-  count, ends = redis.call('GET', key) + 0, now + left
+local count, ends, opened, before
+
+local function load()
+  count, ends = 0, 0
+  local left = manual_clock and redis.call('PEXPIRETIME', key) - now or redis.call('PTTL', key)
+  if left > 0 then
+    count, ends = redis.call('GET', key) + 0, now + left
+  end
+  before = struct.pack('<I8I8I8', now, count, ends)
 end
-local before = struct.pack('<I8I8I8', now, count, ends)
 
 local function start_of_month(month)
   local floor = math.floor
@@ -18,26 +22,31 @@ local function start_of_month(month)
   return (365 * year + leap_days + floor((153 * since_march + 2) / 5) - 719468) * DAY
 end
 
-local function end_of_window()
+local function end_of_window(time)
   if months > 0 then
-    local month = math.floor(math.floor(now / DAY) * 4800 / 146097) + 1
-    while start_of_month(month) > now do
+    local month = math.floor(math.floor(time / DAY) * 4800 / 146097) + 1
+    while start_of_month(month) > time do
       month = month - 1
     end
     return start_of_month(month - month % months + months)
   elseif align == FIRST_HIT then
-    return now + window
+    return time + window
   end
-  return now + window - (align == CALENDAR and now + 3 * DAY or now) % window
+  return time + window - (align == CALENDAR and time + 3 * DAY or time) % window
 end
 
 local function used()
   return count
 end
 
-local function add(cost)
-  if count == 0 then
-    ends, opened = end_of_window(), true
+local function add(cost, ago)
+  if ago > 0 or count == 0 then
+    local own_end = end_of_window(now - ago)
+    if own_end <= now or count > 0 and own_end + (align == FIRST_HIT and 0 or SAME_WINDOW) < ends then
+      return
+    elseif count == 0 then
+      ends, opened = own_end, true
+    end
   end
   count = math.min(count + cost, MAX_COUNT)
 end
@@ -46,7 +55,7 @@ local function refund(cost)
   count = math.max(count - cost, 0)
 end
 
-local function give_back(cost, _, _, receipt)
+local function give_back(cost, receipt)
   if math.abs(ends - receipt) < SAME_WINDOW then
     refund(cost)
   end
@@ -56,7 +65,7 @@ local function reset()
   count = 0
 end
 
-if step(used, add, refund, give_back, reset) then
+if step(load, used, add, refund, give_back, reset) then
   if count == 0 then
     redis.call('DEL', key)
   elseif opened then

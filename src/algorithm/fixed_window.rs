@@ -28,9 +28,16 @@ impl Ledger for FixedWindow {
         if self.count == 0 { 0 } else { self.end }
     }
 
-    fn add(&mut self, at: Moment, cost: u64) -> Millis {
-        if self.used(at) == 0 {
-            *self = Self { count: 0, end: end_of_window(at.window, at.now) };
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
+        if ago > 0 || self.used(at) == 0 {
+            let end = end_of_window(at.window, at.now - ago);
+            let slack = if at.window.align() == Align::FirstHit { 0 } else { SAME_WINDOW };
+            // The cost's own window is over, or the open one began after it.
+            if end <= at.now || end + slack < self.end {
+                return 0;
+            } else if self.used(at) == 0 {
+                *self = Self { count: 0, end };
+            }
         }
         self.count = (self.count + cost).min(MAX_COUNT);
         self.end

@@ -32,7 +32,7 @@ static SCRIPTS: LazyLock<[Script; 4]> = LazyLock::new(|| {
 });
 
 /// One script call: its arguments, and the way to read its reply.
-pub(crate) struct Call<'a> {
+pub(crate) struct Invocation<'a> {
     meter: Meter,
     operations: &'a [Operation],
     /// The cost in `ARGV[2]`.
@@ -41,9 +41,9 @@ pub(crate) struct Call<'a> {
 }
 
 /// Holds one packed operation without allocating.
-type Argument = SmallVec<[u8; 40]>;
+type Argument = SmallVec<[u8; 48]>;
 
-impl<'a> Call<'a> {
+impl<'a> Invocation<'a> {
     pub(crate) fn new(meter: Meter, operations: &'a [Operation], manual_now: Option<Millis>) -> Self {
         let mut packed = Argument::from_slice(&(meter.window.millis() as f64).to_le_bytes());
         packed.push(match meter.window.align() {
@@ -53,6 +53,7 @@ impl<'a> Call<'a> {
         });
         // Ten years are at most 121 months.
         packed.push(meter.window.calendar_months().unwrap_or(0) as u8);
+        packed.push(resets(operations).into());
 
         let sum = sum_of_plain_charges(meter, operations);
         match sum {
@@ -89,7 +90,8 @@ impl<'a> Call<'a> {
         if self.meter.algorithm == Algorithm::SlidingLog {
             return self.log_verdicts(now, rest);
         }
-        let mut state = State::decode(self.meter, rest)?;
+        let mut state = State::decode(self.meter, rest)
+            .or_else(|| resets(self.operations).then(|| State::unused(self.meter.algorithm)))?;
         Some(self.operations.iter().map(|operation| state.step(self.meter.window, operation, now)).collect())
     }
 
@@ -121,6 +123,10 @@ impl<'a> Call<'a> {
     }
 }
 
+fn resets(operations: &[Operation]) -> bool {
+    operations.iter().any(|operation| operation.action == Action::Reset)
+}
+
 /// A fixed window records these charges whatever its count, so one charge of their sum leaves the same state.
 fn sum_of_plain_charges(meter: Meter, operations: &[Operation]) -> Option<Operation> {
     let plain = |operation: &Operation| {
@@ -133,18 +139,23 @@ fn sum_of_plain_charges(meter: Meter, operations: &[Operation]) -> Option<Operat
     operations.first().filter(|_| cost > 0).map(|first| Operation { cost, ..*first })
 }
 
-fn pack(out: &mut Argument, operation: &Operation) {
-    let (action, receipt) = match operation.action {
-        Action::Charge | Action::Reserve => (0, 0),
-        Action::DryRun => (1, 0),
-        Action::Refund => (2, 0),
-        Action::GiveBack(receipt) => (3, receipt),
-        Action::Arrears => (4, 0),
-        Action::Reset => (5, 0),
+/// The numbers are those of step.lua. An action with no time of its own gets one that never lies in the past.
+fn pack(out: &mut Argument, &Operation { action, cost, allowance }: &Operation) {
+    let (action, time) = match action {
+        Action::Charge => (0, MAX_COUNT),
+        Action::Reserve => (1, MAX_COUNT),
+        Action::DryRun => (2, MAX_COUNT),
+        Action::Late(time) => (3, time),
+        Action::Overdraw(time) => (4, time),
+        Action::Prepay => (5, MAX_COUNT),
+        Action::Fetch => (6, MAX_COUNT),
+        Action::Refund => (7, MAX_COUNT),
+        Action::GiveBack(receipt) => (8, receipt),
+        Action::Rebate(receipt) => (9, receipt),
+        Action::Reset => (10, MAX_COUNT),
     };
-    out.extend_from_slice(&[action, u8::from(operation.allowance.overdraft == Overdraft::Refuse)]);
-    out.extend_from_slice(&operation.allowance.rate.to_le_bytes());
-    out.extend_from_slice(&operation.allowance.capacity.to_le_bytes());
-    out.extend_from_slice(&(operation.cost as f64).to_le_bytes());
-    out.extend_from_slice(&(receipt as f64).to_le_bytes());
+    out.extend_from_slice(&[action, u8::from(allowance.overdraft == Overdraft::Refuse)]);
+    for number in [allowance.rate.into(), allowance.capacity.into(), cost, time] {
+        out.extend_from_slice(&(number as f64).to_le_bytes());
+    }
 }

@@ -1,19 +1,22 @@
 -- The twin of sliding_counter.rs. The key holds its three fields, as little-endian 64-bit integers.
 -- luacheck: read globals redis struct key now window step mul_div MAX_COUNT
 
-local start, previous, current, expires = 0, 0, 0, 0
-local stored = redis.call('GET', key)
-if stored then
-  start, previous, current = struct.unpack('<I8I8I8', stored)
-end
-
 local this_start = now - now % window
-if this_start > start then
-  start, previous, current = this_start, this_start == start + window and current or 0, 0
-end
+local stored, start, previous, current, expires
 
 local function reset()
   start, previous, current, expires = this_start, 0, 0, 0
+end
+
+local function load()
+  reset()
+  stored = redis.call('GET', key)
+  if stored then
+    start, previous, current = struct.unpack('<I8I8I8', stored)
+  end
+  if this_start > start then
+    start, previous, current = this_start, this_start == start + window and current or 0, 0
+  end
 end
 
 local function settle()
@@ -34,8 +37,12 @@ local function used()
   return math.min(mul_div(previous, math.min(start + window - now, window), window) + current, MAX_COUNT)
 end
 
-local function add(cost)
-  current = math.min(current + cost, MAX_COUNT)
+local function add(cost, ago)
+  if ago == 0 or now - ago >= start then
+    current = math.min(current + cost, MAX_COUNT)
+  elseif now - ago + window >= start then
+    previous = math.min(previous + cost, MAX_COUNT)
+  end
   settle()
 end
 
@@ -45,7 +52,7 @@ local function refund(cost)
   settle()
 end
 
-local function give_back(cost, _, _, receipt)
+local function give_back(cost, receipt)
   if receipt == start then
     current = math.max(current - cost, 0)
   elseif receipt + window == start then
@@ -54,7 +61,7 @@ local function give_back(cost, _, _, receipt)
   settle()
 end
 
-if step(used, add, refund, give_back, reset) then
+if step(load, used, add, refund, give_back, reset) then
   if expires == 0 then
     redis.call('DEL', key)
   else

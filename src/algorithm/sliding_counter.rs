@@ -53,9 +53,13 @@ impl Ledger for SlidingCounter {
         if self.previous + self.current == 0 { 0 } else { self.falls_to(window, 0) }
     }
 
-    fn add(&mut self, at: Moment, cost: u64) -> Millis {
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
         *self = self.rolled(at);
-        self.current = (self.current + cost).min(MAX_COUNT);
+        if ago == 0 || at.now - ago >= self.start {
+            self.current = (self.current + cost).min(MAX_COUNT);
+        } else if at.now - ago + at.window.millis() >= self.start {
+            self.previous = (self.previous + cost).min(MAX_COUNT);
+        }
         self.start
     }
 

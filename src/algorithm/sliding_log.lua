@@ -1,49 +1,56 @@
--- The twin of sliding_log.rs. The key is a list of hits, whose running sums wrap at 2^53.
--- The state is too large to send back, so this script works out each verdict itself.
+-- The twin of sliding_log.rs. The key is a list of hits, whose running sums wrap at 2^53. An older release may have
+-- left several hits with one time.
+--
+-- Hits are read as they are needed, changed here, and written once at the end. The state is too large to send back,
+-- so this script works out each verdict itself.
 -- luacheck: read globals redis struct key now window step MAX_COUNT
 
-local HIT, WRAP = '<I6I7I7', 2 ^ 53
+local HIT, WRAP, REACH, MOST_HITS = '<I6I7I7', 2 ^ 53, 128, 100001
 
--- How many hits at the head have expired (-1: all), the newest live hit's time, and the running sums
--- before the oldest live hit and after the newest.
-local expired, newest, base, top
+-- The hits that have been read or changed, by their index in the stored list.
+local times, befores, costs = {}, {}, {}
+-- Live hits run from `first` to just before `stop`. Those from `changed` on must be written, and perhaps the first.
+local first, stop, changed, length, first_changed
+-- The running sums before the oldest live hit and after the newest.
+local base, top
 
 local function read(index)
-  local hit = redis.call('LINDEX', key, index)
+  local hit = not times[index] and redis.call('LINDEX', key, index)
   if hit then
-    return struct.unpack(HIT, hit)
+    assert(#hit == 20, 'not a hit')
+    times[index], befores[index], costs[index] = struct.unpack(HIT, hit)
   end
+  return times[index], befores[index], costs[index]
 end
 
--- The first index from `low` whose hit passes `test`, or the list's length. It looks near `low` first.
-local function search(low, test)
-  local high
+-- The first index from `low` whose hit passes `test`, or else `high`. It looks near one end first.
+local function search(low, high, test, from_high)
   local stride = 1
-  while low ~= high do
-    local probe = high and math.floor((low + high) / 2) or low + stride - 1
-    local time, before, cost = read(probe)
-    if not time or test(time, before, cost) then
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    local probe = from_high and math.max(high - stride, middle) or math.min(low + stride - 1, middle)
+    if test(read(probe)) then
       high = probe
     else
-      low, stride = probe + 1, stride * 2
+      low = probe + 1
     end
+    stride = stride * 4
   end
   return low
 end
 
 local function load()
-  expired, newest, base, top = 0, 0, 0, 0
-  local time, before, cost = read('-1')
-  if time and time + window <= now then
-    expired = -1
-  elseif time then
-    newest, top = time, (before - (WRAP - cost)) % WRAP
-    time, base = read('0')
-    if time + window <= now then
-      expired = search(1, function(hit_time) return hit_time + window > now end)
-      base = select(2, read(expired))
-    end
+  times, first, length, base, top = {}, 0, 0, 0, 0
+  local time, before, cost = read(-1)
+  if time and time + window > now then
+    top = (before - (WRAP - cost)) % WRAP
+    -- The documented ACL has no LLEN. A hit costs at least 1, and often just that, so the total is a good guess.
+    local most = math.min((top - select(2, read(0))) % WRAP, MOST_HITS)
+    length = search(1, most, function(found) return not found end, true)
+    first = search(0, length, function(found) return found + window > now end)
+    base = select(2, read(first))
   end
+  stop, changed = length, length
 end
 
 local function used()
@@ -51,72 +58,79 @@ local function used()
 end
 
 local function reset()
-  redis.call('DEL', key)
-  expired, newest, base, top = 0, 0, 0, 0
-end
-
--- Keeps the first `count` hits.
-local function truncate(count)
-  if count == 0 then
-    reset()
-  else
-    redis.call('LTRIM', key, '0', count - 1)
-    load()
-  end
-end
-
-local function trim()
-  if expired < 0 then
-    reset()
-  elseif expired > 0 then
-    redis.call('LTRIM', key, expired, '-1')
-    expired = 0
-  end
+  stop, changed, top = first, first, base
 end
 
 local function push(time, cost)
-  local length = redis.call('RPUSH', key, struct.pack(HIT, time, top, cost))
-  newest, top = time, (top - (WRAP - cost)) % WRAP
-  return length
+  if stop == first or read(stop - 1) < time then
+    times[stop], befores[stop], costs[stop], stop = time, top, 0, stop + 1
+  end
+  costs[stop - 1], top, changed = costs[stop - 1] + cost, (top - (WRAP - cost)) % WRAP, math.min(changed, stop - 1)
 end
 
-local function add(cost, rate)
-  trim()
+local function beneath(index, change, ...)
+  local lifted = {}
+  for each = index, stop - 1 do
+    local time, _, cost = read(each)
+    lifted[#lifted + 1], lifted[#lifted + 2] = time, cost
+  end
+  if index < stop then
+    stop, top, changed = index, befores[index], math.min(changed, index)
+  end
+  change(...)
+  for each = 1, #lifted, 2 do
+    push(lifted[each], lifted[each + 1])
+  end
+end
+
+local function start_at(index, total)
+  local _, before, cost = read(index)
+  first, base, first_changed = index, (top - total) % WRAP, true
+  befores[first], costs[first] = base, total - ((top - before) % WRAP - cost)
+end
+
+-- The first hit that is newer than `time`.
+local function after(time)
+  return search(first, stop, function(found) return found > time end, true)
+end
+
+-- The first hit after which no more than `level` is recorded.
+local function last_above(level, from_high)
+  return search(first, stop, function(_, before, cost) return (top - before) % WRAP - cost <= level end, from_high)
+end
+
+local function add(cost, ago, rate)
   cost = math.min(cost, MAX_COUNT - used())
-  local surplus = cost > 0 and push(math.max(now, newest), cost) - (rate + 1) or 0
-  if surplus > 0 then
-    redis.call('LTRIM', key, surplus, '-1')
-    local time, before, own = read('0')
-    redis.call('LSET', key, '0', struct.pack(HIT, time, base, (before - base) % WRAP + own))
+  if cost > 0 and ago < window then
+    beneath(ago == 0 and stop or math.max(after(now - ago), stop - REACH), push, now - ago, cost)
+    if stop - first > rate + 1 then
+      start_at(stop - rate - 1, used())
+    end
   end
 end
 
 local function refund(cost)
-  trim()
-  local left = used() - cost
-  if left <= 0 then
+  if cost >= used() then
     return reset()
   end
-  local kept = search(0, function(_, before) return (before - base) % WRAP >= left end)
-  local time, before = read(kept - 1)
-  redis.call('LSET', key, kept - 1, struct.pack(HIT, time, before, left - (before - base) % WRAP))
-  truncate(kept)
+  local index = last_above(cost, true)
+  local time, before = read(index)
+  local kept = (top - before) % WRAP - cost
+  stop, top, changed = index, before, math.min(changed, index)
+  if kept > 0 then
+    times[index], costs[index], stop, top = time, kept, index + 1, (top - (WRAP - kept)) % WRAP
+  end
 end
 
-local function give_back(cost, _, _, receipt)
-  trim()
-  local from = search(0, function(time) return time >= receipt end)
-  if read(from) ~= receipt then
-    return
-  end
-  local hits = redis.call('LRANGE', key, from, '-1')
-  truncate(from)
-  for _, hit in ipairs(hits) do
-    local time, _, own = struct.unpack(HIT, hit)
-    local taken = time == receipt and math.min(own, cost) or 0
-    cost = cost - taken
-    if own > taken then
-      push(time, own - taken)
+local function give_back(cost, receipt)
+  local from, to = after(receipt - 1), after(receipt)
+  if from < to then
+    local _, before, own = read(to - 1)
+    cost = math.min(cost, (before - select(2, read(from))) % WRAP + own)
+    if stop - to <= REACH then
+      beneath(to, refund, cost)
+    else
+      start_at(last_above(used() - cost - 1), used() - cost)
     end
   end
 end
@@ -125,15 +139,29 @@ local verdicts = {}
 
 -- Adds: admitted, used, the newest hit's time, and the time of the last hit that must expire before a retry.
 local function report(admitted, level)
-  local blocker = 0
-  if not admitted and level >= 0 then
-    blocker = read(search(expired, function(_, before, cost) return (top - before) % WRAP - cost <= level end))
-  end
+  local newest = stop > first and read(stop - 1) or 0
+  local blocker = not admitted and level >= 0 and read(last_above(level)) or 0
   verdicts[#verdicts + 1] = struct.pack('<I8I8I8I8', admitted and 1 or 0, used(), newest, blocker)
 end
 
-load()
-if step(used, add, refund, give_back, reset, report) and newest > 0 then
-  redis.call('PEXPIREAT', key, string.format('%d', newest + window))
+if step(load, used, add, refund, give_back, reset, report) then
+  local hits = {}
+  for index = math.max(changed, first), stop - 1 do
+    hits[#hits + 1] = struct.pack(HIT, times[index], befores[index], costs[index])
+  end
+  if changed <= first then
+    redis.call('DEL', key)
+  elseif first > 0 or changed < length then
+    redis.call('LTRIM', key, first, changed - 1)
+  end
+  if first_changed and changed > first then
+    redis.call('LSET', key, 0, struct.pack(HIT, read(first)))
+  end
+  if #hits > 0 then
+    redis.call('RPUSH', key, unpack(hits))
+  end
+  if stop > first then
+    redis.call('PEXPIREAT', key, string.format('%d', times[stop - 1] + window))
+  end
 end
 return struct.pack('<I8', now) .. table.concat(verdicts)

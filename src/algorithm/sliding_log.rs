@@ -1,10 +1,16 @@
-//! One hit per recorded call, oldest first. Each carries the sum of the costs before it, so that any total is
-//! a subtraction and any wait is a binary search.
+//! A list of hits, oldest first: one for each millisecond in which costs were recorded.
+//!
+//! Each hit carries the sum of the costs before it, so that any total is a subtraction and any wait is a binary
+//! search. Costs of 2, 1 and 4 carry 0, 2 and 3; once the first has expired, 3 + 4 - 2 = 5 are used.
 
 use std::collections::VecDeque;
 
 use super::{Ledger, Moment};
 use crate::model::{MAX_COUNT, Millis, Window};
+
+/// Changing a hit changes the sums of all newer ones. So that an operation's work is bounded, it may lie under no
+/// more than this many.
+const REACH: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct SlidingLog {
@@ -40,11 +46,30 @@ impl SlidingLog {
         self.hits.drain(..self.expired(at));
     }
 
+    /// Adds a hit, or adds to the newest if that is no older.
     pub(super) fn push(&mut self, time: Millis, cost: u64) {
-        if self.hits.capacity() == 0 {
+        if let Some(newest) = self.hits.back_mut().filter(|newest| newest.time >= time) {
+            newest.cost += cost;
+            return;
+        } else if self.hits.capacity() == 0 {
             self.hits.reserve_exact(1);
         }
         self.hits.push_back(Hit { time, before: self.top(), cost });
+    }
+
+    /// Lifts off the hits from `index` on, changes the rest, and puts them back.
+    fn beneath(&mut self, index: usize, change: impl FnOnce(&mut Self)) {
+        let lifted = self.hits.split_off(index);
+        change(self);
+        lifted.iter().for_each(|hit| self.push(hit.time, hit.cost));
+    }
+
+    /// Drops the hits before `index`, and gives the oldest of the rest the cost that makes them add up to `total`.
+    fn start_at(&mut self, index: usize, total: u64) {
+        self.hits.drain(..index);
+        let Hit { time, cost, .. } = self.hits[0];
+        let newer = self.since(&self.hits[0]) - cost;
+        self.hits[0] = Hit { time, before: self.top().wrapping_sub(total), cost: total - newer };
     }
 }
 
@@ -62,23 +87,18 @@ impl Ledger for SlidingLog {
         self.hits.back().map_or(0, |newest| newest.time + window.millis())
     }
 
-    fn add(&mut self, at: Moment, cost: u64) -> Millis {
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
         self.trim(at);
-        let time = self.hits.back().map_or(at.now, |newest| newest.time.max(at.now));
         let cost = cost.min(MAX_COUNT - self.used(at));
-        if cost == 0 {
-            return time;
+        if cost > 0 && ago < at.window.millis() {
+            let (time, length) = (at.now - ago, self.hits.len());
+            let newer = if ago == 0 { length } else { self.hits.partition_point(|hit| hit.time <= time) };
+            self.beneath(newer.max(length.saturating_sub(REACH)), |log| log.push(time, cost));
+            // While `rate + 1` hits are in the window the key is overdrawn, so older ones can merge with them.
+            let surplus = self.hits.len().saturating_sub(at.allowance.rate as usize + 1);
+            self.start_at(surplus, self.since(&self.hits[0]));
         }
-        self.push(time, cost);
-        // While `rate + 1` hits are in the window the key is overdrawn, whatever came before them.
-        let surplus = self.hits.len().saturating_sub(at.allowance.rate as usize + 1);
-        if surplus > 0 {
-            let before = self.hits[0].before;
-            self.hits.drain(..surplus);
-            let oldest = &mut self.hits[0];
-            *oldest = Hit { before, cost: oldest.before.wrapping_sub(before) + oldest.cost, ..*oldest };
-        }
-        time
+        self.hits.back().map_or(0, |newest| newest.time)
     }
 
     fn refund(&mut self, at: Moment, cost: u64) {
@@ -91,18 +111,17 @@ impl Ledger for SlidingLog {
         }
     }
 
-    fn give_back(&mut self, at: Moment, mut cost: u64, receipt: Millis) {
+    /// A hit that is out of reach keeps its cost, and the oldest hits lose as much instead. The count is then right
+    /// at once, and room that they would have freed comes back later, never sooner.
+    fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
         self.trim(at);
-        let from = self.hits.partition_point(|hit| hit.time < receipt);
-        if self.hits.get(from).is_none_or(|hit| hit.time != receipt) {
-            return;
-        }
-        for hit in self.hits.drain(from..).collect::<Vec<_>>() {
-            let taken = if hit.time == receipt { hit.cost.min(cost) } else { 0 };
-            cost -= taken;
-            if hit.cost > taken {
-                self.push(hit.time, hit.cost - taken);
-            }
+        let Ok(index) = self.hits.binary_search_by_key(&receipt, |hit| hit.time) else { return };
+        let cost = cost.min(self.hits[index].cost);
+        if self.hits.len() - (index + 1) <= REACH {
+            self.beneath(index + 1, |log| log.refund(at, cost));
+        } else {
+            let total = self.used(at) - cost;
+            self.start_at(self.hits.partition_point(|hit| self.since(hit) - hit.cost >= total), total);
         }
     }
 }

@@ -6,7 +6,7 @@
 
 local key, operations, manual_clock = KEYS[1], ARGV[1], ARGV[3]
 local MAX_COUNT = 2 ^ 52
-local window, align, months, first_operation = struct.unpack('<dBB', operations)
+local window, align, months, resets, first_operation = struct.unpack('<dBBB', operations)
 
 local now
 if manual_clock then
@@ -34,32 +34,39 @@ local function mul_div(a, b, c)
   return quotient, remainder
 end
 
--- Applies every operation, and says whether any of them wrote. `report`, if given, follows each.
-local function step(used, add, refund, give_back, reset, report)
-  local CHARGE, DRY_RUN, REFUND, GIVE_BACK, ARREARS, RESET = 0, 1, 2, 3, 4, 5
+-- Loads the counter, applies every operation, and says whether any wrote. `report`, if given, follows each.
+local function step(load, used, add, refund, give_back, reset, report)
+  local CHARGE, RESERVE, DRY_RUN, OVERDRAW, PREPAY, FETCH, REFUND, REBATE, RESET = 0, 1, 2, 4, 5, 6, 7, 9, 10
+  if resets == 0 then
+    load()
+  elseif not pcall(load) then
+    -- The key holds something that weir did not write, and a reset is the way to be rid of it.
+    redis.call('DEL', key)
+    load()
+  end
   local written = false
-  for position = first_operation, #operations, 26 do
-    local action, refuse, rate, capacity, cost, receipt = struct.unpack('<BBI4I4dd', operations, position)
-    local need = cost == 0 and refuse or cost
-    local admitted = action > DRY_RUN or used(rate) + need <= capacity
-    local write
+  for position = first_operation, #operations, 34 do
+    local action, refuse, rate, capacity, cost, time = struct.unpack('<BBdddd', operations, position)
+    local need, left = math.max(cost, refuse), capacity - used(rate)
+    local fits = need <= left
+    if action == DRY_RUN or action == OVERDRAW and fits or action == PREPAY and left >= 0
+      or not fits and (action == RESERVE or action == CHARGE and refuse == 1) then
+      cost = 0
+    elseif action == REBATE then
+      cost = math.min(cost, -left)
+    elseif action == FETCH then
+      cost = math.min(cost, math.floor(left / 100))
+    end
     if action == RESET then
-      write = reset
-    elseif cost == 0 then
-      write = nil
-    elseif action == CHARGE and (admitted or refuse == 0) or action == ARREARS and used(rate) > capacity then
-      write = add
-    elseif action == REFUND then
-      write = refund
-    elseif action == GIVE_BACK then
-      write = give_back
+      reset()
+    elseif cost > 0 and action < REFUND then
+      add(cost, math.max(now - time, 0), rate, capacity)
+    elseif cost > 0 then
+      (action == REFUND and refund or give_back)(cost, time, rate)
     end
-    if write then
-      write(cost, rate, capacity, receipt)
-      written = true
-    end
+    written = written or cost > 0 or action == RESET
     if report then
-      report(admitted, capacity - need)
+      report(fits or action > DRY_RUN, capacity - need)
     end
   end
   return written

@@ -17,7 +17,7 @@ fn every_reported_wait_is_exact_and_a_refusal_writes_nothing() {
                 history.batches.iter().flat_map(|(now, batch)| batch.iter().map(|each| (*now, *each)))
             {
                 let before = state.clone();
-                let verdict = state.step(window, &receipts.fill(operation), now);
+                let verdict = state.step(window, &receipts.fill(operation, now), now);
                 receipts.keep(verdict.receipt);
                 let later =
                     |wait| state.clone().step(window, &Operation { action: Action::DryRun, ..operation }, now + wait);

@@ -3,10 +3,14 @@
 
 local TEN_YEARS, HORIZON = 315360000000, 630720000000
 
+local stored
 local spent, fraction, as_of, expires = 0, 0, 0, 0
-local stored = redis.call('GET', key)
-if stored then
-  spent, fraction, as_of, expires = struct.unpack('<I8I8I8I8', stored)
+
+local function load()
+  stored = redis.call('GET', key)
+  if stored then
+    spent, fraction, as_of, expires = struct.unpack('<I8I8I8I8', stored)
+  end
 end
 
 local function minus(whole, part, less_whole, less_part)
@@ -41,9 +45,14 @@ local function used(rate)
   return part > 0 and whole + 1 or whole
 end
 
-local function add(cost, rate, capacity)
+local function outstanding(cost, time, rate)
+  return minus(cost, 0, mul_div(rate, math.min(math.max(time, 0), HORIZON), window))
+end
+
+local function add(cost, ago, rate, capacity)
   spent, fraction, as_of = refilled(rate)
-  spent = spent + cost
+  local whole, part = outstanding(cost, ago, rate)
+  spent, fraction = spent + whole + math.floor((fraction + part) / window), (fraction + part) % window
   if spent > capacity then
     local most = math.min(mul_div(rate, TEN_YEARS, window) + capacity, MAX_COUNT)
     if spent >= most then
@@ -53,22 +62,17 @@ local function add(cost, rate, capacity)
   settle(rate)
 end
 
-local function give_back(cost, rate, _, receipt)
+local function give_back(cost, receipt, rate)
   spent, fraction, as_of = refilled(rate)
-  local late = math.min(math.max(as_of - receipt, 0), HORIZON)
-  spent, fraction = minus(spent, fraction, minus(cost, 0, mul_div(rate, late, window)))
+  spent, fraction = minus(spent, fraction, outstanding(cost, as_of - receipt, rate))
   settle(rate)
-end
-
-local function refund(cost, rate)
-  give_back(cost, rate, nil, math.huge)
 end
 
 local function reset()
   expires = 0
 end
 
-if step(used, add, refund, give_back, reset) then
+if step(load, used, add, give_back, give_back, reset) then
   if expires == 0 then
     redis.call('DEL', key)
   else

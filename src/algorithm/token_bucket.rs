@@ -1,6 +1,14 @@
-//! A bucket, kept as the tokens that are missing from it, so that a changed burst or rate applies to what is
-//! already spent. Each millisecond brings back `rate / window` tokens; fractions are counted in units of
-//! `1 / window`, so none is ever rounded away.
+//! A bucket of tokens that refills at a steady rate. A cost takes tokens out, and passes if there are enough.
+//!
+//! The state says how many tokens are missing, not how many are left, so that a changed burst or rate applies to
+//! what is already spent. Nothing ticks: each operation first works out the refill since the last write.
+//!
+//! A millisecond seldom brings back a whole token, so a token is split into as many parts as the window has
+//! milliseconds. Each millisecond then brings back exactly `rate` parts, and nothing is rounded away.
+//!
+//! Take 7 a second: a token has 1,000 parts, and 7 parts come back each millisecond. A cost of 3 leaves 3 tokens
+//! missing. After 100 ms, 700 parts are back, so 2 tokens and 300 parts are missing, which counts as 3 used. Those
+//! 2,300 parts take 329 ms more, and then the bucket is full.
 
 use super::{Ledger, Moment, mul_div};
 use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis, Window};
@@ -10,29 +18,30 @@ const HORIZON: Millis = 2 * MAX_WINDOW_MS;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct TokenBucket {
+    /// The whole tokens that were missing at `as_of`.
     pub spent: u64,
-    /// Less than the window in milliseconds.
+    /// The parts that were missing besides: less than one token.
     pub fraction: u64,
-    /// When `spent` was true.
     pub as_of: Millis,
-    /// When the bucket is full at the rate of the last write. From then on it is full at any rate.
+    /// When the bucket is full at the rate of the last write. A store forgets it then, so it is full at any rate.
     pub expires: Millis,
 }
 
 impl TokenBucket {
+    /// The bucket as of now. A clock that stepped back refills nothing.
     fn refilled(mut self, at: Moment) -> Self {
         if at.now >= self.expires {
             return Self { as_of: at.now, ..Self::default() };
         }
-        self.take(at, earned(at, at.now.saturating_sub(self.as_of)));
-        self.as_of = self.as_of.max(at.now);
-        self
+        self.put_back(at, refill(at, at.now.saturating_sub(self.as_of)));
+        Self { as_of: self.as_of.max(at.now), ..self }
     }
 
-    fn take(&mut self, at: Moment, (whole, fraction): (u64, u64)) {
-        let borrow = u64::from(fraction > self.fraction);
-        (self.spent, self.fraction) = match self.spent.checked_sub(whole.saturating_add(borrow)) {
-            Some(spent) => (spent, self.fraction + borrow * at.window.millis() - fraction),
+    /// Subtracts tokens and parts from what is missing. What a full bucket has no room for is lost.
+    fn put_back(&mut self, at: Moment, (tokens, parts): (u64, u64)) {
+        let borrow = u64::from(parts > self.fraction);
+        (self.spent, self.fraction) = match self.spent.checked_sub(tokens.saturating_add(borrow)) {
+            Some(spent) => (spent, self.fraction + borrow * at.window.millis() - parts),
             None => (0, 0),
         };
     }
@@ -40,8 +49,8 @@ impl TokenBucket {
     /// The first millisecond at which no more than `level` tokens are missing.
     fn falls_to(self, at: Moment, level: u64) -> Millis {
         let rate = u64::from(at.allowance.rate);
-        let (time, remainder) = mul_div(self.spent - level, at.window.millis(), rate);
-        self.as_of + time.saturating_add((remainder + self.fraction).div_ceil(rate)).min(HORIZON)
+        let (time, parts) = mul_div(self.spent - level, at.window.millis(), rate);
+        self.as_of + time.saturating_add((parts + self.fraction).div_ceil(rate)).min(HORIZON)
     }
 
     fn write(&mut self, at: Moment, bucket: Self) {
@@ -50,9 +59,16 @@ impl TokenBucket {
     }
 }
 
-/// The whole tokens and the fraction that come back in this time.
-fn earned(at: Moment, time: Millis) -> (u64, u64) {
+/// The tokens and parts that come back in this time.
+fn refill(at: Moment, time: Millis) -> (u64, u64) {
     mul_div(at.allowance.rate.into(), time.min(HORIZON), at.window.millis())
+}
+
+/// The tokens and parts of a cost that this much time cannot have brought back.
+fn outstanding(at: Moment, cost: u64, time: Millis) -> (u64, u64) {
+    let mut owed = TokenBucket { spent: cost, ..TokenBucket::default() };
+    owed.put_back(at, refill(at, time));
+    (owed.spent, owed.fraction)
 }
 
 impl Ledger for TokenBucket {
@@ -69,12 +85,16 @@ impl Ledger for TokenBucket {
         self.expires
     }
 
-    /// The receipt is a time until which the bucket would not have been full without this cost.
-    fn add(&mut self, at: Moment, cost: u64) -> Millis {
+    /// The receipt is the time at which the refill has paid for all earlier costs, and starts on this one.
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
         let mut bucket = self.refilled(at);
         let receipt = bucket.falls_to(at, 0).saturating_sub(1).max(bucket.as_of);
-        let most = earned(at, MAX_WINDOW_MS).0.saturating_add(at.allowance.capacity.into()).min(MAX_COUNT);
-        bucket.spent += cost;
+        let (tokens, parts) = outstanding(at, cost, ago);
+        let parts = bucket.fraction + parts;
+        bucket.spent += tokens + parts / at.window.millis();
+        bucket.fraction = parts % at.window.millis();
+        // An overdrawn bucket owes ten years of refill at most.
+        let most = refill(at, MAX_WINDOW_MS).0.saturating_add(at.allowance.capacity.into()).min(MAX_COUNT);
         if bucket.spent >= most {
             (bucket.spent, bucket.fraction) = (most, 0);
         }
@@ -83,17 +103,14 @@ impl Ledger for TokenBucket {
     }
 
     fn refund(&mut self, at: Moment, cost: u64) {
-        let mut bucket = self.refilled(at);
-        bucket.take(at, (cost, 0));
-        self.write(at, bucket);
+        self.give_back(at, cost, Millis::MAX);
     }
 
-    /// Without the cost, tokens earned after the receipt's time might have overflowed, so they count as repaid.
+    /// Returns only what the refill has not. At 7 a second, a cost of 3 that is given back 100 ms after its receipt
+    /// returns 2 tokens and 300 parts. Without the cost, the other 700 parts could have spilled from a full bucket.
     fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
         let mut bucket = self.refilled(at);
-        let mut owed = Self { spent: cost, ..Self::default() };
-        owed.take(at, earned(at, bucket.as_of.saturating_sub(receipt)));
-        bucket.take(at, (owed.spent, owed.fraction));
+        bucket.put_back(at, outstanding(at, cost, bucket.as_of.saturating_sub(receipt)));
         self.write(at, bucket);
     }
 }

@@ -7,18 +7,28 @@ use super::{Allowance, Millis, Overdraft};
 /// Costs and counts saturate here, so that the sum of two is exact in Lua's doubles.
 pub(crate) const MAX_COUNT: u64 = 1 << 52;
 
+/// What to do with a cost. Only `Charge`, `Reserve` and `DryRun` can be denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
+    /// Record the cost if it fits. If it does not, `overdraft` decides.
     Charge,
-    /// A charge that may be given back: its verdict carries a receipt.
+    /// Record the cost only if it fits, and give a receipt with which it can be given back.
     Reserve,
     /// Judge the cost and record nothing.
     DryRun,
     Refund,
-    /// Undo the admitted `Reserve` with this receipt, unless time has already undone it.
+    /// Undo the cost with this receipt, unless time has already undone it.
     GiveBack(Millis),
-    /// Costs that were denied from the cache. They are recorded only if the counter is still overdrawn.
-    Arrears,
+    /// Record the cost as spent at this Unix time, even past the limit, and never in a later window.
+    Late(Millis),
+    /// As `Late`, but only if the cost does not fit now.
+    Overdraw(Millis),
+    /// For a fixed window: record the cost, with a receipt, only if the counter is overdrawn.
+    Prepay,
+    /// For a fixed window: as `GiveBack`, but never take the count below the capacity.
+    Rebate(Millis),
+    /// For a fixed window: record the cost, but at most a hundredth of what is left, with a receipt if that is any.
+    Fetch,
     Reset,
 }
 
@@ -57,7 +67,7 @@ pub(crate) struct Verdict {
     pub reset: Millis,
     /// Until the same operation would pass, or the window if it never can. 0 if admitted.
     pub retry: Millis,
-    /// Names the window that an admitted `Reserve` was recorded in. Otherwise 0.
+    /// Names the window that a `Reserve`, `Prepay` or `Fetch` was recorded in. Otherwise 0.
     pub receipt: Millis,
 }
 

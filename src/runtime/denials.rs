@@ -38,7 +38,7 @@ impl Denial {
     }
 
     fn arrears(&self) -> Option<Operation> {
-        (self.arrears > 0).then(|| Operation::new(Action::Arrears, self.arrears, self.operation.allowance))
+        (self.arrears > 0).then(|| Operation::new(Action::Prepay, self.arrears, self.operation.allowance))
     }
 }
 

@@ -18,31 +18,31 @@ use crate::servers::{Cluster, Redis};
 pub(crate) const START: Millis = 4_102_444_800_000;
 
 pub(crate) fn holds(url: &str) {
-    let subject = Subject::open(url);
-    timelines::all(&subject);
-    equivalence::check(&subject, |_, _| {});
+    let rig = Rig::open(url);
+    timelines::all(&rig);
+    equivalence::check(&rig, |_, _| {});
 }
 
 /// The contract, and that each key expires exactly when its limit is whole again.
 fn holds_on_redis(url: &str, nodes: &[Redis]) {
-    let subject = Subject::open(url);
-    timelines::all(&subject);
+    let rig = Rig::open(url);
+    timelines::all(&rig);
     let connections = parking_lot::Mutex::new(nodes.iter().map(|node| node.connection().unwrap()).collect::<Vec<_>>());
-    equivalence::check(&subject, |key, expires| {
+    equivalence::check(&rig, |key, expires| {
         let ask = |node: &mut redis::Connection| redis::cmd("PEXPIRETIME").arg(key.as_str()).query::<i64>(node).ok();
         let expected = if expires == 0 { -2 } else { expires as i64 };
         assert_eq!(connections.lock().iter_mut().find_map(ask), Some(expected), "the expiry of {}", key.as_str());
     });
 }
 
-struct Subject {
+struct Rig {
     store: Arc<dyn Store>,
     clock: Clock,
     runtime: Runtime,
     keys: AtomicU64,
 }
 
-impl Subject {
+impl Rig {
     fn open(url: &str) -> Self {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
         let clock = Clock::manual(START);
@@ -50,9 +50,9 @@ impl Subject {
             StoreSettings { url: url.parse().unwrap(), timeout: Duration::from_secs(30), ..Default::default() };
         let memory = Arc::new(MemoryStore::new(settings.max_keys, clock.clone()));
         let store = runtime.block_on(async { crate::store::open(&settings, &memory, clock.clone()).unwrap() });
-        let subject = Self { store, clock, runtime, keys: AtomicU64::new(0) };
-        subject.runtime.block_on(subject.wait_until_it_answers());
-        subject
+        let rig = Self { store, clock, runtime, keys: AtomicU64::new(0) };
+        rig.runtime.block_on(rig.wait_until_it_answers());
+        rig
     }
 
     async fn wait_until_it_answers(&self) {
@@ -111,7 +111,7 @@ fn holds_on_a_cluster() {
 #[test]
 fn counters_of_format_1_are_read_from_redis() {
     let redis = Redis::start();
-    let subject = Subject::open(&redis.url());
+    let rig = Rig::open(&redis.url());
     let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
     let hit = [&START.to_le_bytes()[..6], &[9, 0, 0, 0, 0, 0, 0], &[3, 0, 0, 0, 0, 0, 0]].concat();
     let stored = [
@@ -128,6 +128,6 @@ fn counters_of_format_1_are_read_from_redis() {
         let entries = [(&b"user"[..], Counted::Value(b"al ice"))];
         let key = KeyFormat::default().key(generate::meter(algorithm, 60), b"shop", entries);
         let charge = Operation::new(Action::Charge, 1, generate::allowance(10, Overdraft::Refuse));
-        assert_eq!(subject.apply(&key, START, &[charge])[0].used, 4, "{name}");
+        assert_eq!(rig.apply(&key, START, &[charge])[0].used, 4, "{name}");
     }
 }

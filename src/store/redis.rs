@@ -27,7 +27,7 @@ use self::router::Router;
 pub(crate) use self::transactions::Transactions;
 use super::url::RedisUrl;
 use super::{Clock, NodeHealth, Store, StoreError, StoreSettings};
-use crate::algorithm::script::Call;
+use crate::algorithm::script::Invocation;
 use crate::model::{Key, Operation, Verdicts};
 
 pub(crate) struct RedisStore {
@@ -47,7 +47,7 @@ impl RedisStore {
     }
 
     async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
-        let call = Call::new(key.meter(), operations, self.clock.manual_now());
+        let call = Invocation::new(key.meter(), operations, self.clock.manual_now());
         let deadline = self.router.deadline();
         let mut request = command("EVALSHA", &call.script().sha, key, &call);
         let mut reply = self.router.send(key.as_str(), &request, deadline).await;
@@ -65,7 +65,7 @@ impl RedisStore {
     }
 }
 
-fn command(name: &str, script: &str, key: &Key, call: &Call) -> Cmd {
+fn command(name: &str, script: &str, key: &Key, call: &Invocation) -> Cmd {
     let words = || [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()].into_iter().chain(call.arguments());
     let mut command = Cmd::with_capacity(words().count(), words().map(<[u8]>::len).sum());
     for word in words() {

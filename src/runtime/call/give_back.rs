@@ -49,7 +49,7 @@ impl Call {
         for (index, check) in self.checks.iter_mut().enumerate().filter(|(_, check)| check.held) {
             let stays_charged = check.is_denied() && check.operation.allowance.overdraft == Overdraft::Charge;
             if stays_charged || owing.binary_search(&index).is_err() {
-                check.operation.action = Action::Reserve;
+                check.operation.action = if stays_charged { Action::Charge } else { Action::Reserve };
                 check.submit(worker, now);
             }
         }

@@ -25,7 +25,7 @@ pub(crate) fn allowance(limit: u32, overdraft: Overdraft) -> Allowance {
 #[derive(Clone, Debug)]
 pub(crate) struct History {
     pub meter: Meter,
-    /// Each with its time, which sometimes steps back. `GiveBack(n)` stands for the nth latest receipt.
+    /// Each with its time, which sometimes steps back. [`Receipts::fill`] makes its operations real.
     pub batches: Vec<(Millis, Vec<Operation>)>,
 }
 
@@ -38,7 +38,7 @@ pub(crate) fn history(algorithm: Algorithm) -> impl Strategy<Value = History> {
         .prop_map(move |(unit, times, align)| Meter { algorithm, window: Window::new(unit, times, align).unwrap() });
     meters.prop_flat_map(|meter| (Just(meter), allowances(meter), allowances(meter))).prop_flat_map(
         |(meter, usual, other)| {
-            let operation = prop_oneof![6 => operations(usual), 1 => operations(other)];
+            let operation = prop_oneof![6 => operations(meter, usual), 1 => operations(meter, other)];
             let batch = (time_step(meter.window.millis()), prop::collection::vec(operation, 1..5));
             prop::collection::vec(batch, 1..25).prop_map(move |steps| {
                 let mut now = START + 1_000_000_000_000;
@@ -61,7 +61,12 @@ fn allowances(meter: Meter) -> impl Strategy<Value = Allowance> {
     })
 }
 
-fn operations(allowance: Allowance) -> impl Strategy<Value = Operation> {
+fn operations(meter: Meter, allowance: Allowance) -> impl Strategy<Value = Operation> {
+    let ago = || time_step(meter.window.millis()).prop_map(|step| step.unsigned_abs());
+    let particular = match meter.algorithm {
+        Algorithm::FixedWindow => vec![Action::Prepay, Action::Rebate(0), Action::Rebate(1), Action::Fetch],
+        _ => vec![Action::Reserve],
+    };
     let capacity = u64::from(allowance.capacity);
     let action = prop_oneof![
         20 => Just(Action::Charge),
@@ -69,7 +74,9 @@ fn operations(allowance: Allowance) -> impl Strategy<Value = Operation> {
         3 => Just(Action::DryRun),
         4 => Just(Action::Refund),
         5 => (0..3u64).prop_map(Action::GiveBack),
-        2 => Just(Action::Arrears),
+        4 => ago().prop_map(Action::Late),
+        2 => ago().prop_map(Action::Overdraw),
+        6 => select(particular),
         1 => Just(Action::Reset),
     ];
     let cost = prop_oneof![
@@ -94,15 +101,22 @@ fn time_step(window: Millis) -> impl Strategy<Value = i64> {
     ]
 }
 
-/// Puts real receipts into a history's give-backs.
+/// The receipts that a history has been given so far.
 #[derive(Default)]
 pub(crate) struct Receipts(Vec<Millis>);
 
 impl Receipts {
-    pub(crate) fn fill(&self, operation: Operation) -> Operation {
-        let Action::GiveBack(nth) = operation.action else { return operation };
-        let receipt = self.0.iter().rev().nth(nth as usize).copied().unwrap_or(START);
-        Operation { action: Action::GiveBack(receipt), ..operation }
+    /// In a history, a receipt of n stands for the nth latest, and a time of n for n milliseconds ago.
+    pub(crate) fn fill(&self, operation: Operation, now: Millis) -> Operation {
+        let receipt = |nth: u64| self.0.iter().rev().nth(nth as usize).copied().unwrap_or(START);
+        let action = match operation.action {
+            Action::GiveBack(nth) => Action::GiveBack(receipt(nth)),
+            Action::Rebate(nth) => Action::Rebate(receipt(nth)),
+            Action::Late(ago) => Action::Late(now.saturating_sub(ago)),
+            Action::Overdraw(ago) => Action::Overdraw(now.saturating_sub(ago)),
+            other => other,
+        };
+        Operation { action, ..operation }
     }
 
     pub(crate) fn keep(&mut self, receipt: Millis) {

@@ -1,7 +1,7 @@
 //! Worked examples: at a time, an operation, and the verdict that it must get.
 
 use super::generate::{allowance, meter};
-use super::{START, Subject};
+use super::{Rig, START};
 use crate::model::Algorithm::{self, FixedWindow, SlidingCounter, SlidingLog, TokenBucket};
 use crate::model::Overdraft::{Charge, Refuse};
 use crate::model::{
@@ -15,20 +15,20 @@ const HOUR: Millis = 60 * MINUTE;
 const DAY: Millis = 24 * HOUR;
 
 struct Timeline<'a> {
-    subject: &'a Subject,
+    rig: &'a Rig,
     key: Key,
     allowance: Allowance,
     now: Millis,
 }
 
 impl<'a> Timeline<'a> {
-    fn new(subject: &'a Subject, meter: Meter, allowance: Allowance) -> Self {
-        Self { subject, key: subject.new_key(meter), allowance, now: START }
+    fn new(rig: &'a Rig, meter: Meter, allowance: Allowance) -> Self {
+        Self { rig, key: rig.new_key(meter), allowance, now: START }
     }
 
-    fn fixed(subject: &'a Subject, limit: u32, unit: Unit, times: u32, align: Align) -> Self {
+    fn fixed(rig: &'a Rig, limit: u32, unit: Unit, times: u32, align: Align) -> Self {
         let meter = Meter { algorithm: FixedWindow, window: Window::new(unit, times, align).unwrap() };
-        Self::new(subject, meter, allowance(limit, Charge))
+        Self::new(rig, meter, allowance(limit, Charge))
     }
 
     fn at(&mut self, since_start: Millis) -> &mut Self {
@@ -37,7 +37,7 @@ impl<'a> Timeline<'a> {
     }
 
     fn apply(&self, action: Action, cost: u64) -> Verdict {
-        self.subject.apply(&self.key, self.now, &[Operation::new(action, cost, self.allowance)])[0]
+        self.rig.apply(&self.key, self.now, &[Operation::new(action, cost, self.allowance)])[0]
     }
 
     #[track_caller]
@@ -57,7 +57,7 @@ impl<'a> Timeline<'a> {
     /// How many of `count` single hits, sent as one batch, pass.
     fn passing(&mut self, count: usize) -> usize {
         let hits = vec![Operation::new(Action::Charge, 1, self.allowance); count];
-        self.subject.apply(&self.key, self.now, &hits).iter().filter(|verdict| verdict.admitted).count()
+        self.rig.apply(&self.key, self.now, &hits).iter().filter(|verdict| verdict.admitted).count()
     }
 
     fn used(&mut self) -> u64 {
@@ -65,27 +65,30 @@ impl<'a> Timeline<'a> {
     }
 }
 
-pub(super) fn all(subject: &Subject) {
-    fixed_windows(subject);
-    calendar_windows(subject);
-    sliding_logs(subject);
-    sliding_counters(subject);
-    token_buckets(subject);
+pub(super) fn all(rig: &Rig) {
+    fixed_windows(rig);
+    calendar_windows(rig);
+    sliding_logs(rig);
+    sliding_counters(rig);
+    token_buckets(rig);
+    late_costs(rig);
+    blocks(rig);
+    deep_in_a_log(rig);
     for algorithm in Algorithm::ALL {
-        costs(subject, algorithm);
-        budgets(subject, algorithm);
-        changed_limits(subject, algorithm);
-        give_backs(subject, algorithm);
+        costs(rig, algorithm);
+        budgets(rig, algorithm);
+        changed_limits(rig, algorithm);
+        give_backs(rig, algorithm);
     }
 }
 
-fn fixed_windows(subject: &Subject) {
-    let mut line = Timeline::fixed(subject, 5, Unit::Hour, 1, Align::FirstHit);
+fn fixed_windows(rig: &Rig) {
+    let mut line = Timeline::fixed(rig, 5, Unit::Hour, 1, Align::FirstHit);
     assert_eq!(line.at(10 * HOUR + 15 * MINUTE).admits(1, 1).reset, HOUR);
     assert_eq!(line.at(11 * HOUR + 15 * MINUTE - 1).used(), 1);
     assert_eq!(line.at(11 * HOUR + 30 * MINUTE).admits(1, 1).reset, HOUR);
 
-    let mut line = Timeline::fixed(subject, 60, Unit::Second, 30, Align::Epoch);
+    let mut line = Timeline::fixed(rig, 60, Unit::Second, 30, Align::Epoch);
     assert_eq!(line.at(7 * SECOND).passing(60), 60);
     assert_eq!(line.denies(1).retry, 23 * SECOND);
     assert_eq!(line.at(30 * SECOND - 1).denies(1).retry, 1);
@@ -94,15 +97,15 @@ fn fixed_windows(subject: &Subject) {
     line.at(29 * SECOND).admits(1, 2);
 
     // On either side of where a Redis script's short reply runs out of bits.
-    let mut line = Timeline::fixed(subject, u32::MAX, Unit::Day, 2, Align::FirstHit);
+    let mut line = Timeline::fixed(rig, u32::MAX, Unit::Day, 2, Align::FirstHit);
     line.admits((1 << 26) - 4, (1 << 26) - 4);
     for (used, left) in ((1 << 26) - 3..).zip([1 << 27, (1 << 27) - 1, (1 << 27) - 1, (1 << 27) - 1, 1]) {
         assert_eq!(line.at(2 * DAY - left).admits(1, used).reset, left);
     }
 }
 
-fn calendar_windows(subject: &Subject) {
-    let mut line = Timeline::fixed(subject, 1, Unit::Month, 1, Align::Calendar);
+fn calendar_windows(rig: &Rig) {
+    let mut line = Timeline::fixed(rig, 1, Unit::Month, 1, Align::Calendar);
     line.at(31 * DAY - MINUTE).admits(1, 1);
     assert_eq!(line.denies(1).retry, MINUTE);
 
@@ -114,15 +117,14 @@ fn calendar_windows(subject: &Subject) {
         start += days * DAY;
         assert_eq!(line.at(start - 1).denies(1).retry, 1);
     }
-    let first_reset =
-        |unit, times, at| Timeline::fixed(subject, 1, unit, times, Align::Calendar).at(at).admits(1, 1).reset;
+    let first_reset = |unit, times, at| Timeline::fixed(rig, 1, unit, times, Align::Calendar).at(at).admits(1, 1).reset;
     assert_eq!(first_reset(Unit::Week, 1, 0), 3 * DAY);
     assert_eq!(first_reset(Unit::Month, 3, 40 * DAY), 50 * DAY);
     assert_eq!(first_reset(Unit::Year, 1, 4 * 365 * DAY), 366 * DAY);
 }
 
-fn sliding_logs(subject: &Subject) {
-    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), allowance(5, Refuse));
+fn sliding_logs(rig: &Rig) {
+    let mut line = Timeline::new(rig, meter(SlidingLog, 3600), allowance(5, Refuse));
     for (used, minutes) in (1..).zip([650, 655, 665, 690, 700]) {
         assert_eq!(line.at(minutes * MINUTE).admits(1, used).reset, HOUR);
     }
@@ -130,49 +132,48 @@ fn sliding_logs(subject: &Subject) {
     assert_eq!((verdict.retry, verdict.reset), (5 * MINUTE, 55 * MINUTE));
     assert_eq!(line.denies(3).retry, 20 * MINUTE);
 
-    let mut line = Timeline::new(subject, meter(SlidingLog, 3600), allowance(60, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingLog, 3600), allowance(60, Refuse));
     assert_eq!((line.at(0).passing(5), line.at(30 * MINUTE).passing(55)), (5, 55));
     line.at(59 * MINUTE).denies(1);
     assert_eq!(line.at(HOUR + SECOND).passing(60), 5);
 
     // Merging the oldest entries of an overdrawn log changes no decision.
-    let mut line = Timeline::new(subject, meter(SlidingLog, 60), allowance(2, Charge));
+    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(2, Charge));
     assert_eq!((0..10).map(|second| line.at(second * SECOND).passing(1)).sum::<usize>(), 2);
     assert_eq!([67 * SECOND - 1, 67 * SECOND, 68 * SECOND].map(|at| line.at(at).used()), [10, 2, 1]);
 }
 
-fn sliding_counters(subject: &Subject) {
-    let mut line = Timeline::new(subject, meter(SlidingCounter, 3600), allowance(5000, Refuse));
+fn sliding_counters(rig: &Rig) {
+    let mut line = Timeline::new(rig, meter(SlidingCounter, 3600), allowance(5000, Refuse));
     line.at(30 * MINUTE).admits(4000, 4000);
     line.at(HOUR + 15 * MINUTE).admits(500, 3500);
     assert_eq!(line.denies(2500).retry, 15 * MINUTE - 899);
     assert_eq!(line.at(3 * HOUR).used(), 0);
 
-    let mut line = Timeline::new(subject, meter(SlidingCounter, 365 * 86_400), allowance(u32::MAX, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingCounter, 365 * 86_400), allowance(u32::MAX, Refuse));
     let (year, limit) = (365 * DAY, u64::from(u32::MAX));
     let next_year = year - START % year;
     line.admits(limit, limit);
     assert_eq!(line.at(next_year + year / 3).used(), limit / 3 * 2);
 }
 
-fn token_buckets(subject: &Subject) {
-    let mut line =
-        Timeline::new(subject, meter(TokenBucket, 900), Allowance { rate: 1, capacity: 5, overdraft: Refuse });
+fn token_buckets(rig: &Rig) {
+    let mut line = Timeline::new(rig, meter(TokenBucket, 900), Allowance { rate: 1, capacity: 5, overdraft: Refuse });
     assert_eq!(line.passing(6), 5);
     assert_eq!(line.at(15 * MINUTE - 1).denies(1).retry, 1);
     assert_eq!([15, 30].map(|minutes| line.at(minutes * MINUTE).passing(2)), [1, 1]);
     assert_eq!(line.at(105 * MINUTE).passing(6), 5);
 
     // 7 a second, asked every 100 ms, is never a whole token at a time.
-    let mut line = Timeline::new(subject, meter(TokenBucket, 1), allowance(7, Refuse));
+    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7, Refuse));
     assert_eq!((0..=100).map(|tick| line.at(tick * 100).passing(7)).sum::<usize>(), 7 + 70);
 
-    let mut line = Timeline::new(subject, meter(TokenBucket, 1), allowance(1, Charge));
+    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(1, Charge));
     assert_eq!(line.denies(u64::MAX).reset, MAX_WINDOW_MS + SECOND);
 }
 
-fn costs(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(10, Refuse));
+fn costs(rig: &Rig, algorithm: Algorithm) {
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10, Refuse));
     assert_eq!(line.admits(0, 0).reset, 0);
     assert_eq!(line.denies(11).retry, MINUTE);
     line.admits(4, 4);
@@ -186,13 +187,13 @@ fn costs(subject: &Subject, algorithm: Algorithm) {
     line.admits(1, 1);
 }
 
-fn budgets(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(1000, Charge));
+fn budgets(rig: &Rig, algorithm: Algorithm) {
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(1000, Charge));
     line.admits(1000, 1000);
     line.admits(0, 1000);
-    assert_eq!(line.apply(Action::Arrears, 5).used, 1000);
+    assert_eq!(line.apply(Action::Overdraw(START), 0).used, 1000);
     assert_eq!(line.denies(200).used, 1200);
-    assert_eq!(line.apply(Action::Arrears, 5).used, 1205);
+    assert_eq!(line.apply(Action::Overdraw(START), 5).used, 1205);
     let retry = line.denies(0).retry;
     line.at(retry - 1).denies(0);
     assert!(line.at(retry).apply(Action::Charge, 0).admitted);
@@ -202,8 +203,8 @@ fn budgets(subject: &Subject, algorithm: Algorithm) {
     }
 }
 
-fn changed_limits(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(10, Refuse));
+fn changed_limits(rig: &Rig, algorithm: Algorithm) {
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10, Refuse));
     line.admits(6, 6);
     line.allowance = allowance(5, Refuse);
     line.denies(1);
@@ -211,9 +212,12 @@ fn changed_limits(subject: &Subject, algorithm: Algorithm) {
     assert_eq!(line.passing(20), 14);
 }
 
-fn give_backs(subject: &Subject, algorithm: Algorithm) {
-    let mut line = Timeline::new(subject, meter(algorithm, 60), allowance(10, Refuse));
+fn give_backs(rig: &Rig, algorithm: Algorithm) {
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10, Refuse));
     line.admits(3, 3);
+    line.allowance.overdraft = Charge;
+    assert_eq!(line.apply(Action::Reserve, 8).used, 3);
+    assert_eq!(line.apply(Action::Overdraw(START), 7).used, 3);
     let receipt = line.apply(Action::Reserve, 2).receipt;
     line.at(5).admits(1, 6);
     assert_eq!(line.apply(Action::GiveBack(receipt), 2).used, 4);
@@ -222,4 +226,59 @@ fn give_backs(subject: &Subject, algorithm: Algorithm) {
     let receipt = line.apply(Action::Reserve, 2).receipt;
     line.at(2 * MINUTE + 5).admits(5, 5);
     assert_eq!(line.apply(Action::GiveBack(receipt), 2).used, 5);
+}
+
+fn late_costs(rig: &Rig) {
+    let late = |line: &mut Timeline, spent_at: Millis, cost| {
+        let verdict = line.apply(Action::Late(START + spent_at), cost);
+        assert!(verdict.admitted);
+        (verdict.used, verdict.reset)
+    };
+    let mut line = Timeline::fixed(rig, 5, Unit::Minute, 1, Align::Epoch);
+    assert_eq!(late(line.at(70 * SECOND), MINUTE - 1, 9), (0, 0));
+    assert_eq!(late(&mut line, MINUTE, 9), (9, 50 * SECOND));
+    assert_eq!(late(&mut line, MINUTE - 1, 9), (9, 50 * SECOND));
+
+    let mut line = Timeline::fixed(rig, 5, Unit::Minute, 1, Align::FirstHit);
+    assert_eq!(late(line.at(70 * SECOND), 10 * SECOND, 1), (0, 0));
+    assert_eq!(late(&mut line, 30 * SECOND, 1), (1, 20 * SECOND));
+    assert_eq!([30 * SECOND - 1, 30 * SECOND].map(|spent_at| late(&mut line, spent_at, 1).0), [1, 2]);
+
+    let mut line = Timeline::new(rig, meter(SlidingCounter, 60), allowance(5, Refuse));
+    assert_eq!([59, 60, 120].map(|second| late(line.at(150 * SECOND), second * SECOND, 8).0), [0, 4, 12]);
+
+    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(5, Refuse));
+    line.at(70 * SECOND).admits(1, 1);
+    assert_eq!([10, 20].map(|second| late(&mut line, second * SECOND, 8).0), [1, 9]);
+    assert_eq!(line.at(80 * SECOND).used(), 1);
+
+    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7, Refuse));
+    assert_eq!(late(line.at(SECOND), 0, 7), (0, 0));
+    assert_eq!(late(&mut line, 900, 3), (3, 329));
+}
+
+fn blocks(rig: &Rig) {
+    let mut line = Timeline::fixed(rig, 1000, Unit::Minute, 1, Align::Epoch);
+    let apply = |line: &Timeline, action, cost| {
+        let verdict = line.apply(action, cost);
+        (verdict.used, verdict.receipt)
+    };
+    let end = START + MINUTE;
+    assert_eq!([4, 50].map(|cost| apply(&line, Action::Fetch, cost)), [(4, end), (13, end)]);
+    line.admits(888, 901);
+    assert_eq!([Action::Fetch, Action::Prepay, Action::Rebate(end)].map(|each| apply(&line, each, 5)), [(901, 0); 3]);
+    line.denies(100);
+    assert_eq!(apply(&line, Action::Prepay, 50), (1051, end));
+    assert_eq!(apply(&line, Action::Rebate(end - MINUTE), 20).0, 1051);
+    assert_eq!([20, 40].map(|cost| apply(&line, Action::Rebate(end), cost).0), [1031, 1000]);
+}
+
+/// Under more than 128 newer hits, the count is still right, and room comes back late rather than early.
+fn deep_in_a_log(rig: &Rig) {
+    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(1000, Refuse));
+    let receipts: Vec<_> = (0..140).map(|time| line.at(time).apply(Action::Reserve, 2).receipt).collect();
+    assert_eq!(line.apply(Action::GiveBack(receipts[11]), 1).used, 279);
+    assert_eq!([1, 2].map(|cost| line.apply(Action::GiveBack(receipts[10]), cost).used), [278, 276]);
+    assert_eq!(line.apply(Action::Late(START + 5), 7).used, 283);
+    assert_eq!([0, 1, 5, 10, 11].map(|time| line.at(MINUTE + time).used()), [283, 282, 274, 264, 256]);
 }
