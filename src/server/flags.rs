@@ -1,10 +1,6 @@
 //! The kinds of value that several flags take.
 
-mod address;
-
 use std::time::Duration;
-
-pub(crate) use address::Address;
 
 pub(crate) fn key_value(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use axum::routing::{any, get};
-use http::{StatusCode, Uri, header};
+use http::{StatusCode, Uri};
 
 use super::Context;
 use super::grpc::{Adapter, ReplySettings};
+use super::http::page;
 use crate::model::{Algorithm, MAX_REQUEST_BYTES};
 use crate::rules::{Rule, escape};
 use crate::runtime::Engine;
@@ -44,15 +45,6 @@ pub(crate) fn metrics_router(exporter: Exporter, path: String) -> Router {
         true => page(CONTENT_TYPE, move || exporter.render()).await,
         false => StatusCode::NOT_FOUND.into_response(),
     }))
-}
-
-/// A long page would hold up the thread that accepts connections.
-async fn page(content_type: &'static str, render: impl FnOnce() -> String + Send + 'static) -> Response {
-    let headers = [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-    match tokio::task::spawn_blocking(render).await {
-        Ok(text) => (headers, text).into_response(),
-        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
-    }
 }
 
 fn dump(engine: &Engine) -> String {

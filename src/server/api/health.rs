@@ -22,12 +22,6 @@ pub(crate) struct HealthNeeds {
     pub store: bool,
 }
 
-impl Default for HealthNeeds {
-    fn default() -> Self {
-        Self { rules: true, store: false }
-    }
-}
-
 pub(crate) struct Health {
     needs: HealthNeeds,
     workers: Vec<Arc<Worker>>,

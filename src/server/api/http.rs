@@ -32,8 +32,14 @@ async fn store_health(State(context): State<Context>) -> Response {
 }
 
 async fn metrics(State(context): State<Context>) -> Response {
-    match tokio::task::spawn_blocking(move || (context.scrape)()).await {
-        Ok(page) => ([(header::CONTENT_TYPE, CONTENT_TYPE)], page).into_response(),
+    page(CONTENT_TYPE, move || (context.scrape)()).await
+}
+
+/// A long page would hold up the calls or connections of this thread.
+pub(super) async fn page(content_type: &'static str, render: impl FnOnce() -> String + Send + 'static) -> Response {
+    let headers = [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    match tokio::task::spawn_blocking(render).await {
+        Ok(text) => (headers, text).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }

@@ -19,9 +19,9 @@ use super::StartError;
 use super::handshake::Tls;
 use super::listener::{Accepted, Listener};
 use crate::metrics::Metrics;
+use crate::net::Address;
 use crate::net::tls::ServerTls;
 use crate::server::api::grpc::Services;
-use crate::server::flags::Address;
 use crate::server::settings::ListenerSettings;
 
 /// Longer than the idle timeouts of common clients and proxies, so that they close first.

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tokio::net::{TcpListener, UnixListener};
 
-use crate::server::flags::Address;
+use crate::net::{Address, HostPort};
 
 pub(super) struct Listener {
     socket: Socket,
@@ -29,9 +29,9 @@ pub(super) enum Accepted {
 impl Listener {
     pub(super) async fn bind(address: &Address, flag: &str) -> Result<Self, String> {
         let bound = match address {
-            Address::Tcp(address) => TcpListener::bind(address).await.and_then(|socket| {
-                Ok(Self { address: Address::Tcp(socket.local_addr()?.to_string()), socket: Socket::Tcp(socket) })
-            }),
+            Address::Tcp(HostPort { host, port }) => TcpListener::bind((host.as_str(), *port))
+                .await
+                .and_then(|socket| Ok(Self { address: socket.local_addr()?.into(), socket: Socket::Tcp(socket) })),
             Address::Unix(path) => {
                 bind_unix(path).map(|socket| Self { address: address.clone(), socket: Socket::Unix(socket) })
             }

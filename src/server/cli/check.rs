@@ -12,10 +12,10 @@ use tonic::transport::Endpoint;
 
 use self::answer::ShownReply;
 pub(super) use self::question::Question;
+use crate::net::Address;
 use crate::rules::escape;
 use crate::server::api::grpc::wire::rate_limit_service_client::RateLimitServiceClient;
 use crate::server::api::grpc::wire::{RateLimitDescriptor, RateLimitRequest, RateLimitResponse, rate_limit_descriptor};
-use crate::server::flags::Address;
 
 const DENIED: u8 = 1;
 const ERROR: u8 = 2;

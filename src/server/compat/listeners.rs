@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener};
 
 use super::{CommandLine, Variables};
+use crate::net::HostPort;
 
 pub(super) fn add_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     let tcp = |prefix: &str, default_port: u16| {
@@ -56,5 +57,5 @@ pub(super) fn listening_address(host: &str, port: u16) -> String {
 }
 
 pub(super) fn join(host: &str, port: u16) -> String {
-    if host.contains(':') && !host.starts_with('[') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    HostPort { host: host.trim_matches(['[', ']']).into(), port }.to_string()
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::mapper::Mapper;
-use crate::server::flags::{Address, interval, key_value};
+use crate::net::Address;
+use crate::server::flags::{interval, key_value};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Metrics under the names of envoyproxy/ratelimit")]
@@ -63,5 +64,5 @@ fn path(text: &str) -> Result<String, &'static str> {
 }
 
 fn host_port(text: &str) -> Result<String, &'static str> {
-    if let Ok(Address::Tcp(address)) = text.parse() { Ok(address) } else { Err("expected HOST:PORT") }
+    if let Ok(Address::Tcp(address)) = text.parse() { Ok(address.to_string()) } else { Err("expected HOST:PORT") }
 }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::server::flags::{Address, duration};
+use crate::net::Address;
+use crate::server::flags::duration;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Listeners")]

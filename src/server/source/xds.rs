@@ -21,8 +21,8 @@ use tokio::time::sleep;
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Extensions, Request};
 
+use crate::net::Address;
 use crate::rules::{Loaded, Options, Problems};
-use crate::server::flags::Address;
 use channel::Dialer;
 pub(crate) use settings::XdsSettings;
 use wire::envoy::config::core::v3::Node;

@@ -11,8 +11,8 @@ use tonic::transport::{Channel, Endpoint};
 use tower::BoxError;
 
 use super::XdsSettings;
+use crate::net::Address;
 use crate::net::tls::{ClientTls, ServerNames};
-use crate::server::flags::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Finds a server that has vanished. By default gRPC servers drop a client that pings within five minutes.
@@ -32,9 +32,9 @@ pub(super) struct Dialer {
 impl Dialer {
     pub(super) fn new(address: &Address, settings: &XdsSettings) -> Result<Self, BoxError> {
         let authority = match address {
-            Address::Tcp(authority) => authority,
+            Address::Tcp(authority) => authority.to_string(),
             Address::Unix(_) if settings.uses_tls() => return Err("xDS over TLS needs a TCP address".into()),
-            Address::Unix(_) => "localhost",
+            Address::Unix(_) => "localhost".into(),
         };
         let mut endpoint = Endpoint::from_shared(format!("http://{authority}"))
             .map_err(|_| format!("{authority:?} is not the address of an xDS server"))?
@@ -65,9 +65,9 @@ impl Dialer {
     async fn dial(self) -> io::Result<TokioIo<Box<dyn Stream>>> {
         let stream: Box<dyn Stream> = match (&self.address, self.tls.as_deref()) {
             (Address::Unix(path), _) => Box::new(UnixStream::connect(path).await?),
-            (Address::Tcp(address), None) => Box::new(TcpStream::connect(address).await?),
+            (Address::Tcp(address), None) => Box::new(TcpStream::connect(address.to_string()).await?),
             (Address::Tcp(address), Some((tls, name))) => {
-                Box::new(tls.connect(name, &["h2"], TcpStream::connect(address).await?).await?)
+                Box::new(tls.connect(name, &["h2"], TcpStream::connect(address.to_string()).await?).await?)
             }
         };
         Ok(TokioIo::new(stream))

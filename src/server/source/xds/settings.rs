@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser as Switch;
 
+use crate::net::Address;
 use crate::rules::MAX_BYTES;
-use crate::server::flags::{Address, interval, key_value};
+use crate::server::flags::{interval, key_value};
 use crate::store::url::Secret;
 
 #[derive(Clone, Debug, clap::Args)]
