@@ -1,17 +1,14 @@
 -- The twin of fixed_window.rs. The key holds the count in decimal, and expires when the window ends.
--- luacheck: read globals redis struct key now manual_clock window align months step MAX_COUNT
+-- luacheck: read globals redis struct key now time_left window align months step MAX_COUNT
 
 local DAY, SAME_WINDOW = 86400000, 250
 local FIRST_HIT, CALENDAR = 1, 2
 
-local count, ends, opened, before
+local found, count, ends, opened, before
 
 local function load()
-  count, ends = 0, 0
-  local left = manual_clock and redis.call('PEXPIRETIME', key) - now or redis.call('PTTL', key)
-  if left > 0 then
-    count, ends = redis.call('GET', key) + 0, now + left
-  end
+  found = time_left > 0 and (redis.call('GET', key) or 0) + 0 or 0
+  count, ends = found, found > 0 and now + time_left or 0
   before = struct.pack('<I8I8I8', now, count, ends)
 end
 
@@ -69,9 +66,10 @@ if step(load, used, add, refund, give_back, reset) then
   if count == 0 then
     redis.call('DEL', key)
   elseif opened then
-    redis.call('SET', key, string.format('%d', count), 'PXAT', string.format('%d', ends))
+    redis.call('SET', key, string.format('%d', count), 'PX', string.format('%d', ends - now))
+    redis.call('PEXPIREAT', key, string.format('%d', ends))
   else
-    redis.call('SET', key, string.format('%d', count), 'KEEPTTL')
+    redis.call('INCRBY', key, string.format('%d', count - found))
   end
 end
 return before

@@ -1,7 +1,7 @@
 //! The calling convention of the Lua scripts.
 //!
 //! `KEYS[1]` is the counter. `ARGV[1]` packs the window and the operations; `ARGV[2]` is the sum of the costs
-//! when fixed_window_add.lua may take the call; `ARGV[3]` replaces the Redis clock (Redis 7 and later).
+//! when fixed_window_add.lua may take the call; tests add the time of a manual clock as `ARGV[3]`.
 //!
 //! A script applies the operations atomically, and replies with the time and the state that it found.
 //! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
@@ -21,15 +21,22 @@ pub(crate) struct Script {
     pub sha: String,
 }
 
-static SCRIPTS: LazyLock<[Script; 4]> = LazyLock::new(|| {
+/// In the order of [`Algorithm`].
+pub(super) static SCRIPTS: LazyLock<[Script; 4]> = LazyLock::new(|| {
     [
         concat!(include_str!("fixed_window_add.lua"), include_str!("step.lua"), include_str!("fixed_window.lua")),
         concat!(include_str!("step.lua"), include_str!("sliding_log.lua")),
         concat!(include_str!("step.lua"), include_str!("sliding_counter.lua")),
         concat!(include_str!("step.lua"), include_str!("token_bucket.lua")),
     ]
-    .map(|source| Script { source, sha: sha1_smol::Sha1::from(source).digest().to_string() })
+    .map(Script::new)
 });
+
+impl Script {
+    pub(super) fn new(source: &'static str) -> Self {
+        Self { source, sha: sha1_smol::Sha1::from(source).digest().to_string() }
+    }
+}
 
 /// One script call: its arguments, and the way to read its reply.
 pub(crate) struct Invocation<'a> {
@@ -71,12 +78,11 @@ impl<'a> Invocation<'a> {
     }
 
     pub(crate) fn script(&self) -> &'static Script {
-        &SCRIPTS[match self.meter.algorithm {
-            Algorithm::FixedWindow => 0,
-            Algorithm::SlidingLog => 1,
-            Algorithm::SlidingCounter => 2,
-            Algorithm::TokenBucket => 3,
-        }]
+        #[cfg(test)]
+        if self.arguments.len() == 3 {
+            return &super::tests::ON_A_MANUAL_CLOCK[self.meter.algorithm as usize];
+        }
+        &SCRIPTS[self.meter.algorithm as usize]
     }
 
     pub(crate) fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {

@@ -38,6 +38,9 @@ local function used()
 end
 
 local function add(cost, ago)
+  if used() == 0 then
+    reset()
+  end
   if ago == 0 or now - ago >= start then
     current = math.min(current + cost, MAX_COUNT)
   elseif now - ago + window >= start then
@@ -65,7 +68,7 @@ if step(load, used, add, refund, give_back, reset) then
   if expires == 0 then
     redis.call('DEL', key)
   else
-    redis.call('SET', key, struct.pack('<I8I8I8', start, previous, current), 'PXAT', string.format('%d', expires))
+    redis.call('SET', key, struct.pack('<I8I8I8', start, previous, current), 'PX', string.format('%d', expires - now))
   end
 end
 return struct.pack('<I8', now) .. (stored or '')

@@ -54,7 +54,8 @@ impl Ledger for SlidingCounter {
     }
 
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
-        *self = self.rolled(at);
+        // A count that has faded to less than a hit is dropped, as a store may have done already.
+        *self = if self.used(at) == 0 { Self::default() } else { *self }.rolled(at);
         if ago == 0 || at.now - ago >= self.start {
             self.current = (self.current + cost).min(MAX_COUNT);
         } else if at.now - ago + at.window.millis() >= self.start {

@@ -4,17 +4,11 @@
 -- and any product of the two goes through `mul_div`.
 -- luacheck: read globals redis struct KEYS ARGV, ignore 211 231
 
-local key, operations, manual_clock = KEYS[1], ARGV[1], ARGV[3]
+local key, operations = KEYS[1], ARGV[1]
 local MAX_COUNT = 2 ^ 52
 local window, align, months, resets, first_operation = struct.unpack('<dBBB', operations)
-
-local now
-if manual_clock then
-  now = tonumber(manual_clock)
-else
-  local time = redis.call('TIME')
-  now = time[1] * 1000 + math.floor(time[2] / 1000)
-end
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 -- a * b / c and its remainder, for a <= 2^52 and b, c <= 2^40. A quotient above 2^53 is approximate.
 local function mul_div(a, b, c)

@@ -1,11 +1,19 @@
 //! `step` against definitions that are too slow to ship, and against its own promises.
 
+use std::sync::LazyLock;
+
 use proptest::prelude::*;
 
 use super::State;
+use super::script::{SCRIPTS, Script};
 use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft};
 use crate::store::contract::START;
 use crate::store::contract::generate::{Receipts, allowance, history, meter, runner};
+
+pub(super) static ON_A_MANUAL_CLOCK: LazyLock<Vec<Script>> = LazyLock::new(|| {
+    let source = |script: &Script| [include_str!("tests/manual_clock.lua"), script.source].concat().leak();
+    SCRIPTS.iter().map(|script| Script::new(source(script))).collect()
+});
 
 #[test]
 fn every_reported_wait_is_exact_and_a_refusal_writes_nothing() {

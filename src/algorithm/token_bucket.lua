@@ -77,7 +77,7 @@ if step(load, used, add, give_back, give_back, reset) then
     redis.call('DEL', key)
   else
     local state = struct.pack('<I8I8I8I8', spent, fraction, as_of, expires)
-    redis.call('SET', key, state, 'PXAT', string.format('%d', expires))
+    redis.call('SET', key, state, 'PX', string.format('%d', expires - now))
   end
 end
 return struct.pack('<I8', now) .. (stored or '')

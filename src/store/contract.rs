@@ -2,6 +2,8 @@
 
 mod equivalence;
 pub(crate) mod generate;
+mod own_clock;
+mod scripts;
 mod timelines;
 
 use std::sync::Arc;

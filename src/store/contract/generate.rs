@@ -52,7 +52,7 @@ pub(crate) fn history(algorithm: Algorithm) -> impl Strategy<Value = History> {
     )
 }
 
-fn allowances(meter: Meter) -> impl Strategy<Value = Allowance> {
+pub(super) fn allowances(meter: Meter) -> impl Strategy<Value = Allowance> {
     let most = if meter.algorithm == Algorithm::SlidingLog { MAX_LOG_LIMIT } else { u32::MAX };
     let size = move || prop_oneof![4 => 1..8u32, 1 => 1..=most, 1 => Just(most)];
     (size(), size(), select(vec![Overdraft::Charge, Overdraft::Refuse])).prop_map(move |(rate, burst, overdraft)| {
@@ -61,7 +61,7 @@ fn allowances(meter: Meter) -> impl Strategy<Value = Allowance> {
     })
 }
 
-fn operations(meter: Meter, allowance: Allowance) -> impl Strategy<Value = Operation> {
+pub(super) fn operations(meter: Meter, allowance: Allowance) -> impl Strategy<Value = Operation> {
     let ago = || time_step(meter.window.millis()).prop_map(|step| step.unsigned_abs());
     let particular = match meter.algorithm {
         Algorithm::FixedWindow => vec![Action::Prepay, Action::Rebate(0), Action::Rebate(1), Action::Fetch],

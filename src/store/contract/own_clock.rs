@@ -1,0 +1,75 @@
+//! The scripts agree with the Rust `step` on Redis's own clock too, where keys really expire, in batches up to the
+//! largest. And however long a batch or a log, a script runs few commands.
+
+use std::time::{Duration, Instant};
+
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+
+use super::generate::{Receipts, allowances, meter, operations, runner};
+use super::scripts::Caller;
+use crate::algorithm::State;
+use crate::model::{Algorithm, Allowance, Meter, Verdict};
+use crate::servers::Redis;
+use crate::store::MAX_BATCH;
+
+struct Twin {
+    key: String,
+    meter: Meter,
+    allowance: Allowance,
+    state: State,
+    receipts: Receipts,
+}
+
+pub(super) fn check(redis: Redis) {
+    let (mut caller, mut runner) = (Caller::new(redis), runner(1));
+    let meters = Algorithm::ALL.repeat(6).into_iter().map(|algorithm| meter(algorithm, 1));
+    let mut twins: Vec<_> = (meters.enumerate())
+        .map(|(index, meter)| Twin {
+            key: index.to_string(),
+            meter,
+            allowance: allowances(meter).new_tree(&mut runner).unwrap().current(),
+            state: State::unused(meter.algorithm),
+            receipts: Receipts::default(),
+        })
+        .collect();
+    let (started, mut sizes) = (Instant::now(), [1, MAX_BATCH, 1, 3, 1, 1, 20].into_iter().cycle());
+    let mut rounds = 0;
+    while rounds < 7 || started.elapsed() < Duration::from_millis(2200) {
+        rounds += 1;
+        for twin in &mut twins {
+            let batch = prop::collection::vec(operations(twin.meter, twin.allowance), sizes.next().unwrap());
+            let now = crate::store::Clock::default().now();
+            let batch = batch.new_tree(&mut runner).unwrap().current();
+            let batch: Vec<_> = batch.into_iter().map(|operation| twin.receipts.fill(operation, now)).collect();
+            let called = caller.call(&twin.key, twin.meter, &batch);
+
+            // A log reads hits to find its ends, to lift off those within reach, and to search for each operation.
+            let most = if twin.meter.algorithm == Algorithm::SlidingLog { 40 + 128 + 20 * batch.len() } else { 8 };
+            assert!(called.commands <= most, "{} commands for {batch:?}", called.commands);
+
+            // Redis reports a fixed window's end as a time to live, some microseconds before it reports the time.
+            let end = twin.state.expires(twin.meter.window);
+            let now = called.now().unwrap_or_else(|| end - called.time_left());
+            if twin.meter.algorithm == Algorithm::FixedWindow && called.end().is_some_and(|found| found != end) {
+                assert!(called.end() > Some(end), "{}: the window ends early", twin.key);
+                (twin.key, twin.state) = (format!("{}+", twin.key), State::unused(Algorithm::FixedWindow));
+                continue;
+            }
+            let expected: Vec<Verdict> =
+                batch.iter().map(|each| twin.state.step(twin.meter.window, each, now)).collect();
+            assert_eq!(called.verdicts.to_vec(), expected, "{:?} at {now}: {batch:?}", twin.meter);
+            expected.iter().for_each(|verdict| twin.receipts.keep(verdict.receipt));
+        }
+    }
+}
+
+#[test]
+fn on_redis_7() {
+    check(Redis::start());
+}
+
+#[test]
+fn on_redis8() {
+    check(Redis::start_with("redis8-server", &[]));
+}

@@ -1,0 +1,142 @@
+//! What the Lua scripts must do besides the contract, seen by calling them on a real Redis with its own clock.
+
+use redis::{Connection, Value};
+
+use super::generate::{allowance, meter};
+use crate::algorithm::script::Invocation;
+use crate::model::{Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, Unit, Verdicts, Window};
+use crate::servers::Redis;
+use crate::store::MAX_BATCH;
+
+const YEAR: u64 = 365 * 86_400;
+
+pub(super) struct Caller {
+    redis: Redis,
+    connection: Connection,
+    /// Lua that runs ahead of each script.
+    prelude: &'static str,
+}
+
+pub(super) struct Called {
+    pub reply: Value,
+    pub verdicts: Verdicts,
+    /// How many commands the script ran.
+    pub commands: usize,
+}
+
+impl Caller {
+    pub(super) fn new(redis: Redis) -> Self {
+        Self { connection: redis.connection().unwrap(), redis, prelude: "" }
+    }
+
+    pub(super) fn call(&mut self, key: &str, meter: Meter, operations: &[Operation]) -> Called {
+        let invocation = Invocation::new(meter, operations, None);
+        let mut calls = redis::pipe();
+        calls.cmd("CONFIG").arg("RESETSTAT").ignore();
+        calls.cmd("EVAL").arg([self.prelude, invocation.script().source].concat()).arg(1).arg(key);
+        calls.arg(invocation.arguments().collect::<Vec<_>>()).cmd("INFO").arg("stats");
+        let (reply, stats): (Value, redis::InfoDict) = calls.query(&mut self.connection).unwrap();
+        let verdicts = match &reply {
+            Value::Int(number) => invocation.verdicts_from_number(*number),
+            Value::BulkString(bytes) => invocation.verdicts(bytes),
+            _ => None,
+        };
+        let commands = stats.get::<usize>("total_commands_processed").unwrap() - 2;
+        Called { verdicts: verdicts.unwrap_or_else(|| panic!("{key}: {reply:?}")), reply, commands }
+    }
+}
+
+impl Called {
+    fn word(&self, index: usize) -> Option<u64> {
+        let Value::BulkString(bytes) = &self.reply else { return None };
+        Some(u64::from_le_bytes(*bytes.as_chunks().0.get(index)?)).filter(|&word| word > 0)
+    }
+
+    /// The time by which the script counted, unless it had no need of one.
+    pub(super) fn now(&self) -> Option<Millis> {
+        self.word(0)
+    }
+
+    /// The end of the fixed window that a script with a time found open.
+    pub(super) fn end(&self) -> Option<Millis> {
+        self.now().and(self.word(2))
+    }
+
+    /// What was left of the fixed window that a script without a time added to.
+    pub(super) fn time_left(&self) -> Millis {
+        if let Value::Int(number) = self.reply { number as u64 % (1 << 27) } else { self.word(2).unwrap() }
+    }
+}
+
+fn one(action: Action, cost: u64, limit: u32) -> Operation {
+    Operation::new(action, cost, allowance(limit, Overdraft::Refuse))
+}
+
+#[test]
+fn giving_back_a_burst_rewrites_a_log_once_for_each_call() {
+    let (mut caller, log) = (Caller::new(Redis::start()), meter(Algorithm::SlidingLog, 86_400));
+    let reserve = [one(Action::Reserve, 1, 10_000); MAX_BATCH];
+    let reserved: Vec<_> = (0..4).map(|_| caller.call("log", log, &reserve).verdicts).collect();
+    for (left, verdicts) in (0..4).rev().zip(reserved) {
+        let undo: Vec<_> = verdicts.iter().map(|verdict| one(Action::GiveBack(verdict.receipt), 1, 10_000)).collect();
+        let called = caller.call("log", log, &undo);
+        assert_eq!(called.verdicts[MAX_BATCH - 1].used, left * MAX_BATCH as u64);
+        assert!(called.commands < 30, "{} commands", called.commands);
+    }
+}
+
+/// The first release wrote a hit for each call, so several can have one time. It must read what is left, too.
+#[test]
+fn a_give_back_takes_from_every_hit_of_its_millisecond() {
+    let (mut caller, log) = (Caller::new(Redis::start()), meter(Algorithm::SlidingLog, 86_400));
+    let time = caller.call("log", log, &[one(Action::Reserve, 1, 10)]).verdicts[0].receipt;
+    let hit =
+        |time: Millis, before| [&time.to_le_bytes()[..6], &[before, 0, 0, 0, 0, 0, 0], &[1, 0, 0, 0, 0, 0, 0]].concat();
+    let hits = [hit(time, 1), hit(time, 2), hit(time + 1, 3)];
+    redis::cmd("RPUSH").arg("log").arg(&hits).exec(&mut caller.connection).unwrap();
+    assert_eq!(caller.call("log", log, &[one(Action::GiveBack(time), 2, 10)]).verdicts[0].used, 2);
+    assert_eq!(caller.redis.query::<Vec<Vec<u8>>>(&["LRANGE", "log", "0", "-1"]), [hit(time, 0), hit(time + 1, 1)]);
+}
+
+#[test]
+fn a_fixed_window_that_ends_during_a_script_is_not_opened_again() {
+    let mut caller = Caller::new(Redis::start());
+    // After each command, waits for the key's time to run out. Redis 7.2 and later stop the clock in a script.
+    caller.prelude = "local real = redis
+        local function slowly(...)
+          local reply = real.pcall(...)
+          for _ = 1, 1e6 do if real.call('PTTL', KEYS[1]) <= 0 then break end end
+          return reply
+        end
+        local redis = { call = slowly, pcall = slowly }\n";
+    let window = Window::new(Unit::Second, 1, Align::FirstHit).unwrap();
+    caller.redis.run(&["SET", "spent", "1", "PX", "200"]);
+    let end = caller.redis.query::<i64>(&["PEXPIRETIME", "spent"]);
+    let called =
+        caller.call("spent", Meter { algorithm: Algorithm::FixedWindow, window }, &[one(Action::Charge, 1, 1)]);
+    let early = end - called.now().unwrap() as i64;
+    assert!(!called.verdicts[0].admitted || early <= 0, "a new window was opened {early} ms before the old one ended");
+}
+
+#[test]
+fn a_reset_clears_a_foreign_value_wherever_it_is_in_a_batch() {
+    let mut caller = Caller::new(Redis::start());
+    let (charge, reset) = (one(Action::Charge, 1, 5), one(Action::Reset, 0, 5));
+    let foreign: [&[&str]; 6] = [
+        &["SET", "key", "text"],
+        &["SET", "key", "-7"],
+        &["SET", "key", "~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~"],
+        &["RPUSH", "key", "text"],
+        &["RPUSH", "key", "~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~"],
+        &["HSET", "key", "field", "text"],
+    ];
+    for (meter, value) in Algorithm::ALL.into_iter().flat_map(|each| foreign.map(|value| (meter(each, YEAR), value))) {
+        for (batch, left) in [(&[reset][..], 0), (&[charge, reset, charge], 1)] {
+            for command in [&["DEL", "key"], value, &["EXPIRE", "key", "1000"]] {
+                caller.redis.run(command);
+            }
+            assert_eq!(caller.call("key", meter, batch).verdicts.last().unwrap().used, left, "{meter:?} {value:?}");
+            assert_eq!(caller.call("key", meter, &[charge]).verdicts[0].used, left + 1, "{meter:?} {value:?}");
+        }
+    }
+}
