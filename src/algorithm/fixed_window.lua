@@ -7,7 +7,9 @@ local FIRST_HIT, CALENDAR = 1, 2
 local found, count, ends, opened, before
 
 local function load()
-  found = time_left > 0 and (redis.call('GET', key) or 0) + 0 or 0
+  -- Anything but a number fails here, and is left alone. A count with no time left, or no expiry, is over.
+  found = time_left == -2 and 0 or (redis.call('GET', key) or 0) + 0
+  found = time_left > 0 and found or 0
   count, ends = found, found > 0 and now + time_left or 0
   before = struct.pack('<I8I8I8', now, count, ends)
 end
