@@ -1,11 +1,15 @@
 //! Where counters live. A store owns the clock, applies a key's operations atomically and in order, and
 //! classifies its failures; what a failure means for the caller is the limiter's decision.
 
+mod access;
 pub(crate) mod cas;
 mod clock;
 #[cfg(test)]
 pub(crate) mod contract;
+mod memcached;
 mod memory;
+#[cfg(feature = "mongodb")]
+mod mongodb;
 mod open;
 pub(crate) mod redis;
 mod settings;
@@ -22,6 +26,8 @@ pub(crate) use settings::StoreSettings;
 pub(crate) use url::StoreUrl;
 
 use crate::model::{Key, Operation, RateLimit, Verdict, Verdicts};
+pub(crate) use crate::net::NodeHealth;
+use crate::net::{Breaker, Unanswered};
 
 /// The most operations in one store call.
 pub(crate) const MAX_BATCH: usize = 256;
@@ -51,16 +57,6 @@ pub(crate) trait Store: Send + Sync + 'static {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-pub(crate) struct NodeHealth {
-    pub address: String,
-    /// False while the node's breaker is open: calls for its keys fail at once.
-    pub up: bool,
-    /// Why it is down.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub error: Option<Arc<str>>,
-}
-
 /// The text names the cause, and never holds a secret or a key.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum StoreError {
@@ -77,4 +73,18 @@ pub(crate) enum StoreError {
 
 fn foreign_value() -> StoreError {
     StoreError::Key("the key holds a value that weir did not write".into())
+}
+
+/// Classes a command that got no reply, and has the breaker check on its server.
+fn unanswered<L: Send + Sync + 'static>(breaker: &Breaker<L>, why: Unanswered) -> StoreError {
+    breaker.suspect();
+    match why {
+        Unanswered::Unsent(cause) => StoreError::NotApplied(breaker.says(cause)),
+        Unanswered::Sent(cause) => StoreError::PerhapsApplied(breaker.says(cause)),
+    }
+}
+
+/// For the failure of a read, which records nothing whatever became of it.
+fn unwritten(error: StoreError) -> StoreError {
+    if let StoreError::PerhapsApplied(cause) = error { StoreError::NotApplied(cause) } else { error }
 }

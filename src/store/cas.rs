@@ -3,11 +3,7 @@
 //!
 //! This file knows the algorithms and nothing of servers. [`items`] retries conflicts, over any back end.
 
-mod breaker;
 mod items;
-mod memcached;
-#[cfg(feature = "mongodb")]
-mod mongodb;
 #[cfg(test)]
 mod tests;
 
@@ -17,9 +13,6 @@ use futures_util::future::BoxFuture;
 
 pub(super) use self::items::{Backend, Change, Swap};
 pub(crate) use self::items::{Found, Items, Write};
-pub(crate) use self::memcached::Memcached;
-#[cfg(feature = "mongodb")]
-pub(crate) use self::mongodb::Mongodb;
 use super::{Clock, NodeHealth, Store, StoreError, foreign_value};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Key, Meter, Operation, RateLimit, Verdicts};
@@ -58,7 +51,7 @@ impl CasStore {
 
         let write = match state.expires(meter.window) {
             0 if found.value.is_some() => Write::Delete,
-            // Whatever records something leaves a later expiry, or none.
+            // The stored state had run out, and the operations recorded nothing.
             expires if expires <= now => Write::Nothing,
             expires => {
                 let mut value = Vec::with_capacity(found.value.map_or(HIT_BYTES + 1, <[u8]>::len) + HIT_BYTES);
@@ -89,7 +82,7 @@ impl Store for CasStore {
     }
 
     fn check(&self, limit: &RateLimit) -> Result<(), String> {
-        // A log holds one hit more than its limit, after the version.
+        // A full log holds one hit more than its limit, and the version byte needs room too. Rounded down to thousands.
         let most = (self.items.max_value() / HIT_BYTES - 2) / 1000 * 1000;
         if limit.meter.algorithm == Algorithm::SlidingLog && limit.requests_per_unit as usize > most {
             return Err(format!(

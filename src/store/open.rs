@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::store::cas::{CasStore, Items, Memcached};
-use crate::store::redis::{RedisStore, Transactions};
-use crate::store::{Clock, MemoryStore, Store, StoreSettings, StoreUrl};
+use super::cas::{CasStore, Items};
+use super::memcached::Memcached;
+use super::redis::{RedisStore, Transactions};
+use super::{Clock, MemoryStore, Store, StoreSettings, StoreUrl};
 
 /// Returns at once; the store dials in the background, on the runtime that this is called in.
 /// `memory` is what `memory://` stands for, since all workers must share it.
@@ -27,7 +28,7 @@ pub(crate) fn items(settings: &StoreSettings) -> Result<Items, Box<dyn std::erro
         StoreUrl::Redis(url) => Items::new(Transactions::connect(url, settings)?, settings.timeout),
         StoreUrl::Memcached(url) => Items::new(Memcached::connect(url, settings)?, settings.timeout),
         #[cfg(feature = "mongodb")]
-        StoreUrl::Mongodb(url) => Items::new(crate::store::cas::Mongodb::connect(url, settings)?, settings.timeout),
+        StoreUrl::Mongodb(url) => Items::new(super::mongodb::Mongodb::connect(url, settings)?, settings.timeout),
         #[cfg(not(feature = "mongodb"))]
         StoreUrl::Mongodb(_) => {
             return Err("this weir was built without MongoDB; use the container image, or build it with \

@@ -1,14 +1,12 @@
 //! Counters in Redis: one script call on one key, timed by the Redis clock.
 //!
-//! This file knows the scripts and nothing of servers. [`router`] finds the node for a key, [`node`] keeps one
-//! connection to it, and [`dial`] opens connections. At no level is a command that may have run sent again.
+//! This file knows the scripts and nothing of servers. [`router`] finds the node for a key, and [`node`] sends to it.
+//! At no level is a command that may have run sent again.
 
 mod cluster;
-mod dial;
+mod greeter;
 mod link;
-mod login;
 mod node;
-pub(super) mod outage;
 mod refusal;
 mod router;
 mod routes;
@@ -21,10 +19,12 @@ mod transactions;
 use futures_util::future::BoxFuture;
 use redis::{Cmd, Value};
 
-pub(crate) use self::dial::ConnectError;
-use self::refusal::Failure;
+use self::greeter::Greeter;
+use self::link::pack;
+use self::refusal::Setback;
 use self::router::Router;
 pub(crate) use self::transactions::Transactions;
+use super::access::ConnectError;
 use super::url::RedisUrl;
 use super::{Clock, NodeHealth, Store, StoreError, StoreSettings};
 use crate::algorithm::script::Invocation;
@@ -38,23 +38,28 @@ pub(crate) struct RedisStore {
 impl RedisStore {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings, clock: Clock) -> Result<Self, ConnectError> {
-        Ok(Self { router: Router::start(url, settings, dial::system_resolver())?, clock })
+        Ok(Self { router: Router::start(url, settings, Greeter::new(url, settings)?)?, clock })
     }
 
     /// Sends a plain command, whose only key is `key`, at most once.
     pub(crate) async fn send(&self, key: &str, command: &Cmd) -> Result<Value, StoreError> {
-        Ok(self.router.send(key, command, self.router.deadline()).await?)
+        Ok(self.router.send(key, |out| command.write_packed_command(out), self.router.deadline()).await?)
     }
 
     async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
         let call = Invocation::new(key.meter(), operations, self.clock.manual_now());
         let deadline = self.router.deadline();
-        let mut request = command("EVALSHA", &call.script().sha, key, &call);
-        let mut reply = self.router.send(key.as_str(), &request, deadline).await;
-        if matches!(reply, Err(Failure::NoScript)) {
+        let send = |name: &'static str, script: &'static str| {
+            let (call, head) = (&call, [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()]);
+            let write = move |out: &mut Vec<u8>| {
+                pack(out, head.len() + call.arguments().len(), head.into_iter().chain(call.arguments()))
+            };
+            self.router.send(key.as_str(), write, deadline)
+        };
+        let mut reply = send("EVALSHA", &call.script().sha).await;
+        if matches!(reply, Err(Setback::NoScript)) {
             // EVAL also caches the script, on just the server that lacks it, even behind a proxy.
-            request = command("EVAL", call.script().source, key, &call);
-            reply = self.router.send(key.as_str(), &request, deadline).await;
+            reply = send("EVAL", call.script().source).await;
         }
         match reply? {
             Value::BulkString(reply) => call.verdicts(&reply),
@@ -63,15 +68,6 @@ impl RedisStore {
         }
         .ok_or_else(super::foreign_value)
     }
-}
-
-fn command(name: &str, script: &str, key: &Key, call: &Invocation) -> Cmd {
-    let words = || [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()].into_iter().chain(call.arguments());
-    let mut command = Cmd::with_capacity(words().count(), words().map(<[u8]>::len).sum());
-    for word in words() {
-        command.arg(word);
-    }
-    command
 }
 
 impl Store for RedisStore {

@@ -1,22 +1,20 @@
 //! Asks a Redis Cluster which master has which slots.
 //!
-//! Only masters are kept connected. A failover needs most of them alive, so they have the news; where they
-//! are too few to rely on, the URL's hosts and the replicas are dialled for one question each.
+//! Only masters are kept connected, and they are asked first: a failover needs the votes of most of them, so they know
+//! of it. With fewer than two masters up, the URL's hosts and the replicas are dialled for one question each.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use redis::{Value, cmd, from_redis_value_ref};
-use tokio::time::timeout;
 
-use super::dial::{Address, neighbour};
-use super::link::Link;
-use super::node::Node;
+use super::link::RedisLink;
+use super::node::{RedisNode, neighbour};
 use super::refusal::describe;
-use super::routes::{Routes, SLOTS, Table};
-use super::survey::{Answer, Question, Topology};
-use crate::store::url::HostPort;
+use super::routes::{RouteTable, Routes, SLOTS};
+use super::survey::{Inquiry, Sighting, Topology};
+use crate::net::{Address, HostPort, patiently};
 
 const MASTERS_ASKED: usize = 3;
 const SPARES_ASKED: usize = 8;
@@ -47,30 +45,32 @@ impl Topology for Cluster {
         self.seeds.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
     }
 
-    fn questions<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Question<'a, Self::Layout>> {
-        let patience = routes.dialer.patience;
+    fn inquiries<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Inquiry<'a, Self::Layout>> {
+        let patience = routes.greeter.patience;
         let table = routes.table.load();
-        let mut questions: Vec<Question<_>> = Vec::new();
-        for node in fastrand::choose_multiple(table.masters().iter().filter(|node| !node.is_down()), MASTERS_ASKED) {
+        let mut inquiries: Vec<Inquiry<_>> = Vec::new();
+        for node in
+            fastrand::choose_multiple(table.masters().iter().filter(|node| !node.breaker.is_open()), MASTERS_ASKED)
+        {
             let node = node.clone();
-            questions.push(Box::pin(async move {
-                let link = node.link().await.map_err(|cause| cause.to_string())?;
+            inquiries.push(Box::pin(async move {
+                let link = node.breaker.link().await.map_err(|cause| cause.to_string())?;
                 ask(&link, &node.address, patience).await.map_err(|cause| format!("Redis at {}: {cause}", node.address))
             }));
         }
-        if questions.len() < 2 && urgent {
+        if inquiries.len() < 2 && urgent {
             for address in fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), SPARES_ASKED) {
-                questions.push(Box::pin(async move {
-                    let answer = async { ask(&routes.dialer.dial(address).await?, address, patience).await };
+                inquiries.push(Box::pin(async move {
+                    let answer = async { ask(&routes.greeter.dial(address).await?, address, patience).await };
                     answer.await.map_err(|cause| format!("Redis at {address}: {cause}"))
                 }));
             }
         }
-        questions
+        inquiries
     }
 
-    fn table(&mut self, layout: Self::Layout, routes: &Routes) -> Table {
-        let (mut masters, mut owners) = (Vec::<Arc<Node>>::new(), vec![u16::MAX; SLOTS.into()]);
+    fn table(&mut self, layout: Self::Layout, routes: &Routes) -> RouteTable {
+        let (mut masters, mut owners) = (Vec::<Arc<RedisNode>>::new(), vec![u16::MAX; SLOTS.into()]);
         self.replicas.clear();
         for SlotRange { slots, master, replicas } in layout {
             let owner = masters.iter().position(|node| node.address == master).unwrap_or_else(|| {
@@ -80,28 +80,29 @@ impl Topology for Cluster {
             });
             owners[usize::from(*slots.start())..=usize::from(*slots.end())].fill(owner as u16);
         }
-        Table::Slots { masters, owners }
+        RouteTable::Slots { masters, owners }
     }
 }
 
-async fn ask(link: &Link, address: &Address, patience: Duration) -> Result<Answer<Vec<SlotRange>>, String> {
-    let (info, slots) = timeout(patience, link.ask_pair(cmd("CLUSTER").arg("INFO"), cmd("CLUSTER").arg("SLOTS")))
-        .await
-        .map_err(|_| "it does not answer")?
-        .map_err(|_| "it hung up at CLUSTER; for a proxy, use redis://")?;
+async fn ask(link: &RedisLink, address: &Address, patience: Duration) -> Result<Sighting<Vec<SlotRange>>, String> {
+    let commands = ["INFO", "SLOTS"].map(|name| cmd("CLUSTER").arg(name).take());
+    let replies = patiently(patience, link.ask_all(&commands, None)).await.ok_or("it does not answer")?;
+    let Ok([info, slots]) = replies.as_deref() else {
+        return Err("it hung up at CLUSTER; for a proxy, use redis://".into());
+    };
     let layout = match slots {
         Value::ServerError(error) if error.details().is_some_and(|text| text.contains("cluster support disabled")) => {
             return Err("it is not a cluster; use redis://".into());
         }
-        Value::ServerError(error) => return Err(format!("it refused CLUSTER SLOTS: {}", describe(&error))),
-        slots => parse(&slots, address).ok_or("its reply to CLUSTER SLOTS cannot be read")?,
+        Value::ServerError(error) => return Err(format!("it refused CLUSTER SLOTS: {}", describe(error))),
+        slots => parse(slots, address).ok_or("its reply to CLUSTER SLOTS cannot be read")?,
     };
     if layout.is_empty() {
         return Err("its cluster has no slots assigned".into());
     }
-    let info: String = from_redis_value_ref(&info).unwrap_or_default();
+    let info: String = from_redis_value_ref(info).unwrap_or_default();
     let epoch = info.lines().find_map(|line| line.strip_prefix("cluster_current_epoch:")?.parse().ok());
-    Ok(Answer { epoch: epoch.unwrap_or(0), layout })
+    Ok(Sighting { epoch: epoch.unwrap_or(0), layout })
 }
 
 /// Reads `[[first, last, [host, port, ...], replica...]...]` as told by the node at `source`.

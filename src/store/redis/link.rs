@@ -1,64 +1,123 @@
-//! One pipelined connection. It is never reopened, and closes when its last user lets go of it.
+//! One connection to Redis, in version 2 of its protocol.
 
 use std::io;
-use std::net::SocketAddr;
 
-use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Cmd, Pipeline, RedisConnectionInfo, RedisResult, Value};
-use tokio::io::{AsyncRead, AsyncWrite};
+use redis::{Cmd, Value};
 use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::Instant;
 
-/// Commands not yet written. One whose caller has left by its turn is never written.
-const QUEUE: usize = 1024;
+use crate::net::{Dialled, Pipe, Unanswered};
 
-pub(super) struct Link {
-    connection: MultiplexedConnection,
-    /// `None` for a unix socket.
-    pub peer: Option<SocketAddr>,
-    /// Cancelled when the server hangs up.
-    pub closed: CancellationToken,
-    /// Raised by a call that saw a sign of a hung or unready server.
-    pub suspect: Notify,
+const UNREADABLE: Unanswered = Unanswered::Sent("its reply cannot be read");
+
+pub(super) struct RedisLink {
+    pub pipe: Pipe,
     /// Raised by a call that was told READONLY.
     pub demoted: Notify,
-    _driver: AbortOnDropHandle<()>,
 }
 
-impl Link {
-    pub(super) async fn new<S>(stream: S, peer: Option<SocketAddr>) -> io::Result<Self>
-    where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
-        let no_greeting = RedisConnectionInfo::default().set_skip_set_lib_name();
-        let config = AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(QUEUE);
-        let (connection, driver) =
-            MultiplexedConnection::new_with_config(&no_greeting, stream, config).await.map_err(io::Error::other)?;
-        let closed = CancellationToken::new();
-        let on_end = closed.clone().drop_guard();
-        let driver = AbortOnDropHandle::new(tokio::spawn(async move {
-            driver.await;
-            drop(on_end);
-        }));
-        Ok(Self { connection, peer, closed, suspect: Notify::new(), demoted: Notify::new(), _driver: driver })
+impl RedisLink {
+    pub(super) fn new(dialled: Dialled) -> Self {
+        Self { pipe: Pipe::new(dialled, frame), demoted: Notify::new() }
     }
 
-    /// An error means that the connection broke. The server's own errors are values.
-    pub(super) async fn ask(&self, command: &Cmd) -> RedisResult<Value> {
-        self.connection.clone().send_packed_command(command).await
+    /// Sends one command, after ASKING if `asking`. The server's own errors are values.
+    pub(super) async fn ask(
+        &self,
+        command: impl Fn(&mut Vec<u8>),
+        asking: bool,
+        deadline: Option<Instant>,
+    ) -> Result<Value, Unanswered> {
+        let write = |out: &mut Vec<u8>| {
+            if asking {
+                pack(out, 1, [&b"ASKING"[..]]);
+            }
+            command(out);
+        };
+        let replies = self.pipe.ask(write, 1 + usize::from(asking), deadline).await?;
+        let start = if asking { frame(&replies).ok().flatten().ok_or(UNREADABLE)? } else { 0 };
+        value(&replies[start..]).ok_or(UNREADABLE)
     }
 
     /// Sends commands with no other caller's between them, and gives the reply to each.
-    pub(super) async fn ask_all(&self, commands: &Pipeline) -> RedisResult<Vec<Value>> {
-        self.connection.clone().send_packed_commands(commands, 0, commands.len()).await
+    pub(super) async fn ask_all(&self, commands: &[Cmd], deadline: Option<Instant>) -> Result<Vec<Value>, Unanswered> {
+        let write = |out: &mut Vec<u8>| commands.iter().for_each(|command| command.write_packed_command(out));
+        let replies = self.pipe.ask(write, commands.len(), deadline).await?;
+        let list = [format!("*{}\r\n", commands.len()).as_bytes(), &replies].concat();
+        value(&list).and_then(|list| list.into_sequence().ok()).ok_or(UNREADABLE)
     }
+}
 
-    /// Sends two commands with no other caller's between them.
-    pub(super) async fn ask_pair(&self, first: &Cmd, second: &Cmd) -> RedisResult<(Value, Value)> {
-        let mut pair = redis::pipe();
-        pair.add_command(first.clone()).add_command(second.clone());
-        let mut replies = self.ask_all(&pair).await?.into_iter();
-        Ok((replies.next().unwrap_or(Value::Nil), replies.next().unwrap_or(Value::Nil)))
+/// Appends a command of `count` words.
+pub(super) fn pack<'a>(out: &mut Vec<u8>, count: usize, words: impl IntoIterator<Item = &'a [u8]>) {
+    let header = |out: &mut Vec<u8>, mark: u8, number: usize| {
+        out.push(mark);
+        out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+        out.extend_from_slice(b"\r\n");
+    };
+    header(out, b'*', count);
+    for word in words {
+        header(out, b'$', word.len());
+        out.extend_from_slice(word);
+        out.extend_from_slice(b"\r\n");
+    }
+}
+
+fn frame(bytes: &[u8]) -> io::Result<Option<usize>> {
+    let (mut end, mut values) = (0_usize, 1_usize);
+    while values > 0 {
+        let Some(rest @ [mark, ..]) = bytes.get(end..) else { return Ok(None) };
+        if !b"+-:$*".contains(mark) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let Some(line) = memchr::memchr(b'\n', rest).map(|last| &rest[..=last]) else { return Ok(None) };
+        (end, values) = (end + line.len(), values - 1);
+        // A length of -1 stands for nil, and nothing follows it.
+        match (mark, number(line)) {
+            (b'$', Some(length @ 0..)) => end = end.saturating_add(length as usize + 2),
+            (b'*', Some(length @ 0..)) => values = values.saturating_add(length as usize),
+            _ => {}
+        }
+    }
+    Ok(Some(end).filter(|&end| end <= bytes.len()))
+}
+
+/// The number in a line such as `:12\r\n`.
+fn number(line: &[u8]) -> Option<i64> {
+    str::from_utf8(line.get(1..)?.trim_ascii_end()).ok()?.parse().ok()
+}
+
+/// The two replies that scripts give are read here, at a fraction of the general parser's cost.
+fn value(reply: &[u8]) -> Option<Value> {
+    match reply {
+        [b':', ..] => number(reply).map(Value::Int),
+        [b'$', b'0'..=b'9', ..] => {
+            Some(Value::BulkString(reply.get(memchr::memchr(b'\n', reply)? + 1..reply.len() - 2)?.into()))
+        }
+        _ => redis::parse_redis_value(reply).ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_is_framed_only_when_whole_and_read_as_the_redis_crate_reads_it() {
+        let replies = [
+            ":-12\r\n",
+            "$0\r\n\r\n",
+            "$4\r\n:1\r\n\r\n",
+            "$-1\r\n",
+            "*-1\r\n",
+            "-ERR no\r\n",
+            "*2\r\n*1\r\n$1\r\n*\r\n+OK\r\n",
+        ];
+        for reply in replies.map(str::as_bytes) {
+            assert!((0..reply.len()).all(|cut| frame(&reply[..cut]).unwrap().is_none()));
+            assert_eq!(frame(&[reply, b":1\r\n"].concat()).unwrap(), Some(reply.len()));
+            assert_eq!(value(reply), Some(redis::parse_redis_value(reply).unwrap()));
+        }
+        assert!(frame(b"HTTP/1.1 400").is_err());
     }
 }

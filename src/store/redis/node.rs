@@ -1,133 +1,135 @@
-//! One server: its connection and its breaker.
-//!
-//! Calls never dial. While a task of the node's own dials for the first time, or after a hang-up, calls wait
-//! for it. Once a dial has failed or the server has gone silent, they fail at once until a dial succeeds.
+//! One Redis server behind its breaker, and the reasons to leave a connection that still works: the server has
+//! become a replica, or its name now leads elsewhere.
 
-mod keeper;
-
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use redis::{Cmd, ServerError, Value};
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, timeout_at};
-use tokio_util::task::AbortOnDropHandle;
+use redis::{ServerError, Value, cmd, from_redis_value};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 
-use self::keeper::Keeper;
-use super::dial::{Address, Dialer};
-use super::link::Link;
-use super::refusal::{Failure, classify, has_code, means_unready};
-use crate::store::{NodeHealth, StoreError};
+use super::greeter::{Greeter, step};
+use super::link::RedisLink;
+use super::refusal::{Setback, classify, has_code, means_unready};
+use crate::net::{Address, Breaker, HostPort, Server, patiently};
+use crate::store::{StoreError, unanswered};
 
-/// Calls that may wait on one node at once. It bounds memory when the store timeout is long.
-pub(super) const MAX_WAITING: usize = 16_384;
+const LOOKUP_PERIOD: Duration = Duration::from_secs(5);
 
-#[derive(Clone)]
-enum State {
-    Dialling,
-    Up(Arc<Link>),
-    Down(Arc<str>),
-}
-
-pub(super) struct Node {
+pub(super) struct RedisNode {
     pub address: Address,
-    /// As in `Redis at host:6379`.
-    name: String,
-    state: watch::Receiver<State>,
-    waiting: AtomicUsize,
-    _keeper: AbortOnDropHandle<()>,
+    pub breaker: Breaker<RedisLink>,
 }
 
-impl Node {
+impl RedisNode {
     /// `doubt` is raised when the node goes down, since its keys may then move. With `check_role`, a replica
     /// counts as down from the start; otherwise only once it has refused a write.
-    pub(super) fn start(address: Address, dialer: Arc<Dialer>, doubt: Arc<Notify>, check_role: bool) -> Arc<Self> {
-        let name = format!("{} at {address}", dialer.kind);
-        let (publish, state) = watch::channel(State::Dialling);
-        let keeper = Keeper { address: address.clone(), name: name.clone(), dialer, publish, doubt };
-        let keeper = AbortOnDropHandle::new(tokio::spawn(keeper.run(check_role)));
-        Arc::new(Self { address, name, state, waiting: AtomicUsize::new(0), _keeper: keeper })
-    }
-
-    /// The connection, once any first dial has ended, or why the node is down.
-    pub(super) async fn link(&self) -> Result<Arc<Link>, Arc<str>> {
-        let mut state = self.state.borrow().clone();
-        if matches!(state, State::Dialling) {
-            let mut changes = self.state.clone();
-            let dialled = Box::pin(changes.wait_for(|state| !matches!(state, State::Dialling))).await;
-            state = dialled.map_or(State::Dialling, |state| state.clone());
-        }
-        match state {
-            State::Up(link) => Ok(link),
-            State::Down(cause) => Err(cause),
-            State::Dialling => Err("the runtime that kept the connection has stopped".into()),
-        }
-    }
-
-    pub(super) fn is_down(&self) -> bool {
-        matches!(*self.state.borrow(), State::Down(_))
-    }
-
-    pub(super) fn health(&self) -> NodeHealth {
-        let error = if let State::Down(cause) = &*self.state.borrow() { Some(cause.clone()) } else { None };
-        NodeHealth { address: self.address.label(), up: error.is_none(), error }
+    pub(super) fn start(address: Address, greeter: Arc<Greeter>, doubt: Arc<Notify>, check_role: bool) -> Arc<Self> {
+        let Greeter { kind, patience, .. } = *greeter;
+        let server = RedisServer { address: address.clone(), greeter, doubt, check_role, demoted: false.into() };
+        Arc::new(Self { breaker: Breaker::start(kind, address.label(), server, patience), address })
     }
 
     /// Sends a command once, after ASKING if `asking`.
-    pub(super) async fn send(&self, command: &Cmd, asking: bool, deadline: Instant) -> Result<Value, Failure> {
-        let _place = Place::take(&self.waiting)
-            .ok_or_else(|| StoreError::NotApplied(self.says("too many calls are waiting")))?;
-        let mut used = None;
-        let exchange = async {
-            let link = used.insert(self.link().await.map_err(StoreError::NotApplied)?);
-            let reply = if asking {
-                Box::pin(link.ask_pair(&redis::cmd("ASKING"), command)).await.map(|(_, reply)| reply)
-            } else {
-                link.ask(command).await
-            };
-            match reply {
-                Ok(Value::ServerError(error)) => Err(self.refused(link, &error)),
-                Ok(reply) => Ok(reply),
-                Err(_) => Err(StoreError::PerhapsApplied(self.says("the connection broke")).into()),
-            }
-        };
-        timeout_at(deadline, exchange).await.unwrap_or_else(|_| {
-            Err(Failure::Store(match used {
-                Some(link) => {
-                    link.suspect.notify_one();
-                    StoreError::PerhapsApplied(self.says("no answer within the store timeout"))
-                }
-                None => StoreError::NotApplied(self.says("no connection within the store timeout")),
-            }))
-        })
+    pub(super) async fn send(
+        &self,
+        command: impl Fn(&mut Vec<u8>),
+        asking: bool,
+        deadline: Instant,
+    ) -> Result<Value, Setback> {
+        let (link, _place) = self.breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
+        match link.ask(command, asking, Some(deadline)).await.map_err(|why| unanswered(&self.breaker, why))? {
+            Value::ServerError(error) => Err(self.refused(&link, &error)),
+            reply => Ok(reply),
+        }
     }
 
-    pub(super) fn refused(&self, link: &Link, error: &ServerError) -> Failure {
+    pub(super) fn refused(&self, link: &RedisLink, error: &ServerError) -> Setback {
         if has_code(error, "READONLY") {
             link.demoted.notify_one();
         } else if means_unready(error) {
-            link.suspect.notify_one();
+            self.breaker.suspect();
         }
-        classify(error, &self.name)
-    }
-
-    pub(super) fn says(&self, cause: &str) -> Arc<str> {
-        format!("{}: {cause}", self.name).into()
+        classify(error, |cause| self.breaker.says(cause))
     }
 }
 
-/// One of a node's [`MAX_WAITING`] places.
-struct Place<'a>(&'a AtomicUsize);
+/// Where to find a node that the one at `source` names. A node that has no name for another means its own host.
+pub(super) fn neighbour(source: &Address, mut named: HostPort) -> Address {
+    if let ("" | "?", Address::Tcp(own)) = (named.host.as_str(), source) {
+        named.host.clone_from(&own.host);
+    }
+    Address::Tcp(named)
+}
 
-impl<'a> Place<'a> {
-    fn take(waiting: &'a AtomicUsize) -> Option<Self> {
-        let place = Self(waiting);
-        (waiting.fetch_add(1, Ordering::Relaxed) < MAX_WAITING).then_some(place)
+struct RedisServer {
+    address: Address,
+    greeter: Arc<Greeter>,
+    doubt: Arc<Notify>,
+    check_role: bool,
+    /// Whether the last link ended on READONLY. The address may lead to the new master, by DNS or a load balancer.
+    demoted: AtomicBool,
+}
+
+impl RedisServer {
+    async fn dial_master(&self) -> Result<RedisLink, String> {
+        // A name may lead to a master and its replicas, so repeated dials must not all end at its first address.
+        let mut dialer = self.greeter.dialer.clone();
+        dialer.shuffle = true;
+        let link = dialer.dial(&self.address, |dialled| self.greeter.greet(dialled)).await?;
+        // Unlike ROLE and INFO, HELLO is open to every ACL user.
+        match patiently(self.greeter.patience, link.ask_all(&[cmd("HELLO")], None)).await.ok_or("it does not answer")? {
+            Ok(hello) if hello.iter().any(is_replica) => Err("it is a replica (READONLY)".into()),
+            Ok(_) => Ok(link),
+            // A proxy that hangs up on HELLO has no role to check.
+            Err(_) => self.greeter.dial(&self.address).await,
+        }
+    }
+
+    /// Ends with a new connection, once the host's name no longer leads to where `link` goes.
+    async fn follow_name(&self, link: &RedisLink) -> Option<RedisLink> {
+        let (Address::Tcp(host), Some(peer)) = (&self.address, link.pipe.peer) else { return None };
+        loop {
+            sleep(LOOKUP_PERIOD).await;
+            if self.greeter.dialer.resolve(host).await.is_ok_and(|peers| !peers.contains(&peer))
+                && let Ok(link) = self.dial_master().await
+            {
+                return Some(link);
+            }
+        }
     }
 }
 
-impl Drop for Place<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
+impl Server for RedisServer {
+    type Link = RedisLink;
+
+    async fn dial(&self) -> Result<RedisLink, String> {
+        let check_role = self.check_role || self.demoted.load(Relaxed);
+        let link = if check_role { self.dial_master().await } else { self.greeter.dial(&self.address).await };
+        link.inspect(|_| self.demoted.store(false, Relaxed))
     }
+
+    async fn ping(&self, link: &RedisLink) -> Result<(), String> {
+        step(link, "PING", &cmd("PING")).await
+    }
+
+    async fn outlived(&self, link: &RedisLink) -> Option<RedisLink> {
+        tokio::select! {
+            () = link.pipe.closed.cancelled() => {}
+            () = link.demoted.notified() => self.demoted.store(true, Relaxed),
+            Some(next) = self.follow_name(link) => return Some(next),
+        }
+        None
+    }
+
+    fn lost(&self) {
+        self.doubt.notify_one();
+    }
+}
+
+fn is_replica(hello: &Value) -> bool {
+    let fields: HashMap<String, Value> = from_redis_value(hello.clone()).unwrap_or_default();
+    matches!(fields.get("role"), Some(Value::BulkString(role)) if role == b"replica")
 }

@@ -3,13 +3,15 @@
 //! Redis quotes arguments in some errors, and ours are keys and passwords. So its words are passed on only for
 //! errors that are unknown here, and only up to the first quotation.
 
+use std::sync::Arc;
+
 use redis::ServerError;
 
-use crate::store::url::HostPort;
+use crate::net::HostPort;
 use crate::store::{StoreError, foreign_value};
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Failure {
+pub(super) enum Setback {
     /// The command did not run, because the server lacks the script.
     NoScript,
     /// The command did not run, because another node has the key; for this command only, if `ask`.
@@ -21,18 +23,18 @@ pub(super) enum Failure {
     Store(StoreError),
 }
 
-impl From<StoreError> for Failure {
+impl From<StoreError> for Setback {
     fn from(error: StoreError) -> Self {
         Self::Store(error)
     }
 }
 
-impl From<Failure> for StoreError {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::NoScript => Self::NotApplied("Redis does not keep the script".into()),
-            Failure::Redirect { .. } => Self::NotApplied("Redis redirected the call too many times".into()),
-            Failure::Store(error) => error,
+impl From<Setback> for StoreError {
+    fn from(setback: Setback) -> Self {
+        match setback {
+            Setback::NoScript => Self::NotApplied("Redis does not keep the script".into()),
+            Setback::Redirect { .. } => Self::NotApplied("Redis redirected the call too many times".into()),
+            Setback::Store(error) => error,
         }
     }
 }
@@ -83,22 +85,20 @@ pub(super) fn describe(error: &ServerError) -> String {
     })
 }
 
-/// `node` names the server that replied.
-pub(super) fn classify(error: &ServerError, node: &str) -> Failure {
+/// `says` puts the name of the server that replied before a cause.
+pub(super) fn classify(error: &ServerError, says: impl Fn(&str) -> Arc<str>) -> Setback {
     let details = error.details().unwrap_or_default();
     match (error.code(), target(details)) {
-        ("NOSCRIPT", _) => return Failure::NoScript,
-        (code @ ("MOVED" | "ASK"), Some(to)) => return Failure::Redirect { to, ask: code == "ASK" },
+        ("NOSCRIPT", _) => return Setback::NoScript,
+        (code @ ("MOVED" | "ASK"), Some(to)) => return Setback::Redirect { to, ask: code == "ASK" },
         _ => {}
     }
-    let cause = || format!("{node}: {}", describe(error)).into();
-    Failure::Store(if means_unready(error) || look_up(error, &REFUSED).is_some() {
+    let cause = || says(&describe(error));
+    Setback::Store(if means_unready(error) || look_up(error, &REFUSED).is_some() {
         StoreError::NotApplied(cause())
     } else if details.starts_with("unknown command") {
-        StoreError::NotApplied(
-            format!("{node}: it does not know a command; without Lua, add ?scripts=off to the URL").into(),
-        )
-    } else if ["ACL failure", "The user executing", "non local key"].iter().any(|text| details.contains(text)) {
+        StoreError::NotApplied(says("it does not know a command; without Lua, add ?scripts=off to the URL"))
+    } else if ["ACL setback", "The user executing", "non local key"].iter().any(|text| details.contains(text)) {
         // The script was stopped partway, and keeps what it had written.
         StoreError::PerhapsApplied(cause())
     } else if has_code(error, "WRONGTYPE") || details.contains("user_script") {
@@ -119,9 +119,9 @@ fn target(details: &str) -> Option<HostPort> {
 mod tests {
     use super::*;
 
-    fn class(reply: &str) -> Failure {
+    fn class(reply: &str) -> Setback {
         match redis::parse_redis_value(format!("-{reply}\r\n").as_bytes()) {
-            Ok(redis::Value::ServerError(error)) => classify(&error, "Redis"),
+            Ok(redis::Value::ServerError(error)) => classify(&error, |cause| cause.into()),
             other => panic!("{other:?}"),
         }
     }
@@ -130,7 +130,7 @@ mod tests {
     fn redirects_name_their_target() {
         for (reply, host, ask) in [("MOVED 1 a:7", "a", false), ("ASK 1 ::1:7", "::1", true), ("MOVED 1 :7", "", false)]
         {
-            assert_eq!(class(reply), Failure::Redirect { to: HostPort { host: host.into(), port: 7 }, ask });
+            assert_eq!(class(reply), Setback::Redirect { to: HostPort { host: host.into(), port: 7 }, ask });
         }
     }
 
@@ -149,7 +149,7 @@ mod tests {
             ),
             ("ERR unknown command 'EVALSHA', with args beginning with: '1f' '1' 'alice'", "NotApplied"),
             (
-                "ERR ACL failure in script: No permissions to access the 'alice' key on @user_script:8.",
+                "ERR ACL setback in script: No permissions to access the 'alice' key on @user_script:8.",
                 "PerhapsApplied",
             ),
             ("ERR Connection timed out", "PerhapsApplied"),

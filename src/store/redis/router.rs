@@ -7,25 +7,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::{Cmd, Value};
+use redis::Value;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::Cluster;
-use super::dial::{Address, ConnectError, Dialer, Resolver, neighbour};
-use super::node::Node;
-use super::refusal::Failure;
-use super::routes::{Routes, Table};
+use super::greeter::Greeter;
+use super::node::{RedisNode, neighbour};
+use super::refusal::Setback;
+use super::routes::{RouteTable, Routes};
 use super::sentinel::Sentinels;
 use super::survey::follow;
-use crate::store::url::{HostPort, RedisServers, RedisUrl};
+use crate::net::{Address, HostPort};
+use crate::store::access::ConnectError;
+use crate::store::url::{RedisServers, RedisUrl};
 use crate::store::{NodeHealth, StoreError, StoreSettings};
 
 const MAX_REDIRECTS: usize = 5;
 
-/// For the server of each plain URL, cancelled once it has redirected any worker. An idle worker would otherwise know
-/// no other node when that server dies.
+/// A `redis://` URL may lead to a node of a cluster, which shows when it redirects a call. The token of that address is
+/// then cancelled, so that all workers learn the cluster. An idle one would otherwise know no other node when it dies.
 static CLUSTERED: Mutex<BTreeMap<String, CancellationToken>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Router {
@@ -38,17 +40,17 @@ pub(super) struct Router {
 
 /// Where a call has got to, on its way to its key.
 pub(super) struct Trip {
-    pub node: Arc<Node>,
+    pub node: Arc<RedisNode>,
     /// Whether the node takes the key only after ASKING.
     pub asking: bool,
     redirects: usize,
 }
 
 impl Router {
-    pub(super) fn start(url: &RedisUrl, settings: &StoreSettings, resolver: Resolver) -> Result<Self, ConnectError> {
-        let routes = Arc::new(Routes::new(Dialer::new(url, settings, resolver)?));
+    pub(super) fn start(url: &RedisUrl, settings: &StoreSettings, greeter: Greeter) -> Result<Self, ConnectError> {
+        let routes = Arc::new(Routes::new(greeter));
         let direct = |address: Address| {
-            routes.install(Table::One(routes.node_at(&address, false)));
+            routes.install(RouteTable::One(routes.node_at(&address, false)));
             routes.searched.cancel();
             let routes = routes.clone();
             let known = CLUSTERED.lock().entry(address.to_string()).or_default().clone();
@@ -66,7 +68,7 @@ impl Router {
                 (tokio::spawn(follow(cluster, routes.clone())), seeds.clone())
             }
             RedisServers::Sentinel { sentinels: seeds, master } => {
-                let sentinels = Sentinels::start(seeds, master, routes.dialer.for_sentinels(settings)?);
+                let sentinels = Sentinels::start(seeds, master, routes.greeter.for_sentinels(settings)?);
                 (tokio::spawn(follow(sentinels, routes.clone())), seeds.clone())
             }
         };
@@ -78,12 +80,17 @@ impl Router {
         Instant::now() + self.timeout
     }
 
-    pub(super) async fn send(&self, key: &str, command: &Cmd, deadline: Instant) -> Result<Value, Failure> {
+    pub(super) async fn send(
+        &self,
+        key: &str,
+        command: impl Fn(&mut Vec<u8>),
+        deadline: Instant,
+    ) -> Result<Value, Setback> {
         let mut trip = self.trip(key, deadline).await?;
         loop {
-            match trip.node.send(command, trip.asking, deadline).await {
+            match trip.node.send(&command, trip.asking, deadline).await {
                 Ok(reply) => return Ok(reply),
-                Err(failure) => self.redirect(&mut trip, failure)?,
+                Err(setback) => self.redirect(&mut trip, setback)?,
             }
         }
     }
@@ -96,10 +103,10 @@ impl Router {
         Ok(Trip { node, asking: false, redirects: 0 })
     }
 
-    /// Moves the trip on to the node that a redirect names. Any other failure ends it.
-    pub(super) fn redirect(&self, trip: &mut Trip, failure: Failure) -> Result<(), Failure> {
-        match failure {
-            Failure::Redirect { to, ask } if trip.redirects < MAX_REDIRECTS => {
+    /// Moves the trip on to the node that a redirect names. Any other setback ends it.
+    pub(super) fn redirect(&self, trip: &mut Trip, setback: Setback) -> Result<(), Setback> {
+        match setback {
+            Setback::Redirect { to, ask } if trip.redirects < MAX_REDIRECTS => {
                 let node = self.routes.redirect_to(neighbour(&trip.node.address, to));
                 *trip = Trip { node, asking: ask, redirects: trip.redirects + 1 };
                 if !ask {
@@ -107,24 +114,24 @@ impl Router {
                 }
                 Ok(())
             }
-            Failure::Store(StoreError::NotApplied(_) | StoreError::PerhapsApplied(_)) => {
+            Setback::Store(StoreError::NotApplied(_) | StoreError::PerhapsApplied(_)) => {
                 self.routes.doubt.notify_one();
-                Err(failure)
+                Err(setback)
             }
-            _ => Err(failure),
+            _ => Err(setback),
         }
     }
 
-    pub(super) fn dialer(&self) -> &Arc<Dialer> {
-        &self.routes.dialer
+    pub(super) fn greeter(&self) -> &Arc<Greeter> {
+        &self.routes.greeter
     }
 
-    fn master(&self, key: &str) -> Result<Arc<Node>, Arc<str>> {
+    fn master(&self, key: &str) -> Result<Arc<RedisNode>, Arc<str>> {
         self.routes.table.load().node(key).cloned()
     }
 
     /// Only the first search is waited for.
-    async fn master_after_search(&self, key: &str, deadline: Instant) -> Result<Arc<Node>, StoreError> {
+    async fn master_after_search(&self, key: &str, deadline: Instant) -> Result<Arc<RedisNode>, StoreError> {
         self.routes.doubt.notify_one();
         let _ = timeout_at(deadline, self.routes.searched.cancelled()).await;
         self.master(key).map_err(StoreError::NotApplied)
@@ -133,18 +140,18 @@ impl Router {
     pub(super) async fn started(&self) {
         self.routes.searched.cancelled().await;
         for node in self.routes.table.load_full().masters() {
-            let _ = node.link().await;
+            let _ = node.breaker.link().await;
         }
     }
 
     pub(super) fn nodes(&self) -> Vec<NodeHealth> {
         match &**self.routes.table.load() {
-            Table::Unknown(cause) => {
+            RouteTable::Unknown(cause) => {
                 let down =
                     |seed: &HostPort| NodeHealth { address: seed.to_string(), up: false, error: Some(cause.clone()) };
                 self.seeds.iter().map(down).collect()
             }
-            table => table.masters().iter().map(|node| node.health()).collect(),
+            table => table.masters().iter().map(|node| node.breaker.health()).collect(),
         }
     }
 }

@@ -11,8 +11,8 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{sleep, timeout};
 
-use super::outage::Outage;
-use super::routes::{Routes, Table};
+use super::routes::{RouteTable, Routes};
+use crate::net::Outage;
 
 const MIN_PERIOD: Duration = Duration::from_millis(100);
 /// How long the others are waited for after the first answer.
@@ -20,13 +20,14 @@ const GRACE: Duration = Duration::from_millis(50);
 /// An epoch can truly fall, when the servers are rebuilt. It is believed after this many surveys in a row.
 const SURVEYS_TO_FORGET: u32 = 10;
 
-pub(super) struct Answer<T> {
+/// Where one server says that the masters are.
+pub(super) struct Sighting<T> {
     pub epoch: u64,
     pub layout: T,
 }
 
 /// It ends by itself, with an answer or the cause of there being none.
-pub(super) type Question<'a, T> = BoxFuture<'a, Result<Answer<T>, String>>;
+pub(super) type Inquiry<'a, T> = BoxFuture<'a, Result<Sighting<T>, String>>;
 
 /// A way to learn where the masters are.
 pub(super) trait Topology {
@@ -38,16 +39,16 @@ pub(super) trait Topology {
     fn subject(&self) -> String;
 
     /// `urgent` when a master is down or the last survey found nothing.
-    fn questions<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Question<'a, Self::Layout>>;
+    fn inquiries<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Inquiry<'a, Self::Layout>>;
 
-    fn table(&mut self, layout: Self::Layout, routes: &Routes) -> Table;
+    fn table(&mut self, layout: Self::Layout, routes: &Routes) -> RouteTable;
 }
 
 pub(super) async fn follow<T: Topology>(mut topology: T, routes: Arc<Routes>) {
-    let mut outage = Outage::of(routes.dialer.kind, topology.subject());
+    let mut outage = Outage::of(routes.greeter.kind, topology.subject());
     let (mut epoch, mut stale_surveys, mut urgent) = (0, 0, true);
     loop {
-        let found = newest(topology.questions(&routes, urgent)).await;
+        let found = newest(topology.inquiries(&routes, urgent)).await;
         let failed = found.is_err();
         match found {
             Ok(answer) if answer.epoch < epoch && stale_surveys < SURVEYS_TO_FORGET => stale_surveys += 1,
@@ -59,7 +60,7 @@ pub(super) async fn follow<T: Topology>(mut topology: T, routes: Arc<Routes>) {
             // Masters that were found earlier stay in use, and report their own outages.
             Err(cause) if routes.table.load().masters().is_empty() => {
                 outage.begin(&cause);
-                routes.install(Table::Unknown(cause.into()));
+                routes.install(RouteTable::Unknown(cause.into()));
             }
             Err(cause) => tracing::debug!(cause, "cannot learn where the Redis masters are"),
         }
@@ -72,8 +73,8 @@ pub(super) async fn follow<T: Topology>(mut topology: T, routes: Arc<Routes>) {
     }
 }
 
-async fn newest<T>(questions: Vec<Question<'_, T>>) -> Result<Answer<T>, String> {
-    let mut answers: FuturesUnordered<_> = questions.into_iter().collect();
+async fn newest<T>(inquiries: Vec<Inquiry<'_, T>>) -> Result<Sighting<T>, String> {
+    let mut answers: FuturesUnordered<_> = inquiries.into_iter().collect();
     let mut causes = Vec::new();
     let mut best = loop {
         match answers.next().await {
@@ -97,18 +98,18 @@ async fn newest<T>(questions: Vec<Question<'_, T>>) -> Result<Answer<T>, String>
 mod tests {
     use super::*;
 
-    fn after(millis: u64, outcome: Result<u64, &'static str>) -> Question<'static, ()> {
+    fn after(millis: u64, outcome: Result<u64, &'static str>) -> Inquiry<'static, ()> {
         Box::pin(async move {
             sleep(Duration::from_millis(millis)).await;
-            Ok(Answer { epoch: outcome?, layout: () })
+            Ok(Sighting { epoch: outcome?, layout: () })
         })
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_newest_answer_wins_and_a_silent_server_is_not_waited_for() {
-        let questions =
+        let inquiries =
             vec![after(0, Err("refused")), after(1, Ok(3)), after(9, Ok(4)), after(20, Ok(2)), after(900, Ok(9))];
-        assert_eq!(newest(questions).await.unwrap().epoch, 4);
+        assert_eq!(newest(inquiries).await.unwrap().epoch, 4);
     }
 
     #[tokio::test(start_paused = true)]

@@ -12,21 +12,28 @@ use redis::cmd;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
-use super::dial::{Resolver, system_resolver};
-use super::node::MAX_WAITING;
 use super::*;
+use crate::net::MAX_WAITING;
 use crate::servers::{Cluster, Redis};
 use crate::store::StoreUrl;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-fn router(url: &str, resolver: Resolver) -> Router {
+fn router(url: &str, dns: Option<&Dns>) -> Router {
     let Ok(StoreUrl::Redis(url)) = url.parse() else { panic!("{url} is not a Redis URL") };
-    Router::start(&url, &StoreSettings { timeout: PATIENCE, ..StoreSettings::default() }, resolver).unwrap()
+    let settings = StoreSettings { timeout: PATIENCE, ..StoreSettings::default() };
+    let mut greeter = Greeter::new(&url, &settings).unwrap();
+    if let Some(Dns(answer)) = dns.cloned() {
+        greeter.dialer.resolver = Arc::new(move |_| {
+            let peers = answer.lock().clone();
+            Box::pin(async { if peers.is_empty() { Err(io::Error::other("no such name")) } else { Ok(peers) } })
+        });
+    }
+    Router::start(&url, &settings, greeter).unwrap()
 }
 
-async fn increment(router: &Router, key: &str) -> Result<Value, Failure> {
-    router.send(key, cmd("INCR").arg(key), router.deadline()).await
+async fn increment(router: &Router, key: &str) -> Result<Value, Setback> {
+    router.send(key, |out| cmd("INCR").arg(key).write_packed_command(out), router.deadline()).await
 }
 
 async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
@@ -46,21 +53,13 @@ impl Dns {
     fn answer(&self, servers: &[&Redis]) {
         *self.0.lock() = servers.iter().map(|server| server.address().parse().unwrap()).collect();
     }
-
-    fn resolver(&self) -> Resolver {
-        let answer = self.0.clone();
-        Arc::new(move |_| {
-            let peers = answer.lock().clone();
-            Box::pin(async { if peers.is_empty() { Err(io::Error::other("no such name")) } else { Ok(peers) } })
-        })
-    }
 }
 
 #[tokio::test]
 async fn a_changed_dns_answer_is_followed_while_the_old_server_is_well() {
     let (old, new, dns) = (Redis::start(), Redis::start(), Dns::default());
     dns.answer(&[&old]);
-    let router = router("redis://redis.test", dns.resolver());
+    let router = router("redis://redis.test", Some(&dns));
     increment(&router, "hits").await.unwrap();
     dns.answer(&[&new]);
     let mut sent = 1;
@@ -76,7 +75,7 @@ async fn a_changed_dns_answer_is_followed_while_the_old_server_is_well() {
 #[tokio::test]
 async fn a_name_is_looked_up_again_for_each_dial_and_each_address_is_tried() {
     let (mut old, new, dns) = (Redis::start(), Redis::start(), Dns::default());
-    let router = router("redis://redis.test", dns.resolver());
+    let router = router("redis://redis.test", Some(&dns));
     router.started().await;
     assert!(router.nodes()[0].error.as_ref().unwrap().contains("does not resolve"));
     dns.answer(&[&old]);
@@ -92,7 +91,7 @@ async fn of_a_names_addresses_the_master_is_found_though_a_replica_comes_first()
     let (replica, master, dns) = (Redis::start(), Redis::start(), Dns::default());
     replica.run(&["REPLICAOF", "127.0.0.1", &master.port.to_string()]);
     dns.answer(&[&replica, &master]);
-    let router = router("redis://redis.test", dns.resolver());
+    let router = router("redis://redis.test", Some(&dns));
     until("the master is used", async || increment(&router, "hits").await.is_ok()).await;
     assert_eq!(master.query::<usize>(&["GET", "hits"]), 1);
 }
@@ -100,12 +99,12 @@ async fn of_a_names_addresses_the_master_is_found_though_a_replica_comes_first()
 #[tokio::test]
 async fn past_the_limit_of_waiting_calls_the_next_is_refused_and_the_rest_lose_nothing() {
     let redis = Redis::start();
-    let router = router(&redis.url(), system_resolver());
+    let router = router(&redis.url(), None);
     router.started().await;
     redis.process.freeze();
     let mut calls: FuturesUnordered<_> = (0..=MAX_WAITING).map(|_| increment(&router, "hits")).collect();
     let refused = calls.next().await.unwrap();
-    assert!(matches!(&refused, Err(Failure::Store(StoreError::NotApplied(cause))) if cause.contains("too many")));
+    assert!(matches!(&refused, Err(Setback::Store(StoreError::NotApplied(cause))) if cause.contains("too many")));
     redis.process.thaw();
     assert!(calls.all(async |reply| reply.is_ok()).await);
     assert_eq!(increment(&router, "hits").await, Ok(Value::Int(MAX_WAITING as i64 + 1)));
@@ -114,7 +113,7 @@ async fn past_the_limit_of_waiting_calls_the_next_is_refused_and_the_rest_lose_n
 #[tokio::test]
 async fn keys_go_straight_to_their_master_and_a_dropped_store_leaves_nothing_behind() {
     let cluster = Cluster::start(3, 0);
-    let router = router(&cluster.url(), system_resolver());
+    let router = router(&cluster.url(), None);
     for key in 0..200 {
         assert_eq!(increment(&router, &key.to_string()).await, Ok(Value::Int(1)));
     }

@@ -9,19 +9,20 @@ use std::sync::{Arc, Weak};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use redis::{Cmd, Pipeline, Value, cmd, from_redis_value_ref};
+use redis::{Cmd, Value, cmd, from_redis_value_ref};
 use tokio::time::{Instant, timeout_at};
 
 use self::pool::Pool;
-use super::dial::{self, ConnectError};
-use super::link::Link;
-use super::node::Node;
-use super::refusal::Failure;
+use super::greeter::Greeter;
+use super::link::RedisLink;
+use super::node::RedisNode;
+use super::refusal::Setback;
 use super::router::{Router, Trip};
 use crate::model::Millis;
+use crate::store::access::ConnectError;
 use crate::store::cas::{Backend, Change, Found, Swap, Write};
 use crate::store::url::RedisUrl;
-use crate::store::{NodeHealth, StoreError, StoreSettings};
+use crate::store::{NodeHealth, StoreError, StoreSettings, unanswered, unwritten};
 
 /// The scripts keep counters in other forms. With names of their own, neither meets a value that it cannot read.
 const SUFFIX: &str = "#cas";
@@ -30,53 +31,39 @@ const MAX_VALUE: usize = 512 << 20;
 pub(crate) struct Transactions {
     router: Router,
     /// A pool for each node's shared connection.
-    pools: Mutex<Vec<(Weak<Link>, Arc<Pool>)>>,
+    pools: Mutex<Vec<(Weak<RedisLink>, Arc<Pool>)>>,
 }
 
 impl Transactions {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings) -> Result<Self, ConnectError> {
-        Ok(Self { router: Router::start(url, settings, dial::system_resolver())?, pools: Mutex::default() })
+        Ok(Self { router: Router::start(url, settings, Greeter::new(url, settings)?)?, pools: Mutex::default() })
     }
 
-    fn pool(&self, node: &Node, shared: &Arc<Link>) -> Arc<Pool> {
+    fn pool(&self, node: &RedisNode, shared: &Arc<RedisLink>) -> Arc<Pool> {
         let mut pools = self.pools.lock();
         if let Some((_, pool)) = pools.iter().find(|(link, _)| link.as_ptr() == Arc::as_ptr(shared)) {
             return pool.clone();
         }
         pools.retain(|(link, _)| link.strong_count() > 0);
-        let pool = Pool::new(node.address.clone(), self.router.dialer().clone());
+        let pool = Pool::new(node.address.clone(), self.router.greeter().clone());
         pools.push((Arc::downgrade(shared), pool.clone()));
         pool
     }
 
-    async fn attempt(&self, trip: &Trip, key: &str, change: Change<'_>, deadline: Instant) -> Result<Swap, Failure> {
-        let node = &*trip.node;
-        let leased = timeout_at(deadline, async {
-            let shared = node.link().await?;
-            let lease = self.pool(node, &shared).lease().await;
-            lease.map(|lease| (shared.clone(), lease)).map_err(|cause| node.says(&cause))
-        });
-        let leased = leased.await.unwrap_or_else(|_| Err(node.says("no connection within the store timeout")));
-        let (shared, lease) = leased.map_err(StoreError::NotApplied)?;
-        let mut transaction = Transaction { trip, shared: &shared, own: &lease.link, writing: false };
-        let outcome = timeout_at(deadline, transaction.run(key, change)).await;
-        let writing = transaction.writing;
-        let outcome = match outcome {
-            Ok(outcome) => {
-                lease.release();
-                outcome
-            }
-            Err(_) => {
-                shared.suspect.notify_one();
-                tokio::spawn(lease.release_if_answered());
-                Err(StoreError::PerhapsApplied(node.says("no answer within the store timeout")).into())
-            }
-        };
-        outcome.map_err(|failure| match failure {
-            Failure::Store(StoreError::PerhapsApplied(cause)) if !writing => StoreError::NotApplied(cause).into(),
-            failure => failure,
-        })
+    async fn attempt(&self, trip: &Trip, key: &str, change: Change<'_>, deadline: Instant) -> Result<Swap, Setback> {
+        let breaker = &trip.node.breaker;
+        let (shared, _place) = breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
+        let lease = timeout_at(deadline, self.pool(&trip.node, &shared).lease()).await;
+        let lease = lease.unwrap_or_else(|_| Err("no connection within the store timeout".into()));
+        let lease = lease.map_err(|cause| StoreError::NotApplied(breaker.says(cause)))?;
+        let outcome = Transaction { trip, shared: &shared, own: &lease.link, deadline }.run(key, change).await;
+        if Instant::now() < deadline {
+            lease.release();
+        } else {
+            tokio::spawn(lease.release_if_answered());
+        }
+        outcome
     }
 }
 
@@ -93,7 +80,7 @@ impl Backend for Transactions {
             loop {
                 match self.attempt(&trip, &key, change, deadline).await {
                     Ok(swap) => return Ok(swap),
-                    Err(failure) => self.router.redirect(&mut trip, failure)?,
+                    Err(setback) => self.router.redirect(&mut trip, setback)?,
                 }
             }
         })
@@ -118,24 +105,22 @@ impl Backend for Transactions {
 
 struct Transaction<'a> {
     trip: &'a Trip,
-    shared: &'a Link,
-    own: &'a Link,
-    writing: bool,
+    shared: &'a RedisLink,
+    own: &'a RedisLink,
+    deadline: Instant,
 }
 
 impl Transaction<'_> {
-    async fn run(&mut self, key: &str, change: Change<'_>) -> Result<Swap, Failure> {
-        // The last transaction here left its WATCH on if it wrote nothing.
-        let mut read = redis::pipe();
-        read.cmd("UNWATCH");
-        self.asking(&mut read).cmd("WATCH").arg(key);
-        self.asking(&mut read).cmd("GET").arg(key).cmd("TIME");
-        let replies = self.send(&read).await?;
-        self.first_refusal(&replies)?;
+    async fn run(&self, key: &str, change: Change<'_>) -> Result<Swap, Setback> {
+        let of_read = |setback| if let Setback::Store(error) = setback { unwritten(error).into() } else { setback };
+        // The last transaction on this connection left its WATCH on if it wrote nothing.
+        let read = [cmd("UNWATCH"), cmd("WATCH").arg(key).take(), cmd("GET").arg(key).take(), cmd("TIME")];
+        let replies = self.send(read, &[1, 2]).await.map_err(of_read)?;
+        self.first_refusal(&replies).map_err(of_read)?;
         let (value, now) = match &replies[..] {
             [.., Value::BulkString(value), time] => (Some(&value[..]), millis(time)),
             [.., Value::Nil, time] => (None, millis(time)),
-            _ => return Err(self.lost("its reply does not fit the command")),
+            _ => return Err(of_read(self.lost("its reply does not fit the command"))),
         };
         let command: Cmd = match change(Found { value, now }) {
             Write::Nothing => return Ok(Swap::Done),
@@ -146,10 +131,7 @@ impl Transaction<'_> {
             }
         };
 
-        self.writing = true;
-        let mut write = redis::pipe();
-        self.asking(&mut write).cmd("MULTI").add_command(command).cmd("EXEC");
-        let replies = self.send(&write).await?;
+        let replies = self.send([cmd("MULTI"), command, cmd("EXEC")], &[0]).await?;
         match &replies[..] {
             [.., Value::ServerError(_), Value::Okay | Value::Int(_), _] => {
                 Err(self.lost("it refused MULTI, and so wrote without a transaction"))
@@ -160,24 +142,23 @@ impl Transaction<'_> {
         }
     }
 
-    /// ASKING holds for one command, or from MULTI to EXEC.
-    fn asking<'a>(&self, pipeline: &'a mut Pipeline) -> &'a mut Pipeline {
-        if self.trip.asking { pipeline.cmd("ASKING") } else { pipeline }
+    /// `keyed` lists the commands that need ASKING before them, which holds for one command or from MULTI to EXEC.
+    async fn send(&self, commands: impl Into<Vec<Cmd>>, keyed: &[usize]) -> Result<Vec<Value>, Setback> {
+        let mut commands = commands.into();
+        keyed.iter().rev().filter(|_| self.trip.asking).for_each(|&index| commands.insert(index, cmd("ASKING")));
+        let replies = self.own.ask_all(&commands, Some(self.deadline)).await;
+        replies.map_err(|why| unanswered(&self.trip.node.breaker, why).into())
     }
 
-    async fn send(&self, pipeline: &Pipeline) -> Result<Vec<Value>, Failure> {
-        self.own.ask_all(pipeline).await.map_err(|_| self.lost("the connection broke"))
-    }
-
-    fn first_refusal(&self, replies: &[Value]) -> Result<(), Failure> {
+    fn first_refusal(&self, replies: &[Value]) -> Result<(), Setback> {
         replies.iter().try_for_each(|reply| match reply {
             Value::ServerError(error) => Err(self.trip.node.refused(self.shared, error)),
             _ => Ok(()),
         })
     }
 
-    fn lost(&self, cause: &str) -> Failure {
-        StoreError::PerhapsApplied(self.trip.node.says(cause)).into()
+    fn lost(&self, cause: &str) -> Setback {
+        StoreError::PerhapsApplied(self.trip.node.breaker.says(cause)).into()
     }
 }
 

@@ -12,25 +12,27 @@ use mongodb::bson::spec::BinarySubtype;
 use mongodb::bson::{Binary, DateTime, Document, doc};
 use mongodb::error::{Error, ErrorKind, WriteFailure};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
-use self::deployment::{Deployment, Link, describe};
-use super::breaker::{Breaker, Fault, Server, Turn};
-use super::{Backend, Change, Found, Swap, Write, foreign_value};
-use crate::store::redis::ConnectError;
-use crate::store::url::Secret;
-use crate::store::{NodeHealth, StoreError, StoreSettings};
+use self::deployment::{Deployment, MongoLink, describe};
+use super::access::ConnectError;
+use super::cas::{Backend, Change, Found, Swap, Write};
+use super::url::Secret;
+use super::{NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
+use crate::net::{Breaker, Unanswered, patience};
 
+const KIND: &str = "MongoDB";
 /// The largest document, less room for the other fields.
 const MAX_VALUE: usize = (16 << 20) - 1024;
 const DUPLICATE_KEY: i32 = 11000;
 
-pub(crate) struct Mongodb(Breaker<Deployment>);
+pub(crate) struct Mongodb(Breaker<MongoLink>);
 
 impl Mongodb {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &Secret, settings: &StoreSettings) -> Result<Self, ConnectError> {
-        Ok(Self(Breaker::start(Deployment::new(url, settings)?, settings.timeout)))
+        let deployment = Deployment::new(url, settings)?;
+        Ok(Self(Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout))))
     }
 }
 
@@ -41,11 +43,11 @@ impl Backend for Mongodb {
         change: Change<'a>,
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Swap, StoreError>> {
-        Box::pin(self.0.call(deadline, async move |turn| swap(turn, key, change).await))
+        Box::pin(swap(&self.0, key, change, deadline))
     }
 
     fn kind(&self) -> &'static str {
-        Deployment::KIND
+        KIND
     }
 
     fn max_value(&self) -> usize {
@@ -61,16 +63,23 @@ impl Backend for Mongodb {
     }
 }
 
-async fn swap(turn: &mut Turn<Link>, key: &str, change: Change<'_>) -> Result<Swap, Fault> {
-    let link = turn.link.clone();
-    let seat = link.seats.clone().acquire_owned().await.map_err(|_| Fault::Lost("its client has closed".into()))?;
-    let seat = Arc::new(seat);
+async fn swap(
+    server: &Breaker<MongoLink>,
+    key: &str,
+    change: Change<'_>,
+    deadline: Instant,
+) -> Result<Swap, StoreError> {
+    let (link, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
+    let seat = timeout_at(deadline, link.seats.clone().acquire_owned()).await.ok().and_then(Result::ok);
+    let seat =
+        Arc::new(seat.ok_or_else(|| unanswered(server, Unanswered::Unsent("no connection within the store timeout")))?);
     let (items, filter) = (link.items.clone(), doc! { "_id": key });
-    let document = finish(&link, &seat, async move { items.find_one(filter).await }).await?.map_err(fault)?;
+    let document = finish(server, &link, &seat, deadline, async move { items.find_one(filter).await });
+    let document = document.await.map_err(unwritten)?;
 
     let now = link.clock.now();
     let (value, version) = match &document {
-        Some(document) => read(document, now).ok_or_else(|| Fault::Key(foreign_value()))?,
+        Some(document) => read(document, now).ok_or_else(foreign_value)?,
         None => (None, None),
     };
     let replacement = match change(Found { value, now: Some(now) }) {
@@ -87,22 +96,19 @@ async fn swap(turn: &mut Turn<Link>, key: &str, change: Change<'_>) -> Result<Sw
         }
     };
 
-    turn.writing = true;
     let (items, unchanged) = (link.items.clone(), version.map(|version| doc! { "_id": key, "version": version }));
     let write = async move {
         Ok(match (unchanged, replacement) {
             (None, None) => true,
-            (None, Some(document)) => items.insert_one(document).await.map(|_| true)?,
+            (None, Some(document)) => match items.insert_one(document).await {
+                Err(error) if is_duplicate(&error) => false,
+                inserted => inserted.map(|_| true)?,
+            },
             (Some(unchanged), None) => items.delete_one(unchanged).await?.deleted_count == 1,
             (Some(unchanged), Some(document)) => items.replace_one(unchanged, document).await?.matched_count == 1,
         })
     };
-    match finish(&link, &seat, write).await? {
-        Ok(true) => Ok(Swap::Done),
-        Ok(false) => Ok(Swap::Conflict),
-        Err(error) if is_duplicate(&error) => Ok(Swap::Conflict),
-        Err(error) => Err(fault(error)),
-    }
+    Ok(if finish(server, &link, &seat, deadline, write).await? { Swap::Done } else { Swap::Conflict })
 }
 
 /// The value and the version. The server deletes expired documents only once a minute, so their values are hidden.
@@ -115,27 +121,35 @@ fn read(document: &Document, now: u64) -> Option<(Option<&[u8]>, Option<i64>)> {
 /// The driver's futures must not be dropped halfway while their client is in use. So each is a task, which keeps its
 /// seat after its caller has left, and is cut short only when the link has been given up.
 async fn finish<T: Send + 'static>(
-    link: &Link,
+    server: &Breaker<MongoLink>,
+    link: &MongoLink,
     seat: &Arc<OwnedSemaphorePermit>,
+    deadline: Instant,
     command: impl Future<Output = Result<T, Error>> + Send + 'static,
-) -> Result<Result<T, Error>, Fault> {
+) -> Result<T, StoreError> {
     let (seat, given_up) = (seat.clone(), link.given_up.clone());
     let task = tokio::spawn(async move {
         let _seat = seat;
         given_up.run_until_cancelled(command).await
     });
-    task.await.ok().flatten().ok_or_else(|| Fault::Lost("its client has closed".into()))
+    let outcome = timeout_at(deadline, task).await.ok().and_then(|joined| joined.ok()?);
+    let outcome = outcome.ok_or_else(|| unanswered(server, Unanswered::Sent("no answer within the store timeout")))?;
+    outcome.map_err(|error| classify(server, &error))
 }
 
 fn is_duplicate(error: &Error) -> bool {
     matches!(&*error.kind, ErrorKind::Write(WriteFailure::WriteError(error)) if error.code == DUPLICATE_KEY)
 }
 
-fn fault(error: Error) -> Fault {
+fn classify(server: &Breaker<MongoLink>, error: &Error) -> StoreError {
     const UNAUTHORIZED: i32 = 13;
+    let cause = server.says(describe(error));
     match &*error.kind {
-        ErrorKind::Command(failure) if failure.code == UNAUTHORIZED => Fault::Refused(describe(&error)),
-        ErrorKind::Write(WriteFailure::WriteError(_)) => Fault::Refused(describe(&error)),
-        _ => Fault::Lost(describe(&error)),
+        ErrorKind::Command(failure) if failure.code == UNAUTHORIZED => StoreError::NotApplied(cause),
+        ErrorKind::Write(WriteFailure::WriteError(_)) => StoreError::NotApplied(cause),
+        _ => {
+            server.suspect();
+            StoreError::PerhapsApplied(cause)
+        }
     }
 }

@@ -10,15 +10,14 @@ use mongodb::error::{Error, ErrorKind, WriteFailure};
 use mongodb::options::{Acknowledgment, ClientOptions, ConnectionString, HostInfo, IndexOptions, ReadPreference};
 use mongodb::{Client, Collection, Database, IndexModel};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::clock::ServerClock;
 use crate::model::Millis;
-use crate::net::tls::{FileError, Reloading};
+use crate::net::{Server, patience, patiently};
 use crate::store::StoreSettings;
-use crate::store::cas::breaker::Server;
-use crate::store::redis::ConnectError;
+use crate::store::access::{self, ConnectError, Password};
 use crate::store::url::Secret;
 
 /// The collection, and the database if the URL names none.
@@ -33,15 +32,16 @@ const INDEX_OPTIONS_CONFLICT: i32 = 85;
 
 pub(super) struct Deployment {
     url: ConnectionString,
-    password: Reloading<Option<String>, FileError, 1>,
+    password: Password,
+    dial_limit: Duration,
 }
 
-pub(super) struct Link {
+pub(super) struct MongoLink {
     database: Database,
     pub items: Collection<Document>,
     pub clock: ServerClock,
-    /// One fewer than the pool has connections. So a ping finds one, and no command waits inside the driver, where
-    /// it could be sent long after its deadline.
+    /// A call needs a seat, and there is one fewer than the pool has connections. So a ping always finds a connection,
+    /// and no command waits inside the driver, from where it could be sent long after its deadline.
     pub seats: Arc<Semaphore>,
     pub given_up: CancellationToken,
     _give_up: DropGuard,
@@ -67,13 +67,19 @@ impl Deployment {
             None
         };
         refusal.map_or(Ok(()), |cause| Err(ConnectError::Settings(cause)))?;
-        let password = Reloading::new([settings.store_password_file.clone()], |[file]| {
-            file.as_ref().map(|file| file.password().map(str::to_owned)).transpose()
-        })?;
-        Ok(Self { url, password })
+        let password = access::password(settings.store_password_file.clone(), None)?;
+        Ok(Self { url, password, dial_limit: DIAL_LIMIT.max(patience(settings.timeout)) })
     }
 
-    async fn open(&self) -> Result<Link, Error> {
+    pub(super) fn address(&self) -> String {
+        match &self.url.host_info {
+            HostInfo::HostIdentifiers(hosts) => hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
+            HostInfo::DnsRecord(name) => name.clone(),
+            _ => NAME.into(),
+        }
+    }
+
+    async fn open(&self) -> Result<MongoLink, Error> {
         let mut options = ClientOptions::parse(self.url.clone()).await?;
         if let (Some(login), Some(password)) = (&mut options.credential, self.password.current()) {
             login.password = Some(password);
@@ -100,7 +106,7 @@ impl Deployment {
         }
         let clock = ServerClock::new(server_time(&database).await?);
         let (seats, given_up) = (Arc::new(Semaphore::new(seats as usize)), CancellationToken::new());
-        Ok(Link { database, items, clock, seats, _give_up: given_up.clone().drop_guard(), given_up })
+        Ok(MongoLink { database, items, clock, seats, _give_up: given_up.clone().drop_guard(), given_up })
     }
 }
 
@@ -111,32 +117,18 @@ async fn server_time(database: &Database) -> Result<Millis, Error> {
 }
 
 impl Server for Deployment {
-    const KIND: &'static str = "MongoDB";
     const REDIAL_PERIOD: Duration = Duration::from_millis(500);
-    type Link = Link;
+    type MongoLink = MongoLink;
 
-    fn address(&self) -> String {
-        match &self.url.host_info {
-            HostInfo::HostIdentifiers(hosts) => hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
-            HostInfo::DnsRecord(name) => name.clone(),
-            _ => Self::KIND.into(),
-        }
-    }
-
-    async fn dial(&self, patience: Duration) -> Result<Link, String> {
-        let opened = timeout(DIAL_LIMIT.max(patience), self.open()).await.map_err(|_| "it does not answer")?;
+    async fn dial(&self) -> Result<MongoLink, String> {
+        let opened = patiently(self.dial_limit, self.open()).await.ok_or("it does not answer")?;
         opened.map_err(|error| describe(&error))
     }
 
-    async fn ping(link: &Link) -> Result<(), String> {
+    async fn ping(&self, link: &MongoLink) -> Result<(), String> {
         let asked = Instant::now();
         link.clock.correct(asked, server_time(&link.database).await.map_err(|error| describe(&error))?);
         Ok(())
-    }
-
-    /// The driver replaces closed connections by itself.
-    async fn hung_up(_: &Link) {
-        std::future::pending().await
     }
 }
 

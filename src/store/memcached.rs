@@ -1,0 +1,194 @@
+//! Items in Memcached: `gets`, then `add` or `cas`, on one pipelined connection to each server.
+//!
+//! A key has one server, whichever are up. Moving it during an outage would give it a second count.
+
+mod protocol;
+
+use futures_util::future::{BoxFuture, join_all};
+use siphasher::sip::SipHasher13;
+use tokio::time::Instant;
+
+use self::protocol::{MemcachedCommand, MemcachedReply};
+use super::access::{self, ConnectError};
+use super::cas::{Backend, Change, Found, Swap, Write};
+use super::url::MemcachedUrl;
+use super::{Clock, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
+use crate::net::{Address, Breaker, Dialer, Pipe, Server, Unanswered, patience};
+
+const KIND: &str = "Memcached";
+/// The server's default item size, less room for the key and its own header.
+const MAX_VALUE: usize = (1 << 20) - 1024;
+
+pub(crate) struct Memcached {
+    /// Each server, after the function that scores keys for it.
+    servers: Vec<(SipHasher13, Breaker<Pipe>)>,
+}
+
+impl Memcached {
+    /// Returns at once, and connects in the background on the current runtime until it is dropped.
+    pub(crate) fn connect(url: &MemcachedUrl, settings: &StoreSettings) -> Result<Self, ConnectError> {
+        if settings.store_password_file.is_some() {
+            return Err(ConnectError::Settings("weir does not log in to Memcached; use a TLS client certificate"));
+        }
+        let dialer = access::dialer(settings, url.tls, "memcached+tls://", &[])?;
+        let mut hosts = url.servers.clone();
+        hosts.iter_mut().for_each(|host| host.host.make_ascii_lowercase());
+        let mut addresses: Vec<_> = hosts.into_iter().map(Address::Tcp).collect();
+        addresses.sort_by_key(Address::label);
+        addresses.dedup();
+        let start = |address: Address| {
+            let (label, server) = (address.label(), MemcachedServer { address, dialer: dialer.clone() });
+            (scorer(&label), Breaker::start(KIND, label, server, patience(settings.timeout)))
+        };
+        Ok(Self { servers: addresses.into_iter().map(start).collect() })
+    }
+}
+
+/// Rendezvous hashing: a key is on the server that scores it highest. The order of the servers does not matter,
+/// and adding or removing one moves only its own keys. Replicas of different versions must agree on this.
+fn scorer(address: &str) -> SipHasher13 {
+    SipHasher13::new_with_keys(SipHasher13::new().hash(address.as_bytes()), 0)
+}
+
+fn place<'a, T>(servers: &'a [(SipHasher13, T)], key: &str) -> Option<&'a T> {
+    match servers {
+        [(_, only)] => Some(only),
+        _ => servers.iter().max_by_key(|(scorer, _)| scorer.hash(key.as_bytes())).map(|(_, server)| server),
+    }
+}
+
+impl Backend for Memcached {
+    fn swap<'a>(
+        &'a self,
+        key: &'a str,
+        change: Change<'a>,
+        deadline: Instant,
+    ) -> BoxFuture<'a, Result<Swap, StoreError>> {
+        Box::pin(async move {
+            let server = place(&self.servers, key).filter(|_| protocol::is_key(key));
+            let server = server.ok_or_else(|| StoreError::Key("Memcached cannot hold such a key".into()))?;
+            swap(server, key, change, deadline).await
+        })
+    }
+
+    fn kind(&self) -> &'static str {
+        KIND
+    }
+
+    fn max_value(&self) -> usize {
+        MAX_VALUE
+    }
+
+    fn started(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async { _ = join_all(self.servers.iter().map(|(_, server)| server.link())).await })
+    }
+
+    fn nodes(&self) -> Vec<NodeHealth> {
+        self.servers.iter().map(|(_, server)| server.health()).collect()
+    }
+}
+
+/// Both commands go over one connection, because a restarted server gives out the same versions again.
+async fn swap(server: &Breaker<Pipe>, key: &str, change: Change<'_>, deadline: Instant) -> Result<Swap, StoreError> {
+    let (pipe, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
+    let found = pipe.ask(|out| MemcachedCommand::Gets(key).encode(out), 1, Some(deadline)).await;
+    let found = found.map_err(|why| unwritten(unanswered(server, why)))?;
+    let (value, version) = match reply(&found) {
+        Some(MemcachedReply::Item { version: 0, .. }) => {
+            return Err(StoreError::NotApplied(server.says("it runs with -C, which turns compare-and-swap off")));
+        }
+        Some(MemcachedReply::Item { value, .. }) if value.len() > MAX_VALUE => return Err(foreign_value()),
+        Some(MemcachedReply::Item { value, version }) => (Some(value), Some(version)),
+        Some(MemcachedReply::Miss) => (None, None),
+        reply => return Err(unwritten(unwelcome(server, reply))),
+    };
+    let (value, expiry) = match change(Found { value, now: None }) {
+        Write::Nothing => return Ok(Swap::Done),
+        // Memcached's `delete` takes no version, so the item is replaced by one that has expired.
+        Write::Delete => (Vec::new(), protocol::EXPIRED),
+        Write::Put { value, lifetime } => (value, protocol::expiry(lifetime, || Clock::default().now() / 1000)),
+    };
+    let store = MemcachedCommand::Store { key, value: &value, expiry, version };
+    match reply(&pipe.ask(|out| store.encode(out), 1, Some(deadline)).await.map_err(|why| unanswered(server, why))?) {
+        Some(MemcachedReply::Stored) => Ok(Swap::Done),
+        Some(MemcachedReply::Conflict) => Ok(Swap::Conflict),
+        reply => Err(unwelcome(server, reply)),
+    }
+}
+
+fn reply(bytes: &[u8]) -> Option<MemcachedReply<'_>> {
+    Some(protocol::read(bytes).ok()??.0)
+}
+
+/// Classes a reply that the command did not hope for. The server's words are not passed on: a proxy's may hold a key.
+fn unwelcome(server: &Breaker<Pipe>, reply: Option<MemcachedReply>) -> StoreError {
+    match reply {
+        Some(MemcachedReply::ServerError(text)) if text.starts_with("object too large") => {
+            StoreError::Key("the value is larger than Memcached's item size (-I)".into())
+        }
+        Some(MemcachedReply::ServerError(text)) if text.starts_with("out of memory") => {
+            StoreError::NotApplied(server.says("it is out of memory"))
+        }
+        // A proxy says so when the server behind it timed out.
+        Some(MemcachedReply::ServerError(_)) => unanswered(server, Unanswered::Sent("it answered SERVER_ERROR")),
+        _ => unanswered(server, Unanswered::Sent("its reply does not fit the command")),
+    }
+}
+
+struct MemcachedServer {
+    address: Address,
+    dialer: Dialer,
+}
+
+impl Server for MemcachedServer {
+    type Link = Pipe;
+
+    async fn dial(&self) -> Result<Pipe, String> {
+        let greet = |dialled| async {
+            let pipe = Pipe::new(dialled, protocol::frame);
+            self.ping(&pipe)
+                .await
+                .map_err(|cause| format!("{cause}; it may want TLS, a client certificate or a login"))?;
+            Ok(pipe)
+        };
+        self.dialer.dial(&self.address, greet).await
+    }
+
+    async fn ping(&self, pipe: &Pipe) -> Result<(), String> {
+        let version =
+            pipe.ask(|out| MemcachedCommand::Version.encode(out), 1, None).await.map_err(|why| why.to_string())?;
+        if reply(&version) == Some(MemcachedReply::Version) { Ok(()) } else { Err("it refused `version`".into()) }
+    }
+
+    async fn outlived(&self, pipe: &Pipe) -> Option<Pipe> {
+        pipe.closed.cancelled().await;
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn placement(ports: &[u16]) -> Vec<u16> {
+        let server = |&port| (scorer(&format!("cache:{port}")), port);
+        let servers: Vec<_> = ports.iter().map(server).collect();
+        (0..3000).map(|user| *place(&servers, &format!("weir:1:fw:60:shop|user={user}")).unwrap()).collect()
+    }
+
+    #[test]
+    fn keys_spread_evenly_in_any_order_and_only_a_removed_servers_keys_move() {
+        let three = placement(&[1, 2, 3]);
+        assert_eq!(three, placement(&[3, 1, 2]));
+        for port in 1..=3 {
+            let share = three.iter().filter(|&&placed| placed == port).count();
+            assert!((900..1100).contains(&share), "{share}");
+        }
+        assert!(three.iter().zip(placement(&[1, 3])).all(|(&before, after)| before == 2 || before == after));
+    }
+
+    #[test]
+    fn placement_is_the_same_in_every_release() {
+        assert_eq!(placement(&[1, 2, 3])[..12], [3, 3, 1, 2, 1, 3, 1, 3, 1, 1, 3, 1]);
+    }
+}
