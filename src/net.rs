@@ -12,7 +12,9 @@ mod pipe;
 pub(crate) mod tls;
 
 pub(crate) use address::{Address, HostPort};
-pub(crate) use breaker::{Breaker, MAX_WAITING, NodeHealth, Server};
+#[cfg(test)]
+pub(crate) use breaker::MAX_WAITING;
+pub(crate) use breaker::{Breaker, NodeHealth, Server};
 pub(crate) use dial::{Dialer, Dialled};
 pub(crate) use outage::Outage;
 pub(crate) use patience::{patience, patiently};

@@ -56,13 +56,13 @@ pub(crate) struct NodeHealth {
 type Reach<L> = Option<Result<Arc<L>, Arc<str>>>;
 
 pub(crate) struct Breaker<L> {
-    shared: Arc<Kept<L>>,
+    keeper: Arc<Keeper<L>>,
     places: Semaphore,
-    _keeper: AbortOnDropHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 /// What a breaker shares with its task.
-struct Kept<L> {
+struct Keeper<L> {
     kind: &'static str,
     address: String,
     reach: watch::Sender<Reach<L>>,
@@ -77,21 +77,21 @@ impl<L: Send + Sync + 'static> Breaker<L> {
         server: impl Server<Link = L>,
         patience: Duration,
     ) -> Self {
-        let shared = Arc::new(Kept { kind, address, reach: watch::Sender::new(None), suspect: Notify::new() });
-        let keeper = AbortOnDropHandle::new(tokio::spawn(shared.clone().keep(server, patience)));
-        Self { shared, places: Semaphore::new(MAX_WAITING), _keeper: keeper }
+        let keeper = Arc::new(Keeper { kind, address, reach: watch::Sender::new(None), suspect: Notify::new() });
+        let task = AbortOnDropHandle::new(tokio::spawn(keeper.clone().keep(server, patience)));
+        Self { keeper, places: Semaphore::new(MAX_WAITING), _task: task }
     }
 
     /// The link, once any dial that calls wait for has ended, or why the server is down.
     pub(crate) async fn link(&self) -> Result<Arc<L>, Arc<str>> {
-        let reach = self.shared.reach.subscribe().wait_for(Option::is_some).await.ok().and_then(|reach| reach.clone());
+        let reach = self.keeper.reach.subscribe().wait_for(Option::is_some).await.ok().and_then(|reach| reach.clone());
         reach.unwrap_or_else(|| Err(self.says("its worker has stopped")))
     }
 
     /// The link for one call, and that call's place among the [`MAX_WAITING`].
     pub(crate) async fn admit(&self, deadline: Instant) -> Result<(Arc<L>, SemaphorePermit<'_>), Arc<str>> {
         let place = self.places.try_acquire().map_err(|_| self.says("too many calls are waiting"))?;
-        let reach = self.shared.reach.borrow().clone();
+        let reach = self.keeper.reach.borrow().clone();
         let link = match reach {
             Some(link) => link,
             None => Box::pin(timeout_at(deadline, self.link()))
@@ -103,25 +103,25 @@ impl<L: Send + Sync + 'static> Breaker<L> {
 
     /// For a call that saw a sign of a hung or unready server.
     pub(crate) fn suspect(&self) {
-        self.shared.suspect.notify_one();
+        self.keeper.suspect.notify_one();
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        matches!(*self.shared.reach.borrow(), Some(Err(_)))
+        matches!(*self.keeper.reach.borrow(), Some(Err(_)))
     }
 
     pub(crate) fn health(&self) -> NodeHealth {
-        let error = self.shared.reach.borrow().clone().and_then(Result::err);
-        NodeHealth { address: self.shared.address.clone(), up: error.is_none(), error }
+        let error = self.keeper.reach.borrow().clone().and_then(Result::err);
+        NodeHealth { address: self.keeper.address.clone(), up: error.is_none(), error }
     }
 
     /// Puts the server's name before `cause`.
     pub(crate) fn says(&self, cause: impl Display) -> Arc<str> {
-        self.shared.says(cause)
+        self.keeper.says(cause)
     }
 }
 
-impl<L> Kept<L> {
+impl<L> Keeper<L> {
     fn says(&self, cause: impl Display) -> Arc<str> {
         format!("{} at {}: {cause}", self.kind, self.address).into()
     }

@@ -40,13 +40,15 @@ impl CasStore {
             Some(server_time) => (server_time, Duration::ZERO),
             None => (self.clock.now(), SKEW_ALLOWANCE),
         };
-        let resets = operations.first().is_some_and(|first| first.action == Action::Reset);
-        let mut state = match found.value.filter(|_| !resets) {
-            None => Some(State::unused(meter.algorithm)),
+        let unused = || State::unused(meter.algorithm);
+        let state = match found.value {
+            None => Some(unused()),
             Some([FORMAT_VERSION, state @ ..]) => State::decode(meter, state),
             Some(_) => None,
-        }
-        .ok_or_else(foreign_value)?;
+        };
+        // A reset is the way to clear a value that weir did not write.
+        let resets = || operations.iter().any(|operation| operation.action == Action::Reset);
+        let mut state = state.or_else(|| resets().then(unused)).ok_or_else(foreign_value)?;
         let verdicts = operations.iter().map(|operation| state.step(meter.window, operation, now)).collect();
 
         let write = match state.expires(meter.window) {

@@ -25,7 +25,7 @@ const WITHOUT_IO: [&str; 5] = ["model", "algorithm", "rules", "decide", "counter
 const STORES: [&str; 4] = ["redis", "memcached", "mongodb", "memory"];
 
 /// Findings that start with one of these are known, and being undone.
-const KNOTS: &[&str] = &["decide::overrides uses store", "store::cas", "store::redis is in a cycle through store::cas"];
+const KNOTS: &[&str] = &["decide::overrides uses store"];
 
 type ModulePath = Vec<String>;
 

@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::reloading::File;
+use super::reloading::FileSnapshot;
 use super::{Reloading, TlsError, pem, provider};
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
@@ -59,7 +59,7 @@ impl ClientTls {
     }
 }
 
-fn config([ca, cert, key]: &[Option<File>; 3], names: ServerNames) -> Result<Arc<ClientConfig>, TlsError> {
+fn config([ca, cert, key]: &[Option<FileSnapshot>; 3], names: ServerNames) -> Result<Arc<ClientConfig>, TlsError> {
     let roots = match ca {
         Some(file) => Arc::new(pem::roots(file)?),
         None if SYSTEM_ROOTS.is_empty() => {

@@ -7,10 +7,10 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use super::reloading::File;
+use super::reloading::FileSnapshot;
 use super::{FileError, TlsError, provider};
 
-pub(super) fn certificates(file: &File) -> Result<Vec<CertificateDer<'static>>, FileError> {
+pub(super) fn certificates(file: &FileSnapshot) -> Result<Vec<CertificateDer<'static>>, FileError> {
     match CertificateDer::pem_slice_iter(file.bytes()?).collect::<Result<Vec<_>, _>>() {
         Ok(certificates) if certificates.is_empty() => Err(file.error("holds no PEM certificate")),
         Ok(certificates) => Ok(certificates),
@@ -18,14 +18,17 @@ pub(super) fn certificates(file: &File) -> Result<Vec<CertificateDer<'static>>, 
     }
 }
 
-pub(super) fn roots(file: &File) -> Result<RootCertStore, FileError> {
+pub(super) fn roots(file: &FileSnapshot) -> Result<RootCertStore, FileError> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates(file)?);
     if roots.is_empty() { Err(file.error("holds no valid CA certificate")) } else { Ok(roots) }
 }
 
 /// A certificate chain and its key, if either is given.
-pub(super) fn identity(cert: Option<&File>, key: Option<&File>) -> Result<Option<Arc<SingleCertAndKey>>, TlsError> {
+pub(super) fn identity(
+    cert: Option<&FileSnapshot>,
+    key: Option<&FileSnapshot>,
+) -> Result<Option<Arc<SingleCertAndKey>>, TlsError> {
     let (cert, key) = match (cert, key) {
         (Some(cert), Some(key)) => (cert, key),
         (None, None) => return Ok(None),

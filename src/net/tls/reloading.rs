@@ -18,12 +18,12 @@ pub(crate) struct FileError {
 
 /// A file as it was at one moment.
 #[derive(PartialEq)]
-pub(crate) struct File {
+pub(crate) struct FileSnapshot {
     path: PathBuf,
     content: Result<Vec<u8>, io::ErrorKind>,
 }
 
-impl File {
+impl FileSnapshot {
     pub(crate) fn path(&self) -> &Path {
         &self.path
     }
@@ -48,21 +48,21 @@ impl File {
     }
 }
 
-type Files<const N: usize> = [Option<File>; N];
-type Make<T, E, const N: usize> = Box<dyn Fn(&Files<N>) -> Result<T, E> + Send + Sync>;
+type Snapshots<const N: usize> = [Option<FileSnapshot>; N];
+type Make<T, E, const N: usize> = Box<dyn Fn(&Snapshots<N>) -> Result<T, E> + Send + Sync>;
 
 pub(crate) struct Reloading<T, E, const N: usize> {
     paths: [Option<PathBuf>; N],
     make: Make<T, E, N>,
     /// The files as last read, good or not, and the last good value.
-    last: Mutex<(Files<N>, T)>,
+    last: Mutex<(Snapshots<N>, T)>,
 }
 
 impl<T: Clone, E: Display, const N: usize> Reloading<T, E, N> {
     /// `make` gets a file for each path that is given. It must succeed this first time.
     pub(crate) fn new(
         paths: [Option<PathBuf>; N],
-        make: impl Fn(&Files<N>) -> Result<T, E> + Send + Sync + 'static,
+        make: impl Fn(&Snapshots<N>) -> Result<T, E> + Send + Sync + 'static,
     ) -> Result<Self, E> {
         let files = read(&paths);
         let value = make(&files)?;
@@ -85,7 +85,7 @@ impl<T: Clone, E: Display, const N: usize> Reloading<T, E, N> {
     }
 }
 
-fn read<const N: usize>(paths: &[Option<PathBuf>; N]) -> Files<N> {
-    let read = |path: PathBuf| File { content: fs::read(&path).map_err(|error| error.kind()), path };
+fn read<const N: usize>(paths: &[Option<PathBuf>; N]) -> Snapshots<N> {
+    let read = |path: PathBuf| FileSnapshot { content: fs::read(&path).map_err(|error| error.kind()), path };
     paths.clone().map(|path| path.map(read))
 }

@@ -10,7 +10,7 @@ use rustls::server::WebPkiClientVerifier;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
-use super::reloading::File;
+use super::reloading::FileSnapshot;
 use super::{Reloading, TlsError, pem, provider};
 
 pub(crate) type TlsStream = tokio_rustls::server::TlsStream<TcpStream>;
@@ -51,7 +51,7 @@ impl ServerTls {
     }
 }
 
-fn config([cert, key, client_ca]: &[Option<File>; 3]) -> Result<Arc<ServerConfig>, TlsError> {
+fn config([cert, key, client_ca]: &[Option<FileSnapshot>; 3]) -> Result<Arc<ServerConfig>, TlsError> {
     let identity = pem::identity(cert.as_ref(), key.as_ref())?;
     let identity = identity.ok_or(TlsError::Settings("a TLS server needs a certificate"))?;
     let verifier = match client_ca {

@@ -23,7 +23,7 @@ use tonic::{Code, Extensions, Request};
 
 use crate::net::Address;
 use crate::rules::{Loaded, Options, Problems};
-use channel::Dialer;
+use channel::XdsEndpoint;
 pub(crate) use settings::XdsSettings;
 use wire::envoy::config::core::v3::Node;
 use wire::envoy::service::discovery::v3::aggregated_discovery_service_client::AggregatedDiscoveryServiceClient;
@@ -34,7 +34,7 @@ const TYPE_URL: &str = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLi
 const REPEATED_NACK_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Xds {
-    dialer: Dialer,
+    endpoint: XdsEndpoint,
     settings: XdsSettings,
     headers: MetadataMap,
     options: Options,
@@ -55,8 +55,8 @@ impl Xds {
         });
         let headers: Option<http::HeaderMap> = headers.collect();
         let headers = MetadataMap::from_headers(headers.ok_or("a header for the xDS server is not NAME:VALUE")?);
-        let dialer = Dialer::new(address, settings)?;
-        Ok(Self { dialer, settings: settings.clone(), headers, options, on_change: Arc::new(on_change) })
+        let endpoint = XdsEndpoint::new(address, settings)?;
+        Ok(Self { endpoint, settings: settings.clone(), headers, options, on_change: Arc::new(on_change) })
     }
 
     /// Never ends.
@@ -70,7 +70,7 @@ impl Xds {
                 (backoff, reported) = (first, None);
             }
             if reported.as_ref() != Some(&error) {
-                let server = self.dialer.address();
+                let server = self.endpoint.address();
                 tracing::warn!(%server, error, "no stream from the xDS server; any rules stay in force");
                 reported = Some(error);
             }
@@ -81,7 +81,7 @@ impl Xds {
     }
 
     async fn subscribe(&self, heard: &mut bool) -> Result<(), BoxError> {
-        let client = AggregatedDiscoveryServiceClient::new(self.dialer.connect().await?);
+        let client = AggregatedDiscoveryServiceClient::new(self.endpoint.connect().await?);
         let mut client = client.max_decoding_message_size(self.settings.xds_max_bytes);
         // No version is named, because a server that has restarted may use an old one for new rules.
         let mut request = DiscoveryRequest { node: Some(self.node()), type_url: TYPE_URL.into(), ..Default::default() };

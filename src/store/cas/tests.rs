@@ -3,7 +3,11 @@
 #[cfg(feature = "mongodb")]
 mod on_mongodb;
 
+use std::io::{self, Read, Write as _};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread;
 
 use parking_lot::Mutex;
 use tokio::runtime::Builder;
@@ -101,15 +105,52 @@ async fn stored_values_are_read_by_their_version(url: &str) {
     }
 }
 
-/// The server freezes between the read and the write, and applies the write after its caller has given up.
-async fn an_unanswered_write_is_not_sent_again(url: &str, server: &servers::Process) {
+/// Stands in front of the server at `url`. Of the commands that hold `mark`, it counts all, and hangs up in place of
+/// passing on the reply to the first.
+fn relay(url: &str, mark: &'static [u8]) -> (String, Arc<AtomicUsize>) {
+    let server = url.split(['/', '?']).nth(2).unwrap().to_owned();
+    let (listener, marked) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<AtomicUsize>::default());
+    let relayed = (url.replace(&server, &listener.local_addr().unwrap().to_string()), marked.clone());
+    let carry = move |client: TcpStream| {
+        let server = TcpStream::connect(&server)?;
+        thread::scope(|scope| {
+            scope.spawn(|| io::copy(&mut &server, &mut &client));
+            let mut bytes = [0; 1 << 16];
+            while let length @ 1.. = (&client).read(&mut bytes).unwrap_or(0) {
+                if bytes[..length].windows(mark.len()).any(|part| part == mark) && marked.fetch_add(1, SeqCst) == 0 {
+                    client.shutdown(Shutdown::Both)?;
+                }
+                (&server).write_all(&bytes[..length])?;
+            }
+            server.shutdown(Shutdown::Write)
+        })
+    };
+    thread::spawn(move || {
+        listener.incoming().flatten().for_each(|client| {
+            _ = thread::spawn({
+                let carry = carry.clone();
+                move || carry(client)
+            })
+        })
+    });
+    relayed
+}
+
+/// The connection breaks after the write, with nearly all of the timeout left in which to repeat it.
+async fn a_write_whose_reply_is_lost_is_not_sent_again(url: &str) {
+    let (url, writes) = relay(url, b"just once");
+    let outcome = write(&open(&url, PATIENCE), "cut", put(b"just once")).await;
+    assert!(matches!(outcome, Err(StoreError::PerhapsApplied(_))), "{outcome:?}");
+    assert_eq!(writes.load(SeqCst), 1);
+}
+
+/// The server freezes between the read and the write.
+async fn an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(url: &str, server: &servers::Process) {
     let items = open(url, Duration::from_secs(3));
     while items.read("frozen").await.is_err() {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
-    let mut tries = 0;
     let update = items.update("frozen", |_| {
-        tries += 1;
         server.freeze();
         // The signal takes a moment to stop every thread.
         std::thread::sleep(Duration::from_millis(300));
@@ -119,7 +160,6 @@ async fn an_unanswered_write_is_not_sent_again(url: &str, server: &servers::Proc
     server.thaw();
     assert!(matches!(outcome, Err(StoreError::PerhapsApplied(_))), "{outcome:?}");
     assert!(matches!(read, Err(StoreError::NotApplied(_))), "{read:?}");
-    assert_eq!(tries, 1);
 }
 
 fn all_holds(url: &str, server: &servers::Process) {
@@ -127,7 +167,8 @@ fn all_holds(url: &str, server: &servers::Process) {
     Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         a_write_that_loses_a_race_is_made_again(url).await;
         stored_values_are_read_by_their_version(url).await;
-        an_unanswered_write_is_not_sent_again(url, server).await;
+        a_write_whose_reply_is_lost_is_not_sent_again(url).await;
+        an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(url, server).await;
     });
 }
 
@@ -154,14 +195,19 @@ fn the_contract_holds_on_a_cluster_without_scripts() {
 async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
     let memcached = servers::Memcached::start();
     let store = CasStore::new(open(&memcached.url(), PATIENCE), Clock::manual(START));
-    let log = meter(Algorithm::SlidingLog, 60);
+    let log = meter(Algorithm::SlidingLog, 3600);
     let limit = |rate| RateLimit::new(log.algorithm, rate, log.window);
     assert!(store.check(&limit(65_000)).is_ok() && store.check(&limit(65_001)).is_err());
 
     let key = KeyFormat::default().key(log, b"shop", [(&[b'k'; 90][..], Counted::Value(b"v")); 3]);
-    let charges = vec![Operation::new(Action::Charge, 1, allowance(65_000, Overdraft::Charge)); 65_010];
-    store.apply(&key, &charges).await.unwrap();
-    assert_eq!(apply(&store, &key, Action::DryRun, 65_000).await, Ok((false, 65_010)));
+    // Hits of one millisecond share an entry, so each gets a time of its own.
+    let hits = (START - 65_000..START).flat_map(|time| [time, 1]).flat_map(u64::to_le_bytes);
+    write(&store.items, key.as_str(), put(&[FORMAT_VERSION].into_iter().chain(hits).collect::<Vec<_>>()))
+        .await
+        .unwrap();
+    store.apply(&key, &[Operation::new(Action::Charge, 1, allowance(65_000, Overdraft::Charge))]).await.unwrap();
+    assert_eq!(apply(&store, &key, Action::DryRun, 65_000).await, Ok((false, 65_001)));
+    assert_eq!(store.items.read(key.as_str()).await.unwrap().unwrap().len(), 1 + 65_001 * HIT_BYTES);
     write(&store.items, key.as_str(), put(&vec![0; store.items.max_value()])).await.unwrap();
     let too_large = write(&store.items, key.as_str(), put(&vec![0; 1 << 20])).await;
     assert!(matches!(too_large, Err(StoreError::Key(_))), "{too_large:?}");
@@ -204,10 +250,15 @@ impl Backend for Scripted {
 }
 
 #[tokio::test(start_paused = true)]
-async fn conflicts_are_retried_until_the_timeout_and_then_nothing_is_applied() {
+async fn conflicts_are_retried_until_the_timeout_and_then_count_as_not_applied() {
     let items = Items::new(Scripted { always_conflicts: true, ..Scripted::default() }, Duration::from_millis(100));
-    let start = Instant::now();
-    assert!(matches!(items.read("key").await, Err(StoreError::NotApplied(_))));
+    let (start, mut tries) = (Instant::now(), 0);
+    let update = items.update("key", |_| {
+        tries += 1;
+        Ok((put(b"ours"), ()))
+    });
+    assert!(matches!(update.await, Err(StoreError::NotApplied(_))));
+    assert!(tries >= 100 / 4, "{tries} tries, with pauses of at most 4 ms");
     assert!((95..=100).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
 }
 

@@ -118,7 +118,7 @@ async fn server_time(database: &Database) -> Result<Millis, Error> {
 
 impl Server for Deployment {
     const REDIAL_PERIOD: Duration = Duration::from_millis(500);
-    type MongoLink = MongoLink;
+    type Link = MongoLink;
 
     async fn dial(&self) -> Result<MongoLink, String> {
         let opened = patiently(self.dial_limit, self.open()).await.ok_or("it does not answer")?;
