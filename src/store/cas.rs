@@ -76,21 +76,21 @@ impl Store for CasStore {
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
-        self.items.started()
+        self.items.backend.started()
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
-        self.items.nodes()
+        self.items.backend.nodes()
     }
 
     fn check(&self, limit: &RateLimit) -> Result<(), String> {
         // A full log holds one hit more than its limit, and the version byte needs room too. Rounded down to thousands.
-        let most = (self.items.max_value() / HIT_BYTES - 2) / 1000 * 1000;
+        let most = (self.items.max_value / HIT_BYTES - 2) / 1000 * 1000;
         if limit.meter.algorithm == Algorithm::SlidingLog && limit.requests_per_unit as usize > most {
             return Err(format!(
                 "on {}, a sliding_log limit is at most {most}, because the log must fit in one item; \
                  use sliding_counter for more",
-                self.items.kind()
+                self.items.kind
             ));
         }
         Ok(())

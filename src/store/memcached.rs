@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use self::protocol::{MemcachedCommand, MemcachedReply};
 use super::access::{self, ConnectError};
-use super::cas::{Backend, Change, Found, Swap, Write};
+use super::cas::{Backend, Change, Found, Items, Swap, Write};
 use super::url::MemcachedUrl;
 use super::{Clock, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
 use crate::net::{Address, Breaker, Dialer, Pipe, Server, Unanswered, patience};
@@ -26,7 +26,7 @@ pub(crate) struct Memcached {
 
 impl Memcached {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
-    pub(crate) fn connect(url: &MemcachedUrl, settings: &StoreSettings) -> Result<Self, ConnectError> {
+    pub(crate) fn connect(url: &MemcachedUrl, settings: &StoreSettings) -> Result<Items, ConnectError> {
         if settings.store_password_file.is_some() {
             return Err(ConnectError::Settings("weir does not log in to Memcached; use a TLS client certificate"));
         }
@@ -40,7 +40,8 @@ impl Memcached {
             let (label, server) = (address.label(), MemcachedServer { address, dialer: dialer.clone() });
             (scorer(&label), Breaker::start(KIND, label, server, patience(settings.timeout)))
         };
-        Ok(Self { servers: addresses.into_iter().map(start).collect() })
+        let backend = Box::new(Self { servers: addresses.into_iter().map(start).collect() });
+        Ok(Items { backend, kind: KIND, max_value: MAX_VALUE, timeout: settings.timeout })
     }
 }
 
@@ -69,14 +70,6 @@ impl Backend for Memcached {
             let server = server.ok_or_else(|| StoreError::Key("Memcached cannot hold such a key".into()))?;
             swap(server, key, change, deadline).await
         })
-    }
-
-    fn kind(&self) -> &'static str {
-        KIND
-    }
-
-    fn max_value(&self) -> usize {
-        MAX_VALUE
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 
 use self::deployment::{Deployment, MongoLink, describe};
 use super::access::ConnectError;
-use super::cas::{Backend, Change, Found, Swap, Write};
+use super::cas::{Backend, Change, Found, Items, Swap, Write};
 use super::url::Secret;
 use super::{NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
 use crate::net::{Breaker, Unanswered, patience};
@@ -30,9 +30,11 @@ pub(crate) struct Mongodb(Breaker<MongoLink>);
 
 impl Mongodb {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
-    pub(crate) fn connect(url: &Secret, settings: &StoreSettings) -> Result<Self, ConnectError> {
+    pub(crate) fn connect(url: &Secret, settings: &StoreSettings) -> Result<Items, ConnectError> {
         let deployment = Deployment::new(url, settings)?;
-        Ok(Self(Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout))))
+        let backend =
+            Box::new(Self(Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout))));
+        Ok(Items { backend, kind: KIND, max_value: MAX_VALUE, timeout: settings.timeout })
     }
 }
 
@@ -44,14 +46,6 @@ impl Backend for Mongodb {
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Swap, StoreError>> {
         Box::pin(swap(&self.0, key, change, deadline))
-    }
-
-    fn kind(&self) -> &'static str {
-        KIND
-    }
-
-    fn max_value(&self) -> usize {
-        MAX_VALUE
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

@@ -25,10 +25,10 @@ pub(crate) fn open(
 pub(crate) fn items(settings: &StoreSettings) -> Result<Items, Box<dyn std::error::Error + Send + Sync>> {
     Ok(match &settings.url {
         StoreUrl::Memory => return Err("memory:// is not a shared store".into()),
-        StoreUrl::Redis(url) => Items::new(Transactions::connect(url, settings)?, settings.timeout),
-        StoreUrl::Memcached(url) => Items::new(Memcached::connect(url, settings)?, settings.timeout),
+        StoreUrl::Redis(url) => Transactions::connect(url, settings)?,
+        StoreUrl::Memcached(url) => Memcached::connect(url, settings)?,
         #[cfg(feature = "mongodb")]
-        StoreUrl::Mongodb(url) => Items::new(super::mongodb::Mongodb::connect(url, settings)?, settings.timeout),
+        StoreUrl::Mongodb(url) => super::mongodb::Mongodb::connect(url, settings)?,
         #[cfg(not(feature = "mongodb"))]
         StoreUrl::Mongodb(_) => {
             return Err("this weir was built without MongoDB; use the container image, or build it with \

@@ -53,12 +53,7 @@ pub(crate) trait Backend: Send + Sync + 'static {
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Swap, StoreError>>;
 
-    /// What messages call it.
-    fn kind(&self) -> &'static str;
-
-    /// In bytes.
-    fn max_value(&self) -> usize;
-
+    /// Ends when the first attempt to reach the servers has ended, well or not.
     fn started(&self) -> BoxFuture<'_, ()>;
 
     fn nodes(&self) -> Vec<NodeHealth>;
@@ -66,15 +61,15 @@ pub(crate) trait Backend: Send + Sync + 'static {
 
 /// Keys are 1 to 250 bytes of printable ASCII, with no space or brace.
 pub(crate) struct Items {
-    backend: Box<dyn Backend>,
-    timeout: Duration,
+    pub backend: Box<dyn Backend>,
+    /// What messages call the server.
+    pub kind: &'static str,
+    /// In bytes.
+    pub max_value: usize,
+    pub timeout: Duration,
 }
 
 impl Items {
-    pub(crate) fn new(backend: impl Backend, timeout: Duration) -> Self {
-        Self { backend: Box::new(backend), timeout }
-    }
-
     pub(crate) async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
         self.update(key, |found| Ok((Write::Nothing, found.value.map(<[u8]>::to_vec)))).await
     }
@@ -114,7 +109,7 @@ impl Items {
 
     fn vet<T>(&self, changed: (Write, T), deadline: Instant) -> Result<(Write, T), StoreError> {
         match &changed.0 {
-            Write::Put { value, .. } if value.len() > self.max_value() => {
+            Write::Put { value, .. } if value.len() > self.max_value => {
                 Err(StoreError::Key(self.says("the value is too large for one item")))
             }
             Write::Put { .. } | Write::Delete if Instant::now() >= deadline => {
@@ -125,24 +120,6 @@ impl Items {
     }
 
     fn says(&self, cause: &str) -> std::sync::Arc<str> {
-        format!("{}: {cause}", self.kind()).into()
-    }
-
-    pub(crate) fn kind(&self) -> &'static str {
-        self.backend.kind()
-    }
-
-    /// In bytes.
-    pub(crate) fn max_value(&self) -> usize {
-        self.backend.max_value()
-    }
-
-    /// Ends when the first attempt to reach the servers has ended, well or not.
-    pub(crate) fn started(&self) -> BoxFuture<'_, ()> {
-        self.backend.started()
-    }
-
-    pub(crate) fn nodes(&self) -> Vec<NodeHealth> {
-        self.backend.nodes()
+        format!("{}: {cause}", self.kind).into()
     }
 }

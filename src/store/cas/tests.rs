@@ -208,7 +208,7 @@ async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
     store.apply(&key, &[Operation::new(Action::Charge, 1, allowance(65_000, Overdraft::Charge))]).await.unwrap();
     assert_eq!(apply(&store, &key, Action::DryRun, 65_000).await, Ok((false, 65_001)));
     assert_eq!(store.items.read(key.as_str()).await.unwrap().unwrap().len(), 1 + 65_001 * HIT_BYTES);
-    write(&store.items, key.as_str(), put(&vec![0; store.items.max_value()])).await.unwrap();
+    write(&store.items, key.as_str(), put(&vec![0; store.items.max_value])).await.unwrap();
     let too_large = write(&store.items, key.as_str(), put(&vec![0; 1 << 20])).await;
     assert!(matches!(too_large, Err(StoreError::Key(_))), "{too_large:?}");
 }
@@ -222,6 +222,12 @@ struct Scripted {
     always_conflicts: bool,
 }
 
+impl Scripted {
+    fn items(self, timeout: Duration) -> Items {
+        Items { backend: Box::new(self), kind: "Scripted", max_value: usize::MAX, timeout }
+    }
+}
+
 impl Backend for Scripted {
     fn swap<'a>(&'a self, _: &'a str, change: Change<'a>, _: Instant) -> BoxFuture<'a, Result<Swap, StoreError>> {
         let (mut item, now) = (self.item.lock(), Instant::now());
@@ -230,14 +236,6 @@ impl Backend for Scripted {
             *item = Some((value, now + lifetime));
         }
         Box::pin(async { Ok(if self.always_conflicts { Swap::Conflict } else { Swap::Done }) })
-    }
-
-    fn kind(&self) -> &'static str {
-        "Scripted"
-    }
-
-    fn max_value(&self) -> usize {
-        usize::MAX
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
@@ -251,7 +249,7 @@ impl Backend for Scripted {
 
 #[tokio::test(start_paused = true)]
 async fn conflicts_are_retried_until_the_timeout_and_then_count_as_not_applied() {
-    let items = Items::new(Scripted { always_conflicts: true, ..Scripted::default() }, Duration::from_millis(100));
+    let items = Scripted { always_conflicts: true, ..Scripted::default() }.items(Duration::from_millis(100));
     let (start, mut tries) = (Instant::now(), 0);
     let update = items.update("key", |_| {
         tries += 1;
@@ -269,7 +267,7 @@ async fn a_replica_whose_clock_is_behind_adds_nothing_to_what_the_other_admits()
         let mut admitted = [0, 0];
         for (skew, admitted) in [0, SKEW].into_iter().zip(&mut admitted) {
             let (item, key) = (Scripted::default(), key(algorithm));
-            let replica = || CasStore::new(Items::new(item.clone(), PATIENCE), Clock::manual(START));
+            let replica = || CasStore::new(item.clone().items(PATIENCE), Clock::manual(START));
             let (ahead, behind) = (replica(), replica());
             // The replica that is behind goes first and takes all it can, each second for five windows.
             for now in (START..START + 300_000).step_by(1000) {

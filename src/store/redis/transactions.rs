@@ -20,7 +20,7 @@ use super::refusal::Setback;
 use super::router::{Router, Trip};
 use crate::model::Millis;
 use crate::store::access::ConnectError;
-use crate::store::cas::{Backend, Change, Found, Swap, Write};
+use crate::store::cas::{Backend, Change, Found, Items, Swap, Write};
 use crate::store::url::RedisUrl;
 use crate::store::{NodeHealth, StoreError, StoreSettings, unanswered, unwritten};
 
@@ -36,8 +36,12 @@ pub(crate) struct Transactions {
 
 impl Transactions {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
-    pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings) -> Result<Self, ConnectError> {
-        Ok(Self { router: Router::start(url, settings, Greeter::new(url, settings)?)?, pools: Mutex::default() })
+    pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings) -> Result<Items, ConnectError> {
+        let backend = Box::new(Self {
+            router: Router::start(url, settings, Greeter::new(url, settings)?)?,
+            pools: Mutex::default(),
+        });
+        Ok(Items { backend, kind: "Redis", max_value: MAX_VALUE, timeout: settings.timeout })
     }
 
     fn pool(&self, node: &RedisNode, shared: &Arc<RedisLink>) -> Arc<Pool> {
@@ -84,14 +88,6 @@ impl Backend for Transactions {
                 }
             }
         })
-    }
-
-    fn kind(&self) -> &'static str {
-        "Redis"
-    }
-
-    fn max_value(&self) -> usize {
-        MAX_VALUE
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
