@@ -29,6 +29,7 @@
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
 mod algorithm;
+mod counters;
 mod decide;
 mod library;
 mod metrics;

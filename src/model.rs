@@ -1,14 +1,18 @@
 //! The words that every other module speaks. No I/O happens here, and all times are whole milliseconds.
 
+mod answer;
 mod key;
 mod limit;
 mod operation;
 mod request;
+mod time;
 mod window;
 
+pub(crate) use answer::{Answer, Source, StoreError};
 pub(crate) use key::{Counted, Key, KeyFormat};
 pub use limit::Algorithm;
 pub(crate) use limit::{Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit};
-pub(crate) use operation::{Action, MAX_COUNT, Operation, Verdict, Verdicts};
+pub(crate) use operation::{Action, MAX_BATCH, MAX_COUNT, Operation, Verdict, Verdicts};
 pub(crate) use request::{Descriptor, Entry, Intent, MAX_DESCRIPTORS, MAX_REQUEST_BYTES, Request, RequestedLimit};
+pub(crate) use time::{Micros, Now};
 pub(crate) use window::{Align, MAX_WINDOW_MS, Millis, Unit, Window};

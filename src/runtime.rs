@@ -1,51 +1,60 @@
-//! The one decision path: match rules, ask the store, apply the failure policy, give back, report.
+//! The async glue, where the library and the server both start: a worker drives `decide` and `counters` against a
+//! store.
 //!
-//! An [`Engine`] is what a process shares. Each worker has a [`Limiter`] over it, with store connections,
-//! batches and a cache of denials of its own.
+//! An [`Engine`] is what a process shares. Each [`Worker`] has its own store connections, batches and caches.
 
-mod call;
-mod decision;
-mod denials;
+mod core;
+mod driver;
 mod engine;
-mod lanes;
-mod plan;
+mod in_process;
+mod outcome;
 mod report;
+#[cfg(test)]
+mod simulation;
+mod stores;
 #[cfg(test)]
 mod tests;
 mod thread;
 mod unmatched;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use decision::{Outcome, Reading, Refusal, Source, Standing, Status};
-pub(crate) use engine::{ActiveRules, Atomicity, Behaviour, Engine};
-
+pub(crate) use engine::{ActiveRules, Engine};
+pub(crate) use outcome::{Outcome, Refusal};
 pub(crate) use thread::WorkerThread;
 
+pub(crate) use crate::decide::{Atomicity, Behaviour, Standing, Status};
+pub(crate) use crate::model::Source;
+
+use crate::decide::Planner;
 use crate::metrics::WorkerMetrics;
-use crate::model::{MAX_DESCRIPTORS, Meter, RateLimit, Request};
+use crate::model::{MAX_DESCRIPTORS, RateLimit, Request};
 use crate::store::{NodeHealth, Store};
-use lanes::Lanes;
+use driver::Driver;
+use in_process::InProcess;
+use stores::Stores;
 
 /// The longest that a start waits for the first attempt to reach the store.
-pub(crate) const STARTUP_WAIT: std::time::Duration = std::time::Duration::from_secs(1);
+pub(crate) const STARTUP_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Worker {
     engine: Arc<Engine>,
-    lanes: Arc<Lanes>,
-    /// For one-second windows, if they have a store of their own.
-    per_second: Option<Arc<Lanes>>,
+    stores: Stores,
+    /// A store in this process needs none.
+    driver: Option<Arc<Driver>>,
     metrics: Arc<WorkerMetrics>,
 }
 
 impl Worker {
     /// Store calls run on the runtime that this is called in, whoever asks for a decision.
-    pub(crate) fn new(engine: Arc<Engine>, store: Arc<dyn Store>, per_second: Option<Arc<dyn Store>>) -> Arc<Self> {
-        let metrics = engine.metrics().add_worker();
-        let lanes = |store| Lanes::new(store, metrics.clone());
-        Arc::new(Self { engine, lanes: lanes(store), per_second: per_second.map(lanes), metrics })
+    pub(crate) fn new(engine: Arc<Engine>, main: Arc<dyn Store>, per_second: Option<Arc<dyn Store>>) -> Arc<Self> {
+        let (stores, metrics) = (Stores { main, per_second }, engine.metrics().add_worker());
+        let remote = stores.all().any(|store| !store.is_in_process());
+        let driver = remote.then(|| Driver::start(engine.clone(), stores.clone(), metrics.clone()));
+        Arc::new(Self { engine, stores, driver, metrics })
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -54,39 +63,38 @@ impl Worker {
 
     /// Ends when the first attempt to reach the store has.
     pub(crate) async fn started(&self) {
-        for store in self.stores() {
+        for store in self.stores.all() {
             store.started().await;
         }
     }
 
     /// Why the store cannot count a limit, if so.
     pub(crate) fn check(&self, limit: &RateLimit) -> Result<(), String> {
-        self.lanes_for(limit.meter).store().check(limit)
+        self.stores.of(limit.meter).check(limit)
     }
 
     pub(crate) fn nodes(&self) -> Vec<NodeHealth> {
-        self.stores().flat_map(|store| store.nodes()).collect()
+        self.stores.nodes()
     }
 
     /// What the store has not answered by `deadline` is answered by failure policy. Dropping the future takes
-    /// nothing back: store calls and give-backs run on.
-    pub(crate) async fn decide(
-        self: &Arc<Self>,
-        request: &Request,
-        deadline: Option<Instant>,
-    ) -> Result<Outcome, Refusal> {
+    /// nothing back: the call runs on without its caller.
+    pub(crate) async fn decide(&self, request: &Request, deadline: Option<Instant>) -> Result<Outcome, Refusal> {
         let started = Instant::now();
         let result = self.decide_by(request, started, deadline).await;
         self.metrics.record_call(report::code(&result), started.elapsed());
         result
     }
 
-    async fn decide_by(
-        self: &Arc<Self>,
-        request: &Request,
-        now: Instant,
-        deadline: Option<Instant>,
-    ) -> Result<Outcome, Refusal> {
+    /// Ends once the store has all that this worker owes it, or has been given up on. No call may follow.
+    pub(crate) async fn drain(&self) {
+        if let Some(driver) = &self.driver {
+            driver.close();
+            driver.ended().await;
+        }
+    }
+
+    async fn decide_by(&self, request: &Request, now: Instant, deadline: Option<Instant>) -> Result<Outcome, Refusal> {
         if request.domain.is_empty() {
             return Err(Refusal::EmptyDomain);
         } else if request.descriptors.is_empty() {
@@ -94,31 +102,30 @@ impl Worker {
         } else if request.descriptors.len() > MAX_DESCRIPTORS {
             return Err(Refusal::TooManyDescriptors);
         }
-        let rules = self.engine.rules().ok_or(Refusal::NoRules)?;
-        let mut call = plan::plan(self, &rules, request);
-        call.submit(self, now);
-
+        let engine = &*self.engine;
+        let rules = engine.rules().ok_or(Refusal::NoRules)?;
+        let planner = Planner {
+            behaviour: engine.behaviour(),
+            rules: rules.set(),
+            overrides: engine.overrides(),
+            can_count: &|limit| self.check(limit).is_ok(),
+        };
+        let Some(driver) = &self.driver else {
+            let mut call = planner.plan(request, engine.clock.now());
+            call.start(&mut InProcess(&self.stores));
+            return report::report(engine, &self.metrics, rules, request, &call);
+        };
         // A call may wait for the batch ahead of it, and then for its own.
-        let longest = now + 2 * self.engine.behaviour().store_timeout;
+        let longest = now + 2 * engine.behaviour().store_timeout;
         let deadline = deadline.map_or(longest, |deadline| deadline.min(longest));
-        if call.may_give_back() && call.is_waiting() {
-            let worker = self.clone();
-            let settled = tokio::spawn(async move {
-                call.settle(&worker, deadline).await;
-                call
-            });
-            call = settled.await.map_err(|_| Refusal::Stopping)?;
-        } else {
-            call.settle(self, deadline).await;
-        }
-        report::report(&self.engine, &self.metrics, rules, request, call)
+        let call = Box::new(planner.plan(request, engine.clock.now()));
+        let call = driver.decide(call, now, deadline).await.ok_or(Refusal::Stopping)?;
+        report::report(engine, &self.metrics, rules, request, &call)
     }
+}
 
-    fn lanes_for(&self, meter: Meter) -> &Arc<Lanes> {
-        self.per_second.as_ref().filter(|_| meter.window.seconds() == 1).unwrap_or(&self.lanes)
-    }
-
-    fn stores(&self) -> impl Iterator<Item = &Arc<dyn Store>> {
-        std::iter::once(&self.lanes).chain(&self.per_second).map(|lanes| lanes.store())
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.driver.iter().for_each(|driver| driver.close());
     }
 }

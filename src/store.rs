@@ -15,8 +15,6 @@ pub(crate) mod redis;
 mod settings;
 pub(crate) mod url;
 
-use std::sync::Arc;
-
 use futures_util::future::BoxFuture;
 
 pub(crate) use clock::Clock;
@@ -25,18 +23,22 @@ pub(crate) use open::{items, open};
 pub(crate) use settings::StoreSettings;
 pub(crate) use url::StoreUrl;
 
+#[cfg(test)]
+pub(crate) use crate::model::MAX_BATCH;
+pub(crate) use crate::model::StoreError;
 use crate::model::{Key, Operation, RateLimit, Verdict, Verdicts};
 pub(crate) use crate::net::NodeHealth;
 use crate::net::{Breaker, Unanswered};
 
-/// The most operations in one store call.
-pub(crate) const MAX_BATCH: usize = 256;
-
 pub(crate) trait Store: Send + Sync + 'static {
-    /// Applies 1 to [`MAX_BATCH`] operations, at most once, and ends by the store's timeout.
+    /// Applies 1 to [`MAX_BATCH`](crate::model::MAX_BATCH) operations, at most once, and ends by the store's timeout.
     fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>>;
 
-    /// Answers at once, if the store is in this process. Such a store needs no batching and no cache.
+    /// Such a store answers `apply_now`, and needs no batching and no cache.
+    fn is_in_process(&self) -> bool {
+        false
+    }
+
     fn apply_now(&self, _key: &Key, _operation: &Operation) -> Option<Verdict> {
         None
     }
@@ -55,20 +57,6 @@ pub(crate) trait Store: Send + Sync + 'static {
     fn check(&self, _limit: &RateLimit) -> Result<(), String> {
         Ok(())
     }
-}
-
-/// The text names the cause, and never holds a secret or a key.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum StoreError {
-    /// Nothing was recorded.
-    #[error("{0}")]
-    NotApplied(Arc<str>),
-    /// The command was sent and no answer came. It must not be sent again.
-    #[error("{0}")]
-    PerhapsApplied(Arc<str>),
-    /// The store works, but not for this key, which may hold something that weir did not write.
-    #[error("{0}")]
-    Key(Arc<str>),
 }
 
 fn foreign_value() -> StoreError {

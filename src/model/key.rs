@@ -6,6 +6,7 @@
 
 use std::fmt::Write;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use sha2::{Digest, Sha256};
@@ -26,7 +27,7 @@ const ESCAPED: &AsciiSet =
 /// Printable ASCII, shorter than 250 bytes.
 #[derive(Clone, Debug, Eq)]
 pub(crate) struct Key {
-    text: String,
+    text: Arc<str>,
     meter: Meter,
 }
 
@@ -133,9 +134,8 @@ impl KeyFormat {
             push_digest(&mut tail, text.as_bytes());
             text.truncate(MAX_KEY_BYTES - tail.len());
             text.push_str(&tail);
-            text.shrink_to_fit();
         }
-        Key { text, meter }
+        Key { text: text.into(), meter }
     }
 }
 

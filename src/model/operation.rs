@@ -6,6 +6,8 @@ use super::{Allowance, Millis, Overdraft};
 
 /// Costs and counts saturate here, so that the sum of two is exact in Lua's doubles.
 pub(crate) const MAX_COUNT: u64 = 1 << 52;
+/// The most operations in one store call.
+pub(crate) const MAX_BATCH: usize = 256;
 
 /// What to do with a cost. Only `Charge`, `Reserve` and `DryRun` can be denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +51,15 @@ impl Operation {
     /// `refuse` and "is it overdrawn?" under `charge`.
     pub(crate) fn need(&self) -> u64 {
         self.cost.max(u64::from(self.allowance.overdraft == Overdraft::Refuse))
+    }
+
+    pub(crate) fn is_charge(&self) -> bool {
+        matches!(self.action, Action::Charge | Action::Reserve)
+    }
+
+    /// Whether the count rises even if the operation is denied.
+    pub(crate) fn records_a_denial(&self) -> bool {
+        self.action == Action::Charge && self.allowance.overdraft == Overdraft::Charge && self.cost > 0
     }
 
     /// Whether the operation could pass on an unused counter.

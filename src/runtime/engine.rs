@@ -1,78 +1,35 @@
 //! What the workers of a process share: settings, the current rules, overrides, metrics and the local counters.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 
 use super::unmatched::Sampler;
+use crate::decide::Behaviour;
 use crate::decide::overrides::Overrides;
 use crate::metrics::{Metrics, Series};
-use crate::model::{FailurePolicy, KeyFormat};
 use crate::rules::{Rule, RuleSet};
-use crate::store::Store;
+use crate::store::{Clock, MemoryStore};
 
 /// Up to this many rules, each has its series from the start, so that its first hits show as an increase.
 const MAX_EAGER_SERIES: usize = 1000;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Behaviour {
-    pub keys: KeyFormat,
-    pub on_store_failure: FailurePolicy,
-    pub store_timeout: Duration,
-    pub atomicity: Atomicity,
-    /// Never deny a call as a whole.
-    pub shadow_mode: bool,
-    /// Treat every descriptor as `quota_mode`.
-    pub quota_mode: bool,
-    pub near_limit_ratio: f64,
-    pub log_unmatched: bool,
-    /// Name the series of a request's `limit` override after the descriptor's values, as the Go service does.
-    pub detailed_override_metrics: bool,
-}
-
-impl Default for Behaviour {
-    fn default() -> Self {
-        Self {
-            keys: KeyFormat::default(),
-            on_store_failure: FailurePolicy::Local,
-            store_timeout: Duration::from_millis(100),
-            atomicity: Atomicity::Independent,
-            shadow_mode: false,
-            quota_mode: false,
-            near_limit_ratio: 0.8,
-            log_unmatched: false,
-            detailed_override_metrics: false,
-        }
-    }
-}
-
-/// What a denied call does with what its other descriptors took.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Atomicity {
-    /// They keep it.
-    Independent,
-    /// They give it back, and `overdraft` defaults to `refuse`.
-    AllOrNothing,
-    /// They give it back, but `overdraft` keeps its usual default, so that a denying fixed window is charged.
-    OthersGiveBack,
-}
 
 pub(crate) struct Engine {
     behaviour: Behaviour,
     rules: ArcSwapOption<ActiveRules>,
     overrides: Overrides,
     metrics: Arc<Metrics>,
-    /// Counts for the failure policy `local`. It must answer `apply_now`.
-    pub(super) local: Arc<dyn Store>,
+    /// Counts for the failure policy `local`.
+    pub(super) local: Arc<MemoryStore>,
+    pub(super) clock: Clock,
     pub(super) unmatched: Sampler,
 }
 
 impl Engine {
-    pub(crate) fn new(behaviour: Behaviour, local: Arc<dyn Store>) -> Arc<Self> {
+    pub(crate) fn new(behaviour: Behaviour, local: Arc<MemoryStore>) -> Arc<Self> {
         let (rules, overrides, metrics, unmatched) = Default::default();
-        Arc::new(Self { behaviour, rules, overrides, metrics, local, unmatched })
+        Arc::new(Self { behaviour, rules, overrides, metrics, clock: local.clock().clone(), local, unmatched })
     }
 
     pub(crate) fn behaviour(&self) -> &Behaviour {

@@ -12,7 +12,8 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::{Behaviour, Engine, Outcome, Reading, Standing, Worker};
+use super::{Behaviour, Engine, Outcome, Standing, Worker};
+use crate::decide::Reading;
 use crate::model::{Descriptor, Entry, Intent, Key, Operation, Request, Verdicts};
 use crate::rules::{self, Options};
 use crate::store::contract::START;

@@ -75,7 +75,7 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
 
     let scrape = scraper(engine, health.clone(), memory);
     let context = |worker| Context { worker, health: health.clone(), traces: traces.clone(), scrape: scrape.clone() };
-    let contexts: Vec<_> = workers.into_iter().map(context).collect();
+    let contexts: Vec<_> = workers.iter().cloned().map(context).collect();
     let connections = listen(&settings, grpc_options, &threads, &contexts, book).await?;
 
     let signal = until_stopped(&mut signals, &rules).await;
@@ -85,6 +85,7 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
         _ = timeout(settings.listeners.drain, async { while signals.next().await == Signal::Reload {} }).await;
     }
     connections.close(2 * store.timeout).await;
+    join_all(workers.iter().map(|worker| worker.drain())).await;
     if let Some(statsd) = statsd {
         statsd.stop().await;
     }

@@ -44,6 +44,10 @@ impl MemoryStore {
         }
     }
 
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
     /// Including expired ones that no new key has pushed out yet.
     pub(crate) fn keys(&self) -> usize {
         self.keys.load(Relaxed)
@@ -100,6 +104,10 @@ impl Store for MemoryStore {
         Box::pin(async move {
             Ok(self.update(key, |state, now| operations.iter().map(|each| state.step(window, each, now)).collect()))
         })
+    }
+
+    fn is_in_process(&self) -> bool {
+        true
     }
 
     fn apply_now(&self, key: &Key, operation: &Operation) -> Option<Verdict> {

@@ -6,6 +6,7 @@
 mod servers;
 mod support;
 
+mod accuracy;
 mod cas;
 mod compat;
 mod connections;

@@ -2,6 +2,7 @@
 
 pub(crate) mod certificates;
 pub(crate) mod contention;
+pub(crate) mod distant;
 pub(crate) mod envoy;
 pub(crate) mod grpc;
 pub(crate) mod http;

@@ -10,6 +10,7 @@ use crate::runtime::{Refusal, Source};
 use crate::store::contract::generate::runner;
 
 const FIVE_A_MINUTE: &str = "- {key: k, rate_limit: {unit: minute, requests_per_unit: 5}}";
+const STRICT: &str = "- {key: k, rate_limit: {unit: minute, requests_per_unit: 1, overdraft: refuse}}";
 
 #[tokio::test(start_paused = true)]
 async fn a_lone_call_never_waits_and_those_behind_it_share_one_store_call() {
@@ -29,36 +30,49 @@ async fn a_lone_call_never_waits_and_those_behind_it_share_one_store_call() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_flood_is_answered_from_the_cache_and_charged_once_it_stops() {
+async fn a_flood_is_charged_ahead_in_growing_blocks_and_exactly_once_it_stops() {
     let (worker, remote) = remote_limiter(FIVE_A_MINUTE, Behaviour::default());
     for _ in 0..500 {
         hit(&worker, &["k=a"]).await;
     }
-    assert_eq!(remote.calls.lock().len(), 6);
-    sleep(Duration::from_millis(1200)).await;
-    assert_eq!(remote.calls.lock().len(), 7);
+    // Five admitted, one denial, and then seven that pay for 2, 6, 14, 30, 62, 126 and 254 more.
+    assert_eq!(remote.calls.lock().len(), 13);
+    sleep(Duration::from_millis(1000)).await;
+    assert_eq!(remote.calls.lock().len(), 14);
     assert_eq!(used(&limiter_over(remote, FIVE_A_MINUTE, Behaviour::default()), "k=a").await, 500);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reset_elsewhere_shows_within_a_second_of_the_store_call_and_cancels_the_arrears() {
-    let (worker, remote) = remote_limiter(FIVE_A_MINUTE, Behaviour::default());
-    worker.decide(&request(&["k=a"], Intent::Charge, 5), None).await.unwrap();
+async fn a_reset_elsewhere_shows_within_a_second_of_the_store_call() {
+    let (worker, remote) = remote_limiter(STRICT, Behaviour::default());
+    worker.decide(&request(&["k=a"], Intent::Charge, 1), None).await.unwrap();
     remote.reply_delay_ms.store(50, Relaxed);
     hit(&worker, &["k=a"]).await;
     remote.reply_delay_ms.store(0, Relaxed);
-    let elsewhere = limiter_over(remote, FIVE_A_MINUTE, Behaviour::default());
+    let elsewhere = limiter_over(remote, STRICT, Behaviour::default());
     elsewhere.decide(&request(&["k=a"], Intent::Reset, 0), None).await.unwrap();
     sleep(Duration::from_millis(949)).await;
     assert_eq!(usage(&hit(&worker, &["k=a"]).await, 0).source, Source::Cache);
     sleep(Duration::from_millis(1)).await;
-    assert_eq!(usage(&hit(&worker, &["k=a"]).await, 0).remaining(), 4);
+    assert!(!hit(&worker, &["k=a"]).await.over_limit);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rebate_takes_nothing_from_the_hits_after_a_reset() {
+    let (worker, remote) = remote_limiter(FIVE_A_MINUTE, Behaviour::default());
+    for _ in 0..20 {
+        hit(&worker, &["k=a"]).await;
+    }
+    let elsewhere = limiter_over(remote, FIVE_A_MINUTE, Behaviour::default());
+    elsewhere.decide(&request(&["k=a"], Intent::Reset, 0), None).await.unwrap();
+    elsewhere.decide(&request(&["k=a"], Intent::Charge, 4), None).await.unwrap();
+    worker.drain().await;
+    assert_eq!(used(&elsewhere, "k=a").await, 4);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_cache_is_bounded() {
-    let (worker, _) =
-        remote_limiter("- {key: k, rate_limit: {unit: minute, requests_per_unit: 1}}", Behaviour::default());
+    let (worker, _) = remote_limiter(STRICT, Behaviour::default());
     let mut cached = 0;
     for client in 0..16_390 {
         let pair = format!("k={client}");
@@ -110,9 +124,10 @@ fn one_worker_gives_the_same_verdicts_with_batching_and_the_cache_as_without() {
     let gap = prop_oneof![6 => 0..60u64, 2 => 0..1500u64, 1 => select(vec![999, 1000, 2000])];
     let bursts = prop::collection::vec((gap, prop::collection::vec(requests(), 1..6)), 1..40);
     let (cached, batched) = (AtomicU64::new(0), AtomicBool::new(false));
-    let cases = (select(Algorithm::ALL.to_vec()), select(vec!["charge", "refuse"]), bursts);
+    let cases =
+        (select(Algorithm::ALL.to_vec()), select(vec![", overdraft: charge", ", overdraft: refuse", ""]), bursts);
     let outcome = runner(300).run(&cases, |(algorithm, overdraft, bursts)| {
-        let limit = format!("unit: second, unit_multiplier: 2, requests_per_unit: 4, overdraft: {overdraft}");
+        let limit = format!("unit: second, unit_multiplier: 2, requests_per_unit: 4{overdraft}");
         let rules = format!("- {{key: k, rate_limit: {{{limit}, algorithm: {}}}}}", algorithm.name());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
         runtime.block_on(async {

@@ -1,0 +1,253 @@
+//! What one worker knows and owes for each key, and so what it sends to the store next. It does no I/O.
+//!
+//! A key has at most one store call in flight. Operations that arrive meanwhile wait in its lane and go out
+//! together, in order, as the next [`Batch`], behind the key's debts. No timer is involved, so a lone call never
+//! waits. An operation whose deadline passes in the lane is never sent: its caller has been answered.
+
+mod debts;
+mod denials;
+
+use std::collections::VecDeque;
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::EntryRef;
+use smallvec::SmallVec;
+
+use crate::model::{Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Verdicts};
+use debts::{Debts, Owed};
+use denials::Denials;
+
+/// Past these, an operation that would have to wait behind another fails at once.
+pub(crate) const MAX_QUEUED_PER_KEY: usize = 16_384;
+const MAX_QUEUED: usize = 65_536;
+
+/// Who gets an operation's answer: a call, and one of its checks.
+pub(crate) type Waiter = (usize, usize);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ask {
+    pub operation: Operation,
+    pub waiter: Waiter,
+    pub deadline: Micros,
+    /// Whether a flood of denials may be charged ahead; see [`denials`].
+    pub may_prepay: bool,
+}
+
+/// One store call: any debts, then an operation for each of `asks`, then any charge made ahead.
+pub(crate) struct Batch {
+    pub key: Key,
+    pub operations: SmallVec<[Operation; 1]>,
+    pub asks: SmallVec<[Ask; 1]>,
+    pub sent: Micros,
+    debts: Option<Box<Owed>>,
+}
+
+impl Batch {
+    /// Where the operations of `asks` start.
+    pub(crate) fn first_ask(&self) -> usize {
+        self.debts.as_ref().map_or(0, |debts| debts.len())
+    }
+}
+
+/// What went wrong or was put right, since the metrics were last told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally {
+    /// Operations that found their lane full.
+    pub crowded_out: u64,
+    /// Costs that `local` admitted and the store has now recorded.
+    pub written_back: u64,
+    /// Costs owed to the store, or back by it, that were given up: for want of room, or as a store call was lost.
+    pub debts_dropped: u64,
+    pub debts_in_doubt: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    /// The keys that are in `ready` or have a batch in flight. None with a waiting caller has a cached denial.
+    lanes: HashMap<Key, Lane>,
+    ready: VecDeque<Key>,
+    queued: usize,
+    denials: Denials,
+    debts: Debts,
+    closing: bool,
+    /// For the calls, which have yet to hear them.
+    pub answers: VecDeque<(Waiter, Result<Answer, StoreError>)>,
+    pub tally: Tally,
+}
+
+#[derive(Default)]
+struct Lane {
+    queue: SmallVec<[Ask; 1]>,
+    /// How many denials to charge ahead, since the last ones ran out.
+    prepay: u64,
+}
+
+impl Counters {
+    pub(crate) fn knows_denied(&self, key: &Key, operation: &Operation, now: Now) -> bool {
+        self.denials.covers(key, operation, now.steady)
+    }
+
+    /// `None` if the answer will be put in `answers`.
+    pub(crate) fn ask(&mut self, key: &Key, ask: Ask, now: Now) -> Option<Result<Answer, StoreError>> {
+        if let Some(verdict) = self.denials.answer(key, &ask.operation, now.steady) {
+            return Some(Ok(Answer::new(verdict, Source::Cache)));
+        }
+        let prepay = self.retire_denial(key, Some(&ask.operation), now);
+        let no_room = self.queued >= MAX_QUEUED;
+        let lane = self.lane(key);
+        if lane.queue.len() >= MAX_QUEUED_PER_KEY || no_room && !lane.queue.is_empty() {
+            self.tally.crowded_out += 1;
+            return Some(Err(StoreError::NotApplied("too many calls are waiting for it".into())));
+        }
+        lane.queue.push(ask);
+        lane.prepay = lane.prepay.max(prepay);
+        self.queued += 1;
+        None
+    }
+
+    /// See [`Debts`]. `used` is the key's count as last seen.
+    pub(crate) fn owe(&mut self, key: &Key, operation: Operation, used: u64, now: Now) {
+        if matches!(operation.action, Action::GiveBack(_)) {
+            self.retire_denial(key, None, now);
+        }
+        self.debts.add(key, operation, used, now, &mut self.tally);
+        // The store has just failed a write-back's call, so that waits its turn. The rest is due at once.
+        if !matches!(operation.action, Action::Late(_)) {
+            self.lane(key);
+        }
+    }
+
+    pub(crate) fn has_batch(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// The next store call to make; its result goes to [`Self::complete`]. If this gives none and leaves `answers`,
+    /// ask again once they are heard: what those calls then owe must go first.
+    pub(crate) fn next_batch(&mut self, now: Now) -> Option<Batch> {
+        while self.answers.is_empty() {
+            let key = self.ready.pop_front().or_else(|| {
+                let key = self.debts.next_due(now.steady, |key| self.lanes.contains_key(key))?;
+                self.lanes.insert(key.clone(), Lane::default());
+                Some(key)
+            })?;
+            if let Some(batch) = self.fill(key, now) {
+                return Some(batch);
+            }
+        }
+        None
+    }
+
+    pub(crate) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) {
+        let first = batch.first_ask();
+        let Batch { key, operations, asks, sent, debts } = batch;
+        if let Some(debts) = debts {
+            self.debts.conclude(&key, *debts, result.as_ref().err(), sent, now, &mut self.tally);
+        }
+        let crowded = asks.len() > 1;
+        self.answers.extend(asks.iter().zip(first..).map(|(ask, index)| {
+            let answer = |verdicts: &Verdicts| Answer { verdict: verdicts[index], source: Source::Store, crowded };
+            (ask.waiter, result.as_ref().map(answer).map_err(StoreError::clone))
+        }));
+        let last = (first + asks.len()).saturating_sub(1);
+        if let (Some(ask), Ok(verdicts)) = (asks.last(), result)
+            && !verdicts[last].admitted
+        {
+            let prepaid = operations.get(last + 1).map(|prepay| (prepay.cost, verdicts[last + 1].receipt));
+            self.denials.learn(&key, ask, verdicts[last], prepaid, sent, now.steady);
+            self.answer_lane_from_cache(&key, now);
+        }
+        let due = result.is_ok() && self.debts.has(&key);
+        if let EntryRef::Occupied(lane) = self.lanes.entry_ref(&key) {
+            if lane.get().queue.is_empty() && !due { drop(lane.remove()) } else { self.ready.push_back(key) }
+        }
+    }
+
+    /// Drops the denials that have lapsed.
+    pub(crate) fn tick(&mut self, now: Now) {
+        for (key, rebate) in self.denials.sweep(now.steady, self.closing) {
+            self.debts.add(&key, rebate, rebate.allowance.capacity.into(), now, &mut self.tally);
+        }
+    }
+
+    /// When `tick` or `next_batch` next has work that no event will bring.
+    pub(crate) fn next_wake(&self, now: Now) -> Option<Micros> {
+        self.denials.next_sweep().into_iter().chain(self.debts.next_retry(now.steady)).min()
+    }
+
+    /// From now on nothing is kept back, so that the worker becomes idle as soon as the store allows.
+    pub(crate) fn close(&mut self) {
+        self.closing = true;
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.lanes.is_empty() && self.debts.keys() == 0 && self.denials.next_sweep().is_none()
+    }
+
+    pub(crate) fn keys_in_debt(&self) -> usize {
+        self.debts.keys()
+    }
+
+    fn lane(&mut self, key: &Key) -> &mut Lane {
+        self.lanes.entry_ref(key).or_insert_with(|| {
+            self.ready.push_back(key.clone());
+            Lane::default()
+        })
+    }
+
+    /// Forgets a key's denial, because `next` or a give-back may change it. Returns how many to charge ahead next.
+    fn retire_denial(&mut self, key: &Key, next: Option<&Operation>, now: Now) -> u64 {
+        let (rebate, prepay) = self.denials.retire(key, next, now.steady);
+        if let Some(rebate) = rebate {
+            self.debts.add(key, rebate, rebate.allowance.capacity.into(), now, &mut self.tally);
+        }
+        prepay
+    }
+
+    /// A denial has just been learnt. It answers those at the head of the lane, and must go if any are left.
+    fn answer_lane_from_cache(&mut self, key: &Key, now: Now) {
+        if self.closing || self.debts.frees_room(key) {
+            self.retire_denial(key, None, now);
+        }
+        let Some(Lane { queue, .. }) = self.lanes.get_mut(key) else { return };
+        let before = self.answers.len();
+        self.answers.extend(queue.iter().map_while(|ask| {
+            if ask.deadline <= now.steady {
+                return Some((ask.waiter, Err(too_late())));
+            }
+            let verdict = self.denials.answer(key, &ask.operation, now.steady)?;
+            Some((ask.waiter, Ok(Answer { verdict, source: Source::Cache, crowded: true })))
+        }));
+        self.queued -= queue.drain(..self.answers.len() - before).len();
+        if let Some(next) = queue.first().map(|ask| ask.operation) {
+            self.lane(key).prepay = self.retire_denial(key, Some(&next), now);
+        }
+    }
+
+    fn fill(&mut self, key: Key, now: Now) -> Option<Batch> {
+        let Lane { queue, prepay } = self.lanes.get_mut(&key)?;
+        let is_late = |ask: &Ask| ask.deadline <= now.steady;
+        if queue.iter().any(is_late) {
+            self.answers.extend(queue.iter().filter(|ask| is_late(ask)).map(|ask| (ask.waiter, Err(too_late()))));
+            self.queued -= self.answers.len();
+            queue.retain(|ask| !is_late(ask));
+            self.ready.push_front(key);
+            return None;
+        }
+        // One place is kept for a prepayment.
+        let debts = self.debts.take(&key, MAX_BATCH - 1, now);
+        let mut operations: SmallVec<_> = debts.iter().flat_map(|debts| debts.operations()).collect();
+        let asks: SmallVec<[Ask; 1]> = queue.drain(..queue.len().min(MAX_BATCH - 1 - operations.len())).collect();
+        self.queued -= asks.len();
+        operations.extend(asks.iter().map(|ask| ask.operation));
+        operations.extend(asks.last().and_then(|ask| denials::prepayment(ask, std::mem::take(prepay))));
+        if operations.is_empty() {
+            self.lanes.remove(&key);
+            return None;
+        }
+        Some(Batch { key, operations, asks, sent: now.steady, debts })
+    }
+}
+
+fn too_late() -> StoreError {
+    StoreError::NotApplied("it did not answer before the caller's deadline".into())
+}

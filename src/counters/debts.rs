@@ -1,0 +1,189 @@
+//! What a worker owes the store for calls that are already answered: give-backs, rebates and late costs.
+//!
+//! Each names its window, so it is harmless however late it lands. It is sent at most once: again only if the store
+//! certainly did not record it. A key's debts go ahead of its next store call. Those of quiet keys are sent a few at
+//! a time, and fewer when the store slows down, so that live calls keep their deadlines.
+
+use indexmap::IndexMap;
+
+use super::Tally;
+use crate::model::{Action, Algorithm, Align, Key, MAX_COUNT, Meter, Micros, Millis, Now, Operation, StoreError};
+
+/// Past this many, the keys furthest from their limit are dropped, an eighth at a time.
+pub(crate) const MAX_DEBTS: usize = 65_536;
+const RETRY_INTERVAL: Micros = 100_000;
+/// Bounds on the store calls in flight that carry debts.
+const LEAST_PACE: usize = 4;
+const MOST_PACE: usize = 128;
+/// A store call that takes this much longer than the quickest has waited in a queue.
+const QUEUEING: Micros = 2000;
+
+#[derive(Default)]
+pub(super) struct Debts {
+    by_key: IndexMap<Key, Owed, foldhash::fast::RandomState>,
+    count: usize,
+    /// Where the search for the next key to send goes on.
+    cursor: usize,
+    in_flight: usize,
+    /// How far `in_flight` may go above [`LEAST_PACE`].
+    pace: usize,
+    quickest: Option<Micros>,
+    paused_until: Micros,
+}
+
+/// One key's debts, oldest first.
+#[derive(Default)]
+pub(super) struct Owed {
+    /// Each with the time by which its window is certainly over.
+    debts: Vec<(Operation, Millis)>,
+    /// The share of the key's limit that was used, as last seen.
+    fullness: f32,
+}
+
+impl Owed {
+    pub(super) fn len(&self) -> usize {
+        self.debts.len()
+    }
+
+    pub(super) fn operations(&self) -> impl Iterator<Item = Operation> {
+        self.debts.iter().map(|(operation, _)| *operation)
+    }
+
+    fn cost(&self) -> u64 {
+        self.operations().fold(0, |sum, operation| sum.saturating_add(operation.cost))
+    }
+}
+
+impl Debts {
+    pub(super) fn keys(&self) -> usize {
+        self.by_key.len()
+    }
+
+    pub(super) fn has(&self, key: &Key) -> bool {
+        self.by_key.contains_key(key)
+    }
+
+    pub(super) fn frees_room(&self, key: &Key) -> bool {
+        let frees = |operation: Operation| matches!(operation.action, Action::GiveBack(_));
+        self.by_key.get(key).is_some_and(|owed| owed.operations().any(frees))
+    }
+
+    pub(super) fn add(&mut self, key: &Key, operation: Operation, used: u64, now: Now, tally: &mut Tally) {
+        let (meter, allowance) = (key.meter(), operation.allowance);
+        let owed = self.by_key.entry(key.clone()).or_default();
+        owed.fullness = used as f32 / allowance.capacity as f32;
+        let joins = |debt: &Operation| debt.allowance == allowance && same_window(meter, debt.action, operation.action);
+        // Debts of two or three kinds can alternate, as give-backs and confirmations do in a burst.
+        if let Some((debt, _)) = owed.debts.iter_mut().rev().take(4).find(|(debt, _)| joins(debt)) {
+            debt.cost = (debt.cost + operation.cost).min(MAX_COUNT);
+            return;
+        }
+        // A sliding counter's costs last for two windows, and a bucket's until it has refilled.
+        let windows = u64::from(allowance.capacity.div_ceil(allowance.rate)).max(2);
+        if owed.debts.is_empty() {
+            owed.debts.reserve_exact(1);
+        }
+        owed.debts.push((operation, now.unix + windows * meter.window.millis()));
+        self.count += 1;
+        if self.count > MAX_DEBTS {
+            self.shed(tally);
+        }
+    }
+
+    /// Up to `most` of a key's debts, for a store call whose result goes to [`Self::conclude`].
+    pub(super) fn take(&mut self, key: &Key, most: usize, now: Now) -> Option<Box<Owed>> {
+        let mut owed = self.by_key.swap_remove(key)?;
+        self.count -= owed.len();
+        owed.debts.retain(|&(_, over)| over > now.unix);
+        if owed.len() > most {
+            self.count += owed.len() - most;
+            self.by_key.insert(key.clone(), Owed { debts: owed.debts.split_off(most), ..owed });
+        }
+        self.in_flight += usize::from(owed.len() > 0);
+        (owed.len() > 0).then(|| Box::new(owed))
+    }
+
+    pub(super) fn conclude(
+        &mut self,
+        key: &Key,
+        mut owed: Owed,
+        error: Option<&StoreError>,
+        sent: Micros,
+        now: Now,
+        tally: &mut Tally,
+    ) {
+        self.in_flight -= 1;
+        let Some(error) = error else {
+            let late = owed.operations().filter(|operation| matches!(operation.action, Action::Late(_)));
+            tally.written_back = late.fold(tally.written_back, |sum, operation| sum.saturating_add(operation.cost));
+            let took = now.steady - sent;
+            let quickest = *self.quickest.insert(self.quickest.map_or(took, |quickest| quickest.min(took)));
+            self.pace = if took > quickest + QUEUEING { self.pace * 7 / 8 } else { (self.pace + 1).min(MOST_PACE) };
+            return;
+        };
+        (self.pace, self.quickest) = (0, None);
+        if now.steady >= self.paused_until {
+            self.paused_until = now.steady + RETRY_INTERVAL;
+        }
+        match error {
+            StoreError::NotApplied(_) => {
+                self.count += owed.len();
+                let newer = self.by_key.entry(key.clone()).or_default();
+                owed.debts.append(&mut newer.debts);
+                *newer = Owed { fullness: owed.fullness.max(newer.fullness), ..owed };
+            }
+            StoreError::PerhapsApplied(_) => tally.debts_in_doubt = tally.debts_in_doubt.saturating_add(owed.cost()),
+            StoreError::Key(_) => tally.debts_dropped = tally.debts_dropped.saturating_add(owed.cost()),
+        }
+    }
+
+    /// A key whose debts should go now. A busy key's go with its next store call.
+    pub(super) fn next_due(&mut self, now: Micros, is_busy: impl Fn(&Key) -> bool) -> Option<Key> {
+        if now < self.paused_until || self.in_flight >= LEAST_PACE + self.pace {
+            return None;
+        }
+        let keys = self.by_key.len();
+        (0..keys.min(MOST_PACE)).find_map(|_| {
+            self.cursor = (self.cursor + 1) % keys;
+            self.by_key.get_index(self.cursor).map(|(key, _)| key).filter(|key| !is_busy(key)).cloned()
+        })
+    }
+
+    pub(super) fn next_retry(&self, now: Micros) -> Option<Micros> {
+        (self.keys() > 0 && now < self.paused_until).then_some(self.paused_until)
+    }
+
+    fn shed(&mut self, tally: &mut Tally) {
+        let mut fullness: Vec<f32> = self.by_key.values().map(|owed| owed.fullness).collect();
+        let mut excess = fullness.len() / 8 + 1;
+        let (_, &mut cut, _) = fullness.select_nth_unstable_by(excess - 1, f32::total_cmp);
+        // Of the keys that are exactly at the cut, only as many go as are needed.
+        excess -= fullness.iter().filter(|&&each| each < cut).count();
+        self.by_key.retain(|_, owed| {
+            let goes = owed.fullness < cut || owed.fullness == cut && excess > 0;
+            if goes {
+                excess -= usize::from(owed.fullness == cut);
+                self.count -= owed.len();
+                tally.debts_dropped = tally.debts_dropped.saturating_add(owed.cost());
+            }
+            !goes
+        });
+    }
+}
+
+/// Whether one debt can carry the costs of both.
+fn same_window(meter: Meter, earlier: Action, later: Action) -> bool {
+    let ((Action::Late(earlier), Action::Late(later)) | (Action::Overdraw(earlier), Action::Overdraw(later))) =
+        (earlier, later)
+    else {
+        return earlier == later;
+    };
+    let grain = match (meter.algorithm, meter.window.align()) {
+        (Algorithm::FixedWindow | Algorithm::SlidingCounter, Align::Epoch) => meter.window.millis(),
+        // Every calendar window, in any time zone, starts on a quarter of an hour.
+        (_, Align::Calendar) => 900_000,
+        // These have no common windows, so a cost may count as this much older than it is.
+        _ => meter.window.millis() / 64,
+    };
+    earlier / grain == later / grain
+}

@@ -1,0 +1,48 @@
+//! The settings that change how a call is counted and judged.
+
+use std::time::Duration;
+
+use crate::model::{FailurePolicy, KeyFormat};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Behaviour {
+    pub keys: KeyFormat,
+    pub on_store_failure: FailurePolicy,
+    pub store_timeout: Duration,
+    pub atomicity: Atomicity,
+    /// Never deny a call as a whole.
+    pub shadow_mode: bool,
+    /// Treat every descriptor as `quota_mode`.
+    pub quota_mode: bool,
+    pub near_limit_ratio: f64,
+    pub log_unmatched: bool,
+    /// Name the series of a request's `limit` override after the descriptor's values, as the Go service does.
+    pub detailed_override_metrics: bool,
+}
+
+impl Default for Behaviour {
+    fn default() -> Self {
+        Self {
+            keys: KeyFormat::default(),
+            on_store_failure: FailurePolicy::Local,
+            store_timeout: Duration::from_millis(100),
+            atomicity: Atomicity::Independent,
+            shadow_mode: false,
+            quota_mode: false,
+            near_limit_ratio: 0.8,
+            log_unmatched: false,
+            detailed_override_metrics: false,
+        }
+    }
+}
+
+/// What a denied call does with what its other descriptors took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Atomicity {
+    /// They keep it.
+    Independent,
+    /// They give it back, and `overdraft` defaults to `refuse`.
+    AllOrNothing,
+    /// They give it back, but `overdraft` keeps its usual default, so that a denying fixed window is charged.
+    OthersGiveBack,
+}

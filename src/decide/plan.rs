@@ -1,0 +1,157 @@
+//! The first stage of a call: from a request and one version of the rules to the operations that it needs.
+
+use bytes::Bytes;
+use foldhash::HashSet;
+use smallvec::SmallVec;
+
+use super::call::{Call, Part, Scope, Stage, Target};
+use super::check::{Check, Record};
+use super::overrides::Overrides;
+use super::{Atomicity, Behaviour};
+use crate::model::{
+    Action, Algorithm, Allowance, Counted, Descriptor, Intent, Key, MAX_LOG_LIMIT, Millis, Operation, Overdraft,
+    RateLimit, Request, RequestedLimit,
+};
+use crate::rules::{NamedLimit, Rule, RuleSet};
+
+pub(crate) struct Planner<'a> {
+    pub behaviour: &'a Behaviour,
+    pub rules: &'a RuleSet,
+    pub overrides: &'a Overrides,
+    /// Whether the store can count a limit.
+    pub can_count: &'a (dyn Fn(&RateLimit) -> bool + Sync),
+}
+
+impl Planner<'_> {
+    pub(crate) fn plan(&self, request: &Request, at: Millis) -> Call {
+        let (mut parts, replaced) = self.parts(request);
+        let mut checks = SmallVec::with_capacity(parts.len());
+        let (keys, several) = (&self.behaviour.keys, parts.len() > 1);
+        let check_of = |rule: &Rule, named: &NamedLimit, descriptor: &Descriptor| {
+            let key = keys.key(named.limit.meter, &request.domain, rule.counted(&descriptor.entries));
+            self.check(named.limit, named.name.clone(), key, descriptor, several, rule.listed)
+        };
+        for (part, descriptor) in parts.iter_mut().zip(&request.descriptors) {
+            let first = checks.len();
+            let rule = part.matched.map(|id| &self.rules.rules()[id]);
+            match (part.target, rule) {
+                (Target::Substitute(limit), _) => {
+                    let values = descriptor.entries.iter().map(|entry| (&entry.key[..], Counted::Value(&entry.value)));
+                    let key = keys.key(limit.meter, &request.domain, values);
+                    checks.push(self.check(limit, Bytes::new(), key, descriptor, several, false));
+                }
+                (Target::Rule, Some(rule)) if rule.limits.is_empty() => part.target = Target::Unlimited,
+                (Target::Rule, Some(rule)) => {
+                    for named in &rule.limits {
+                        if !replaced.as_ref().is_some_and(|names| names.contains(&named.name)) {
+                            checks.push(check_of(rule, named, descriptor));
+                        }
+                    }
+                    if checks.len() == first {
+                        (part.target, part.quota) = (Target::Replaced, self.behaviour.quota_mode);
+                    }
+                }
+                _ => {}
+            }
+            part.checks = first..checks.len();
+            // A reset also clears what the subject will meet when its override ends. The reply does not describe that.
+            if let (Intent::Reset, Target::Substitute(_), Some(rule)) = (descriptor.intent, part.target, rule) {
+                checks.extend(rule.limits.iter().map(|named| check_of(rule, named, descriptor)));
+            }
+        }
+        let scope = match self.behaviour.atomicity {
+            _ if self.behaviour.shadow_mode => Scope::Nothing,
+            Atomicity::Independent => Scope::Descriptor,
+            Atomicity::AllOrNothing | Atomicity::OthersGiveBack => Scope::WholeCall,
+        };
+        Call { parts, checks, scope, stage: Stage::Reserve, awaited: 0, outstanding: 0, at }
+    }
+
+    /// What applies to each descriptor, and the names of the limits that those rules switch off.
+    fn parts(&self, request: &Request) -> (SmallVec<[Part; 1]>, Option<HashSet<&Bytes>>) {
+        let domain = self.rules.domain(&request.domain);
+        let mut parts = SmallVec::with_capacity(request.descriptors.len());
+        let mut replaced: Option<HashSet<&Bytes>> = None;
+        for descriptor in &request.descriptors {
+            let rule = domain.and_then(|domain| domain.find(&descriptor.entries)).map(|id| &self.rules.rules()[id]);
+            let requested = descriptor.limit.filter(|_| domain.is_some()).map(|limit| self.requested(limit, rule));
+            let operators = self.overrides.get(&request.domain, &descriptor.entries).map(|set| fitted(set, rule));
+            let target = match (operators.or(requested), rule) {
+                (Some(limit), _) => {
+                    let on_store_failure = rule.and_then(|rule| rule.limits.first()?.limit.on_store_failure);
+                    Target::Substitute(RateLimit { on_store_failure, ..limit })
+                }
+                (None, Some(_)) => Target::Rule,
+                (None, None) => Target::Nothing,
+            };
+            let applied = rule.filter(|_| target == Target::Rule);
+            // An operator who raises a limit does not mean to switch on the rules that it replaces.
+            if let Some(rule) = operators.map_or(applied, |_| rule).filter(|rule| !rule.replaces.is_empty()) {
+                replaced.get_or_insert_default().extend(&rule.replaces);
+            }
+            parts.push(Part {
+                target,
+                matched: rule.map(|rule| rule.id),
+                shadow: applied.is_some_and(|rule| rule.shadow_mode),
+                quota: self.behaviour.quota_mode || applied.is_some_and(|rule| rule.quota_mode),
+                checks: 0..0,
+            });
+        }
+        (parts, replaced)
+    }
+
+    /// A request's `limit` keeps the algorithm of the rule that it replaces, unless it is a log too long for the store.
+    fn requested(&self, requested: RequestedLimit, rule: Option<&Rule>) -> RateLimit {
+        let with = |algorithm| RateLimit::new(algorithm, requested.requests_per_unit, requested.window);
+        let algorithm = rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm);
+        let limit = with(algorithm.unwrap_or_default());
+        let too_long = algorithm == Some(Algorithm::SlidingLog)
+            && (limit.requests_per_unit > MAX_LOG_LIMIT || !(self.can_count)(&limit));
+        if too_long { with(Algorithm::SlidingCounter) } else { limit }
+    }
+
+    fn check(&self, limit: RateLimit, name: Bytes, key: Key, asked: &Descriptor, several: bool, listed: bool) -> Check {
+        let atomicity = self.behaviour.atomicity;
+        let charges =
+            limit.meter.algorithm == Algorithm::FixedWindow && !listed && atomicity != Atomicity::AllOrNothing;
+        let overdraft = limit.overdraft.unwrap_or(if charges { Overdraft::Charge } else { Overdraft::Refuse });
+        // A limit that spells out `charge` keeps its charge: it may be a bill for work already done.
+        let reversible = (listed || several && atomicity != Atomicity::Independent)
+            && limit.overdraft != Some(Overdraft::Charge)
+            && asked.intent == Intent::Charge
+            && asked.cost > 0;
+        let action = match asked.intent {
+            Intent::Charge if reversible => Action::Reserve,
+            Intent::Charge => Action::Charge,
+            Intent::Refund => Action::Refund,
+            Intent::DryRun => Action::DryRun,
+            Intent::Reset => Action::Reset,
+        };
+        // A limit of 0 never reaches the store, but its reset must: an earlier limit may have left a count.
+        let least = u32::from(action == Action::Reset);
+        let (rate, capacity) = (limit.requests_per_unit.max(least), limit.capacity().max(least));
+        let operation = Operation::new(action, asked.cost, Allowance { rate, capacity, overdraft });
+        let policy = limit.on_store_failure.unwrap_or(self.behaviour.on_store_failure);
+        Check {
+            limit,
+            name,
+            key,
+            operation,
+            told: None,
+            record: Record::Unasked,
+            policy,
+            reversible,
+            gives_back: false,
+        }
+    }
+}
+
+/// An operator's override keeps the rule's `overdraft` and, where it can go on with the rule's count, its `align`.
+fn fitted(set: RateLimit, rule: Option<&Rule>) -> RateLimit {
+    let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(|named| named.limit);
+    let shape = |limit: &RateLimit| (limit.meter.algorithm, limit.meter.window.seconds());
+    match limits.clone().find(|limit| shape(limit) == shape(&set)) {
+        Some(RateLimit { meter, overdraft, .. }) => RateLimit { meter, overdraft, ..set },
+        None => RateLimit { overdraft: limits.next().and_then(|limit| limit.overdraft), ..set },
+    }
+}

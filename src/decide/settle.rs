@@ -1,0 +1,104 @@
+//! Once a call is decided, brings the store in line with what its caller is told.
+//!
+//! - A denied call gives back what it reserved.
+//! - A reservation never overdraws, so a limit that is charged for its denials has that cost confirmed afterwards.
+//! - What `local` admitted and the store certainly lacks is written back, to the window in which it was spent.
+
+use super::Counting;
+use super::call::{Call, Scope};
+use super::check::{Check, Record};
+use crate::model::{Action, Answer, Millis, Operation, Overdraft, Source, StoreError};
+
+impl Call {
+    pub(super) fn mark_what_gives_back(&mut self) {
+        let whole_call = self.scope == Scope::WholeCall && self.is_over_limit();
+        for part in &self.parts {
+            let gives_back = whole_call || self.scope != Scope::Nothing && !part.shadow && self.is_denied(part);
+            for check in &mut self.checks[part.checks.clone()] {
+                check.gives_back = gives_back && check.reversible;
+            }
+        }
+    }
+
+    /// Every check has been told something. With `wait`, the reply is held until the give-backs have landed.
+    pub(super) fn settle(&mut self, wait: bool, counting: &mut impl Counting) {
+        let mut deniers = 0;
+        if self.checks.iter().any(|check| check.reversible) {
+            self.mark_what_gives_back();
+            deniers = self.checks.iter().filter(|check| check.is_denied()).count();
+        }
+        for (index, check) in self.checks.iter_mut().enumerate() {
+            check.confirm(self.at, deniers == 1, counting);
+            check.take_back_the_answer(counting);
+            if check.settle(self.at, counting) && wait {
+                let read = Operation::new(Action::DryRun, 0, check.operation.allowance);
+                check.record = Record::Returning;
+                match counting.ask(index, check, read) {
+                    Some(result) => check.read_after_give_back(result),
+                    None => (self.awaited, self.outstanding) = (self.awaited + 1, self.outstanding + 1),
+                }
+            }
+        }
+    }
+}
+
+impl Check {
+    /// Sends what the store's record lacks, if that is known by now. Returns whether it was a give-back.
+    pub(super) fn settle(&mut self, at: Millis, counting: &mut impl Counting) -> bool {
+        let local = self.answer().filter(|answer| answer.source == Source::Local).map(|answer| answer.verdict);
+        // A limit that spells out `charge` also keeps what it denies, which may be a bill for work already done.
+        let billed = self.limit.overdraft == Some(Overdraft::Charge);
+        let spent = local.is_some_and(|verdict| verdict.admitted || billed) && self.operation.is_charge();
+        let action = match self.record {
+            Record::Admitted { receipt } if self.gives_back && self.operation.action == Action::Reserve => {
+                Action::GiveBack(receipt)
+            }
+            _ if self.gives_back || self.operation.cost == 0 => return false,
+            Record::Missing if spent => Action::Late(at),
+            Record::Denied if spent && !self.operation.records_a_denial() => Action::Late(at),
+            _ => return false,
+        };
+        self.record = Record::Closed;
+        let used = self.answer().map_or(0, |answer| answer.verdict.used);
+        counting.owe(&self.key, Operation { action, ..self.operation }, used);
+        matches!(action, Action::GiveBack(_))
+    }
+
+    /// In a burst, a shared limit can be full of reservations that are all about to be given back. Charging it for
+    /// those denials would use it up for good, so in a crowd only a call's sole denier is charged.
+    fn confirm(&mut self, at: Millis, sole_denier: bool, counting: &mut impl Counting) {
+        if self.reversible
+            && self.record == Record::Denied
+            && self.operation.allowance.overdraft == Overdraft::Charge
+            && let Some(Ok(answer)) = &mut self.told
+            && (sole_denier || !answer.crowded || !self.gives_back)
+        {
+            answer.verdict.used += self.operation.cost;
+            counting.owe(&self.key, Operation { action: Action::Overdraw(at), ..self.operation }, answer.verdict.used);
+        }
+    }
+
+    /// Takes a reservation that will not be kept out of the reply, and out of the local count if it is there.
+    fn take_back_the_answer(&mut self, counting: &mut impl Counting) {
+        if self.gives_back
+            && self.operation.action == Action::Reserve
+            && let Some(Ok(Answer { verdict, source, .. })) = &mut self.told
+            && verdict.admitted
+        {
+            match source {
+                Source::Local => {
+                    let give_back = Operation { action: Action::GiveBack(verdict.receipt), ..self.operation };
+                    *verdict = counting.locally(&self.key, &give_back);
+                }
+                _ => verdict.used = verdict.used.saturating_sub(self.operation.cost),
+            }
+        }
+    }
+
+    pub(super) fn read_after_give_back(&mut self, result: Result<Answer, StoreError>) {
+        self.record = Record::Closed;
+        if let (Some(Ok(told)), Ok(read)) = (&mut self.told, result) {
+            (told.verdict.used, told.verdict.reset) = (read.verdict.used, read.verdict.reset);
+        }
+    }
+}

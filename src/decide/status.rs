@@ -1,0 +1,82 @@
+//! The last stage of a call: where each descriptor stands, in terms that every transport can turn into its reply.
+
+use std::cmp::Reverse;
+
+use bytes::Bytes;
+
+use super::{Call, Check, Part, Target};
+use crate::model::{Answer, Millis, RateLimit, Source, StoreError, Verdict};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Status {
+    /// False for a denial in shadow mode.
+    pub over_limit: bool,
+    pub standing: Standing,
+    /// The rule that applied: none if it was replaced, or another limit took its place.
+    pub rule: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// No rule, an unknown domain, or a rule that another replaced.
+    NoLimit,
+    Unlimited,
+    /// Of a list of limits, the denial with the longest wait, else the one with the least left; the first of equals.
+    Limited(Reading),
+}
+
+/// One limit's state after a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Reading {
+    pub limit: RateLimit,
+    pub name: Bytes,
+    pub verdict: Verdict,
+    pub source: Source,
+}
+
+impl Reading {
+    /// 0 for a denial, even if a smaller cost would fit: Envoy's headers report the lowest.
+    pub(crate) fn remaining(&self) -> u32 {
+        let used = u32::try_from(self.verdict.used).unwrap_or(u32::MAX);
+        if self.verdict.admitted { self.limit.capacity().saturating_sub(used) } else { 0 }
+    }
+
+    /// Until the whole limit is back or, for a denial, until the same call would pass.
+    pub(crate) fn wait(&self) -> Millis {
+        if self.verdict.admitted { self.verdict.reset } else { self.verdict.retry }
+    }
+}
+
+impl Call {
+    pub(crate) fn status(&self, part: &Part) -> Status {
+        let telling = self
+            .readings(part)
+            .min_by_key(|each| (each.verdict.admitted, Reverse(each.verdict.retry), each.remaining()));
+        let unlimited = if part.target == Target::Unlimited { Standing::Unlimited } else { Standing::NoLimit };
+        Status {
+            over_limit: !part.shadow && self.is_denied(part),
+            standing: telling.map_or(unlimited, Standing::Limited),
+            rule: part.matched.filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
+        }
+    }
+
+    /// One for each limit of a descriptor that has an answer, in the rule's order.
+    pub(crate) fn readings(&self, part: &Part) -> impl Iterator<Item = Reading> {
+        self.checks[part.checks.clone()].iter().filter_map(|check| {
+            let &Answer { verdict, source, .. } = check.answer()?;
+            Some(Reading { limit: check.limit, name: check.name.clone(), verdict, source })
+        })
+    }
+
+    /// Whether a failure policy answered, or failed, any limit of a descriptor.
+    pub(crate) fn met_policy(&self, part: &Part) -> bool {
+        let by_store =
+            |check: &Check| check.answer().is_some_and(|it| matches!(it.source, Source::Store | Source::Cache));
+        !self.checks[part.checks.clone()].iter().all(by_store)
+    }
+
+    /// The first failure that no policy answered for.
+    pub(crate) fn failure(&self) -> Option<&StoreError> {
+        self.checks.iter().find_map(|check| check.told.as_ref()?.as_ref().err())
+    }
+}
