@@ -1,14 +1,14 @@
 -- The twin of fixed_window.rs. The key holds the count in decimal, and expires when the window ends.
--- luacheck: read globals redis struct key now time_left window align months step MAX_COUNT
+-- luacheck: read globals call key own_clock time_left window align months step MAX_COUNT, globals now
 
-local DAY, SAME_WINDOW = 86400000, 250
+local DAY, SAME_WINDOW, MOST_LAG = 86400000, 250, 200
 local FIRST_HIT, CALENDAR = 1, 2
 
 local found, count, ends, opened, before
 
 local function load()
   -- Anything but a number fails here, and is left alone. A count with no time left, or no expiry, is over.
-  found = time_left == -2 and 0 or (redis.call('GET', key) or 0) + 0
+  found = time_left == -2 and 0 or (call('GET', key) or 0) + 0
   found = time_left > 0 and found or 0
   count, ends = found, found > 0 and now + time_left or 0
   before = struct.pack('<I8I8I8', now, count, ends)
@@ -32,6 +32,11 @@ local function end_of_window(time)
     return time + window
   end
   return time + window - (align == CALENDAR and time + 3 * DAY or time) % window
+end
+
+-- A process's clock may lag behind the one that set the key's expiry. It must not open the same window again.
+if not own_clock and time_left <= 0 and end_of_window(now) - now <= MOST_LAG then
+  now = end_of_window(now)
 end
 
 local function used()
@@ -66,12 +71,14 @@ end
 
 if step(load, used, add, refund, give_back, reset) then
   if count == 0 then
-    redis.call('DEL', key)
+    call('DEL', key)
   elseif opened then
-    redis.call('SET', key, string.format('%d', count), 'PX', string.format('%d', ends - now))
-    redis.call('PEXPIREAT', key, string.format('%d', ends))
+    call('SET', key, string.format('%d', count), 'PX', string.format('%d', ends - now))
+    if own_clock then
+      call('PEXPIREAT', key, string.format('%d', ends))
+    end
   else
-    redis.call('INCRBY', key, string.format('%d', count - found))
+    call('INCRBY', key, string.format('%d', count - found))
   end
 end
 return before

@@ -1,7 +1,7 @@
 //! The calling convention of the Lua scripts.
 //!
-//! `KEYS[1]` is the counter. `ARGV[1]` packs the window and the operations; `ARGV[2]` is the sum of the costs
-//! when fixed_window_add.lua may take the call; tests add the time of a manual clock as `ARGV[3]`.
+//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations; `ARGV[2]` is the
+//! sum of the costs when fixed_window_lean.lua may take the call; tests add a manual clock's time as `ARGV[3]`.
 //!
 //! A script applies the operations atomically, and replies with the time and the state that it found.
 //! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
@@ -21,16 +21,24 @@ pub(crate) struct Script {
     pub sha: String,
 }
 
+/// Joins Lua files into one script.
+macro_rules! lua {
+    ($($file:literal),*) => { concat!($(include_str!(concat!($file, ".lua"))),*) };
+}
+
 /// In the order of [`Algorithm`].
 pub(super) static SCRIPTS: LazyLock<[Script; 4]> = LazyLock::new(|| {
     [
-        concat!(include_str!("fixed_window_add.lua"), include_str!("step.lua"), include_str!("fixed_window.lua")),
-        concat!(include_str!("step.lua"), include_str!("sliding_log.lua")),
-        concat!(include_str!("step.lua"), include_str!("sliding_counter.lua")),
-        concat!(include_str!("step.lua"), include_str!("token_bucket.lua")),
+        lua!("fixed_window_lean", "clock", "step", "fixed_window"),
+        lua!("clock", "sliding_log_lean", "step", "sliding_log"),
+        lua!("clock", "sliding_counter_lean", "step", "sliding_counter"),
+        lua!("clock", "token_bucket_lean", "step", "token_bucket"),
     ]
     .map(Script::new)
 });
+
+/// A script that replies 1 if the others count by the server's clock, and 0 if by that of the calling process.
+pub(crate) const WHICH_CLOCK: &str = "return redis.pcall('TIME')[1] and 1 or 0";
 
 impl Script {
     pub(super) fn new(source: &'static str) -> Self {
@@ -48,11 +56,12 @@ pub(crate) struct Invocation<'a> {
 }
 
 /// Holds one packed operation without allocating.
-type Argument = SmallVec<[u8; 48]>;
+type Argument = SmallVec<[u8; 56]>;
 
 impl<'a> Invocation<'a> {
-    pub(crate) fn new(meter: Meter, operations: &'a [Operation], manual_now: Option<Millis>) -> Self {
-        let mut packed = Argument::from_slice(&(meter.window.millis() as f64).to_le_bytes());
+    /// `now` counts only where the server refuses `TIME`, or if it is `manual`.
+    pub(crate) fn new(meter: Meter, operations: &'a [Operation], now: Millis, manual: bool) -> Self {
+        let mut packed = Argument::new();
         packed.push(match meter.window.align() {
             Align::Epoch => 0,
             Align::FirstHit => 1,
@@ -61,6 +70,9 @@ impl<'a> Invocation<'a> {
         // Ten years are at most 121 months.
         packed.push(meter.window.calendar_months().unwrap_or(0) as u8);
         packed.push(resets(operations).into());
+        for number in [meter.window.millis(), now] {
+            packed.extend_from_slice(&(number as f64).to_le_bytes());
+        }
 
         let sum = sum_of_plain_charges(meter, operations);
         match sum {
@@ -70,10 +82,10 @@ impl<'a> Invocation<'a> {
         let decimal = |number: u64| Argument::from_slice(itoa::Buffer::new().format(number).as_bytes());
         let mut arguments = SmallVec::new();
         arguments.push(packed);
-        if sum.is_some() || manual_now.is_some() {
+        if sum.is_some() || manual {
             arguments.push(sum.map(|sum| decimal(sum.cost)).unwrap_or_default());
         }
-        arguments.extend(manual_now.map(decimal));
+        arguments.extend(manual.then(|| decimal(now)));
         Self { meter, operations, sum: sum.map(|sum| sum.cost), arguments }
     }
 
@@ -101,7 +113,7 @@ impl<'a> Invocation<'a> {
         Some(self.operations.iter().map(|operation| state.step(self.meter.window, operation, now)).collect())
     }
 
-    /// For the short reply of fixed_window_add.lua: the count after the call, above 27 bits of the time left.
+    /// For the short reply of fixed_window_lean.lua: the count after the call, above 27 bits of the time left.
     pub(crate) fn verdicts_from_number(&self, reply: i64) -> Option<Verdicts> {
         let reply = u64::try_from(reply).ok()?;
         let before = (reply >> 27).checked_sub(self.sum?)?;

@@ -1,5 +1,5 @@
 -- The twin of sliding_counter.rs. The key holds its three fields, as little-endian 64-bit integers.
--- luacheck: read globals redis struct key now window step mul_div MAX_COUNT
+-- luacheck: read globals call key now window step mul_div MAX_COUNT
 
 local this_start = now - now % window
 local stored, start, previous, current, expires
@@ -10,7 +10,7 @@ end
 
 local function load()
   reset()
-  stored = redis.call('GET', key)
+  stored = call('GET', key)
   if stored then
     start, previous, current = struct.unpack('<I8I8I8', stored)
   end
@@ -66,9 +66,9 @@ end
 
 if step(load, used, add, refund, give_back, reset) then
   if expires == 0 then
-    redis.call('DEL', key)
+    call('DEL', key)
   else
-    redis.call('SET', key, struct.pack('<I8I8I8', start, previous, current), 'PX', string.format('%d', expires - now))
+    call('SET', key, struct.pack('<I8I8I8', start, previous, current), 'PX', string.format('%d', expires - now))
   end
 end
 return struct.pack('<I8', now) .. (stored or '')

@@ -3,9 +3,9 @@
 --
 -- Hits are read as they are needed, changed here, and written once at the end. The state is too large to send back,
 -- so this script works out each verdict itself.
--- luacheck: read globals redis struct key now window step MAX_COUNT
+-- luacheck: read globals call key now own_clock window step HIT WRAP MAX_COUNT table.unpack
 
-local HIT, WRAP, REACH, MOST_HITS = '<I6I7I7', 2 ^ 53, 128, 100001
+local REACH, MOST_HITS = 128, 100001
 
 -- The hits that have been read or changed, by their index in the stored list.
 local times, befores, costs = {}, {}, {}
@@ -15,7 +15,7 @@ local first, stop, changed, length, first_changed
 local base, top
 
 local function read(index)
-  local hit = not times[index] and redis.call('LINDEX', key, index)
+  local hit = not times[index] and call('LINDEX', key, index)
   if hit then
     assert(#hit == 20, 'not a hit')
     times[index], befores[index], costs[index] = struct.unpack(HIT, hit)
@@ -149,19 +149,28 @@ if step(load, used, add, refund, give_back, reset, report) then
   for index = math.max(changed, first), stop - 1 do
     hits[#hits + 1] = struct.pack(HIT, times[index], befores[index], costs[index])
   end
-  if changed <= first then
-    redis.call('DEL', key)
+  -- Deleting is a write, after which Redis would let the script write on even when it is out of memory.
+  if changed <= first and times[-1] then
+    call('DEL', key)
   elseif first > 0 or changed < length then
-    redis.call('LTRIM', key, first, changed - 1)
+    call('LTRIM', key, first, changed - 1)
   end
   if first_changed and changed > first then
-    redis.call('LSET', key, 0, struct.pack(HIT, read(first)))
+    call('LSET', key, 0, struct.pack(HIT, read(first)))
   end
   if #hits > 0 then
-    redis.call('RPUSH', key, unpack(hits))
+    call('RPUSH', key, (table.unpack or unpack)(hits))
   end
   if stop > first then
-    redis.call('PEXPIREAT', key, string.format('%d', times[stop - 1] + window))
+    local expires = times[stop - 1] + window
+    -- The documented ACL has no PEXPIRE, so a far expiry is set first, to learn how far the server's clock is off.
+    local set = redis.pcall('PEXPIREAT', key, string.format('%d', own_clock and expires or 2 * now))
+    if set ~= 1 then
+      call('DEL', key)
+      return set
+    elseif not own_clock then
+      call('PEXPIREAT', key, string.format('%d', expires + now - call('PTTL', key)))
+    end
   end
 end
 return struct.pack('<I8', now) .. table.concat(verdicts)

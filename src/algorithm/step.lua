@@ -1,14 +1,8 @@
 -- The twin of `step` in algorithm.rs. Each algorithm's file is appended to this one.
---
--- Lua counts in doubles, which are exact below 2^53. Counts stay within 2^52 and durations within 2^40,
--- and any product of the two goes through `mul_div`.
--- luacheck: read globals redis struct KEYS ARGV, ignore 211 231
+-- luacheck: read globals call key operations now, ignore 211 231
 
-local key, operations = KEYS[1], ARGV[1]
 local MAX_COUNT = 2 ^ 52
-local window, align, months, resets, first_operation = struct.unpack('<dBBB', operations)
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local align, months, resets = struct.unpack('<BBB', operations)
 
 -- a * b / c and its remainder, for a <= 2^52 and b, c <= 2^40. A quotient above 2^53 is approximate.
 local function mul_div(a, b, c)
@@ -35,11 +29,11 @@ local function step(load, used, add, refund, give_back, reset, report)
     load()
   elseif not pcall(load) then
     -- The key holds something that weir did not write, and a reset is the way to be rid of it.
-    redis.call('DEL', key)
+    call('DEL', key)
     load()
   end
   local written = false
-  for position = first_operation, #operations, 34 do
+  for position = 20, #operations, 34 do
     local action, refuse, rate, capacity, cost, time = struct.unpack('<BBdddd', operations, position)
     local need, left = math.max(cost, refuse), capacity - used(rate)
     local fits = need <= left

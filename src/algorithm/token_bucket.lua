@@ -1,5 +1,5 @@
 -- The twin of token_bucket.rs. The key holds its four fields, as little-endian 64-bit integers.
--- luacheck: read globals redis struct key now window step mul_div MAX_COUNT
+-- luacheck: read globals call key now window step mul_div MAX_COUNT
 
 local TEN_YEARS, HORIZON = 315360000000, 630720000000
 
@@ -7,7 +7,7 @@ local stored
 local spent, fraction, as_of, expires = 0, 0, 0, 0
 
 local function load()
-  stored = redis.call('GET', key)
+  stored = call('GET', key)
   if stored then
     spent, fraction, as_of, expires = struct.unpack('<I8I8I8I8', stored)
   end
@@ -74,10 +74,10 @@ end
 
 if step(load, used, add, give_back, give_back, reset) then
   if expires == 0 then
-    redis.call('DEL', key)
+    call('DEL', key)
   else
     local state = struct.pack('<I8I8I8I8', spent, fraction, as_of, expires)
-    redis.call('SET', key, state, 'PX', string.format('%d', expires - now))
+    call('SET', key, state, 'PX', string.format('%d', expires - now))
   end
 end
 return struct.pack('<I8', now) .. (stored or '')

@@ -2,6 +2,7 @@
 
 mod equivalence;
 pub(crate) mod generate;
+mod lua54;
 mod own_clock;
 mod scripts;
 mod timelines;
@@ -22,7 +23,7 @@ pub(crate) const START: Millis = 4_102_444_800_000;
 pub(crate) fn holds(url: &str) {
     let rig = Rig::open(url);
     timelines::all(&rig);
-    equivalence::check(&rig, |_, _| {});
+    equivalence::check(&rig, &Algorithm::ALL, |_, _| {});
 }
 
 /// The contract, and that each key expires exactly when its limit is whole again.
@@ -30,8 +31,11 @@ fn holds_on_redis(url: &str, nodes: &[Redis]) {
     let rig = Rig::open(url);
     timelines::all(&rig);
     let connections = parking_lot::Mutex::new(nodes.iter().map(|node| node.connection().unwrap()).collect::<Vec<_>>());
-    equivalence::check(&rig, |key, expires| {
-        let ask = |node: &mut redis::Connection| redis::cmd("PEXPIRETIME").arg(key.as_str()).query::<i64>(node).ok();
+    equivalence::check(&rig, &Algorithm::ALL, |key, expires| {
+        let script = concat!(include_str!("../algorithm/tests/manual_clock.lua"), "return expiry(KEYS[1])");
+        let ask = |node: &mut redis::Connection| {
+            redis::cmd("EVAL").arg(&[script, "1", key.as_str(), "0"]).query::<i64>(node).ok()
+        };
         let expected = if expires == 0 { -2 } else { expires as i64 };
         assert_eq!(connections.lock().iter_mut().find_map(ask), Some(expected), "the expiry of {}", key.as_str());
     });
@@ -86,6 +90,19 @@ fn on_one_server(program: &str) {
 #[test]
 fn holds_in_memory() {
     holds("memory://");
+}
+
+#[test]
+fn holds_on_redis5() {
+    on_one_server("redis5-server");
+}
+
+/// A fixed window is left out: with a process's clock, it joins its last moments to the next window.
+#[test]
+fn holds_where_time_is_refused() {
+    let redis = Redis::start();
+    redis.run(&["ACL", "SETUSER", "default", "-time"]);
+    equivalence::check(&Rig::open(&redis.url()), &Algorithm::ALL[1..], |_, _| {});
 }
 
 #[test]

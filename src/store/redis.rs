@@ -47,7 +47,7 @@ impl RedisStore {
     }
 
     async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
-        let call = Invocation::new(key.meter(), operations, self.clock.manual_now());
+        let call = Invocation::new(key.meter(), operations, self.clock.now(), self.clock.manual_now().is_some());
         let deadline = self.router.deadline();
         let send = |name: &'static str, script: &'static str| {
             let (call, head) = (&call, [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()]);

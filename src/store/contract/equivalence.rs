@@ -10,8 +10,8 @@ use crate::model::{Algorithm, Key, Millis};
 const CASES: u32 = 150;
 
 /// `after_batch` gets the key and the time at which it must expire, 0 if it must be gone.
-pub(super) fn check(rig: &Rig, after_batch: impl Fn(&Key, Millis)) {
-    for algorithm in Algorithm::ALL {
+pub(super) fn check(rig: &Rig, algorithms: &[Algorithm], after_batch: impl Fn(&Key, Millis)) {
+    for &algorithm in algorithms {
         let outcome = runner(CASES).run(&history(algorithm), |history| {
             let (key, window) = (rig.new_key(history.meter), history.meter.window);
             let (mut state, mut receipts) = (State::unused(algorithm), Receipts::default());

@@ -21,8 +21,8 @@ struct Twin {
     receipts: Receipts,
 }
 
-pub(super) fn check(redis: Redis) {
-    let (mut caller, mut runner) = (Caller::new(redis), runner(1));
+fn check(mut caller: Caller) {
+    let mut runner = runner(1);
     let meters = Algorithm::ALL.repeat(6).into_iter().map(|algorithm| meter(algorithm, 1));
     let mut twins: Vec<_> = (meters.enumerate())
         .map(|(index, meter)| Twin {
@@ -65,11 +65,16 @@ pub(super) fn check(redis: Redis) {
 }
 
 #[test]
-fn on_redis_7() {
-    check(Redis::start());
+fn on_redis5() {
+    check(Caller::new(Redis::start_with("redis5-server", &[])));
+}
+
+#[test]
+fn on_redis_7_with_the_documented_acl() {
+    check(Caller::new(Redis::start()).with_acl(""));
 }
 
 #[test]
 fn on_redis8() {
-    check(Redis::start_with("redis8-server", &[]));
+    check(Caller::new(Redis::start_with("redis8-server", &[])));
 }

@@ -1,12 +1,13 @@
 //! What the Lua scripts must do besides the contract, seen by calling them on a real Redis with its own clock.
 
-use redis::{Connection, Value};
+use redis::{Connection, RedisResult, Value};
 
+use super::START;
 use super::generate::{allowance, meter};
-use crate::algorithm::script::Invocation;
+use crate::algorithm::script::{Invocation, WHICH_CLOCK};
 use crate::model::{Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, Unit, Verdicts, Window};
 use crate::servers::Redis;
-use crate::store::MAX_BATCH;
+use crate::store::{Clock, MAX_BATCH};
 
 const YEAR: u64 = 365 * 86_400;
 
@@ -15,6 +16,8 @@ pub(super) struct Caller {
     connection: Connection,
     /// Lua that runs ahead of each script.
     prelude: &'static str,
+    /// The calling process's clock, if it is not the real one.
+    now: Option<Millis>,
 }
 
 pub(super) struct Called {
@@ -26,23 +29,37 @@ pub(super) struct Called {
 
 impl Caller {
     pub(super) fn new(redis: Redis) -> Self {
-        Self { connection: redis.connection().unwrap(), redis, prelude: "" }
+        Self { connection: redis.connection().unwrap(), redis, prelude: "", now: None }
+    }
+
+    /// Logs in with the commands that the first release documented, less `denied`, and those that count commands.
+    pub(super) fn with_acl(mut self, denied: &str) -> Self {
+        let rules = "SETUSER weir reset on nopass ~* +evalsha +eval +time +get +set +del +incrby +decrby +pttl \
+            +pexpireat +lindex +lrange +lset +ltrim +rpush +getrange +setrange +config +info";
+        let words: Vec<_> = ["ACL", rules, denied].iter().flat_map(|text| text.split_whitespace()).collect();
+        self.redis.run(&words);
+        redis::cmd("AUTH").arg(&["weir", "any"]).exec(&mut self.connection).unwrap();
+        self
     }
 
     pub(super) fn call(&mut self, key: &str, meter: Meter, operations: &[Operation]) -> Called {
-        let invocation = Invocation::new(meter, operations, None);
+        self.try_call(key, meter, operations).unwrap()
+    }
+
+    pub(super) fn try_call(&mut self, key: &str, meter: Meter, operations: &[Operation]) -> RedisResult<Called> {
+        let invocation = Invocation::new(meter, operations, self.now.unwrap_or_else(|| Clock::default().now()), false);
         let mut calls = redis::pipe();
         calls.cmd("CONFIG").arg("RESETSTAT").ignore();
         calls.cmd("EVAL").arg([self.prelude, invocation.script().source].concat()).arg(1).arg(key);
         calls.arg(invocation.arguments().collect::<Vec<_>>()).cmd("INFO").arg("stats");
-        let (reply, stats): (Value, redis::InfoDict) = calls.query(&mut self.connection).unwrap();
+        let (reply, stats): (Value, redis::InfoDict) = calls.query(&mut self.connection)?;
         let verdicts = match &reply {
             Value::Int(number) => invocation.verdicts_from_number(*number),
             Value::BulkString(bytes) => invocation.verdicts(bytes),
             _ => None,
         };
         let commands = stats.get::<usize>("total_commands_processed").unwrap() - 2;
-        Called { verdicts: verdicts.unwrap_or_else(|| panic!("{key}: {reply:?}")), reply, commands }
+        Ok(Called { verdicts: verdicts.unwrap_or_else(|| panic!("{key}: {reply:?}")), reply, commands })
     }
 }
 
@@ -138,5 +155,56 @@ fn a_reset_clears_a_foreign_value_wherever_it_is_in_a_batch() {
             assert_eq!(caller.call("key", meter, batch).verdicts.last().unwrap().used, left, "{meter:?} {value:?}");
             assert_eq!(caller.call("key", meter, &[charge]).verdicts[0].used, left + 1, "{meter:?} {value:?}");
         }
+    }
+}
+
+fn which_clock(caller: &mut Caller) -> u8 {
+    redis::cmd("EVAL").arg(WHICH_CLOCK).arg(0).query(&mut caller.connection).unwrap()
+}
+
+#[test]
+fn where_time_is_refused_the_clock_of_the_process_counts_however_far_it_is_off() {
+    let mut caller = Caller::new(Redis::start()).with_acl("");
+    assert_eq!(which_clock(&mut caller), 1);
+    let mut caller = caller.with_acl("-time");
+    assert_eq!(which_clock(&mut caller), 0);
+    for (algorithm, now) in Algorithm::ALL.into_iter().flat_map(|each| [(each, START / 4), (each, START)]) {
+        let (key, meter) = (format!("{algorithm:?} {now}"), meter(algorithm, 3600));
+        caller.now = Some(now);
+        let admitted = [(); 3].map(|()| caller.call(&key, meter, &[one(Action::Charge, 1, 2)]).verdicts[0].admitted);
+        assert_eq!(admitted, [true, true, false], "{key}");
+        assert!((3000..=7200).contains(&caller.redis.query::<i64>(&["TTL", &key])), "{key}");
+    }
+
+    // Another replica's clock has ended the window, and the key is gone. This one's has 100 ms to go.
+    caller.now = Some(START - 100);
+    let called = caller.call("lagging", meter(Algorithm::FixedWindow, 3600), &[one(Action::Reserve, 1, 2)]);
+    assert_eq!(called.verdicts[0].receipt, START + 3_600_000);
+}
+
+#[test]
+fn a_script_that_is_denied_a_command_leaves_no_key_without_an_expiry() {
+    let mut caller = Caller::new(Redis::start());
+    let charge = Operation::new(Action::Charge, 1, allowance(5, Overdraft::Charge));
+    let mut failures = 0;
+    for denied in ["time", "pttl", "pexpireat", "get", "set", "del", "incrby", "lindex", "lset", "ltrim", "rpush"] {
+        caller = caller.with_acl(&format!("-{denied}"));
+        for (algorithm, batch) in Algorithm::ALL.into_iter().flat_map(|each| [(each, 1), (each, 2)]) {
+            let key = format!("{algorithm:?} without {denied} in batches of {batch}");
+            for _ in 0..2 {
+                failures += usize::from(caller.try_call(&key, meter(algorithm, YEAR), &vec![charge; batch]).is_err());
+                assert_ne!(caller.redis.query::<i64>(&["PTTL", &key]), -1, "{key}");
+            }
+        }
+    }
+    assert!(failures > 20);
+}
+
+#[test]
+fn no_script_makes_a_key_on_a_server_that_is_out_of_memory() {
+    let mut caller = Caller::new(Redis::start_with("redis-server", &["--maxmemory", "1"]));
+    for (algorithm, batch) in Algorithm::ALL.into_iter().flat_map(|each| [(each, 1), (each, 2)]) {
+        let failure = caller.try_call("key", meter(algorithm, YEAR), &vec![one(Action::Charge, 1, 5); batch]).err();
+        assert!(failure.is_some_and(|error| error.to_string().contains("maxmemory")), "{algorithm:?}");
     }
 }

@@ -1,4 +1,4 @@
--- The commonest call of all, placed ahead of step.lua so that it pays for none of it: charges that are recorded
+-- The commonest call of all, placed ahead of clock.lua so that it pays for nothing else: charges that are recorded
 -- whatever the count, summed in ARGV[2], in a window that is already open.
 
 -- This must be read before the clock. Otherwise a window could end between the two, and be opened again, empty,

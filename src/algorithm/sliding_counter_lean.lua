@@ -1,0 +1,25 @@
+-- A lone charge that fits or is refused, on counts small enough to be weighted with one multiplication.
+-- luacheck: read globals call key now window lone_charge first_action first_refuse first_capacity first_cost
+
+if lone_charge then
+  local stored, this_start, start, previous, current = call('GET', key), now - now % window, 0, 0, 0
+  if stored then
+    start, previous, current = struct.unpack('<I8I8I8', stored)
+  end
+  if start < this_start then
+    previous, current = start + window == this_start and current or 0, 0
+  end
+  local weighted = previous * (this_start + window - now)
+  local used = (weighted - weighted % window) / window + current
+  local fits = used + first_cost <= first_capacity
+  if start <= this_start and weighted < 2 ^ 52 and (fits or first_action + first_refuse > 0) then
+    if fits then
+      current = current + first_cost
+      local left = this_start + 2 * window - now - (window - 1 - (window - 1) % current) / current
+      local state = struct.pack('<I8I8I8', this_start, used > 0 and previous or 0, current)
+      call('SET', key, state, 'PX', string.format('%d', left))
+    end
+    return struct.pack('<I8c0', now, stored or '')
+  end
+end
+
