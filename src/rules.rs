@@ -3,10 +3,13 @@
 //! Text becomes a `yaml` tree, `read` turns that into a `spec`, and `compile` turns specs into a `RuleSet`.
 //! Each stage carries on after a problem, so that one run reports them all.
 
+mod address;
 mod compile;
 mod explain;
 mod fields;
 mod networks;
+mod normalize;
+mod on_deny;
 mod pattern;
 mod pattern_list;
 mod problem;
@@ -21,8 +24,10 @@ mod tree;
 mod wording;
 mod yaml;
 
-pub(crate) use compile::{Loaded, Options, compile};
+pub(crate) use address::{client_network, parse_network};
+pub(crate) use compile::{LimitDefaults, Loaded, Options, compile};
 pub(crate) use explain::{Explanation, descriptor_text};
+pub(crate) use on_deny::{Blanks, OnDeny};
 pub(crate) use problem::{Problem, Problems, Severity};
 pub(crate) use rule::{NamedLimit, Place, Rule, Selector, Step};
 pub(crate) use tree::{Domain, RuleSet};

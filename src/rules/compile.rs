@@ -2,6 +2,8 @@
 
 mod limits;
 mod lint;
+mod normalize;
+mod on_deny;
 mod selector;
 
 use std::collections::HashSet;
@@ -11,19 +13,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hashbrown::HashMap;
 
+use super::normalize::Normalizer;
 use super::spec::{DescriptorSpec, DomainSpec, Located};
 use super::tree::{Level, Node};
 use super::wording::quoted;
-use super::{Domain, MAX_LEVELS, MAX_RULES, Place, Problem, Problems, Rule, RuleSet, Selector, Step};
+use super::{Domain, MAX_LEVELS, MAX_RULES, OnDeny, Place, Problem, Problems, Rule, RuleSet, Selector, Step};
 use crate::model::RateLimit;
+pub(crate) use limits::LimitDefaults;
 
 /// A store's veto: why it cannot count a limit.
 pub(crate) type LimitCheck = Arc<dyn Fn(&RateLimit) -> Result<(), String> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub(crate) struct Options {
-    /// Whether a `fixed_window` month with no `align` follows the calendar.
-    pub calendar_months: bool,
+    pub defaults: LimitDefaults,
     pub check: Option<LimitCheck>,
 }
 
@@ -39,17 +42,18 @@ pub(crate) fn compile(domains: Vec<DomainSpec>, options: &Options) -> Result<Loa
 
 /// Adds to the problems that reading the specs has found.
 pub(super) fn compile_after(problems: Problems, specs: Vec<DomainSpec>, options: &Options) -> Result<Loaded, Problems> {
-    let mut set = RuleSet::default();
-    let mut merged: Vec<DomainSpec> = Vec::new();
+    let mut set = RuleSet { defaults: options.defaults, ..RuleSet::default() };
+    let mut merged: Vec<Vec<DomainSpec>> = Vec::new();
     for spec in specs {
         let index = *set.by_name.entry(spec.name.as_bytes().into()).or_insert(merged.len());
         match merged.get_mut(index) {
-            Some(first) => first.descriptors.extend(spec.descriptors),
-            None => merged.push(spec),
+            Some(documents) => documents.push(spec),
+            None => merged.push(vec![spec]),
         }
     }
     let mut compiler = Compiler { options, problems, rules: Vec::new(), regex_bytes: 0, domain: Draft::default() };
-    set.domains = merged.into_iter().map(|spec| compiler.domain(spec)).collect();
+    set.domains = merged.into_iter().map(|documents| compiler.domain(documents)).collect();
+    set.normalizes = set.domains.iter().any(|domain| !domain.normalizers.is_empty());
     set.rules = compiler.rules;
     if compiler.problems.has_errors() {
         return Err(compiler.problems);
@@ -75,24 +79,40 @@ struct Draft {
     path: Vec<Arc<Step>>,
     limit_names: HashSet<Bytes>,
     replaced: Vec<Located<Bytes>>,
+    normalizers: HashMap<Box<[u8]>, Box<[Normalizer]>>,
 }
 
+/// A descriptor, with the `on_deny` of its document.
+type InDocument = (DescriptorSpec, Option<Arc<OnDeny>>);
+
 impl Compiler<'_> {
-    fn domain(&mut self, spec: DomainSpec) -> Domain {
-        if spec.name.is_empty() {
-            self.problems.error(spec.place, "`domain` is missing or empty");
+    /// From all the documents that name one domain.
+    fn domain(&mut self, mut documents: Vec<DomainSpec>) -> Domain {
+        let (mut descriptors, mut first_on_deny) = (Vec::new(), None);
+        for document in &mut documents {
+            let on_deny = document.on_deny.as_ref().map(|spec| self.on_deny(spec));
+            descriptors.extend(document.descriptors.drain(..).map(|spec| (spec, on_deny.clone())));
+            first_on_deny = first_on_deny.or(on_deny);
         }
-        self.domain.name = spec.name.into();
-        let top = self.level(spec.descriptors);
+        if let Some(first) = documents.first() {
+            if first.name.is_empty() {
+                self.problems.error(first.place.clone(), "`domain` is missing or empty");
+            }
+            self.domain.name = first.name.as_str().into();
+        }
+        let normalize: Vec<_> = documents.iter().flat_map(|document| &document.normalize).collect();
+        self.gather_normalizers(&normalize);
+        let top = self.level(descriptors);
         self.lint_replaces();
-        let Draft { name, nodes, .. } = mem::take(&mut self.domain);
-        Domain { name, top, nodes }
+        self.lint_normalizers(&normalize);
+        let Draft { name, nodes, normalizers, .. } = mem::take(&mut self.domain);
+        Domain { name, top, nodes, normalizers, on_deny: first_on_deny }
     }
 
-    fn level(&mut self, descriptors: Vec<DescriptorSpec>) -> Level {
+    fn level(&mut self, descriptors: Vec<InDocument>) -> Level {
         let mut level = Level::default();
         let mut seen: HashMap<(String, Selector), Place> = HashMap::new();
-        for mut spec in descriptors {
+        for (mut spec, on_deny) in descriptors {
             if self.rules.len() > MAX_RULES {
                 break;
             }
@@ -115,9 +135,10 @@ impl Compiler<'_> {
                 }
             }
             self.domain.path.push(step.clone());
-            let rule = self.rule(&mut spec);
+            let rule = self.rule(&mut spec, on_deny.as_ref());
             self.domain.nodes.push(Node { step, place: spec.place, rule, below: Level::default() });
-            self.domain.nodes[id].below = self.level(spec.descriptors);
+            let below = spec.descriptors.into_iter().map(|spec| (spec, on_deny.clone()));
+            self.domain.nodes[id].below = self.level(below.collect());
             self.domain.path.pop();
         }
         for branches in level.values_mut() {
@@ -130,7 +151,8 @@ impl Compiler<'_> {
         level
     }
 
-    fn rule(&mut self, spec: &mut DescriptorSpec) -> Option<usize> {
+    fn rule(&mut self, spec: &mut DescriptorSpec, of_document: Option<&Arc<OnDeny>>) -> Option<usize> {
+        let on_deny = spec.on_deny.as_ref().map(|own| self.on_deny(own));
         if spec.rate_limit.is_none() && spec.rate_limits.is_empty() {
             self.lint_unused_modes(spec);
             return None;
@@ -150,6 +172,7 @@ impl Compiler<'_> {
             quota_mode: spec.quota_mode,
             detailed_metric: spec.detailed_metric,
             metadata: spec.metadata.take(),
+            on_deny: on_deny.or_else(|| of_document.cloned()),
             place: spec.place.clone(),
         };
         self.rules.push(rule);

@@ -18,6 +18,9 @@ pub(crate) struct Explanation {
     pub domain: String,
     /// `key=value,key=value`
     pub descriptor: String,
+    /// The descriptor after `normalize`, if that changed it. The rest is about this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub normalized: Option<String>,
     /// One for each entry that matched a node, from the first.
     pub levels: Vec<MatchedLevel>,
     /// Exactly one of `rule` and `miss` is set.
@@ -63,7 +66,8 @@ pub(crate) enum MissKind {
 
 impl RuleSet {
     /// Takes time in proportion to the rules on one level, so it is not for every request.
-    pub(crate) fn explain(&self, domain: &[u8], entries: &[Entry]) -> Explanation {
+    pub(crate) fn explain(&self, domain: &[u8], sent: &[Entry]) -> Explanation {
+        let entries = &*self.domain(domain).map_or(sent.into(), |domain| domain.normalize(sent));
         let mut path: Vec<&Node> = Vec::new();
         let outcome = self.domain(domain).ok_or_else(|| miss::unknown_domain(self, domain)).and_then(|domain| {
             path = domain.walk(entries);
@@ -76,7 +80,8 @@ impl RuleSet {
         });
         Explanation {
             domain: shown(domain),
-            descriptor: descriptor_text(entries),
+            descriptor: descriptor_text(sent),
+            normalized: (entries != sent).then(|| descriptor_text(entries)),
             levels: levels.collect(),
             rule: outcome.as_ref().ok().map(|&id| ReachedRule::new(&self.rules[id])),
             miss: outcome.err(),
@@ -106,6 +111,9 @@ impl ReachedRule {
             rule.quota_mode.then(|| "quota mode: denies only once all quotas of the call are spent".to_owned()),
         );
         notes.extend(rule.replaces.iter().take(MAX_LEVELS).map(|name| format!("replaces {}", quoted(name))));
+        let normalized = rule.path.iter().filter_map(|step| Some((quoted(&step.key), step.normalized_by()?)));
+        notes.extend(normalized.map(|(key, steps)| format!("normalize: {steps} for {key}")));
+        notes.extend(rule.on_deny.iter().map(|on_deny| format!("on_deny: sets {}", on_deny.summary())));
         Self { id: rule.id, place: rule.place.to_string(), limits, notes }
     }
 }
@@ -128,6 +136,7 @@ fn limit_text(NamedLimit { limit, name }: &NamedLimit) -> String {
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.domain, self.descriptor)?;
+        self.normalized.iter().try_for_each(|normalized| write!(f, "\n  normalized: {normalized}"))?;
         for (level, MatchedLevel { entry, node, place }) in (1..).zip(&self.levels) {
             write!(f, "\n  level {level}: {entry} matches `{node}` at {place}")?;
         }

@@ -1,5 +1,6 @@
 //! The fields of a rule file. The reader and the JSON Schema both follow these tables.
 
+use super::normalize::Normalizer;
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
 
 /// A kind of mapping.
@@ -9,7 +10,8 @@ pub(super) struct Shape {
     pub fields: &'static [&'static str],
 }
 
-pub(super) const DOCUMENT: Shape = Shape { location: "at the top of the file", fields: &["domain", "descriptors"] };
+pub(super) const DOCUMENT: Shape =
+    Shape { location: "at the top of the file", fields: &["domain", "descriptors", "normalize", "on_deny"] };
 
 pub(super) const DESCRIPTOR: Shape = Shape {
     location: "on a descriptor, beside `key`",
@@ -27,6 +29,7 @@ pub(super) const DESCRIPTOR: Shape = Shape {
         "value_to_metric",
         "share_threshold",
         "metadata",
+        "on_deny",
         "descriptors",
     ],
 };
@@ -50,10 +53,11 @@ pub(super) const LIMIT: Shape = Shape {
 
 pub(super) const REPLACED: Shape = Shape { location: "in an item of `replaces`", fields: &["name"] };
 pub(super) const IP_PREFIX: Shape = Shape { location: "inside `ip_prefix`", fields: &["v4", "v6"] };
+pub(super) const ON_DENY: Shape = Shape { location: "inside `on_deny`", fields: &["body", "headers"] };
 
 /// Where a field belongs, if anywhere.
 pub(super) fn home(field: &str) -> Option<&'static Shape> {
-    [&DESCRIPTOR, &LIMIT, &DOCUMENT, &IP_PREFIX].into_iter().find(|shape| shape.fields.contains(&field))
+    [&DESCRIPTOR, &LIMIT, &DOCUMENT, &IP_PREFIX, &ON_DENY].into_iter().find(|shape| shape.fields.contains(&field))
 }
 
 /// The Go service accepts these in any mapping, and ignores them where they mean nothing.
@@ -144,6 +148,19 @@ impl Choice for FailurePolicy {
             Self::Allow => "allow",
             Self::Deny => "deny",
             Self::Error => "error",
+        }
+    }
+}
+
+impl Choice for Normalizer {
+    const CHOICES: &[Self] = &[Self::Trim, Self::Lowercase, Self::Path, Self::Address];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Trim => "trim",
+            Self::Lowercase => "lowercase",
+            Self::Path => "path",
+            Self::Address => "address",
         }
     }
 }

@@ -2,12 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use hashbrown::HashMap;
 use ipnet::IpNet;
 
-use super::rule::parse_address;
+use super::address;
 
 #[derive(Debug, Default)]
 pub(super) struct Networks {
@@ -27,26 +26,19 @@ impl Networks {
         self.nodes.values().copied()
     }
 
+    /// A network matches the ranges that hold all of it. A tunnel's address is tried as its IPv4 client first.
     pub(super) fn find(&self, value: &[u8]) -> Option<usize> {
         if self.nodes.is_empty() {
             return None;
         }
-        let address = parse_address(value)?;
-        let mut prefixes = self.prefixes.iter().filter(|(v4, _)| *v4 == address.is_ipv4());
-        prefixes.find_map(|(_, Reverse(length))| self.nodes.get(&IpNet::new(address, *length).ok()?.trunc()).copied())
+        let written = address::as_written(value)?;
+        address::carried(written).and_then(|client| self.holding(client)).or_else(|| self.holding(written))
     }
-}
 
-/// A range, or a single address. An IPv4-mapped range is IPv4, as the addresses in it are.
-pub(super) fn parse_network(text: &str) -> Option<IpNet> {
-    let (address, length) = text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
-    let address: IpAddr = address.parse().ok()?;
-    let network = match length {
-        Some(length) => IpNet::new(address, length.parse().ok()?).ok()?,
-        None => IpNet::from(address),
-    };
-    match (address.to_canonical(), network.prefix_len().checked_sub(96)) {
-        (v4 @ IpAddr::V4(_), Some(length)) => IpNet::new(v4, length).ok(),
-        _ => Some(network),
+    fn holding(&self, client: IpNet) -> Option<usize> {
+        let (address, longest) = (client.addr(), client.prefix_len());
+        let mut prefixes =
+            self.prefixes.iter().filter(|(v4, Reverse(length))| *v4 == address.is_ipv4() && *length <= longest);
+        prefixes.find_map(|(_, Reverse(length))| self.nodes.get(&IpNet::new(address, *length).ok()?.trunc()).copied())
     }
 }

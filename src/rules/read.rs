@@ -1,8 +1,10 @@
 //! A file's bytes as specs. This stage judges only the form of each field; `compile` judges what they mean.
 
 mod document;
+mod foreign;
 mod manifest;
 mod mapping;
+mod named;
 mod scalar;
 
 use std::sync::Arc;

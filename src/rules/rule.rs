@@ -1,13 +1,15 @@
 //! A compiled rule: everything the limiter needs once a descriptor has reached it.
 
+use std::borrow::Cow;
 use std::fmt;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use ipnet::IpNet;
 
+use super::normalize::Normalizer;
 use super::wording::escape;
+use super::{OnDeny, address};
 use crate::model::{Counted, Entry, RateLimit};
 
 /// A node of the tree that has a `rate_limit` or `rate_limits`.
@@ -28,6 +30,8 @@ pub(crate) struct Rule {
     pub quota_mode: bool,
     pub detailed_metric: bool,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
+    /// Its own, or else that of its document.
+    pub on_deny: Option<Arc<OnDeny>>,
     pub place: Place,
 }
 
@@ -46,6 +50,8 @@ pub(crate) struct Step {
     pub share_threshold: bool,
     pub ip_prefix: Option<IpPrefix>,
     pub value_to_metric: bool,
+    /// What the domain does to the values of `key` before they are matched.
+    pub normalizers: Box<[Normalizer]>,
 }
 
 /// Which values of its key a node accepts, with the text as the rule spells it.
@@ -106,9 +112,26 @@ impl Rule {
     pub(crate) fn counted<'a>(&'a self, entries: &'a [Entry]) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
         self.path.iter().zip(entries).map(|(step, entry)| (&entry.key[..], step.counted(&entry.value)))
     }
+
+    /// The entries of a descriptor that reached this rule, with one text for each address that the rule reads.
+    pub(crate) fn canonical<'e>(&self, entries: &'e [Entry]) -> Cow<'e, [Entry]> {
+        let mut canonical = Cow::Borrowed(entries);
+        for (index, (step, entry)) in self.path.iter().zip(entries).enumerate() {
+            let text = step.address_prefix().and_then(|_| address::canonical_text(&entry.value));
+            if let Some(text) = text.filter(|text| *text != entry.value) {
+                canonical.to_mut()[index].value = text.into();
+            }
+        }
+        canonical
+    }
 }
 
 impl Step {
+    /// The key's `normalize`, such as `[trim, lowercase]`, if it has any.
+    pub(crate) fn normalized_by(&self) -> Option<String> {
+        (!self.normalizers.is_empty()).then(|| Normalizer::listed(&self.normalizers))
+    }
+
     fn counted<'a>(&'a self, value: &'a [u8]) -> Counted<'a> {
         if self.share_threshold {
             let kind = match self.selector {
@@ -118,13 +141,17 @@ impl Step {
             };
             return Counted::Pattern { kind, text: self.selector.text() };
         }
-        // An address has several spellings, and in a range it is one client.
-        let whole_address = matches!(self.selector, Selector::Cidr(_)).then_some(IpPrefix { v4: 32, v6: 128 });
-        let network = self.ip_prefix.or(whole_address).and_then(|prefix| {
-            let address = parse_address(value)?;
-            IpNet::new(address, if address.is_ipv4() { prefix.v4 } else { prefix.v6 }).ok()
+        let network = self.address_prefix().and_then(|prefix| {
+            let client = address::client_network(value)?;
+            let length = if client.addr().is_ipv4() { prefix.v4 } else { prefix.v6 };
+            IpNet::new(client.addr(), length.min(client.prefix_len())).ok()
         });
         network.map_or(Counted::Value(value), |network| Counted::Network(network.trunc()))
+    }
+
+    /// `None` unless this step reads its values as addresses. In a range, each whole address is one client.
+    fn address_prefix(&self) -> Option<IpPrefix> {
+        self.ip_prefix.or(matches!(self.selector, Selector::Cidr(_)).then_some(IpPrefix { v4: 32, v6: 128 }))
     }
 }
 
@@ -139,9 +166,4 @@ impl fmt::Display for Step {
         };
         write!(f, "{}{relation}{}", self.key, self.selector.text())
     }
-}
-
-/// The address that a value spells, with an IPv4-mapped one as IPv4.
-pub(crate) fn parse_address(value: &[u8]) -> Option<IpAddr> {
-    Some(str::from_utf8(value).ok()?.parse::<IpAddr>().ok()?.to_canonical())
 }

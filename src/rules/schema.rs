@@ -6,7 +6,8 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use super::fields::{Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, REPLACED, Shape};
+use super::fields::{Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, ON_DENY, REPLACED, Shape};
+use super::normalize::Normalizer;
 use super::{Options, load_text};
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
 
@@ -39,6 +40,13 @@ fn field(name: &str) -> Value {
     let (form, description) = match name {
         "domain" => (defined("text"), "The domain that Envoy's rate limit filter names."),
         "descriptors" => (list(defined("descriptor")), "The descriptors that match the next entry."),
+        "normalize" => {
+            let steps = json!({ "anyOf": [list(choice::<Normalizer>("")), choice::<Normalizer>("")] });
+            (mapping_of(steps), "For each key, the steps that give its values one spelling.")
+        }
+        "on_deny" => (object(&ON_DENY), "The body and headers of Envoy's 429."),
+        "body" => (defined("text"), "The body, in which {retry_after}, {limit} and {name} are filled in."),
+        "headers" => (mapping_of(defined("text")), "Headers by name, with the same placeholders as the body."),
         "key" => (defined("text"), "The entry's key."),
         "value" => (defined("text"), "The entry's value, in which * stands for any text. Leave it out to match all."),
         "cidr" => (json!({ "type": ["string", "null"] }), "In place of value: an address range, such as 10.0.0.0/8."),
@@ -93,6 +101,10 @@ fn list(item: Value) -> Value {
     json!({ "type": ["array", "null"], "items": item })
 }
 
+fn mapping_of(value: Value) -> Value {
+    json!({ "type": ["object", "null"], "additionalProperties": value })
+}
+
 fn count(least: u32, most: u32) -> Value {
     json!({ "type": ["integer", "string", "null"], "minimum": least, "maximum": most, "pattern": "^[0-9][0-9_.eE+]*$" })
 }
@@ -132,6 +144,7 @@ fn the_schema_accepts_files_that_load() {
         include_str!("../../config/default.yaml"),
         include_str!("../../tests/fixtures/rules/every-field.yaml"),
         include_str!("../../tests/fixtures/rules/helm.yaml"),
+        include_str!("../../tests/fixtures/rules/spelling.yaml"),
     ] {
         assert_eq!(load_text("f", text, &Options::default()).unwrap().warnings, []);
         assert!(accepts(text), "{text}");
@@ -143,6 +156,8 @@ fn the_schema_rejects_what_the_loader_rejects() {
     let descriptors = [
         "{value: v}",
         "{key: k, vaule: v}",
+        "{key: k, on_deny: {body: {error: x}}}",
+        "{key: k, on_deny: {headers: [a]}}",
         "{key: k, value: v, cidr: 10.0.0.0/8}",
         "{key: k, shadow_mode: maybe}",
         "{key: k, ip_prefix: {v4: 33}}",
@@ -158,7 +173,9 @@ fn the_schema_rejects_what_the_loader_rejects() {
         "{key: k, rate_limit: {unlimited: true}, rate_limits: [{unit: day, requests_per_unit: 1}]}",
     ];
     let files = descriptors.map(|descriptor| format!("{{domain: d, descriptors: [{descriptor}]}}"));
-    for text in files.iter().map(String::as_str).chain(["descriptors: []", "[]"]) {
+    for text in
+        files.iter().map(String::as_str).chain(["descriptors: []", "[]", "{domain: d, normalize: {k: [upper]}}"])
+    {
         assert!(load_text("f", text, &Options::default()).is_err(), "{text}");
         assert!(!accepts(text), "{text}");
     }

@@ -1,6 +1,7 @@
 //! What a source of rules says, before any validation. A file and an xDS resource both come down to this.
 
 use super::Place;
+use super::normalize::Normalizer;
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
 
 /// One document. Several may name the same domain.
@@ -8,7 +9,23 @@ use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
 pub(crate) struct DomainSpec {
     pub place: Place,
     pub name: String,
+    pub normalize: Vec<NormalizeSpec>,
+    /// For the rules of this document that have none.
+    pub on_deny: Option<OnDenySpec>,
     pub descriptors: Vec<DescriptorSpec>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NormalizeSpec {
+    pub place: Place,
+    pub key: String,
+    pub steps: Vec<Normalizer>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct OnDenySpec {
+    pub body: Option<Located<String>>,
+    pub headers: Vec<(Located<String>, String)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -28,6 +45,7 @@ pub(crate) struct DescriptorSpec {
     pub value_to_metric: bool,
     pub share_threshold: bool,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
+    pub on_deny: Option<OnDenySpec>,
     pub descriptors: Vec<DescriptorSpec>,
 }
 

@@ -3,8 +3,10 @@
 mod explaining;
 mod forms;
 mod matching;
+mod on_deny;
 mod problems;
 mod sizes;
+mod spelling;
 
 use super::{Loaded, Options, Rule, RuleSet, load_text};
 use crate::model::Entry;
@@ -35,7 +37,8 @@ fn entries(descriptor: &str) -> Vec<Entry> {
 
 /// In the first domain.
 fn reach<'r>(rules: &'r RuleSet, entries: &[Entry]) -> Option<&'r Rule> {
-    rules.domains().next()?.find(entries).map(|id| &rules.rules()[id])
+    let domain = rules.domains().next()?;
+    domain.find(&domain.normalize(entries)).map(|id| &rules.rules()[id])
 }
 
 fn line(rules: &RuleSet, descriptor: &str) -> Option<u32> {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::networks::Networks;
+use super::normalize::Normalizer;
 use super::pattern_list::PatternList;
-use super::{Place, Rule, Step};
+use super::{LimitDefaults, OnDeny, Place, Rule, Step};
 use crate::model::Entry;
 
 #[derive(Debug, Default)]
@@ -15,6 +16,9 @@ pub(crate) struct RuleSet {
     pub(super) domains: Vec<Domain>,
     pub(super) by_name: HashMap<Box<[u8]>, usize>,
     pub(super) rules: Vec<Rule>,
+    /// Whether any domain has `normalize`.
+    pub(super) normalizes: bool,
+    pub(super) defaults: LimitDefaults,
 }
 
 impl RuleSet {
@@ -31,6 +35,11 @@ impl RuleSet {
         &self.rules
     }
 
+    /// What its limits were compiled with, for the limits that requests and operators bring.
+    pub(crate) fn defaults(&self) -> LimitDefaults {
+        self.defaults
+    }
+
     /// Whether there is no domain.
     pub(crate) fn is_empty(&self) -> bool {
         self.domains.is_empty()
@@ -43,6 +52,10 @@ pub(crate) struct Domain {
     pub(super) top: Level,
     /// In file order. Levels refer to nodes by their index here.
     pub(super) nodes: Vec<Node>,
+    /// By key. No list is empty.
+    pub(super) normalizers: HashMap<Box<[u8]>, Box<[Normalizer]>>,
+    /// That of its first document which has one, for a denial that no rule made.
+    pub on_deny: Option<Arc<OnDeny>>,
 }
 
 impl Domain {
@@ -50,7 +63,7 @@ impl Domain {
         &self.name
     }
 
-    /// The id of the rule that the descriptor reaches.
+    /// The id of the rule that a normalised descriptor reaches.
     pub(crate) fn find(&self, entries: &[Entry]) -> Option<usize> {
         let (mut level, mut rule) = (&self.top, None);
         for entry in entries {

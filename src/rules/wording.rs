@@ -42,20 +42,22 @@ pub(super) fn alternatives<S: AsRef<str>>(names: impl IntoIterator<Item = S>) ->
     if names.is_empty() { last } else { format!("{} or {last}", names.join(", ")) }
 }
 
-/// The name that `typed` most resembles, and how closely, from 0 to 1.
-pub(super) fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<(&'a str, f64)> {
+/// The name that `typed` most resembles, if it is near: a slip of the fingers away, or much the same from the start.
+pub(super) fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = (typed.len() <= MAX_COMPARED_BYTES).then(|| typed.to_lowercase())?;
-    names
+    let likeness = |name: &str| {
+        let name = name.to_lowercase();
+        let is_slip = strsim::osa_distance(&typed, &name) <= (name.len() + 1) / 4;
+        Some(strsim::jaro_winkler(&typed, &name)).filter(|&likeness| is_slip || likeness >= 0.85)
+    };
+    let near = names
         .into_iter()
         .filter(|name| name.len() <= MAX_COMPARED_BYTES)
-        .map(|name| (name, strsim::jaro_winkler(&typed, &name.to_lowercase())))
-        .max_by(|a, b| a.1.total_cmp(&b.1))
+        .filter_map(|name| Some((name, likeness(name)?)));
+    near.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(name, _)| name)
 }
 
-/// "; did you mean `name`?" if a name is close to `typed`, otherwise nothing.
-pub(super) fn suggestion<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> String {
-    match nearest(typed, names) {
-        Some((name, likeness)) if likeness >= 0.85 => format!("; did you mean {}?", quoted(name)),
-        _ => String::new(),
-    }
+/// "; did you mean `name`?" if a name is near `typed`, otherwise nothing.
+pub(crate) fn suggestion<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> String {
+    nearest(typed, names).map(|name| format!("; did you mean {}?", quoted(name))).unwrap_or_default()
 }

@@ -14,6 +14,30 @@ use crate::rules::wording::{alternatives, quoted};
 /// In one `rate_limits` list. Each costs a store call for every request.
 const MAX_LISTED: usize = 16;
 
+/// What a limit gets where it does not say.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LimitDefaults {
+    pub algorithm: Algorithm,
+    /// Whether a `fixed_window` month follows the calendar.
+    pub calendar_months: bool,
+}
+
+impl LimitDefaults {
+    /// For a limit of this unit that names no algorithm. Only a fixed window can follow the calendar.
+    pub(crate) fn algorithm_for(self, unit: Unit) -> Algorithm {
+        if self.align_for(unit, Algorithm::FixedWindow) == Align::Epoch {
+            self.algorithm
+        } else {
+            Algorithm::FixedWindow
+        }
+    }
+
+    pub(crate) fn align_for(self, unit: Unit, algorithm: Algorithm) -> Align {
+        let calendar = self.calendar_months && unit == Unit::Month && algorithm == Algorithm::FixedWindow;
+        if calendar { Align::Calendar } else { Align::Epoch }
+    }
+}
+
 impl Compiler<'_> {
     pub(super) fn limits(&mut self, descriptor: &DescriptorSpec) -> Vec<NamedLimit> {
         let listed = &descriptor.rate_limits;
@@ -50,12 +74,14 @@ impl Compiler<'_> {
 
     fn limit(&mut self, spec: &LimitSpec) -> Result<RateLimit, String> {
         let unit = spec.unit.ok_or_else(|| format!("`unit` is missing; it may be {}", alternatives(Unit::words())))?;
-        let algorithm = spec.algorithm.unwrap_or_default();
+        let defaults = self.options.defaults;
+        // To set `align` is to ask for a fixed window.
+        let algorithm =
+            spec.algorithm.or(spec.align.map(|_| Algorithm::FixedWindow)).unwrap_or(defaults.algorithm_for(unit));
         if spec.align.is_some_and(|align| align != Align::Epoch) && algorithm != Algorithm::FixedWindow {
             return Err(format!("`align` applies only to fixed_window, not to {}", algorithm.name()));
         }
-        let calendar = self.options.calendar_months && unit == Unit::Month && algorithm == Algorithm::FixedWindow;
-        let align = spec.align.unwrap_or(if calendar { Align::Calendar } else { Align::Epoch });
+        let align = spec.align.unwrap_or(defaults.align_for(unit, algorithm));
         let window = match spec.unit_multiplier.unwrap_or(1) {
             0 => return Err("`unit_multiplier` must be at least 1".into()),
             multiplier => Window::new(unit, multiplier, align).ok_or("a window may be at most 10 years long")?,
@@ -64,15 +90,22 @@ impl Compiler<'_> {
             self.problems
                 .warn(spec.place.clone(), "`requests_per_unit` is missing, which means 0: this denies every request");
         }
-        let limit = RateLimit {
+        let mut limit = RateLimit {
             burst: spec.burst,
             overdraft: spec.overdraft,
             on_store_failure: spec.on_store_failure,
             ..RateLimit::new(algorithm, spec.requests_per_unit.unwrap_or(0), window)
         };
+        // A default must not make rules fail to load that load without it.
+        if spec.algorithm.is_none() && algorithm == Algorithm::SlidingLog && self.countable(&limit).is_err() {
+            limit.meter.algorithm = Algorithm::SlidingCounter;
+        }
+        self.countable(&limit).map(|()| limit)
+    }
+
+    fn countable(&self, limit: &RateLimit) -> Result<(), String> {
         limit.check()?;
-        self.options.check.as_ref().map_or(Ok(()), |check| check(&limit))?;
-        Ok(limit)
+        self.options.check.as_ref().map_or(Ok(()), |check| check(limit))
     }
 
     fn unlimited(&mut self, spec: &LimitSpec, listed: bool) -> Result<Option<RateLimit>, String> {

@@ -51,7 +51,9 @@ impl Compiler<'_> {
         if self.problems.has_errors() {
             return;
         }
-        for (field, set) in [("shadow_mode", spec.shadow_mode), ("quota_mode", spec.quota_mode)] {
+        let modes =
+            [("shadow_mode", spec.shadow_mode), ("quota_mode", spec.quota_mode), ("on_deny", spec.on_deny.is_some())];
+        for (field, set) in modes {
             if set {
                 let message =
                     format!("`{field}` does nothing without a limit beside it; nested descriptors do not inherit it");

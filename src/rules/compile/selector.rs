@@ -3,13 +3,13 @@
 use ipnet::IpNet;
 
 use super::Compiler;
-use crate::rules::networks::parse_network;
+use crate::rules::normalize::Normalizer;
 use crate::rules::pattern::Pattern;
 use crate::rules::rule::IpPrefix;
 use crate::rules::spec::{DescriptorSpec, Located};
 use crate::rules::tree::Branches;
 use crate::rules::wording::quoted;
-use crate::rules::{Selector, Step};
+use crate::rules::{Selector, Step, parse_network};
 
 /// Of all regular expressions together, compiled.
 const MAX_REGEX_BYTES: usize = 256 << 20;
@@ -60,21 +60,23 @@ impl Compiler<'_> {
             share_threshold: spec.share_threshold,
             ip_prefix: self.ip_prefix(spec, matcher.as_ref()),
             value_to_metric: spec.value_to_metric,
+            normalizers: self.normalizers_of(&spec.key).into(),
         };
         (step, matcher)
     }
 
     fn selector(&mut self, spec: &DescriptorSpec) -> Option<(Selector, Matcher)> {
-        let value = Some(spec.value.clone()).filter(|value| !value.is_empty());
+        let value = self.normal_value(spec);
         let (place, message) = match (value, &spec.cidr, &spec.regex) {
             _ if spec.key.is_empty() => (&spec.place, "this descriptor's `key` is missing or empty"),
             (None, None, None) => return Some((Selector::Any, Matcher::Any)),
-            (Some(value), None, None) if value.contains('*') => {
+            // A `*` that was typed as `%2A` is no wildcard.
+            (Some(value), None, None) if value.contains('*') && spec.value.contains('*') => {
                 return Some((Selector::Wildcard(value), Matcher::Wildcard));
             }
             (Some(value), None, None) => return Some((Selector::Exact(value), Matcher::Exact)),
             (None, Some(cidr), None) => return self.cidr(cidr),
-            (None, None, Some(regex)) => return self.regex(regex),
+            (None, None, Some(regex)) => return self.regex(regex, &spec.key),
             (Some(_), Some(cidr), _) => (&cidr.place, "`cidr` stands in place of `value`; keep only one"),
             (Some(_), _, Some(regex)) => (&regex.place, "`regex` stands in place of `value`; keep only one"),
             (None, Some(_), Some(regex)) => (&regex.place, "`regex` and `cidr` exclude each other; keep only one"),
@@ -96,11 +98,13 @@ impl Compiler<'_> {
         Some((Selector::Cidr(network.to_string()), Matcher::Cidr(network)))
     }
 
-    fn regex(&mut self, Located { place, value }: &Located<String>) -> Option<(Selector, Matcher)> {
+    fn regex(&mut self, Located { place, value }: &Located<String>, key: &str) -> Option<(Selector, Matcher)> {
         if self.regex_bytes > MAX_REGEX_BYTES {
             return None;
         }
-        let pattern = Pattern::regex(value)
+        // A capital letter would never match a value that has been folded.
+        let folded = self.normalizers_of(key).contains(&Normalizer::Lowercase) && value.contains(char::is_uppercase);
+        let pattern = Pattern::regex(&if folded { format!("(?i){value}") } else { value.clone() })
             .map_err(|cause| self.problems.error(place.clone(), format!("invalid `regex` {}: {cause}", quoted(value))))
             .ok()?;
         self.regex_bytes += pattern.compiled_bytes();

@@ -2,10 +2,9 @@
 
 use super::{Miss, MissKind, descriptor_text, entry_text};
 use crate::model::Entry;
-use crate::rules::rule::parse_address;
 use crate::rules::tree::{Branches, Level, Node};
 use crate::rules::wording::{alternatives, quoted, suggestion};
-use crate::rules::{Domain, RuleSet, Selector};
+use crate::rules::{Domain, RuleSet, Selector, client_network};
 
 const MAX_LISTED: usize = 6;
 const MAX_COMPARED: usize = 1000;
@@ -88,8 +87,8 @@ fn unknown_value(domain: &Domain, branches: &Branches, entry: &Entry, number: us
         return (MissKind::LetterCase, format!("{cause}; {} differs in letter case", quoted(other)));
     }
     let has = |wanted: fn(&Selector) -> bool| selectors.iter().any(|selector| wanted(selector));
-    let hint = if has(|selector| matches!(selector, Selector::Cidr(_))) && parse_address(&entry.value).is_none() {
-        "; a `cidr` matches only a bare IP address".into()
+    let hint = if has(|selector| matches!(selector, Selector::Cidr(_))) && client_network(&entry.value).is_none() {
+        "; a `cidr` matches only an IP address or a network".into()
     } else if has(|selector| matches!(selector, Selector::Regex(_))) {
         "; a `regex` must match the whole value".into()
     } else {

@@ -1,5 +1,6 @@
 //! One document as a `DomainSpec`. A part that cannot be read is reported and left out.
 
+use super::foreign::{self, Foreign};
 use super::mapping::Mapping;
 use super::{Reader, scalar};
 use crate::model::Unit;
@@ -10,14 +11,33 @@ use crate::rules::yaml::Node;
 
 impl Reader<'_> {
     pub(super) fn document(&mut self, node: &Node) -> Option<DomainSpec> {
+        if let Some(kind) = foreign::recognise(node) {
+            self.refuse(node, kind);
+            return None;
+        }
         let fields = &mut self.mapping(node, &DOCUMENT, "a document")?;
         let name = self.string(fields, "domain");
         let descriptors = self.descriptors(fields);
-        if !fields.flawed && fields.get("descriptors").is_none() {
+        let normalize = fields.get("normalize").map(|node| self.normalize(node)).unwrap_or_default();
+        let on_deny = fields.get("on_deny").and_then(|node| self.on_deny(node));
+        if !fields.flawed && fields.get("descriptors").is_none() && normalize.is_empty() {
             self.warn(node.at, "this document has no `descriptors`, so it limits nothing");
         }
         let place = self.place(fields.key("domain").unwrap_or(node).at);
-        (!fields.flawed || !name.is_empty()).then_some(DomainSpec { place, name, descriptors })
+        (!fields.flawed || !name.is_empty()).then_some(DomainSpec { place, name, normalize, on_deny, descriptors })
+    }
+
+    fn refuse(&mut self, document: &Node, kind: Foreign) {
+        let what = match kind {
+            Foreign::HelmValues => "this looks like a Helm values file, not like rules",
+            Foreign::Unknown => "this is not a rule file: it has neither `domain` nor `descriptors`",
+        };
+        let advice = match (foreign::nested_rules(document), kind) {
+            (Some(at), _) => format!("; the rules on line {} can go in a file of their own", self.place(at).line),
+            (None, Foreign::HelmValues) => "; to check a chart: helm template CHART | weir validate /dev/stdin".into(),
+            (None, Foreign::Unknown) => String::new(),
+        };
+        self.error(document.at, format!("{what}{advice}"));
     }
 
     fn descriptors(&mut self, parent: &mut Mapping) -> Vec<DescriptorSpec> {
@@ -43,6 +63,7 @@ impl Reader<'_> {
             value_to_metric: self.flag(fields, "value_to_metric"),
             share_threshold: self.flag(fields, "share_threshold"),
             metadata: fields.get("metadata").and_then(|node| self.metadata(node)),
+            on_deny: fields.get("on_deny").and_then(|node| self.on_deny(node)),
             descriptors: self.descriptors(fields),
         };
         // Read as absent, an empty pattern would give its limit, or its exemption, to every value.

@@ -86,7 +86,7 @@ impl Reader<'_> {
             }
             (Some(home), _) => format!("`{name}` belongs {}", home.location),
             _ if key.text().is_none() => "a field's name must be text; is this a template, not yet rendered?".into(),
-            (None, Some((known, _))) => format!("unknown field {}; the nearest known one is `{known}`", quoted(name)),
+            (None, Some(known)) => format!("unknown field {}; the nearest known one is `{known}`", quoted(name)),
             (None, None) => format!("unknown field {}", quoted(name)),
         };
         self.error(key.at, message);

@@ -27,7 +27,7 @@ fn a_miss_names_its_cause() {
         ("d", "plan=gold,user=u", UnknownKey, "The bare key at f:3:3 leads to a rule"),
         ("d", "method=PUT", UnknownValue, "`method` has no value `PUT`, only `GET`"),
         ("d", "path=/orders/1?x", UnknownValue, "must match the whole value"),
-        ("d", "address=10.0.0.1:80", UnknownValue, "only a bare IP address"),
+        ("d", "address=host:80", UnknownValue, "only an IP address or a network"),
         ("d", "plan=gold", TooFewEntries, "level 2 takes `team`"),
         ("d", "", TooFewEntries, "level 1 takes"),
         ("d", "method=GET,user=u", TooManyEntries, "the rules end at level 1, before user=u"),

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{EVERY_FIELD, entries, file, line, load, reach, refusal};
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, RateLimit, Unit, Window};
-use crate::rules::{Options, RuleSet, load_files, load_text};
+use crate::rules::{LimitDefaults, Options, RuleSet, load_files, load_text};
 
 const MANIFEST: &str = include_str!("../../../tests/fixtures/rules/manifest.yaml");
 
@@ -140,7 +140,13 @@ fn a_config_map_is_read_with_the_places_of_its_file() {
 fn months_follow_the_calendar_on_request() {
     let limits = ["unit: month", "unit: month, align: epoch", "unit: month, algorithm: sliding_log", "unit: year"];
     let text = file(limits.map(|limit| format!("key: '{limit}', rate_limit: {{{limit}, requests_per_unit: 1}}")));
-    let rules = load_text("f", &text, &Options { calendar_months: true, check: None }).unwrap().rules;
+    let rules = load_text(
+        "f",
+        &text,
+        &Options { defaults: LimitDefaults { calendar_months: true, ..LimitDefaults::default() }, check: None },
+    )
+    .unwrap()
+    .rules;
     let aligns: Vec<_> = rules.rules().iter().map(|rule| rule.limits[0].limit.meter.window.align()).collect();
     assert_eq!(aligns, [Align::Calendar, Align::Epoch, Align::Epoch, Align::Epoch]);
 }

@@ -48,7 +48,9 @@ fn ranges_match_addresses_however_they_are_spelled() {
     let rules = load(&file(ranges.map(|range| format!("key: k, cidr: {range}, LIMIT")))).rules;
     let values = ["::ffff:10.1.2.3", "2001:db8:0:0::1", "192.0.2.255", "198.51.100.7", "::1"];
     assert_eq!(values.map(|value| line(&rules, &format!("k={value}")).unwrap()), [3, 4, 5, 6, 7]);
-    for value in ["11.0.0.0", "198.51.100.8", "::ffff:11.0.0.0", "10.0.0.1:80", "10.0.0.0/8", ""] {
+    let values = ["10.0.0.1:80", "10.1.0.0/16", "[2001:db8::1]:443", "64:ff9b::198.51.100.7", "64:ff9b::11.0.0.1"];
+    assert_eq!(values.map(|value| line(&rules, &format!("k={value}")).unwrap()), [3, 3, 4, 6, 7]);
+    for value in ["11.0.0.0", "198.51.100.8", "::ffff:11.0.0.0", "11.0.0.1:80", "10.0.0.0/7", "10.0.0.1:x", ""] {
         assert_eq!(line(&rules, &format!("k={value}")), None, "{value}");
     }
 }
@@ -82,7 +84,9 @@ fn counters_are_shared_by_network_or_pattern_and_otherwise_not() {
         ("remote_address", "192.0.2.1", "192.0.2.200", true),
         ("remote_address", "192.0.2.1", "::ffff:192.0.2.9", true),
         ("remote_address", "192.0.2.1", "192.0.3.1", false),
-        ("remote_address", "192.0.2.1", "192.0.2.0/24", false),
+        ("remote_address", "192.0.2.1", "192.0.2.0/24", true),
+        ("remote_address", "192.0.2.1", "192.0.2.0/23", false),
+        ("remote_address", "192.0.2.1:5001", "[::ffff:192.0.2.1]:5002", true),
         ("remote_address", "2001:db8::1", "2001:db8::ffff:2", true),
         ("remote_address", "2001:db8::1", "2001:db8:0:1::1", false),
         ("path", "/orders/1", "/orders/2", true),

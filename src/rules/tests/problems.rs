@@ -8,12 +8,12 @@ use crate::rules::{Options, load_files, load_text};
 
 /// `problems` must be one line, at `line`.
 #[track_caller]
-fn assert_only(problems: &str, line: u32, cause: &str) {
+pub(super) fn assert_only(problems: &str, line: u32, cause: &str) {
     let fits = problems.starts_with(&format!("f:{line}:")) && problems.contains(cause) && !problems.contains('\n');
     assert!(fits, "expected only {cause:?} on line {line}, but got:\n{problems}");
 }
 
-fn warnings(text: &str) -> String {
+pub(super) fn warnings(text: &str) -> String {
     load(text).warnings.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
 }
 
@@ -86,12 +86,31 @@ fn a_bad_file_is_refused() {
         ("domain:\u{a0}d\ndescriptors: []", 2, r"non-breaking space in `domain:\u{a0}d`"),
         ("// note\n{\n\"domain\": \"d\"}", 3, "a comment starts with `#`"),
         ("descriptors: []", 1, "`domain` is missing"),
+        ("domain: d\nnormalize: [trim]\ndescriptors: []", 2, "must be a mapping such as `user: [trim, lowercase]`"),
+        ("domain: d\nnormalize: {k: [upper]}", 2, "is `upper`, but must be trim, lowercase, path or address"),
+        ("domain: d\nnormalize: {k: [trim, trim]}", 2, "listed twice"),
+        ("domain: d\nnormalise: {k: [trim]}", 2, "the nearest known one is `normalize`"),
+        ("domain: d\nnormalize: {k: trim}\ndescriptors: [{key: k, value: ' '}]", 3, "leaves nothing of the value"),
+        (
+            include_str!("../../../tests/fixtures/rules/chart-values.yaml"),
+            1,
+            "Helm values file, not like rules; the rules on line 8",
+        ),
+        ("replicaCount: 2\ndomain: example.com\nimage: {tag: v1}\nport: 80", 1, "helm template"),
+        ("services: {}\nvolumes: {}\nnetworks: {}", 1, "not a rule file"),
         ("- key: k", 1, "a document must be a mapping"),
         ("domain: d\ndescriptors:\n\t- key: k", 3, "tab"),
         ("domain: d\ndescriptors: &a [*a]", 2, "inside its own anchor"),
         ("domain: d\ndescriptors:\n- key: k\n  value: {{ .Values.v }}", 4, "a single value"),
     ] {
         assert_only(&refusal(text), line, cause);
+    }
+}
+
+#[test]
+fn a_name_is_suggested_only_when_it_is_near() {
+    for name in ["colour", "rules", "lowercase", "x"] {
+        assert_eq!(refusal(&format!("domain: d\n{name}: 1")), format!("f:2:1: error: unknown field `{name}`"));
     }
 }
 

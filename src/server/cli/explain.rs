@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::check::Question;
 use super::validate;
 use crate::model::KeyFormat;
-use crate::rules::{Explanation, Options};
+use crate::rules::{Explanation, LimitDefaults, Options};
 
 const ERROR: u8 = 2;
 
@@ -50,7 +50,10 @@ pub(super) fn run(args: Args) -> ExitCode {
             return ERROR.into();
         }
     };
-    let options = Options { calendar_months: args.calendar_months, check: None };
+    let options = Options {
+        defaults: LimitDefaults { calendar_months: args.calendar_months, ..LimitDefaults::default() },
+        check: None,
+    };
     let Some(loaded) = validate::load(args.rules, &options) else { return ERROR.into() };
     let domain = args.question.domain.as_bytes();
     let reports: Vec<Report> = (args.question.descriptors.iter())

@@ -26,7 +26,12 @@ pub(super) fn load(resources: Vec<Any>, options: &Options) -> Result<Loaded, Pro
         }
         let config = RateLimitConfig::decode(&resource.value[..]).map_err(|error| refuse(error.to_string()))?;
         let place = Place::whole(if config.name.is_empty() { unnamed } else { short(&config.name) });
-        Ok(DomainSpec { descriptors: descriptors(config.descriptors, &place), name: config.domain, place })
+        Ok(DomainSpec {
+            descriptors: descriptors(config.descriptors, &place),
+            name: config.domain,
+            place,
+            ..DomainSpec::default()
+        })
     });
     rules::compile(domains.collect::<Result<_, _>>()?, options)
 }
