@@ -6,6 +6,7 @@
 mod behaviour;
 mod call;
 mod check;
+mod ietf_headers;
 pub(crate) mod overrides;
 mod plan;
 mod settle;
@@ -14,5 +15,6 @@ mod status;
 pub(crate) use behaviour::{Atomicity, Behaviour};
 pub(crate) use call::{Call, Counting, Part, Target};
 pub(crate) use check::Check;
+pub(crate) use ietf_headers::ietf_headers;
 pub(crate) use plan::Planner;
 pub(crate) use status::{Reading, Standing, Status};

@@ -104,6 +104,8 @@ impl Worker {
         }
         let engine = &*self.engine;
         let rules = engine.rules().ok_or(Refusal::NoRules)?;
+        let normal = rules.set().normalize(request);
+        let request = &*normal;
         let planner = Planner {
             behaviour: engine.behaviour(),
             rules: rules.set(),

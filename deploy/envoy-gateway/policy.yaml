@@ -1,4 +1,5 @@
 # Limits on the HTTPRoute `shop`: 60 a minute for each API key, and 50 a second for each IPv4 address.
+# It needs Envoy Gateway 1.6 or later. For an earlier one, add `type: Global` under `rateLimit`.
 apiVersion: gateway.envoyproxy.io/v1alpha1
 kind: BackendTrafficPolicy
 metadata:

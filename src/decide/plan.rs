@@ -10,7 +10,7 @@ use super::overrides::Overrides;
 use super::{Atomicity, Behaviour};
 use crate::model::{
     Action, Algorithm, Allowance, Counted, Descriptor, Intent, Key, MAX_LOG_LIMIT, Millis, Operation, Overdraft,
-    RateLimit, Request, RequestedLimit,
+    RateLimit, Request, RequestedLimit, Window,
 };
 use crate::rules::{NamedLimit, Rule, RuleSet};
 
@@ -36,7 +36,9 @@ impl Planner<'_> {
             let rule = part.matched.map(|id| &self.rules.rules()[id]);
             match (part.target, rule) {
                 (Target::Substitute(limit), _) => {
-                    let values = descriptor.entries.iter().map(|entry| (&entry.key[..], Counted::Value(&entry.value)));
+                    let entries =
+                        rule.map_or(descriptor.entries[..].into(), |rule| rule.canonical(&descriptor.entries));
+                    let values = entries.iter().map(|entry| (&entry.key[..], Counted::Value(&entry.value)));
                     let key = keys.key(limit.meter, &request.domain, values);
                     checks.push(self.check(limit, Bytes::new(), key, descriptor, several, false));
                 }
@@ -102,10 +104,14 @@ impl Planner<'_> {
 
     /// A request's `limit` keeps the algorithm of the rule that it replaces, unless it is a log too long for the store.
     fn requested(&self, requested: RequestedLimit, rule: Option<&Rule>) -> RateLimit {
-        let with = |algorithm| RateLimit::new(algorithm, requested.requests_per_unit, requested.window);
-        let algorithm = rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm);
-        let limit = with(algorithm.unwrap_or_default());
-        let too_long = algorithm == Some(Algorithm::SlidingLog)
+        let (defaults, window) = (self.rules.defaults(), requested.window);
+        let with = |algorithm| {
+            let aligned = Window::new(window.unit(), window.multiplier(), defaults.align_for(window.unit(), algorithm));
+            RateLimit::new(algorithm, requested.requests_per_unit, aligned.unwrap_or(window))
+        };
+        let of_rule = rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm);
+        let limit = with(of_rule.unwrap_or(defaults.algorithm_for(window.unit())));
+        let too_long = limit.meter.algorithm == Algorithm::SlidingLog
             && (limit.requests_per_unit > MAX_LOG_LIMIT || !(self.can_count)(&limit));
         if too_long { with(Algorithm::SlidingCounter) } else { limit }
     }

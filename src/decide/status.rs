@@ -1,5 +1,6 @@
 //! The last stage of a call: where each descriptor stands, in terms that every transport can turn into its reply.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 
 use bytes::Bytes;
@@ -14,6 +15,20 @@ pub(crate) struct Status {
     pub standing: Standing,
     /// The rule that applied: none if it was replaced, or another limit took its place.
     pub rule: Option<usize>,
+    /// The rule that the descriptor reached, whether or not it applied.
+    pub matched: Option<usize>,
+    /// Empty for a lone limit, whose reading is in `standing`, so that the usual call allocates nothing.
+    several: Box<[Reading]>,
+}
+
+impl Status {
+    /// One for each limit that has an answer, in the rule's order.
+    pub(crate) fn readings(&self) -> &[Reading] {
+        match &self.standing {
+            Standing::Limited(lone) if self.several.is_empty() => std::slice::from_ref(lone),
+            _ => &self.several,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,6 +60,19 @@ impl Reading {
     pub(crate) fn wait(&self) -> Millis {
         if self.verdict.admitted { self.verdict.reset } else { self.verdict.retry }
     }
+
+    /// A denial's wait in whole seconds, rounded up so that a client that waits this long is not early.
+    pub(crate) fn retry_after(&self) -> u64 {
+        self.wait().div_ceil(1000).max(1)
+    }
+
+    /// The name that clients are told: the limit's own, or else one such as `100-per-60s`.
+    pub(crate) fn public_name(&self) -> Cow<'_, str> {
+        match &self.name[..] {
+            [] => format!("{}-per-{}s", self.limit.requests_per_unit, self.limit.meter.window.seconds()).into(),
+            name => String::from_utf8_lossy(name),
+        }
+    }
 }
 
 impl Call {
@@ -57,6 +85,8 @@ impl Call {
             over_limit: !part.shadow && self.is_denied(part),
             standing: telling.map_or(unlimited, Standing::Limited),
             rule: part.matched.filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
+            matched: part.matched,
+            several: if part.checks.len() > 1 { self.readings(part).collect() } else { Box::default() },
         }
     }
 

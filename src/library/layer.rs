@@ -15,6 +15,8 @@ use http::{HeaderName, Request, Response};
 use tower::{Layer, Service};
 
 use super::{Decision, Error, Limiter, Usage};
+use crate::decide::ietf_headers;
+use crate::model::Intent;
 pub use body::RateLimitBody;
 use key::{KeySource, NoKey};
 use reply::Rejection;
@@ -57,6 +59,7 @@ pub struct RateLimitLayer {
     key: KeySource,
     skip_if: Option<Exemption>,
     fail_open: bool,
+    ietf_headers: bool,
     on_denied: Option<DeniedHook>,
     on_error: Option<ErrorHook>,
 }
@@ -107,6 +110,13 @@ impl RateLimitLayer {
         self
     }
 
+    /// Also adds `RateLimit-Policy` and `RateLimit` of draft-ietf-httpapi-ratelimit-headers, with an item for each
+    /// limit of the key. Nested layers each add theirs.
+    pub fn ietf_headers(mut self) -> Self {
+        self.ietf_headers = true;
+        self
+    }
+
     /// Makes the response to a denied HTTP request. gRPC calls still get `RESOURCE_EXHAUSTED`.
     ///
     /// The layer adds its headers, and turns the status 200, which a new response has, into 429.
@@ -122,11 +132,15 @@ impl RateLimitLayer {
     }
 
     fn new(limiter: Limiter, key: KeySource) -> Self {
-        Self { limiter, key, skip_if: None, fail_open: false, on_denied: None, on_error: None }
+        Self { limiter, key, skip_if: None, fail_open: false, ietf_headers: false, on_denied: None, on_error: None }
     }
 
-    /// Gives the usage of a request that may go on, if it was counted.
-    async fn judge(&self, request: &Parts) -> Result<Option<Usage>, Rejection> {
+    /// Gives the usage of a request that may go on, if it was counted. `extra` gets headers for either response.
+    async fn judge(
+        &self,
+        request: &Parts,
+        extra: &mut Vec<(&'static str, String)>,
+    ) -> Result<Option<Usage>, Rejection> {
         if self.skip_if.as_ref().is_some_and(|exempt| exempt(request)) {
             return Ok(None);
         }
@@ -140,7 +154,11 @@ impl RateLimitLayer {
                 return Err(Rejection::NoPeer);
             }
         };
-        match self.limiter.check(key, 1).await {
+        let outcome = self.limiter.outcome(key, Intent::Charge, 1).await;
+        if let Some(outcome) = outcome.as_ref().ok().filter(|_| self.ietf_headers) {
+            extra.extend(ietf_headers(outcome.readings()).into_iter().flatten());
+        }
+        match outcome.map(|outcome| Decision::new(&outcome)) {
             Ok(decision) if decision.is_allowed() => Ok(decision.usage().cloned()),
             Ok(decision) => Err(Rejection::Denied(decision)),
             Err(error) => {
@@ -200,17 +218,19 @@ where
         let layer = self.layer.clone();
         Box::pin(async move {
             let (head, body) = request.into_parts();
-            let usage = match layer.judge(&head).await {
-                Ok(usage) => usage,
-                Err(rejection) => {
-                    return Ok(rejection.response(&head, layer.on_denied.as_ref()).map(RateLimitBody::text));
+            let mut extra = Vec::new();
+            let mut response = match layer.judge(&head, &mut extra).await {
+                Ok(usage) => {
+                    let mut response = ready.call(Request::from_parts(head, body)).await?;
+                    usage.iter().for_each(|usage| reply::describe_if_tighter(response.headers_mut(), usage));
+                    response.map(RateLimitBody::inner)
                 }
+                Err(rejection) => rejection.response(&head, layer.on_denied.as_ref()).map(RateLimitBody::text),
             };
-            let mut response = ready.call(Request::from_parts(head, body)).await?;
-            if let Some(usage) = usage {
-                reply::describe_if_tighter(response.headers_mut(), &usage);
+            for (name, value) in extra.into_iter().filter_map(|(name, value)| Some((name, value.try_into().ok()?))) {
+                response.headers_mut().append(name, value);
             }
-            Ok(response.map(RateLimitBody::inner))
+            Ok(response)
         })
     }
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::{Decision, Error, Rules, Usage};
 use crate::model::{Descriptor, Entry, Intent, Request};
+use crate::runtime::Outcome;
 
 /// Counts what each key spends. A key is any bytes, such as a user's name.
 ///
@@ -70,6 +71,10 @@ impl Limiter {
     }
 
     async fn ask(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Decision, Error> {
+        Ok(Decision::new(&self.outcome(key, intent, cost).await?))
+    }
+
+    pub(super) async fn outcome(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Outcome, Error> {
         let PartialDescriptor { rules, domain, leading, last_key } = &*self.0;
         let last = Entry { key: last_key.clone(), value: Bytes::copy_from_slice(key.as_ref()) };
         let descriptor = Descriptor::new(leading.iter().cloned().chain([last]).collect(), intent, cost);

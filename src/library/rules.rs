@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Decision, Error, Limiter, Store};
+use super::{Error, Limiter, Store};
 use crate::model::{Entry, Request};
-use crate::runtime::Worker;
+use crate::runtime::{Outcome, Worker};
 
 /// The rules of a rule file, from [`Store::rules`]. They have all that [`Limit`](super::Limit) leaves out, such as
 /// exceptions for some keys, several limits at once, calendar windows and failure policies.
@@ -57,8 +57,8 @@ impl Rules {
         Self { worker, store }
     }
 
-    pub(super) async fn decide(&self, request: &Request) -> Result<Decision, Error> {
-        self.store.decide(&self.worker, request).await.map(|decision| Decision::new(&decision))
+    pub(super) async fn decide(&self, request: &Request) -> Result<Outcome, Error> {
+        self.store.decide(&self.worker, request).await
     }
 }
 

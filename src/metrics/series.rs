@@ -48,6 +48,7 @@ pub(crate) struct Hits {
     pub near_limit: Counter,
     pub shadow_mode: Counter,
     pub cached: Counter,
+    pub refunded: Counter,
 }
 
 /// One descriptor's outcome.

@@ -1,6 +1,5 @@
 //! The fields of a rule file. The reader and the JSON Schema both follow these tables.
 
-use super::normalize::Normalizer;
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
 
 /// A kind of mapping.
@@ -148,19 +147,6 @@ impl Choice for FailurePolicy {
             Self::Allow => "allow",
             Self::Deny => "deny",
             Self::Error => "error",
-        }
-    }
-}
-
-impl Choice for Normalizer {
-    const CHOICES: &[Self] = &[Self::Trim, Self::Lowercase, Self::Path, Self::Address];
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::Trim => "trim",
-            Self::Lowercase => "lowercase",
-            Self::Path => "path",
-            Self::Address => "address",
         }
     }
 }

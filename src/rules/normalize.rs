@@ -26,6 +26,19 @@ pub(crate) enum Normalizer {
     Address,
 }
 
+impl Choice for Normalizer {
+    const CHOICES: &[Self] = &[Self::Trim, Self::Lowercase, Self::Path, Self::Address];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Trim => "trim",
+            Self::Lowercase => "lowercase",
+            Self::Path => "path",
+            Self::Address => "address",
+        }
+    }
+}
+
 impl RuleSet {
     /// The request as the rest of the decision path sees it. It is copied only if a value changes.
     pub(crate) fn normalize<'r>(&self, request: &'r Request) -> Cow<'r, Request> {

@@ -8,7 +8,7 @@ use super::engine::{ActiveRules, Engine};
 use super::outcome::{Outcome, Refusal};
 use crate::decide::{Call, Part, Reading, Standing, Target};
 use crate::metrics::{CallCode, Judged, Series, WorkerMetrics};
-use crate::model::{Descriptor, Intent, Request, Source};
+use crate::model::{Descriptor, Intent, MAX_COUNT, Request, Source};
 
 pub(super) fn code(result: &Result<Outcome, Refusal>) -> CallCode {
     match result {
@@ -30,7 +30,7 @@ pub(super) fn report(
     for (part, descriptor) in call.parts.iter().zip(&request.descriptors) {
         let status = call.status(part);
         let reading = if let Standing::Limited(reading) = &status.standing { Some(reading) } else { None };
-        if descriptor.intent == Intent::Charge {
+        if descriptor.intent == Intent::Charge || descriptor.intent == Intent::Refund && reading.is_some() {
             record(engine, &rules, request, descriptor, part, reading, call.met_policy(part));
         }
         if reading.is_some_and(|reading| reading.source == Source::Cache) {
@@ -49,7 +49,7 @@ pub(super) fn report(
         metrics.failed_calls.add(1);
         return Err(Refusal::Store(error.clone()));
     }
-    Ok(Outcome { over_limit, statuses, rules })
+    Ok(Outcome { over_limit, statuses, rules, domain: request.domain.clone() })
 }
 
 fn record(
@@ -63,6 +63,9 @@ fn record(
 ) {
     let (behaviour, all) = (engine.behaviour(), engine.metrics().series());
     let count = |series: &Series| {
+        if descriptor.intent == Intent::Refund {
+            return series.hits.refunded.add(descriptor.cost.min(MAX_COUNT));
+        }
         if by_policy {
             series.by_policy.add(1);
         }

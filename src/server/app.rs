@@ -56,7 +56,11 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     let threads = (0..settings.workers()).map(WorkerThread::start).collect::<Result<Vec<_>, _>>()?;
     let workers = threads.iter().map(|thread| thread.enter(|| worker(&settings, &engine, &memory)));
     let workers = workers.collect::<Result<Vec<_>, _>>()?;
-    let needs = HealthNeeds { rules: settings.health_needs_rules, store: settings.health_needs_store };
+    let needs = HealthNeeds {
+        rules: settings.health_needs_rules,
+        store: settings.health_needs_store,
+        unnamed_ignores_store: settings.unnamed_health_ignores_store,
+    };
     let health = Health::new(needs, workers.clone());
     let rules = RuleSource::start(&settings, &workers[0], &health)?;
     let statsd = Statsd::start(engine.metrics().clone(), &settings.stats)?;
@@ -74,7 +78,14 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     }
 
     let scrape = scraper(engine, health.clone(), memory);
-    let context = |worker| Context { worker, health: health.clone(), traces: traces.clone(), scrape: scrape.clone() };
+    let ietf_headers = settings.replies.ietf_headers;
+    let context = |worker| Context {
+        worker,
+        health: health.clone(),
+        traces: traces.clone(),
+        ietf_headers,
+        scrape: scrape.clone(),
+    };
     let contexts: Vec<_> = workers.iter().cloned().map(context).collect();
     let connections = listen(&settings, grpc_options, &threads, &contexts, book).await?;
 

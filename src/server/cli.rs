@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::server::settings::Settings;
-use crate::server::{app, compat, telemetry};
+use crate::server::{app, compat, flags, telemetry};
 
 /// A rate limit service for Envoy
 #[derive(Parser)]
@@ -35,7 +35,11 @@ enum Subcommand {
 /// Runs the `weir` program with this process's arguments.
 pub fn main() -> ExitCode {
     let invoked_as_go = std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("ratelimit"));
-    let command = if invoked_as_go { Subcommand::Compat { _arguments: Vec::new() } } else { Subcommand::parse() };
+    let command = if invoked_as_go {
+        Subcommand::Compat { _arguments: Vec::new() }
+    } else {
+        flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit())
+    };
     let served = match command {
         Subcommand::Serve(settings) => {
             telemetry::logs::init(&settings.logs);

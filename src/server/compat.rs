@@ -15,6 +15,7 @@ use std::fmt::Display;
 
 use clap::Parser;
 
+use crate::server::flags;
 use crate::server::settings::Settings;
 use crate::server::telemetry::logs;
 use crate::server::telemetry::traces::TraceSettings;
@@ -44,6 +45,7 @@ fn translate(variables: &Variables) -> Result<Settings, String> {
     settings.select = select;
     settings.wait_for_rules = !variables.is_on("FORCE_START_WITHOUT_INITIAL_CONFIG", false)?;
     settings.health_needs_rules = variables.is_on("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED", false)?;
+    settings.unnamed_health_ignores_store = !variables.has_flag("health-needs-store");
     settings.counting.detailed_override_metrics = !settings.counting.hash_values;
     settings.admin.only_go_routes_without_token = true;
     settings.traces = traces(variables)?;
@@ -146,7 +148,7 @@ impl CommandLine<'_> {
             #[command(flatten)]
             settings: Settings,
         }
-        Serve::try_parse_from(self.words).map(|serve| serve.settings).map_err(|error| {
+        flags::parse::<Serve>(self.words).map(|serve| serve.settings).map_err(|error| {
             // The rest is advice about a command line that the user never typed.
             let text = error.to_string();
             text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().into()

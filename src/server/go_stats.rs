@@ -73,6 +73,7 @@ impl Stats {
             ("shadow_mode", hits.shadow_mode.get()),
         ];
         stats.extend(self.local_cache.then(|| ("over_limit_with_local_cache", hits.cached.get())));
+        stats.extend(Some(("total_negative_hits", hits.refunded.get())).filter(|&(_, refunded)| refunded > 0));
         stats
     }
 

@@ -35,6 +35,9 @@ pub(crate) struct Settings {
     #[arg(long, env = "WEIR_HEALTH_NEEDS_STORE", value_parser = clap::builder::BoolishValueParser::new())]
     pub health_needs_store: bool,
 
+    #[arg(skip)]
+    pub unnamed_health_ignores_store: bool,
+
     #[arg(skip = true)]
     pub health_needs_rules: bool,
 

@@ -2,6 +2,7 @@
 
 mod control_plane;
 mod deployments;
+mod neighbours;
 mod replies;
 mod stats;
 mod stores;

@@ -4,3 +4,5 @@ mod commands;
 mod recipes;
 mod reloading;
 mod scenarios;
+mod spelling;
+mod telling;

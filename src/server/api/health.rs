@@ -20,6 +20,8 @@ const GRPC_NAMES: [&str; 3] = ["", "ratelimit", "envoy.service.ratelimit.v3.Rate
 pub(crate) struct HealthNeeds {
     pub rules: bool,
     pub store: bool,
+    /// Whether the gRPC name "" ignores the store all the same, as it does in the Go service.
+    pub unnamed_ignores_store: bool,
 }
 
 pub(crate) struct Health {
@@ -28,7 +30,7 @@ pub(crate) struct Health {
     draining: AtomicBool,
     reporter: HealthReporter,
     /// What gRPC clients were last told. Telling them again would wake every `Watch`.
-    published: tokio::sync::Mutex<Option<bool>>,
+    published: tokio::sync::Mutex<[Option<bool>; GRPC_NAMES.len()]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -54,12 +56,16 @@ impl Health {
 
     /// Why the process should get no traffic, if so.
     pub(crate) fn problem(&self) -> Option<&'static str> {
+        self.problem_needing(self.needs.store)
+    }
+
+    fn problem_needing(&self, store: bool) -> Option<&'static str> {
         let has_rules = |worker: &Arc<Worker>| worker.engine().rules().is_some_and(|rules| !rules.set().is_empty());
         if self.draining.load(Relaxed) {
             Some("draining")
         } else if self.needs.rules && !self.workers.iter().all(has_rules) {
             Some("no rules are loaded")
-        } else if self.needs.store && self.store().status == StoreState::Down {
+        } else if store && self.store().status == StoreState::Down {
             Some("the store is unreachable")
         } else {
             None
@@ -91,9 +97,10 @@ impl Health {
     /// Brings gRPC health up to date. HTTP health is worked out on each request.
     pub(crate) async fn publish(&self) {
         let mut published = self.published.lock().await;
-        let serving = self.problem().is_none();
-        if published.replace(serving) != Some(serving) {
-            for name in GRPC_NAMES {
+        for (name, published) in GRPC_NAMES.into_iter().zip(&mut *published) {
+            let ignores_store = name.is_empty() && self.needs.unnamed_ignores_store;
+            let serving = self.problem_needing(self.needs.store && !ignores_store).is_none();
+            if published.replace(serving) != Some(serving) {
                 let status = if serving { ServingStatus::Serving } else { ServingStatus::NotServing };
                 self.reporter.set_service_status(name, status).await;
             }

@@ -67,7 +67,7 @@ impl Mapper {
             StatMapping::new(&pattern, &name, labels).expect("a regex")
         };
         let rule = r"\.service\.rate_limit\.([^.]*)\.([^.]*)(?:\.([^.]*).*)?";
-        let stats = r"\.(total_hits|within_limit|near_limit|over_limit|shadow_mode)";
+        let stats = r"\.(total_hits|total_negative_hits|within_limit|near_limit|over_limit|shadow_mode)";
         let method = [("grpc_method", "$1")];
         let response_time = mapping(r"_server\.([^.]*)\.response_time", "response_time_seconds", &method);
         Self(vec![

@@ -22,6 +22,14 @@ const PACKET_BYTES: usize = 1432;
 /// Beyond this many calls in one flush, their timings are sampled.
 const MAX_TIMINGS: u64 = 1024;
 
+/// The variables that Datadog's clients turn into tags, and those tags.
+const DATADOG_TAGS: [(&str, &str); 4] = [
+    ("DD_ENTITY_ID", "dd.internal.entity_id"),
+    ("DD_ENV", "env"),
+    ("DD_SERVICE", "service"),
+    ("DD_VERSION", "version"),
+];
+
 pub(crate) struct Statsd {
     stop: mpsc::Sender<()>,
     stopped: oneshot::Receiver<()>,
@@ -58,6 +66,7 @@ struct Flusher {
     stats: Stats,
     settings: StatsSettings,
     tags: String,
+    datadog_tags: Vec<(&'static str, String)>,
     sent: BTreeMap<String, u64>,
     /// The calls in each bucket of the histogram that have been reported.
     timed: Vec<u64>,
@@ -66,7 +75,10 @@ struct Flusher {
 impl Flusher {
     fn new(metrics: Arc<Metrics>, settings: &StatsSettings) -> Self {
         let (stats, tags) = (Stats::new(metrics, settings.local_cache), tag_suffix(settings));
-        Self { stats, settings: settings.clone(), tags, sent: BTreeMap::new(), timed: Vec::new() }
+        let tag =
+            |&(variable, tag)| Some((tag, std::env::var::<&str>(variable).ok().filter(|value| !value.is_empty())?));
+        let datadog_tags = DATADOG_TAGS.iter().filter_map(tag).collect();
+        Self { stats, settings: settings.clone(), tags, datadog_tags, sent: BTreeMap::new(), timed: Vec::new() }
     }
 
     /// A connection for each flush follows DNS, and never writes into one that the server has closed.
@@ -133,7 +145,13 @@ impl Flusher {
         let mapped = self.settings.mogrifiers.map(stat, kind);
         let (name, labels) = mapped.map_or((stat.into(), Vec::new()), |mapped| (mapped.name, mapped.labels));
         let fixed = self.settings.stats_tag.iter().map(|(key, value)| (key.as_str(), plain(value, &['.', ':'])));
-        let tags = fixed.chain(labels).map(|(key, value)| plain(&format!("{key}:{value}"), &[',', '|']));
+        let tags = self
+            .datadog_tags
+            .iter()
+            .cloned()
+            .chain(fixed)
+            .chain(labels)
+            .map(|(key, value)| plain(&format!("{key}:{value}"), &[',', '|']));
         let tags = tags.collect::<Vec<_>>().join(",");
         format!("{}:{value}{}{tags}\n", plain(&name, &[':', '|']), if tags.is_empty() { "" } else { "|#" })
     }

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 
 use crate::store::url::Secret;
@@ -56,6 +56,7 @@ pub(crate) struct StoreFlags {
         env = "WEIR_STORE_SENTINEL_PASSWORD",
         hide_env_values = true,
         value_name = "PASSWORD",
+        value_parser = NonEmptyStringValueParser::new().map(Secret),
         allow_hyphen_values = true
     )]
     store_sentinel_password: Option<Secret>,

@@ -20,6 +20,10 @@ fn it_answers_200_then_429_with_the_numbers_in_body_and_headers() {
         "entries": [{"key": "client_id", "value": "alice"}, {"key": "endpoint", "value": "/search"}],
         "algorithm": "fixed_window", "limit": 3, "burst": null, "window_seconds": 3600, "requests_in_window": 1,
         "remaining": 2, "retry_after": 0, "reset_after": 3600, "overridden": false, "counted_by": "store",
+        "limits": [{
+            "name": null, "algorithm": "fixed_window", "limit": 3, "burst": null, "window_seconds": 3600,
+            "requests_in_window": 1, "remaining": 2, "reset_after": 3600, "overridden": false, "counted_by": "store",
+        }],
     });
     assert_eq!((first.status, first.json()), (200, expected));
     let headers = ["limit", "remaining", "reset", "algorithm"].map(|name| first.header(&format!("x-ratelimit-{name}")));

@@ -184,3 +184,15 @@ async fn a_grpc_client_sees_grpc_statuses() {
         assert_eq!(grpc_behind(layer).await.check(HealthCheckRequest::default()).await.unwrap_err().code(), code);
     }
 }
+
+#[tokio::test]
+async fn ietf_headers_are_an_option() {
+    let layer = || RateLimitLayer::by_header(hourly(1), API_KEY);
+    assert_eq!(send(&behind(layer()), with_key(b"alice")).await.header("ratelimit"), None);
+    let app = behind(layer().ietf_headers());
+    for status in [200, 429] {
+        let reply = send(&app, with_key(b"alice")).await;
+        assert_eq!((reply.status, reply.header("ratelimit-policy")), (status, Some(r#""1-per-3600s";q=1;w=3600"#)));
+        assert!(reply.header("ratelimit").unwrap().starts_with(r#""1-per-3600s";r=0;t=3"#), "{reply:?}");
+    }
+}

@@ -10,6 +10,8 @@ const PAGE: &str = include_str!("../../../docs/recipes.md");
 const ADDRESSES: &str = "Per-address limits with an allow list";
 const PLANS: &str = "API plans";
 const LOGIN: &str = "Login protection that fails closed";
+const SPELLING: &str = "A login limit that spelling cannot dodge";
+const JSON: &str = "A JSON 429 that tells of every limit";
 const BUDGET: &str = "An LLM token budget";
 const SHADOW: &str = "A rollout in shadow mode";
 
@@ -46,7 +48,7 @@ fn passed(envoy: &Envoy, requests: usize, headers: &[(&str, &str)]) -> usize {
 #[test]
 fn every_recipe_has_a_test() {
     let titles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("## ")).collect();
-    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, BUDGET, SHADOW]);
+    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, SPELLING, JSON, BUDGET, SHADOW]);
 }
 
 #[test]
@@ -92,6 +94,38 @@ fn logins_are_limited_and_fail_closed() {
     assert_eq!(login_and_other(), [429, 200]);
     drop(weir);
     assert_eq!(login_and_other(), [500, 200]);
+}
+
+#[test]
+fn no_spelling_earns_another_login() {
+    let (_weir, envoy) = start(SPELLING);
+    let status = |(path, user)| envoy.get(path, &[("x-user", user)]).status;
+    let tries = [("/login", "ann@x.io"), ("/login?x=1", "Ann@X.io"), ("//login/", "ANN@x.io"), ("/LOGIN", "ann@x.io")];
+    assert_eq!(tries.map(status), [200; 4]);
+    assert_eq!([("/%4Cogin", "aNN@x.io"); 2].map(status), [200, 429]);
+    assert_eq!(tries.map(status), [429; 4]);
+    assert_eq!([("/login", "bob@x.io"), ("/", "ann@x.io")].map(status), [200; 2]);
+}
+
+#[test]
+fn a_client_gets_json_and_hears_of_both_limits() {
+    let weir = Weir::serve(rules(JSON)).arg("--ietf-headers").start();
+    let envoy = configure(JSON, &weir).start();
+    let [first, _, denied] = [(); 3].map(|()| envoy.get("/", &[("x-api-key", "a")]));
+    assert_eq!((first.status, &*first.body), (200, "hello\n"));
+    assert_eq!([first.header("content-type"), first.header("link")], [Some("text/plain"), None]);
+    assert_eq!(first.header("ratelimit"), Some(r#""hourly";r=1;t=3600, "yearly";r=49;t=31536000"#));
+    for reply in [&first, &denied] {
+        assert_eq!(reply.header("ratelimit-policy"), Some(r#""hourly";q=2;w=3600, "yearly";q=50;w=31536000"#));
+    }
+
+    let wait: u64 = denied.header("retry-after").unwrap().parse().unwrap();
+    let body = serde_json::json!({"error": "rate_limited", "policy": "hourly", "limit": 2, "retry_after": wait});
+    assert_eq!((denied.status, denied.json()), (429, body));
+    assert_eq!(denied.header("content-type"), Some("application/json"));
+    assert_eq!(denied.header("link"), Some(r#"<https://example.com/limits>; rel="help""#));
+    let items = format!(r#""hourly";r=0;t={wait}, "yearly";r=48;t="#);
+    assert!(denied.header("ratelimit").unwrap().starts_with(&items), "{denied:?}");
 }
 
 #[test]

@@ -79,7 +79,7 @@ pub(super) async fn reset(
 ) -> Result<Json<ResetReply>, Problem> {
     let worker = &admin.context.worker;
     let after = body.take_subject()?.decide(worker, Intent::Reset, 0).await?.usage;
-    let cleared = after.limit.is_some();
+    let cleared = after.telling.limit.is_some();
     if cleared {
         let hashed = worker.engine().behaviour().keys.hashes_values();
         let entries = shown_entries(&after.subject.descriptor_entries(), hashed);

@@ -1,4 +1,4 @@
-//! What a reply carries besides its statuses: headers for the client, and metadata for Envoy's later filters.
+//! What a reply carries besides its statuses: headers and a body for the client, and metadata for later filters.
 
 use clap::builder::BoolishValueParser as Switch;
 use prost_types::value::Kind;
@@ -7,6 +7,8 @@ use serde_json::{Map, Value, json};
 
 use super::wire::rate_limit_response::DescriptorStatus;
 use super::wire::{HeaderValue, RateLimitDescriptor, RateLimitRequest, RateLimitResponse};
+use crate::decide::ietf_headers;
+use crate::rules::Blanks;
 use crate::runtime::{Outcome, Standing, Status};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -27,6 +29,10 @@ pub(crate) struct ReplySettings {
     /// The header for the seconds until the reset
     #[arg(long, env = "WEIR_RESET_HEADER", value_name = "NAME", default_value = "RateLimit-Reset", value_parser = header_name)]
     reset_header: String,
+
+    /// Add RateLimit-Policy and RateLimit, with an item for each limit, through Envoy and on /check
+    #[arg(long, env = "WEIR_IETF_HEADERS", value_parser = Switch::new())]
+    pub ietf_headers: bool,
 
     /// Give Envoy the request, and the `metadata` of the rules that admitted it, as dynamic metadata
     #[arg(long, env = "WEIR_RESPONSE_METADATA", value_parser = Switch::new())]
@@ -56,6 +62,11 @@ impl ReplySettings {
         if self.response_headers {
             response.response_headers_to_add = self.headers(&response.statuses, decision).unwrap_or_default();
         }
+        if self.ietf_headers {
+            let headers = ietf_headers(decision.readings()).into_iter().flatten();
+            response.response_headers_to_add.extend(headers.map(|(key, value)| HeaderValue { key: key.into(), value }));
+        }
+        shape_denial(response, decision);
         response.dynamic_metadata = asked.map(|asked| structure(metadata(asked, decision)));
     }
 
@@ -73,6 +84,17 @@ impl ReplySettings {
         ];
         Some(headers.map(|(key, value)| HeaderValue { key: key.clone(), value: i64::to_string(&value) }).into())
     }
+}
+
+/// Only for a denied call: on an admitted one, Envoy would join a `content-type` to the application's.
+fn shape_denial(response: &mut RateLimitResponse, outcome: &Outcome) {
+    let Some((status, reading)) = outcome.longest_denial() else { return };
+    let Some(on_deny) = outcome.on_deny(status) else { return };
+    let name = reading.public_name();
+    let blanks =
+        Blanks { retry_after: reading.retry_after(), limit: reading.limit.requests_per_unit.into(), name: &name };
+    response.raw_body = on_deny.body(blanks).into();
+    response.response_headers_to_add.extend(on_deny.headers(blanks).map(|(key, value)| HeaderValue { key, value }));
 }
 
 fn metadata(asked: &RateLimitRequest, decision: &Outcome) -> Map<String, Value> {

@@ -11,12 +11,13 @@ use http::{HeaderName, HeaderValue, StatusCode};
 use serde::Serialize;
 use utoipa::{OpenApi, ToSchema};
 
+use crate::decide::ietf_headers;
 use crate::model::Intent;
 use crate::server::api::Context;
 use crate::server::api::subject::{Body, Checked, Problem, Subject, SubjectUsage, body_with_subject};
 
 /// Room for a usual reply, so that it is written without growing.
-const REPLY_BYTES: usize = 512;
+const REPLY_BYTES: usize = 1024;
 
 #[derive(OpenApi)]
 #[openapi(paths(check))]
@@ -62,6 +63,8 @@ struct CheckReply {
             ("X-RateLimit-Remaining" = u32, description = "As `remaining`"),
             ("X-RateLimit-Reset" = u64, description = "As `reset_after`: seconds from now"),
             ("X-RateLimit-Algorithm" = String, description = "As `algorithm`"),
+            ("RateLimit-Policy" = String, description = "With `--ietf-headers`: each limit's quota and window"),
+            ("RateLimit" = String, description = "With `--ietf-headers`: what each limit has left, and its reset"),
         )),
         (status = 429, description = "Denied. It has the headers of a 200 too.", body = CheckReply, headers(
             ("Retry-After" = u64, description = "As `retry_after`"),
@@ -82,17 +85,18 @@ async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<
         let denied = outcome.as_ref().map(|reading| reading.retry_after.is_some());
         span.describe(domain.as_bytes(), 1, denied.map_err(|problem| problem as _));
     }
-    respond(outcome?)
+    respond(outcome?, context.ietf_headers)
 }
 
-fn respond(Checked { usage, retry_after }: Checked) -> Result<Response, Problem> {
+fn respond(Checked { usage, retry_after, outcome }: Checked, with_ietf_headers: bool) -> Result<Response, Problem> {
     let reply = CheckReply { allowed: retry_after.is_none(), usage, retry_after: retry_after.unwrap_or(0) };
     let mut json = Vec::with_capacity(REPLY_BYTES);
     serde_json::to_writer(&mut json, &reply).map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
 
     let mut response = Response::new(json.into());
     *response.status_mut() = if reply.allowed { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
-    let SubjectUsage { limit, remaining, reset_after, algorithm, .. } = reply.usage;
+    let usage = reply.usage.telling;
+    let (limit, remaining, reset_after, algorithm) = (usage.limit, usage.remaining, usage.reset_after, usage.algorithm);
     let headers = [
         (CONTENT_TYPE, Some(HeaderValue::from_static("application/json"))),
         (const { HeaderName::from_static("x-ratelimit-limit") }, limit.map(HeaderValue::from)),
@@ -102,5 +106,8 @@ fn respond(Checked { usage, retry_after }: Checked) -> Result<Response, Problem>
         (RETRY_AFTER, retry_after.map(HeaderValue::from)),
     ];
     response.headers_mut().extend(headers.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    for (name, value) in with_ietf_headers.then(|| ietf_headers(outcome.readings())).flatten().into_iter().flatten() {
+        response.headers_mut().extend(value.try_into().map(|value| (HeaderName::from_static(name), value)));
+    }
     Ok(response)
 }

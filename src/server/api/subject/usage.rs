@@ -7,15 +7,34 @@ use utoipa::ToSchema;
 use utoipa::openapi::schema::{Object, ObjectBuilder, SchemaType, Type};
 
 use super::{Problem, Subject};
+use crate::decide::Reading;
 use crate::model::{Algorithm, Intent};
-use crate::runtime::{Source, Standing, Worker};
+use crate::runtime::{Outcome, Source, Standing, Worker};
 
-/// Where a subject stands against its limit. If no limit applies, the fields that describe one are null.
+/// Where a subject stands against its limits. If none applies, the fields that describe one are null.
 #[derive(Debug, Serialize, ToSchema)]
 #[schema(as = Usage)]
 pub(crate) struct SubjectUsage {
     #[serde(flatten)]
     pub subject: Subject,
+    /// Of several limits, the denial with the longest wait, else the one with the least left.
+    #[serde(flatten)]
+    pub telling: LimitUsage,
+    /// Each limit of the subject, in the rule's order.
+    limits: Vec<NamedUsage>,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+struct NamedUsage {
+    /// The limit's `name`, if it has one.
+    name: Option<String>,
+    #[serde(flatten)]
+    usage: LimitUsage,
+}
+
+/// The use of one limit.
+#[derive(Debug, Default, Serialize, ToSchema)]
+pub(crate) struct LimitUsage {
     #[schema(schema_with = algorithm_schema)]
     pub algorithm: Option<&'static str>,
     /// Hits per window.
@@ -53,33 +72,44 @@ pub(crate) struct Checked {
     pub usage: SubjectUsage,
     /// For a denial, the seconds until the same call would pass.
     pub retry_after: Option<u64>,
+    pub outcome: Outcome,
 }
 
 impl Subject {
     pub(crate) async fn decide(self, worker: &Arc<Worker>, intent: Intent, cost: u64) -> Result<Checked, Problem> {
-        let decision = worker.decide(&self.request(intent, cost), None).await?;
-        let limited = decision.statuses.first().and_then(|status| match &status.standing {
-            Standing::Limited(usage) => Some((usage, decision.rule(status).is_none())),
-            Standing::NoLimit | Standing::Unlimited => None,
-        });
-        let counted = limited.map(|(usage, _)| usage);
-        let usage = SubjectUsage {
-            subject: self,
-            algorithm: counted.map(|usage| usage.limit.meter.algorithm.name()),
-            limit: counted.map(|usage| usage.limit.requests_per_unit),
-            burst: counted.and_then(|usage| usage.limit.burst),
-            window_seconds: counted.map(|usage| usage.limit.meter.window.seconds()),
-            requests_in_window: counted.map(|usage| usage.verdict.used),
-            remaining: counted.map(|usage| usage.remaining()),
-            reset_after: counted.map(|usage| usage.verdict.reset.div_ceil(1000)),
-            overridden: limited.is_some_and(|(_, overridden)| overridden),
-            counted_by: counted.map(|usage| match usage.source {
+        let outcome = worker.decide(&self.request(intent, cost), None).await?;
+        let mut usage = SubjectUsage { subject: self, telling: LimitUsage::default(), limits: Vec::new() };
+        if let Some(status) = outcome.statuses.first()
+            && let Standing::Limited(telling) = &status.standing
+        {
+            let overridden = status.rule.is_none();
+            usage.telling = LimitUsage::new(telling, overridden);
+            usage.limits.extend(status.readings().iter().map(|reading| NamedUsage {
+                name: (!reading.name.is_empty()).then(|| reading.public_name().into()),
+                usage: LimitUsage::new(reading, overridden),
+            }));
+        }
+        let retry_after = outcome.longest_denial().map(|(_, reading)| reading.retry_after());
+        Ok(Checked { usage, retry_after, outcome })
+    }
+}
+
+impl LimitUsage {
+    fn new(reading: &Reading, overridden: bool) -> Self {
+        Self {
+            algorithm: Some(reading.limit.meter.algorithm.name()),
+            limit: Some(reading.limit.requests_per_unit),
+            burst: reading.limit.burst,
+            window_seconds: Some(reading.limit.meter.window.seconds()),
+            requests_in_window: Some(reading.verdict.used),
+            remaining: Some(reading.remaining()),
+            reset_after: Some(reading.verdict.reset.div_ceil(1000)),
+            overridden,
+            counted_by: Some(match reading.source {
                 Source::Store | Source::Cache => CountedBy::Store,
                 Source::Local => CountedBy::Local,
                 Source::Policy => CountedBy::Policy,
             }),
-        };
-        let retry_after = decision.over_limit.then(|| counted.map_or(0, |usage| usage.wait()).div_ceil(1000).max(1));
-        Ok(Checked { usage, retry_after })
+        }
     }
 }
