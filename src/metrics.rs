@@ -6,6 +6,6 @@ mod series;
 mod throttle;
 
 pub(crate) use counter::{Counter, Histogram, HistogramSnapshot};
-pub(crate) use process::{CallCode, Metrics, WorkerMetrics};
+pub(crate) use process::{CallCode, DropCause, Metrics, WorkerMetrics};
 pub(crate) use series::{AllSeries, Judged, Series};
 pub(crate) use throttle::Throttle;

@@ -8,6 +8,7 @@ pub(crate) mod cli;
 mod compat;
 mod flags;
 mod go_stats;
+mod intake;
 mod overrides;
 mod settings;
 mod source;

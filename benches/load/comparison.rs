@@ -110,7 +110,7 @@ fn doubts(service: &Service, workload: &Workload, turns: &[&Turn]) -> Vec<String
     found.map(|(what, count)| format!("**Warning** ({}): {count} calls {what}.", service.name)).collect()
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
     f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2])

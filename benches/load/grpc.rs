@@ -23,6 +23,8 @@ const ACK: u8 = 1;
 const END_HEADERS: u8 = 4;
 
 const FRAME_HEAD: usize = 9;
+const INTERNAL_ERROR: u32 = 2;
+const TIMEOUT: Duration = Duration::from_millis(20);
 const SILENCE: Duration = Duration::from_secs(30);
 
 /// Sends calls for `duration` or until the values run out, then waits for the last answers.
@@ -39,6 +41,8 @@ struct Connection<'a> {
     socket: TcpStream,
     output: Vec<u8>,
     sent: u32,
+    /// All earlier streams have ended.
+    oldest: u32,
     /// By stream: when the call was sent, and whether it was allowed once the reply has said so.
     open: HashMap<u32, (Instant, Option<bool>)>,
     /// Flow control: the bytes that we may still send, and those received that we have yet to credit.
@@ -58,14 +62,29 @@ impl<'a> Connection<'a> {
         frame(&mut output, SETTINGS, 0, 0, &[]);
         frame(&mut output, WINDOW_UPDATE, 0, 0, &(1u32 << 24).to_be_bytes());
         let (open, tally, message, value) = Default::default();
-        Ok(Self { workload, socket, output, sent: 0, open, window: 65_535, uncredited: 0, tally, message, value })
+        Ok(Self {
+            workload,
+            socket,
+            output,
+            sent: 0,
+            oldest: 1,
+            open,
+            window: 65_535,
+            uncredited: 0,
+            tally,
+            message,
+            value,
+        })
     }
 
     fn drive(mut self, numbers: impl Iterator<Item = u64>, duration: Duration) -> io::Result<Tally> {
         let (start, mut numbers) = (Instant::now(), numbers.peekable());
-        let (mut input, mut chunk, mut heard) = (Vec::new(), vec![0; 1 << 16], start);
+        let (mut input, mut chunk, mut heard) = (Vec::new(), vec![0; 1 << 20], start);
         loop {
             let now = Instant::now();
+            if self.workload.gives_up {
+                self.reset_late_calls(now);
+            }
             let running = now - start < duration && numbers.peek().is_some();
             if !running && self.open.is_empty() {
                 return Ok(self.tally);
@@ -85,6 +104,16 @@ impl<'a> Connection<'a> {
             heard = Instant::now();
             let used = self.receive(&input, heard)?;
             input.drain(..used);
+        }
+    }
+
+    fn reset_late_calls(&mut self, now: Instant) {
+        while self.oldest < self.sent * 2 && self.open.get(&self.oldest).is_none_or(|call| now - call.0 > TIMEOUT) {
+            if let Some((sent, _)) = self.open.remove(&self.oldest) {
+                frame(&mut self.output, RST_STREAM, 0, self.oldest, &INTERNAL_ERROR.to_be_bytes());
+                self.tally.record(None, now - sent);
+            }
+            self.oldest += 2;
         }
     }
 
@@ -139,7 +168,8 @@ impl<'a> Connection<'a> {
                 }
                 HEADERS | RST_STREAM if kind == RST_STREAM || flags & END_STREAM != 0 => {
                     if let Some((sent, allowed)) = self.open.remove(&stream) {
-                        self.tally.record(allowed, now - sent);
+                        let is_late = self.workload.gives_up && now - sent > TIMEOUT;
+                        self.tally.record(allowed.filter(|_| !is_late), now - sent);
                     }
                 }
                 SETTINGS if flags & ACK == 0 => frame(&mut self.output, SETTINGS, ACK, 0, &[]),

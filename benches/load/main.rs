@@ -15,6 +15,7 @@ mod floor;
 mod footprint;
 mod grpc;
 mod http;
+mod overload;
 mod service;
 mod speed;
 mod store;
@@ -97,6 +98,8 @@ enum Section {
     Http,
     /// Each store on spread and hot
     Stores,
+    /// 1.5 and 3 times the peak rate, with calls reset after 20 ms
+    Overload,
     /// Memory over time with Redis frozen, and with ever new keys
     Soak,
 }
@@ -133,6 +136,7 @@ fn main() {
             Section::Cluster => speed::cluster,
             Section::Http => speed::http,
             Section::Stores => speed::stores,
+            Section::Overload => overload::overload,
             Section::Soak => footprint::soak,
         };
         run(&options);

@@ -22,6 +22,8 @@ pub(crate) struct Workload {
     pub(crate) in_flight: usize,
     /// Calls a second on each connection, each with Envoy's 20 ms deadline. Without it, an answer prompts a call.
     pub(crate) pace: Option<u32>,
+    /// Whether a call is reset at that deadline and counts as an error, as in Envoy.
+    pub(crate) gives_up: bool,
 }
 
 #[derive(Clone)]
@@ -42,6 +44,7 @@ pub(crate) const SPREAD: Workload = Workload {
     connections: 2,
     in_flight: 64,
     pace: None,
+    gives_up: false,
 };
 pub(crate) const THREE: Workload = Workload { entry_keys: &["user", "user1", "user2"], ..SPREAD };
 pub(crate) const HOT: Workload = Workload { values: Values::Random(1), limit: 2_000_000_000, ..SPREAD };

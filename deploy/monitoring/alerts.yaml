@@ -20,6 +20,26 @@ groups:
           summary: "{{ $value | humanizePercentage }} of calls end in an error"
           description: Envoy lets those requests through, or with failure_mode_deny refuses them.
 
+      - alert: WeirDroppingCalls
+        expr: >-
+          sum by (job) (rate(weir_dropped_calls_total[5m]))
+          / sum by (job) (rate(weir_calls_total[5m])) > 0.001
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Calls are being dropped
+          description: >-
+            Envoy lets those requests through, or with failure_mode_deny refuses them.
+            If the metric's cause is `overload`, add CPU or replicas.
+
+      - alert: WeirOutOfFiles
+        expr: sum by (job) (rate(weir_evicted_connections_total[5m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: Idle connections are being closed for want of file descriptors
+          description: Find the client that opens them, or raise the limit on open files.
+
       - alert: WeirSlow
         expr: >-
           1 - sum by (job) (rate(weir_call_duration_seconds_bucket{le="0.02"}[5m]))

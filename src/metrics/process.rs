@@ -14,6 +14,8 @@ pub(crate) struct Metrics {
     pub reloads: Counter,
     pub failed_reloads: Counter,
     pub refused_handshakes: Counter,
+    pub evicted_connections: Counter,
+    dropped: [Counter; DropCause::ALL.len()],
     store_error_logs: Arc<Throttle>,
     last_reload: Mutex<Option<Reload>>,
 }
@@ -59,6 +61,23 @@ impl CallCode {
     }
 }
 
+/// Why the server gave a call no decision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DropCause {
+    /// The worker could not have answered in time.
+    Overload,
+    /// It stopped arriving, or there was no memory to wait for the rest of it.
+    Unfinished,
+}
+
+impl DropCause {
+    pub(crate) const ALL: [Self; 2] = [Self::Overload, Self::Unfinished];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["overload", "unfinished"][self as usize]
+    }
+}
+
 impl WorkerMetrics {
     pub(crate) fn record_call(&self, code: CallCode, duration: Duration) {
         self.code(code).add(1);
@@ -73,6 +92,10 @@ impl WorkerMetrics {
 impl Metrics {
     pub(crate) fn series(&self) -> &AllSeries {
         &self.series
+    }
+
+    pub(crate) fn dropped(&self, cause: DropCause) -> &Counter {
+        &self.dropped[cause as usize]
     }
 
     pub(crate) fn add_worker(&self) -> Arc<WorkerMetrics> {

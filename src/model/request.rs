@@ -6,6 +6,8 @@ use super::Window;
 
 pub(crate) const MAX_REQUEST_BYTES: usize = 4 << 20;
 pub(crate) const MAX_DESCRIPTORS: usize = 1024;
+/// Of all descriptors together.
+pub(crate) const MAX_ENTRIES: usize = 65_536;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Request {

@@ -5,6 +5,7 @@ pub(crate) mod go;
 pub(crate) mod grpc;
 mod health;
 pub(crate) mod http;
+mod size;
 mod subject;
 
 use std::sync::Arc;

@@ -142,7 +142,7 @@ async fn listen(
         let routes = api::http::router(context).merge(api::go::http_router(context, &settings.replies));
         http_destinations.push(Destination::new(thread.handle(), Protocol::Http(routes)));
     }
-    let connections = Connections::default();
+    let connections = Connections::new(contexts[0].worker.engine().metrics())?;
     if let Some(address) = &settings.stats.go_metrics_addr {
         let exporter = Exporter::new(contexts[0].worker.engine().metrics().clone(), &settings.stats)?;
         let listener = Listener::bind(address, "--go-metrics-addr").await?;

@@ -20,6 +20,7 @@ mod keys;
 mod layers;
 mod library;
 mod lifecycle;
+mod limits;
 mod logs;
 mod metrics;
 mod redis;

@@ -5,7 +5,6 @@ mod json;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
 use axum::response::IntoResponse;
 use axum::routing::{any, get};
 use http::{StatusCode, Uri};
@@ -13,7 +12,7 @@ use http::{StatusCode, Uri};
 use super::Context;
 use super::grpc::{Adapter, ReplySettings};
 use super::http::page;
-use crate::model::{Algorithm, MAX_REQUEST_BYTES};
+use crate::model::Algorithm;
 use crate::rules::{Rule, escape};
 use crate::runtime::Engine;
 use crate::server::go_stats::Stats;
@@ -24,8 +23,7 @@ const TEXT: &str = "text/plain; charset=utf-8";
 
 /// For the HTTP listener.
 pub(crate) fn http_router(context: &Context, replies: &ReplySettings) -> Router {
-    let route = any(json::answer).layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
-    Router::new().route("/json", route).with_state(Adapter::new(context, replies))
+    Router::new().route("/json", any(json::answer)).with_state(Adapter::new(context, replies))
 }
 
 /// For the admin listener.

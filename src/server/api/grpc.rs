@@ -1,89 +1,57 @@
 //! Envoy's `RateLimitService`, with health and reflection beside it.
 
+mod adapter;
 pub(crate) mod codec;
 mod convert;
+mod executor;
 mod extras;
+mod overload;
 pub(super) mod timeout;
 pub(crate) mod wire;
 
-use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::{FutureExt, TryFutureExt, future};
 use hyper::body::Incoming;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::body::Body;
-use tonic::codegen::BoxFuture;
 use tonic::server::Grpc;
 use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
 use tower::Service;
 
+pub(crate) use adapter::Adapter;
+pub(crate) use executor::CallExecutor;
 pub(crate) use extras::ReplySettings;
 
 use super::Context;
+use crate::metrics::{DropCause, Metrics, Throttle};
 use crate::model::MAX_REQUEST_BYTES;
-use crate::runtime::Refusal;
+use crate::runtime::{Outcome, Source, Standing};
+use crate::server::intake::{ArrivingBody, Peer};
 use codec::Codec;
+use overload::{Backlog, Timing};
 use wire::{RateLimitRequest, RateLimitResponse};
 
-const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
-/// Answers requests in Envoy's terms, whichever transport they came by.
-pub(crate) struct Adapter {
-    context: Context,
-    replies: ReplySettings,
-}
-
-impl Adapter {
-    pub(crate) fn new(context: &Context, replies: &ReplySettings) -> Arc<Self> {
-        Arc::new(Self { context: context.clone(), replies: replies.clone() })
-    }
-
-    pub(crate) async fn answer(
-        &self,
-        headers: &http::HeaderMap,
-        asked: RateLimitRequest,
-        deadline: Option<Instant>,
-    ) -> Result<RateLimitResponse, Refusal> {
-        let mut span = self.context.traces.as_ref().map(|traces| traces.span(METHOD, headers));
-        let original = self.replies.quotes_request().then(|| Box::new(asked.clone()));
-        let request = convert::request(asked);
-        let result = self.context.worker.decide(&request, deadline).await;
-        if let Some(span) = &mut span {
-            let outcome = result.as_ref().map(|decision| decision.over_limit).map_err(|refusal| refusal as _);
-            span.describe(&request.domain, request.descriptors.len(), outcome);
-        }
-        let decision = result?;
-        let mut response = convert::response(&decision);
-        self.replies.add_to(&mut response, &decision, original.as_deref());
-        Ok(response)
-    }
-
-    async fn should_rate_limit(
-        &self,
-        request: Request<RateLimitRequest>,
-        deadline: Option<Instant>,
-    ) -> Result<Response<RateLimitResponse>, Status> {
-        let (metadata, _, asked) = request.into_parts();
-        self.answer(metadata.as_ref(), asked, deadline).await.map(Response::new).map_err(|refusal| {
-            Status::new(
-                if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable },
-                refusal.to_string(),
-            )
-        })
-    }
-}
-
-/// Everything on the gRPC listener. The one method that matters skips the router, and tonic's generated server,
-/// which would box each call three times.
-#[derive(Clone)]
+/// Everything on one worker's part of the gRPC listener. The one method that matters skips the router, and tonic's
+/// generated server, which would box each call three times.
 pub(crate) struct Services {
     adapter: Arc<Adapter>,
     others: Routes,
+    backlog: Mutex<Backlog>,
+    metrics: Arc<Metrics>,
+    overload_logs: Throttle,
 }
 
 impl Services {
-    pub(crate) fn new(context: &Context, replies: &ReplySettings) -> Result<Self, tonic_reflection::server::Error> {
+    pub(crate) fn new(
+        context: &Context,
+        replies: &ReplySettings,
+    ) -> Result<Arc<Self>, tonic_reflection::server::Error> {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(wire::DESCRIPTORS)
@@ -92,25 +60,84 @@ impl Services {
         let others = Routes::new(context.health.grpc_service())
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
-        Ok(Self { adapter: Adapter::new(context, replies), others: others.prepare() })
+        Ok(Arc::new(Self {
+            adapter: Adapter::new(context, replies),
+            others: others.prepare(),
+            backlog: Mutex::new(Backlog::new(Instant::now())),
+            metrics: context.worker.engine().metrics().clone(),
+            overload_logs: Throttle::default(),
+        }))
+    }
+
+    /// An error resets its stream, which is the cheapest answer.
+    pub(crate) fn call(
+        self: &Arc<Self>,
+        call: http::Request<Incoming>,
+        peer: &Arc<Peer>,
+    ) -> impl Future<Output = Result<http::Response<Body>, h2::Error>> + use<> {
+        let arrived = peer.has_asked();
+        let path = call.uri().path().strip_prefix('/').unwrap_or_default();
+        if path != adapter::METHOD {
+            let is_stream = path.starts_with("grpc.reflection.");
+            let call = ArrivingBody::wrap(call, peer);
+            let call = if is_stream { call.map(ArrivingBody::into_stream) } else { call };
+            // A router is always ready.
+            return self.others.clone().call(call).map_err(|never| match never {}).boxed().left_future();
+        }
+        // A caller without a timeout wants its answer however late.
+        let timing = timeout::of(call.headers()).map(|timeout| Timing { arrived, timeout });
+        if timing.is_some_and(|timing| !self.backlog.lock().takes(Instant::now(), timing)) {
+            self.count_dropped();
+            return future::err(h2::Reason::REFUSED_STREAM.into()).right_future();
+        }
+        let (services, call) = (self.clone(), ArrivingBody::wrap(call, peer));
+        let answer = async move {
+            timing.inspect(|&timing| services.backlog.lock().started(Instant::now(), timing));
+            let method = tower::service_fn(|request| services.should_rate_limit(request, timing));
+            let mut grpc = Grpc::new(Codec::default()).max_decoding_message_size(MAX_REQUEST_BYTES);
+            Ok(grpc.unary(method, call).await)
+        };
+        answer.boxed().left_future()
+    }
+
+    async fn should_rate_limit(
+        &self,
+        request: Request<RateLimitRequest>,
+        timing: Option<Timing>,
+    ) -> Result<Response<RateLimitResponse>, Status> {
+        let deadline = timing.and_then(|timing| timing.arrived.checked_add(timeout::patience(timing.timeout)));
+        let (metadata, _, asked) = request.into_parts();
+        let (response, outcome) = self.adapter.answer(metadata.as_ref(), asked, deadline).await.map_err(|refusal| {
+            let code = if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable };
+            Status::new(code, refusal.to_string())
+        })?;
+        if let Some(timing) = timing {
+            let (now, mut backlog) = (Instant::now(), self.backlog.lock());
+            backlog.answered(now, timing);
+            // The failure policy stands in for a slow store, not a slow worker: the store may have denied this call.
+            if deadline.is_some_and(|deadline| deadline <= now)
+                && backlog.has_delayed(timing)
+                && is_admitted_by_policy(&outcome)
+            {
+                self.count_dropped();
+                return Err(Status::unavailable("weir is overloaded"));
+            }
+        }
+        Ok(Response::new(response))
+    }
+
+    fn count_dropped(&self) {
+        self.metrics.dropped(DropCause::Overload).add(1);
+        if self.overload_logs.admits(LOG_INTERVAL) {
+            tracing::warn!("dropping calls that cannot be answered in time; weir needs more CPU or more replicas");
+        }
     }
 }
 
-impl hyper::service::Service<http::Request<Incoming>> for Services {
-    type Response = http::Response<Body>;
-    type Error = Infallible;
-    type Future = BoxFuture<Self::Response, Infallible>;
-
-    fn call(&self, call: http::Request<Incoming>) -> Self::Future {
-        if call.uri().path().strip_prefix('/') != Some(METHOD) {
-            // A router is always ready.
-            return Box::pin(self.others.clone().call(call));
-        }
-        let (adapter, deadline) = (self.adapter.clone(), timeout::deadline(call.headers()));
-        Box::pin(async move {
-            let method = tower::service_fn(|request| adapter.should_rate_limit(request, deadline));
-            let mut grpc = Grpc::new(Codec::default()).max_decoding_message_size(MAX_REQUEST_BYTES);
-            Ok(grpc.unary(method, call).await)
+fn is_admitted_by_policy(outcome: &Outcome) -> bool {
+    !outcome.over_limit
+        && outcome.statuses.iter().any(|status| match &status.standing {
+            Standing::Limited(reading) => matches!(reading.source, Source::Local | Source::Policy),
+            Standing::NoLimit | Standing::Unlimited => false,
         })
-    }
 }

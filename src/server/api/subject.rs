@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub(crate) use problem::{Body, Problem};
+pub(crate) use problem::{Body, Problem, read_body};
 pub(crate) use query::{Query, SubjectQuery};
 pub(crate) use usage::{Checked, SubjectUsage, algorithm_schema};
 

@@ -1,19 +1,23 @@
 //! The life of client connections: each goes to the worker that has fewest, and ends without failing a call.
 
+use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::ConnectInfo;
+use futures_util::FutureExt;
 use hyper::server::conn::{http1, http2};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tower::Service;
 
 use super::StartError;
 use super::handshake::Tls;
@@ -21,7 +25,8 @@ use super::listener::{Accepted, Listener};
 use crate::metrics::Metrics;
 use crate::net::Address;
 use crate::net::tls::ServerTls;
-use crate::server::api::grpc::Services;
+use crate::server::api::grpc::{CallExecutor, Services};
+use crate::server::intake::{ArrivingBody, Peer, Seat, Seats, WatchedSocket};
 use crate::server::settings::ListenerSettings;
 
 /// Longer than the idle timeouts of common clients and proxies, so that they close first.
@@ -39,22 +44,13 @@ const MAX_PENDING_RESETS: usize = 131_072;
 
 #[derive(Clone)]
 pub(super) struct GrpcOptions {
-    builder: http2::Builder<TokioExecutor>,
+    keepalive: Duration,
     tls: Option<Arc<Tls>>,
     max_age: Duration,
 }
 
 impl GrpcOptions {
     pub(super) fn new(settings: &ListenerSettings, metrics: &Arc<Metrics>) -> Result<Self, StartError> {
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            .auto_date_header(false)
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_pending_accept_reset_streams(MAX_PENDING_RESETS)
-            .max_local_error_reset_streams(None)
-            .keep_alive_interval(Some(settings.keepalive).filter(|interval| !interval.is_zero()))
-            .keep_alive_timeout(settings.keepalive);
         let tls = match (settings.grpc_tls_cert.clone(), settings.grpc_tls_key.clone()) {
             (Some(_), _) if matches!(settings.grpc_addr, Address::Unix(_)) => {
                 return Err("gRPC TLS needs a TCP address, not a unix socket".into());
@@ -65,7 +61,20 @@ impl GrpcOptions {
             }
             _ => None,
         };
-        Ok(Self { builder, tls, max_age: settings.max_connection_age })
+        Ok(Self { keepalive: settings.keepalive, tls, max_age: settings.max_connection_age })
+    }
+
+    fn builder(&self, services: &Arc<Services>) -> http2::Builder<CallExecutor> {
+        let mut builder = http2::Builder::new(CallExecutor(services.clone()));
+        builder
+            .timer(TokioTimer::new())
+            .auto_date_header(false)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_pending_accept_reset_streams(MAX_PENDING_RESETS)
+            .max_local_error_reset_streams(None)
+            .keep_alive_interval(Some(self.keepalive).filter(|interval| !interval.is_zero()))
+            .keep_alive_timeout(self.keepalive);
+        builder
     }
 
     async fn too_old(&self) {
@@ -78,8 +87,10 @@ impl GrpcOptions {
 }
 
 pub(super) enum Protocol {
-    Grpc(Services, Box<GrpcOptions>),
+    Grpc(Arc<Services>, Box<GrpcOptions>),
     Http(Router),
+    /// As `Http`, and each request over TCP is told its caller's address.
+    Admin(Router),
 }
 
 pub(super) struct Destination {
@@ -95,26 +106,34 @@ impl Destination {
 
     /// HTTP on the calling thread, away from the workers.
     pub(super) fn here(routes: Router) -> Self {
-        Self::new(Handle::current(), Protocol::Http(routes))
+        Self::new(Handle::current(), Protocol::Admin(routes))
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Connections {
+    seats: Arc<Seats>,
     closing: CancellationToken,
     tasks: TaskTracker,
 }
 
 impl Connections {
+    pub(super) fn new(metrics: &Arc<Metrics>) -> Result<Self, StartError> {
+        Ok(Self { seats: Seats::new(metrics.clone())?, closing: CancellationToken::new(), tasks: TaskTracker::new() })
+    }
+
     pub(super) fn accept(&self, listener: Listener, destinations: Vec<Destination>) {
-        let Self { closing, tasks } = self.clone();
+        let Self { seats, closing, tasks } = self.clone();
         self.tasks.spawn(async move {
             let mut failing = false;
             while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
                 let was_failing = std::mem::replace(&mut failing, accepted.is_err());
                 match (accepted, destinations.iter().min_by_key(|each| Arc::strong_count(&each.protocol))) {
                     (Ok(stream), Some(Destination { runtime, protocol })) => {
-                        tasks.spawn_on(run(stream, protocol.clone(), closing.child_token()), runtime);
+                        tasks.spawn_on(
+                            run(stream, seats.take().await, protocol.clone(), closing.child_token()),
+                            runtime,
+                        );
                     }
                     (Err(error), _) if !was_failing => {
                         tracing::warn!(%error, address = %listener.address(), "cannot accept connections");
@@ -133,42 +152,68 @@ impl Connections {
     }
 }
 
-async fn run(stream: Accepted, protocol: Arc<Protocol>, closing: CancellationToken) {
-    if let Err(error) = open(stream, &protocol, &closing).await {
-        tracing::debug!(%error, "a connection ended badly");
+async fn run(stream: Accepted, seat: Seat, protocol: Arc<Protocol>, closing: CancellationToken) {
+    let connection = ClientConnection { peer: &seat.peer, protocol: &protocol, closing: &closing };
+    tokio::select! {
+        biased;
+        result = connection.open(stream) => if let Err(error) = result {
+            tracing::debug!(%error, "a connection ended badly");
+        },
+        () = seat.peer.evicted() => {}
     }
 }
 
-async fn open(stream: Accepted, protocol: &Protocol, closing: &CancellationToken) -> Result<(), StartError> {
-    let stream = match stream {
-        Accepted::Unix(stream) => return Ok(serve(UnixStream::from_std(stream)?, protocol, closing).await?),
-        Accepted::Tcp(stream) => TcpStream::from_std(stream)?,
-    };
-    stream.set_nodelay(true)?;
-    if let Protocol::Grpc(_, options) = protocol
-        && let Some(tls) = &options.tls
+struct ClientConnection<'a> {
+    peer: &'a Arc<Peer>,
+    protocol: &'a Protocol,
+    closing: &'a CancellationToken,
+}
+
+impl ClientConnection<'_> {
+    async fn open(&self, stream: Accepted) -> Result<(), StartError> {
+        let stream = match stream {
+            Accepted::Unix(stream) => return Ok(self.serve(UnixStream::from_std(stream)?, None).await?),
+            Accepted::Tcp(stream) => TcpStream::from_std(stream)?,
+        };
+        stream.set_nodelay(true)?;
+        let caller = match self.protocol {
+            Protocol::Grpc(_, options) if let Some(tls) = &options.tls => {
+                return Ok(self.serve(tls.accept(stream).await?, None).await?);
+            }
+            Protocol::Admin(_) => Some(stream.peer_addr()?),
+            _ => None,
+        };
+        Ok(self.serve(stream, caller).await?)
+    }
+
+    async fn serve<S>(&self, stream: S, caller: Option<SocketAddr>) -> hyper::Result<()>
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
-        return Ok(serve(tls.accept(stream).await?, protocol, closing).await?);
-    }
-    Ok(serve(stream, protocol, closing).await?)
-}
-
-async fn serve<S>(stream: S, protocol: &Protocol, closing: &CancellationToken) -> hyper::Result<()>
-where
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-{
-    let stream = TokioIo::new(stream);
-    match protocol {
-        Protocol::Grpc(services, options) => {
-            let connection = pin!(options.builder.serve_connection(stream, services.clone()));
-            until(closing.run_until_cancelled(options.too_old()), connection, http2::Connection::graceful_shutdown)
-                .await
-        }
-        Protocol::Http(routes) => {
-            let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(HTTP_IDLE_TIMEOUT).writev(false);
-            let connection = pin!(builder.serve_connection(stream, TowerToHyperService::new(routes.clone())));
-            until(closing.cancelled(), connection, http1::Connection::graceful_shutdown).await
+        let Self { peer, protocol, closing } = *self;
+        let stream = TokioIo::new(WatchedSocket::new(stream, peer, matches!(protocol, Protocol::Grpc(..))));
+        match protocol {
+            Protocol::Grpc(services, options) => {
+                let service = service_fn(|call| services.call(call, peer));
+                let connection = pin!(options.builder(services).serve_connection(stream, service));
+                let end = closing.run_until_cancelled(options.too_old());
+                until(end, connection, http2::Connection::graceful_shutdown).await
+            }
+            Protocol::Http(routes) | Protocol::Admin(routes) => {
+                let service = service_fn(|request| {
+                    peer.has_asked();
+                    let mut request = ArrivingBody::wrap(request, peer);
+                    if let Some(caller) = caller {
+                        request.extensions_mut().insert(ConnectInfo(caller));
+                    }
+                    // A router is always ready.
+                    routes.clone().call(request).inspect(|_| peer.was_answered())
+                });
+                let mut builder = http1::Builder::new();
+                builder.timer(TokioTimer::new()).header_read_timeout(HTTP_IDLE_TIMEOUT).writev(false);
+                let connection = pin!(builder.serve_connection(stream, service));
+                until(closing.cancelled(), connection, http1::Connection::graceful_shutdown).await
+            }
         }
     }
 }

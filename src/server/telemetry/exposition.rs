@@ -2,7 +2,7 @@
 
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
-use crate::metrics::{CallCode, Counter, HistogramSnapshot, Metrics, Series};
+use crate::metrics::{CallCode, Counter, DropCause, HistogramSnapshot, Metrics, Series};
 use crate::store::NodeHealth;
 
 pub(crate) const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
@@ -98,6 +98,10 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
 
     let calls = CallCode::ALL.map(|code| (vec![("code", code.name())], metrics.total(|worker| worker.code(code))));
     page.counter("weir_calls_total", "Calls, by their overall result.", calls);
+    let dropped = DropCause::ALL.map(|cause| (vec![("cause", cause.name())], metrics.dropped(cause).get()));
+    page.counter("weir_dropped_calls_total", "Calls that were failed to keep weir answering.", dropped);
+    let evicted = one(metrics.evicted_connections.get());
+    page.counter("weir_evicted_connections_total", "Connections closed for want of file descriptors.", evicted);
     let durations = metrics.histogram(|worker| &worker.calls);
     page.histogram("weir_call_duration_seconds", "Time taken to decide a call.", Labels::new(), durations);
     let hits = metrics.total(|worker| &worker.cache_hits);

@@ -37,6 +37,8 @@ fn each_alert_fires_for_its_fault_and_none_for_a_healthy_service() {
         ("weir_rules", "5x20", "_x20", "WeirAbsent"),
         (r#"weir_calls_total{code="unavailable"}"#, "0+1x20", "0+20x20", "WeirCallsFailing"),
         (r#"weir_call_duration_seconds_bucket{le="0.02"}"#, "0+999x20", "0+980x20", "WeirSlow"),
+        ("weir_dropped_calls_total", "0+0x20", "0+20x20", "WeirDroppingCalls"),
+        ("weir_evicted_connections_total", "3x20", "0+1x20", "WeirOutOfFiles"),
         ("weir_store_node_up", "1x20", "0x20", "WeirStoreNodeDown"),
         ("weir_policy_decisions_total", "0+1x20", "0+20x20", "WeirAnsweringWithoutStore"),
         ("weir_rules_stale", "0x20", "1x20", "WeirRulesRefused"),

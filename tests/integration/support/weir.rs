@@ -34,6 +34,7 @@ pub(crate) fn run(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Out
 /// A weir that has yet to start.
 pub(crate) struct Launch {
     program: PathBuf,
+    wrapper: Vec<OsString>,
     arguments: Vec<OsString>,
     environment: Vec<(String, OsString)>,
     folder: TempDir,
@@ -81,6 +82,12 @@ impl Launch {
         self
     }
 
+    /// Runs it by way of another program.
+    pub(crate) fn through(mut self, command: &[&str]) -> Self {
+        self.wrapper = command.iter().map(OsString::from).collect();
+        self
+    }
+
     /// Starts it and waits for its listeners.
     #[track_caller]
     pub(crate) fn start(self) -> Weir {
@@ -117,8 +124,9 @@ impl Launch {
                 }
             }
         }
-        let mut command = Command::new(self.program);
-        command.args(self.arguments).env_clear().envs(self.environment).current_dir(&self.folder);
+        let mut words = self.wrapper.into_iter().chain([self.program.into()]).chain(self.arguments);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).env_clear().envs(self.environment).current_dir(&self.folder);
         command.stdin(Stdio::null()).stderr(File::create(self.folder.path().join(".log")).unwrap());
         let [grpc, http, admin] = Default::default();
         Weir { process: Process::spawn(&mut command), grpc, http, admin, folder: self.folder }
@@ -129,7 +137,7 @@ impl Weir {
     /// Any command line. Only `serve` is given defaults.
     pub(crate) fn command(arguments: &[&str]) -> Launch {
         let (arguments, folder) = (arguments.iter().map(OsString::from).collect(), tempfile::tempdir().unwrap());
-        Launch { program: BINARY.into(), arguments, environment: Vec::new(), folder }
+        Launch { program: BINARY.into(), wrapper: Vec::new(), arguments, environment: Vec::new(), folder }
     }
 
     /// `weir serve --rules rules`, with this text in `rules/rules.yaml`.

@@ -3,19 +3,19 @@
 use std::sync::{Arc, LazyLock};
 
 use axum::Json;
-use axum::extract::{FromRequest, Request, State};
+use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use http::StatusCode;
+use http::request::Parts;
 use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
-use serde::de::IgnoredAny;
+use tokio::time::Instant;
 use tower::BoxError;
 
-use crate::model::MAX_DESCRIPTORS;
-use crate::runtime::Refusal;
 use crate::server::api::grpc::wire::RateLimitRequest;
 use crate::server::api::grpc::wire::rate_limit_response::Code;
 use crate::server::api::grpc::{Adapter, timeout};
+use crate::server::api::size;
+use crate::server::api::subject::read_body;
 
 /// A longer body is parsed away from the worker, whose other calls would wait.
 const SHORT_BYTES: usize = 8 << 10;
@@ -30,21 +30,24 @@ static TYPES: LazyLock<[MessageDescriptor; 2]> = LazyLock::new(|| {
 });
 
 pub(super) async fn answer(State(adapter): State<Arc<Adapter>>, request: Request) -> Response {
-    let (headers, deadline) = (request.headers().clone(), timeout::deadline(request.headers()));
-    let body = match Bytes::from_request(request, &()).await {
+    let (Parts { headers, .. }, body) = request.into_parts();
+    let deadline = timeout::deadline(&headers, Instant::now());
+    let body = match read_body(body).await {
         Ok(body) => body,
-        Err(rejection) => return rejection.into_response(),
+        Err(problem) => return (problem.status, format!("{problem}\n")).into_response(),
     };
     let parsed = match body.len() {
         ..=SHORT_BYTES => parse(&body),
-        _ => tokio::task::spawn_blocking(move || parse_long(&body)).await.unwrap_or_else(|error| Err(error.into())),
+        _ => tokio::task::spawn_blocking(move || size::check_json(&body).and_then(|()| parse(&body)))
+            .await
+            .unwrap_or_else(|error| Err(error.into())),
     };
     let reply = match parsed {
         Ok(request) => adapter.answer(&headers, request, deadline).await,
         Err(error) => return (StatusCode::BAD_REQUEST, format!("{error}\n")).into_response(),
     };
     let reply = match reply {
-        Ok(reply) => reply,
+        Ok((reply, _)) => reply,
         Err(refusal) => {
             let status = if refusal.is_invalid() { StatusCode::BAD_REQUEST } else { StatusCode::SERVICE_UNAVAILABLE };
             return (status, format!("{refusal}\n")).into_response();
@@ -63,16 +66,4 @@ fn parse(body: &[u8]) -> Result<RateLimitRequest, BoxError> {
     let message = DynamicMessage::deserialize(TYPES[0].clone(), &mut json)?;
     json.end()?;
     Ok(message.transcode_to()?)
-}
-
-/// Counts the descriptors before it builds any.
-fn parse_long(body: &[u8]) -> Result<RateLimitRequest, BoxError> {
-    #[derive(serde::Deserialize)]
-    struct Outline {
-        descriptors: Vec<IgnoredAny>,
-    }
-    if serde_json::from_slice::<Outline>(body).is_ok_and(|outline| outline.descriptors.len() > MAX_DESCRIPTORS) {
-        return Err(Refusal::TooManyDescriptors.into());
-    }
-    parse(body)
 }

@@ -5,13 +5,11 @@ use std::marker::PhantomData;
 
 use bytes::Buf;
 use prost::Message;
-use prost::encoding::{DecodeContext, decode_key, skip_field};
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf, Decoder, EncodeBuf, Encoder};
 
 use super::wire::RateLimitRequest;
-use crate::model::MAX_DESCRIPTORS;
-use crate::runtime::Refusal;
+use crate::server::api::size;
 
 const BUFFER_BYTES: usize = 256;
 const YIELD_BYTES: usize = 32 << 10;
@@ -58,8 +56,8 @@ impl<Out, In: Message + Default + 'static> Decoder for Codec<Out, In> {
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<In>, Status> {
         let bytes = buffer.copy_to_bytes(buffer.remaining());
-        if TypeId::of::<In>() == TypeId::of::<RateLimitRequest>() && has_too_many_descriptors(&bytes) {
-            return Err(Status::invalid_argument(Refusal::TooManyDescriptors.to_string()));
+        if TypeId::of::<In>() == TypeId::of::<RateLimitRequest>() {
+            size::check_protobuf(&bytes).map_err(|error| Status::invalid_argument(error.to_string()))?;
         }
         In::decode(bytes).map(Some).map_err(|error| Status::internal(error.to_string()))
     }
@@ -67,16 +65,4 @@ impl<Out, In: Message + Default + 'static> Decoder for Codec<Out, In> {
     fn buffer_settings(&self) -> BufferSettings {
         BufferSettings::new(BUFFER_BYTES, YIELD_BYTES)
     }
-}
-
-/// An empty descriptor takes two bytes, so 4 MiB could decode to two million of them before being refused.
-fn has_too_many_descriptors(request: &[u8]) -> bool {
-    const DESCRIPTORS_FIELD: u32 = 2;
-    let mut rest = request;
-    let fields = std::iter::from_fn(|| {
-        let (field, kind) = decode_key(&mut rest).ok()?;
-        skip_field(kind, field, &mut rest, DecodeContext::default()).ok().map(|()| field)
-    });
-    request.len() > 2 * MAX_DESCRIPTORS
-        && fields.filter(|&field| field == DESCRIPTORS_FIELD).nth(MAX_DESCRIPTORS).is_some()
 }

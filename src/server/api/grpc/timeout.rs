@@ -12,14 +12,17 @@ static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 const LEAST_MARGIN: Duration = Duration::from_millis(2);
 const MOST_MARGIN: Duration = Duration::from_millis(500);
 
-/// Call this as soon as the headers are here: reading and decoding the body use up the caller's time too.
-pub(crate) fn deadline(headers: &HeaderMap) -> Option<Instant> {
-    Instant::now().checked_add(patience(headers)?)
+pub(super) fn of(headers: &HeaderMap) -> Option<Duration> {
+    parse(headers.get(&GRPC_TIMEOUT)?.as_bytes())
 }
 
-fn patience(headers: &HeaderMap) -> Option<Duration> {
-    let timeout = parse(headers.get(&GRPC_TIMEOUT)?.as_bytes())?;
-    Some(timeout - (timeout / 4).clamp(LEAST_MARGIN, MOST_MARGIN).min(timeout / 2))
+/// It runs from when the headers `arrived`: queueing, and reading and decoding the body, use up the caller's time too.
+pub(crate) fn deadline(headers: &HeaderMap, arrived: Instant) -> Option<Instant> {
+    arrived.checked_add(patience(of(headers)?))
+}
+
+pub(super) fn patience(timeout: Duration) -> Duration {
+    timeout - (timeout / 4).clamp(LEAST_MARGIN, MOST_MARGIN).min(timeout / 2)
 }
 
 fn parse(value: &[u8]) -> Option<Duration> {
@@ -43,7 +46,8 @@ mod tests {
     #[test]
     fn a_margin_is_kept_for_the_reply() {
         let valid = [("20m", 15_000), ("20000u", 15_000), ("5m", 3_000), ("1m", 500), ("1M", 59_500_000), ("0n", 0)];
-        let of = |value: &str| patience(&HeaderMap::from_iter([(GRPC_TIMEOUT.clone(), value.parse().unwrap())]));
+        let of =
+            |value: &str| of(&HeaderMap::from_iter([(GRPC_TIMEOUT.clone(), value.parse().unwrap())])).map(patience);
         for (value, micros) in valid {
             assert_eq!(of(value), Some(Duration::from_micros(micros)), "{value}");
         }

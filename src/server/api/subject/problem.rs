@@ -6,6 +6,7 @@ use std::fmt::Display;
 use axum::Json;
 use axum::extract::{FromRequest, Request};
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use http::StatusCode;
 use http_body::Body as _;
 use http_body_util::LengthLimitError;
@@ -15,13 +16,15 @@ use utoipa::ToSchema;
 
 use crate::model::MAX_REQUEST_BYTES;
 use crate::runtime::Refusal;
+use crate::server::api::size;
+use crate::server::intake::Unarrived;
 
 /// Why a call was not served.
 #[derive(Debug, Serialize, ToSchema, thiserror::Error)]
 #[error("{error}")]
 pub(crate) struct Problem {
     #[serde(skip)]
-    status: StatusCode,
+    pub status: StatusCode,
     /// The cause, for a person to read.
     error: String,
     /// The field or parameter at fault, if one is.
@@ -60,26 +63,32 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
-        let too_large = || {
-            Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20))
-        };
-        if request.body().size_hint().lower() > MAX_REQUEST_BYTES as u64 {
-            return Err(too_large());
-        }
-        let bytes = axum::body::to_bytes(request.into_body(), MAX_REQUEST_BYTES).await.map_err(|error| {
-            if error.source().is_some_and(|cause| cause.is::<LengthLimitError>()) {
-                too_large()
-            } else {
-                Problem::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {error}"))
-            }
-        })?;
+        let bytes = read_body(request.into_body()).await?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         // Serde would take an array's items for the fields, in order.
         if json.trim_ascii_start().starts_with(b"[") {
             return Err(Problem::new(StatusCode::BAD_REQUEST, "the body must be a JSON object, not an array"));
         }
+        size::check_subject(json).map_err(|error| Problem::new(StatusCode::BAD_REQUEST, error))?;
         serde_json::from_slice(json).map(Self).map_err(|error| explain::<T>(json, &error))
     }
+}
+
+pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes, Problem> {
+    let too_large =
+        || Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20));
+    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
+        return Err(too_large());
+    }
+    axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| {
+        let cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
+        match cause.and_then(|cause| cause.downcast_ref()) {
+            Some(why @ Unarrived::Stalled) => Problem::new(StatusCode::REQUEST_TIMEOUT, why),
+            Some(why @ Unarrived::NoRoom) => Problem::new(StatusCode::SERVICE_UNAVAILABLE, why),
+            None if cause.is_some_and(|cause| cause.is::<LengthLimitError>()) => too_large(),
+            None => Problem::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {error}")),
+        }
+    })
 }
 
 /// Reads the body again, tracking the path, which good requests should not pay for.

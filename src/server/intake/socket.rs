@@ -1,0 +1,116 @@
+//! A client's socket. It notes when bytes reach it, and fails if a first byte or the rest of a head never comes.
+//!
+//! A busy worker reads a socket long after it hears that there is something in it. The runtime looks for such news
+//! between tasks however many are queued, so the moment of the wake-up is close to when the bytes came.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::task::coop::has_budget_remaining;
+use tokio::time::Instant;
+
+use super::Peer;
+use super::unfinished::Unfinished;
+
+const HTTP2_PREFACE_BYTES: usize = 24;
+
+pub(crate) struct WatchedSocket<S> {
+    inner: S,
+    peer: Arc<Peer>,
+    is_http2: bool,
+    doorbell: Arc<Doorbell>,
+    /// Rings `doorbell`.
+    waker: Waker,
+    /// Whether the last read found nothing.
+    was_empty: bool,
+    unfinished: Option<Unfinished>,
+}
+
+/// Wakes the connection's task, and notes when.
+#[derive(Default)]
+struct Doorbell {
+    task: AtomicWaker,
+    rung: Mutex<Option<Instant>>,
+}
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        self.rung.lock().get_or_insert_with(Instant::now);
+        self.task.wake();
+    }
+}
+
+impl<S> WatchedSocket<S> {
+    pub(crate) fn new(inner: S, peer: &Arc<Peer>, is_http2: bool) -> Self {
+        let doorbell = Arc::new(Doorbell::default());
+        let waker = doorbell.clone().into();
+        Self { inner, peer: peer.clone(), is_http2, doorbell, waker, was_empty: true, unfinished: None }
+    }
+
+    fn note_read(&mut self, bytes: usize, rung: Option<Instant>) {
+        let mut progress = self.peer.progress.lock();
+        if std::mem::take(&mut self.was_empty) {
+            progress.arrived = rung.unwrap_or_else(Instant::now);
+        }
+        // After the preface, HTTP/2's pings find a client that has stalled.
+        let is_watched = |&head: &usize| !self.is_http2 || head < HTTP2_PREFACE_BYTES;
+        progress.head = progress.head.map(|head| head + bytes).filter(is_watched);
+    }
+
+    fn wait(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // A task that has had its turn is told to wait too, although there may be more to read.
+        self.was_empty |= has_budget_remaining();
+        let progress = self.peer.progress.lock();
+        // Between requests, a connection may be idle.
+        let Some(head) = progress.head.filter(|&head| head > 0 || !progress.has_asked) else {
+            self.unfinished = None;
+            return Poll::Pending;
+        };
+        let unfinished = self.unfinished.get_or_insert_with(|| Unfinished::new(&self.peer));
+        unfinished.poll(head, context).map(|why| Err(io::Error::other(why)))
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let (this, filled) = (&mut *self, buffer.filled().len());
+        this.doorbell.task.register(context.waker());
+        let rung = this.doorbell.rung.lock().take();
+        if Pin::new(&mut this.inner).poll_read(&mut Context::from_waker(&this.waker), buffer)?.is_pending() {
+            return this.wait(context);
+        }
+        this.note_read(buffer.filled().len() - filled, rung);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for WatchedSocket<S> {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.inner.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(context)
+    }
+}
