@@ -87,7 +87,7 @@ trait Ledger: Default {
 
 fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict {
     let Operation { action, cost, allowance } = *operation;
-    let capacity = u64::from(allowance.capacity);
+    let capacity = allowance.capacity;
     let used = ledger.used(at);
     let fits = used + operation.need() <= capacity;
     let admitted = fits || !matches!(action, Action::Charge | Action::Reserve | Action::DryRun);

@@ -7,14 +7,16 @@ mod operation;
 mod request;
 mod time;
 mod window;
+mod zone;
 
 pub(crate) use answer::{Answer, Source, StoreError};
 pub(crate) use key::{Counted, Key, KeyFormat};
 pub use limit::Algorithm;
-pub(crate) use limit::{Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit};
+pub(crate) use limit::{Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit, narrow};
 pub(crate) use operation::{Action, MAX_BATCH, MAX_COUNT, Operation, Verdict, Verdicts};
 pub(crate) use request::{
     Descriptor, Entry, Intent, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_REQUEST_BYTES, Request, RequestedLimit,
 };
 pub(crate) use time::{Micros, Now};
 pub(crate) use window::{Align, MAX_WINDOW_MS, Millis, Unit, Window};
+pub(crate) use zone::Zone;

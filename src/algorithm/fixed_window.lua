@@ -2,7 +2,7 @@
 -- luacheck: read globals call key own_clock time_left window align months step MAX_COUNT, globals now
 
 local DAY, SAME_WINDOW, MOST_LAG = 86400000, 250, 200
-local FIRST_HIT, CALENDAR = 1, 2
+local FIRST_HIT, CALENDAR, ZONED = 1, 2, 3
 
 local found, count, ends, opened, before
 
@@ -22,7 +22,16 @@ local function start_of_month(month)
 end
 
 local function end_of_window(time)
-  if months > 0 then
+  if align == ZONED then
+    for position = 1, #ARGV[3], 8 do
+      local known_end = struct.unpack('<I8', ARGV[3], position)
+      if known_end > time then
+        return known_end
+      end
+    end
+    -- The process's clock is more than two windows behind.
+    return time + window
+  elseif months > 0 then
     local month = math.floor(math.floor(time / DAY) * 4800 / 146097) + 1
     while start_of_month(month) > time do
       month = month - 1

@@ -54,7 +54,27 @@ impl Ledger for FixedWindow {
     }
 }
 
-fn end_of_window(window: Window, now: Millis) -> Millis {
+/// The end of the window that holds `now`.
+pub(super) fn end_of_window(window: Window, now: Millis) -> Millis {
+    let Some(zone) = window.zone() else { return end_in_utc(window, now) };
+    let midnight = end_in_utc(window, zone.wall_clock(now));
+    // Clocks that were put back across midnight have shown it once already.
+    Some(zone.time_of(midnight)).filter(|&end| end > now).unwrap_or_else(|| zone.time_of(end_in_utc(window, midnight)))
+}
+
+/// Lua has no time zones, so a script is told the ends of the windows around the process's time, in order.
+pub(super) fn ends_around(window: Window, now: Millis) -> [Millis; 4] {
+    // No window is twice its nominal length, so this time lies in an earlier one.
+    let mut end = end_of_window(window, now.saturating_sub(2 * window.millis()));
+    let mut start = end;
+    while end <= now {
+        (start, end) = (end, end_of_window(window, end));
+    }
+    let next = end_of_window(window, end);
+    [start, end, next, end_of_window(window, next)]
+}
+
+fn end_in_utc(window: Window, now: Millis) -> Millis {
     if let Some(months) = window.calendar_months() {
         // 400 years have 4,800 months and 146,097 days, so this guess is the current month or just after it.
         let mut month = now / DAY * 4800 / 146_097 + 1;
@@ -66,9 +86,9 @@ fn end_of_window(window: Window, now: Millis) -> Millis {
     let length = window.millis();
     match window.align() {
         Align::FirstHit => now + length,
-        Align::Epoch => now + length - now % length,
         // The epoch was three days after a Monday.
-        Align::Calendar => now + length - (now + 3 * DAY) % length,
+        Align::Calendar if window.unit() == Unit::Week => now + length - (now + 3 * DAY) % length,
+        Align::Epoch | Align::Calendar => now + length - now % length,
     }
 }
 

@@ -1,7 +1,8 @@
 //! The calling convention of the Lua scripts.
 //!
-//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations; `ARGV[2]` is the
-//! sum of the costs when fixed_window_lean.lua may take the call; tests add a manual clock's time as `ARGV[3]`.
+//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations. `ARGV[2]` is the sum
+//! of the costs when fixed_window_lean.lua may take the call. `ARGV[3]` has the ends of a time zone's windows. Tests
+//! add a manual clock's time as `ARGV[4]`.
 //!
 //! A script applies the operations atomically, and replies with the time and the state that it found.
 //! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
@@ -13,6 +14,7 @@ use smallvec::SmallVec;
 
 use super::State;
 use super::encoding::words;
+use super::fixed_window::ends_around;
 use crate::model::{Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts};
 
 pub(crate) struct Script {
@@ -63,6 +65,7 @@ impl<'a> Invocation<'a> {
     pub(crate) fn new(meter: Meter, operations: &'a [Operation], now: Millis, manual: bool) -> Self {
         let mut packed = Argument::new();
         packed.push(match meter.window.align() {
+            _ if meter.window.zone().is_some() => 3,
             Align::Epoch => 0,
             Align::FirstHit => 1,
             Align::Calendar => 2,
@@ -82,8 +85,12 @@ impl<'a> Invocation<'a> {
         let decimal = |number: u64| Argument::from_slice(itoa::Buffer::new().format(number).as_bytes());
         let mut arguments = SmallVec::new();
         arguments.push(packed);
-        if sum.is_some() || manual {
+        let ends = meter.window.zone().map(|_| ends_around(meter.window, now).map(u64::to_le_bytes));
+        if sum.is_some() || ends.is_some() || manual {
             arguments.push(sum.map(|sum| decimal(sum.cost)).unwrap_or_default());
+        }
+        if ends.is_some() || manual {
+            arguments.push(ends.map(|ends| Argument::from_slice(ends.as_flattened())).unwrap_or_default());
         }
         arguments.extend(manual.then(|| decimal(now)));
         Self { meter, operations, sum: sum.map(|sum| sum.cost), arguments }
@@ -91,7 +98,7 @@ impl<'a> Invocation<'a> {
 
     pub(crate) fn script(&self) -> &'static Script {
         #[cfg(test)]
-        if self.arguments.len() == 3 {
+        if self.arguments.len() == 4 {
             return &super::tests::ON_A_MANUAL_CLOCK[self.meter.algorithm as usize];
         }
         &SCRIPTS[self.meter.algorithm as usize]
@@ -173,7 +180,7 @@ fn pack(out: &mut Argument, &Operation { action, cost, allowance }: &Operation) 
         Action::Reset => (10, MAX_COUNT),
     };
     out.extend_from_slice(&[action, u8::from(allowance.overdraft == Overdraft::Refuse)]);
-    for number in [allowance.rate.into(), allowance.capacity.into(), cost, time] {
+    for number in [allowance.rate, allowance.capacity, cost, time] {
         out.extend_from_slice(&(number as f64).to_le_bytes());
     }
 }

@@ -4,20 +4,28 @@
 local MAX_COUNT = 2 ^ 52
 local align, months, resets = struct.unpack('<BBB', operations)
 
--- a * b / c and its remainder, for a <= 2^52 and b, c <= 2^40. A quotient above 2^53 is approximate.
+-- a * b / c and its remainder, for a, c <= 2^52 and b < 2^40. A quotient above 2^53 is approximate.
 local function mul_div(a, b, c)
   local product = a * b
   if product < 2 ^ 53 then
     local remainder = math.fmod(product, c)
     return (product - remainder) / c, remainder
   end
-  -- Long multiplication in base 2^12, dividing as it goes.
-  local quotient, remainder = 0, 0
-  for shift = 48, 0, -12 do
-    local digit = math.floor(a / 2 ^ shift) % 4096
-    local partial = remainder * 4096 + digit * b
-    remainder = math.fmod(partial, c)
-    quotient = quotient * 4096 + (partial - remainder) / c
+  -- Long multiplication by the bits of b, highest first, with everything kept as a quotient and a remainder.
+  local a_remainder = math.fmod(a, c)
+  local a_quotient, quotient, remainder, bit = (a - a_remainder) / c, 0.0, 0.0, 2 ^ 39
+  while bit >= 1 do
+    quotient, remainder = 2 * quotient, 2 * remainder
+    if remainder >= c then
+      quotient, remainder = quotient + 1, remainder - c
+    end
+    if b >= bit then
+      b, quotient, remainder = b - bit, quotient + a_quotient, remainder + a_remainder
+      if remainder >= c then
+        quotient, remainder = quotient + 1, remainder - c
+      end
+    end
+    bit = bit / 2
   end
   return quotient, remainder
 end

@@ -60,14 +60,14 @@ fn traffic() -> impl Strategy<Value = Vec<(Millis, u64)>> {
 
 #[test]
 fn a_log_admits_exactly_what_fits_in_the_last_window() {
-    let cases = (traffic(), 1..9u32, prop::sample::select(vec![Overdraft::Charge, Overdraft::Refuse]));
+    let cases = (traffic(), 1..9u64, prop::sample::select(vec![Overdraft::Charge, Overdraft::Refuse]));
     let outcome = runner(300).run(&cases, |(traffic, limit, overdraft)| {
         let window = meter(Algorithm::SlidingLog, 1).window;
         let (mut state, mut hits, mut now) = (State::unused(Algorithm::SlidingLog), Vec::<(Millis, u64)>::new(), START);
         for (gap, cost) in traffic {
             now += gap;
             let used: u64 = hits.iter().filter(|(time, _)| now - time < 1000).map(|(_, cost)| cost).sum();
-            let fits = used + cost <= limit.into();
+            let fits = used + cost <= limit;
             let verdict = state.step(window, &Operation::new(Action::Charge, cost, allowance(limit, overdraft)), now);
             prop_assert_eq!(verdict.admitted, fits);
             hits.extend((fits || overdraft == Overdraft::Charge).then_some((now, cost)));
@@ -79,14 +79,14 @@ fn a_log_admits_exactly_what_fits_in_the_last_window() {
 
 #[test]
 fn a_bucket_matches_exact_fractions() {
-    let outcome = runner(300).run(&(traffic(), 1..30u32, 1..9u32), |(traffic, rate, capacity)| {
+    let outcome = runner(300).run(&(traffic(), 1..30u64, 1..9u64), |(traffic, rate, capacity)| {
         let window = meter(Algorithm::TokenBucket, 7).window;
         let allowance = Allowance { rate, capacity, overdraft: Overdraft::Refuse };
-        let full = u64::from(capacity) * 7000;
+        let full = capacity * 7000;
         let (mut state, mut level, mut now) = (State::unused(Algorithm::TokenBucket), full, START);
         for (gap, cost) in traffic {
             now += gap;
-            level = (level + gap * u64::from(rate)).min(full);
+            level = (level + gap * rate).min(full);
             let left = level.checked_sub(cost * 7000);
             prop_assert_eq!(
                 state.step(window, &Operation::new(Action::Charge, cost, allowance), now).admitted,

@@ -30,7 +30,7 @@ local function refilled(rate)
   elseif now <= as_of then
     return spent, fraction, as_of
   end
-  local whole, part = minus(spent, fraction, mul_div(rate, now - as_of, window))
+  local whole, part = minus(spent, fraction, mul_div(rate, math.min(now - as_of, HORIZON), window))
   return whole, part, now
 end
 
@@ -53,7 +53,7 @@ local function add(cost, ago, rate, capacity)
   spent, fraction, as_of = refilled(rate)
   local whole, part = outstanding(cost, ago, rate)
   spent, fraction = spent + whole + math.floor((fraction + part) / window), (fraction + part) % window
-  if spent > capacity then
+  if spent >= capacity then
     local most = math.min(mul_div(rate, TEN_YEARS, window) + capacity, MAX_COUNT)
     if spent >= most then
       spent, fraction = most, 0

@@ -48,7 +48,7 @@ impl TokenBucket {
 
     /// The first millisecond at which no more than `level` tokens are missing.
     fn falls_to(self, at: Moment, level: u64) -> Millis {
-        let rate = u64::from(at.allowance.rate);
+        let rate = at.allowance.rate;
         let (time, parts) = mul_div(self.spent - level, at.window.millis(), rate);
         self.as_of + time.saturating_add((parts + self.fraction).div_ceil(rate)).min(HORIZON)
     }
@@ -61,7 +61,7 @@ impl TokenBucket {
 
 /// The tokens and parts that come back in this time.
 fn refill(at: Moment, time: Millis) -> (u64, u64) {
-    mul_div(at.allowance.rate.into(), time.min(HORIZON), at.window.millis())
+    mul_div(at.allowance.rate, time.min(HORIZON), at.window.millis())
 }
 
 /// The tokens and parts of a cost that this much time cannot have brought back.
@@ -94,7 +94,7 @@ impl Ledger for TokenBucket {
         bucket.spent += tokens + parts / at.window.millis();
         bucket.fraction = parts % at.window.millis();
         // An overdrawn bucket owes ten years of refill at most.
-        let most = refill(at, MAX_WINDOW_MS).0.saturating_add(at.allowance.capacity.into()).min(MAX_COUNT);
+        let most = refill(at, MAX_WINDOW_MS).0.saturating_add(at.allowance.capacity).min(MAX_COUNT);
         if bucket.spent >= most {
             (bucket.spent, bucket.fraction) = (most, 0);
         }

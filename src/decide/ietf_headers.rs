@@ -28,9 +28,9 @@ pub(crate) fn ietf_headers<'r>(readings: impl Iterator<Item = &'r Reading>) -> O
         let own = utf8_percent_encode(&reading.public_name(), NOT_IN_A_STRING).to_string();
         let numbered = (2..).map(|number| format!("{own}-{number}"));
         let name = std::iter::once(own.clone()).chain(numbered).find(|name| !names.contains(name))?;
-        let quota = u64::from(reading.limit.requests_per_unit).min(MAX_INTEGER);
+        let quota = reading.limit.requests_per_unit.min(MAX_INTEGER);
         // A bucket's burst can hold more than its rate.
-        let left = u64::from(reading.remaining()).min(quota);
+        let left = reading.remaining().min(quota);
         let comma = if names.is_empty() { "" } else { ", " };
         // Writing to a `String` cannot fail.
         _ = write!(policies, "{comma}\"{name}\";q={quota};w={}", reading.limit.meter.window.seconds());

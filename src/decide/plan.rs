@@ -107,7 +107,7 @@ impl Planner<'_> {
         let (defaults, window) = (self.rules.defaults(), requested.window);
         let with = |algorithm| {
             let aligned = Window::new(window.unit(), window.multiplier(), defaults.align_for(window.unit(), algorithm));
-            RateLimit::new(algorithm, requested.requests_per_unit, aligned.unwrap_or(window))
+            RateLimit::new(algorithm, requested.requests_per_unit.into(), aligned.unwrap_or(window))
         };
         let of_rule = rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm);
         let limit = with(of_rule.unwrap_or(defaults.algorithm_for(window.unit())));
@@ -134,7 +134,7 @@ impl Planner<'_> {
             Intent::Reset => Action::Reset,
         };
         // A limit of 0 never reaches the store, but its reset must: an earlier limit may have left a count.
-        let least = u32::from(action == Action::Reset);
+        let least = u64::from(action == Action::Reset);
         let (rate, capacity) = (limit.requests_per_unit.max(least), limit.capacity().max(least));
         let operation = Operation::new(action, asked.cost, Allowance { rate, capacity, overdraft });
         let policy = limit.on_store_failure.unwrap_or(self.behaviour.on_store_failure);

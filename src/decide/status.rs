@@ -51,9 +51,8 @@ pub(crate) struct Reading {
 
 impl Reading {
     /// 0 for a denial, even if a smaller cost would fit: Envoy's headers report the lowest.
-    pub(crate) fn remaining(&self) -> u32 {
-        let used = u32::try_from(self.verdict.used).unwrap_or(u32::MAX);
-        if self.verdict.admitted { self.limit.capacity().saturating_sub(used) } else { 0 }
+    pub(crate) fn remaining(&self) -> u64 {
+        if self.verdict.admitted { self.limit.capacity().saturating_sub(self.verdict.used) } else { 0 }
     }
 
     /// Until the whole limit is back or, for a denial, until the same call would pass.

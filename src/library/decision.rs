@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::Algorithm;
+use crate::model::{Algorithm, narrow};
 use crate::runtime::{Outcome, Standing};
 
 /// Whether a cost fits, and where the key stands afterwards.
@@ -21,7 +21,8 @@ pub struct Decision {
 pub struct Usage {
     /// How the limit counts.
     pub algorithm: Algorithm,
-    /// The cost allowed per window. For a token bucket it is the rate of refill, not the burst.
+    /// The cost allowed per window. For a token bucket it is the rate of refill, not the burst. It stops at
+    /// `u32::MAX`, as `remaining` does, though a rule file may set more.
     pub limit: u32,
     /// The limit's window. A calendar month is given as 30 days.
     pub window: Duration,
@@ -58,10 +59,10 @@ impl Decision {
             retry_after: decision.over_limit.then(|| Duration::from_millis(usage.verdict.retry)),
             usage: Some(Usage {
                 algorithm: usage.limit.meter.algorithm,
-                limit: usage.limit.requests_per_unit,
+                limit: narrow(usage.limit.requests_per_unit),
                 window: Duration::from_secs(usage.limit.meter.window.seconds()),
                 used: usage.verdict.used,
-                remaining: usage.remaining(),
+                remaining: narrow(usage.remaining()),
                 reset_after: Duration::from_millis(usage.verdict.reset),
             }),
         }

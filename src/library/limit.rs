@@ -49,9 +49,9 @@ impl Limit {
         Ok(LimitSpec {
             unit: Some(window.unit()),
             unit_multiplier: Some(window.multiplier()),
-            requests_per_unit: Some(self.count),
+            requests_per_unit: Some(self.count.into()),
             algorithm: Some(self.algorithm),
-            burst: self.burst,
+            burst: self.burst.map(u64::from),
             overdraft: Some(Overdraft::Refuse),
             ..LimitSpec::default()
         })

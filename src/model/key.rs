@@ -11,7 +11,7 @@ use std::sync::Arc;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use sha2::{Digest, Sha256};
 
-use super::{Algorithm, Align, Meter};
+use super::{Algorithm, Align, Meter, Unit};
 
 /// The version of the key layout and of the state stored under a key.
 const FORMAT_VERSION: &str = "1";
@@ -147,13 +147,16 @@ fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
         Algorithm::TokenBucket => "tb:",
     });
     let (length, suffix) = match (window.calendar_months(), window.align()) {
-        (Some(months), _) => (months, "mo:"),
-        (None, Align::Epoch) => (window.seconds(), ":"),
-        (None, Align::FirstHit) => (window.seconds(), "f:"),
-        (None, Align::Calendar) => (window.seconds(), "c:"),
+        (Some(months), _) => (months, "mo"),
+        (None, Align::Epoch) => (window.seconds(), ""),
+        (None, Align::FirstHit) => (window.seconds(), "f"),
+        // Seven days start on a Thursday, and a week on a Monday.
+        (None, Align::Calendar) => (window.seconds(), if window.unit() == Unit::Day { "d" } else { "c" }),
     };
     text.push_str(itoa::Buffer::new().format(length));
     text.push_str(suffix);
+    text.extend(window.zone().into_iter().flat_map(|zone| ["@", zone.name()]));
+    text.push(':');
 }
 
 fn push_text(text: &mut String, bytes: &[u8], secret: bool) {
@@ -179,7 +182,7 @@ mod tests {
     use proptest::strategy::ValueTree;
 
     use super::*;
-    use crate::model::{Unit, Window};
+    use crate::model::{Window, Zone};
     use crate::store::contract::generate::{meter, runner};
 
     #[test]
@@ -187,7 +190,15 @@ mod tests {
         let window =
             |unit, align| Meter { algorithm: Algorithm::FixedWindow, window: Window::new(unit, 2, align).unwrap() };
         let network = Counted::Network("2001:db8::/64".parse().unwrap());
+        let tokyo = Zone::named("asia/tokyo").unwrap();
+        let days = window(Unit::Day, Align::Calendar);
         let cases = [
+            (
+                false,
+                Meter { window: days.window.in_zone(tokyo).unwrap(), ..days },
+                network,
+                "fw:172800d@Asia/Tokyo:d|k~@2001:db8::/64",
+            ),
             (false, meter(Algorithm::TokenBucket, 60), Counted::Value(b"a{b}\xff"), "tb:60:d|k=a%7Bb%7D%FF"),
             (false, window(Unit::Hour, Align::FirstHit), network, "fw:7200f:d|k~@2001:db8::/64"),
             (

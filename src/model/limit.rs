@@ -1,9 +1,9 @@
 //! A limit, and its two halves: the meter, which is part of a counter's identity, and the allowance, which is not.
 
-use super::{Align, MAX_WINDOW_MS, Window};
+use super::{Align, MAX_COUNT, MAX_WINDOW_MS, Unit, Window};
 
 /// The largest limit of a `sliding_log`, whose state grows with it.
-pub(crate) const MAX_LOG_LIMIT: u32 = 100_000;
+pub(crate) const MAX_LOG_LIMIT: u64 = 100_000;
 
 /// How hits are counted against a limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -69,6 +69,8 @@ impl Meter {
         let length = |window: Window| window.calendar_months().ok_or(window.seconds());
         self.algorithm == other.algorithm
             && self.window.align() == other.window.align()
+            && self.window.zone() == other.window.zone()
+            && (self.window.zone().is_none() || (self.window.unit() == Unit::Day) == (other.window.unit() == Unit::Day))
             && length(self.window) == length(other.window)
     }
 }
@@ -77,9 +79,9 @@ impl Meter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Allowance {
     /// Hits per window. Never 0: such a limit is answered without a store.
-    pub rate: u32,
+    pub rate: u64,
     /// The most that fits at once: a bucket's burst, otherwise `rate`.
-    pub capacity: u32,
+    pub capacity: u64,
     pub overdraft: Overdraft,
 }
 
@@ -87,21 +89,21 @@ pub(crate) struct Allowance {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RateLimit {
     pub meter: Meter,
-    pub requests_per_unit: u32,
+    pub requests_per_unit: u64,
     /// Only for `token_bucket`.
-    pub burst: Option<u32>,
+    pub burst: Option<u64>,
     /// `None` unless spelled out, because the default depends on the call.
     pub overdraft: Option<Overdraft>,
     pub on_store_failure: Option<FailurePolicy>,
 }
 
 impl RateLimit {
-    pub(crate) fn new(algorithm: Algorithm, requests_per_unit: u32, window: Window) -> Self {
+    pub(crate) fn new(algorithm: Algorithm, requests_per_unit: u64, window: Window) -> Self {
         let meter = Meter { algorithm, window };
         Self { meter, requests_per_unit, burst: None, overdraft: None, on_store_failure: None }
     }
 
-    pub(crate) fn capacity(&self) -> u32 {
+    pub(crate) fn capacity(&self) -> u64 {
         if self.requests_per_unit == 0 { 0 } else { self.burst.unwrap_or(self.requests_per_unit) }
     }
 
@@ -111,6 +113,8 @@ impl RateLimit {
         let refill_ms = u128::from(self.capacity()) * u128::from(window.millis());
         if algorithm == Algorithm::SlidingLog && self.requests_per_unit > MAX_LOG_LIMIT {
             Err(format!("a sliding_log limit is at most {MAX_LOG_LIMIT}; use sliding_counter for more"))
+        } else if self.requests_per_unit.max(self.capacity()) > MAX_COUNT {
+            Err(format!("a limit or a burst is at most {MAX_COUNT}"))
         } else if algorithm != Algorithm::FixedWindow && window.align() != Align::Epoch {
             Err(format!("`align` applies only to fixed_window, not to {}", algorithm.name()))
         } else if algorithm != Algorithm::TokenBucket && self.burst.is_some() {
@@ -123,4 +127,9 @@ impl RateLimit {
             Ok(())
         }
     }
+}
+
+/// A count for a field of 32 bits, where larger ones saturate.
+pub(crate) fn narrow(count: u64) -> u32 {
+    u32::try_from(count).unwrap_or(u32::MAX)
 }

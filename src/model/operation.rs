@@ -64,7 +64,7 @@ impl Operation {
 
     /// Whether the operation could pass on an unused counter.
     pub(crate) fn can_ever_fit(&self) -> bool {
-        self.need() <= u64::from(self.allowance.capacity)
+        self.need() <= self.allowance.capacity
     }
 }
 

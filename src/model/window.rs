@@ -1,5 +1,7 @@
 //! The stretch of time that a limit applies to.
 
+use super::Zone;
+
 /// A duration, or a time since the Unix epoch, in milliseconds.
 pub(crate) type Millis = u64;
 
@@ -53,7 +55,7 @@ pub(crate) enum Align {
     #[default]
     Epoch,
     FirstHit,
-    /// UTC months and years, and weeks from Monday. For shorter units it is `Epoch`.
+    /// Months, years, and weeks from Monday, in UTC or a time zone. Shorter units have it only with a zone.
     Calendar,
 }
 
@@ -63,6 +65,7 @@ pub(crate) struct Window {
     unit: Unit,
     multiplier: u32,
     align: Align,
+    zone: Option<Zone>,
 }
 
 impl Window {
@@ -70,7 +73,7 @@ impl Window {
     pub(crate) fn new(unit: Unit, multiplier: u32, align: Align) -> Option<Self> {
         let shorter_than_a_week = unit.seconds() < Unit::Week.seconds();
         let align = if align == Align::Calendar && shorter_than_a_week { Align::Epoch } else { align };
-        let window = Self { unit, multiplier, align };
+        let window = Self { unit, multiplier, align, zone: None };
         (1..=MAX_WINDOW_MS / 1000).contains(&window.seconds()).then_some(window)
     }
 
@@ -78,6 +81,16 @@ impl Window {
     pub(crate) fn of_seconds(seconds: u64, align: Align) -> Option<Self> {
         let unit = Unit::ALL.into_iter().rev().find(|unit| seconds.is_multiple_of(unit.seconds()))?;
         Self::new(unit, u32::try_from(seconds / unit.seconds()).ok()?, align)
+    }
+
+    /// This window, by the calendar of a time zone. `None` for a unit shorter than a day.
+    pub(crate) fn in_zone(self, zone: Zone) -> Option<Self> {
+        let zoned = if zone.name() == "UTC" { self } else { Self { align: Align::Calendar, zone: Some(zone), ..self } };
+        (self.unit.seconds() >= Unit::Day.seconds()).then_some(zoned)
+    }
+
+    pub(crate) fn zone(self) -> Option<Zone> {
+        self.zone
     }
 
     pub(crate) fn unit(self) -> Unit {

@@ -126,6 +126,7 @@ fn limit_text(NamedLimit { limit, name }: &NamedLimit) -> String {
     }];
     parts.push(limit.meter.algorithm.name().into());
     parts.extend((window.align() != Align::Epoch).then(|| format!("align {}", window.align().word())));
+    parts.extend(window.zone().map(|zone| format!("timezone {}", zone.name())));
     parts.extend(limit.burst.map(|burst| format!("burst {burst}")));
     parts.extend(limit.overdraft.map(|overdraft| format!("overdraft {}", overdraft.word())));
     parts.extend(limit.on_store_failure.map(|policy| format!("on_store_failure {}", policy.word())));

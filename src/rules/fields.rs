@@ -44,6 +44,7 @@ pub(super) const LIMIT: Shape = Shape {
         "unit_multiplier",
         "algorithm",
         "align",
+        "timezone",
         "burst",
         "overdraft",
         "on_store_failure",

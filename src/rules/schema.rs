@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::fields::{Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, ON_DENY, REPLACED, Shape};
 use super::normalize::Normalizer;
 use super::{Options, load_text};
-use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
+use crate::model::{Algorithm, Align, FailurePolicy, MAX_COUNT, Overdraft, Unit};
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/rules.schema.json");
 
@@ -65,16 +65,17 @@ fn field(name: &str) -> Value {
         "share_threshold" => (defined("flag"), "Count all values of a wildcard, cidr or regex together."),
         "metadata" => (json!({ "type": ["object", "null"] }), "Free-form data for Envoy's dynamic metadata."),
         "unit" => (choice::<Unit>("[sS]?"), "The window's unit. A month is 30 days and a year 365."),
-        "requests_per_unit" => (count(0, u32::MAX), "Hits for each window. 0 denies everything."),
+        "requests_per_unit" => (count(0, MAX_COUNT), "Hits for each window. 0 denies everything."),
         "unlimited" => (defined("flag"), "Admit everything without counting."),
         "name" => (defined("text"), "The limit's name, for replies and for replaces."),
         "replaces" => {
             (list(with(object(&REPLACED), json!({ "required": ["name"] }))), "Limits to switch off in the same call.")
         }
-        "unit_multiplier" => (count(1, u32::MAX), "The window's length in units. Default: 1."),
+        "unit_multiplier" => (count(1, u32::MAX.into()), "The window's length in units. Default: 1."),
         "algorithm" => (choice::<Algorithm>(""), "How hits are counted. Default: fixed_window."),
         "align" => (choice::<Align>(""), "Where a fixed_window starts. Default: epoch."),
-        "burst" => (count(1, u32::MAX), "What a token_bucket holds. Default: requests_per_unit."),
+        "timezone" => (defined("text"), "The IANA time zone of align: calendar, such as Asia/Tokyo. Default: UTC."),
+        "burst" => (count(1, MAX_COUNT), "What a token_bucket holds. Default: requests_per_unit."),
         "overdraft" => (choice::<Overdraft>(""), "Whether a cost that does not fit is recorded."),
         "on_store_failure" => (choice::<FailurePolicy>(""), "Who answers when the store fails. Overrides the flag."),
         _ => panic!("the schema does not describe `{name}`"),
@@ -105,7 +106,7 @@ fn mapping_of(value: Value) -> Value {
     json!({ "type": ["object", "null"], "additionalProperties": value })
 }
 
-fn count(least: u32, most: u32) -> Value {
+fn count(least: u64, most: u64) -> Value {
     json!({ "type": ["integer", "string", "null"], "minimum": least, "maximum": most, "pattern": "^[0-9][0-9_.eE+]*$" })
 }
 

@@ -2,7 +2,7 @@
 
 use super::Place;
 use super::normalize::Normalizer;
-use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
+use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit, Zone};
 
 /// One document. Several may name the same domain.
 #[derive(Clone, Debug, Default)]
@@ -54,14 +54,15 @@ pub(crate) struct LimitSpec {
     pub place: Place,
     pub unit: Option<Unit>,
     /// `None` means 0, with a warning.
-    pub requests_per_unit: Option<u32>,
+    pub requests_per_unit: Option<u64>,
     pub unlimited: bool,
     pub name: String,
     pub replaces: Vec<Located<String>>,
     pub unit_multiplier: Option<u32>,
     pub algorithm: Option<Algorithm>,
     pub align: Option<Align>,
-    pub burst: Option<u32>,
+    pub burst: Option<u64>,
+    pub timezone: Option<Zone>,
     pub overdraft: Option<Overdraft>,
     pub on_store_failure: Option<FailurePolicy>,
 }

@@ -86,6 +86,11 @@ impl Compiler<'_> {
             0 => return Err("`unit_multiplier` must be at least 1".into()),
             multiplier => Window::new(unit, multiplier, align).ok_or("a window may be at most 10 years long")?,
         };
+        let window = match spec.timezone {
+            None => window,
+            Some(_) if align != Align::Calendar => return Err("`timezone` needs `align: calendar`".into()),
+            Some(zone) => window.in_zone(zone).ok_or("`timezone` needs a `unit` of day, week, month or year")?,
+        };
         if spec.requests_per_unit.is_none() {
             self.problems
                 .warn(spec.place.clone(), "`requests_per_unit` is missing, which means 0: this denies every request");
@@ -117,6 +122,7 @@ impl Compiler<'_> {
             ("unit_multiplier", spec.unit_multiplier.is_some()),
             ("algorithm", spec.algorithm.is_some()),
             ("align", spec.align.is_some()),
+            ("timezone", spec.timezone.is_some()),
             ("burst", spec.burst.is_some()),
             ("overdraft", spec.overdraft.is_some()),
             ("on_store_failure", spec.on_store_failure.is_some()),

@@ -3,7 +3,7 @@
 use super::foreign::{self, Foreign};
 use super::mapping::Mapping;
 use super::{Reader, scalar};
-use crate::model::Unit;
+use crate::model::{MAX_COUNT, Unit};
 use crate::rules::fields::{DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, REPLACED};
 use crate::rules::spec::{DescriptorSpec, DomainSpec, IpPrefixSpec, LimitSpec, Located};
 use crate::rules::wording::quoted;
@@ -102,14 +102,15 @@ impl Reader<'_> {
         let spec = LimitSpec {
             place: self.place(label.at),
             unit: if unlimited { self.unit_of_unlimited(fields) } else { self.choice(fields, "unit") },
-            requests_per_unit: self.number(fields, "requests_per_unit"),
+            requests_per_unit: self.number_up_to(fields, "requests_per_unit", MAX_COUNT),
             unlimited,
             name: self.string(fields, "name"),
             replaces: replaced.into_iter().filter_map(|node| self.replaced(node)).collect(),
             unit_multiplier: self.number(fields, "unit_multiplier"),
             algorithm: self.choice(fields, "algorithm"),
             align: self.choice(fields, "align"),
-            burst: self.number(fields, "burst"),
+            burst: self.number_up_to(fields, "burst", MAX_COUNT),
+            timezone: self.zone(fields, "timezone"),
             overdraft: self.choice(fields, "overdraft"),
             on_store_failure: self.choice(fields, "on_store_failure"),
         };

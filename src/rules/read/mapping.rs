@@ -1,6 +1,7 @@
 //! A mapping's fields by name and type. A null field counts as absent.
 
 use super::{Reader, scalar};
+use crate::model::{Zone, narrow};
 use crate::rules::fields::{self, Choice, Shape, TOLERATED_ANYWHERE};
 use crate::rules::spec::Located;
 use crate::rules::wording::{alternatives, nearest, quoted};
@@ -137,13 +138,26 @@ impl Reader<'_> {
     }
 
     pub(super) fn number(&mut self, mapping: &mut Mapping, name: &str) -> Option<u32> {
+        self.number_up_to(mapping, name, u32::MAX.into()).map(narrow)
+    }
+
+    pub(super) fn number_up_to(&mut self, mapping: &mut Mapping, name: &str, most: u64) -> Option<u64> {
         let node = mapping.get(name)?;
         let plain = matches!(node.value, Value::Scalar(_, Style::Plain));
-        if let Some(octal) = node.text().filter(|_| plain).and_then(scalar::octal).filter(|&octal| octal > 7) {
+        if let Some(octal) =
+            node.text().filter(|_| plain).and_then(scalar::octal).filter(|octal| (8..=most).contains(octal))
+        {
             self.warn(node.at, format!("a leading zero makes `{name}` octal, so it is {octal}"));
             return Some(octal);
         }
-        self.scalar(mapping, name, scalar::count)
+        self.scalar(mapping, name, |text| scalar::count(text, most))
+    }
+
+    pub(super) fn zone(&mut self, mapping: &mut Mapping, name: &str) -> Option<Zone> {
+        self.scalar(mapping, name, |text| {
+            let example = nearest(text, Zone::names()).or_else(|| Zone::of_city(text)).unwrap_or("Asia/Tokyo");
+            Zone::named(text.trim()).ok_or_else(|| format!("the IANA name of a time zone, such as {example}"))
+        })
     }
 
     pub(super) fn choice<T: Choice>(&mut self, mapping: &mut Mapping, name: &str) -> Option<T> {

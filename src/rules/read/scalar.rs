@@ -9,28 +9,26 @@ pub(super) fn truth(text: &str) -> Option<bool> {
     among(["true", "yes", "on", "y"]).then_some(true).or(among(["false", "no", "off", "n"]).then_some(false))
 }
 
-pub(super) fn octal(text: &str) -> Option<u32> {
-    u32::from_str_radix(&text.trim_start_matches('+').strip_prefix('0')?.replace('_', ""), 8).ok()
+pub(super) fn octal(text: &str) -> Option<u64> {
+    u64::from_str_radix(&text.trim_start_matches('+').strip_prefix('0')?.replace('_', ""), 8).ok()
 }
 
 fn number(text: &str) -> Option<f64> {
     let digits = text.replace('_', "").to_ascii_lowercase();
     let prefixed = [("0x", 16), ("0o", 8), ("0b", 2)]
         .into_iter()
-        .find_map(|(prefix, radix)| u32::from_str_radix(digits.strip_prefix(prefix)?, radix).ok());
-    prefixed.map(f64::from).or_else(|| digits.parse().ok()).filter(|number| number.is_finite())
+        .find_map(|(prefix, radix)| u64::from_str_radix(digits.strip_prefix(prefix)?, radix).ok());
+    prefixed.map(|whole| whole as f64).or_else(|| digits.parse().ok()).filter(|number| number.is_finite())
 }
 
 /// The error says what the text must be.
-pub(super) fn count(text: &str) -> Result<u32, String> {
+pub(super) fn count(text: &str, most: u64) -> Result<u64, String> {
     let text = text.trim();
     // `5.000` is five to YAML, and five thousand to much of the world.
     let grouped = text.strip_suffix(".000").is_some_and(|whole| (1..=3).contains(&whole.len()));
     match number(text) {
-        Some(number) if !grouped && number.fract() == 0.0 && (0.0..=u32::MAX.into()).contains(&number) => {
-            Ok(number as u32)
-        }
-        _ => Err(format!("a whole number from 0 to {}, without separators", u32::MAX)),
+        Some(number) if !grouped && number.fract() == 0.0 && (0.0..=most as f64).contains(&number) => Ok(number as u64),
+        _ => Err(format!("a whole number from 0 to {most}, without separators")),
     }
 }
 

@@ -8,7 +8,7 @@ use crate::rules::{LimitDefaults, Options, RuleSet, load_files, load_text};
 
 const MANIFEST: &str = include_str!("../../../tests/fixtures/rules/manifest.yaml");
 
-fn rate(rules: &RuleSet, descriptor: &str) -> Option<(u32, Unit)> {
+fn rate(rules: &RuleSet, descriptor: &str) -> Option<(u64, Unit)> {
     let limit = reach(rules, &entries(descriptor))?.limits[0].limit;
     Some((limit.requests_per_unit, limit.meter.window.unit()))
 }
@@ -63,9 +63,13 @@ fn any_scalar_value_keeps_its_typed_text() {
 #[test]
 fn numbers_and_truth_values_have_many_spellings() {
     let numbers = [("'12'", 12), ("' 12 '", 12), ("1e+06", 1_000_000), ("1_000", 1000), ("5.0", 5), ("+5", 5)];
-    for (typed, number) in
-        numbers.into_iter().chain([("0x10", 16), ("010", 8), ("'010'", 10), ("4294967295", u32::MAX)])
-    {
+    for (typed, number) in numbers.into_iter().chain([
+        ("0x10", 16),
+        ("010", 8),
+        ("'010'", 10),
+        ("2e10", 20_000_000_000),
+        ("4503599627370496", 1 << 52),
+    ]) {
         let rules = load(&file([format!("key: k, rate_limit: {{unit: days, requests_per_unit: {typed}}}")])).rules;
         assert_eq!(rate(&rules, "k=v"), Some((number, Unit::Day)), "{typed}");
     }

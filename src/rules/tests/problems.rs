@@ -69,12 +69,17 @@ fn a_bad_limit_is_refused() {
         ("unlimited: true, name: n, replaces: [{name: n}]", "cannot replace itself"),
         ("unlimited: true, replaces: [{name: ''}]", "has no `name`"),
         ("unlimited: true, replaces: [n]", "such as `name: ...`"),
+        ("unit: day, requests_per_unit: 1, timezone: Asia/Tokyo", "`timezone` needs `align: calendar`"),
+        ("unit: hour, requests_per_unit: 1, align: calendar, timezone: Asia/Tokyo", "a `unit` of day, week"),
+        ("unit: day, requests_per_unit: 1, align: calendar, timezone: Europe/Berln", "such as Europe/Berlin"),
+        ("unit: day, requests_per_unit: 1, align: calendar, timezone: new york", "such as America/New_York"),
+        ("unit: day, requests_per_unit: 1, align: calendar, timezone: UTC+8", "the IANA name of a time zone"),
     ] {
         assert_only(&refusal(&file([format!("key: k, rate_limit: {{{fields}}}")])), 3, cause);
     }
-    for typed in ["-1", "1.5", "4294967296", "'1,000'", "5.000", "10k", ".inf", "nan", "true"] {
+    for typed in ["-1", "1.5", "4503599627370497", "'1,000'", "5.000", "10k", ".inf", "nan", "true"] {
         let text = file([format!("key: k, rate_limit: {{unit: day, requests_per_unit: {typed}}}")]);
-        assert_only(&refusal(&text), 3, "a whole number from 0 to 4294967295");
+        assert_only(&refusal(&text), 3, "a whole number from 0 to 4503599627370496");
     }
 }
 

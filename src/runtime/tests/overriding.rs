@@ -12,7 +12,7 @@ const RULES: &str = "
 ";
 
 /// Makes this the only override of `key=a`, or removes it.
-fn set(worker: &Worker, key: &str, limit: Option<(Algorithm, u32, u64)>) {
+fn set(worker: &Worker, key: &str, limit: Option<(Algorithm, u64, u64)>) {
     let id = SubjectId::of(b"test", &[Entry::new(key, "a")]);
     let limit = limit.map(|(algorithm, hits, seconds)| {
         (id, (RateLimit::new(algorithm, hits, Window::of_seconds(seconds, Align::Epoch).unwrap()), None))

@@ -62,17 +62,17 @@ impl Replica {
         self.book.change(record.id, Some(record)).await
     }
 
-    fn alices_limit(&self) -> Option<u32> {
+    fn alices_limit(&self) -> Option<u64> {
         self.book.engine.overrides().get(b"shop", &[Entry::new("user", "alice")]).map(|limit| limit.requests_per_unit)
     }
 
-    async fn alices_limit_after_poll(&mut self, audit: bool) -> Option<u32> {
+    async fn alices_limit_after_poll(&mut self, audit: bool) -> Option<u64> {
         self.follower.poll(audit).await;
         self.alices_limit()
     }
 }
 
-fn alice(hits: u32) -> Record {
+fn alice(hits: u64) -> Record {
     let limit = RateLimit::new(Algorithm::TokenBucket, hits, Window::of_seconds(60, Align::Epoch).unwrap());
     Record::new("shop", &[Entry::new("user", "alice")], false, limit, None)
 }

@@ -40,7 +40,7 @@ async fn write(items: &Items, key: &str, write: Write) -> Result<(), StoreError>
 }
 
 /// Whether it was admitted, and what is then used of `limit`.
-async fn apply(store: &CasStore, key: &Key, action: Action, limit: u32) -> Result<(bool, u64), StoreError> {
+async fn apply(store: &CasStore, key: &Key, action: Action, limit: u64) -> Result<(bool, u64), StoreError> {
     let verdicts = store.apply(key, &[Operation::new(action, 1, allowance(limit, Overdraft::Refuse))]).await?;
     Ok((verdicts[0].admitted, verdicts[0].used))
 }

@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use super::START;
 use crate::model::{
     Action, Algorithm, Align, Allowance, MAX_COUNT, MAX_LOG_LIMIT, Meter, Millis, Operation, Overdraft, RateLimit,
-    Unit, Window,
+    Unit, Window, Zone,
 };
 
 pub(crate) fn runner(cases: u32) -> TestRunner {
@@ -18,7 +18,7 @@ pub(crate) fn meter(algorithm: Algorithm, seconds: u64) -> Meter {
     Meter { algorithm, window: Window::of_seconds(seconds, Align::Epoch).unwrap() }
 }
 
-pub(crate) fn allowance(limit: u32, overdraft: Overdraft) -> Allowance {
+pub(crate) fn allowance(limit: u64, overdraft: Overdraft) -> Allowance {
     Allowance { rate: limit, capacity: limit, overdraft }
 }
 
@@ -34,8 +34,14 @@ pub(crate) fn history(algorithm: Algorithm) -> impl Strategy<Value = History> {
         Algorithm::FixedWindow => vec![Align::Epoch, Align::FirstHit, Align::Calendar],
         _ => vec![Align::Epoch],
     };
-    let meters = (select(Unit::ALL.to_vec()), select(vec![1, 1, 3, 10]), select(aligns))
-        .prop_map(move |(unit, times, align)| Meter { algorithm, window: Window::new(unit, times, align).unwrap() });
+    let zones = select(vec!["UTC", "America/Havana", "Australia/Lord_Howe", "Asia/Kathmandu"]);
+    let meters = (select(Unit::ALL.to_vec()), select(vec![1, 1, 3, 10]), select(aligns), zones).prop_map(
+        move |(unit, times, align, zone)| {
+            let window = Window::new(unit, times, align).unwrap();
+            let zoned = window.in_zone(Zone::named(zone).unwrap()).filter(|_| align == Align::Calendar);
+            Meter { algorithm, window: zoned.unwrap_or(window) }
+        },
+    );
     meters.prop_flat_map(|meter| (Just(meter), allowances(meter), allowances(meter))).prop_flat_map(
         |(meter, usual, other)| {
             let operation = prop_oneof![6 => operations(meter, usual), 1 => operations(meter, other)];
@@ -53,8 +59,8 @@ pub(crate) fn history(algorithm: Algorithm) -> impl Strategy<Value = History> {
 }
 
 pub(super) fn allowances(meter: Meter) -> impl Strategy<Value = Allowance> {
-    let most = if meter.algorithm == Algorithm::SlidingLog { MAX_LOG_LIMIT } else { u32::MAX };
-    let size = move || prop_oneof![4 => 1..8u32, 1 => 1..=most, 1 => Just(most)];
+    let most = if meter.algorithm == Algorithm::SlidingLog { MAX_LOG_LIMIT } else { MAX_COUNT };
+    let size = move || prop_oneof![5 => 1..8u64, 1 => 1..=most.min(1 << 32), 1 => 1..=most, 1 => Just(most)];
     (size(), size(), select(vec![Overdraft::Charge, Overdraft::Refuse])).prop_map(move |(rate, burst, overdraft)| {
         let limit = RateLimit { burst: Some(burst), ..RateLimit::new(meter.algorithm, rate, meter.window) };
         Allowance { rate, capacity: if limit.check().is_ok() { burst } else { rate }, overdraft }
@@ -67,7 +73,7 @@ pub(super) fn operations(meter: Meter, allowance: Allowance) -> impl Strategy<Va
         Algorithm::FixedWindow => vec![Action::Prepay, Action::Rebate(0), Action::Rebate(1), Action::Fetch],
         _ => vec![Action::Reserve],
     };
-    let capacity = u64::from(allowance.capacity);
+    let capacity = allowance.capacity;
     let action = prop_oneof![
         20 => Just(Action::Charge),
         8 => Just(Action::Reserve),

@@ -85,7 +85,7 @@ impl Called {
     }
 }
 
-fn one(action: Action, cost: u64, limit: u32) -> Operation {
+fn one(action: Action, cost: u64, limit: u64) -> Operation {
     Operation::new(action, cost, allowance(limit, Overdraft::Refuse))
 }
 

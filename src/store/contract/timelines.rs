@@ -5,7 +5,7 @@ use super::{Rig, START};
 use crate::model::Algorithm::{self, FixedWindow, SlidingCounter, SlidingLog, TokenBucket};
 use crate::model::Overdraft::{Charge, Refuse};
 use crate::model::{
-    Action, Align, Allowance, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Unit, Verdict, Window,
+    Action, Align, Allowance, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Unit, Verdict, Window, Zone,
 };
 use crate::store::MAX_BATCH;
 
@@ -26,7 +26,7 @@ impl<'a> Timeline<'a> {
         Self { rig, key: rig.new_key(meter), allowance, now: START }
     }
 
-    fn fixed(rig: &'a Rig, limit: u32, unit: Unit, times: u32, align: Align) -> Self {
+    fn fixed(rig: &'a Rig, limit: u64, unit: Unit, times: u32, align: Align) -> Self {
         let meter = Meter { algorithm: FixedWindow, window: Window::new(unit, times, align).unwrap() };
         Self::new(rig, meter, allowance(limit, Charge))
     }
@@ -68,6 +68,7 @@ impl<'a> Timeline<'a> {
 pub(super) fn all(rig: &Rig) {
     fixed_windows(rig);
     calendar_windows(rig);
+    time_zones(rig);
     sliding_logs(rig);
     sliding_counters(rig);
     token_buckets(rig);
@@ -97,7 +98,7 @@ fn fixed_windows(rig: &Rig) {
     line.at(29 * SECOND).admits(1, 2);
 
     // On either side of where a Redis script's short reply runs out of bits.
-    let mut line = Timeline::fixed(rig, u32::MAX, Unit::Day, 2, Align::FirstHit);
+    let mut line = Timeline::fixed(rig, MAX_COUNT, Unit::Day, 2, Align::FirstHit);
     line.admits((1 << 26) - 4, (1 << 26) - 4);
     for (used, left) in ((1 << 26) - 3..).zip([1 << 27, (1 << 27) - 1, (1 << 27) - 1, (1 << 27) - 1, 1]) {
         assert_eq!(line.at(2 * DAY - left).admits(1, used).reset, left);
@@ -121,6 +122,32 @@ fn calendar_windows(rig: &Rig) {
     assert_eq!(first_reset(Unit::Week, 1, 0), 3 * DAY);
     assert_eq!(first_reset(Unit::Month, 3, 40 * DAY), 50 * DAY);
     assert_eq!(first_reset(Unit::Year, 1, 4 * 365 * DAY), 366 * DAY);
+}
+
+fn time_zones(rig: &Rig) {
+    let line = |unit, zone| {
+        let window = Window::new(unit, 1, Align::Calendar).unwrap().in_zone(Zone::named(zone).unwrap()).unwrap();
+        Timeline::new(rig, Meter { algorithm: FixedWindow, window }, allowance(1, Charge))
+    };
+    // It is 08:00 on Friday, 1 January in Shanghai, and still 31 December in Los Angeles.
+    assert_eq!(line(Unit::Day, "Asia/Shanghai").admits(1, 1).reset, 16 * HOUR);
+    assert_eq!(line(Unit::Week, "Asia/Shanghai").admits(1, 1).reset, 2 * DAY + 16 * HOUR);
+    assert_eq!(line(Unit::Month, "Asia/Kolkata").admits(1, 1).reset, 31 * DAY - 330 * MINUTE);
+    assert_eq!(line(Unit::Year, "America/Los_Angeles").admits(1, 1).reset, 8 * HOUR);
+
+    // In 2100, summer time is from 28 March to 31 October in Berlin. Havana skips the midnight of 14 March, and has
+    // that of 7 November twice.
+    for (zone, midnight, hours) in [
+        ("Europe/Berlin", 86 * DAY - HOUR, 23),
+        ("Europe/Berlin", 303 * DAY - 2 * HOUR, 25),
+        ("America/Havana", 72 * DAY + 5 * HOUR, 23),
+        ("America/Havana", 310 * DAY + 4 * HOUR, 25),
+    ] {
+        let mut line = line(Unit::Day, zone);
+        assert_eq!(line.at(midnight - 1).admits(1, 1).reset, 1, "{zone}");
+        assert_eq!(line.at(midnight).admits(1, 1).reset, hours * HOUR, "{zone}");
+        assert_eq!(line.apply(Action::Late(START + midnight - 1), 1).used, 1, "{zone}");
+    }
 }
 
 fn sliding_logs(rig: &Rig) {
@@ -150,8 +177,8 @@ fn sliding_counters(rig: &Rig) {
     assert_eq!(line.denies(2500).retry, 15 * MINUTE - 899);
     assert_eq!(line.at(3 * HOUR).used(), 0);
 
-    let mut line = Timeline::new(rig, meter(SlidingCounter, 365 * 86_400), allowance(u32::MAX, Refuse));
-    let (year, limit) = (365 * DAY, u64::from(u32::MAX));
+    let mut line = Timeline::new(rig, meter(SlidingCounter, 365 * 86_400), allowance(MAX_COUNT - 1, Refuse));
+    let (year, limit) = (365 * DAY, MAX_COUNT - 1);
     let next_year = year - START % year;
     line.admits(limit, limit);
     assert_eq!(line.at(next_year + year / 3).used(), limit / 3 * 2);

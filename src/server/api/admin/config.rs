@@ -32,8 +32,8 @@ pub(super) struct Override {
     values_hashed: bool,
     #[schema(schema_with = algorithm_schema)]
     algorithm: &'static str,
-    limit: u32,
-    burst: Option<u32>,
+    limit: u64,
+    burst: Option<u64>,
     window_seconds: u64,
     #[schema(format = DateTime)]
     set_at: String,

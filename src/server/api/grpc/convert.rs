@@ -3,7 +3,7 @@
 use super::wire::rate_limit_descriptor::RateLimitOverride;
 use super::wire::rate_limit_response::{Code, DescriptorStatus, RateLimit, rate_limit};
 use super::wire::{RateLimitRequest, RateLimitResponse};
-use crate::model::{Align, Descriptor, Entry, Intent, Request, RequestedLimit, Unit, Window};
+use crate::model::{Align, Descriptor, Entry, Intent, Request, RequestedLimit, Unit, Window, narrow};
 use crate::runtime::{Outcome, Standing, Status};
 
 pub(super) fn request(request: RateLimitRequest) -> Request {
@@ -42,12 +42,12 @@ fn status(status: &Status) -> DescriptorStatus {
     let window = usage.limit.meter.window;
     DescriptorStatus {
         current_limit: Some(RateLimit {
-            requests_per_unit: usage.limit.requests_per_unit,
+            requests_per_unit: narrow(usage.limit.requests_per_unit),
             unit: wire_unit(window.unit()) as i32,
             name: usage.name.clone(),
             unit_multiplier: Some(window.multiplier()).filter(|&multiplier| multiplier != 1),
         }),
-        limit_remaining: usage.remaining(),
+        limit_remaining: narrow(usage.remaining()),
         // Envoy drops the nanoseconds, so anything but rounding up would invite a retry that fails.
         duration_until_reset: Some(prost_types::Duration { seconds: usage.wait().div_ceil(1000) as i64, nanos: 0 }),
         ..bare

@@ -59,8 +59,8 @@ struct CheckReply {
     request_body = CheckRequest,
     responses(
         (status = 200, description = "Allowed. The headers are absent if no limit applies.", body = CheckReply, headers(
-            ("X-RateLimit-Limit" = u32, description = "As `limit`"),
-            ("X-RateLimit-Remaining" = u32, description = "As `remaining`"),
+            ("X-RateLimit-Limit" = u64, description = "As `limit`"),
+            ("X-RateLimit-Remaining" = u64, description = "As `remaining`"),
             ("X-RateLimit-Reset" = u64, description = "As `reset_after`: seconds from now"),
             ("X-RateLimit-Algorithm" = String, description = "As `algorithm`"),
             ("RateLimit-Policy" = String, description = "With `--ietf-headers`: each limit's quota and window"),

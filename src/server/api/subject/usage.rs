@@ -38,14 +38,14 @@ pub(crate) struct LimitUsage {
     #[schema(schema_with = algorithm_schema)]
     pub algorithm: Option<&'static str>,
     /// Hits per window.
-    pub limit: Option<u32>,
+    pub limit: Option<u64>,
     /// What a token bucket holds, if that was set.
-    burst: Option<u32>,
+    burst: Option<u64>,
     window_seconds: Option<u64>,
     /// What counts against the limit now. It can exceed the limit, since a fixed window counts denied hits too.
     requests_in_window: Option<u64>,
     /// What is left; 0 in a denial.
-    pub remaining: Option<u32>,
+    pub remaining: Option<u64>,
     /// Seconds until the whole limit is back.
     pub reset_after: Option<u64>,
     /// Whether the limit is an override.

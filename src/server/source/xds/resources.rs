@@ -63,7 +63,7 @@ fn limit(policy: Policy, place: &Place) -> LimitSpec {
     LimitSpec {
         place: place.clone(),
         unit: (1..).zip(UNITS).find_map(|(number, unit)| (number == policy.unit).then_some(unit)),
-        requests_per_unit: Some(policy.requests_per_unit),
+        requests_per_unit: Some(policy.requests_per_unit.into()),
         unlimited: policy.unlimited,
         name: policy.name,
         replaces: replaces.collect(),

@@ -22,13 +22,13 @@ body_with_subject! {
         #[schema(schema_with = algorithm_schema)]
         algorithm: Option<String>,
         /// Hits per window. 0 denies everything.
-        #[schema(value_type = u32, required = true)]
-        limit: Option<u32>,
+        #[schema(value_type = u64, required = true)]
+        limit: Option<u64>,
         #[schema(value_type = u64, required = true, minimum = 1)]
         window_seconds: Option<u64>,
         /// What a token bucket holds; by default, `limit`.
         #[schema(minimum = 1)]
-        burst: Option<u32>,
+        burst: Option<u64>,
         /// Without it, the override lasts until it is removed.
         #[schema(minimum = 1)]
         expires_in_seconds: Option<u64>,

@@ -91,9 +91,9 @@ struct Node {
 #[derive(Serialize)]
 struct RowLimit {
     algorithm: &'static str,
-    limit: u32,
+    limit: u64,
     window_seconds: u64,
-    burst: Option<u32>,
+    burst: Option<u64>,
     align: Option<&'static str>,
 }
 

@@ -154,7 +154,7 @@ impl Counter {
             clock,
             key: KeyFormat::default().key(meter, b"playground", []),
             // A fixed window defaults to `charge`, which at a cost of 1 admits the same requests.
-            allowance: Allowance { rate: limit, capacity: limit, overdraft: Overdraft::Refuse },
+            allowance: Allowance { rate: limit.into(), capacity: limit.into(), overdraft: Overdraft::Refuse },
         }
     }
 
