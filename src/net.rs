@@ -9,6 +9,7 @@ mod dial;
 mod outage;
 mod patience;
 mod pipe;
+mod pulse;
 pub(crate) mod tls;
 
 pub(crate) use address::{Address, HostPort};
@@ -19,3 +20,4 @@ pub(crate) use dial::{Dialer, Dialled};
 pub(crate) use outage::Outage;
 pub(crate) use patience::{patience, patiently};
 pub(crate) use pipe::{Pipe, Unanswered};
+pub(crate) use pulse::Pulse;

@@ -14,6 +14,7 @@ mod open;
 pub(crate) mod redis;
 mod settings;
 pub(crate) mod url;
+mod vigil;
 
 use futures_util::future::BoxFuture;
 

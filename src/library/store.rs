@@ -177,7 +177,9 @@ impl StoreBuilder {
         let thread = WorkerThread::start(0)
             .map_err(|error| Error::new(ErrorKind::Store, format!("cannot start the store's thread: {error}")))?;
         let memory = Arc::new(MemoryStore::new(settings.max_keys, Clock::default()));
-        let store = thread.enter(|| store::open(&settings, &memory, Clock::default())).map_err(Error::configuration)?;
+        let store = thread
+            .enter(|| store::open(&settings, &memory, Clock::default(), &behaviour.keys))
+            .map_err(Error::configuration)?;
         Ok(Store(Arc::new(OpenStore { store, memory, behaviour, tried: OnceCell::new(), thread })))
     }
 }

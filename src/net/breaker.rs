@@ -16,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::outage::Outage;
 use super::patience::patiently;
+use super::pulse::Pulse;
 
 /// Calls that may wait on one server at once. It bounds memory when their timeout is long.
 pub(crate) const MAX_WAITING: usize = 16_384;
@@ -45,9 +46,12 @@ pub(crate) trait Server: Send + Sync + 'static {
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub(crate) struct NodeHealth {
     pub address: String,
-    /// False while the node's breaker is open: calls for its keys fail at once.
+    /// False while the node's breaker is open, so that calls for its keys fail at once, and while it is `refusing`.
     pub up: bool,
-    /// Why it is down.
+    /// It answers, but does not count.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub refusing: bool,
+    /// Why it is not up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Arc<str>>,
 }
@@ -63,8 +67,7 @@ pub(crate) struct Breaker<L> {
 
 /// What a breaker shares with its task.
 struct Keeper<L> {
-    kind: &'static str,
-    address: String,
+    pulse: Arc<Pulse>,
     reach: watch::Sender<Reach<L>>,
     suspect: Notify,
 }
@@ -77,7 +80,8 @@ impl<L: Send + Sync + 'static> Breaker<L> {
         server: impl Server<Link = L>,
         patience: Duration,
     ) -> Self {
-        let keeper = Arc::new(Keeper { kind, address, reach: watch::Sender::new(None), suspect: Notify::new() });
+        let pulse = Arc::new(Pulse::new(kind, address));
+        let keeper = Arc::new(Keeper { pulse, reach: watch::Sender::new(None), suspect: Notify::new() });
         let task = AbortOnDropHandle::new(tokio::spawn(keeper.clone().keep(server, patience)));
         Self { keeper, places: Semaphore::new(MAX_WAITING), _task: task }
     }
@@ -111,29 +115,32 @@ impl<L: Send + Sync + 'static> Breaker<L> {
     }
 
     pub(crate) fn health(&self) -> NodeHealth {
-        let error = self.keeper.reach.borrow().clone().and_then(Result::err);
-        NodeHealth { address: self.keeper.address.clone(), up: error.is_none(), error }
+        let down = self.keeper.reach.borrow().clone().and_then(Result::err);
+        let refusal = self.pulse().refusal.lock().clone().filter(|_| down.is_none());
+        let (refusing, error) = (refusal.is_some(), down.or(refusal));
+        NodeHealth { address: self.pulse().address.clone(), up: error.is_none(), refusing, error }
+    }
+
+    pub(crate) fn pulse(&self) -> &Arc<Pulse> {
+        &self.keeper.pulse
     }
 
     /// Puts the server's name before `cause`.
     pub(crate) fn says(&self, cause: impl Display) -> Arc<str> {
-        self.keeper.says(cause)
+        self.pulse().says(cause)
     }
 }
 
 impl<L> Keeper<L> {
-    fn says(&self, cause: impl Display) -> Arc<str> {
-        format!("{} at {}: {cause}", self.kind, self.address).into()
-    }
-
     async fn keep<S: Server<Link = L>>(self: Arc<Self>, server: S, patience: Duration) {
-        let mut outage = Outage::of(self.kind, self.address.clone());
+        let mut outage = Outage::of(self.pulse.kind, self.pulse.address.clone());
         loop {
             let next_dial = Instant::now() + S::REDIAL_PERIOD;
             let mut next = server.dial().await.map(Some);
             while let Ok(Some(link)) = next {
                 let link = Arc::new(link);
                 self.reach.send_replace(Some(Ok(link.clone())));
+                self.pulse.set_linked(true);
                 outage.end();
                 next = tokio::select! {
                     // A hang-up also fails the ping in flight, and is no outage.
@@ -142,9 +149,10 @@ impl<L> Keeper<L> {
                     cause = self.first_failed_ping(&server, &link, patience) => Err(cause),
                 };
             }
+            self.pulse.set_linked(false);
             self.reach.send_replace(next.err().map(|cause| {
                 outage.begin(&cause);
-                Err(self.says(cause))
+                Err(self.pulse.says(cause))
             }));
             server.lost();
             sleep_until(next_dial).await;

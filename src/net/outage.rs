@@ -5,19 +5,27 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+/// What the log says at the start and at the end.
+type Wording = [&'static str; 2];
+
 /// For each subject that is down: since when, and how many workers find it so.
-static OUTAGES: Mutex<BTreeMap<String, (Instant, usize)>> = Mutex::new(BTreeMap::new());
+static OUTAGES: Mutex<BTreeMap<(Wording, String), (Instant, usize)>> = Mutex::new(BTreeMap::new());
 
 /// One worker's view of whether something is down.
 pub(crate) struct Outage {
     kind: &'static str,
-    subject: String,
+    subject: (Wording, String),
     down: bool,
 }
 
 impl Outage {
     pub(crate) fn of(kind: &'static str, subject: String) -> Self {
-        Self { kind, subject, down: false }
+        Self { kind, subject: (["is down", "is back"], subject), down: false }
+    }
+
+    /// For a server that answers, but does not count.
+    pub(crate) fn of_counting(kind: &'static str, subject: String) -> Self {
+        Self { kind, subject: (["refuses to count", "counts again"], subject), down: false }
     }
 
     pub(crate) fn begin(&mut self, cause: &str) {
@@ -31,13 +39,19 @@ impl Outage {
             *workers
         };
         if workers == 1 {
-            tracing::warn!(node = self.subject, cause, "{} is down", self.kind);
+            tracing::warn!(node = self.subject.1, cause, "{} {}", self.kind, self.subject.0[0]);
         }
     }
 
     pub(crate) fn end(&mut self) {
         if let Some(lasted) = self.leave() {
-            tracing::info!(node = self.subject, lasted_ms = lasted.as_millis() as u64, "{} is back", self.kind);
+            tracing::info!(
+                node = self.subject.1,
+                lasted_ms = lasted.as_millis() as u64,
+                "{} {}",
+                self.kind,
+                self.subject.0[1]
+            );
         }
     }
 
@@ -57,7 +71,7 @@ impl Drop for Outage {
     fn drop(&mut self) {
         if let Some(lasted) = self.leave() {
             tracing::info!(
-                node = self.subject,
+                node = self.subject.1,
                 lasted_ms = lasted.as_millis() as u64,
                 "this {} is no longer used",
                 self.kind

@@ -118,7 +118,7 @@ async fn until_stopped(signals: &mut Signals, rules: &RuleSource) -> Signal {
 
 fn worker(settings: &Settings, engine: &Arc<Engine>, memory: &Arc<MemoryStore>) -> Result<Arc<Worker>, StartError> {
     let per_second = settings.stores.per_second()?;
-    let open = |store: &_| crate::store::open(store, memory, Clock::default());
+    let open = |store: &_| crate::store::open(store, memory, Clock::default(), &engine.behaviour().keys);
     Ok(Worker::new(engine.clone(), open(&settings.stores.main())?, per_second.as_ref().map(open).transpose()?))
 }
 

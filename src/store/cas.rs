@@ -7,15 +7,18 @@ mod items;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
 pub(super) use self::items::{Backend, Change, Swap};
 pub(crate) use self::items::{Found, Items, Write};
+use super::vigil::{Occasion, Vigil, Watched, trial_operations};
 use super::{Clock, NodeHealth, Store, StoreError, foreign_value};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Key, Meter, Operation, RateLimit, Verdicts};
+use crate::net::Pulse;
 
 /// The first byte of a stored counter.
 const FORMAT_VERSION: u8 = 1;
@@ -28,11 +31,12 @@ const SKEW_ALLOWANCE: Duration = Duration::from_secs(10);
 pub(crate) struct CasStore {
     items: Items,
     clock: Clock,
+    vigil: Vigil,
 }
 
 impl CasStore {
     pub(crate) fn new(items: Items, clock: Clock) -> Self {
-        Self { items, clock }
+        Self { items, clock, vigil: Vigil::default() }
     }
 
     fn step(&self, meter: Meter, operations: &[Operation], found: Found) -> Result<(Write, Verdicts), StoreError> {
@@ -72,11 +76,14 @@ impl CasStore {
 
 impl Store for CasStore {
     fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
-        Box::pin(self.items.update(key.as_str(), move |found| self.step(key.meter(), operations, found)))
+        Box::pin(async move {
+            let verdicts = self.items.update(key.as_str(), |found| self.step(key.meter(), operations, found)).await;
+            verdicts.inspect(|verdicts| self.vigil.saw(key, operations, verdicts))
+        })
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
-        self.items.backend.started()
+        Box::pin(self.vigil.tried())
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
@@ -92,6 +99,30 @@ impl Store for CasStore {
                  use sliding_counter for more",
                 self.items.kind
             ));
+        }
+        Ok(())
+    }
+}
+
+impl Watched for CasStore {
+    fn vigil(&self) -> &Vigil {
+        &self.vigil
+    }
+
+    async fn reached(&self) {
+        self.items.backend.started().await;
+    }
+
+    fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
+        self.items.backend.pulse(key)
+    }
+
+    /// To the server, every algorithm is the same, so one key is enough.
+    async fn trial(&self, keys: &[Key], occasion: Occasion) -> Result<(), StoreError> {
+        let is_due = occasion == Occasion::Doubt || (occasion == Occasion::NewLink && !self.items.backend.evicts());
+        let Some(key) = keys.first().filter(|_| is_due) else { return Ok(()) };
+        for operation in trial_operations() {
+            self.apply(key, &[operation]).await?;
         }
         Ok(())
     }

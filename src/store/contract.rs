@@ -55,7 +55,8 @@ impl Rig {
         let settings =
             StoreSettings { url: url.parse().unwrap(), timeout: Duration::from_secs(30), ..Default::default() };
         let memory = Arc::new(MemoryStore::new(settings.max_keys, clock.clone()));
-        let store = runtime.block_on(async { crate::store::open(&settings, &memory, clock.clone()).unwrap() });
+        let store = runtime
+            .block_on(async { crate::store::open(&settings, &memory, clock.clone(), &KeyFormat::default()).unwrap() });
         let rig = Self { store, clock, runtime, keys: AtomicU64::new(0) };
         rig.runtime.block_on(rig.wait_until_it_answers());
         rig

@@ -4,6 +4,8 @@
 
 mod protocol;
 
+use std::sync::Arc;
+
 use futures_util::future::{BoxFuture, join_all};
 use siphasher::sip::SipHasher13;
 use tokio::time::Instant;
@@ -13,7 +15,7 @@ use super::access::{self, ConnectError};
 use super::cas::{Backend, Change, Found, Items, Swap, Write};
 use super::url::MemcachedUrl;
 use super::{Clock, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
-use crate::net::{Address, Breaker, Dialer, Pipe, Server, Unanswered, patience};
+use crate::net::{Address, Breaker, Dialer, Pipe, Pulse, Server, Unanswered, patience};
 
 const KIND: &str = "Memcached";
 /// The server's default item size, less room for the key and its own header.
@@ -72,6 +74,14 @@ impl Backend for Memcached {
         })
     }
 
+    fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
+        Some(place(&self.servers, key)?.pulse().clone())
+    }
+
+    fn evicts(&self) -> bool {
+        true
+    }
+
     fn started(&self) -> BoxFuture<'_, ()> {
         Box::pin(async { _ = join_all(self.servers.iter().map(|(_, server)| server.link())).await })
     }
@@ -88,7 +98,8 @@ async fn swap(server: &Breaker<Pipe>, key: &str, change: Change<'_>, deadline: I
     let found = found.map_err(|why| unwritten(unanswered(server, why)))?;
     let (value, version) = match reply(&found) {
         Some(MemcachedReply::Item { version: 0, .. }) => {
-            return Err(StoreError::NotApplied(server.says("it runs with -C, which turns compare-and-swap off")));
+            let cause = "it runs with -C, which turns compare-and-swap off; start it without";
+            return Err(StoreError::NotApplied(server.pulse().rebuffed(cause, true)));
         }
         Some(MemcachedReply::Item { value, .. }) if value.len() > MAX_VALUE => return Err(foreign_value()),
         Some(MemcachedReply::Item { value, version }) => (Some(value), Some(version)),
@@ -119,11 +130,13 @@ fn unwelcome(server: &Breaker<Pipe>, reply: Option<MemcachedReply>) -> StoreErro
         Some(MemcachedReply::ServerError(text)) if text.starts_with("object too large") => {
             StoreError::Key("the value is larger than Memcached's item size (-I)".into())
         }
-        Some(MemcachedReply::ServerError(text)) if text.starts_with("out of memory") => {
-            StoreError::NotApplied(server.says("it is out of memory"))
-        }
+        Some(MemcachedReply::ServerError(text)) if text.starts_with("out of memory") => StoreError::NotApplied(
+            server.pulse().rebuffed("it is out of memory; raise -m, or start it without -M", true),
+        ),
         // A proxy says so when the server behind it timed out.
-        Some(MemcachedReply::ServerError(_)) => unanswered(server, Unanswered::Sent("it answered SERVER_ERROR")),
+        Some(MemcachedReply::ServerError(_)) => {
+            StoreError::PerhapsApplied(server.pulse().rebuffed("it answered SERVER_ERROR", false))
+        }
         _ => unanswered(server, Unanswered::Sent("its reply does not fit the command")),
     }
 }

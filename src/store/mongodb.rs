@@ -19,7 +19,7 @@ use super::access::ConnectError;
 use super::cas::{Backend, Change, Found, Items, Swap, Write};
 use super::url::Secret;
 use super::{NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
-use crate::net::{Breaker, Unanswered, patience};
+use crate::net::{Breaker, Pulse, Unanswered, patience};
 
 const KIND: &str = "MongoDB";
 /// The largest document, less room for the other fields.
@@ -46,6 +46,10 @@ impl Backend for Mongodb {
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Swap, StoreError>> {
         Box::pin(swap(&self.0, key, change, deadline))
+    }
+
+    fn pulse(&self, _key: &str) -> Option<Arc<Pulse>> {
+        Some(self.0.pulse().clone())
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
@@ -137,13 +141,19 @@ fn is_duplicate(error: &Error) -> bool {
 
 fn classify(server: &Breaker<MongoLink>, error: &Error) -> StoreError {
     const UNAUTHORIZED: i32 = 13;
-    let cause = server.says(describe(error));
+    let rebuffed = |way_out, certain| server.pulse().rebuffed(describe(error) + way_out, certain);
     match &*error.kind {
-        ErrorKind::Command(failure) if failure.code == UNAUTHORIZED => StoreError::NotApplied(cause),
-        ErrorKind::Write(WriteFailure::WriteError(_)) => StoreError::NotApplied(cause),
-        _ => {
+        ErrorKind::Command(failure) if failure.code == UNAUTHORIZED => {
+            StoreError::NotApplied(rebuffed("; give the user the readWrite role", true))
+        }
+        ErrorKind::Write(WriteFailure::WriteError(_)) => StoreError::NotApplied(rebuffed("", true)),
+        ErrorKind::Command(_) | ErrorKind::Write(_) => StoreError::PerhapsApplied(rebuffed("", false)),
+        kind => {
             server.suspect();
-            StoreError::PerhapsApplied(cause)
+            // The driver had no connection on which to send the command.
+            let unsent = matches!(kind, ErrorKind::ServerSelection { .. } | ErrorKind::Authentication { .. });
+            let cause = server.says(describe(error));
+            if unsent { StoreError::NotApplied(cause) } else { StoreError::PerhapsApplied(cause) }
         }
     }
 }

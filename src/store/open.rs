@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::cas::{CasStore, Items};
 use super::memcached::Memcached;
 use super::redis::{RedisStore, Transactions};
-use super::{Clock, MemoryStore, Store, StoreSettings, StoreUrl};
+use super::{Clock, MemoryStore, Store, StoreSettings, StoreUrl, vigil};
+use crate::model::KeyFormat;
 
 /// Returns at once; the store dials in the background, on the runtime that this is called in.
 /// `memory` is what `memory://` stands for, since all workers must share it.
@@ -13,11 +14,12 @@ pub(crate) fn open(
     settings: &StoreSettings,
     memory: &Arc<MemoryStore>,
     clock: Clock,
+    keys: &KeyFormat,
 ) -> Result<Arc<dyn Store>, Box<dyn std::error::Error + Send + Sync>> {
     Ok(match &settings.url {
         StoreUrl::Memory => memory.clone(),
-        StoreUrl::Redis(url) if url.scripts => Arc::new(RedisStore::connect(url, settings, clock)?),
-        _ => Arc::new(CasStore::new(items(settings)?, clock)),
+        StoreUrl::Redis(url) if url.scripts => vigil::keep(RedisStore::connect(url, settings, clock)?, keys.clone()),
+        _ => vigil::keep(CasStore::new(items(settings)?, clock), keys.clone()),
     })
 }
 

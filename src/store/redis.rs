@@ -16,29 +16,35 @@ mod survey;
 mod tests;
 mod transactions;
 
-use futures_util::future::BoxFuture;
-use redis::{Cmd, Value};
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, join_all};
+use redis::{Cmd, Value, cmd};
 
 use self::greeter::Greeter;
 use self::link::pack;
+use self::node::tell_of_own_clock;
 use self::refusal::Setback;
 use self::router::Router;
 pub(crate) use self::transactions::Transactions;
 use super::access::ConnectError;
 use super::url::RedisUrl;
+use super::vigil::{Occasion, Vigil, Watched, trial_operations};
 use super::{Clock, NodeHealth, Store, StoreError, StoreSettings};
-use crate::algorithm::script::Invocation;
+use crate::algorithm::script::{Invocation, WHICH_CLOCK};
 use crate::model::{Key, Operation, Verdicts};
+use crate::net::Pulse;
 
 pub(crate) struct RedisStore {
     router: Router,
     clock: Clock,
+    vigil: Vigil,
 }
 
 impl RedisStore {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings, clock: Clock) -> Result<Self, ConnectError> {
-        Ok(Self { router: Router::start(url, settings, Greeter::new(url, settings)?)?, clock })
+        Ok(Self { router: Router::start(url, settings, Greeter::new(url, settings)?)?, clock, vigil: Vigil::default() })
     }
 
     /// Sends a plain command, whose only key is `key`, at most once.
@@ -66,6 +72,7 @@ impl RedisStore {
             Value::Int(reply) => call.verdicts_from_number(reply),
             _ => None,
         }
+        .inspect(|verdicts| self.vigil.saw(key, operations, verdicts))
         .ok_or_else(super::foreign_value)
     }
 }
@@ -76,10 +83,42 @@ impl Store for RedisStore {
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
-        Box::pin(self.router.started())
+        Box::pin(self.vigil.tried())
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
         self.router.nodes()
+    }
+}
+
+impl Watched for RedisStore {
+    fn vigil(&self) -> &Vigil {
+        &self.vigil
+    }
+
+    async fn reached(&self) {
+        self.router.started().await;
+    }
+
+    fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
+        self.router.pulse(key)
+    }
+
+    async fn trial(&self, keys: &[Key], occasion: Occasion) -> Result<(), StoreError> {
+        let Some(first) = keys.first().map(Key::as_str) else { return Ok(()) };
+        if occasion == Occasion::Routine {
+            // The key is not there, so this writes nothing. Yet whatever refuses writes refuses it.
+            return self.send(first, cmd("SET").arg(first).arg(0).arg("XX").arg("PX").arg(1)).await.map(drop);
+        }
+        // They are sent together, so each key is gone again before another client is served.
+        let calls =
+            keys.iter().flat_map(|key| trial_operations().map(|each| async move { self.run(key, &[each]).await }));
+        join_all(calls).await.into_iter().try_for_each(|verdicts| verdicts.map(drop))?;
+        if let (Value::Int(0), Some(pulse)) =
+            (self.send(first, cmd("EVAL").arg(WHICH_CLOCK).arg(1).arg(first)).await?, self.pulse(first))
+        {
+            tell_of_own_clock(&pulse.address);
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod proxy;
+mod refusing;
 mod relay;
 mod sentinel;
 mod single;

@@ -112,7 +112,9 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     let errors = metrics.total(|worker| &worker.store_errors);
     page.counter("weir_store_errors_total", "Store calls that failed or were refused.", one(errors));
     let nodes = gauges.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.up)));
-    page.gauge("weir_store_node_up", "0 while a node's breaker is open on any worker.", nodes);
+    page.gauge("weir_store_node_up", "0 while any worker finds a node down, or refusing to count.", nodes);
+    let nodes = gauges.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.refusing)));
+    page.gauge("weir_store_node_refusing", "1 while a node answers but refuses to count.", nodes);
     page.gauge("weir_memory_keys", "Counters held in this process.", one(gauges.memory_keys as u64));
     let evictions = one(gauges.memory_evictions);
     page.counter("weir_memory_evictions_total", "Live counters dropped to stay within --max-keys.", evictions);

@@ -2,12 +2,14 @@
 //!
 //! A write is made again only after the server has said that it lost a race, so a change is applied at most once.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 
 use crate::model::Millis;
+use crate::net::Pulse;
 use crate::store::{NodeHealth, StoreError};
 
 /// The longest pause after a conflict. A longer one would leave few tries within a caller's 20 ms.
@@ -52,6 +54,14 @@ pub(crate) trait Backend: Send + Sync + 'static {
         change: Change<'a>,
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Swap, StoreError>>;
+
+    /// That of the server which has this key.
+    fn pulse(&self, key: &str) -> Option<Arc<Pulse>>;
+
+    /// Whether any write may push out a live counter, so that none is made without a reason.
+    fn evicts(&self) -> bool {
+        false
+    }
 
     /// Ends when the first attempt to reach the servers has ended, well or not.
     fn started(&self) -> BoxFuture<'_, ()>;
@@ -119,7 +129,7 @@ impl Items {
         }
     }
 
-    fn says(&self, cause: &str) -> std::sync::Arc<str> {
+    fn says(&self, cause: &str) -> Arc<str> {
         format!("{}: {cause}", self.kind).into()
     }
 }

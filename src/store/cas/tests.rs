@@ -238,6 +238,10 @@ impl Backend for Scripted {
         Box::pin(async { Ok(if self.always_conflicts { Swap::Conflict } else { Swap::Done }) })
     }
 
+    fn pulse(&self, _: &str) -> Option<Arc<Pulse>> {
+        None
+    }
+
     fn started(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }

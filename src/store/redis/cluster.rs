@@ -22,6 +22,8 @@ const SPARES_ASKED: usize = 8;
 pub(super) struct Cluster {
     seeds: Vec<Address>,
     replicas: Vec<Address>,
+    /// Whether the URL does not promise a cluster, so that its host may become a single server.
+    optional: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -33,7 +35,12 @@ pub(super) struct SlotRange {
 
 impl Cluster {
     pub(super) fn new(seeds: Vec<Address>) -> Self {
-        Self { seeds, replicas: Vec::new() }
+        Self { seeds, replicas: Vec::new(), optional: false }
+    }
+
+    /// The cluster that the host of a plain URL has turned out to be in, for as long as it is in one.
+    pub(super) fn behind(host: Address) -> Self {
+        Self { optional: true, ..Self::new(vec![host]) }
     }
 }
 
@@ -47,6 +54,7 @@ impl Topology for Cluster {
 
     fn inquiries<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Inquiry<'a, Self::Layout>> {
         let patience = routes.greeter.patience;
+        let may_be_single = move |address: &Address| self.optional && self.seeds.contains(address);
         let table = routes.table.load();
         let mut inquiries: Vec<Inquiry<_>> = Vec::new();
         for node in
@@ -55,16 +63,23 @@ impl Topology for Cluster {
             let node = node.clone();
             inquiries.push(Box::pin(async move {
                 let link = node.breaker.link().await.map_err(|cause| cause.to_string())?;
-                ask(&link, &node.address, patience).await.map_err(|cause| format!("Redis at {}: {cause}", node.address))
+                ask(&link, &node.address, patience, may_be_single(&node.address))
+                    .await
+                    .map_err(|cause| format!("Redis at {}: {cause}", node.address))
             }));
         }
-        if inquiries.len() < 2 && urgent {
-            for address in fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), SPARES_ASKED) {
-                inquiries.push(Box::pin(async move {
-                    let answer = async { ask(&routes.greeter.dial(address).await?, address, patience).await };
-                    answer.await.map_err(|cause| format!("Redis at {address}: {cause}"))
-                }));
-            }
+        let spares = match inquiries.len() {
+            ..2 if urgent => fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), SPARES_ASKED),
+            _ => Vec::new(),
+        };
+        let hosts = self.seeds.iter().filter(|host| self.optional && !spares.contains(host));
+        for address in hosts.chain(spares.iter().copied()) {
+            inquiries.push(Box::pin(async move {
+                let answer = async {
+                    ask(&routes.greeter.dial(address).await?, address, patience, may_be_single(address)).await
+                };
+                answer.await.map_err(|cause| format!("Redis at {address}: {cause}"))
+            }));
         }
         inquiries
     }
@@ -84,7 +99,13 @@ impl Topology for Cluster {
     }
 }
 
-async fn ask(link: &RedisLink, address: &Address, patience: Duration) -> Result<Sighting<Vec<SlotRange>>, String> {
+/// With `may_be_single`, a server that is no cluster has every slot, whatever the old cluster says.
+async fn ask(
+    link: &RedisLink,
+    address: &Address,
+    patience: Duration,
+    may_be_single: bool,
+) -> Result<Sighting<Vec<SlotRange>>, String> {
     let commands = ["INFO", "SLOTS"].map(|name| cmd("CLUSTER").arg(name).take());
     let replies = patiently(patience, link.ask_all(&commands, None)).await.ok_or("it does not answer")?;
     let Ok([info, slots]) = replies.as_deref() else {
@@ -92,7 +113,9 @@ async fn ask(link: &RedisLink, address: &Address, patience: Duration) -> Result<
     };
     let layout = match slots {
         Value::ServerError(error) if error.details().is_some_and(|text| text.contains("cluster support disabled")) => {
-            return Err("it is not a cluster; use redis://".into());
+            let layout = vec![SlotRange { slots: 0..=SLOTS - 1, master: address.clone(), replicas: Vec::new() }];
+            let single = Some(Sighting { epoch: u64::MAX, layout }).filter(|_| may_be_single);
+            return single.ok_or_else(|| "it is not a cluster; use redis://".into());
         }
         Value::ServerError(error) => return Err(format!("it refused CLUSTER SLOTS: {}", describe(error))),
         slots => parse(slots, address).ok_or("its reply to CLUSTER SLOTS cannot be read")?,

@@ -54,14 +54,24 @@ impl Greeter {
 
     pub(super) async fn greet(&self, dialled: Dialled) -> Result<RedisLink, String> {
         let link = RedisLink::new(dialled);
-        if let Some(password) = self.password.current().filter(|password| self.user.is_some() || !password.is_empty()) {
-            step(&link, "AUTH", cmd("AUTH").arg(&self.user).arg(password)).await?;
-        }
+        self.log_in(&link).await?;
         if self.database != 0 {
             step(&link, "SELECT", cmd("SELECT").arg(self.database)).await?;
         }
         step(&link, "PING", &cmd("PING")).await?;
         Ok(link)
+    }
+
+    /// As the password file has it now.
+    pub(super) fn password(&self) -> Option<String> {
+        self.password.current().filter(|password| self.user.is_some() || !password.is_empty())
+    }
+
+    pub(super) async fn log_in(&self, link: &RedisLink) -> Result<(), String> {
+        let Some(password) = self.password() else { return Ok(()) };
+        step(link, "AUTH", cmd("AUTH").arg(&self.user).arg(&password)).await?;
+        *link.password.lock() = Some(password);
+        Ok(())
     }
 }
 

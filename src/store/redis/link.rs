@@ -2,6 +2,7 @@
 
 use std::io;
 
+use parking_lot::Mutex;
 use redis::{Cmd, Value};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -14,11 +15,13 @@ pub(super) struct RedisLink {
     pub pipe: Pipe,
     /// Raised by a call that was told READONLY.
     pub demoted: Notify,
+    /// What it last logged in with.
+    pub password: Mutex<Option<String>>,
 }
 
 impl RedisLink {
     pub(super) fn new(dialled: Dialled) -> Self {
-        Self { pipe: Pipe::new(dialled, frame), demoted: Notify::new() }
+        Self { pipe: Pipe::new(dialled, frame), demoted: Notify::new(), password: Mutex::default() }
     }
 
     /// Sends one command, after ASKING if `asking`. The server's own errors are values.

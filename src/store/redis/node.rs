@@ -1,11 +1,12 @@
 //! One Redis server behind its breaker, and the reasons to leave a connection that still works: the server has
 //! become a replica, or its name now leads elsewhere.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use redis::{ServerError, Value, cmd, from_redis_value};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
@@ -16,6 +17,7 @@ use super::refusal::{Setback, classify, has_code, means_unready};
 use crate::net::{Address, Breaker, HostPort, Server, patiently};
 use crate::store::{StoreError, unanswered};
 
+const PASSWORD_PERIOD: Duration = Duration::from_secs(1);
 const LOOKUP_PERIOD: Duration = Duration::from_secs(5);
 
 pub(super) struct RedisNode {
@@ -52,7 +54,7 @@ impl RedisNode {
         } else if means_unready(error) {
             self.breaker.suspect();
         }
-        classify(error, |cause| self.breaker.says(cause))
+        classify(error, |cause, certain| self.breaker.pulse().rebuffed(cause, certain))
     }
 }
 
@@ -62,6 +64,14 @@ pub(super) fn neighbour(source: &Address, mut named: HostPort) -> Address {
         named.host.clone_from(&own.host);
     }
     Address::Tcp(named)
+}
+
+/// Logs, once for each node, that it refuses TIME.
+pub(super) fn tell_of_own_clock(node: &str) {
+    static TOLD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if TOLD.lock().insert(node.into()) {
+        tracing::warn!(node, "Redis refuses TIME, so each replica counts by its own clock; keep those clocks in step");
+    }
 }
 
 struct RedisServer {
@@ -85,6 +95,27 @@ impl RedisServer {
             Ok(_) => Ok(link),
             // A proxy that hangs up on HELLO has no role to check.
             Err(_) => self.greeter.dial(&self.address).await,
+        }
+    }
+
+    /// Logs in again whenever the password file has changed, since a server closes a connection whose token has run
+    /// out. It never ends.
+    async fn follow_password(&self, link: &RedisLink) {
+        let mut warned = false;
+        loop {
+            sleep(PASSWORD_PERIOD).await;
+            if self.greeter.password() == *link.password.lock() {
+                continue;
+            }
+            // A proxy may log a connection out for a wrong password, so a spare one tries it first.
+            let outcome = match self.greeter.dial(&self.address).await {
+                Err(cause) if cause.contains("refused AUTH") => Err(cause),
+                _ => self.greeter.log_in(link).await,
+            };
+            if let (Err(cause), false) = (&outcome, std::mem::replace(&mut warned, outcome.is_err())) {
+                let node = self.address.label();
+                tracing::warn!(node, cause, "the new password does not work yet; the connection keeps its old login");
+            }
         }
     }
 
@@ -119,6 +150,7 @@ impl Server for RedisServer {
         tokio::select! {
             () = link.pipe.closed.cancelled() => {}
             () = link.demoted.notified() => self.demoted.store(true, Relaxed),
+            () = self.follow_password(link) => {}
             Some(next) = self.follow_name(link) => return Some(next),
         }
         None

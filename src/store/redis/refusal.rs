@@ -1,7 +1,6 @@
 //! What an error reply means: whether the command ran, and what should happen next.
 //!
-//! Redis quotes arguments in some errors, and ours are keys and passwords. So its words are passed on only for
-//! errors that are unknown here, and only up to the first quotation.
+//! Redis quotes arguments in some errors, and ours are keys and passwords. Its words are passed on without those.
 
 use std::sync::Arc;
 
@@ -39,26 +38,35 @@ impl From<Setback> for StoreError {
     }
 }
 
+/// An error's code, what it means, and the way out if there is one.
+type Meaning = (&'static str, &'static str, &'static str);
+
+const GRANT: &str = "grant the commands and keys that docs/redis.md lists";
+
 /// Refusals of the whole server, for which its breaker opens.
-const UNREADY: [(&str, &str); 7] = [
-    ("LOADING", "it is loading its data"),
-    ("BUSY", "it is busy with a long script"),
-    ("MASTERDOWN", "it is a replica that has lost its master"),
-    ("MISCONF", "it refuses writes because it cannot save to disk"),
-    ("NOAUTH", "it wants a password"),
-    ("WRONGPASS", "the user or password is wrong"),
-    ("DENIED", "it is in protected mode"),
+const UNREADY: [Meaning; 7] = [
+    ("LOADING", "it is loading its data", ""),
+    ("BUSY", "it is busy with a long script", ""),
+    ("MASTERDOWN", "it is a replica that has lost its master", ""),
+    ("MISCONF", "it refuses writes because it cannot save to disk", ""),
+    ("NOAUTH", "it wants a password", ""),
+    ("WRONGPASS", "the user or password is wrong", ""),
+    ("DENIED", "it is in protected mode", ""),
 ];
 
-/// Refusals of one command, before it wrote anything.
-const REFUSED: [(&str, &str); 6] = [
-    ("READONLY", "it is a replica"),
-    ("OOM", "it is out of memory"),
-    ("NOPERM", "the ACL denies this user a command or a key"),
-    ("NOREPLICAS", "it has too few replicas to accept writes"),
-    ("CLUSTERDOWN", "the cluster is down"),
-    ("TRYAGAIN", "the key's slot is being moved"),
+/// Refusals of one command before it wrote anything, which the next will meet too.
+const LASTING: [Meaning; 4] = [
+    ("OOM", "it is out of memory", "raise maxmemory, or choose a volatile-* maxmemory-policy"),
+    ("NOPERM", "the ACL denies this user a command or a key", GRANT),
+    ("NOREPLICAS", "it has too few replicas to accept writes", "bring them back, or lower min-replicas-to-write"),
+    ("CLUSTERDOWN", "the cluster is down", "with cluster-require-full-coverage no, healthy shards go on"),
 ];
+
+/// Refusals of one command before it wrote anything, which a new connection or a moment may mend.
+const PASSING: [Meaning; 2] = [("READONLY", "it is a replica", ""), ("TRYAGAIN", "the key's slot is being moved", "")];
+
+/// How Redis, Lua and the scripts word a value of the wrong form.
+const MISFITS: [&str; 5] = ["WRONGTYPE", "not an integer", "not a hit", "data string too short", "a string value"];
 
 pub(super) fn has_code(error: &ServerError, code: &str) -> bool {
     // Redis 6 wraps what a script met: "ERR Error running script ...: -READONLY You can't ...".
@@ -69,43 +77,70 @@ pub(super) fn has_code(error: &ServerError, code: &str) -> bool {
     error.code() == code || error.details().is_some_and(wrapped)
 }
 
-fn look_up(error: &ServerError, table: &[(&str, &str)]) -> Option<String> {
-    table.iter().find(|(code, _)| has_code(error, code)).map(|(code, meaning)| format!("{meaning} ({code})"))
+fn look_up<'a>(error: &ServerError, table: &'a [Meaning]) -> Option<&'a Meaning> {
+    table.iter().find(|(code, ..)| has_code(error, code))
+}
+
+fn mentions(error: &ServerError, texts: &[&str]) -> bool {
+    texts.iter().any(|&text| error.code() == text || error.details().is_some_and(|details| details.contains(text)))
 }
 
 pub(super) fn means_unready(error: &ServerError) -> bool {
     look_up(error, &UNREADY).is_some() || error.details().is_some_and(|text| text.starts_with("max number of clients"))
 }
 
-pub(super) fn describe(error: &ServerError) -> String {
-    look_up(error, &UNREADY).or_else(|| look_up(error, &REFUSED)).unwrap_or_else(|| {
-        let details = error.details().unwrap_or_default();
-        let end = [" '", " `", " \""].into_iter().filter_map(|quote| details.find(quote)).min();
-        format!("{} {}", error.code(), details[..end.unwrap_or(details.len())].trim_end())
-    })
+/// The server's own words, without a user's name, a key, or a command's arguments.
+fn own_words(error: &ServerError) -> String {
+    let details = error.details().unwrap_or_default();
+    let details = details.split(", with args").next().unwrap_or_default();
+    let words: Vec<_> = [error.code()].into_iter().chain(details.split_whitespace()).chain([""]).collect();
+    let shown = words.windows(3).map(|words| match words {
+        ["User", ..] => "...",
+        [_, word, "key"] if word.starts_with('\'') => "...",
+        // Every key of weir's has its format version between colons.
+        [_, word, _] if word.contains(":1:") && !word.contains("user_script") => "...",
+        _ => words[1],
+    });
+    [error.code()].into_iter().chain(shown).collect::<Vec<_>>().join(" ")
 }
 
-/// `says` puts the name of the server that replied before a cause.
-pub(super) fn classify(error: &ServerError, says: impl Fn(&str) -> Arc<str>) -> Setback {
-    let details = error.details().unwrap_or_default();
-    match (error.code(), target(details)) {
+pub(super) fn describe(error: &ServerError) -> String {
+    let known = [&UNREADY[..], &LASTING, &PASSING].into_iter().find_map(|table| look_up(error, table));
+    let (meaning, way_out) = match known {
+        Some(&(_, meaning, way_out)) => (meaning, way_out),
+        None if mentions(error, &["ACL failure", "The user executing"]) => ("the ACL stopped a script", GRANT),
+        None if mentions(error, &["unknown command"]) => {
+            ("it does not know a command", "without Lua, add ?scripts=off to the URL")
+        }
+        None if mentions(error, &["script"]) => ("a script failed", "?scripts=off in the URL counts without Lua"),
+        None => return own_words(error),
+    };
+    format!("{meaning} ({}){}{way_out}", own_words(error), if way_out.is_empty() { "" } else { "; " })
+}
+
+/// `rebuffed` is told the cause, and whether that certainly lies with the server. It adds the server's name.
+pub(super) fn classify(error: &ServerError, rebuffed: impl Fn(&str, bool) -> Arc<str>) -> Setback {
+    match (error.code(), target(error.details().unwrap_or_default())) {
         ("NOSCRIPT", _) => return Setback::NoScript,
         (code @ ("MOVED" | "ASK"), Some(to)) => return Setback::Redirect { to, ask: code == "ASK" },
         _ => {}
     }
-    let cause = || says(&describe(error));
-    Setback::Store(if means_unready(error) || look_up(error, &REFUSED).is_some() {
-        StoreError::NotApplied(cause())
-    } else if details.starts_with("unknown command") {
-        StoreError::NotApplied(says("it does not know a command; without Lua, add ?scripts=off to the URL"))
-    } else if ["ACL setback", "The user executing", "non local key"].iter().any(|text| details.contains(text)) {
+    let cause = |certain| rebuffed(&describe(error), certain);
+    Setback::Store(if means_unready(error) || look_up(error, &PASSING).is_some() {
+        StoreError::NotApplied(cause(false))
+    } else if look_up(error, &LASTING).is_some() || mentions(error, &["unknown command", "Connection refused"]) {
+        // The last is a proxy's, for a server behind it.
+        StoreError::NotApplied(cause(true))
+    } else if mentions(error, &["ACL failure", "The user executing"]) {
         // The script was stopped partway, and keeps what it had written.
-        StoreError::PerhapsApplied(cause())
-    } else if has_code(error, "WRONGTYPE") || details.contains("user_script") {
+        StoreError::PerhapsApplied(cause(true))
+    } else if mentions(error, &MISFITS) {
+        // Should weir's own key fail in the same way, the server is at fault after all.
+        cause(false);
         foreign_value()
     } else {
-        // A proxy says ERR when the server behind it timed out.
-        StoreError::PerhapsApplied(cause())
+        // A script that failed partway, or a proxy whose server timed out.
+        StoreError::PerhapsApplied(cause(false))
     })
 }
 
@@ -121,7 +156,7 @@ mod tests {
 
     fn class(reply: &str) -> Setback {
         match redis::parse_redis_value(format!("-{reply}\r\n").as_bytes()) {
-            Ok(redis::Value::ServerError(error)) => classify(&error, |cause| cause.into()),
+            Ok(redis::Value::ServerError(error)) => classify(&error, |cause, _| cause.into()),
             other => panic!("{other:?}"),
         }
     }
@@ -153,6 +188,11 @@ mod tests {
                 "PerhapsApplied",
             ),
             ("ERR Connection timed out", "PerhapsApplied"),
+            ("ERR Connection refused", "NotApplied"),
+            ("NOPERM User alice has no permissions to run the 'evalsha' command", "NotApplied"),
+            ("ERR script tried accessing undeclared key, key: weir:1:fw:1:a|user=alice", "PerhapsApplied"),
+            ("ERR Error running script (call to f_1f): @user_script:80: ERR syntax error", "PerhapsApplied"),
+            ("ERR user_script:3: attempt to call field 'unpack' (a nil value) script: 1f", "PerhapsApplied"),
             ("WRONGTYPE Operation against a key holding the wrong kind of value", "Key"),
             ("ERR value is not an integer or out of range script: 1f, on @user_script:8.", "Key"),
         ] {

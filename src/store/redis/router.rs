@@ -19,7 +19,7 @@ use super::refusal::Setback;
 use super::routes::{RouteTable, Routes};
 use super::sentinel::Sentinels;
 use super::survey::follow;
-use crate::net::{Address, HostPort};
+use crate::net::{Address, HostPort, Pulse};
 use crate::store::access::ConnectError;
 use crate::store::url::{RedisServers, RedisUrl};
 use crate::store::{NodeHealth, StoreError, StoreSettings};
@@ -57,7 +57,7 @@ impl Router {
             tokio::spawn(async move {
                 known.run_until_cancelled(routes.redirected.cancelled()).await;
                 known.cancel();
-                follow(Cluster::new(vec![address]), routes).await;
+                follow(Cluster::behind(address), routes).await;
             })
         };
         let (follower, seeds) = match &url.servers {
@@ -126,6 +126,10 @@ impl Router {
         &self.routes.greeter
     }
 
+    pub(super) fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
+        Some(self.master(key).ok()?.breaker.pulse().clone())
+    }
+
     fn master(&self, key: &str) -> Result<Arc<RedisNode>, Arc<str>> {
         self.routes.table.load().node(key).cloned()
     }
@@ -147,8 +151,12 @@ impl Router {
     pub(super) fn nodes(&self) -> Vec<NodeHealth> {
         match &**self.routes.table.load() {
             RouteTable::Unknown(cause) => {
-                let down =
-                    |seed: &HostPort| NodeHealth { address: seed.to_string(), up: false, error: Some(cause.clone()) };
+                let down = |seed: &HostPort| NodeHealth {
+                    address: seed.to_string(),
+                    up: false,
+                    refusing: false,
+                    error: Some(cause.clone()),
+                };
                 self.seeds.iter().map(down).collect()
             }
             table => table.masters().iter().map(|node| node.breaker.health()).collect(),

@@ -22,6 +22,7 @@ const SURVEYS_TO_FORGET: u32 = 10;
 
 /// Where one server says that the masters are.
 pub(super) struct Sighting<T> {
+    /// `u64::MAX` beats every other answer of its survey, and none of a later one.
     pub epoch: u64,
     pub layout: T,
 }
@@ -53,7 +54,7 @@ pub(super) async fn follow<T: Topology>(mut topology: T, routes: Arc<Routes>) {
         match found {
             Ok(answer) if answer.epoch < epoch && stale_surveys < SURVEYS_TO_FORGET => stale_surveys += 1,
             Ok(answer) => {
-                (epoch, stale_surveys) = (answer.epoch, 0);
+                (epoch, stale_surveys) = (if answer.epoch == u64::MAX { 0 } else { answer.epoch }, 0);
                 routes.install(topology.table(answer.layout, &routes));
                 outage.end();
             }

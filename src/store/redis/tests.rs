@@ -123,3 +123,29 @@ async fn keys_go_straight_to_their_master_and_a_dropped_store_leaves_nothing_beh
     // The one client left is the one that asks.
     until("it has hung up", async || cluster.nodes.iter().all(|node| node.info("connected_clients") == "1")).await;
 }
+
+/// Each turn of the run queue takes longer than a server may stay silent.
+#[tokio::test]
+async fn a_saturated_worker_does_not_open_the_breaker_or_send_a_call_late() {
+    let redis = Redis::start();
+    let Ok(StoreUrl::Redis(url)) = redis.url().parse() else { unreachable!() };
+    let store = RedisStore::connect(&url, &StoreSettings::default(), Clock::default()).unwrap();
+    let mut busy = tokio::task::JoinSet::new();
+    busy.spawn(async {
+        loop {
+            std::thread::sleep(Duration::from_millis(300));
+            tokio::task::yield_now().await;
+        }
+    });
+    let mut pings = 0;
+    while pings < 3 {
+        let mut increment = cmd("INCR");
+        let outcome = store.send("hits", increment.arg("hits")).await;
+        assert!(store.nodes()[0].up, "{:?}", store.nodes());
+        assert!(!matches!(outcome, Err(StoreError::PerhapsApplied(_))), "{outcome:?}");
+        let counted = redis.query::<Option<usize>>(&["GETDEL", "hits"]);
+        assert_eq!(counted.is_some(), outcome.is_ok());
+        // The test's own start-up sent one.
+        pings = redis.info("cmdstat_ping").split(['=', ',']).nth(1).unwrap().parse::<usize>().unwrap() - 1;
+    }
+}

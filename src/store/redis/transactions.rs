@@ -15,10 +15,11 @@ use tokio::time::{Instant, timeout_at};
 use self::pool::Pool;
 use super::greeter::Greeter;
 use super::link::RedisLink;
-use super::node::RedisNode;
+use super::node::{RedisNode, tell_of_own_clock};
 use super::refusal::Setback;
 use super::router::{Router, Trip};
 use crate::model::Millis;
+use crate::net::Pulse;
 use crate::store::access::ConnectError;
 use crate::store::cas::{Backend, Change, Found, Items, Swap, Write};
 use crate::store::url::RedisUrl;
@@ -58,7 +59,7 @@ impl Transactions {
     async fn attempt(&self, trip: &Trip, key: &str, change: Change<'_>, deadline: Instant) -> Result<Swap, Setback> {
         let breaker = &trip.node.breaker;
         let (shared, _place) = breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
-        let lease = timeout_at(deadline, self.pool(&trip.node, &shared).lease()).await;
+        let lease = timeout_at(deadline, self.pool(&trip.node, &shared).lease(&shared)).await;
         let lease = lease.unwrap_or_else(|_| Err("no connection within the store timeout".into()));
         let lease = lease.map_err(|cause| StoreError::NotApplied(breaker.says(cause)))?;
         let outcome = Transaction { trip, shared: &shared, own: &lease.link, deadline }.run(key, change).await;
@@ -90,6 +91,10 @@ impl Backend for Transactions {
         })
     }
 
+    fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
+        self.router.pulse(&[key, SUFFIX].concat())
+    }
+
     fn started(&self) -> BoxFuture<'_, ()> {
         Box::pin(self.router.started())
     }
@@ -112,7 +117,10 @@ impl Transaction<'_> {
         // The last transaction on this connection left its WATCH on if it wrote nothing.
         let read = [cmd("UNWATCH"), cmd("WATCH").arg(key).take(), cmd("GET").arg(key).take(), cmd("TIME")];
         let replies = self.send(read, &[1, 2]).await.map_err(of_read)?;
-        self.first_refusal(&replies).map_err(of_read)?;
+        self.first_refusal(&replies[..replies.len() - 1]).map_err(of_read)?;
+        if let [.., Value::ServerError(_)] = replies[..] {
+            tell_of_own_clock(&self.trip.node.breaker.pulse().address);
+        }
         let (value, now) = match &replies[..] {
             [.., Value::BulkString(value), time] => (Some(&value[..]), millis(time)),
             [.., Value::Nil, time] => (None, millis(time)),
@@ -130,7 +138,8 @@ impl Transaction<'_> {
         let replies = self.send([cmd("MULTI"), command, cmd("EXEC")], &[0]).await?;
         match &replies[..] {
             [.., Value::ServerError(_), Value::Okay | Value::Int(_), _] => {
-                Err(self.lost("it refused MULTI, and so wrote without a transaction"))
+                let cause = "it refused MULTI, and so wrote without a transaction; allow MULTI wherever WATCH is";
+                Err(StoreError::PerhapsApplied(self.trip.node.breaker.pulse().rebuffed(cause, true)).into())
             }
             [.., Value::Nil] => Ok(Swap::Conflict),
             [.., Value::Array(results)] => self.first_refusal(results).map(|()| Swap::Done),

@@ -119,6 +119,16 @@ fn a_server_without_cas_is_named_as_the_cause() {
     hit(&weir, "a");
     assert!(weir.client().call(&request("test", [descriptor("fixed_window", "a")])).is_err());
     weir.wait_for_log("it runs with -C");
+    eventually("health says so", || weir.get("/health").body.contains("it runs with -C"));
+}
+
+#[test]
+fn a_restart_that_loses_the_counters_is_logged() {
+    let mut memcached = Memcached::start();
+    let weir = serve(&memcached.url(), 5).start();
+    hit(&weir, "a");
+    memcached.restart();
+    weir.wait_for_log("Memcached came back without its data");
 }
 
 #[test]

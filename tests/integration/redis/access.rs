@@ -2,6 +2,7 @@
 
 use super::traffic::*;
 use crate::servers::{Cluster, Redis};
+use crate::support::wait::eventually;
 
 /// The rules that docs/redis.md gives.
 fn documented_acl() -> Vec<&'static str> {
@@ -65,6 +66,40 @@ fn a_changed_password_file_is_used_for_new_connections() {
     weir.write("password", "\u{feff}second one\r\n");
     traffic.until_served();
     traffic.stop().assert_counted_once([&redis]);
+}
+
+/// As with the tokens of ElastiCache and Azure, which close a connection that does not renew its login.
+#[test]
+fn open_connections_log_in_again_when_the_password_file_changes() {
+    let redis = Redis::start();
+    redis.run(&["ACL", "SETUSER", "weir", "on", ">first", "~*", "+@all"]);
+    let url = format!("redis://weir@{}", redis.address());
+    let weir = weir_on(&url).file("password", "first").flag("--store-password-file", "password").start();
+    let traffic = Traffic::of_new_users(&weir);
+    let clients = || redis.query::<String>(&["CLIENT", "LIST"]);
+    let ids = || {
+        Vec::from_iter(
+            clients()
+                .lines()
+                .filter(|line| line.contains("user=weir"))
+                .map(|line| line.split(' ').next().unwrap().to_owned()),
+        )
+    };
+    let open = ids();
+
+    // The file changes before the server does.
+    weir.write("password", "second");
+    weir.wait_for_log("the new password does not work yet");
+    traffic.until_served();
+    redis.run(&["CONFIG", "RESETSTAT"]);
+    redis.run(&["ACL", "SETUSER", "weir", "resetpass", ">second"]);
+    eventually("each has logged in, after a spare connection did", || {
+        let stats = redis.info("cmdstat_auth");
+        let count = |name: &str| stats.split(',').find_map(|field| field.strip_prefix(name)?.parse::<usize>().ok());
+        count("calls=").zip(count("failed_calls=")).is_some_and(|(calls, failed)| calls - failed == 2 * open.len())
+    });
+    eventually("the same connections are open", || ids() == open);
+    traffic.stop().assert_exact([&redis]);
 }
 
 #[test]

@@ -193,3 +193,20 @@ fn a_cluster_url_that_points_at_a_single_redis_names_the_mistake() {
     let weir = weir_on(&format!("redis+cluster://{}", redis.address())).start();
     wait_for_outage(&weir, "it is not a cluster; use redis://");
 }
+
+/// envoyproxy/ratelimit 297
+#[test]
+fn a_plain_urls_host_may_leave_its_cluster_and_become_a_single_server() {
+    for others_stay in [true, false] {
+        let mut cluster = Cluster::start(3, 0);
+        let weir = weir_on(&cluster.nodes[0].url()).start();
+        let traffic = Traffic::of_new_users(&weir);
+        wait_for_nodes(&weir, addresses(&cluster, &[0, 1, 2]));
+        cluster.nodes.iter_mut().take(if others_stay { 1 } else { 3 }).for_each(|node| node.process.kill());
+        let single = Redis::start_on(cluster.nodes[0].port, "redis-server", "", &[]);
+        wait_for_nodes(&weir, [single.address()]);
+        let switch = Instant::now();
+        traffic.until_served();
+        traffic.stop().assert_counted_once_since(switch, [&single]);
+    }
+}

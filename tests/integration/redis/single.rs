@@ -114,16 +114,17 @@ fn a_demoted_master_is_left_though_its_sockets_stay_open() {
 }
 
 #[test]
-fn a_full_redis_fails_hits_and_stays_up() {
+fn a_full_redis_fails_hits_and_is_not_called_healthy() {
     let redis = Redis::start();
     let weir = weir_on(&redis.url()).start();
     let traffic = Traffic::of_new_users(&weir);
     redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
     traffic.until_failing();
     weir.wait_for_log("out of memory");
-    wait_for_nodes(&weir, [redis.address()]);
+    wait_for_outage(&weir, "OOM command not allowed");
     redis.run(&["CONFIG", "SET", "maxmemory", "0"]);
     traffic.until_served();
+    wait_for_nodes(&weir, [redis.address()]);
     traffic.stop().assert_counted_once([&redis]);
 }
 

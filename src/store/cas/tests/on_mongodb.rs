@@ -59,3 +59,23 @@ async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted(
     let settings = StoreSettings { url, store_password_file, timeout: PATIENCE, ..StoreSettings::default() };
     write(&store::items(&settings).unwrap(), "key", put(b"a")).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_collection_that_refuses_writes_is_not_called_healthy() {
+    let mongodb = servers::Mongodb::start();
+    let database = database(&mongodb.url()).await;
+    database.run_command(doc! { "create": "weir", "validator": { "absent": { "$exists": true } } }).await.unwrap();
+    let settings = StoreSettings { url: mongodb.url().parse().unwrap(), timeout: PATIENCE, ..StoreSettings::default() };
+    let memory = Arc::new(store::MemoryStore::new(1, Clock::default()));
+    let store = store::open(&settings, &memory, Clock::default(), &KeyFormat::default()).unwrap();
+    let until_refusing = async |refusing: bool| {
+        let deadline = Instant::now() + PATIENCE;
+        while store.nodes()[0].refusing != refusing {
+            assert!(Instant::now() < deadline, "{:?}", store.nodes());
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    until_refusing(true).await;
+    database.run_command(doc! { "collMod": "weir", "validator": {} }).await.unwrap();
+    until_refusing(false).await;
+}

@@ -36,11 +36,15 @@ impl Pool {
         Arc::new(Self { address, greeter, seats: Arc::new(Semaphore::new(SEATS)), idle: Mutex::default() })
     }
 
-    pub(super) async fn lease(self: Arc<Self>) -> Result<Lease, String> {
+    /// A connection with another password than `shared`, the node's own, may soon be closed, and is not lent again.
+    pub(super) async fn lease(self: Arc<Self>, shared: &RedisLink) -> Result<Lease, String> {
         let seat = self.seats.clone().acquire_owned().await.map_err(|error| error.to_string())?;
         let pool = self.clone();
-        let usable =
-            |(link, used): &(RedisLink, Instant)| !link.pipe.closed.is_cancelled() && used.elapsed() < MAX_IDLE;
+        let usable = |(link, used): &(RedisLink, Instant)| {
+            *link.password.lock() == *shared.password.lock()
+                && !link.pipe.closed.is_cancelled()
+                && used.elapsed() < MAX_IDLE
+        };
         if let Some((link, _)) = std::iter::from_fn(|| self.idle.lock().pop()).find(usable) {
             return Ok(Lease { link, pool, _seat: seat });
         }
