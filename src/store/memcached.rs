@@ -33,9 +33,12 @@ impl Memcached {
             return Err(ConnectError::Settings("weir does not log in to Memcached; use a TLS client certificate"));
         }
         let dialer = access::dialer(settings, url.tls, "memcached+tls://", &[])?;
-        let mut hosts = url.servers.clone();
-        hosts.iter_mut().for_each(|host| host.host.make_ascii_lowercase());
-        let mut addresses: Vec<_> = hosts.into_iter().map(Address::Tcp).collect();
+        let mut addresses = url.servers.clone();
+        for address in &mut addresses {
+            if let Address::Tcp(server) = address {
+                server.host.make_ascii_lowercase();
+            }
+        }
         addresses.sort_by_key(Address::label);
         addresses.dedup();
         let start = |address: Address| {

@@ -14,6 +14,7 @@ use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
 
+use crate::net::Address;
 pub(crate) use crate::net::HostPort;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,7 +53,7 @@ pub(crate) enum RedisServers {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct MemcachedUrl {
-    pub servers: Vec<HostPort>,
+    pub servers: Vec<Address>,
     pub tls: bool,
 }
 
@@ -81,14 +82,18 @@ pub(crate) enum UrlError {
     MasterName,
     #[error("the socket's path must be absolute, as in redis+unix:///run/redis.sock")]
     SocketPath,
-    #[error("the options of a Redis URL are scripts=on, scripts=off and db=NUMBER")]
+    #[error("the options of a Redis URL are scripts=on, scripts=off, db=NUMBER, username=NAME and password=PASSWORD")]
     Option,
     #[error("percent-encoded text is not UTF-8; write a percent sign as %25")]
     Encoding,
     #[error("nothing may follow memory://")]
     AfterMemory,
-    #[error("a Memcached URL has hosts and ports only, and no login or options; for TLS, use memcached+tls://")]
+    #[error(
+        "a Memcached URL has hosts, ports and socket paths only, and no login or options; for TLS, use memcached+tls://"
+    )]
     MemcachedExtras,
+    #[error("weir has no TLS on a unix socket")]
+    TlsOnSocket,
 }
 
 impl FromStr for StoreUrl {
@@ -113,7 +118,13 @@ fn memcached(rest: &str, tls: bool) -> Result<StoreUrl, UrlError> {
     if rest.contains(['@', '?']) {
         return Err(UrlError::MemcachedExtras);
     }
-    Ok(StoreUrl::Memcached(MemcachedUrl { servers: hosts(rest.trim_end_matches('/'), 11211)?, tls }))
+    let server = |text: &str| match text.trim() {
+        path if path.starts_with(['/', '.']) && tls => Err(UrlError::TlsOnSocket),
+        path if path.starts_with(['/', '.']) => Ok(Address::Unix(decode(path)?.into())),
+        host => host_port(host, 11211).map(Address::Tcp),
+    };
+    let servers = rest.trim_end_matches('/').split(',').map(server).collect::<Result<_, _>>()?;
+    Ok(StoreUrl::Memcached(MemcachedUrl { servers, tls }))
 }
 
 fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
@@ -121,8 +132,11 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
         Some(kind) => (true, kind),
         None => (false, scheme.strip_prefix("redis").ok_or(UrlError::Scheme)?),
     };
-    // The last `@` ends the password, which therefore needs no escapes but for `%`.
-    let (login, rest) = rest.rsplit_once('@').filter(|_| !rest.starts_with('/')).unwrap_or(("", rest));
+    // The last `@` ends the password, which therefore needs no escapes but for `%`. A login option may hold one too.
+    let login_option =
+        ["?password=", "&password=", "?username=", "&username="].iter().filter_map(|name| rest.find(name));
+    let at = rest[..login_option.min().unwrap_or(rest.len())].rfind('@').filter(|_| !rest.starts_with('/'));
+    let (login, rest) = at.map_or(("", rest), |at| (&rest[..at], &rest[at + 1..]));
     let (user, password) = login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
     let (place, options) = rest.split_once('?').unwrap_or((rest, ""));
     let (authority, path) = place.split_once('/').unwrap_or((place, ""));
@@ -141,12 +155,17 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
         "+unix" => (RedisServers::Unix(decode(place)?.into()), ""),
         _ => return Err(UrlError::Scheme),
     };
-    let mut scripts = true;
+    let (mut scripts, mut option_user, mut option_password) = (true, None, None);
+    // As in any URL's query, `+` stands for a space.
+    let option_secret =
+        |text: &str| decode(&text.replace('+', " ")).map(|text| Some(Secret(text)).filter(|text| !text.0.is_empty()));
     for option in options.split('&').filter(|option| !option.is_empty()) {
         match option.split_once('=') {
             Some(("scripts", "on")) => scripts = true,
             Some(("scripts", "off")) => scripts = false,
             Some(("db", number)) => database = number,
+            Some(("username", text)) => option_user = option_secret(text)?,
+            Some(("password", text)) => option_password = option_secret(text)?,
             _ => return Err(UrlError::Option),
         }
     }
@@ -158,7 +177,8 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
     let password = password.filter(|_| login != ":");
     let user = Some(user).filter(|user| !user.is_empty());
     let secret = |text: Option<&str>| text.map(|text| decode(text).map(Secret)).transpose();
-    Ok(RedisUrl { servers, tls, user: secret(user)?, password: secret(password)?, database, scripts })
+    let (user, password) = (secret(user)?.or(option_user), secret(password)?.or(option_password));
+    Ok(RedisUrl { servers, tls, user, password, database, scripts })
 }
 
 fn decode(text: &str) -> Result<String, UrlError> {
@@ -192,8 +212,10 @@ impl fmt::Display for StoreUrl {
         match self {
             Self::Memory => f.write_str("memory://"),
             Self::Redis(url) => url.fmt(f),
-            Self::Memcached(MemcachedUrl { servers, tls: false }) => write!(f, "memcached://{}", list(servers)),
-            Self::Memcached(MemcachedUrl { servers, tls: true }) => write!(f, "memcached+tls://{}", list(servers)),
+            Self::Memcached(MemcachedUrl { servers, tls }) => {
+                let servers: Vec<_> = servers.iter().map(Address::label).collect();
+                write!(f, "memcached{}://{}", if *tls { "+tls" } else { "" }, servers.join(","))
+            }
             // Its options can hold secrets too.
             Self::Mongodb(_) => f.write_str("mongodb://..."),
         }

@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
 use super::{Variables, srv};
 use crate::server::settings::Settings;
 use crate::store::url::{HostPort, RedisServers, RedisUrl, Secret};
 use crate::store::{StoreSettings, StoreUrl};
 
+/// What a store URL would misread in a path.
+const IN_URL: &AsciiSet = &CONTROLS.add(b'%').add(b'@').add(b'?');
 const REDIS_TIMEOUT: Duration = Duration::from_secs(10);
 /// That of the Go service's client library.
 const MEMCACHED_TIMEOUT: Duration = Duration::from_millis(500);
@@ -32,18 +36,15 @@ fn redis(variables: &Variables, prefix: &str, socket: &str, mut store: StoreSett
     let name = |suffix: &str| format!("{prefix}_{suffix}");
     let mut url = redis_url(variables, prefix, variables.text(&name("URL")).unwrap_or(socket).trim())?;
     // In the Go service, the login in a Sentinel's URL is for that Sentinel.
-    if matches!(url.servers, RedisServers::Sentinel { .. }) && url.password.is_some() {
-        (store.store_sentinel_user, store.store_sentinel_password) =
-            (url.user.take().map(|user| user.0), url.password.take());
+    let has_sentinels = matches!(url.servers, RedisServers::Sentinel { .. });
+    let sentinel_login = has_sentinels.then(|| variables.text(&name("SENTINEL_AUTH")).map(login)).flatten();
+    if has_sentinels && (url.password.is_some() || sentinel_login.is_some()) {
+        let (user, password) = sentinel_login.unzip();
+        store.store_sentinel_user = user.flatten().or(url.user.take().map(|user| user.0));
+        store.store_sentinel_password = password.or(url.password.take());
     }
-    if let Some(auth) = variables.text(&name("AUTH")) {
-        let (user, password) = login(auth);
-        (url.user, url.password) = (user.map(Secret), Some(password));
-    }
-    if matches!(url.servers, RedisServers::Sentinel { .. })
-        && let Some((user, password)) = variables.text(&name("SENTINEL_AUTH")).map(login)
-    {
-        (store.store_sentinel_user, store.store_sentinel_password) = (user, Some(password));
+    if let Some((user, password)) = variables.text(&name("AUTH")).map(login) {
+        (url.user, url.password) = (user.map(Secret).or(url.user.filter(|_| !has_sentinels)), Some(password));
     }
     url.tls |= variables.is_on(&name("TLS"), false)?;
     if url.tls && matches!(url.servers, RedisServers::Unix(_)) {
@@ -113,7 +114,14 @@ fn login(auth: &str) -> (Option<String>, Secret) {
 }
 
 fn memcached(variables: &Variables, mut store: StoreSettings) -> Result<StoreSettings, String> {
-    let listed: Vec<_> = variables.list("MEMCACHE_HOST_PORT").collect();
+    // To the Go service, whatever has a slash is a socket's path.
+    let server = |text: &str| match text.contains('/') && !text.contains("://") {
+        true => {
+            format!("{}{}", if text.starts_with(['/', '.']) { "" } else { "./" }, utf8_percent_encode(text, IN_URL))
+        }
+        false => text.to_owned(),
+    };
+    let listed: Vec<_> = variables.list("MEMCACHE_HOST_PORT").map(server).collect();
     let hosts = match (variables.text("MEMCACHE_SRV"), listed.is_empty()) {
         (None, false) => listed.join(","),
         (Some(name), true) => srv::servers(name.trim()).map_err(|error| format!("MEMCACHE_SRV: {error}"))?.join(","),

@@ -51,7 +51,7 @@ impl Deployment {
     pub(super) fn new(url: &Secret, settings: &StoreSettings) -> Result<Self, ConnectError> {
         let url = ConnectionString::parse(&url.0).map_err(|_| {
             ConnectError::Settings(
-                "the MongoDB URL is not valid: check its hosts, ports and options, and percent-encode its password",
+                "the MongoDB URL is not valid: check its hosts and ports, see docs/stores.md for the options that work, and percent-encode its password",
             )
         })?;
         let login = url.credential.as_ref().filter(|login| login.username.is_some());

@@ -20,6 +20,8 @@ fn urls_are_shown_in_full_but_for_the_login() {
         ("rediss+cluster://a:1, b/0", "rediss+cluster://a:1,b:6379"),
         ("redis+sentinel://:hunter2@a,b:2/main/4", "redis+sentinel://a:26379,b:2/main?db=4"),
         ("memcached://a,b:2", "memcached://a:11211,b:2"),
+        ("memcached:///run/M.sock,b", "memcached:///run/M.sock,b:11211"),
+        ("redis://cache:1?password=me@hunter2&db=2", "redis://cache:1?db=2"),
         ("memcached+tls://a", "memcached+tls://a:11211"),
         ("mongodb://me:hunter2@a/limits", "mongodb://..."),
     ] {
@@ -45,6 +47,21 @@ fn a_password_may_be_escaped_or_pasted_as_it_is() {
 }
 
 #[test]
+fn a_login_may_be_given_as_options_and_one_before_the_host_wins() {
+    for (typed, user, password) in [
+        ("cache:1?password=p@ss+%2B", None, Some("p@ss +")),
+        ("cache?username=me&password=word", Some("me"), Some("word")),
+        ("you@cache?username=me&password=word", Some("you"), Some("word")),
+        (":first@cache?password=second", None, Some("first")),
+        ("cache?username=&password=", None, None),
+    ] {
+        let url = redis(&format!("redis://{typed}"));
+        let secret = |text: Option<&str>| text.map(|text| Secret(text.into()));
+        assert_eq!((url.user, url.password), (secret(user), secret(password)), "{typed}");
+    }
+}
+
+#[test]
 fn mistakes_are_named() {
     for (typed, error) in [
         ("cache:6379", UrlError::Scheme),
@@ -63,7 +80,8 @@ fn mistakes_are_named() {
         ("redis+cluster://a/1", UrlError::ClusterDatabase),
         ("redis+sentinel://a", UrlError::MasterName),
         ("redis+unix://run/r.sock", UrlError::SocketPath),
-        ("redis://cache?password=hunter2", UrlError::Option),
+        ("redis://cache?secret=hunter2", UrlError::Option),
+        ("memcached+tls:///run/m.sock", UrlError::TlsOnSocket),
         ("redis://:%ff@cache", UrlError::Encoding),
     ] {
         assert_eq!(typed.parse::<StoreUrl>(), Err(error), "{typed}");

@@ -1,7 +1,7 @@
 //! The variables that name a store.
 
 use super::{GoLaunch, RULES, shop, shop_on};
-use crate::servers::{Cluster, Memcached, Redis, Sentinels, free_port};
+use crate::servers::{Cluster, Memcached, Process, Redis, Sentinels, free_port, program};
 use crate::support::certificates::Authority;
 use crate::support::wait::eventually;
 use crate::support::weir::{Launch, Weir};
@@ -99,4 +99,23 @@ fn one_second_windows_may_have_their_own_redis() {
         });
         assert!(main.keys().iter().all(|key| key.contains("user")), "{:?}", main.keys());
     }
+}
+
+#[test]
+fn the_user_may_be_in_the_url_and_the_password_beside_it_or_in_an_option() {
+    for (url, auth) in [("redis://limiter@HOST", "p@ss"), ("redis://HOST?username=limiter&password=p@ss", "")] {
+        let redis = Redis::start();
+        redis.run(&["ACL", "SETUSER", "limiter", "on", ">p@ss", "~*", "+@all"]);
+        counts(shop_on(&redis).env("REDIS_URL", url.replace("HOST", &redis.address())).env("REDIS_AUTH", auth));
+        assert!(redis.query::<String>(&["CLIENT", "LIST"]).contains("user=limiter"), "{url}");
+    }
+}
+
+#[test]
+fn memcached_may_be_on_a_unix_socket() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("cache@1.sock");
+    let mut command = std::process::Command::new(program("memcached"));
+    let _memcached = Process::spawn(command.args(["--user=root", "--unix-socket"]).arg(&socket));
+    counts(shop().env("BACKEND_TYPE", "memcache").env("MEMCACHE_HOST_PORT", socket));
 }

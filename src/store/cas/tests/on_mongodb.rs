@@ -79,3 +79,14 @@ async fn a_collection_that_refuses_writes_is_not_called_healthy() {
     database.run_command(doc! { "collMod": "weir", "validator": {} }).await.unwrap();
     until_refusing(false).await;
 }
+
+#[tokio::test]
+async fn the_options_that_the_docs_rule_out_are_refused() {
+    let refused = "compressors=zstd zlibCompressionLevel=1 proxyHost=a tlsCertificateKeyFilePassword=a \
+                   tlsAllowInvalidHostnames=true authMechanism=MONGODB-AWS authMechanism=GSSAPI timeoutMS=5";
+    let accepted = refused.split(' ').filter(|option| {
+        let url = format!("mongodb://user@127.0.0.1:1/?{option}").parse().unwrap();
+        store::items(&StoreSettings { url, ..StoreSettings::default() }).is_ok()
+    });
+    assert_eq!(Vec::from_iter(accepted), [""; 0]);
+}
