@@ -51,12 +51,20 @@ groups:
           description: That is Envoy's default timeout. Look at the store's latency and at CPU throttling.
 
       - alert: WeirStoreNodeDown
-        expr: min by (job, node) (weir_store_node_up) == 0
+        expr: min by (job, node) (weir_store_node_up) == 0 unless max by (job, node) (weir_store_node_refusing) == 1
         for: 2m
         labels: { severity: warning }
         annotations:
           summary: The store's node {{ $labels.node }} is unreachable
           description: Its keys are answered by the failure policy. GET /health gives the cause.
+
+      - alert: WeirStoreRefusing
+        expr: max by (job, node) (weir_store_node_refusing) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The store's node {{ $labels.node }} answers but refuses to count
+          description: No failover will mend that. GET /health gives the server's own words and the way out.
 
       # A slow store shows here and not in WeirSlow, because weir answers just before Envoy's deadline.
       - alert: WeirAnsweringWithoutStore

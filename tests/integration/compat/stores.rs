@@ -106,7 +106,8 @@ fn the_user_may_be_in_the_url_and_the_password_beside_it_or_in_an_option() {
     for (url, auth) in [("redis://limiter@HOST", "p@ss"), ("redis://HOST?username=limiter&password=p@ss", "")] {
         let redis = Redis::start();
         redis.run(&["ACL", "SETUSER", "limiter", "on", ">p@ss", "~*", "+@all"]);
-        counts(shop_on(&redis).env("REDIS_URL", url.replace("HOST", &redis.address())).env("REDIS_AUTH", auth));
+        let _weir =
+            counts(shop_on(&redis).env("REDIS_URL", url.replace("HOST", &redis.address())).env("REDIS_AUTH", auth));
         assert!(redis.query::<String>(&["CLIENT", "LIST"]).contains("user=limiter"), "{url}");
     }
 }
