@@ -1,9 +1,46 @@
-//! Compiles `proto/` for the server with `protox`, so that building needs no `protoc`.
+//! Compiles `proto/` for the server with `protox`, so that building needs no `protoc`, and finds the commit
+//! for `weir --version`.
 
 fn main() {
     println!("cargo::rerun-if-changed=proto");
     #[cfg(feature = "server")]
     protos::compile().expect("proto/ compiles");
+    #[cfg(feature = "server")]
+    version::announce();
+}
+
+#[cfg(feature = "server")]
+mod version {
+    use std::path::Path;
+    use std::process::Command;
+
+    /// Sets `WEIR_VERSION_TEXT` to such as `0.1.0 (0123456789ab)`, or to the version alone.
+    pub(crate) fn announce() {
+        println!("cargo::rerun-if-env-changed=WEIR_COMMIT");
+        let given = std::env::var("WEIR_COMMIT").ok().filter(|commit| !commit.is_empty());
+        let commit = given.or_else(of_package).or_else(of_checkout);
+        let suffix = commit.map(|commit| format!(" ({:.12})", commit.trim())).unwrap_or_default();
+        println!("cargo::rustc-env=WEIR_VERSION_TEXT={}{suffix}", env!("CARGO_PKG_VERSION"));
+    }
+
+    /// `cargo package` notes the commit in this file.
+    fn of_package() -> Option<String> {
+        let info = std::fs::read_to_string(".cargo_vcs_info.json").ok()?;
+        Some(info.split_once("\"sha1\"")?.1.split('"').nth(1)?.into())
+    }
+
+    /// Without a `.git` of its own, a vendored copy would get the commit of the repository around it.
+    fn of_checkout() -> Option<String> {
+        let git = |arguments: &[&str]| {
+            let output = Command::new("git").args(arguments).output().ok().filter(|output| output.status.success())?;
+            Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
+        };
+        let commit = Path::new(".git").exists().then(|| git(&["rev-parse", "HEAD"]))??;
+        // The reflog grows whenever HEAD moves. A missing file would make cargo rebuild every time.
+        let watched = ["HEAD", "logs/HEAD"].into_iter().filter_map(|name| git(&["rev-parse", "--git-path", name]));
+        watched.filter(|path| Path::new(path).exists()).for_each(|path| println!("cargo::rerun-if-changed={path}"));
+        Some(commit)
+    }
 }
 
 #[cfg(feature = "server")]

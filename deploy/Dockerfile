@@ -3,6 +3,8 @@
 FROM rust:1.95-slim-trixie AS build
 WORKDIR /src
 COPY . .
+# For `weir --version`, since the build has no .git: --build-arg WEIR_COMMIT="$(git rev-parse HEAD)"
+ARG WEIR_COMMIT
 RUN cargo build --release --locked --features mongodb --bin weir
 
 # The same Debian release as above, because the binary links to its C library.

@@ -4,6 +4,8 @@
 //! Each stage carries on after a problem, so that one run reports them all.
 
 mod address;
+#[cfg(feature = "server")]
+pub(crate) mod cases;
 mod compile;
 mod explain;
 mod fields;
@@ -24,14 +26,14 @@ mod tree;
 mod wording;
 mod yaml;
 
-pub(crate) use address::{client_network, parse_network};
+pub(crate) use address::{canonical_address, client_network, parse_network};
 pub(crate) use compile::{LimitDefaults, Loaded, Options, compile};
-pub(crate) use explain::{Explanation, descriptor_text};
+pub(crate) use explain::{Explanation, descriptor_text, limit_text};
 pub(crate) use on_deny::{Blanks, OnDeny};
 pub(crate) use problem::{Problem, Problems, Severity};
 pub(crate) use rule::{NamedLimit, Place, Rule, Selector, Step};
 pub(crate) use tree::{Domain, RuleSet};
-pub(crate) use wording::escape;
+pub(crate) use wording::{escape, quoted, shown, suggestion};
 
 /// The most that all rule files may hold together.
 pub(crate) const MAX_BYTES: usize = 16 << 20;
@@ -51,16 +53,35 @@ pub(crate) fn load_files<'a>(
     let mut problems = Problems::default();
     let mut budget = yaml::Budget::default();
     let mut domains = Vec::new();
-    let mut bytes = 0;
+    let (mut bytes, mut first_suite) = (0, None);
     for (name, content) in files {
         bytes += content.len();
         if bytes > MAX_BYTES {
             problems.error(Place::whole(name), too_many_bytes());
             return Err(problems);
         }
-        domains.extend(read::file(name, content, &mut budget, &mut problems));
+        match read::file(name, content, &mut budget, &mut problems) {
+            Some(specs) => domains.extend(specs),
+            None => first_suite = first_suite.or(Some(name)),
+        }
+    }
+    if let Some(name) = first_suite.filter(|_| domains.is_empty() && !problems.has_errors()) {
+        problems.error(Place::whole(name), "this is a file for `weir test`, and there are no rules beside it");
     }
     compile::compile_after(problems, domains, options)
+}
+
+/// Loads a file of `weir test`, and gives its warnings too.
+#[cfg(feature = "server")]
+pub(crate) fn load_suite(name: &str, content: &[u8]) -> Result<(cases::Suite, Problems), Problems> {
+    if content.len() > MAX_BYTES {
+        return Err(Problems::of(Place::whole(name), format!("a test file may hold at most {} MiB", MAX_BYTES >> 20)));
+    }
+    let mut problems = Problems::default();
+    match read::suite_file(name, content, &mut problems) {
+        Some(suite) if !problems.has_errors() => Ok((suite, problems)),
+        _ => Err(problems),
+    }
 }
 
 pub(crate) fn too_many_bytes() -> String {

@@ -16,6 +16,7 @@ mod footprint;
 mod grpc;
 mod http;
 mod overload;
+mod replay;
 mod service;
 mod speed;
 mod store;
@@ -100,6 +101,8 @@ enum Section {
     Stores,
     /// 1.5 and 3 times the peak rate, with calls reset after 20 ms
     Overload,
+    /// `weir replay` on a log of as many lines as --keys
+    Replay,
     /// Memory over time with Redis frozen, and with ever new keys
     Soak,
 }
@@ -137,6 +140,7 @@ fn main() {
             Section::Http => speed::http,
             Section::Stores => speed::stores,
             Section::Overload => overload::overload,
+            Section::Replay => replay::replay,
             Section::Soak => footprint::soak,
         };
         run(&options);

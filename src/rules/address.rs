@@ -37,7 +37,7 @@ pub(crate) fn client_network(value: &[u8]) -> Option<IpNet> {
 }
 
 /// The one text of the client that a value names. Only a network has a length in it.
-pub(super) fn canonical_text(value: &[u8]) -> Option<String> {
+pub(crate) fn canonical_address(value: &[u8]) -> Option<String> {
     let client = client_network(value)?;
     Some(if client.prefix_len() == client.max_prefix_len() { client.addr().to_string() } else { client.to_string() })
 }

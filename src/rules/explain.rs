@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::fields::Choice;
 use super::tree::Node;
 use super::wording::{quoted, shown};
-use super::{MAX_LEVELS, NamedLimit, Rule, RuleSet};
-use crate::model::{Align, Entry};
+use super::{MAX_LEVELS, Rule, RuleSet};
+use crate::model::{Align, Entry, RateLimit};
 
 /// Displays as several lines, with no newline at the end.
 #[derive(Clone, Debug, Serialize)]
@@ -101,7 +101,7 @@ pub(crate) fn descriptor_text(entries: &[Entry]) -> String {
 
 impl ReachedRule {
     fn new(rule: &Rule) -> Self {
-        let mut limits: Vec<String> = rule.limits.iter().map(limit_text).collect();
+        let mut limits: Vec<String> = rule.limits.iter().map(|named| limit_text(&named.limit, &named.name)).collect();
         if limits.is_empty() {
             limits.push("unlimited".into());
         }
@@ -118,7 +118,8 @@ impl ReachedRule {
     }
 }
 
-fn limit_text(NamedLimit { limit, name }: &NamedLimit) -> String {
+/// `5 per 15 minutes, sliding_log`
+pub(crate) fn limit_text(limit: &RateLimit, name: &[u8]) -> String {
     let (count, window) = (limit.requests_per_unit, limit.meter.window);
     let mut parts = vec![match window.multiplier() {
         1 => format!("{count} per {}", window.unit().name()),

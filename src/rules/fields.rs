@@ -55,13 +55,23 @@ pub(super) const REPLACED: Shape = Shape { location: "in an item of `replaces`",
 pub(super) const IP_PREFIX: Shape = Shape { location: "inside `ip_prefix`", fields: &["v4", "v6"] };
 pub(super) const ON_DENY: Shape = Shape { location: "inside `on_deny`", fields: &["body", "headers"] };
 
+/// A kind of file.
+pub(super) struct Grammar {
+    pub shapes: &'static [&'static Shape],
+    /// Fields that are ignored, with a warning, in a mapping that has no use for them.
+    pub tolerated: &'static [&'static str],
+}
+
+pub(super) const RULES: Grammar =
+    Grammar { shapes: &[&DESCRIPTOR, &LIMIT, &DOCUMENT, &IP_PREFIX, &ON_DENY], tolerated: &TOLERATED_ANYWHERE };
+
 /// Where a field belongs, if anywhere.
-pub(super) fn home(field: &str) -> Option<&'static Shape> {
-    [&DESCRIPTOR, &LIMIT, &DOCUMENT, &IP_PREFIX, &ON_DENY].into_iter().find(|shape| shape.fields.contains(&field))
+pub(super) fn home(field: &str, grammar: &Grammar) -> Option<&'static Shape> {
+    grammar.shapes.iter().copied().find(|shape| shape.fields.contains(&field))
 }
 
 /// The Go service accepts these in any mapping, and ignores them where they mean nothing.
-pub(super) const TOLERATED_ANYWHERE: [&str; 16] = [
+const TOLERATED_ANYWHERE: [&str; 16] = [
     "domain",
     "descriptors",
     "key",

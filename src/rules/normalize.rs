@@ -98,7 +98,7 @@ impl Normalizer {
             Self::Lowercase if value.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) => value,
             Self::Lowercase => fold_case(&value).into(),
             Self::Path => path(&value).into(),
-            Self::Address => address::canonical_text(&value).map_or(value, Bytes::from),
+            Self::Address => address::canonical_address(&value).map_or(value, Bytes::from),
         }
     }
 }

@@ -6,39 +6,35 @@ mod manifest;
 mod mapping;
 mod named;
 mod scalar;
+#[cfg(feature = "server")]
+mod suite;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::fields::{Grammar, RULES};
 use super::spec::DomainSpec;
 use super::yaml::{self, Budget, Node, Position};
 use super::{Place, Problems};
 
-pub(super) fn file(name: &str, content: &[u8], budget: &mut Budget, problems: &mut Problems) -> Vec<DomainSpec> {
-    let mut reader = Reader { file: name.into(), embedding: Embedding::None, problems };
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(content);
-    if malformed {
-        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
-        let count = |n: usize| u32::try_from(n + 1).unwrap_or(u32::MAX);
-        let line = count(before.matches('\n').count());
-        let column = count(before.chars().rev().take_while(|&c| c != '\n').count());
-        reader.error(Position { line, column }, "this is not UTF-8; save the file as UTF-8");
-        return Vec::new();
-    }
-    let documents = match yaml::parse(&text, budget) {
-        Ok(documents) => documents,
-        Err((at, cause)) => {
-            reader.error(at, cause);
-            return Vec::new();
-        }
-    };
-    let start = Position { line: 1, column: 1 };
-    if documents.iter().all(Node::is_null) {
-        reader.error(start, "the file is empty; it needs at least a `domain`");
-        return Vec::new();
+const START: Position = Position { line: 1, column: 1 };
+
+/// `None` for a file of `weir test`, which may sit among the rules.
+pub(super) fn file(
+    name: &str,
+    content: &[u8],
+    budget: &mut Budget,
+    problems: &mut Problems,
+) -> Option<Vec<DomainSpec>> {
+    let mut reader = Reader { file: name.into(), grammar: &RULES, embedding: Embedding::None, problems };
+    let Some(text) = reader.decode(content) else { return Some(Vec::new()) };
+    let documents = reader.documents(&text, budget, "a `domain`");
+    if !documents.is_empty() && documents.iter().all(foreign::is_suite) {
+        return None;
     }
     let mut domains = Vec::new();
-    let mut holds_rules = false;
-    for document in documents.iter().filter(|document| !document.is_null()) {
+    let mut holds_rules = documents.is_empty();
+    for document in &documents {
         if manifest::is_manifest(document) {
             holds_rules |= reader.manifest(document, budget, &mut domains);
         } else {
@@ -47,9 +43,20 @@ pub(super) fn file(name: &str, content: &[u8], budget: &mut Budget, problems: &m
         }
     }
     if !holds_rules {
-        reader.error(start, "no ConfigMap in this manifest has an entry with a `domain` and `descriptors`");
+        reader.error(START, "no ConfigMap in this manifest has an entry with a `domain` and `descriptors`");
     }
-    domains
+    Some(domains)
+}
+
+#[cfg(feature = "server")]
+pub(super) fn suite_file(name: &str, content: &[u8], problems: &mut Problems) -> Option<super::cases::Suite> {
+    let mut reader = Reader { file: name.into(), grammar: &super::cases::TESTS, embedding: Embedding::None, problems };
+    let text = reader.decode(content)?;
+    let documents = reader.documents(&text, &mut Budget::default(), "`rules` and `tests`");
+    if let Some(second) = documents.get(1) {
+        reader.error(second.at, "a test file has one document; put these tests in the first, or in another file");
+    }
+    reader.suite(documents.first()?)
 }
 
 /// How positions in the text being read map to the file.
@@ -64,11 +71,37 @@ enum Embedding {
 
 struct Reader<'p> {
     file: Arc<str>,
+    grammar: &'static Grammar,
     embedding: Embedding,
     problems: &'p mut Problems,
 }
 
 impl Reader<'_> {
+    fn decode<'c>(&mut self, content: &'c [u8]) -> Option<Cow<'c, str>> {
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(content);
+        if !malformed {
+            return Some(text);
+        }
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let count = |n: usize| u32::try_from(n + 1).unwrap_or(u32::MAX);
+        let line = count(before.matches('\n').count());
+        let column = count(before.chars().rev().take_while(|&c| c != '\n').count());
+        self.error(Position { line, column }, "this is not UTF-8; save the file as UTF-8");
+        None
+    }
+
+    /// Those that are not empty. If there are none, it has said why.
+    fn documents<'t>(&mut self, text: &'t str, budget: &mut Budget, needed: &str) -> Vec<Node<'t>> {
+        let Ok(mut documents) = yaml::parse(text, budget).map_err(|(at, cause)| self.error(at, cause)) else {
+            return Vec::new();
+        };
+        documents.retain(|document| !document.is_null());
+        if documents.is_empty() {
+            self.error(START, format!("the file is empty; it needs at least {needed}"));
+        }
+        documents
+    }
+
     fn place(&self, at: Position) -> Place {
         let (line, column) = match self.embedding {
             Embedding::None => (at.line, at.column),

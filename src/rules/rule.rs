@@ -117,7 +117,7 @@ impl Rule {
     pub(crate) fn canonical<'e>(&self, entries: &'e [Entry]) -> Cow<'e, [Entry]> {
         let mut canonical = Cow::Borrowed(entries);
         for (index, (step, entry)) in self.path.iter().zip(entries).enumerate() {
-            let text = step.address_prefix().and_then(|_| address::canonical_text(&entry.value));
+            let text = step.address_prefix().and_then(|_| address::canonical_address(&entry.value));
             if let Some(text) = text.filter(|text| *text != entry.value) {
                 canonical.to_mut()[index].value = text.into();
             }

@@ -2,6 +2,9 @@
 //!
 //! After a change to the fields, run `UPDATE_SCHEMA=1 cargo test --lib schema`.
 
+#[cfg(feature = "server")]
+mod suite;
+
 use std::{env, fs};
 
 use serde_json::{Value, json};
@@ -10,8 +13,6 @@ use super::fields::{Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, ON_DENY, REP
 use super::normalize::Normalizer;
 use super::{Options, load_text};
 use crate::model::{Algorithm, Align, FailurePolicy, MAX_COUNT, Overdraft, Unit};
-
-const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/rules.schema.json");
 
 fn schema() -> Value {
     let set =
@@ -123,19 +124,29 @@ fn any_case(words: impl Iterator<Item = &'static str>, suffix: &str) -> String {
 }
 
 fn accepts(text: &str) -> bool {
+    accepted_by(schema(), text)
+}
+
+fn accepted_by(schema: Value, text: &str) -> bool {
     let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
-    compiler.add_resource("urn:rules", schema()).unwrap();
+    compiler.add_resource("urn:rules", schema).unwrap();
     let index = compiler.compile("urn:rules", &mut schemas).unwrap();
     schemas.validate(&serde_saphyr::from_str(text).unwrap(), index).is_ok()
 }
 
+#[track_caller]
+fn assert_committed(name: &str, schema: &Value) {
+    let path = format!("{}/docs/{name}", env!("CARGO_MANIFEST_DIR"));
+    if env::var_os("UPDATE_SCHEMA").is_some() {
+        fs::write(&path, format!("{schema:#}\n")).unwrap();
+    }
+    let committed: Value = serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap();
+    assert!(committed == *schema, "run: UPDATE_SCHEMA=1 cargo test --lib schema");
+}
+
 #[test]
 fn the_committed_schema_is_current() {
-    if env::var_os("UPDATE_SCHEMA").is_some() {
-        fs::write(PATH, format!("{:#}\n", schema())).unwrap();
-    }
-    let committed: Value = serde_json::from_str(&fs::read_to_string(PATH).unwrap()).unwrap();
-    assert!(committed == schema(), "run: UPDATE_SCHEMA=1 cargo test --lib schema");
+    assert_committed("rules.schema.json", &schema());
 }
 
 #[test]

@@ -26,12 +26,12 @@ pub(crate) fn escape(bytes: &[u8]) -> String {
 }
 
 /// Escaped, and cut if it is long.
-pub(super) fn shown(text: impl AsRef<[u8]>) -> String {
+pub(crate) fn shown(text: impl AsRef<[u8]>) -> String {
     let bytes = text.as_ref();
     if bytes.len() > MAX_SHOWN_BYTES { escape(&bytes[..MAX_SHOWN_BYTES]) + "..." } else { escape(bytes) }
 }
 
-pub(super) fn quoted(text: impl AsRef<[u8]>) -> String {
+pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
     format!("`{}`", shown(text))
 }
 

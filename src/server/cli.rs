@@ -2,6 +2,9 @@
 
 mod check;
 mod explain;
+mod rehearsal;
+mod replay;
+mod test;
 mod validate;
 
 use std::path::Path;
@@ -14,7 +17,7 @@ use crate::server::{app, compat, flags, telemetry};
 
 /// A rate limit service for Envoy
 #[derive(Parser)]
-#[command(name = "weir", version, max_term_width = 120)]
+#[command(name = "weir", version = env!("WEIR_VERSION_TEXT"), max_term_width = 120)]
 enum Subcommand {
     /// Run the service
     Serve(Box<Settings>),
@@ -28,6 +31,10 @@ enum Subcommand {
     Validate(validate::Args),
     /// Show which rule a descriptor reaches, or why none
     Explain(explain::Args),
+    /// Run test files against their rules on a virtual clock; exit 0 if all pass, 1 if not, 2 for a bad file
+    Test(test::Args),
+    /// Run an access log through draft rules, and report whom they would deny
+    Replay(replay::Args),
     /// Ask a running service over gRPC; exit 0 if allowed, 1 if denied, 2 on an error
     Check(check::Args),
 }
@@ -48,6 +55,8 @@ pub fn main() -> ExitCode {
         Subcommand::Compat { .. } => compat::settings().map_err(Into::into).and_then(app::run),
         Subcommand::Validate(args) => return validate::run(args),
         Subcommand::Explain(args) => return explain::run(args),
+        Subcommand::Test(args) => return test::run(args),
+        Subcommand::Replay(args) => return replay::run(args),
         Subcommand::Check(args) => return check::run(args),
     };
     served.map_or_else(

@@ -1,13 +1,15 @@
 //! Everything that `weir serve` can be told. Each flag also reads `WEIR_<FLAG>` from the environment.
 
 mod counting;
+mod defaults;
 mod listeners;
 mod store;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use counting::CountingSettings;
+pub(crate) use counting::CountingSettings;
+pub(crate) use defaults::DefaultsSettings;
 pub(crate) use listeners::ListenerSettings;
 use store::StoreFlags;
 

@@ -3,6 +3,8 @@
 mod commands;
 mod recipes;
 mod reloading;
+mod replaying;
 mod scenarios;
 mod spelling;
 mod telling;
+mod testing;

@@ -28,16 +28,17 @@ impl Reader<'_> {
     }
 
     fn refuse(&mut self, document: &Node, kind: Foreign) {
-        let what = match kind {
-            Foreign::HelmValues => "this looks like a Helm values file, not like rules",
-            Foreign::Unknown => "this is not a rule file: it has neither `domain` nor `descriptors`",
+        let helm = "this looks like a Helm values file, not like rules";
+        let message = match (kind, foreign::nested_rules(document).map(|at| self.place(at).line)) {
+            (Foreign::HelmValues, Some(line)) => {
+                format!("{helm}; the rules on line {line} can go in a file of their own")
+            }
+            (Foreign::HelmValues, None) => {
+                format!("{helm}; to check a chart: helm template CHART | weir validate /dev/stdin")
+            }
+            (Foreign::Unknown, _) => "this is not a rule file: it has neither `domain` nor `descriptors`".into(),
         };
-        let advice = match (foreign::nested_rules(document), kind) {
-            (Some(at), _) => format!("; the rules on line {} can go in a file of their own", self.place(at).line),
-            (None, Foreign::HelmValues) => "; to check a chart: helm template CHART | weir validate /dev/stdin".into(),
-            (None, Foreign::Unknown) => String::new(),
-        };
-        self.error(document.at, format!("{what}{advice}"));
+        self.error(document.at, message);
     }
 
     fn descriptors(&mut self, parent: &mut Mapping) -> Vec<DescriptorSpec> {

@@ -1,6 +1,6 @@
 //! Documents that are not rules at all. Each gets one message that says what it is, not one for each of its fields.
 
-use crate::rules::fields::{self, DOCUMENT};
+use crate::rules::fields::{self, DOCUMENT, RULES};
 use crate::rules::wording::nearest;
 use crate::rules::yaml::{Node, Position, Value};
 
@@ -24,17 +24,26 @@ pub(super) enum Foreign {
     Unknown,
 }
 
+/// Whether it is for `weir test`. One with `descriptors` is rules with a stray field, and must not be passed over.
+pub(super) fn is_suite(document: &Node) -> bool {
+    document.get("tests").is_some() && document.get("descriptors").is_none()
+}
+
 /// `None` for a document that was meant as rules, however badly.
 pub(super) fn recognise(document: &Node) -> Option<Foreign> {
     let pairs = document.pairs()?;
     let names = || pairs.iter().filter_map(|pair| pair.key.text());
-    let is_ours = |name: &str| fields::home(name).is_some() || nearest(name, DOCUMENT.fields.iter().copied()).is_some();
-    // A chart may well have a `domain` of its own.
-    let helm_fields_needed = if names().any(|name| ["domain", "descriptors"].contains(&name)) { 2 } else { 1 };
-    if names().filter(|name| HELM_FIELDS.contains(name)).count() >= helm_fields_needed {
+    let is_ours =
+        |name: &str| fields::home(name, &RULES).is_some() || nearest(name, DOCUMENT.fields.iter().copied()).is_some();
+    let (helms, strangers) =
+        (names().filter(|name| HELM_FIELDS.contains(name)).count(), names().filter(|name| !is_ours(name)).count());
+    if names().any(|name| ["domain", "descriptors"].contains(&name)) {
+        // A chart may well have a `domain` of its own.
+        (helms > 0 && strangers > 1).then_some(Foreign::HelmValues)
+    } else if helms > 0 || strangers > 0 && nested_rules(document).is_some() {
         Some(Foreign::HelmValues)
     } else {
-        (pairs.len() > 1 && !names().any(is_ours)).then_some(Foreign::Unknown)
+        (strangers > 1).then_some(Foreign::Unknown)
     }
 }
 

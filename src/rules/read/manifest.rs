@@ -61,7 +61,7 @@ impl Reader<'_> {
         } else {
             Embedding::Quoted(entry.at)
         };
-        let mut reader = Reader { file: self.file.clone(), embedding, problems: self.problems };
+        let mut reader = Reader { file: self.file.clone(), grammar: self.grammar, embedding, problems: self.problems };
         match yaml::parse(text, budget) {
             Ok(documents) if documents.iter().any(is_rules) => {
                 let documents = documents.iter().filter(|document| !document.is_null());

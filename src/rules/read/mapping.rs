@@ -2,7 +2,7 @@
 
 use super::{Reader, scalar};
 use crate::model::{Zone, narrow};
-use crate::rules::fields::{self, Choice, Shape, TOLERATED_ANYWHERE};
+use crate::rules::fields::{self, Choice, Shape};
 use crate::rules::spec::Located;
 use crate::rules::wording::{alternatives, nearest, quoted};
 use crate::rules::yaml::{Node, Pair, Style, Value};
@@ -80,8 +80,8 @@ impl Reader<'_> {
     /// Reports a field that the shape lacks, and returns whether the file may load anyway.
     fn tolerate(&mut self, key: &Node, shape: &Shape) -> bool {
         let name = key.text().unwrap_or_default();
-        let message = match (fields::home(name), nearest(name, shape.fields.iter().copied())) {
-            (Some(home), _) if TOLERATED_ANYWHERE.contains(&name) => {
+        let message = match (fields::home(name, self.grammar), nearest(name, shape.fields.iter().copied())) {
+            (Some(home), _) if self.grammar.tolerated.contains(&name) => {
                 self.warn(key.at, format!("`{name}` is ignored here; it takes effect only {}", home.location));
                 return true;
             }
@@ -95,7 +95,7 @@ impl Reader<'_> {
     }
 
     /// Reads a scalar field with `parse`, whose error completes "`name` must be ...".
-    fn scalar<'n, T>(
+    pub(super) fn scalar<'n, T>(
         &mut self,
         mapping: &mut Mapping<'n>,
         name: &str,

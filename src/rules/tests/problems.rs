@@ -102,6 +102,7 @@ fn a_bad_file_is_refused() {
             "Helm values file, not like rules; the rules on line 8",
         ),
         ("replicaCount: 2\ndomain: example.com\nimage: {tag: v1}\nport: 80", 1, "helm template"),
+        (include_str!("../../../deploy/istio/values.yaml"), 2, "looks like a Helm values file"),
         ("services: {}\nvolumes: {}\nnetworks: {}", 1, "not a rule file"),
         ("- key: k", 1, "a document must be a mapping"),
         ("domain: d\ndescriptors:\n\t- key: k", 3, "tab"),

@@ -7,7 +7,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::StartError;
-use crate::rules::{self, LimitDefaults, Loaded, Options, Problems};
+use crate::rules::{self, Loaded, Options, Problems};
 use crate::runtime::{Engine, Worker};
 use crate::server::api::Health;
 use crate::server::settings::Settings;
@@ -32,7 +32,7 @@ impl RuleSource {
     pub(super) fn start(settings: &Settings, worker: &Arc<Worker>, health: &Arc<Health>) -> Result<Self, StartError> {
         let store = worker.clone();
         let options = Options {
-            defaults: LimitDefaults { calendar_months: settings.counting.calendar_months, ..LimitDefaults::default() },
+            defaults: settings.counting.defaults.options().defaults,
             check: Some(Arc::new(move |limit| store.check(limit))),
         };
         let sink =

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tonic::transport::Endpoint;
 
 use self::answer::ShownReply;
-pub(super) use self::question::Question;
+pub(super) use self::question::{Question, parse_descriptor};
 use crate::net::Address;
 use crate::rules::escape;
 use crate::server::api::grpc::wire::rate_limit_service_client::RateLimitServiceClient;

@@ -9,7 +9,8 @@ use serde::Serialize;
 use super::check::Question;
 use super::validate;
 use crate::model::KeyFormat;
-use crate::rules::{Explanation, LimitDefaults, Options};
+use crate::rules::Explanation;
+use crate::server::settings::DefaultsSettings;
 
 const ERROR: u8 = 2;
 
@@ -24,9 +25,8 @@ pub(super) struct Args {
     /// Show store keys as `serve --hash-values` makes them
     #[arg(long, env = "WEIR_HASH_VALUES", value_parser = clap::builder::BoolishValueParser::new())]
     hash_values: bool,
-    /// Show limits and store keys as under `serve --calendar-months`
-    #[arg(long, env = "WEIR_CALENDAR_MONTHS", value_parser = clap::builder::BoolishValueParser::new())]
-    calendar_months: bool,
+    #[command(flatten)]
+    defaults: DefaultsSettings,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -50,11 +50,7 @@ pub(super) fn run(args: Args) -> ExitCode {
             return ERROR.into();
         }
     };
-    let options = Options {
-        defaults: LimitDefaults { calendar_months: args.calendar_months, ..LimitDefaults::default() },
-        check: None,
-    };
-    let Some(loaded) = validate::load(args.rules, &options) else { return ERROR.into() };
+    let Some(loaded) = validate::load(args.rules, &args.defaults.options()) else { return ERROR.into() };
     let domain = args.question.domain.as_bytes();
     let reports: Vec<Report> = (args.question.descriptors.iter())
         .map(|descriptor| {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::rules::{Loaded, Options, escape};
+use crate::server::settings::DefaultsSettings;
 use crate::server::source::{RuleFiles, Select};
 
 #[derive(Debug, clap::Args)]
@@ -12,19 +13,29 @@ pub(super) struct Args {
     /// Rule files, folders of them, or Kubernetes manifests with rules in a ConfigMap; each is checked on its own
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Exit with 1 on a warning too
+    #[arg(long, env = "WEIR_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
+    strict: bool,
+    #[command(flatten)]
+    defaults: DefaultsSettings,
 }
 
 pub(super) fn run(args: Args) -> ExitCode {
     let mut code = ExitCode::SUCCESS;
     for path in args.paths {
         let name = escape(path.as_os_str().as_encoded_bytes());
-        let Some(Loaded { rules, warnings }) = load(path, &Options::default()) else {
+        let Some(Loaded { rules, warnings }) = load(path, &args.defaults.options()) else {
             code = ExitCode::FAILURE;
             continue;
         };
-        let (domains, rules) = (count(rules.domains().count(), "domain"), count(rules.rules().len(), "rule"));
+        let refused = args.strict && !warnings.is_empty();
+        if refused {
+            code = ExitCode::FAILURE;
+        }
+        let counts = [(rules.domains().count(), "domain"), (rules.rules().len(), "rule"), (warnings.len(), "warning")];
+        let counts = counts.map(|(number, noun)| count(number as u64, noun)).join(", ");
         // The exit code still gives the result if the reader has gone.
-        let _ = writeln!(io::stdout(), "{name}: ok, {domains}, {rules}, {}", count(warnings.len(), "warning"));
+        let _ = writeln!(io::stdout(), "{name}: {}, {counts}", if refused { "fails --strict" } else { "ok" });
     }
     code
 }
@@ -39,6 +50,6 @@ pub(super) fn load(path: PathBuf, options: &Options) -> Option<Loaded> {
     loaded.ok()
 }
 
-fn count(number: usize, noun: &str) -> String {
+pub(super) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

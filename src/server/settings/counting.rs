@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser as Switch, PossibleValue};
 
+use super::defaults::DefaultsSettings;
 use crate::model::{FailurePolicy, KeyFormat};
 use crate::runtime::{Atomicity, Behaviour};
 
@@ -38,9 +39,8 @@ pub(crate) struct CountingSettings {
     #[arg(long, env = "WEIR_QUOTA_MODE", value_parser = Switch::new())]
     pub quota_mode: bool,
 
-    /// A fixed window of months follows the calendar, unless its rule has `align`
-    #[arg(long, env = "WEIR_CALENDAR_MONTHS", value_parser = Switch::new())]
-    pub calendar_months: bool,
+    #[command(flatten)]
+    pub defaults: DefaultsSettings,
 
     /// The share of a limit above which a hit counts as near it
     #[arg(long, env = "WEIR_NEAR_LIMIT_RATIO", value_name = "RATIO", default_value = "0.8", value_parser = ratio)]

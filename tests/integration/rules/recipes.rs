@@ -14,6 +14,7 @@ const SPELLING: &str = "A login limit that spelling cannot dodge";
 const JSON: &str = "A JSON 429 that tells of every limit";
 const BUDGET: &str = "An LLM token budget";
 const SHADOW: &str = "A rollout in shadow mode";
+const SIDE_BY_SIDE: &str = "Side by side with envoyproxy/ratelimit";
 
 /// The YAML block of a recipe that opens with the comment `label`.
 fn block(recipe: &str, label: &str) -> Option<&'static str> {
@@ -48,7 +49,7 @@ fn passed(envoy: &Envoy, requests: usize, headers: &[(&str, &str)]) -> usize {
 #[test]
 fn every_recipe_has_a_test() {
     let titles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("## ")).collect();
-    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, SPELLING, JSON, BUDGET, SHADOW]);
+    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, SPELLING, JSON, BUDGET, SHADOW, SIDE_BY_SIDE]);
 }
 
 #[test]
@@ -152,4 +153,30 @@ fn a_shadow_limit_reports_until_it_is_enforced() {
         weir.write("rules/rules.yaml", rules(SHADOW).replace("    shadow_mode: true\n", ""));
     });
     assert_eq!(["a", "b"].map(|tenant| passed(&envoy, 1, &[("x-tenant", tenant)])), [0, 1]);
+}
+
+/// Another weir, with a higher limit, stands for the service that enforces.
+#[test]
+fn a_second_filter_counts_everything_and_denies_nothing() {
+    let rules = |limit| {
+        format!(
+            "{{domain: api, descriptors: [{{key: k, rate_limit: {{unit: day, align: first_hit, requests_per_unit: {limit}}}}}]}}"
+        )
+    };
+    let [old, weir] = [4, 2].map(|limit| Weir::serve(&rules(limit)).start());
+    let filter = block(SIDE_BY_SIDE, "Envoy: the first HTTP filter").unwrap().replace("0.02s", "30s");
+    let envoy = (Envoy::in_front_of(&[&old.grpc]).filter("{domain: api, rate_limits: []}"))
+        .route(
+            "route: {cluster: app, rate_limits: [{actions: [{request_headers: {header_name: k, descriptor_key: k}}]}]}",
+        )
+        .grpc_cluster("weir", &weir.grpc)
+        .first_filter(&filter)
+        .start();
+    assert_eq!(passed(&envoy, 5, &[("k", "a")]), 4);
+    assert_eq!(
+        ["weir.over_limit", "over_limit"].map(|stat| envoy.stat(&format!("cluster.app.ratelimit.{stat}"))),
+        [3, 1]
+    );
+    drop(weir);
+    assert_eq!(passed(&envoy, 5, &[("k", "b")]), 4);
 }

@@ -37,6 +37,13 @@ impl Config {
         self.set(&format!("{FRONT}{MANAGER}/http_filters/0/typed_config"), parse(yaml))
     }
 
+    /// Puts another HTTP filter ahead of the rate limit filter, which `filter` then no longer reaches.
+    pub(crate) fn first_filter(mut self, yaml: &str) -> Self {
+        let filters = self.0.pointer_mut(&format!("{FRONT}{MANAGER}/http_filters")).unwrap();
+        filters.as_array_mut().unwrap().insert(0, parse(yaml));
+        self
+    }
+
     /// The connection manager that clients reach: `use_remote_address`, `tracing` and so on.
     pub(crate) fn manager(self, yaml: &str) -> Self {
         self.set(&format!("{FRONT}{MANAGER}"), parse(yaml))

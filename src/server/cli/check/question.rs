@@ -1,6 +1,5 @@
 //! A domain and its descriptors, as typed on the command line.
 
-use std::ffi::OsString;
 use std::mem;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
@@ -12,17 +11,17 @@ pub(in crate::server::cli) struct Question {
     /// The domain, as in Envoy's rate limit filter
     pub domain: String,
     /// Descriptors, each as key=value[,key=value]; write \, for a comma, \= for = in a key, and \\ for a backslash
-    #[arg(required = true, value_name = "DESCRIPTOR", value_parser = OsStringValueParser::new().try_map(parse))]
+    #[arg(required = true, value_name = "DESCRIPTOR", value_parser = OsStringValueParser::new().try_map(|text| parse_descriptor(text.as_encoded_bytes()).map(Entries)))]
     pub descriptors: Vec<Entries>,
 }
 
 #[derive(Clone, Debug)]
 pub(in crate::server::cli) struct Entries(pub Vec<Entry>);
 
-fn parse(text: OsString) -> Result<Entries, &'static str> {
+pub(in crate::server::cli) fn parse_descriptor(text: &[u8]) -> Result<Vec<Entry>, &'static str> {
     let mut entries = Vec::new();
     let (mut key, mut piece) = (None, Vec::new());
-    let mut bytes = text.as_encoded_bytes().iter().copied().peekable();
+    let mut bytes = text.iter().copied().peekable();
     loop {
         match bytes.next() {
             Some(b'\\') => piece.push(bytes.next_if(|next| b",=\\".contains(next)).unwrap_or(b'\\')),
@@ -31,7 +30,7 @@ fn parse(text: OsString) -> Result<Entries, &'static str> {
                 let key = key.take().ok_or("each entry must be key=value; write \\, for a comma inside a value")?;
                 entries.push(Entry::new(key, mem::take(&mut piece)));
                 if end.is_none() {
-                    return Ok(Entries(entries));
+                    return Ok(entries);
                 }
             }
             Some(byte) => piece.push(byte),

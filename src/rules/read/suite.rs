@@ -1,0 +1,146 @@
+//! A file for `weir test` as a `Suite`. A test that could not fail, or whose clock runs backwards, is an error.
+
+use super::mapping::Mapping;
+use super::{Reader, scalar};
+use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis};
+use crate::rules::cases::{CALL, CASE, CallSpec, Case, DEFAULT_START, SUITE, Suite, parse_time};
+use crate::rules::spec::Located;
+use crate::rules::yaml::{Node, Style, Value};
+
+const MAX_TIMES: u64 = 10_000_000;
+const A_TIME: &str = "a time such as 2024-02-29T23:59Z";
+
+/// What a call takes from its test, and a test from its file, unless it has its own.
+#[derive(Clone)]
+struct Inherited {
+    start: Millis,
+    domain: String,
+}
+
+impl Reader<'_> {
+    pub(super) fn suite(&mut self, node: &Node) -> Option<Suite> {
+        if node.get("descriptors").is_some() && node.get("tests").is_none() {
+            self.error(node.at, "these are rules, not tests; a test file has `rules` and `tests`");
+            return None;
+        }
+        let fields = &mut self.mapping(node, &SUITE, "a test file")?;
+        let inherited = self.inherited(fields, &Inherited { start: DEFAULT_START, domain: String::new() });
+        let (rules, tests) = (self.text(fields, "rules"), self.items(fields, "tests"));
+        self.require(fields, node, rules.is_some(), "`rules` is missing; give their path from this file");
+        self.require(fields, node, !tests.is_empty(), "`tests` is missing or empty");
+        let cases = (1..).zip(tests).filter_map(|(number, test)| self.case(test, number, &inherited)).collect();
+        Some(Suite { rules: rules?, cases })
+    }
+
+    fn case(&mut self, node: &Node, number: usize, of_file: &Inherited) -> Option<Case> {
+        let fields = &mut self.mapping(node, &CASE, "a test")?;
+        let inherited = self.inherited(fields, of_file);
+        let name = self.text(fields, "name").map_or_else(|| format!("test {number}"), |name| name.value);
+        let mut calls: Vec<CallSpec> = Vec::new();
+        for item in self.items(fields, "calls") {
+            let call = self.call(item, &inherited, calls.last().map_or(inherited.start, |last| last.at));
+            fields.flawed |= call.is_none();
+            calls.extend(call);
+        }
+        let asserts = |call: &CallSpec| call.expect.is_some() || call.remaining.or(call.retry_after).is_some();
+        self.require(
+            fields,
+            node,
+            calls.iter().any(asserts),
+            "this test cannot fail: none of its `calls` has `expect`",
+        );
+        Some(Case { name, calls })
+    }
+
+    fn call(&mut self, node: &Node, of_test: &Inherited, previous: Millis) -> Option<CallSpec> {
+        let fields = &mut self.mapping(node, &CALL, "a call")?;
+        let at = self.scalar(fields, "at", |text| {
+            let after_start = duration(text).map(|offset| of_test.start + offset);
+            match after_start.or_else(|| parse_time(text.trim())) {
+                Some(at) if at < previous => Err("no earlier than the start and the call before it".into()),
+                at => at.ok_or_else(|| format!("a duration since the start, such as 90s, or {A_TIME}")),
+            }
+        });
+        let times = self.scalar(fields, "times", |text| {
+            let times = scalar::count(text, MAX_TIMES).ok();
+            times.filter(|&times| times > 0).ok_or_else(|| format!("from 1 to {MAX_TIMES}"))
+        });
+        let call = CallSpec {
+            place: self.place(node.at),
+            at: at.unwrap_or(previous),
+            domain: self.inherited(fields, of_test).domain,
+            descriptors: self.descriptor_texts(fields),
+            cost: self.number_up_to(fields, "cost", MAX_COUNT).unwrap_or(1),
+            hold: self.text(fields, "hold").map(|id| id.value),
+            settle: self.text(fields, "settle").map(|id| id.value),
+            times: times.unwrap_or(1),
+            expect: self.choice(fields, "expect"),
+            remaining: self.number_up_to(fields, "remaining", MAX_COUNT),
+            retry_after: self.scalar(fields, "retry_after", |text| {
+                let seconds = text.trim().parse().ok().or_else(|| Some(duration(text)?.div_ceil(1000)));
+                seconds.ok_or_else(|| "a number of seconds, or a duration such as 15m".into())
+            }),
+        };
+        self.require(
+            fields,
+            node,
+            !call.domain.is_empty(),
+            "`domain` is missing; set it here, on the test or the file",
+        );
+        self.require(fields, node, !call.descriptors.is_empty(), "`descriptors` is missing or empty");
+        self.require(
+            fields,
+            node,
+            call.hold.is_none() || call.settle.is_none(),
+            "keep only one of `hold` and `settle`",
+        );
+        (!fields.flawed).then_some(call)
+    }
+
+    fn inherited(&mut self, fields: &mut Mapping, outer: &Inherited) -> Inherited {
+        let start = self.scalar(fields, "start", |text| parse_time(text.trim()).ok_or_else(|| A_TIME.into()));
+        let domain = self.text(fields, "domain").map_or_else(|| outer.domain.clone(), |domain| domain.value);
+        Inherited { start: start.unwrap_or(outer.start), domain }
+    }
+
+    /// A list of texts, or one text.
+    fn descriptor_texts(&mut self, fields: &mut Mapping) -> Vec<Located<String>> {
+        let Some(node) = fields.get("descriptors") else { return Vec::new() };
+        let items = if let Value::List(items) = &node.value { &items[..] } else { std::slice::from_ref(node) };
+        let mut texts: Vec<Located<String>> = Vec::new();
+        for (index, item) in items.iter().enumerate() {
+            self.require(fields, item, item.text().is_some(), r#"a descriptor must be text, such as "path=/,user=a""#);
+            // YAML reads `[a=1,b=2]` as two descriptors, where its author almost surely meant one.
+            let split = index.checked_sub(1).is_some_and(|before| are_joined(&items[before], item));
+            self.require(
+                fields,
+                item,
+                !split,
+                "put quotes around a descriptor that has a comma, or a space between two",
+            );
+            texts.extend(item.text().map(|text| Located { place: self.place(item.at), value: text.into() }));
+        }
+        texts
+    }
+
+    /// Reports what is wrong, unless an earlier message about the mapping explains it.
+    fn require(&mut self, fields: &mut Mapping, node: &Node, holds: bool, message: &str) {
+        if !holds && !fields.flawed {
+            self.error(node.at, message);
+            fields.flawed = true;
+        }
+    }
+}
+
+/// Whether only a comma parts two unquoted items.
+fn are_joined(first: &Node, second: &Node) -> bool {
+    let (Value::Scalar(text, Style::Plain), Value::Scalar(_, Style::Plain)) = (&first.value, &second.value) else {
+        return false;
+    };
+    first.at.line == second.at.line && first.at.column as usize + text.chars().count() + 1 == second.at.column as usize
+}
+
+fn duration(text: &str) -> Option<Millis> {
+    let millis = humantime::parse_duration(text.trim()).ok()?.as_millis();
+    millis.try_into().ok().filter(|&millis| millis <= 10 * MAX_WINDOW_MS)
+}
