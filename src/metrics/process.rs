@@ -14,6 +14,8 @@ pub(crate) struct Metrics {
     pub reloads: Counter,
     pub failed_reloads: Counter,
     pub refused_handshakes: Counter,
+    pub unknown_methods: Counter,
+    pub unknown_method_logs: Throttle,
     pub evicted_connections: Counter,
     dropped: [Counter; DropCause::ALL.len()],
     store_error_logs: Arc<Throttle>,

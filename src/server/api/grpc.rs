@@ -17,6 +17,7 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::body::Body;
+use tonic::codec::CompressionEncoding;
 use tonic::server::Grpc;
 use tonic::service::Routes;
 use tonic::{Code, Request, Response, Status};
@@ -29,6 +30,7 @@ pub(crate) use extras::ReplySettings;
 use super::Context;
 use crate::metrics::{DropCause, Metrics, Throttle};
 use crate::model::MAX_REQUEST_BYTES;
+use crate::rules::shown;
 use crate::runtime::{Outcome, Source, Standing};
 use crate::server::intake::{ArrivingBody, Peer};
 use codec::Codec;
@@ -57,7 +59,7 @@ impl Services {
                 .register_encoded_file_descriptor_set(wire::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let others = Routes::new(context.health.grpc_service())
+        let others = Routes::new(context.health.grpc_service().accept_compressed(CompressionEncoding::Gzip))
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
         Ok(Arc::new(Self {
@@ -79,6 +81,9 @@ impl Services {
         let path = call.uri().path().strip_prefix('/').unwrap_or_default();
         if path != adapter::METHOD {
             let is_stream = path.starts_with("grpc.reflection.");
+            if !is_stream && !path.starts_with("grpc.health.") {
+                self.count_unknown(call.uri().path());
+            }
             let call = ArrivingBody::wrap(call, peer);
             let call = if is_stream { call.map(ArrivingBody::into_stream) } else { call };
             // A router is always ready.
@@ -94,7 +99,10 @@ impl Services {
         let answer = async move {
             timing.inspect(|&timing| services.backlog.lock().started(Instant::now(), timing));
             let method = tower::service_fn(|request| services.should_rate_limit(request, timing));
-            let mut grpc = Grpc::new(Codec::default()).max_decoding_message_size(MAX_REQUEST_BYTES);
+            // The limit applies to what a compressed call inflates to.
+            let mut grpc = Grpc::new(Codec::default())
+                .accept_compressed(CompressionEncoding::Gzip)
+                .max_decoding_message_size(MAX_REQUEST_BYTES);
             Ok(grpc.unary(method, call).await)
         };
         answer.boxed().left_future()
@@ -124,6 +132,15 @@ impl Services {
             }
         }
         Ok(Response::new(response))
+    }
+
+    /// A proxy that calls an older name of the service gets UNIMPLEMENTED, and by default limits nothing.
+    fn count_unknown(&self, path: &str) {
+        self.metrics.unknown_methods.add(1);
+        if self.metrics.unknown_method_logs.admits(LOG_INTERVAL) {
+            let advice = "its requests are not limited; have the caller use API version V3";
+            tracing::warn!(method = %shown(path), "a call names a method that weir does not have, so {advice}");
+        }
     }
 
     fn count_dropped(&self) {

@@ -13,17 +13,21 @@ use tower::BoxError;
 
 use super::Peer;
 use super::unfinished::{Unarrived, Unfinished};
+use crate::model::MAX_REQUEST_BYTES;
 
 /// About what a waiting request takes besides its headers and body, and what each header or piece of body adds.
 const REQUEST_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 64;
 /// A flag and a length come before each gRPC message.
 const PREFIX_BYTES: usize = 5;
+/// The most that one byte of gzip inflates to.
+const MAX_INFLATION: usize = 1032;
 
 pub(crate) struct ArrivingBody {
     inner: Incoming,
     peer: Arc<Peer>,
     is_grpc: bool,
+    is_gzip: bool,
     head_bytes: usize,
     /// What the reader has been given, and keeps until it has the rest.
     body_bytes: usize,
@@ -46,7 +50,17 @@ impl ArrivingBody {
         let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
         let head_bytes = REQUEST_BYTES + target + headers.sum::<usize>();
         let (is_grpc, peer) = (request.version() == http::Version::HTTP_2, peer.clone());
-        request.map(|inner| Self { inner, peer, is_grpc, head_bytes, body_bytes: 0, messages: None, unfinished: None })
+        let is_gzip = request.headers().get("grpc-encoding").is_some_and(|encoding| encoding == "gzip");
+        request.map(|inner| Self {
+            inner,
+            peer,
+            is_grpc,
+            is_gzip,
+            head_bytes,
+            body_bytes: 0,
+            messages: None,
+            unfinished: None,
+        })
     }
 
     /// For a streaming call, which may pause between messages for as long as it likes.
@@ -59,7 +73,10 @@ impl ArrivingBody {
         if self.messages.is_some() && self.body_bytes == 0 {
             return unfinished.hold(self.head_bytes).err().map_or(Poll::Pending, Poll::Ready);
         }
-        unfinished.poll(self.head_bytes + self.body_bytes, context)
+        // The reader inflates a message as soon as it is whole, and then waits for the end of the request.
+        let inflated =
+            if self.is_gzip { self.body_bytes.saturating_mul(MAX_INFLATION).min(MAX_REQUEST_BYTES) } else { 0 };
+        unfinished.poll(self.head_bytes + self.body_bytes + inflated, context)
     }
 
     fn error(&self, why: Unarrived) -> BoxError {

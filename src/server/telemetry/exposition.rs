@@ -124,6 +124,8 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     page.counter("weir_rule_reloads_total", "Attempts to load rules, the first included.", reloads);
     let stale = metrics.last_reload().is_some_and(|reload| reload.error.is_some());
     page.gauge("weir_rules_stale", "1 while the newest rules are refused and older ones apply.", one(stale.into()));
+    let unknown = one(metrics.unknown_methods.get());
+    page.counter("weir_unknown_method_calls_total", "gRPC calls to a method that weir does not have.", unknown);
     let refused = one(metrics.refused_handshakes.get());
     page.counter("weir_tls_handshake_failures_total", "Refused TLS handshakes on the gRPC listener.", refused);
     page.gauge("weir_rules", "Rules in force.", one(gauges.rules as u64));

@@ -1,15 +1,60 @@
 //! What other programs expect of a rate limit service: gRPC clients, probes, DogStatsD, Helm and older proxies.
 
+use std::io::Write;
 use std::net::UdpSocket;
 
+use flate2::write::GzEncoder;
 use nix::sys::signal::Signal;
+use prost::Message;
+use tonic::Code;
 
 use super::{GoLaunch, RULES, shop, shop_on};
 use crate::servers::Redis;
+use crate::support::grpc::SHOULD_RATE_LIMIT;
 use crate::support::http;
 use crate::support::wait::{PATIENCE, eventually};
 use crate::support::weir::{Weir, run};
 use crate::support::wire::*;
+
+#[test]
+fn a_gzip_call_is_inflated_up_to_the_size_limit() {
+    let weir = Weir::serve(RULES).start();
+    let client = weir.client().with_header("grpc-encoding", "gzip");
+    let pack = |user: &str| {
+        let mut packer = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        packer.write_all(&request("shop", [descriptor("user", user)]).encode_to_vec()).unwrap();
+        packer.finish().unwrap()
+    };
+    let start = |packed: &[u8], ends: bool| {
+        let mut call = client.open(SHOULD_RATE_LIMIT).unwrap();
+        call.write([&[1][..], &(packed.len() as u32).to_be_bytes(), packed].concat().into(), ends);
+        call
+    };
+    assert_eq!([(); 3].map(|()| start(&pack("ann"), true).answer().unwrap().allowed()), [true, true, false]);
+    assert_eq!(start(&pack(&"x".repeat(5 << 20)), true).answer().unwrap_err().code(), Code::ResourceExhausted);
+
+    // Calls that never end hold what they inflate to, so that is what counts against a connection's 32 MiB.
+    let large = pack(&"x".repeat(3 << 20));
+    let mut unfinished = Vec::from([(); 12].map(|()| start(&large, false)));
+    eventually("some are refused", || weir.metric("weir_dropped_calls_total", &[("cause", "unfinished")]) >= 2.0);
+    unfinished.iter_mut().for_each(|call| call.write(Vec::new().into(), true));
+    let mut codes = unfinished.into_iter().filter_map(|call| Some(call.answer().err()?.code()));
+    assert!(codes.any(|code| code == Code::ResourceExhausted));
+}
+
+#[test]
+fn an_older_name_of_the_service_is_logged_once_and_counted() {
+    let weir = Weir::serve(RULES).start();
+    let method = "/pb.lyft.ratelimit.RateLimitService/ShouldRateLimit";
+    for _ in 0..3 {
+        let answer = weir.client().send_to(method, &request("shop", [descriptor("user", "ann")])).unwrap().answer();
+        assert_eq!(answer.unwrap_err().code(), Code::Unimplemented);
+    }
+    assert!(weir.client().serving("").unwrap());
+    assert_eq!(weir.metric("weir_unknown_method_calls_total", &[]), 3.0);
+    let logs = weir.logs();
+    assert_eq!(logs.lines().filter(|line| line.contains("WARN") && line.contains(method)).count(), 1, "{logs}");
+}
 
 #[test]
 fn calendar_months_cover_a_requests_own_limit() {
