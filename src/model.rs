@@ -1,6 +1,7 @@
 //! The words that every other module speaks. No I/O happens here, and all times are whole milliseconds.
 
 mod answer;
+mod digest;
 mod key;
 mod limit;
 mod operation;
@@ -10,7 +11,8 @@ mod window;
 mod zone;
 
 pub(crate) use answer::{Answer, Source, StoreError};
-pub(crate) use key::{Counted, Key, KeyFormat};
+pub(crate) use digest::ValueDigest;
+pub(crate) use key::{Counted, CountedAs, Key, KeyFormat, KeyParts, KeyText};
 pub use limit::Algorithm;
 pub(crate) use limit::{Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit, narrow};
 pub(crate) use operation::{Action, MAX_BATCH, MAX_COUNT, Operation, Verdict, Verdicts};

@@ -15,6 +15,7 @@ mod on_deny;
 mod pattern;
 mod pattern_list;
 mod problem;
+mod reach;
 mod read;
 mod rule;
 #[cfg(test)]
@@ -31,9 +32,12 @@ pub(crate) use compile::{LimitDefaults, Loaded, Options, compile};
 pub(crate) use explain::{Explanation, descriptor_text, limit_text};
 pub(crate) use on_deny::{Blanks, OnDeny};
 pub(crate) use problem::{Problem, Problems, Severity};
+pub(crate) use reach::Values;
 pub(crate) use rule::{NamedLimit, Place, Rule, Selector, Step};
 pub(crate) use tree::{Domain, RuleSet};
 pub(crate) use wording::{escape, quoted, shown, suggestion};
+
+use crate::model::ValueDigest;
 
 /// The most that all rule files may hold together.
 pub(crate) const MAX_BYTES: usize = 16 << 20;
@@ -53,7 +57,7 @@ pub(crate) fn load_files<'a>(
     let mut problems = Problems::default();
     let mut budget = yaml::Budget::default();
     let mut domains = Vec::new();
-    let (mut bytes, mut first_suite) = (0, None);
+    let (mut bytes, mut first_suite, mut digests) = (0, None, Vec::new());
     for (name, content) in files {
         bytes += content.len();
         if bytes > MAX_BYTES {
@@ -61,14 +65,17 @@ pub(crate) fn load_files<'a>(
             return Err(problems);
         }
         match read::file(name, content, &mut budget, &mut problems) {
-            Some(specs) => domains.extend(specs),
+            Some(specs) => {
+                domains.extend(specs);
+                digests.push(ValueDigest::of(content));
+            }
             None => first_suite = first_suite.or(Some(name)),
         }
     }
     if let Some(name) = first_suite.filter(|_| domains.is_empty() && !problems.has_errors()) {
         problems.error(Place::whole(name), "this is a file for `weir test`, and there are no rules beside it");
     }
-    compile::compile_after(problems, domains, options)
+    compile::compile_after(problems, domains, options).map(|loaded| loaded.read_from(digests))
 }
 
 /// Loads a file of `weir test`, and gives its warnings too.

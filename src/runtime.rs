@@ -31,7 +31,7 @@ pub(crate) use crate::model::Source;
 
 use crate::decide::Planner;
 use crate::metrics::WorkerMetrics;
-use crate::model::{MAX_DESCRIPTORS, RateLimit, Request};
+use crate::model::{Key, MAX_DESCRIPTORS, RateLimit, Request};
 use crate::store::{NodeHealth, Store};
 use driver::Driver;
 use in_process::InProcess;
@@ -94,6 +94,27 @@ impl Worker {
         }
     }
 
+    /// The counters that a request would use, each with its limit. Nothing is asked or counted.
+    pub(crate) fn counters(&self, request: &Request) -> Vec<(Key, RateLimit)> {
+        let Some(rules) = self.engine.rules() else { return Vec::new() };
+        let can_count = |limit: &RateLimit| self.check(limit).is_ok();
+        let call = self.planner(&rules, &can_count).plan(&rules.set().normalize(request), self.engine.clock.now());
+        call.checks.into_iter().map(|check| (check.key, check.limit)).collect()
+    }
+
+    fn planner<'a>(
+        &'a self,
+        rules: &'a ActiveRules,
+        can_count: &'a (dyn Fn(&RateLimit) -> bool + Sync),
+    ) -> Planner<'a> {
+        Planner {
+            behaviour: self.engine.behaviour(),
+            rules: rules.set(),
+            overrides: self.engine.overrides(),
+            can_count,
+        }
+    }
+
     async fn decide_by(&self, request: &Request, now: Instant, deadline: Option<Instant>) -> Result<Outcome, Refusal> {
         if request.domain.is_empty() {
             return Err(Refusal::EmptyDomain);
@@ -106,23 +127,19 @@ impl Worker {
         let rules = engine.rules().ok_or(Refusal::NoRules)?;
         let normal = rules.set().normalize(request);
         let request = &*normal;
-        let planner = Planner {
-            behaviour: engine.behaviour(),
-            rules: rules.set(),
-            overrides: engine.overrides(),
-            can_count: &|limit| self.check(limit).is_ok(),
-        };
+        let can_count = |limit: &RateLimit| self.check(limit).is_ok();
+        let planner = self.planner(&rules, &can_count);
         let Some(driver) = &self.driver else {
             let mut call = planner.plan(request, engine.clock.now());
             call.start(&mut InProcess(&self.stores));
-            return report::report(engine, &self.metrics, rules, request, &call);
+            return report::report(engine, &self.metrics, rules, request, &call, now);
         };
         // A call may wait for the batch ahead of it, and then for its own.
         let longest = now + 2 * engine.behaviour().store_timeout;
         let deadline = deadline.map_or(longest, |deadline| deadline.min(longest));
         let call = Box::new(planner.plan(request, engine.clock.now()));
         let call = driver.decide(call, now, deadline).await.ok_or(Refusal::Stopping)?;
-        report::report(engine, &self.metrics, rules, request, &call)
+        report::report(engine, &self.metrics, rules, request, &call, now)
     }
 }
 

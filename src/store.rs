@@ -6,6 +6,7 @@ pub(crate) mod cas;
 mod clock;
 #[cfg(test)]
 pub(crate) mod contract;
+mod listing;
 mod memcached;
 mod memory;
 #[cfg(feature = "mongodb")]
@@ -19,6 +20,7 @@ mod vigil;
 use futures_util::future::BoxFuture;
 
 pub(crate) use clock::Clock;
+pub(crate) use listing::{KeyPage, KeyStep, KeyWalk, ListError};
 pub(crate) use memory::MemoryStore;
 pub(crate) use open::{items, open};
 pub(crate) use settings::StoreSettings;
@@ -42,6 +44,11 @@ pub(crate) trait Store: Send + Sync + 'static {
 
     fn apply_now(&self, _key: &Key, _operation: &Operation) -> Option<Verdict> {
         None
+    }
+
+    /// One short step of a walk over the store's keys.
+    fn keys<'a>(&'a self, _walk: KeyWalk<'a>) -> KeyStep<'a> {
+        Box::pin(async { Err(ListError::Unsupported("this store cannot list its keys")) })
     }
 
     /// Ends when the first attempt to reach the store has ended, well or not.

@@ -1,4 +1,4 @@
-# Prometheus alert rules for /metrics on weir's HTTP port. They also fit the `spec` of a PrometheusRule.
+# Prometheus alert rules for weir's /metrics. They also fit the `spec` of a PrometheusRule.
 groups:
   - name: weir
     rules:
@@ -8,7 +8,11 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: No weir is being scraped
-          description: If it is down, Envoy limits nothing, or with failure_mode_deny refuses everything.
+          description: |
+            If it is down, Envoy limits nothing, or with failure_mode_deny refuses everything.
+            Check: Envoy's ratelimit.error rises if weir is down, and stays flat if only the scrape is broken.
+            Do: if weir is down, read the last lines of its log, which name a bad flag, rule file or certificate, and
+            undo that change. Otherwise check the scrape's port and the network policy.
 
       - alert: WeirCallsFailing
         expr: >-
@@ -18,7 +22,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls end in an error"
-          description: Envoy lets those requests through, or with failure_mode_deny refuses them.
+          description: |
+            Envoy lets those requests through, or with failure_mode_deny refuses them.
+            Check: the `code` of weir_calls_total. `invalid` is a caller that sends no domain, no descriptors or too
+            many. `unavailable` is a weir with no rules yet, or a store that fails under the policy `error`.
+            Do: for `invalid`, undo the last change to Envoy's rate limit actions. Otherwise read GET /healthcheck and
+            GET /health, and mend the source of the rules or the store.
 
       - alert: WeirDroppingCalls
         expr: >-
@@ -48,7 +57,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of calls take more than 20 ms"
-          description: That is Envoy's default timeout. Look at the store's latency and at CPU throttling.
+          description: |
+            That is Envoy's default timeout, after which it goes on without weir's answer.
+            Check: weir_store_call_duration_seconds. If that is low, look at weir's CPU use and throttling.
+            Do: for a slow store, read its slow log and move other work off it. For CPU, remove the CPU limit or add
+            replicas. GET /top?by=hits on the admin port shows whether one client makes the load.
 
       - alert: WeirStoreNodeDown
         expr: min by (job, node) (weir_store_node_up) == 0 unless max by (job, node) (weir_store_node_refusing) == 1
@@ -56,7 +69,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The store's node {{ $labels.node }} is unreachable
-          description: Its keys are answered by the failure policy. GET /health gives the cause.
+          description: |
+            Its keys are answered by the failure policy.
+            Check: GET /health gives the cause. If only one replica reports it, suspect that replica's network.
+            Do: restore the node or fail it over, or correct the password, certificate or memory limit that the cause
+            names. weir reconnects by itself; a restart would only lose its local counts.
 
       - alert: WeirStoreRefusing
         expr: max by (job, node) (weir_store_node_refusing) == 1
@@ -75,7 +92,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The failure policy is making more than 1% of decisions
-          description: The store is failing or slow. Under the policy `local`, each replica admits the whole limit.
+          description: |
+            The store is failing or slow, so limits are not exact.
+            Check: GET /health, and the log for "the store is failing calls". With neither, the store answers later
+            than Envoy's timeout, which weir_store_call_duration_seconds shows.
+            Do: mend the store, or raise the timeout of Envoy's filter. Until then, give `on_store_failure: deny` to
+            any limit that must never be exceeded.
 
       - alert: WeirRulesRefused
         expr: max by (job) (weir_rules_stale) == 1
@@ -83,7 +105,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The newest rules do not load
-          description: The last good ones apply, but a replica that restarts has none. The log names the problem.
+          description: |
+            The last good ones apply, but a replica that restarts has none.
+            Check: the console and the log name the file, line and cause, as does `weir validate` on the same files.
+            Do: correct or undo the change; weir reloads by itself. Restart no replica until weir_rules_stale is 0.
 
       - alert: WeirEvictingCounters
         expr: sum by (job) (rate(weir_memory_evictions_total[5m])) > 0
@@ -91,4 +116,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Live counters are being dropped from memory
-          description: Their clients start afresh. Raise --max-keys, or use a shared store.
+          description: |
+            Their clients start afresh.
+            Check: weir_decisions_total for the rule whose rate has risen, and GET /counters for its values. One client
+            may be making up new ones.
+            Do: count that rule by something a client cannot vary, such as `ip_prefix`. If the keys are real, raise
+            --max-keys or use a shared store.

@@ -16,6 +16,8 @@ pub(crate) struct Behaviour {
     pub quota_mode: bool,
     pub near_limit_ratio: f64,
     pub log_unmatched: bool,
+    /// Keep a summary of the busiest subjects.
+    pub track_busiest: bool,
     /// Name the series of a request's `limit` override after the descriptor's values, as the Go service does.
     pub detailed_override_metrics: bool,
 }
@@ -31,6 +33,7 @@ impl Default for Behaviour {
             quota_mode: false,
             near_limit_ratio: 0.8,
             log_unmatched: false,
+            track_busiest: false,
             detailed_override_metrics: false,
         }
     }

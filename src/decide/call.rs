@@ -2,10 +2,12 @@
 //! afterwards only puts the counts right, so no later failure can change the answer.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::check::{Check, Record};
+use super::overrides::Override;
 use crate::model::{Action, Answer, Key, Millis, Operation, RateLimit, StoreError, Verdict};
 
 /// The counters, as a call sees them.
@@ -65,6 +67,8 @@ pub(crate) struct Part {
     pub target: Target,
     /// The rule that the descriptor reached, whether or not it applies.
     pub matched: Option<usize>,
+    /// The operator's override that covers the descriptor.
+    pub in_force: Option<Arc<Override>>,
     pub shadow: bool,
     pub quota: bool,
     pub checks: Range<usize>,

@@ -1,89 +1,118 @@
-//! Limits that an operator set for single subjects. They beat the rules and a request's own `limit`.
+//! What an operator set for some subjects. It beats the rules and a request's own `limit`.
 //!
-//! The table is cut into pages that are replaced whole, so a reader takes no lock and a change copies one page.
+//! An override of one subject is found by its digest, in pages that are replaced whole, so a reader takes no lock
+//! and a change copies one page. A wide one, with a range or "any value" in it, is found by a search.
+//! Each of the two costs a call nothing while there is none of its kind.
 
-use std::fmt;
-use std::str::FromStr;
+mod coverage;
+mod effect;
+#[cfg(test)]
+mod tests;
+mod wide;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
-use sha2::{Digest, Sha256};
+use parking_lot::RwLock;
 
-use crate::model::{Entry, Millis, RateLimit};
-use crate::store::Clock;
+pub(crate) use coverage::{Cover, Coverage, SubjectId};
+pub(crate) use effect::{Amendment, Effect, fitted};
+pub(crate) use wide::Clue;
+
+use crate::model::{Entry, Millis};
+use crate::rules::Rule;
+use wide::{Asked, WideTable};
 
 /// Part of the stored layout, as is [`SubjectId::of`].
 pub(crate) const PAGES: usize = 1024;
 
-/// A subject's digest. It is cryptographic because clients choose their values, and must not be able to pick one
-/// that shares another's override.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct SubjectId(u128);
-
-impl SubjectId {
-    pub(crate) fn of(domain: &[u8], entries: &[Entry]) -> Self {
-        let mut hasher = Sha256::new();
-        for text in std::iter::once(domain).chain(entries.iter().flat_map(|entry| [&entry.key[..], &entry.value])) {
-            hasher.update((text.len() as u32).to_be_bytes());
-            hasher.update(text);
-        }
-        Self(hasher.finalize()[..16].iter().fold(0, |id, byte| id << 8 | u128::from(*byte)))
-    }
-
-    /// Pages are in the order of their ids.
-    pub(crate) fn page(self) -> usize {
-        (self.0 >> (u128::BITS - PAGES.ilog2())) as usize
-    }
+/// An override, as decisions need it.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Override {
+    pub id: SubjectId,
+    /// Present if it covers more than one subject.
+    pub wide: Option<Coverage>,
+    pub effect: Effect,
+    pub expires_at: Option<Millis>,
 }
 
-impl fmt::Display for SubjectId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
-    }
-}
-
-impl FromStr for SubjectId {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        u128::from_str_radix(text, 16).ok().filter(|_| text.len() == 32).map(Self).ok_or("must be 32 hex digits")
-    }
-}
-
-/// Each subject's limit, and when it lapses.
-pub(crate) type Page = HashMap<SubjectId, (RateLimit, Option<Millis>)>;
+type ById = HashMap<SubjectId, Arc<Override>>;
 
 pub(crate) struct Overrides {
-    pages: Box<[ArcSwapOption<Page>]>,
-    count: AtomicUsize,
+    pages: Box<[ArcSwapOption<ById>]>,
+    wide: RwLock<WideTable>,
+    exact_count: AtomicUsize,
+    wide_count: AtomicUsize,
 }
 
 impl Default for Overrides {
     fn default() -> Self {
-        Self { pages: (0..PAGES).map(|_| ArcSwapOption::empty()).collect(), count: AtomicUsize::new(0) }
+        let (wide, exact_count, wide_count) = Default::default();
+        Self { pages: (0..PAGES).map(|_| ArcSwapOption::empty()).collect(), wide, exact_count, wide_count }
     }
 }
 
 impl Overrides {
-    /// Runs for every descriptor of every call.
-    pub(crate) fn get(&self, domain: &[u8], entries: &[Entry]) -> Option<RateLimit> {
+    /// The most specific live override of a subject. It runs for every descriptor of every call. An override of one
+    /// subject may have been stored under the spelling that was sent, which is tried after the canonical one.
+    pub(crate) fn get(&self, domain: &[u8], sent: &[Entry], rule: Option<&Rule>, now: Millis) -> Option<Arc<Override>> {
         if self.count() == 0 {
             return None;
         }
+        let canonical = rule.map_or(sent.into(), |rule| rule.canonical(sent));
+        let is_live = |found: &Override| found.expires_at.is_none_or(|expiry| now < expiry);
+        let exact = |entries| self.exact(domain, entries).filter(|found| is_live(found));
+        let as_sent = || if *canonical == *sent { None } else { exact(sent) };
+        exact(&canonical).or_else(as_sent).or_else(|| self.wide(domain, &canonical, &is_live))
+    }
+
+    /// The override of just this subject, lapsed or not.
+    pub(crate) fn exact(&self, domain: &[u8], entries: &[Entry]) -> Option<Arc<Override>> {
+        if self.exact_count.load(Relaxed) == 0 {
+            return None;
+        }
         let id = SubjectId::of(domain, entries);
-        let (limit, expiry) = *self.pages[id.page()].load().as_ref()?.get(&id)?;
-        expiry.is_none_or(|expiry| Clock::default().now() < expiry).then_some(limit)
+        self.pages[id.page()].load().as_ref()?.get(&id).cloned()
+    }
+
+    fn wide(
+        &self,
+        domain: &[u8],
+        entries: &[impl Asked],
+        is_live: &impl Fn(&Override) -> bool,
+    ) -> Option<Arc<Override>> {
+        if self.wide_count.load(Relaxed) == 0 {
+            return None;
+        }
+        self.wide.read().find(domain, entries, is_live).cloned()
+    }
+
+    /// The most specific wide override, lapsed or not, of subjects whose values may not all be known.
+    pub(crate) fn covering(&self, domain: &[u8], entries: &[Clue]) -> Option<Arc<Override>> {
+        self.wide(domain, entries, &|_| true)
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.count.load(Relaxed)
+        self.exact_count.load(Relaxed) + self.wide_count.load(Relaxed)
     }
 
-    pub(crate) fn replace(&self, number: usize, page: Page) {
-        self.count.fetch_add(page.len(), Relaxed);
-        let old = self.pages[number].swap((!page.is_empty()).then(|| Arc::new(page)));
-        self.count.fetch_sub(old.map_or(0, |old| old.len()), Relaxed);
+    /// Calls for one page must not overlap.
+    pub(crate) fn replace(&self, number: usize, overrides: impl IntoIterator<Item = Override>) {
+        let new: Arc<ById> = Arc::new(overrides.into_iter().map(|each| (each.id, Arc::new(each))).collect());
+        let old = self.pages[number].swap((!new.is_empty()).then(|| new.clone())).unwrap_or_default();
+        let [old_wide, new_wide] = [&old, &new].map(|page| page.values().filter(|each| each.wide.is_some()).count());
+        if old_wide + new_wide > 0 {
+            let changed = |id: &SubjectId| old.get(id) != new.get(id);
+            let [gone, added] = [&old, &new].map(|page| Vec::from_iter(page.values().filter(|each| changed(&each.id))));
+            let mut table = self.wide.write();
+            gone.into_iter().for_each(|each| table.remove(each));
+            added.into_iter().for_each(|each| table.insert(each));
+        }
+        self.wide_count.fetch_add(new_wide, Relaxed);
+        self.wide_count.fetch_sub(old_wide, Relaxed);
+        self.exact_count.fetch_add(new.len() - new_wide, Relaxed);
+        self.exact_count.fetch_sub(old.len() - old_wide, Relaxed);
     }
 }

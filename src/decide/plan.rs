@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::call::{Call, Part, Scope, Stage, Target};
 use super::check::{Check, Record};
-use super::overrides::Overrides;
+use super::overrides::{Effect, Overrides};
 use super::{Atomicity, Behaviour};
 use crate::model::{
     Action, Algorithm, Allowance, Counted, Descriptor, Intent, Key, MAX_LOG_LIMIT, Millis, Operation, Overdraft,
@@ -24,29 +24,28 @@ pub(crate) struct Planner<'a> {
 
 impl Planner<'_> {
     pub(crate) fn plan(&self, request: &Request, at: Millis) -> Call {
-        let (mut parts, replaced) = self.parts(request);
+        let (mut parts, replaced) = self.parts(request, at);
         let mut checks = SmallVec::with_capacity(parts.len());
         let (keys, several) = (&self.behaviour.keys, parts.len() > 1);
-        let check_of = |rule: &Rule, named: &NamedLimit, descriptor: &Descriptor| {
-            let key = keys.key(named.limit.meter, &request.domain, rule.counted(&descriptor.entries));
-            self.check(named.limit, named.name.clone(), key, descriptor, several, rule.listed)
+        let check_of = |rule: &Rule, named: &NamedLimit, effect: Option<&Effect>, descriptor: &Descriptor| {
+            let limit = effect.map(|effect| effect.on(named, rule)).filter(self.can_count).unwrap_or(named.limit);
+            let key = keys.key(limit.meter, &request.domain, rule.counted(&descriptor.entries));
+            self.check(limit, named.name.clone(), key, descriptor, several, rule.listed)
         };
         for (part, descriptor) in parts.iter_mut().zip(&request.descriptors) {
             let first = checks.len();
             let rule = part.matched.map(|id| &self.rules.rules()[id]);
+            let effect = part.in_force.as_ref().map(|in_force| &in_force.effect);
             match (part.target, rule) {
                 (Target::Substitute(limit), _) => {
-                    let entries =
-                        rule.map_or(descriptor.entries[..].into(), |rule| rule.canonical(&descriptor.entries));
-                    let values = entries.iter().map(|entry| (&entry.key[..], Counted::Value(&entry.value)));
-                    let key = keys.key(limit.meter, &request.domain, values);
+                    let key = self.substitutes_key(limit, &request.domain, descriptor, part, rule);
                     checks.push(self.check(limit, Bytes::new(), key, descriptor, several, false));
                 }
                 (Target::Rule, Some(rule)) if rule.limits.is_empty() => part.target = Target::Unlimited,
                 (Target::Rule, Some(rule)) => {
                     for named in &rule.limits {
                         if !replaced.as_ref().is_some_and(|names| names.contains(&named.name)) {
-                            checks.push(check_of(rule, named, descriptor));
+                            checks.push(check_of(rule, named, effect, descriptor));
                         }
                     }
                     if checks.len() == first {
@@ -57,8 +56,9 @@ impl Planner<'_> {
             }
             part.checks = first..checks.len();
             // A reset also clears what the subject will meet when its override ends. The reply does not describe that.
-            if let (Intent::Reset, Target::Substitute(_), Some(rule)) = (descriptor.intent, part.target, rule) {
-                checks.extend(rule.limits.iter().map(|named| check_of(rule, named, descriptor)));
+            let beaten = matches!(part.target, Target::Substitute(_)) || matches!(effect, Some(Effect::Amend(_)));
+            if let Some(rule) = rule.filter(|_| descriptor.intent == Intent::Reset && beaten) {
+                checks.extend(rule.limits.iter().map(|named| check_of(rule, named, None, descriptor)));
             }
         }
         let scope = match self.behaviour.atomicity {
@@ -70,15 +70,16 @@ impl Planner<'_> {
     }
 
     /// What applies to each descriptor, and the names of the limits that those rules switch off.
-    fn parts(&self, request: &Request) -> (SmallVec<[Part; 1]>, Option<HashSet<&Bytes>>) {
+    fn parts(&self, request: &Request, at: Millis) -> (SmallVec<[Part; 1]>, Option<HashSet<&Bytes>>) {
         let domain = self.rules.domain(&request.domain);
         let mut parts = SmallVec::with_capacity(request.descriptors.len());
         let mut replaced: Option<HashSet<&Bytes>> = None;
         for descriptor in &request.descriptors {
             let rule = domain.and_then(|domain| domain.find(&descriptor.entries)).map(|id| &self.rules.rules()[id]);
             let requested = descriptor.limit.filter(|_| domain.is_some()).map(|limit| self.requested(limit, rule));
-            let operators = self.overrides.get(&request.domain, &descriptor.entries).map(|set| fitted(set, rule));
-            let target = match (operators.or(requested), rule) {
+            let in_force = self.overrides.get(&request.domain, &descriptor.entries, rule, at);
+            let effect = in_force.as_ref().map(|in_force| &in_force.effect);
+            let target = match (effect.map_or(requested, |effect| effect.substitute(requested, rule)), rule) {
                 (Some(limit), _) => {
                     let on_store_failure = rule.and_then(|rule| rule.limits.first()?.limit.on_store_failure);
                     Target::Substitute(RateLimit { on_store_failure, ..limit })
@@ -88,18 +89,40 @@ impl Planner<'_> {
             };
             let applied = rule.filter(|_| target == Target::Rule);
             // An operator who raises a limit does not mean to switch on the rules that it replaces.
-            if let Some(rule) = operators.map_or(applied, |_| rule).filter(|rule| !rule.replaces.is_empty()) {
+            let replacing = if matches!(effect, Some(Effect::Replace(_))) { rule } else { applied };
+            if let Some(rule) = replacing.filter(|rule| !rule.replaces.is_empty()) {
                 replaced.get_or_insert_default().extend(&rule.replaces);
             }
             parts.push(Part {
                 target,
                 matched: rule.map(|rule| rule.id),
-                shadow: applied.is_some_and(|rule| rule.shadow_mode),
+                shadow: effect == Some(&Effect::Shadow) || applied.is_some_and(|rule| rule.shadow_mode),
                 quota: self.behaviour.quota_mode || applied.is_some_and(|rule| rule.quota_mode),
                 checks: 0..0,
+                in_force,
             });
         }
         (parts, replaced)
+    }
+
+    /// A substitute counts by the descriptor's values. Where it is an override of many subjects, a network that the
+    /// rule counts as one client stays one: otherwise, tightening a rule would free whoever has many addresses.
+    fn substitutes_key(
+        &self,
+        limit: RateLimit,
+        domain: &[u8],
+        asked: &Descriptor,
+        part: &Part,
+        rule: Option<&Rule>,
+    ) -> Key {
+        let is_wide =
+            part.in_force.as_ref().is_some_and(|it| it.wide.is_some() && matches!(it.effect, Effect::Replace(_)));
+        if let Some(rule) = rule.filter(|_| is_wide) {
+            return self.behaviour.keys.key(limit.meter, domain, rule.clients(&asked.entries));
+        }
+        let entries = rule.map_or(asked.entries[..].into(), |rule| rule.canonical(&asked.entries));
+        let values = entries.iter().map(|entry| (&entry.key[..], Counted::Value(&entry.value)));
+        self.behaviour.keys.key(limit.meter, domain, values)
     }
 
     /// A request's `limit` keeps the algorithm of the rule that it replaces, unless it is a log too long for the store.
@@ -149,15 +172,5 @@ impl Planner<'_> {
             reversible,
             gives_back: false,
         }
-    }
-}
-
-/// An operator's override keeps the rule's `overdraft` and, where it can go on with the rule's count, its `align`.
-fn fitted(set: RateLimit, rule: Option<&Rule>) -> RateLimit {
-    let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(|named| named.limit);
-    let shape = |limit: &RateLimit| (limit.meter.algorithm, limit.meter.window.seconds());
-    match limits.clone().find(|limit| shape(limit) == shape(&set)) {
-        Some(RateLimit { meter, overdraft, .. }) => RateLimit { meter, overdraft, ..set },
-        None => RateLimit { overdraft: limits.next().and_then(|limit| limit.overdraft), ..set },
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Status {
     pub rule: Option<usize>,
     /// The rule that the descriptor reached, whether or not it applied.
     pub matched: Option<usize>,
+    /// Whether an operator's override covers the descriptor.
+    pub overridden: bool,
     /// Empty for a lone limit, whose reading is in `standing`, so that the usual call allocates nothing.
     several: Box<[Reading]>,
 }
@@ -85,6 +87,7 @@ impl Call {
             standing: telling.map_or(unlimited, Standing::Limited),
             rule: part.matched.filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
             matched: part.matched,
+            overridden: part.in_force.is_some(),
             several: if part.checks.len() > 1 { self.readings(part).collect() } else { Box::default() },
         }
     }

@@ -1,11 +1,11 @@
 //! Everything that a process counts.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
-use super::{AllSeries, Counter, Histogram, HistogramSnapshot, Throttle};
+use super::{Activity, AllSeries, Counter, Histogram, HistogramSnapshot, Throttle, Top};
 
 #[derive(Default)]
 pub(crate) struct Metrics {
@@ -45,6 +45,7 @@ pub(crate) struct WorkerMetrics {
     pub failed_calls: Counter,
     /// Calls that only `--shadow-mode` let through.
     pub shadowed_calls: Counter,
+    pub top: Top,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +115,12 @@ impl Metrics {
 
     pub(crate) fn histogram(&self, histogram: impl Fn(&WorkerMetrics) -> &Histogram) -> HistogramSnapshot {
         Histogram::total(self.workers.lock().iter().map(|worker| histogram(worker)))
+    }
+
+    /// The busiest subjects of all workers, in no order.
+    pub(crate) fn busiest(&self, now: Instant) -> Vec<Activity> {
+        let workers = self.workers.lock().clone();
+        Top::merge(workers.iter().map(|worker| &worker.top), now)
     }
 
     pub(crate) fn record_reload(&self, error: Option<String>) {

@@ -117,7 +117,7 @@ impl AllSeries {
     }
 
     pub(crate) fn of_rule(&self, rule: &Rule) -> Arc<Series> {
-        self.named((rule.domain.to_string(), name_of(rule)))
+        self.named((rule.domain.to_string(), rule_name(rule)))
     }
 
     pub(crate) fn of_domain(&self, domain: &str) -> Arc<Series> {
@@ -155,7 +155,7 @@ impl AllSeries {
 
     /// Drops the series of rules that are gone. The rest keep their counts.
     pub(crate) fn keep_only(&self, rules: &RuleSet) {
-        let names: HashSet<_> = rules.rules().iter().map(|rule| (&*rule.domain, name_of(rule))).collect();
+        let names: HashSet<_> = rules.rules().iter().map(|rule| (&*rule.domain, rule_name(rule))).collect();
         let mut gone = self.snapshot();
         gone.retain(|series| match series.folds_into.as_ref().unwrap_or(&series.rule).as_str() {
             "" | OVERRIDE => series.folds_into.is_none() && rules.domain(series.domain.as_bytes()).is_none(),
@@ -206,7 +206,7 @@ fn new_series((domain, rule): &Name, folds_into: Option<String>) -> Arc<Series> 
     Arc::new(Series { domain: domain.clone(), rule: rule.clone(), folds_into, ..Series::default() })
 }
 
-fn name_of(rule: &Rule) -> String {
+pub(crate) fn rule_name(rule: &Rule) -> String {
     join(rule.path.iter().map(|step| (&step.key, step.selector.text())))
 }
 

@@ -4,14 +4,16 @@
 //! which would be a Redis Cluster hash tag, and spaces and control bytes, which Memcached forbids.
 //! This layout is stored data: changing it means a new `FORMAT_VERSION`.
 
+mod reading;
+
 use std::fmt::Write;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
-use sha2::{Digest, Sha256};
 
-use super::{Algorithm, Align, Meter, Unit};
+use super::{Algorithm, Align, Meter, Unit, ValueDigest};
+pub(crate) use reading::{CountedAs, KeyParts, KeyText};
 
 /// The version of the key layout and of the state stored under a key.
 const FORMAT_VERSION: &str = "1";
@@ -19,7 +21,6 @@ const MAX_KEY_BYTES: usize = 249;
 const MAX_PREFIX_BYTES: usize = 128;
 /// Longer text is replaced by its digest.
 const MAX_TEXT_BYTES: usize = 96;
-const DIGEST_BYTES: usize = 16;
 
 const ESCAPED: &AsciiSet =
     &CONTROLS.add(b' ').add(b'%').add(b'|').add(b'=').add(b'~').add(b'#').add(b'{').add(b'}').add(b'"');
@@ -168,10 +169,8 @@ fn push_text(text: &mut String, bytes: &[u8], secret: bool) {
 }
 
 fn push_digest(text: &mut String, bytes: &[u8]) {
-    let mut digest = [0; DIGEST_BYTES];
-    digest.copy_from_slice(&Sha256::digest(bytes)[..DIGEST_BYTES]);
     // Writing to a `String` cannot fail.
-    let _ = write!(text, "#{:032x}", u128::from_be_bytes(digest));
+    let _ = write!(text, "{}", ValueDigest::of(bytes));
 }
 
 #[cfg(test)]
@@ -233,6 +232,21 @@ mod tests {
             let entries = descriptor.1.iter().map(|(key, value)| (key.as_bytes(), Counted::Value(value.as_bytes())));
             let key = KeyFormat::default().key(meter(Algorithm::FixedWindow, 1), descriptor.0.as_bytes(), entries);
             assert!(key.text.len() < 250 && key.text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'{'));
+            if let Some(parts) = KeyFormat::default().read(&key.text) {
+                let texts = parts.entries.iter().flat_map(|(key, _, value)| [key, value]);
+                let originals = descriptor.1.iter().flat_map(|(key, value)| [key, value]);
+                let forms = |text: &String| {
+                    [KeyText::Clear(text.clone().into()), KeyText::Digest(ValueDigest::of(text.as_bytes()))]
+                };
+                assert!(
+                    texts
+                        .chain([&parts.domain])
+                        .zip(originals.chain([&descriptor.0]))
+                        .all(|(read, text)| forms(text).contains(read))
+                );
+            } else {
+                assert_eq!(key.text.len(), MAX_KEY_BYTES);
+            }
             assert_eq!(*seen.entry(key.text).or_insert(descriptor.clone()), descriptor);
         }
     }

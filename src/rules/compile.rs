@@ -18,7 +18,7 @@ use super::spec::{DescriptorSpec, DomainSpec, Located};
 use super::tree::{Level, Node};
 use super::wording::quoted;
 use super::{Domain, MAX_LEVELS, MAX_RULES, OnDeny, Place, Problem, Problems, Rule, RuleSet, Selector, Step};
-use crate::model::RateLimit;
+use crate::model::{RateLimit, ValueDigest};
 pub(crate) use limits::LimitDefaults;
 
 /// A store's veto: why it cannot count a limit.
@@ -34,6 +34,16 @@ pub(crate) struct Options {
 pub(crate) struct Loaded {
     pub rules: RuleSet,
     pub warnings: Vec<Problem>,
+}
+
+impl Loaded {
+    /// Gives the rules a digest of their sources' digests, whatever order those came in.
+    pub(crate) fn read_from(mut self, sources: Vec<ValueDigest>) -> Self {
+        let mut sources: Vec<_> = sources.iter().map(ValueDigest::to_string).collect();
+        sources.sort_unstable();
+        self.rules.digest = format!("{:016x}", ValueDigest::of(sources.concat().as_bytes()).short());
+        self
+    }
 }
 
 pub(crate) fn compile(domains: Vec<DomainSpec>, options: &Options) -> Result<Loaded, Problems> {

@@ -99,12 +99,16 @@ pub(crate) fn descriptor_text(entries: &[Entry]) -> String {
     entries.iter().take(MAX_LEVELS).map(entry_text).chain(more).collect::<Vec<_>>().join(",")
 }
 
+impl Rule {
+    /// One text for each limit, or just "unlimited". A comma follows the rate.
+    pub(crate) fn limits_in_words(&self) -> Vec<String> {
+        let texts = self.limits.iter().map(|named| limit_text(&named.limit, &named.name));
+        if self.limits.is_empty() { vec!["unlimited".into()] } else { texts.collect() }
+    }
+}
+
 impl ReachedRule {
     fn new(rule: &Rule) -> Self {
-        let mut limits: Vec<String> = rule.limits.iter().map(|named| limit_text(&named.limit, &named.name)).collect();
-        if limits.is_empty() {
-            limits.push("unlimited".into());
-        }
         let mut notes = Vec::new();
         notes.extend(rule.shadow_mode.then(|| "shadow mode: a denial is counted, but the reply is OK".to_owned()));
         notes.extend(
@@ -114,7 +118,7 @@ impl ReachedRule {
         let normalized = rule.path.iter().filter_map(|step| Some((quoted(&step.key), step.normalized_by()?)));
         notes.extend(normalized.map(|(key, steps)| format!("normalize: {steps} for {key}")));
         notes.extend(rule.on_deny.iter().map(|on_deny| format!("on_deny: sets {}", on_deny.summary())));
-        Self { id: rule.id, place: rule.place.to_string(), limits, notes }
+        Self { id: rule.id, place: rule.place.to_string(), limits: rule.limits_in_words(), notes }
     }
 }
 

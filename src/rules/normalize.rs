@@ -51,13 +51,6 @@ impl RuleSet {
         }
         normal
     }
-
-    /// The one spelling of a subject: normalised, and with the canonical text of each address that its rule reads.
-    pub(crate) fn subject(&self, domain: &[u8], entries: &[Entry]) -> Vec<Entry> {
-        let Some(domain) = self.domain(domain) else { return entries.to_vec() };
-        let entries = domain.normalize(entries);
-        domain.find(&entries).map_or_else(|| entries.to_vec(), |id| self.rules[id].canonical(&entries).into_owned())
-    }
 }
 
 impl Domain {

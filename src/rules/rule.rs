@@ -113,6 +113,11 @@ impl Rule {
         self.path.iter().zip(entries).map(|(step, entry)| (&entry.key[..], step.counted(&entry.value)))
     }
 
+    /// The same, but for `share_threshold`: what tells one client from another.
+    pub(crate) fn clients<'a>(&'a self, entries: &'a [Entry]) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
+        self.path.iter().zip(entries).map(|(step, entry)| (&entry.key[..], step.client(&entry.value)))
+    }
+
     /// The entries of a descriptor that reached this rule, with one text for each address that the rule reads.
     pub(crate) fn canonical<'e>(&self, entries: &'e [Entry]) -> Cow<'e, [Entry]> {
         let mut canonical = Cow::Borrowed(entries);
@@ -141,6 +146,10 @@ impl Step {
             };
             return Counted::Pattern { kind, text: self.selector.text() };
         }
+        self.client(value)
+    }
+
+    fn client<'a>(&self, value: &'a [u8]) -> Counted<'a> {
         let network = self.address_prefix().and_then(|prefix| {
             let client = address::client_network(value)?;
             let length = if client.addr().is_ipv4() { prefix.v4 } else { prefix.v6 };

@@ -16,6 +16,7 @@ pub(crate) struct RuleSet {
     pub(super) domains: Vec<Domain>,
     pub(super) by_name: HashMap<Box<[u8]>, usize>,
     pub(super) rules: Vec<Rule>,
+    pub(super) digest: String,
     /// Whether any domain has `normalize`.
     pub(super) normalizes: bool,
     pub(super) defaults: LimitDefaults,
@@ -38,6 +39,11 @@ impl RuleSet {
     /// What its limits were compiled with, for the limits that requests and operators bring.
     pub(crate) fn defaults(&self) -> LimitDefaults {
         self.defaults
+    }
+
+    /// The same wherever the rules were read from files or resources with the same contents.
+    pub(crate) fn digest(&self) -> &str {
+        &self.digest
     }
 
     /// Whether there is no domain.

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use tokio::time::Instant;
 
 use super::engine::{ActiveRules, Engine};
 use super::outcome::{Outcome, Refusal};
 use crate::decide::{Call, Part, Reading, Standing, Target};
-use crate::metrics::{CallCode, Judged, Series, WorkerMetrics};
+use crate::metrics::{Busy, CallCode, Judged, Series, WorkerMetrics};
 use crate::model::{Descriptor, Intent, MAX_COUNT, Request, Source};
 
 pub(super) fn code(result: &Result<Outcome, Refusal>) -> CallCode {
@@ -25,6 +26,7 @@ pub(super) fn report(
     rules: Arc<ActiveRules>,
     request: &Request,
     call: &Call,
+    now: Instant,
 ) -> Result<Outcome, Refusal> {
     let mut statuses = SmallVec::with_capacity(call.parts.len());
     for (part, descriptor) in call.parts.iter().zip(&request.descriptors) {
@@ -32,6 +34,10 @@ pub(super) fn report(
         let reading = if let Standing::Limited(reading) = &status.standing { Some(reading) } else { None };
         if descriptor.intent == Intent::Charge || descriptor.intent == Intent::Refund && reading.is_some() {
             record(engine, &rules, request, descriptor, part, reading, call.met_policy(part));
+        }
+        if descriptor.intent == Intent::Charge && engine.behaviour().track_busiest {
+            let busy = Busy::new(&request.domain, &descriptor.entries, part.matched.map(|id| &rules.set().rules()[id]));
+            metrics.top.record(now.into_std(), &busy, reading.is_some_and(|it| !it.verdict.admitted), || busy.label());
         }
         if reading.is_some_and(|reading| reading.source == Source::Cache) {
             metrics.cache_hits.add(1);

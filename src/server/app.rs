@@ -17,10 +17,10 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use crate::runtime::{Engine, STARTUP_WAIT, Worker, WorkerThread};
+use crate::server::api::admin::Admin;
 use crate::server::api::{self, Context, Health, HealthNeeds};
 use crate::server::go_stats::prometheus::Exporter;
 use crate::server::go_stats::statsd::Statsd;
-use crate::server::overrides::Book;
 use crate::server::settings::Settings;
 use crate::server::telemetry::exposition::{self, Gauges};
 use crate::server::telemetry::traces::Traces;
@@ -51,7 +51,9 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
 
     let store = settings.stores.main();
     let memory = Arc::new(MemoryStore::new(store.max_keys, Clock::default()));
-    let engine = Engine::new(settings.counting.behaviour(store.timeout)?, memory.clone());
+    let mut behaviour = settings.counting.behaviour(store.timeout)?;
+    behaviour.track_busiest = settings.admin.serves_own_routes();
+    let engine = Engine::new(behaviour, memory.clone());
     let grpc_options = GrpcOptions::new(&settings.listeners, engine.metrics())?;
     let threads = (0..settings.workers()).map(WorkerThread::start).collect::<Result<Vec<_>, _>>()?;
     let workers = threads.iter().map(|thread| thread.enter(|| worker(&settings, &engine, &memory)));
@@ -77,6 +79,7 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
         tokio::spawn(follow_store(health.clone()));
     }
 
+    let lister = overrides::lazy_store(&settings, &memory, engine.behaviour().keys.clone());
     let scrape = scraper(engine, health.clone(), memory);
     let ietf_headers = settings.replies.ietf_headers;
     let context = |worker| Context {
@@ -87,7 +90,8 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
         scrape: scrape.clone(),
     };
     let contexts: Vec<_> = workers.iter().cloned().map(context).collect();
-    let connections = listen(&settings, grpc_options, &threads, &contexts, book).await?;
+    let admin = Admin { context: contexts[0].clone(), book, store: lister };
+    let connections = listen(&settings, grpc_options, &threads, &contexts, admin).await?;
 
     let signal = until_stopped(&mut signals, &rules).await;
     health.start_draining().await;
@@ -127,12 +131,12 @@ async fn listen(
     grpc_options: GrpcOptions,
     threads: &[WorkerThread],
     contexts: &[Context],
-    book: Arc<Book>,
+    for_admin: Admin,
 ) -> Result<Connections, StartError> {
     let grpc = Listener::bind(&settings.listeners.grpc_addr, "--grpc-addr").await?;
     let http = Listener::bind(&settings.listeners.http_addr, "--http-addr").await?;
     let admin = Listener::bind(&settings.listeners.admin_addr, "--admin-addr").await?;
-    let admin_routes = api::admin::router(&contexts[0], &settings.admin, book, admin.is_local())?;
+    let admin_routes = api::admin::router(for_admin, &settings.admin, admin.is_local(), http.address())?;
 
     let (mut grpc_destinations, mut http_destinations) = (Vec::new(), Vec::new());
     for (thread, context) in threads.iter().zip(contexts) {
@@ -143,6 +147,11 @@ async fn listen(
         http_destinations.push(Destination::new(thread.handle(), Protocol::Http(routes)));
     }
     let connections = Connections::new(contexts[0].worker.engine().metrics())?;
+    if let Some(address) = &settings.listeners.metrics_addr {
+        let listener = Listener::bind(address, "--metrics-addr").await?;
+        tracing::info!(address = %listener.address(), "serving metrics and health");
+        connections.accept(listener, vec![Destination::here(api::http::observing_router(&contexts[0]))]);
+    }
     if let Some(address) = &settings.stats.go_metrics_addr {
         let exporter = Exporter::new(contexts[0].worker.engine().metrics().clone(), &settings.stats)?;
         let listener = Listener::bind(address, "--go-metrics-addr").await?;

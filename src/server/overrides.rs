@@ -4,6 +4,7 @@
 //! and then its stamp; every replica polls the index and reads the pages whose stamp is new to it. A page that
 //! cannot be read stays as it was last seen.
 
+mod contents;
 mod follow;
 mod record;
 mod shelf;
@@ -15,14 +16,14 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-pub(crate) use record::{Record, shown_entries};
+pub(crate) use record::{Covers, Record, Terms, id_of, shown_entries};
 pub(crate) use shelf::{ItemShelf, MemoryShelf, RedisShelf, Shelf};
 
 use crate::decide::overrides::{PAGES, SubjectId};
 use crate::model::Millis;
 use crate::runtime::Engine;
 use crate::store::{Clock, StoreError};
-use record::Contents;
+use contents::Contents;
 
 pub(crate) const MAX_OVERRIDES: usize = 100_000;
 
@@ -159,9 +160,8 @@ impl Book {
     fn install(&self, number: usize, records: impl Iterator<Item = Arc<Record>>) {
         let mut records: Vec<_> = records.collect();
         records.sort_unstable_by_key(|record| record.id);
-        let limits = records.iter().map(|record| (record.id, (record.limit, record.expires_at)));
         let mut known = self.pages[number].known.lock();
-        self.engine.overrides().replace(number, limits.collect());
+        self.engine.overrides().replace(number, records.iter().map(|record| record.applied()));
         known.first_expiry = records.iter().filter_map(|record| record.expires_at).min();
         known.records = records;
     }

@@ -15,7 +15,7 @@ use futures_util::future::BoxFuture;
 pub(super) use self::items::{Backend, Change, Swap};
 pub(crate) use self::items::{Found, Items, Write};
 use super::vigil::{Occasion, Vigil, Watched, trial_operations};
-use super::{Clock, NodeHealth, Store, StoreError, foreign_value};
+use super::{Clock, KeyStep, KeyWalk, NodeHealth, Store, StoreError, foreign_value};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Key, Meter, Operation, RateLimit, Verdicts};
 use crate::net::Pulse;
@@ -80,6 +80,10 @@ impl Store for CasStore {
             let verdicts = self.items.update(key.as_str(), |found| self.step(key.meter(), operations, found)).await;
             verdicts.inspect(|verdicts| self.vigil.saw(key, operations, verdicts))
         })
+    }
+
+    fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
+        self.items.backend.keys(walk)
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

@@ -14,7 +14,9 @@ use self::protocol::{MemcachedCommand, MemcachedReply};
 use super::access::{self, ConnectError};
 use super::cas::{Backend, Change, Found, Items, Swap, Write};
 use super::url::MemcachedUrl;
-use super::{Clock, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
+use super::{
+    Clock, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten,
+};
 use crate::net::{Address, Breaker, Dialer, Pipe, Pulse, Server, Unanswered, patience};
 
 const KIND: &str = "Memcached";
@@ -83,6 +85,12 @@ impl Backend for Memcached {
 
     fn evicts(&self) -> bool {
         true
+    }
+
+    fn keys<'a>(&'a self, _walk: KeyWalk<'a>) -> KeyStep<'a> {
+        Box::pin(async {
+            Err(ListError::Unsupported("Memcached cannot list its keys; `/top` has the busiest subjects"))
+        })
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

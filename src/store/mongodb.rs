@@ -6,7 +6,9 @@ mod clock;
 mod deployment;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use mongodb::bson::spec::BinarySubtype;
 use mongodb::bson::{Binary, DateTime, Document, doc};
@@ -18,7 +20,9 @@ use self::deployment::{Deployment, MongoLink, describe};
 use super::access::ConnectError;
 use super::cas::{Backend, Change, Found, Items, Swap, Write};
 use super::url::Secret;
-use super::{NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten};
+use super::{
+    KeyPage, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten,
+};
 use crate::net::{Breaker, Pulse, Unanswered, patience};
 
 const KIND: &str = "MongoDB";
@@ -26,14 +30,17 @@ const KIND: &str = "MongoDB";
 const MAX_VALUE: usize = (16 << 20) - 1024;
 const DUPLICATE_KEY: i32 = 11000;
 
-pub(crate) struct Mongodb(Breaker<MongoLink>);
+/// The server, and the store timeout.
+pub(crate) struct Mongodb(Breaker<MongoLink>, Duration);
 
 impl Mongodb {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &Secret, settings: &StoreSettings) -> Result<Items, ConnectError> {
         let deployment = Deployment::new(url, settings)?;
-        let backend =
-            Box::new(Self(Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout))));
+        let backend = Box::new(Self(
+            Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout)),
+            settings.timeout,
+        ));
         Ok(Items { backend, kind: KIND, max_value: MAX_VALUE, timeout: settings.timeout })
     }
 }
@@ -52,6 +59,10 @@ impl Backend for Mongodb {
         Some(self.0.pulse().clone())
     }
 
+    fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
+        Box::pin(keys(&self.0, walk, Instant::now() + self.1))
+    }
+
     fn started(&self) -> BoxFuture<'_, ()> {
         Box::pin(async { _ = self.0.link().await })
     }
@@ -68,9 +79,7 @@ async fn swap(
     deadline: Instant,
 ) -> Result<Swap, StoreError> {
     let (link, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
-    let seat = timeout_at(deadline, link.seats.clone().acquire_owned()).await.ok().and_then(Result::ok);
-    let seat =
-        Arc::new(seat.ok_or_else(|| unanswered(server, Unanswered::Unsent("no connection within the store timeout")))?);
+    let seat = seat(server, &link, deadline).await?;
     let (items, filter) = (link.items.clone(), doc! { "_id": key });
     let document = finish(server, &link, &seat, deadline, async move { items.find_one(filter).await });
     let document = document.await.map_err(unwritten)?;
@@ -107,6 +116,33 @@ async fn swap(
         })
     };
     Ok(if finish(server, &link, &seat, deadline, write).await? { Swap::Done } else { Swap::Conflict })
+}
+
+/// In the order of their names, so the last name of a step is where the next starts.
+async fn keys(server: &Breaker<MongoLink>, walk: KeyWalk<'_>, deadline: Instant) -> Result<KeyPage, ListError> {
+    let (link, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
+    let seat = seat(server, &link, deadline).await?;
+    // In hex, as a key has characters that mean something in a query. Keys are ASCII, so none sorts after DEL.
+    let after = walk.after.map_or(Some(walk.prefix.into()), |hex| String::from_utf8(hex::decode(hex).ok()?).ok());
+    let after = after.filter(|after| after.starts_with(walk.prefix)).ok_or(ListError::Cursor)?;
+    let (items, range) = (link.items.clone(), doc! { "_id": { "$gt": after, "$lt": format!("{}\x7f", walk.prefix) } });
+    let count = walk.count;
+    let find = async move {
+        let found = items.find(range).projection(doc! { "_id": 1 }).sort(doc! { "_id": 1 }).limit(count as i64);
+        found.await?.try_collect::<Vec<_>>().await
+    };
+    let documents = finish(server, &link, &seat, deadline, find).await?;
+    let keys: Vec<_> = documents.iter().filter_map(|document| Some(document.get_str("_id").ok()?.to_owned())).collect();
+    Ok(KeyPage { next: keys.last().filter(|_| keys.len() == count).map(hex::encode), keys })
+}
+
+async fn seat(
+    server: &Breaker<MongoLink>,
+    link: &MongoLink,
+    deadline: Instant,
+) -> Result<Arc<OwnedSemaphorePermit>, StoreError> {
+    let seat = timeout_at(deadline, link.seats.clone().acquire_owned()).await.ok().and_then(Result::ok);
+    seat.map(Arc::new).ok_or_else(|| unanswered(server, Unanswered::Unsent("no connection within the store timeout")))
 }
 
 /// The value and the version. The server deletes expired documents only once a minute, so their values are hidden.

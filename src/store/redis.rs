@@ -10,6 +10,7 @@ mod node;
 mod refusal;
 mod router;
 mod routes;
+mod scan;
 mod sentinel;
 mod survey;
 #[cfg(test)]
@@ -30,7 +31,7 @@ pub(crate) use self::transactions::Transactions;
 use super::access::ConnectError;
 use super::url::RedisUrl;
 use super::vigil::{Occasion, Vigil, Watched, trial_operations};
-use super::{Clock, NodeHealth, Store, StoreError, StoreSettings};
+use super::{Clock, KeyStep, KeyWalk, NodeHealth, Store, StoreError, StoreSettings};
 use crate::algorithm::script::{Invocation, WHICH_CLOCK};
 use crate::model::{Key, Operation, Verdicts};
 use crate::net::Pulse;
@@ -80,6 +81,10 @@ impl RedisStore {
 impl Store for RedisStore {
     fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         Box::pin(self.run(key, operations))
+    }
+
+    fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
+        Box::pin(scan::scan(&self.router, walk, ""))
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

@@ -2,11 +2,14 @@
 
 mod check;
 mod counters;
+mod exposure;
+mod finding;
+mod incident;
 mod openapi;
 mod overrides;
 mod replicas;
 mod safety;
-mod scale;
+pub(crate) mod scale;
 
 use serde_json::{Value, json};
 

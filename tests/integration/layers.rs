@@ -24,9 +24,6 @@ const WITHOUT_IO: [&str; 5] = ["model", "algorithm", "rules", "decide", "counter
 /// No one of these modules of `store` uses another.
 const STORES: [&str; 4] = ["redis", "memcached", "mongodb", "memory"];
 
-/// Findings that start with one of these are known, and being undone.
-const KNOTS: &[&str] = &["decide::overrides uses store"];
-
 type ModulePath = Vec<String>;
 
 /// The code of each module, without comments and tests.
@@ -104,8 +101,7 @@ fn uses() -> BTreeSet<(ModulePath, ModulePath)> {
 
 #[track_caller]
 fn assert_none(findings: impl IntoIterator<Item = String>) {
-    let is_new = |finding: &String| !KNOTS.iter().any(|knot| finding.starts_with(knot));
-    let findings: BTreeSet<_> = findings.into_iter().filter(is_new).collect();
+    let findings: BTreeSet<_> = findings.into_iter().collect();
     assert!(findings.is_empty(), "{findings:#?}");
 }
 

@@ -97,7 +97,12 @@ fn the_files_of_a_domain_share_normalize_and_must_agree() {
 fn a_subject_has_one_text_where_its_rule_reads_addresses() {
     let text =
         normalizing("lowercase", &["key: k, descriptors: [{key: ip, ip_prefix: {v6: 64}, LIMIT}, {key: raw, LIMIT}]"]);
-    let subject = |typed| descriptor_text(&load(&text).rules.subject(b"d", &entries(typed)));
+    let set = load(&text).rules;
+    let subject = |typed| {
+        let domain = set.domain(b"d").unwrap();
+        let normal = domain.normalize(&entries(typed)).into_owned();
+        descriptor_text(&set.rules()[domain.find(&normal).unwrap()].canonical(&normal))
+    };
     assert_eq!(subject("k=A,ip=[2001:DB8:2:0::1]:80"), "k=a,ip=2001:db8:2::1");
     assert_eq!(subject("k=A,raw=1.2.3.4:80"), "k=a,raw=1.2.3.4:80");
 }

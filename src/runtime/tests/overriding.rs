@@ -1,7 +1,7 @@
 //! What an operator's override keeps of the rule that it beats.
 
 use super::*;
-use crate::decide::overrides::SubjectId;
+use crate::decide::overrides::{Effect, Override, SubjectId};
 use crate::model::{Algorithm, Align, RateLimit, Window};
 
 const RULES: &str = "
@@ -15,9 +15,10 @@ const RULES: &str = "
 fn set(worker: &Worker, key: &str, limit: Option<(Algorithm, u64, u64)>) {
     let id = SubjectId::of(b"test", &[Entry::new(key, "a")]);
     let limit = limit.map(|(algorithm, hits, seconds)| {
-        (id, (RateLimit::new(algorithm, hits, Window::of_seconds(seconds, Align::Epoch).unwrap()), None))
+        let limit = RateLimit::new(algorithm, hits, Window::of_seconds(seconds, Align::Epoch).unwrap());
+        Override { id, wide: None, effect: Effect::Replace(limit), expires_at: None }
     });
-    worker.engine().overrides().replace(id.page(), limit.into_iter().collect());
+    worker.engine().overrides().replace(id.page(), limit);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,13 +1,19 @@
-//! The admin listener: usage, resets, overrides, the console and the Go service's debug routes.
+//! The admin listener: usage, resets, overrides, lists of subjects, the console and the Go service's debug routes.
 //!
 //! Only static pages are outside the guard.
 
+mod caller;
 mod config;
 mod console;
 mod counters;
+mod covered;
 mod guard;
+mod listing;
 mod openapi;
+mod seen;
+mod selection;
 mod token;
+mod top;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,9 +21,13 @@ use std::sync::Arc;
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
+use http::StatusCode;
 
 use super::Context;
+use super::subject::Problem;
+use crate::net::Address;
 use crate::server::overrides::Book;
+use crate::store::Store;
 use crate::store::url::Secret;
 use guard::{Guard, Need};
 use token::Token;
@@ -33,47 +43,98 @@ pub(crate) struct AdminSettings {
     #[arg(long, env = "WEIR_ADMIN_TOKEN_FILE", value_name = "FILE", conflicts_with = "admin_token")]
     pub admin_token_file: Option<PathBuf>,
 
+    /// Who may read /rlconfig and /stats
+    #[arg(long, env = "WEIR_DEBUG_ROUTES", value_name = "ACCESS", default_value = "open", ignore_case = true)]
+    pub debug_routes: DebugRoutes,
+
     /// Set by `weir compat`, whose debug port is open to the network.
     #[arg(skip)]
     pub only_go_routes_without_token: bool,
 }
 
-#[derive(Clone)]
-struct Admin {
-    context: Context,
-    book: Arc<Book>,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum DebugRoutes {
+    /// They need no token
+    #[default]
+    Open,
+    /// Only whoever may make changes
+    Token,
 }
 
-/// `local` says whether the listener is on loopback or a unix socket.
-pub(crate) fn router(
-    context: &Context,
-    settings: &AdminSettings,
-    book: Arc<Book>,
-    local: bool,
-) -> Result<Router, String> {
-    let token = Token::new(settings)?;
-    let mut go_routes = super::go::debug_router(context);
-    if settings.only_go_routes_without_token && token.is_none() {
+impl AdminSettings {
+    /// Whether more is served than the Go service's routes.
+    pub(crate) fn serves_own_routes(&self) -> bool {
+        !self.only_go_routes_without_token || self.admin_token.is_some() || self.admin_token_file.is_some()
+    }
+}
+
+/// What the admin routes work with.
+#[derive(Clone)]
+pub(crate) struct Admin {
+    pub context: Context,
+    pub book: Arc<Book>,
+    /// A connection that no decision uses.
+    pub store: LazyStore,
+}
+
+impl Admin {
+    async fn store(&self) -> Result<Arc<dyn Store>, Problem> {
+        let store = (self.store)().map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+        store.started().await;
+        Ok(store)
+    }
+}
+
+/// Connects when it is first asked for, and keeps that connection.
+pub(crate) type LazyStore = Arc<dyn Fn() -> Result<Arc<dyn Store>, String> + Send + Sync>;
+
+/// `local` says whether the listener is on loopback or a unix socket, and `http` where the HTTP port listens.
+pub(crate) fn router(admin: Admin, settings: &AdminSettings, local: bool, http: &Address) -> Result<Router, String> {
+    let guard = Arc::new(Guard { token: Token::new(settings)?, local });
+    let needing = |need| from_fn_with_state((guard.clone(), need), guard::admit);
+    let go_routes = super::go::debug_router(&admin.context);
+    if guard.token.is_some() && settings.debug_routes == DebugRoutes::Open {
+        tracing::warn!("/rlconfig and /stats show the rules without the admin token; --debug-routes token closes them");
+    }
+    let go_routes = match settings.debug_routes {
+        DebugRoutes::Token => go_routes.route_layer(needing(Need::Change)),
+        DebugRoutes::Open if settings.only_go_routes_without_token => go_routes,
+        DebugRoutes::Open => go_routes.layer(needing(Need::Look)),
+    };
+    if !settings.serves_own_routes() {
         return Ok(go_routes);
     }
-    let guard = Arc::new(Guard { token, local });
-    let needing = |need| from_fn_with_state((guard.clone(), need), guard::admit);
-    if !settings.only_go_routes_without_token {
-        go_routes = go_routes.layer(needing(Need::Look));
-    }
-    let admin = Admin { context: context.clone(), book };
     let reads = Router::new()
         .route("/stats/{client_id}", get(counters::stats))
         .route("/usage", get(counters::usage))
-        .route("/config", get(config::list))
+        .route("/top", get(top::top))
+        .route("/counters", get(listing::counters))
+        .route("/config", get(config::list::list))
         .with_state(admin.clone())
-        .merge(console::router(context))
+        .merge(console::router(&admin))
         .route_layer(needing(Need::Read));
     let changes = Router::new()
         .route("/reset", post(counters::reset))
-        .route("/config", post(config::set).delete(config::remove))
+        .route("/config", post(config::set).put(config::restore).delete(config::remove))
         .with_state(admin)
         .route_layer(needing(Need::Change));
-    let pages = console::pages().route("/openapi.json", get(openapi::document));
+    let http = http.clone();
+    let pages = console::pages().route("/openapi.json", get(async move || openapi::document(&http)));
     Ok(pages.merge(reads).merge(changes).fallback_service(go_routes))
+}
+
+/// For work that grows with the rules or the overrides: this listener's thread also accepts every connection.
+async fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
+) -> Result<T, Problem> {
+    tokio::task::spawn_blocking(work).await.map_err(interrupted)?
+}
+
+/// For a change: a caller who hangs up must not leave it half made, or out of the audit log.
+async fn to_its_end<T: Send + 'static>(change: impl Future<Output = T> + Send + 'static) -> Result<T, Problem> {
+    tokio::spawn(change).await.map_err(interrupted)
+}
+
+fn interrupted(error: tokio::task::JoinError) -> Problem {
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, error)
 }

@@ -13,12 +13,16 @@ use super::health::StoreState;
 use crate::server::telemetry::exposition::CONTENT_TYPE;
 
 pub(crate) fn router(context: &Context) -> Router {
+    observing_router(context).merge(check::router(context))
+}
+
+/// The routes that change nothing, which are all that `--metrics-addr` serves.
+pub(crate) fn observing_router(context: &Context) -> Router {
     Router::new()
         .route("/healthcheck", get(healthcheck))
         .route("/health", get(store_health))
         .route("/metrics", get(metrics))
         .with_state(context.clone())
-        .merge(check::router(context))
 }
 
 async fn healthcheck(State(context): State<Context>) -> (StatusCode, &'static str) {

@@ -27,7 +27,7 @@ pub(crate) struct TextEntry {
     pub value: String,
 }
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub(crate) struct Subject {
     pub domain: String,
     pub entries: Vec<TextEntry>,
@@ -83,11 +83,16 @@ impl Subject {
         }
     }
 
+    /// `client_id` and `endpoint`, if it can be written so.
+    pub(crate) fn shorthand(self) -> Option<(String, String)> {
+        self.client_id.zip(self.endpoint)
+    }
+
     pub(crate) fn descriptor_entries(&self) -> Vec<Entry> {
         self.entries.iter().map(|entry| Entry::new(&entry.key, &entry.value)).collect()
     }
 
-    fn request(&self, intent: Intent, cost: u64) -> Request {
+    pub(crate) fn request(&self, intent: Intent, cost: u64) -> Request {
         let descriptors = vec![Descriptor::new(self.descriptor_entries(), intent, cost)];
         Request { domain: Bytes::copy_from_slice(self.domain.as_bytes()), descriptors }
     }

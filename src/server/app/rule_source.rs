@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::StartError;
 use crate::rules::{self, Loaded, Options, Problems};
-use crate::runtime::{Engine, Worker};
+use crate::runtime::{ActiveRules, Engine, Worker};
 use crate::server::api::Health;
 use crate::server::settings::Settings;
 use crate::server::source::{RuleFiles, Watcher, Xds};
+use crate::server::telemetry::audit::AuditLine;
 
 const EXAMPLES: [(&str, &[u8]); 2] = [
     ("the built-in default", include_bytes!("../../../config/default.yaml")),
@@ -35,8 +37,13 @@ impl RuleSource {
             defaults: settings.counting.defaults.options().defaults,
             check: Some(Arc::new(move |limit| store.check(limit))),
         };
-        let sink =
-            RuleInstaller { engine: worker.engine().clone(), health: health.clone(), runtime: Handle::current() };
+        let origin = if settings.xds.xds_addr.is_some() { "xds" } else { "files" };
+        let sink = RuleInstaller {
+            origin,
+            engine: worker.engine().clone(),
+            health: health.clone(),
+            runtime: Handle::current(),
+        };
         if let Some(address) = &settings.xds.xds_addr {
             let loaded = CancellationToken::new();
             let source = Self::Xds(loaded.clone());
@@ -86,18 +93,38 @@ fn unusable(problems: Problems) -> String {
 }
 
 struct RuleInstaller {
+    origin: &'static str,
     engine: Arc<Engine>,
     health: Arc<Health>,
     runtime: Handle,
 }
 
 impl RuleInstaller {
+    fn audit(&self, before: &ActiveRules) {
+        let summary = |rules: &ActiveRules| {
+            let set = rules.set();
+            json!({"digest": set.digest(), "domains": set.domains().count(), "rules": set.rules().len()})
+        };
+        let (before, after) = (summary(before), json!(self.engine.rules().as_deref().map(summary)));
+        let (action, message) = ("rules_reloaded", "loaded rules");
+        AuditLine { action, message, subject: Value::Null, before, after, caller: self.origin, reason: None }
+            .log(&self.engine);
+    }
+
     fn take(&self, change: Result<Loaded, Problems>) {
         let Loaded { rules, warnings } = match change {
             Ok(loaded) => loaded,
             Err(problems) => {
                 let problems = problems.to_string();
-                tracing::error!(problems, "the new rules are refused; the last good ones stay in force");
+                let rules_digest = self.engine.rules().map(|rules| rules.set().digest().to_owned());
+                let (audit, caller) = ("rules_refused", self.origin);
+                tracing::error!(
+                    audit,
+                    problems,
+                    caller,
+                    rules_digest,
+                    "the new rules are refused; the last good ones stay in force"
+                );
                 return self.engine.metrics().record_reload(Some(problems));
             }
         };
@@ -105,9 +132,13 @@ impl RuleInstaller {
             tracing::warn!("{warning}");
         }
         let (domains, count) = (rules.domains().count(), rules.rules().len());
+        let rules_digest = rules.digest().to_owned();
         let replaced = self.engine.set_rules(rules);
         self.engine.metrics().record_reload(None);
-        tracing::info!(domains, rules = count, "loaded rules");
+        match &replaced {
+            Some(before) => self.audit(before),
+            None => tracing::info!(domains, rules = count, rules_digest, "loaded rules"),
+        }
 
         let health = self.health.clone();
         self.runtime.spawn(async move {

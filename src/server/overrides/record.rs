@@ -1,33 +1,52 @@
-//! One override as the store holds it: a line of JSON with a format version.
+//! An override as operators see it, and as it is stored: one line of JSON with a format version.
 //!
-//! A page is a set of such lines, which are added and removed but never rewritten. So writers need no lock, and
-//! removing a lapsed record cannot remove its successor. Of a subject's records, the highest revision counts.
-
-use std::collections::BTreeMap;
-use std::sync::{Arc, Once};
+//! Version 1 is one limit for one subject. Whatever fits that is written in it, so that a replica which knows only
+//! version 1 applies it too. The other kinds are version 2, which such a replica passes over and leaves in place.
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use crate::decide::overrides::SubjectId;
-use crate::model::{Algorithm, Align, Entry, Millis, RateLimit, Window};
+use crate::decide::overrides::{Amendment, Cover, Coverage, Effect, Override, SubjectId};
+use crate::model::{Algorithm, Align, Entry, Millis, RateLimit, ValueDigest, Window};
 
-const FORMAT_VERSION: u32 = 1;
 /// The end of the year 9999, after which a time cannot be written as a date.
 const LAST_TIME: Millis = 253_402_300_799_999;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) type Covers = Vec<(String, Cover<String>)>;
+
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Record {
     pub id: SubjectId,
     pub revision: u64,
     pub domain: String,
-    /// For people to read: decisions go by `id`.
-    pub entries: Vec<(String, String)>,
+    pub entries: Covers,
     /// Whether `entries` has digests in place of values.
     pub hashed: bool,
-    pub limit: RateLimit,
+    pub effect: Effect,
+    pub reason: Option<String>,
     pub set_at: Millis,
     pub expires_at: Option<Millis>,
+}
+
+/// An effect, field by field, as the store and the API both write it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, utoipa::ToSchema)]
+pub(crate) struct Terms {
+    /// Null if the rule's stays.
+    pub algorithm: Option<String>,
+    /// Hits per window. Null with `scale` or `shadow`.
+    pub limit: Option<u64>,
+    /// What a token bucket holds, if that was set.
+    pub burst: Option<u64>,
+    /// Null if the rule's stays.
+    pub window_seconds: Option<u64>,
+    /// Present if only this limit of the rule is changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit_name: Option<String>,
+    /// Present if the rule's limits are multiplied by this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scale: Option<f64>,
+    /// Present, and true, if the subject is counted but never denied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shadow: Option<bool>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -36,128 +55,170 @@ struct Stored {
     id: String,
     revision: u64,
     domain: String,
-    entries: Vec<(String, String)>,
+    entries: Vec<(String, StoredCover)>,
     hashed: bool,
-    algorithm: String,
-    limit: u64,
-    burst: Option<u64>,
-    window_seconds: u64,
+    #[serde(flatten)]
+    terms: Terms,
     set_at: Millis,
     expires_at: Option<Millis>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
+}
+
+/// `"alice"`, `{"cidr": "10.0.0.0/8"}` or `null`.
+#[derive(Deserialize, Serialize)]
+#[serde(untagged)]
+enum StoredCover {
+    Value(String),
+    Range { cidr: String },
+    Any,
 }
 
 impl Record {
-    /// An override that starts now and lasts for `lifetime`, or until it is removed.
-    pub(crate) fn new(
-        domain: &str,
-        entries: &[Entry],
-        hashed: bool,
-        limit: RateLimit,
-        lifetime: Option<Millis>,
-    ) -> Self {
-        let set_at = super::now();
+    /// An override that starts now and lasts until it is removed. With `hash`, it keeps only digests of the values.
+    pub(crate) fn new(domain: &str, entries: &Covers, hash: bool, effect: Effect) -> Self {
         Self {
-            id: SubjectId::of(domain.as_bytes(), entries),
+            id: id_of(domain, entries),
             revision: 0,
             domain: domain.into(),
-            entries: shown_entries(entries, hashed),
-            hashed,
-            limit,
-            set_at,
-            expires_at: lifetime.map(|lifetime| set_at + lifetime),
+            entries: shown_entries(entries, hash),
+            hashed: hash,
+            effect,
+            reason: None,
+            set_at: super::now(),
+            expires_at: None,
         }
+    }
+
+    pub(crate) fn is_wide(&self) -> bool {
+        self.entries.iter().any(|(_, cover)| cover.value().is_none())
+    }
+
+    /// Whether it denies everything.
+    pub(crate) fn blocks(&self) -> bool {
+        let Terms { limit, scale, .. } = Terms::of(&self.effect);
+        limit == Some(0) || scale == Some(0.0)
+    }
+
+    pub(crate) fn coverage(&self) -> Coverage {
+        coverage_of(&self.domain, &self.entries, self.hashed)
+    }
+
+    /// Whether it can be applied and shown. The id of one subject cannot be worked out from digests of its values.
+    pub(crate) fn is_sound(&self) -> bool {
+        let named = !self.is_wide() || self.id == self.coverage().id();
+        named && self.set_at.max(self.expires_at.unwrap_or(0)) <= LAST_TIME
+    }
+
+    pub(crate) fn applied(&self) -> Override {
+        let wide = self.is_wide().then(|| self.coverage());
+        Override { id: self.id, wide, effect: self.effect.clone(), expires_at: self.expires_at }
     }
 
     pub(super) fn is_live(&self, now: Millis) -> bool {
         self.expires_at.is_none_or(|expiry| now < expiry)
     }
 
+    pub(super) fn version(&self) -> u32 {
+        if matches!(self.effect, Effect::Replace(_)) && !self.is_wide() { 1 } else { 2 }
+    }
+
     pub(super) fn encode(&self) -> Vec<u8> {
-        let Self { id, revision, domain, entries, hashed, limit, set_at, expires_at } = self.clone();
-        let stored = Stored {
-            v: FORMAT_VERSION,
-            id: id.to_string(),
-            revision,
-            domain,
-            entries,
-            hashed,
-            algorithm: limit.meter.algorithm.name().into(),
-            limit: limit.requests_per_unit,
-            burst: limit.burst,
-            window_seconds: limit.meter.window.seconds(),
-            set_at,
-            expires_at,
-        };
+        let Self { id, revision, domain, entries, hashed, effect, reason, set_at, expires_at } = self.clone();
+        let entries = entries.into_iter().map(|(key, cover)| match cover {
+            Cover::Value(value) => (key, StoredCover::Value(value)),
+            Cover::Range(range) => (key, StoredCover::Range { cidr: range.to_string() }),
+            Cover::Any => (key, StoredCover::Any),
+        });
+        let (v, id, entries, terms) = (self.version(), id.to_string(), entries.collect(), Terms::of(&effect));
+        let stored = Stored { v, id, revision, domain, entries, hashed, terms, set_at, expires_at, reason };
         // Strings and numbers always serialize.
         serde_json::to_vec(&stored).unwrap_or_default()
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
-        let stored = serde_json::from_slice::<Stored>(bytes).ok().filter(|stored| stored.v == FORMAT_VERSION)?;
-        let algorithm = Algorithm::ALL.into_iter().find(|algorithm| algorithm.name() == stored.algorithm)?;
-        let window = Window::of_seconds(stored.window_seconds, Align::Epoch)?;
-        let limit = RateLimit { burst: stored.burst, ..RateLimit::new(algorithm, stored.limit, window) };
-        let Stored { revision, domain, entries, hashed, set_at, expires_at, .. } = stored;
-        let record = Self { id: stored.id.parse().ok()?, revision, domain, entries, hashed, limit, set_at, expires_at };
-        (limit.check().is_ok() && set_at.max(expires_at.unwrap_or(0)) <= LAST_TIME).then_some(record)
-    }
-}
-
-/// Entries as they may be stored and logged.
-pub(crate) fn shown_entries(entries: &[Entry], hashed: bool) -> Vec<(String, String)> {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let shown = |value: &[u8]| if hashed { digest(value) } else { text(value) };
-    entries.iter().map(|entry| (text(&entry.key), shown(&entry.value))).collect()
-}
-
-/// As the value appears in the names of its counters.
-fn digest(value: &[u8]) -> String {
-    Sha256::digest(value)[..16].iter().fold("#".into(), |text, byte| format!("{text}{byte:02x}"))
-}
-
-/// A record, and the bytes by which it is removed.
-type Line = (Arc<Record>, Vec<u8>);
-
-/// What was on a page at one time.
-pub(super) struct Contents {
-    /// Oldest first.
-    subjects: BTreeMap<SubjectId, Vec<Line>>,
-    read_at: Millis,
-}
-
-impl Contents {
-    /// A line that cannot be read may be a later version's, so it is left where it is.
-    pub(super) fn decode(page: usize, lines: Vec<Vec<u8>>, read_at: Millis) -> Self {
-        static WARNED: Once = Once::new();
-        let mut subjects = BTreeMap::<_, Vec<_>>::new();
-        for line in lines {
-            match Record::decode(&line).filter(|record| record.id.page() == page) {
-                Some(record) => subjects.entry(record.id).or_default().push((Arc::new(record), line)),
-                None => WARNED.call_once(|| tracing::warn!(page, "ignoring an override in an unknown format")),
-            }
-        }
-        for records in subjects.values_mut() {
-            records.sort_by(|(a, a_line), (b, b_line)| (a.revision, a_line).cmp(&(b.revision, b_line)));
-        }
-        Self { subjects, read_at }
-    }
-
-    pub(super) fn live(&self) -> impl Iterator<Item = &Arc<Record>> {
-        let newest = self.subjects.values().filter_map(|records| Some(&records.last()?.0));
-        newest.filter(|record| record.is_live(self.read_at))
-    }
-
-    pub(super) fn next_revision(&self, id: SubjectId) -> u64 {
-        let newest = self.subjects.get(&id).and_then(|records| records.last());
-        newest.map_or(1, |(record, _)| record.revision.saturating_add(1))
-    }
-
-    /// The lines that no longer count, and all those of `replaced`.
-    pub(super) fn obsolete(&self, replaced: Option<SubjectId>) -> Vec<Vec<u8>> {
-        let lines = self.subjects.iter().flat_map(|(id, records)| {
-            let stays = Some(*id) != replaced && records.last().is_some_and(|(last, _)| last.is_live(self.read_at));
-            &records[..records.len() - usize::from(stays)]
+        let Stored { v, id, revision, domain, entries, hashed, terms, set_at, expires_at, reason } =
+            serde_json::from_slice(bytes).ok()?;
+        let entries = entries.into_iter().map(|(key, cover)| match cover {
+            StoredCover::Value(value) => Some((key, Cover::Value(value))),
+            StoredCover::Range { cidr } => Some((key, Cover::Range(cidr.parse().ok()?))),
+            StoredCover::Any => Some((key, Cover::Any)),
         });
-        lines.map(|(_, line)| line.clone()).collect()
+        let (id, entries, effect) = (id.parse().ok()?, entries.collect::<Option<_>>()?, terms.effect()?);
+        let record = Self { id, revision, domain, entries, hashed, effect, reason, set_at, expires_at };
+        (v == record.version() && record.is_sound()).then_some(record)
     }
+}
+
+impl Terms {
+    pub(crate) fn of(effect: &Effect) -> Self {
+        match effect {
+            Effect::Replace(limit) => Self {
+                algorithm: Some(limit.meter.algorithm.name().into()),
+                limit: Some(limit.requests_per_unit),
+                burst: limit.burst,
+                window_seconds: Some(limit.meter.window.seconds()),
+                ..Self::default()
+            },
+            Effect::Amend(amendment) => Self {
+                algorithm: amendment.algorithm.map(|algorithm| algorithm.name().into()),
+                limit: Some(amendment.requests_per_unit),
+                burst: amendment.burst,
+                window_seconds: amendment.window.map(Window::seconds),
+                limit_name: Some(amendment.name.clone()),
+                ..Self::default()
+            },
+            Effect::Scale(factor) => Self { scale: Some(*factor), ..Self::default() },
+            Effect::Shadow => Self { shadow: Some(true), ..Self::default() },
+        }
+    }
+
+    /// `None` if the fields make no effect.
+    pub(crate) fn effect(self) -> Option<Effect> {
+        let algorithm = match &self.algorithm {
+            Some(name) => Some(Algorithm::ALL.into_iter().find(|algorithm| algorithm.name() == name)?),
+            None => None,
+        };
+        let window = match self.window_seconds {
+            Some(seconds) => Some(Window::of_seconds(seconds, Align::Epoch)?),
+            None => None,
+        };
+        match (self.limit, self.limit_name, self.scale, self.shadow) {
+            (Some(hits), None, None, None) => {
+                let limit = RateLimit { burst: self.burst, ..RateLimit::new(algorithm?, hits, window?) };
+                limit.check().is_ok().then_some(Effect::Replace(limit))
+            }
+            (Some(requests_per_unit), Some(name), None, None) => {
+                Some(Effect::Amend(Amendment { name, requests_per_unit, algorithm, window, burst: self.burst }))
+            }
+            (None, None, Some(factor), None) => (factor >= 0.0).then_some(Effect::Scale(factor)),
+            (None, None, None, Some(true)) => Some(Effect::Shadow),
+            _ => None,
+        }
+    }
+}
+
+/// The subject's own entries, unless some cover more than a value.
+fn exact_entries(entries: &Covers) -> Option<Vec<Entry>> {
+    entries.iter().map(|(key, cover)| Some(Entry::new(key, cover.value()?))).collect()
+}
+
+pub(crate) fn id_of(domain: &str, entries: &Covers) -> SubjectId {
+    match exact_entries(entries) {
+        Some(entries) => SubjectId::of(domain.as_bytes(), &entries),
+        None => coverage_of(domain, entries, false).id(),
+    }
+}
+
+/// Entries as they may be stored and logged. A range stays as it is, since it cannot be matched by its digest.
+pub(crate) fn shown_entries(entries: &Covers, hash: bool) -> Covers {
+    let shown = |value: &String| if hash { ValueDigest::of(value.as_bytes()).to_string() } else { value.clone() };
+    entries.iter().map(|(key, cover)| (key.clone(), cover.map(shown))).collect()
+}
+
+fn coverage_of(domain: &str, entries: &Covers, hashed: bool) -> Coverage {
+    let digest =
+        |text: &String| ValueDigest::parse(text).filter(|_| hashed).unwrap_or_else(|| ValueDigest::of(text.as_bytes()));
+    let entries = entries.iter().map(|(key, cover)| (key.clone(), cover.map(digest)));
+    Coverage { domain: domain.into(), entries: entries.collect() }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicIsize;
 use super::follow::Follower;
 use super::shelf::{Index, Shelved, Stamp};
 use super::*;
+use crate::decide::overrides::{Amendment, Cover, Effect};
 use crate::model::{Algorithm, Align, Entry, RateLimit, Window};
 use crate::runtime::Behaviour;
 use crate::store::MemoryStore;
@@ -63,7 +64,11 @@ impl Replica {
     }
 
     fn alices_limit(&self) -> Option<u64> {
-        self.book.engine.overrides().get(b"shop", &[Entry::new("user", "alice")]).map(|limit| limit.requests_per_unit)
+        self.book
+            .engine
+            .overrides()
+            .get(b"shop", &[Entry::new("user", "alice")], None, now())
+            .and_then(|it| Terms::of(&it.effect).limit)
     }
 
     async fn alices_limit_after_poll(&mut self, audit: bool) -> Option<u64> {
@@ -72,9 +77,12 @@ impl Replica {
     }
 }
 
+fn bucket(hits: u64) -> RateLimit {
+    RateLimit::new(Algorithm::TokenBucket, hits, Window::of_seconds(60, Align::Epoch).unwrap())
+}
+
 fn alice(hits: u64) -> Record {
-    let limit = RateLimit::new(Algorithm::TokenBucket, hits, Window::of_seconds(60, Align::Epoch).unwrap());
-    Record::new("shop", &[Entry::new("user", "alice")], false, limit, None)
+    Record::new("shop", &vec![("user".into(), Cover::Value("alice".into()))], false, Effect::Replace(bucket(hits)))
 }
 
 const STORED: &str = concat!(
@@ -86,8 +94,8 @@ const STORED: &str = concat!(
 #[test]
 fn version_1_is_these_bytes() {
     let (set_at, expires_at) = (1_700_000_000_000, Some(1_700_003_600_000));
-    let limit = RateLimit { burst: Some(9), ..alice(5).limit };
-    let record = Record { revision: 2, limit, set_at, expires_at, ..alice(5) };
+    let effect = Effect::Replace(RateLimit { burst: Some(9), ..bucket(5) });
+    let record = Record { revision: 2, effect, set_at, expires_at, ..alice(5) };
     assert_eq!(String::from_utf8(record.encode()).unwrap(), STORED);
     assert_eq!(record.id.page(), 656);
     assert_eq!(Record::decode(STORED.as_bytes()), Some(record));
@@ -107,10 +115,32 @@ fn a_record_that_could_not_be_applied_or_shown_is_not_read() {
 }
 
 #[test]
-fn moving_a_boundary_between_texts_gives_another_subject() {
-    let id = |domain: &str, key: &str, value: &str| SubjectId::of(domain.as_bytes(), &[Entry::new(key, value)]);
-    assert_ne!(id("ab", "c", "d"), id("a", "bc", "d"));
-    assert_ne!(id("a", "bc", "d"), id("a", "b", "cd"));
+fn version_2_is_these_bytes() {
+    let stored = concat!(
+        r#"{"v":2,"id":"WIDEID","revision":0,"domain":"shop","#,
+        r#""entries":[["user","alice"],["ip",{"cidr":"10.0.0.0/8"}],["path",null]],"hashed":false,"algorithm":null,"#,
+        r#""limit":5,"burst":null,"window_seconds":null,"limit_name":"daily","set_at":7,"expires_at":null,"reason":"why"}"#
+    );
+    let covers = [Cover::Value("alice".into()), Cover::Range("10.0.0.0/8".parse().unwrap()), Cover::Any];
+    let entries = ["user", "ip", "path"].map(String::from).into_iter().zip(covers).collect();
+    let change = Amendment { name: "daily".into(), requests_per_unit: 5, algorithm: None, window: None, burst: None };
+    let record = |hash| Record::new("shop", &entries, hash, Effect::Amend(change.clone()));
+    let plain = Record { set_at: 7, reason: Some("why".into()), ..record(false) };
+    assert_eq!(String::from_utf8(plain.encode()).unwrap(), stored);
+    assert_eq!(Record::decode(stored.as_bytes()), Some(plain));
+    assert_eq!(Record::decode(stored.replace("alice", "bob").as_bytes()), None);
+    assert_eq!(Record::decode(&record(true).encode()).unwrap().applied(), record(false).applied());
+}
+
+#[tokio::test]
+async fn a_later_override_from_a_replica_that_cannot_see_version_2_wins() {
+    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
+    let mut replica = Replica::on(&shelf);
+    for _ in 0..3 {
+        replica.set(Record { effect: Effect::Shadow, set_at: 1, ..alice(0) }).await.unwrap();
+    }
+    shelf.edit(page, Some(Record { revision: 1, set_at: 2, ..alice(7) }.encode()), Vec::new()).await.unwrap();
+    assert_eq!(replica.alices_limit_after_poll(true).await, Some(7));
 }
 
 #[tokio::test]

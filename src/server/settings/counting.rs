@@ -71,6 +71,7 @@ impl CountingSettings {
             shadow_mode: self.shadow_mode,
             quota_mode: self.quota_mode,
             near_limit_ratio: self.near_limit_ratio,
+            track_busiest: false,
             log_unmatched: self.log_unmatched,
             detailed_override_metrics: self.detailed_override_metrics,
         })

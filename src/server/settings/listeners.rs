@@ -1,4 +1,4 @@
-//! The flags of the three listeners.
+//! The flags of the listeners.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,6 +20,10 @@ pub(crate) struct ListenerSettings {
     /// For the rule dump, counters, overrides and the console
     #[arg(long, env = "WEIR_ADMIN_ADDR", value_name = "ADDR", default_value = "127.0.0.1:6070")]
     pub admin_addr: Address,
+
+    /// For health and /metrics alone, so that a scraper need not reach a port that can spend limits
+    #[arg(long, env = "WEIR_METRICS_ADDR", value_name = "ADDR")]
+    pub metrics_addr: Option<Address>,
 
     /// The time between failing health checks and closing, on SIGTERM
     #[arg(long, env = "WEIR_DRAIN", value_name = "DURATION", default_value = "5s", value_parser = duration)]

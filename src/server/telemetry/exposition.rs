@@ -128,6 +128,8 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     page.counter("weir_unknown_method_calls_total", "gRPC calls to a method that weir does not have.", unknown);
     let refused = one(metrics.refused_handshakes.get());
     page.counter("weir_tls_handshake_failures_total", "Refused TLS handshakes on the gRPC listener.", refused);
+    let build = [(vec![("version", env!("CARGO_PKG_VERSION"))], 1)];
+    page.gauge("weir_build_info", "Always 1; the label is the version that runs.", build);
     page.gauge("weir_rules", "Rules in force.", one(gauges.rules as u64));
     page.into_text()
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::model::Millis;
 use crate::net::Pulse;
-use crate::store::{NodeHealth, StoreError};
+use crate::store::{KeyStep, KeyWalk, NodeHealth, StoreError};
 
 /// The longest pause after a conflict. A longer one would leave few tries within a caller's 20 ms.
 const MAX_PAUSE_MS: u64 = 4;
@@ -64,6 +64,8 @@ pub(crate) trait Backend: Send + Sync + 'static {
     }
 
     /// Ends when the first attempt to reach the servers has ended, well or not.
+    fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a>;
+
     fn started(&self) -> BoxFuture<'_, ()>;
 
     fn nodes(&self) -> Vec<NodeHealth>;

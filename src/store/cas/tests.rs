@@ -242,6 +242,10 @@ impl Backend for Scripted {
         None
     }
 
+    fn keys<'a>(&'a self, _walk: crate::store::KeyWalk<'a>) -> crate::store::KeyStep<'a> {
+        Box::pin(async { Err(crate::store::ListError::Cursor) })
+    }
+
     fn started(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }

@@ -141,6 +141,11 @@ impl Router {
         self.master(key).map_err(StoreError::NotApplied)
     }
 
+    pub(super) async fn masters(&self) -> Result<Vec<Arc<RedisNode>>, StoreError> {
+        self.master_after_search("", self.deadline()).await?;
+        Ok(self.routes.table.load().masters().to_vec())
+    }
+
     pub(super) async fn started(&self) {
         self.routes.searched.cancelled().await;
         for node in self.routes.table.load_full().masters() {

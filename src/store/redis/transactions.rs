@@ -23,7 +23,7 @@ use crate::net::Pulse;
 use crate::store::access::ConnectError;
 use crate::store::cas::{Backend, Change, Found, Items, Swap, Write};
 use crate::store::url::RedisUrl;
-use crate::store::{NodeHealth, StoreError, StoreSettings, unanswered, unwritten};
+use crate::store::{KeyStep, KeyWalk, NodeHealth, StoreError, StoreSettings, unanswered, unwritten};
 
 /// The scripts keep counters in other forms. With names of their own, neither meets a value that it cannot read.
 const SUFFIX: &str = "#cas";
@@ -93,6 +93,10 @@ impl Backend for Transactions {
 
     fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
         self.router.pulse(&[key, SUFFIX].concat())
+    }
+
+    fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
+        Box::pin(super::scan::scan(&self.router, walk, SUFFIX))
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

@@ -1,96 +1,78 @@
-//! Sets, lists and removes overrides.
+//! Sets, puts back and removes overrides.
 
+pub(super) mod list;
+mod listed;
 mod request;
+mod warnings;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use axum::Json;
 use axum::extract::State;
 use http::StatusCode;
 use serde::Serialize;
-use utoipa::ToSchema;
+use serde_json::json;
+use utoipa::{IntoParams, ToSchema};
 
-use super::Admin;
-use crate::decide::overrides::SubjectId;
-use crate::model::Millis;
-use crate::server::api::subject::{Body, Problem, Query, Subject, SubjectQuery, TextEntry, algorithm_schema};
-use crate::server::overrides::{Book, ChangeError, Record};
+pub(super) use listed::ListedOverride;
+
+use super::caller::{Peer, checked_reason};
+use super::covered::{CoverEntry, Covered};
+use super::{Admin, in_background, to_its_end};
+use crate::decide::overrides::{Effect, SubjectId};
+use crate::server::api::subject::{Body, Problem, Query};
+use crate::server::overrides::{ChangeError, Record};
+use crate::server::telemetry::audit::AuditLine;
+use listed::Persistence;
 use request::OverrideRequest;
 
-const DEFAULT_PAGE_SIZE: usize = 1000;
-const MAX_PAGE_SIZE: usize = 10_000;
-
-/// A limit for one subject, which beats the rule files.
-#[derive(Serialize, ToSchema)]
-pub(super) struct Override {
-    /// A digest of the subject.
-    id: String,
-    #[serde(flatten)]
-    subject: Subject,
-    /// Whether the values are digests, as under `--hash-values`.
-    values_hashed: bool,
-    #[schema(schema_with = algorithm_schema)]
-    algorithm: &'static str,
-    limit: u64,
-    burst: Option<u64>,
-    window_seconds: u64,
-    #[schema(format = DateTime)]
-    set_at: String,
-    #[schema(format = DateTime)]
-    expires_at: Option<String>,
-}
-
-impl From<&Record> for Override {
-    fn from(record: &Record) -> Self {
-        let entries = record.entries.iter().cloned().map(|(key, value)| TextEntry { key, value });
-        Self {
-            id: record.id.to_string(),
-            subject: Subject::new(record.domain.clone(), entries.collect()),
-            values_hashed: record.hashed,
-            algorithm: record.limit.meter.algorithm.name(),
-            limit: record.limit.requests_per_unit,
-            burst: record.limit.burst,
-            window_seconds: record.limit.meter.window.seconds(),
-            set_at: date(record.set_at),
-            expires_at: record.expires_at.map(date),
-        }
-    }
-}
-
-fn date(time: Millis) -> String {
-    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(time)).to_string()
-}
-
-#[derive(Serialize, ToSchema)]
-struct Persistence {
-    /// Whether overrides are in a store that other replicas read and that outlasts this process.
-    persistent: bool,
-    /// Why they are not.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    note: Option<&'static str>,
-}
-
-impl Persistence {
-    fn of(book: &Book) -> Self {
-        Self { persistent: book.impermanence().is_none(), note: book.impermanence() }
-    }
+/// How a query names an override. It only documents what [`named_id`] reads.
+#[derive(IntoParams)]
+#[into_params(parameter_in = Query)]
+#[expect(dead_code)]
+struct NamedBy {
+    /// In place of a subject.
+    id: Option<String>,
+    /// With `endpoint`, stands for those two entries in the domain `default`.
+    client_id: Option<String>,
+    /// Goes with `client_id`.
+    endpoint: Option<String>,
+    /// With `key` and `value`, names any subject.
+    domain: Option<String>,
+    /// The key of each entry, in order.
+    #[param(required = false)]
+    key: Vec<String>,
+    /// The value of each entry, in order. `cidr=RANGE` or `any=true` may take the place of one.
+    #[param(required = false)]
+    value: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct OverrideReply {
     #[serde(flatten)]
-    set: Override,
+    set: ListedOverride,
     #[serde(flatten)]
     persistence: Persistence,
-    /// Present if the subject reaches no rule, which may be a typo.
+    /// Present if these entries had an override. `PUT /config` puts it back.
     #[serde(skip_serializing_if = "Option::is_none")]
-    warning: Option<&'static str>,
+    replaced: Option<ListedOverride>,
+    /// Present if the override may not do what it seems to. It is set all the same.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warning: Option<String>,
+}
+
+impl OverrideReply {
+    fn new(admin: &Admin, set: &Record, replaced: Option<&Record>, warnings: &[String]) -> Json<Self> {
+        let warning = (!warnings.is_empty()).then(|| warnings.join(". Also, "));
+        let persistence = Persistence::of(&admin.book);
+        Json(Self { set: set.into(), persistence, replaced: replaced.map(Into::into), warning })
+    }
 }
 
 /// Set an override
 ///
-/// It replaces any that the subject has, applies here at once and reaches every replica within 2 s.
+/// It replaces any that has the same entries, applies here at once and reaches every replica within 2 s. Of several
+/// that cover a subject, the most specific wins, entry by entry from the left: a value, the longest range, any.
 #[utoipa::path(
     post,
     path = "/config",
@@ -104,49 +86,109 @@ pub(super) struct OverrideReply {
 )]
 pub(super) async fn set(
     State(admin): State<Admin>,
-    Body(body): Body<OverrideRequest>,
+    caller: Peer,
+    Body(mut body): Body<OverrideRequest>,
 ) -> Result<Json<OverrideReply>, Problem> {
-    let (record, has_rule) = body.record(&admin.context.worker)?;
-    let warning = (!has_rule).then_some("this subject reaches no rule; check that callers send exactly these entries");
-    let reply = OverrideReply { set: Override::from(&record), persistence: Persistence::of(&admin.book), warning };
-    change(admin.book, record.id, Some(record)).await?;
-    Ok(Json(reply))
+    let worker = admin.context.worker.clone();
+    let (covered, record, mut warnings) = in_background(move || {
+        let (mut covered, active) = (body.take_covered()?, worker.engine().rules());
+        let rules = active.as_ref().map_or_else(Vec::new, |active| covered.resolve(active.set()));
+        let record = body.record(&covered, &rules, &worker)?;
+        let warnings = warnings::before(&covered, &record, &rules, worker.engine().behaviour().shadow_mode);
+        Ok((covered, record, warnings))
+    })
+    .await?;
+    let old = change(&admin, record.id, Some(record.clone()), caller, record.reason.clone()).await?;
+    warnings.extend(old.as_ref().and_then(|old| warnings::about_replaced(&record.effect, &old.effect)));
+    warnings.extend(warnings::still_spent(&covered, &record, &admin).await);
+    Ok(OverrideReply::new(&admin, &record, old.as_deref(), &warnings))
+}
+
+/// Put an override back
+///
+/// Undoes a change. It takes an override as any reply has shown it, and keeps its expiry. That works under
+/// `--hash-values` too, where the values are no longer known.
+#[utoipa::path(
+    put,
+    path = "/config",
+    operation_id = "restore_override",
+    request_body = ListedOverride,
+    responses(
+        (status = 200, description = "The override.", body = OverrideReply),
+        (status = 409, description = "There are 100,000 overrides already.", body = Problem),
+        (status = 501, description = "The store cannot hold overrides.", body = Problem),
+    ),
+)]
+pub(super) async fn restore(
+    State(admin): State<Admin>,
+    caller: Peer,
+    Body(body): Body<ListedOverride>,
+) -> Result<Json<OverrideReply>, Problem> {
+    let worker = &admin.context.worker;
+    let record = body.record(worker.engine().behaviour().keys.hashes_values())?;
+    if let Effect::Replace(limit) = &record.effect {
+        worker.check(limit).map_err(|reason| Problem::field("limit", format!("cannot be applied: {reason}")))?;
+    }
+    let old = change(&admin, record.id, Some(record.clone()), caller, record.reason.clone()).await?;
+    Ok(OverrideReply::new(&admin, &record, old.as_deref(), &[]))
 }
 
 /// Remove an override
 ///
-/// Name it by its subject or by its `id`.
+/// Name it by its entries or by its `id`.
 #[utoipa::path(
     delete,
     path = "/config",
     operation_id = "remove_override",
-    params(SubjectQuery, ("id" = Option<String>, Query, description = "In place of a subject.")),
+    params(NamedBy, ("reason" = Option<String>, Query, description = "Free text, for the log.")),
     responses(
-        (status = 200, description = "The override that was removed.", body = Override),
+        (status = 200, description = "The override that was removed. `PUT /config` puts it back.", body = ListedOverride),
         (status = 404, description = "There is no such override.", body = Problem),
         (status = 501, description = "The store cannot hold overrides.", body = Problem),
     ),
 )]
-pub(super) async fn remove(State(admin): State<Admin>, query: Query) -> Result<Json<Override>, Problem> {
-    let unnamed = || Problem::field("client_id", "is missing; name an override by its subject or its `id`");
-    let removed = change(admin.book, named_id(query)?.ok_or_else(unnamed)?, None).await?;
+pub(super) async fn remove(
+    State(admin): State<Admin>,
+    caller: Peer,
+    mut query: Query,
+) -> Result<Json<ListedOverride>, Problem> {
+    let (reason, reader) = (checked_reason(query.take("reason")?)?, admin.clone());
+    let id = in_background(move || named_id(query, &reader)).await?;
+    let id =
+        id.ok_or_else(|| Problem::field("client_id", "is missing; name an override by its subject or its `id`"))?;
+    let removed = change(&admin, id, None, caller, reason).await?;
     let removed = removed.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, "there is no such override"))?;
-    Ok(Json(Override::from(&*removed)))
+    Ok(Json(ListedOverride::from(&*removed)))
 }
 
-/// In a task of its own, so that a caller who hangs up does not leave a change half made or unlogged.
-async fn change(book: Arc<Book>, id: SubjectId, new: Option<Record>) -> Result<Option<Arc<Record>>, Problem> {
-    let change = tokio::spawn(async move {
+/// Gives the override that was there.
+async fn change(
+    admin: &Admin,
+    id: SubjectId,
+    new: Option<Record>,
+    Peer(caller): Peer,
+    reason: Option<String>,
+) -> Result<Option<Arc<Record>>, Problem> {
+    let Admin { context, book, .. } = admin.clone();
+    let outcome = to_its_end(async move {
+        let known = book.get(id);
         let outcome = book.change(id, new.clone()).await;
-        match (&outcome, &new) {
-            (Ok(_), Some(new)) => log(new, "override set"),
-            (Ok(Some(old)), None) => log(old, "override removed"),
-            (Err(error @ ChangeError::PerhapsMade(_)), _) => tracing::warn!(%id, %error, "override perhaps changed"),
-            _ => {}
-        }
+        let (action, message, old) = match (&outcome, &new) {
+            (Ok(old), Some(_)) => ("override_set", "override set", old),
+            (Ok(old @ Some(_)), None) => ("override_removed", "override removed", old),
+            (Err(ChangeError::PerhapsMade(_)), _) => ("override_perhaps_changed", "override perhaps changed", &known),
+            _ => return outcome,
+        };
+        let subject = new.as_ref().or(old.as_deref()).map_or_else(
+            || json!({"id": id.to_string()}),
+            |record| json!({"domain": record.domain, "entries": CoverEntry::all_of(&record.entries)}),
+        );
+        let [before, after] = [old.as_deref(), new.as_ref()].map(|record| json!(record.map(ListedOverride::from)));
+        let change = AuditLine { action, message, subject, before, after, caller: &caller, reason: reason.as_deref() };
+        change.log(context.worker.engine());
         outcome
     });
-    change.await.map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))?.map_err(|error| {
+    outcome.await?.map_err(|error| {
         let status = match error {
             ChangeError::Unsupported(_) => StatusCode::NOT_IMPLEMENTED,
             ChangeError::Full => StatusCode::CONFLICT,
@@ -156,70 +198,19 @@ async fn change(book: Arc<Book>, id: SubjectId, new: Option<Record>) -> Result<O
     })
 }
 
-fn log(record: &Record, message: &str) {
-    let Override { id, algorithm, limit, burst, window_seconds, expires_at, .. } = record.into();
-    let Record { domain, entries, .. } = record;
-    tracing::info!(id, ?domain, ?entries, algorithm, limit, burst, window_seconds, expires_at, "{message}");
-}
-
-#[derive(Serialize, ToSchema)]
-pub(super) struct OverrideList {
-    /// In the order of their ids.
-    overrides: Vec<Override>,
-    /// How many there are in all.
-    total: usize,
-    /// The `after` of the next page, if there is one.
-    next: Option<String>,
-    #[serde(flatten)]
-    persistence: Persistence,
-    /// Why this replica may not know the latest overrides, if so.
-    sync_error: Option<String>,
-}
-
-/// List overrides
-///
-/// Those that this replica applies: all of them, a page at a time, or that of one subject or `id`.
-#[utoipa::path(
-    get,
-    path = "/config",
-    operation_id = "list_overrides",
-    params(
-        SubjectQuery,
-        ("id" = Option<String>, Query, description = "In place of a subject."),
-        ("page_size" = Option<u32>, Query, minimum = 1, maximum = 10000, description = "1,000 by default."),
-        ("after" = Option<String>, Query, description = "The `next` of the previous page."),
-    ),
-    responses((status = 200, description = "The overrides.", body = OverrideList)),
-)]
-pub(super) async fn list(State(admin): State<Admin>, mut query: Query) -> Result<Json<OverrideList>, Problem> {
-    let size = query.take("page_size")?.map_or(Some(DEFAULT_PAGE_SIZE), |size| size.parse().ok());
-    let size = size.filter(|size| (1..=MAX_PAGE_SIZE).contains(size));
-    let size = size.ok_or_else(|| Problem::field("page_size", format!("must be from 1 to {MAX_PAGE_SIZE}")))?;
-    let (book, after) = (&admin.book, take_id(&mut query, "after")?);
-    let records: Vec<_> = match named_id(query)? {
-        Some(id) => book.get(id).into_iter().collect(),
-        None => book.list(after).take(size + 1).collect(),
-    };
-    Ok(Json(OverrideList {
-        overrides: records.iter().take(size).map(|record| Override::from(&**record)).collect(),
-        total: book.count(),
-        next: (records.len() > size).then(|| records[size - 1].id.to_string()),
-        persistence: Persistence::of(book),
-        sync_error: book.sync_error(),
-    }))
-}
-
-/// The override that the rest of a query names, if it names one.
-fn named_id(mut query: Query) -> Result<Option<SubjectId>, Problem> {
-    let (id, named) = (take_id(&mut query, "id")?, query.take_subject()?);
+/// The override that the rest of a query names, if it names one. One that was set before its values had their
+/// present spelling is named as it is listed.
+fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, Problem> {
+    let (id, covered) = (take_id(&mut query, "id")?, Covered::take_from(&mut query)?);
     query.finish()?;
-    if named.is_empty() {
-        return Ok(id);
-    } else if id.is_some() {
+    let Some(mut covered) = covered else { return Ok(id) };
+    if id.is_some() {
         return Err(Problem::field("id", "does not go with a subject"));
     }
-    let subject = named.subject()?;
-    Ok(Some(SubjectId::of(subject.domain.as_bytes(), &subject.descriptor_entries())))
+    if let Some(rules) = admin.context.worker.engine().rules().filter(|_| admin.book.get(covered.id()).is_none()) {
+        covered.resolve(rules.set());
+    }
+    Ok(Some(covered.id()))
 }
 
 fn take_id(query: &mut Query, name: &str) -> Result<Option<SubjectId>, Problem> {

@@ -6,56 +6,58 @@
 mod overview;
 mod pages;
 mod playground;
+mod recent;
+mod subject;
+
+use std::sync::Arc;
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use http::StatusCode;
 use serde::Serialize;
 
 pub(super) use pages::pages;
 
-use crate::runtime::Refusal;
-use crate::server::api::Context;
-use crate::server::api::subject::{Body, Problem, Subject, body_with_subject};
-use overview::Selection;
+use super::{Admin, in_background};
+use crate::server::api::subject::{Body, Problem};
+use overview::{RecentCounts, Selection};
 use playground::Script;
+use subject::{Chosen, LookUp};
 
-pub(super) fn router(context: &Context) -> Router {
+type Parsed<T> = Result<Query<T>, QueryRejection>;
+
+pub(super) fn router(admin: &Admin) -> Router {
+    let recent = Arc::new(RecentCounts::default());
     Router::new()
-        .route("/console/overview", get(overview))
-        .route("/console/explain", post(explain))
+        .route("/console/overview", get(move |admin, selection| overview(admin, selection, recent)))
+        .route("/console/rule", get(rule))
+        .route("/console/subject", post(subject))
         .route("/console/playground", post(playground))
-        .with_state(context.clone())
+        .with_state(admin.clone())
 }
 
-async fn overview(State(context): State<Context>, selection: Result<Query<Selection>, QueryRejection>) -> Response {
-    answer(move || {
-        selection.map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))?.overview(&context)
-    })
-    .await
+async fn overview(State(admin): State<Admin>, selection: Parsed<Selection>, recent: Arc<RecentCounts>) -> Response {
+    answer(move || read(selection)?.overview(&admin.context, &recent)).await
 }
 
-body_with_subject! {
-    struct ExplainRequest {}
+async fn rule(State(admin): State<Admin>, chosen: Parsed<Chosen>) -> Response {
+    answer(move || read(chosen)?.subject(&admin)).await
 }
 
-async fn explain(State(context): State<Context>, Body(mut request): Body<ExplainRequest>) -> Response {
-    answer(move || {
-        let subject = request.take_subject()?;
-        let rules = context.worker.engine().rules().ok_or(Refusal::NoRules)?;
-        Ok(rules.set().explain(subject.domain.as_bytes(), &subject.descriptor_entries()))
-    })
-    .await
+async fn subject(State(admin): State<Admin>, Body(look_up): Body<LookUp>) -> Response {
+    answer(move || look_up.answer(&admin)).await
 }
 
 async fn playground(Body(script): Body<Script>) -> Response {
     answer(move || script.replay()).await
 }
 
+fn read<T>(asked: Parsed<T>) -> Result<T, Problem> {
+    asked.map(|query| query.0).map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))
+}
+
 async fn answer<T: Serialize>(work: impl FnOnce() -> Result<T, Problem> + Send + 'static) -> Response {
-    let reply = tokio::task::spawn_blocking(|| work().map(Json).into_response());
-    reply.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+    in_background(|| Ok(Json(work()?).into_response())).await.into_response()
 }

@@ -4,12 +4,16 @@ use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use serde::Serialize;
+use serde_json::json;
 use utoipa::ToSchema;
 
-use super::Admin;
+use super::caller::{Peer, checked_reason};
+use super::covered::{CoverEntry, Covered};
+use super::{Admin, to_its_end};
 use crate::model::Intent;
 use crate::server::api::subject::{Body, Problem, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject};
 use crate::server::overrides::shown_entries;
+use crate::server::telemetry::audit::AuditLine;
 
 /// Read a client's usage
 ///
@@ -53,7 +57,10 @@ async fn read(admin: &Admin, subject: Subject) -> Result<Json<SubjectUsage>, Pro
 body_with_subject! {
     /// A subject.
     #[schema(examples(json!({"client_id": "alice", "endpoint": "/search"})))]
-    pub(super) struct ResetRequest {}
+    pub(super) struct ResetRequest {
+        /// Free text of up to 1 KiB, for the log.
+        reason: Option<String>,
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -75,15 +82,28 @@ pub(super) struct ResetReply {
 )]
 pub(super) async fn reset(
     State(admin): State<Admin>,
+    Peer(caller): Peer,
     Body(mut body): Body<ResetRequest>,
 ) -> Result<Json<ResetReply>, Problem> {
-    let worker = &admin.context.worker;
-    let after = body.take_subject()?.decide(worker, Intent::Reset, 0).await?.usage;
-    let cleared = after.telling.limit.is_some();
-    if cleared {
-        let hashed = worker.engine().behaviour().keys.hashes_values();
-        let entries = shown_entries(&after.subject.descriptor_entries(), hashed);
-        tracing::info!(domain = ?after.subject.domain, ?entries, "counters reset");
-    }
-    Ok(Json(ResetReply { cleared, usage: after }))
+    let (subject, reason) = (body.take_subject()?, checked_reason(body.reason)?);
+    let worker = admin.context.worker;
+    let change = to_its_end(async move {
+        let Covered { domain, entries } = Covered::from(&subject);
+        let entries = shown_entries(&entries, worker.engine().behaviour().keys.hashes_values());
+        let before = subject.clone().decide(&worker, Intent::DryRun, 0).await.map(|checked| checked.usage);
+        let after = subject.decide(&worker, Intent::Reset, 0).await.map(|checked| checked.usage);
+        let limits = |usage: &Result<SubjectUsage, _>| json!(usage.as_ref().ok())["limits"].take();
+        let (action, message) = if after.is_ok() {
+            ("reset", "counters reset")
+        } else {
+            ("reset_failed", "a reset failed, perhaps midway")
+        };
+        let subject = json!({"domain": domain, "entries": CoverEntry::all_of(&entries)});
+        let (caller, reason) = (caller.as_str(), reason.as_deref());
+        AuditLine { action, message, subject, before: limits(&before), after: limits(&after), caller, reason }
+            .log(worker.engine());
+        after
+    });
+    let usage = change.await??;
+    Ok(Json(ResetReply { cleared: usage.telling.limit.is_some(), usage }))
 }

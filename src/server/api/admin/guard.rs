@@ -19,7 +19,7 @@ use crate::server::api::subject::Problem;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Need {
-    /// The Go service's routes, which need no token.
+    /// The Go service's routes, under `--debug-routes open`.
     Look,
     Read,
     Change,
@@ -52,7 +52,7 @@ impl Guard {
             Some(token) if need == Need::Look => check_origin(method, headers).or_else(|_| check_token(token, headers)),
             Some(token) => check_token(token, headers),
             None if need == Need::Change && !self.local => Err(forbidden(
-                "the admin listener is open to the network, so changes need a token; start weir with --admin-token-file",
+                "the admin listener is open to the network, so this needs a token; start weir with --admin-token-file",
             )),
             None => check_origin(method, headers),
         }

@@ -1,15 +1,20 @@
 //! The OpenAPI document, made from the handlers' own types and comments.
 
+use std::net::IpAddr;
+
 use axum::Json;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa::openapi::{Content, Ref, ResponseBuilder, Server, ServerVariable};
 
-use super::{config, counters};
+use super::{config, counters, listing, top};
+use crate::net::Address;
 use crate::server::api::http::check;
 
 const TAG: &str = "Admin port";
 const SCHEME: &str = "token";
+const ACCESS: &str = "If weir has an admin token, send it to the admin port as the header `Authorization: Bearer TOKEN`. \
+    With curl, that is `-H \"Authorization: Bearer $TOKEN\"`.";
 
 /// What any admin route may answer.
 const PROBLEMS: [(&str, &str); 4] = [
@@ -25,7 +30,7 @@ const PROBLEMS: [(&str, &str); 4] = [
         title = "weir",
         description = "A subject is `client_id` and `endpoint`, or a `domain` with `entries`. Times are whole seconds.",
     ),
-    paths(counters::stats, counters::usage, counters::reset, config::set, config::list, config::remove),
+    paths(counters::stats, counters::usage, counters::reset, config::set, config::list::list, config::restore, config::remove, top::top, listing::counters),
     tags(
         (name = "HTTP port", description = "Served on `--http-addr`."),
         (name = "Admin port", description = "Served on `--admin-addr`."),
@@ -33,10 +38,13 @@ const PROBLEMS: [(&str, &str); 4] = [
 )]
 struct Described;
 
-pub(super) async fn document() -> Json<utoipa::openapi::OpenApi> {
+/// `http` is where the HTTP port listens.
+pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
     let mut document = Described::openapi();
     let routes = document.paths.paths.values_mut();
-    for operation in routes.flat_map(|route| [&mut route.get, &mut route.post, &mut route.delete]).flatten() {
+    for operation in
+        routes.flat_map(|route| [&mut route.get, &mut route.post, &mut route.put, &mut route.delete]).flatten()
+    {
         operation.tags = Some(vec![TAG.into()]);
         // The empty requirement says that a listener may have no token.
         operation.security = Some(vec![SecurityRequirement::new(SCHEME, [""; 0]), SecurityRequirement::default()]);
@@ -46,7 +54,26 @@ pub(super) async fn document() -> Json<utoipa::openapi::OpenApi> {
             operation.responses.responses.insert(status.into(), response.into());
         }
     }
-    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    let bearer = SecurityScheme::Http(Http::builder().scheme(HttpAuthScheme::Bearer).description(Some(ACCESS)).build());
     document.components.get_or_insert_default().add_security_scheme(SCHEME, bearer);
-    Json(document.merge_from(check::Described::openapi()))
+    let mut of_http = check::Described::openapi();
+    for operation in of_http.paths.paths.values_mut().flat_map(|route| &mut route.post) {
+        operation.servers = Some(vec![server(http)]);
+    }
+    Json(document.merge_from(of_http))
+}
+
+/// Only the reader knows the name of a host that listens on every address.
+fn server(address: &Address) -> Server {
+    match address {
+        Address::Tcp(tcp) if tcp.host.parse::<IpAddr>().is_ok_and(|host| host.is_unspecified()) => {
+            let host = ServerVariable::builder().default_value("127.0.0.1");
+            Server::builder().url(format!("http://{{host}}:{}", tcp.port)).parameter("host", host).build()
+        }
+        Address::Tcp(tcp) => Server::new(format!("http://{tcp}")),
+        Address::Unix(path) => {
+            let socket = [("x-unix-socket", path.to_string_lossy())].into_iter().collect();
+            Server::builder().url("http://localhost").extensions(Some(socket)).build()
+        }
+    }
 }

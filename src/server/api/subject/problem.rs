@@ -96,7 +96,18 @@ fn explain<T: DeserializeOwned>(json: &[u8], error: &serde_json::Error) -> Probl
     let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json));
     match tracked.err().filter(|tracked| tracked.path().iter().next().is_some()) {
         _ if !error.is_data() => Problem::new(StatusCode::BAD_REQUEST, format!("the body is not JSON: {error}")),
-        Some(tracked) => Problem::field(tracked.path().to_string(), format!("is not valid: {error}")),
+        Some(tracked) => Problem::field(tracked.path().to_string(), format!("is not valid: {}", plainly(error))),
         None => Problem::new(StatusCode::BAD_REQUEST, format!("the body is not valid: {error}")),
+    }
+}
+
+/// Serde names Rust's types, and a place in the body, which the field's name makes needless.
+fn plainly(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let text = text.strip_suffix(&format!(" at line {} column {}", error.line(), error.column())).unwrap_or(&text);
+    match text.rsplit_once(", expected ") {
+        Some((_, "u32" | "u64")) => "it must be a whole number, neither negative nor too large".into(),
+        Some((_, "f64")) => "it must be a number".into(),
+        _ => text.into(),
     }
 }

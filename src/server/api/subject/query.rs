@@ -30,11 +30,6 @@ pub(crate) struct SubjectQuery {
 }
 
 impl SubjectQuery {
-    pub(crate) fn is_empty(&self) -> bool {
-        let single = [&self.client_id, &self.endpoint, &self.domain];
-        single.into_iter().all(Option::is_none) && self.key.is_empty() && self.value.is_empty()
-    }
-
     pub(crate) fn subject(self) -> Result<Subject, Problem> {
         if self.domain.is_some() && self.client_id.is_none() && self.key.is_empty() {
             return Err(Problem::field("key", "is missing; give `key` and `value` for each entry"));
@@ -54,7 +49,12 @@ impl Query {
     }
 
     fn take_all(&mut self, name: &str) -> Vec<String> {
-        self.0.extract_if(.., |(each, _)| each == name).map(|(_, value)| value).collect()
+        self.take_each(&[name]).into_iter().map(|(_, value)| value).collect()
+    }
+
+    /// The parameters with any of these names, in the order given.
+    pub(crate) fn take_each(&mut self, names: &[&str]) -> Vec<(String, String)> {
+        self.0.extract_if(.., |(each, _)| names.contains(&each.as_str())).collect()
     }
 
     pub(crate) fn take_subject(&mut self) -> Result<SubjectQuery, Problem> {

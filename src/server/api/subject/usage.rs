@@ -48,7 +48,7 @@ pub(crate) struct LimitUsage {
     pub remaining: Option<u64>,
     /// Seconds until the whole limit is back.
     pub reset_after: Option<u64>,
-    /// Whether the limit is an override.
+    /// Whether an override applies to the subject.
     overridden: bool,
     counted_by: Option<CountedBy>,
 }
@@ -82,7 +82,7 @@ impl Subject {
         if let Some(status) = outcome.statuses.first()
             && let Standing::Limited(telling) = &status.standing
         {
-            let overridden = status.rule.is_none();
+            let overridden = status.overridden;
             usage.telling = LimitUsage::new(telling, overridden);
             usage.limits.extend(status.readings().iter().map(|reading| NamedUsage {
                 name: (!reading.name.is_empty()).then(|| reading.public_name().into()),

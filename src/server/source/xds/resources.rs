@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::TYPE_URL;
 use super::wire::ratelimit::config::ratelimit::v3::rate_limit_descriptor::Policy;
 use super::wire::ratelimit::config::ratelimit::v3::{RateLimitConfig, RateLimitDescriptor};
-use crate::model::Unit;
+use crate::model::{Unit, ValueDigest};
 use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec, Located};
 use crate::rules::{self, Loaded, Options, Place, Problems};
 
@@ -18,6 +18,7 @@ const UNITS: [Unit; 7] = [Unit::Second, Unit::Minute, Unit::Hour, Unit::Day, Uni
 const MAX_PART_CHARS: usize = 80;
 
 pub(super) fn load(resources: Vec<Any>, options: &Options) -> Result<Loaded, Problems> {
+    let digests = resources.iter().map(|resource| ValueDigest::of(&resource.value)).collect();
     let domains = resources.into_iter().enumerate().map(|(index, resource)| {
         let unnamed = format!("resource {}", index + 1);
         let refuse = |cause: String| Problems::of(Place::whole(unnamed.as_str()), cause);
@@ -33,7 +34,7 @@ pub(super) fn load(resources: Vec<Any>, options: &Options) -> Result<Loaded, Pro
             ..DomainSpec::default()
         })
     });
-    rules::compile(domains.collect::<Result<_, _>>()?, options)
+    rules::compile(domains.collect::<Result<_, _>>()?, options).map(|loaded| loaded.read_from(digests))
 }
 
 /// A resource has no lines, so a place is the way down to the descriptor: `resource/key=value/key`.

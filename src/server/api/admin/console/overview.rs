@@ -3,6 +3,7 @@
 //! Counts are totals since the start, which the page turns into rates. A reply's size does not grow with the rules.
 
 use std::cmp::Reverse;
+use std::iter::once_with;
 use std::ops::AddAssign;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -10,24 +11,24 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::recent::Samples;
 use crate::metrics::Series;
-use crate::model::Align;
-use crate::rules::{NamedLimit, Rule, Selector, Step};
+use crate::rules::{Rule, Selector, Step};
 use crate::runtime::ActiveRules;
 use crate::server::api::Context;
+use crate::server::api::admin::selection::{MAX_TEXT_BYTES, Words, cut, name_of};
 use crate::server::api::health::StoreHealth;
 use crate::server::api::subject::Problem;
 
 const PAGE_RULES: usize = 100;
-/// Longer text is cut before it is searched or sent, because one key may be on the path of every rule.
-const MAX_TEXT_BYTES: usize = 200;
 const MAX_ERROR_BYTES: usize = 16 << 10;
-const MAX_FILTER_WORDS: usize = 8;
+
+pub(super) type RecentCounts = Samples<Counts>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Selection {
-    /// Words that must all be in a rule's domain or path, in any letter case.
+    /// Words that must all be in a rule's row.
     filter: String,
     order: Order,
     page: usize,
@@ -71,10 +72,12 @@ struct Listing {
 
 #[derive(Serialize)]
 struct Row {
+    id: usize,
+    name: String,
     domain: String,
     path: Vec<Node>,
-    /// Empty if unlimited.
-    limits: Vec<RowLimit>,
+    /// In words.
+    limits: Vec<String>,
     shadow_mode: bool,
     quota_mode: bool,
     place: String,
@@ -88,17 +91,8 @@ struct Node {
     value: String,
 }
 
-#[derive(Serialize)]
-struct RowLimit {
-    algorithm: &'static str,
-    limit: u64,
-    window_seconds: u64,
-    burst: Option<u64>,
-    align: Option<&'static str>,
-}
-
 #[derive(Clone, Copy, Default, Serialize)]
-struct Counts {
+pub(super) struct Counts {
     allowed: u64,
     denied: u64,
     shadow: u64,
@@ -114,11 +108,8 @@ impl AddAssign<&Series> for Counts {
 
 impl Selection {
     /// Takes time in proportion to the rules.
-    pub(super) fn overview(&self, context: &Context) -> Result<Overview, Problem> {
-        let words: Vec<String> = self.filter.split_whitespace().map(str::to_lowercase).collect();
-        if words.len() > MAX_FILTER_WORDS {
-            return Err(Problem::field("filter", format!("holds at most {MAX_FILTER_WORDS} words")));
-        }
+    pub(super) fn overview(&self, context: &Context, recent: &RecentCounts) -> Result<Overview, Problem> {
+        let words = Words::new(&self.filter)?;
         let engine = context.worker.engine();
         let all_series = engine.metrics().series().snapshot();
         let mut counts = Counts::default();
@@ -132,11 +123,17 @@ impl Selection {
             }),
             counts,
             unmatched: all_series.iter().map(|series| series.unmatched.get() + series.unknown_domain.get()).sum(),
-            listing: engine.rules().map(|rules| self.listing(&rules, &words, &all_series)).unwrap_or_default(),
+            listing: engine.rules().map(|rules| self.listing(&rules, &words, &all_series, recent)).unwrap_or_default(),
         })
     }
 
-    fn listing(&self, rules: &ActiveRules, words: &[String], all_series: &[Arc<Series>]) -> Listing {
+    fn listing(
+        &self,
+        rules: &Arc<ActiveRules>,
+        words: &Words,
+        all_series: &[Arc<Series>],
+        recent: &RecentCounts,
+    ) -> Listing {
         // With `detailed_metric`, a rule's decisions are counted in series named after values.
         let mut by_value = HashMap::<(&str, &str), Counts>::default();
         for series in all_series {
@@ -153,13 +150,19 @@ impl Selection {
         };
 
         let all = rules.set().rules();
+        let totals: Arc<[Counts]> = all.iter().map(counts_of).collect();
+        let earlier = recent.earlier(rules, &totals);
         let mut matching: Vec<_> =
-            all.iter().filter(|rule| mentions(rule, words)).map(|rule| (rule, counts_of(rule))).collect();
-        match self.order {
-            Order::File => {}
-            Order::Busiest => matching.sort_by_key(|(_, each)| Reverse(each.allowed + each.denied + each.shadow)),
-            Order::MostDenied => matching.sort_by_key(|(_, each)| Reverse((each.denied, each.shadow))),
-        }
+            all.iter().filter(|rule| words.are_in(texts_of(rule))).map(|rule| (rule, totals[rule.id])).collect();
+        let measure = match self.order {
+            Order::File => |_: &Counts| 0,
+            Order::Busiest => |each: &Counts| each.allowed + each.denied + each.shadow,
+            Order::MostDenied => |each: &Counts| each.denied + each.shadow,
+        };
+        // The totals only rank the rules that are idle now.
+        matching.sort_by_key(|(rule, now)| {
+            Reverse((measure(now).saturating_sub(measure(&earlier[rule.id])), measure(now)))
+        });
         let pages = matching.len().div_ceil(PAGE_RULES);
         let page = self.page.min(pages.saturating_sub(1));
         let rows = matching.iter().skip(page * PAGE_RULES).take(PAGE_RULES).map(|&(rule, counts)| row(rule, counts));
@@ -167,23 +170,30 @@ impl Selection {
     }
 }
 
-fn mentions(rule: &Rule, words: &[String]) -> bool {
-    if words.is_empty() {
-        return true;
-    }
-    let mut text = start(&rule.domain, MAX_TEXT_BYTES).to_owned();
-    for step in &rule.path {
-        text.extend([" ", start(&step.key, MAX_TEXT_BYTES), "=", start(step.selector.text(), MAX_TEXT_BYTES)]);
-    }
-    let text = text.to_lowercase();
-    words.iter().all(|word| text.contains(word))
+/// What the table shows of a rule, and each step also as `key=value`. The costlier texts come last.
+fn texts_of(rule: &Rule) -> impl Iterator<Item = String> {
+    let steps = rule.path.iter().map(|step| {
+        let Node { key, value, .. } = node(step);
+        let relation = match step.selector {
+            Selector::Cidr(_) => "in",
+            Selector::Regex(_) => "~",
+            Selector::Any | Selector::Exact(_) | Selector::Wildcard(_) => "=",
+        };
+        format!("{key}={value} {relation}")
+    });
+    let modes = [(rule.shadow_mode, "shadow"), (rule.quota_mode, "quota")].into_iter().filter(|(on, _)| *on);
+    let domain = once_with(|| format!("domain {}", cut(&rule.domain, MAX_TEXT_BYTES)));
+    let limits = once_with(|| rule.limits_in_words().join(" ").replace('`', ""));
+    domain.chain(steps).chain(modes.map(|(_, word)| word.into())).chain(limits)
 }
 
 fn row(rule: &Rule, counts: Counts) -> Row {
     Row {
+        id: rule.id,
+        name: name_of(rule),
         domain: cut(&rule.domain, MAX_TEXT_BYTES),
         path: rule.path.iter().map(|step| node(step)).collect(),
-        limits: rule.limits.iter().map(row_limit).collect(),
+        limits: rule.limits_in_words(),
         shadow_mode: rule.shadow_mode,
         quota_mode: rule.quota_mode,
         place: rule.place.to_string(),
@@ -200,26 +210,4 @@ fn node(step: &Step) -> Node {
         Selector::Regex(_) => "regex",
     };
     Node { key: cut(&step.key, MAX_TEXT_BYTES), selector, value: cut(step.selector.text(), MAX_TEXT_BYTES) }
-}
-
-fn row_limit(NamedLimit { limit, .. }: &NamedLimit) -> RowLimit {
-    RowLimit {
-        algorithm: limit.meter.algorithm.name(),
-        limit: limit.requests_per_unit,
-        window_seconds: limit.meter.window.seconds(),
-        burst: limit.burst,
-        align: match limit.meter.window.align() {
-            Align::Epoch => None,
-            Align::FirstHit => Some("first_hit"),
-            Align::Calendar => Some("calendar"),
-        },
-    }
-}
-
-fn start(text: &str, max_bytes: usize) -> &str {
-    &text[..text.floor_char_boundary(max_bytes)]
-}
-
-fn cut(text: &str, max_bytes: usize) -> String {
-    format!("{}{}", start(text, max_bytes), if text.len() > max_bytes { "…" } else { "" })
 }

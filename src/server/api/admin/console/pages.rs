@@ -1,6 +1,7 @@
 //! The console's files, built into the binary. They hold no data, so anyone may fetch them.
 
 use axum::Router;
+use axum::response::Redirect;
 use axum::routing::{MethodRouter, get};
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
 
@@ -23,13 +24,15 @@ pub(in crate::server::api) fn pages() -> Router {
         "image/svg+xml": "icon.svg";
         "text/css; charset=utf-8": "base.css" "console.css" "docs.css";
         "text/javascript; charset=utf-8":
-            "api.js" "console.js" "docs.js" "dom.js" "entries.js" "findings.js" "format.js" "overrides.js"
-            "overview.js" "playground.js" "rates.js" "scenarios.js" "schema.js" "subject.js" "timeline.js"
-            "token.js" "tree.js" "trial.js";
+            "api.js" "clients.js" "console.js" "counters.js" "docs.js" "dom.js" "draft.js" "entries.js" "findings.js"
+            "format.js" "lists.js" "overrides.js" "overview.js" "playground.js" "presses.js" "rates.js" "scenarios.js"
+            "schema.js" "subject.js" "subjects.js" "terms.js" "timeline.js" "token.js" "tree.js" "trial.js";
     };
     let pages = [("/", HTML, include_str!("web/console.html")), ("/docs", HTML, include_str!("web/docs.html"))];
     let files = pages.into_iter().chain(assets);
-    files.fold(Router::new(), |router, (path, kind, text)| router.route(path, file(kind, text)))
+    // Relative, like every link of the pages, so that it holds behind a proxy that adds a prefix.
+    let router = Router::new().route("/docs/", get(Redirect::permanent("../docs")));
+    files.fold(router, |router, (path, kind, text)| router.route(path, file(kind, text)))
 }
 
 fn file(kind: &'static str, text: &'static str) -> MethodRouter {

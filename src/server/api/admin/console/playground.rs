@@ -77,7 +77,8 @@ impl Script {
         if !(1..=MAX_LIMIT).contains(&self.limit) {
             Err(Problem::field("limit", format!("must be from 1 to {MAX_LIMIT}")))
         } else if self.events.len() > MAX_EVENTS || requests > MAX_REQUESTS {
-            let complaint = format!("holds at most {MAX_REQUESTS} requests at {MAX_EVENTS} moments; start over");
+            let complaint =
+                format!("holds at most {MAX_REQUESTS} requests at {MAX_EVENTS} moments, so these were not sent");
             Err(Problem::field("events", complaint))
         } else if self.now_ms > MAX_WINDOW_MS {
             Err(Problem::field("now_ms", "is at most 10 years"))

@@ -1,8 +1,10 @@
 // Requests to the admin port. Paths are relative, so the pages also work behind a proxy that adds a prefix.
 
+import { html } from "./dom.js";
 import { askForToken, token } from "./token.js";
 
 const TIMEOUT_MS = 15000;
+const DOWNLOAD_TIMEOUT_MS = 600000;
 
 /**
  * Sends a request, again with a new token for as long as weir answers 401 and the user gives one.
@@ -10,13 +12,13 @@ const TIMEOUT_MS = 15000;
  * @param {string} path
  * @param {string} [body] JSON.
  */
-export async function send(method, path, body) {
+export async function send(method, path, body, timeout = TIMEOUT_MS) {
   for (;;) {
     const sent = token();
     const headers = new Headers();
     if (sent) headers.set("Authorization", `Bearer ${sent}`);
     if (body !== undefined) headers.set("Content-Type", "application/json");
-    const options = { method, headers, body, signal: AbortSignal.timeout(TIMEOUT_MS) };
+    const options = { method, headers, body, signal: AbortSignal.timeout(timeout) };
     const response = await fetch(`.${path}`, { ...options, cache: "no-store" }).catch(() => {
       throw new Error("weir does not answer.");
     });
@@ -31,8 +33,27 @@ export async function send(method, path, body) {
  * @param {object} [body]
  */
 export async function call(method, path, body) {
-  const response = await send(method, path, body && JSON.stringify(body));
-  if (response.ok) return response.json();
+  return (await succeeded(await send(method, path, body && JSON.stringify(body)))).json();
+}
+
+/**
+ * Saves a reply as a file. A link could not send the token.
+ * @param {string} path
+ * @param {string} name
+ */
+export async function download(path, name) {
+  const response = await succeeded(await send("GET", path, undefined, DOWNLOAD_TIMEOUT_MS));
+  const whole = await response.blob().catch(() => {
+    throw new Error("The download broke off, so nothing was saved.");
+  });
+  const href = URL.createObjectURL(whole);
+  html("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
+/** @param {Response} response */
+async function succeeded(response) {
+  if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
   throw new Error(problem.error ?? `weir answered ${response.status} ${response.statusText}`);
 }

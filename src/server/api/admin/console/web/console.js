@@ -1,21 +1,43 @@
-// The console's entry: shows the view that the address names.
+// The console's entry: shows the view that the address names, such as `#subject?domain=shop`, and keeps it current.
 
-import { poll } from "./overview.js";
+import { refreshClients, showClients } from "./clients.js";
+import { refresh } from "./overview.js";
 import { showPlayground } from "./playground.js";
-import { showSubject } from "./subject.js";
+import { refreshSubject, showSubject } from "./subject.js";
 
-/** @type {Record<string, () => void>} What each view does when it comes into sight. */
-const VIEWS = { rules: () => {}, subject: showSubject, playground: showPlayground };
+const POLL_MS = 2000;
+
+/** @type {Record<string, {show?: (query: URLSearchParams) => void, refresh?: () => Promise<unknown>}>} */
+const VIEWS = {
+  rules: {},
+  clients: { show: showClients, refresh: refreshClients },
+  subject: { show: showSubject, refresh: refreshSubject },
+  playground: { show: showPlayground },
+};
+
+let view = VIEWS.rules;
 
 function route() {
-  const name = Object.keys(VIEWS).find((each) => location.hash === `#${each}`) ?? "rules";
-  for (const view of document.querySelectorAll("section")) view.hidden = view.id !== `${name}-view`;
+  const { pathname, searchParams } = new URL(`view:/${location.hash.slice(1).replace(/^\/+/, "")}`);
+  const name = Object.keys(VIEWS).find((each) => pathname === `/${each}`) ?? "rules";
+  for (const section of document.querySelectorAll("section")) section.hidden = section.id !== `${name}-view`;
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.getAttribute("href") === `#${name}` ? "page" : null;
   }
-  VIEWS[name]();
+  view = VIEWS[name];
+  view.show?.(searchParams);
+}
+
+/** One round at a time, and none while the tab is out of sight. Every view has the overview's health in it. */
+async function poll() {
+  if (!document.hidden) await Promise.all([refresh(), view.refresh?.()]);
+  setTimeout(poll, POLL_MS);
 }
 
 addEventListener("hashchange", route);
+addEventListener("token", () => {
+  route();
+  refresh();
+});
 route();
 poll();

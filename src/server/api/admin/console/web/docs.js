@@ -2,17 +2,19 @@
 
 import { call } from "./api.js";
 import { attempt, byId, fill, html, prose, setText } from "./dom.js";
-import { fieldsView, member, typeOf } from "./schema.js";
+import { fieldsView, kindOf, member, resolve } from "./schema.js";
 import { trialView } from "./trial.js";
 
 /** @import { Named, Schema } from "./schema.js" */
 /** @typedef {{schema?: Schema, example?: unknown, examples?: Record<string, {value: unknown}>}} Value */
 /** @typedef {Value & {name: string, in: string, required?: boolean, description?: string}} Parameter */
+/** @typedef {{url: string, "x-unix-socket"?: string}} Server */
 /** @typedef {Record<string, Value>} Content By media type. */
 /** @typedef {{description?: string, content?: Content, headers?: Record<string, {description?: string}>}} Reply */
 /**
  * @typedef {object} Operation
  * @property {string[]} [tags]
+ * @property {Server[]} [servers] Only if it is not on the port of this page.
  * @property {string} [summary]
  * @property {string} [description]
  * @property {Parameter[]} [parameters]
@@ -24,14 +26,18 @@ import { trialView } from "./trial.js";
  * @property {{version: string, description?: string}} info
  * @property {{name: string, description?: string}[]} [tags]
  * @property {Record<string, Record<string, Operation>>} paths
- * @property {{schemas?: Named}} [components]
+ * @property {{schemas?: Named, securitySchemes?: Record<string, {description?: string}>}} [components]
  */
 
 /**
  * @param {Content | undefined} content
  * @param {Named} named
  */
-const contentView = (content, named) => fieldsView(content?.["application/json"]?.schema ?? {}, named);
+function contentView(content, named) {
+  const schema = content?.["application/json"]?.schema ?? {};
+  const [{ description }, fields] = [resolve(schema, named), fieldsView(schema, named)];
+  return fields && html("div", { class: "stack" }, description && html("p", {}, ...prose(description)), fields);
+}
 
 /**
  * @param {string} status
@@ -51,8 +57,8 @@ function replyView(status, { description, content, headers = {} }, named) {
  */
 function operationView({ method, path, operation }, named) {
   const parameters = (operation.parameters ?? []).map((each) => {
-    const kind = `${typeOf(each.schema ?? {}, named)}, in the ${each.in}${each.required ? ", required" : ""}`;
-    return member(each.name, kind, each.description);
+    const kind = kindOf(each.schema ?? {}, named, Boolean(each.required));
+    return member(each.name, `${kind}, in the ${each.in}`, each.description);
   });
   const replies = Object.entries(operation.responses).map(([status, reply]) => replyView(status, reply, named));
   const parts = Object.entries({
@@ -86,6 +92,7 @@ attempt(byId("docs-error", HTMLElement), async () => {
   const { info, tags = [], paths, components } = await call("GET", "/openapi.json");
   setText(byId("version", HTMLElement), info.version);
   fill(byId("about", HTMLElement), ...prose(info.description ?? ""));
+  fill(byId("access", HTMLElement), ...prose(components?.securitySchemes?.token?.description ?? ""));
   const routes = Object.entries(paths).flatMap(([path, methods]) =>
     Object.entries(methods).map(([method, operation]) => ({ method, path, operation })),
   );

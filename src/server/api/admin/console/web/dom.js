@@ -3,6 +3,8 @@
 /** @typedef {Node | string | false | null | undefined} Child */
 /** @typedef {Record<string, string | number | boolean | undefined>} Attributes */
 
+const TYPING_MS = 200;
+
 /**
  * @template {Element} E
  * @param {E} element
@@ -43,6 +45,17 @@ export function svg(tag, attributes = {}, ...children) {
  */
 export function fill(element, ...children) {
   element.replaceChildren(...children.filter((child) => typeof child === "string" || child instanceof Node));
+}
+
+/**
+ * Like `fill`, but leaves equal children alone, so that a poll clears no selection. They must have no listeners.
+ * @param {Element} element
+ * @param {Child[]} children
+ */
+export function refill(element, ...children) {
+  const wanted = /** @type {Element} */ (element.cloneNode());
+  fill(wanted, ...children);
+  if (!wanted.isEqualNode(element)) fill(element, ...wanted.childNodes);
 }
 
 /**
@@ -88,6 +101,19 @@ export function onSubmit(form, action) {
 }
 
 /**
+ * Calls `action` at each pause in the typing.
+ * @param {HTMLInputElement} input
+ * @param {() => void} action
+ */
+export function onTyping(input, action) {
+  let timer = 0;
+  input.addEventListener("input", () => {
+    clearTimeout(timer);
+    timer = setTimeout(action, TYPING_MS);
+  });
+}
+
+/**
  * A figure under its label, for a `dl`.
  * @param {string} label
  * @param {string} value
@@ -110,12 +136,15 @@ export function prose(text) {
  * Runs `work`, and shows in `alert` why it failed, if it did.
  * @param {Element} alert
  * @param {() => Promise<unknown>} work
+ * @returns {Promise<boolean>} Whether it went well.
  */
 export async function attempt(alert, work) {
   try {
     await work();
     fill(alert);
+    return true;
   } catch (error) {
-    fill(alert, ...prose(error instanceof Error ? error.message : String(error)));
+    refill(alert, ...prose(error instanceof Error ? error.message : String(error)));
+    return false;
   }
 }

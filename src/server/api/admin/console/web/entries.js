@@ -2,15 +2,17 @@
 
 import { button, byId, fill, html } from "./dom.js";
 
-/** @typedef {{key: string, value: string}} Entry */
-/** @typedef {{domain: string, entries: Entry[]}} Subject */
+/** @import { Entry, Subject } from "./subjects.js" */
+
+/** The field of an entry that each choice fills, with its label. */
+const RELATIONS = { value: "=", cidr: "in", any: "any" };
 
 const domain = byId("domain", HTMLInputElement);
 const list = byId("entries", HTMLElement);
 const add = byId("add-entry", HTMLButtonElement);
 
 /** @param {Entry} entry */
-function entryRow({ key, value }) {
+function entryRow(entry) {
   const field = (/** @type {string} */ name, /** @type {string} */ text) =>
     html("input", {
       name,
@@ -22,24 +24,30 @@ function entryRow({ key, value }) {
       spellcheck: "false",
       autocapitalize: "off",
     });
+  const value = field("value", entry.value ?? entry.cidr ?? "");
+  const options = Object.entries(RELATIONS).map(([name, label]) =>
+    html("option", { value: name, selected: name in entry }, label),
+  );
+  const relation = html("select", { "aria-label": "Which values" }, ...options);
+  const adapt = () => {
+    value.disabled = relation.value === "any";
+    value.required = relation.value === "cidr";
+    value.placeholder = value.required ? "10.0.0.0/8" : "value";
+  };
+  relation.addEventListener("change", adapt);
+  adapt();
   const remove = () => {
     row.remove();
     add.focus();
   };
-  const row = html(
-    "div",
-    { class: "entry" },
-    field("key", key),
-    html("span", { class: "quiet" }, "="),
-    field("value", value),
-    button("×", remove, { "aria-label": "Remove entry" }),
-  );
+  const remover = button("×", remove, { "aria-label": "Remove entry" });
+  const row = html("div", { class: "entry" }, field("key", entry.key), relation, value, remover);
   return row;
 }
 
 add.addEventListener("click", () => {
   list
-    .appendChild(entryRow({ key: "", value: "" }))
+    .appendChild(entryRow({ key: "" }))
     .querySelector("input")
     ?.focus();
 });
@@ -48,7 +56,8 @@ add.addEventListener("click", () => {
 export function readSubject() {
   const entries = [...list.children].map((row) => {
     const [key, value] = row.querySelectorAll("input");
-    return { key: key.value, value: value.value };
+    const relation = row.querySelector("select")?.value ?? "value";
+    return { key: key.value, [relation]: relation === "any" || value.value };
   });
   return { domain: domain.value, entries };
 }
@@ -59,23 +68,7 @@ export function writeSubject(subject) {
   fill(list, ...subject.entries.map(entryRow));
 }
 
-/** Focuses the first empty field, if there is one, and says whether there was. */
+/** Focuses the first empty field, if there is one. */
 export function focusGap() {
-  const gap = [...list.querySelectorAll("input")].find((input) => !input.value);
-  gap?.focus();
-  return gap !== undefined;
-}
-
-/** @param {Subject} subject */
-export function subjectText({ domain, entries }) {
-  return `${domain}: ${entries.map(({ key, value }) => `${key}=${value}`).join(", ")}`;
-}
-
-/** @param {Subject} subject */
-export function subjectQuery({ domain, entries }) {
-  const pairs = entries.flatMap(({ key, value }) => [
-    ["key", key],
-    ["value", value],
-  ]);
-  return new URLSearchParams([["domain", domain], ...pairs]);
+  [...list.querySelectorAll("input")].find((input) => !input.value && !input.disabled)?.focus();
 }

@@ -1,25 +1,36 @@
-// What a look-up found: a subject's usage, and its way through the rules.
+// What a look-up found: a subject's usage, its override, and its way through the rules.
 
 import { figure, html, prose } from "./dom.js";
-import { count, duration, limit } from "./format.js";
+import { count, duration, limit, moment, plural } from "./format.js";
+import { subjectLink } from "./subjects.js";
+import { termsView } from "./terms.js";
 
+/** @import { RateLimit } from "./draft.js" */
+/** @import { Subject } from "./subjects.js" */
+/** @import { Override } from "./terms.js" */
 /**
- * @typedef {object} Usage All null, if no limit applies.
- * @property {?string} algorithm
- * @property {number} limit
- * @property {?number} burst
- * @property {number} window_seconds
+ * @typedef {object} Count
  * @property {number} requests_in_window
  * @property {number} remaining
  * @property {number} reset_after
- * @property {boolean} overridden
  * @property {"store" | "local" | "policy"} counted_by
  */
+/** @typedef {{limit: ?number, overridden: boolean, limits: (RateLimit & Count)[]}} Usage */
 /**
  * @typedef {object} Explanation
  * @property {{entry: string, node: string, place: string}[]} levels
  * @property {?{limits: string[], notes: string[]}} rule
  * @property {?{cause: string}} miss
+ */
+/**
+ * @typedef {object} Findings
+ * @property {?Subject} counted_as Null for many subjects with counters of their own.
+ * @property {Usage | string} [usage] Or why it cannot be read.
+ * @property {?Explanation} explanation Null for many subjects.
+ * @property {number} rule_count How many rules they reach.
+ * @property {RateLimit[]} limits Those of the first rule, before any override.
+ * @property {?Override} override The one that applies.
+ * @property {boolean} is_own Whether that was set for just these entries.
  */
 
 const CAVEATS = {
@@ -28,35 +39,72 @@ const CAVEATS = {
   policy: "The store is down: nothing is being counted.",
 };
 
-/** @param {Usage} usage */
-export function usageView(usage) {
-  if (!usage.algorithm) return [html("p", { class: "quiet" }, "No limit applies, so nothing is counted.")];
-  const capacity = usage.burst ?? usage.limit;
-  const tone = usage.remaining === 0 ? "denied" : "admitted";
-  const caveat = CAVEATS[usage.counted_by];
-  const details = usage.algorithm + (usage.burst ? `, burst ${count(usage.burst)}` : "");
-  return [
+/** @param {Findings} findings */
+export function usageView({ usage }) {
+  if (usage === undefined)
+    return [html("p", { class: "quiet" }, "These are many subjects, each with its own counter.")];
+  if (typeof usage === "string") return [html("p", { class: "warning" }, ...prose(`Its usage is unknown: ${usage}`))];
+  if (usage.limit === null) return [html("p", { class: "quiet" }, "No limit applies, so nothing is counted.")];
+  const caveat = usage.limits.map((each) => CAVEATS[each.counted_by]).find(Boolean);
+  const limits = usage.limits.map((each) => limitView(each, usage.overridden));
+  return [...limits, caveat && html("p", { class: "warning" }, caveat)];
+}
+
+/**
+ * @param {RateLimit & Count} counted
+ * @param {boolean} overridden
+ */
+function limitView(counted, overridden) {
+  const { name, algorithm, burst, remaining, requests_in_window: used } = counted;
+  const terms = html(
+    "p",
+    {},
+    name && html("strong", {}, `${name}: `),
+    `${limit(counted)} `,
+    html("span", { class: "hint" }, `${algorithm}${burst ? `, burst ${count(burst)}` : ""} `),
+    overridden && html("span", { class: "tag warning" }, "overridden"),
+  );
+  if (counted.limit === 0) {
+    const blocked = html("dl", { class: "figures" }, figure("Every call is denied", "Blocked", "denied"));
+    return html("div", { class: "limit stack" }, blocked, terms);
+  }
+  const capacity = burst ?? counted.limit;
+  const tone = remaining === 0 ? "denied" : "admitted";
+  const overdrawn =
+    `It has used ${count(used)}, which is more than its limit: denied calls may have been counted too, ` +
+    "or the limit was lowered. It stays denied until the count falls, or until you reset its counters.";
+  return html(
+    "div",
+    { class: "limit stack" },
     html(
       "dl",
       { class: "figures" },
-      figure("Remaining", count(usage.remaining), tone),
-      figure("Used", count(usage.requests_in_window)),
-      figure("All back in", duration(usage.reset_after * 1000)),
+      figure("Remaining", count(remaining), tone),
+      figure("Used", count(used)),
+      used > 0 && figure("All back in", duration(counted.reset_after * 1000)),
     ),
-    html("progress", { class: tone, max: capacity, value: usage.requests_in_window, "aria-label": "Used" }),
-    html(
-      "p",
-      {},
-      `${limit(usage)} `,
-      html("span", { class: "hint" }, `${details} `),
-      usage.overridden && html("span", { class: "tag warning" }, "overridden"),
-    ),
-    caveat && html("p", { class: "warning" }, caveat),
+    html("progress", { class: tone, max: capacity, value: used, "aria-label": "Used" }),
+    terms,
+    used > capacity && html("p", { class: "notice caution" }, overdrawn),
+  );
+}
+
+/** @param {Findings} findings */
+export function inForceView({ override, is_own }) {
+  if (!override) return [];
+  return [
+    html("h2", {}, "Override in force ", html("span", { class: "hint" }, `set ${moment(override.set_at)}`)),
+    !is_own && html("p", {}, "It was set for ", subjectLink(override)),
+    termsView(override),
   ];
 }
 
-/** @param {Explanation} explanation */
-export function explanationView({ levels, rule, miss }) {
+/** @param {Findings} findings */
+export function explanationView({ explanation, rule_count }) {
+  if (!explanation) {
+    return [html("p", { class: !rule_count && "warning" }, `They reach ${plural(rule_count, "rule")}.`)];
+  }
+  const { levels, rule, miss } = explanation;
   const steps = levels.map(({ entry, node, place }) =>
     html(
       "li",

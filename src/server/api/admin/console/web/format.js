@@ -31,13 +31,14 @@ export function rate(perSecond) {
 }
 
 /**
- * At most two units, such as "1 min 5 s".
+ * At most two units, such as "1 min 5 s". It rounds up, so that whoever waits this long has waited enough.
  * @param {number} ms
  */
 export function duration(ms) {
   if (ms > 0 && ms < 1000) return `${ms} ms`;
-  if (ms < 60000) return `${Math.floor(ms / 100) / 10} s`;
-  const seconds = Math.round(ms / 1000);
+  if (ms <= 59900) return `${Math.ceil(ms / 100) / 10} s`;
+  const step = ms > 86400000 ? 3600 : ms > 3600000 ? 60 : 1;
+  const seconds = Math.ceil(ms / 1000 / step) * step;
   const parts = [
     `${Math.floor(seconds / 86400)} d`,
     `${Math.floor(seconds / 3600) % 24} h`,
@@ -59,8 +60,16 @@ export function clock(ms) {
 }
 
 /**
+ * In the browser's own time zone.
+ * @param {string} date RFC 3339.
+ */
+export function moment(date) {
+  return new Date(date).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+}
+
+/**
  * Such as "5 per 15 minutes".
- * @param {{limit: number, window_seconds: number}} quota
+ * @param {{limit: number, window_seconds: number}} rate
  */
 export function limit({ limit, window_seconds }) {
   const [length, unit] = UNITS.find(([length]) => window_seconds % length === 0) ?? [1, "second"];

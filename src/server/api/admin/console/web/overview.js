@@ -1,11 +1,13 @@
-// Polls weir, and shows the rules with their rates, the store's health and the last reload.
+// Shows the rules with their rates, the store's health and the last reload.
 
 import { call, latestOnly } from "./api.js";
-import { attempt, byId, fill, html, onSubmit, setText } from "./dom.js";
+import { clientsLink } from "./clients.js";
+import { attempt, byId, fill, html, onSubmit, onTyping, setText } from "./dom.js";
 import { count, duration, plural, rate } from "./format.js";
+import { keepingFocus, pager } from "./lists.js";
 import { Rates } from "./rates.js";
 import { beginSubject } from "./subject.js";
-import { treeRows } from "./tree.js";
+import { nameOf, treeRows } from "./tree.js";
 
 /** @import { Counts, Rule } from "./tree.js" */
 /**
@@ -22,24 +24,20 @@ import { treeRows } from "./tree.js";
  * @property {Rule[]} rules
  */
 
-const POLL_MS = 2000;
-const TYPING_MS = 200;
 const STORE_TONES = { ok: "admitted", degraded: "warning", down: "denied" };
 
 const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 const filter = byId("filter", HTMLInputElement);
 const order = byId("order", HTMLSelectElement);
-const previous = byId("previous-page", HTMLButtonElement);
-const next = byId("next-page", HTMLButtonElement);
+const showPages = pager(element("rule-pages"), "page", (step) => turnTo(page + step));
 
 const rates = new Rates();
 let page = 0;
-/** The rules on show, without their counts. The table is rebuilt only when they change, which keeps the focus. */
+/** The rules on show, without their counts. The table is rebuilt only when they change. */
 let layout = "";
 /** @type {Map<string, HTMLElement[]>} */
 let cells = new Map();
 
-const nameOf = (/** @type {Rule} */ rule) => JSON.stringify([rule.domain, rule.path, rule.place]);
 const overLimit = (/** @type {Counts} */ counts) => counts.denied + counts.shadow;
 
 const load = latestOnly(() => {
@@ -47,7 +45,7 @@ const load = latestOnly(() => {
   return call("GET", `/console/overview?${query}`);
 }, show);
 
-async function refresh() {
+export async function refresh() {
   await attempt(element("connection"), load);
   document.body.classList.toggle("stale", element("connection").hasChildNodes());
 }
@@ -100,8 +98,9 @@ function showRules({ rules, total, matching, pages, page: shownPage }) {
   const newLayout = JSON.stringify(rules, (key, value) => (key === "counts" ? undefined : value));
   if (newLayout !== layout) {
     layout = newLayout;
-    cells = new Map(rules.map((rule) => [nameOf(rule), numberCells(rule)]));
-    fill(element("tree"), ...treeRows(rules, (rule) => cells.get(nameOf(rule)) ?? [], choose));
+    cells = new Map(rules.map((rule) => [nameOf(rule), lastCells(rule)]));
+    const rows = treeRows(rules, (rule) => cells.get(nameOf(rule)) ?? [], choose);
+    keepingFocus(element("tree"), filter, () => fill(element("tree"), ...rows));
   }
   for (const rule of rules) {
     const [allowed, denied, totals] = cells.get(nameOf(rule)) ?? [];
@@ -113,21 +112,25 @@ function showRules({ rules, total, matching, pages, page: shownPage }) {
   page = shownPage;
   const found = matching === total ? plural(total, "rule") : `${count(matching)} of ${plural(total, "rule")}`;
   setText(element("page"), pages > 1 ? `${found} · page ${count(page + 1)} of ${count(pages)}` : found);
-  previous.hidden = next.hidden = pages <= 1;
-  previous.disabled = page === 0;
-  next.disabled = page + 1 >= pages;
+  showPages(page > 0, page + 1 < pages);
 }
 
 /** @param {Rule} rule */
-function numberCells(rule) {
+function lastCells(rule) {
   const tones = ["admitted", rule.shadow_mode ? "warning" : "denied", "totals quiet"];
-  return tones.map((tone) => html("td", { class: `number ${tone}` }));
+  const href = clientsLink(rule.domain, rule.name);
+  const clients = html("a", { href, "data-key": `clients ${nameOf(rule)}` }, "Clients");
+  return [...tones.map((tone) => html("td", { class: `number ${tone}` })), html("td", { class: "who" }, clients)];
 }
 
-/** @param {Rule} rule */
-function choose({ domain, path }) {
-  const entries = path.map(({ key, selector, value }) => ({ key, value: selector === "exact" ? value : "" }));
-  beginSubject({ domain, entries });
+/**
+ * The table has only the start of a long text, so the rule is read again in full.
+ * @param {Rule} rule
+ */
+function choose({ id, place }) {
+  attempt(element("connection"), async () => {
+    beginSubject(await call("GET", `/console/rule?${new URLSearchParams({ id: String(id), place })}`));
+  });
 }
 
 /** @param {number} to */
@@ -136,19 +139,7 @@ function turnTo(to) {
   refresh();
 }
 
-let typing = 0;
-filter.addEventListener("input", () => {
-  clearTimeout(typing);
-  typing = setTimeout(() => turnTo(0), TYPING_MS);
-});
+onTyping(filter, () => turnTo(0));
 order.addEventListener("change", () => turnTo(0));
 onSubmit(byId("rule-form", HTMLFormElement), () => turnTo(0));
-previous.addEventListener("click", () => turnTo(page - 1));
-next.addEventListener("click", () => turnTo(page + 1));
-
-/** One request at a time, and none while the tab is out of sight. */
-export async function poll() {
-  if (document.hidden) rates.clear();
-  else await refresh();
-  setTimeout(poll, POLL_MS);
-}
+document.addEventListener("visibilitychange", () => rates.clear());

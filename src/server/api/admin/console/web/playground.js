@@ -1,9 +1,9 @@
 // The playground. It keeps the list of requests; weir replays the list and makes every decision.
 
-import { call, latestOnly } from "./api.js";
+import { call } from "./api.js";
 import { attempt, button, byId, figure, fill, html, onSubmit, setText } from "./dom.js";
 import { clock, count, duration } from "./format.js";
-import { SCENARIO_QUOTA, SCENARIOS } from "./scenarios.js";
+import { SCENARIO_RATE, SCENARIOS } from "./scenarios.js";
 import { drawTimeline } from "./timeline.js";
 
 /** @import { Arrival, Scenario } from "./scenarios.js" */
@@ -18,7 +18,7 @@ import { drawTimeline } from "./timeline.js";
  * @property {number} retry_ms
  * @property {number} reset_ms
  */
-/** @typedef {{script: Script, from_ms: number, until_ms: number, lanes: Lane[]}} Replay */
+/** @typedef {{script: Script, scenario?: Scenario, from_ms: number, until_ms: number, lanes: Lane[]}} Replay */
 
 /** @type {Record<string, string>} */
 const SUMMARIES = {
@@ -36,59 +36,71 @@ const limitInput = byId("play-limit", HTMLInputElement);
 const windowInput = byId("play-window", HTMLSelectElement);
 const lanes = byId("lanes", HTMLElement);
 
-/** @type {Arrival[]} */
-let events = [];
-let now = 0;
-/** @type {Replay | undefined} */
+/** @type {Replay | undefined} What weir last accepted. Nothing else is kept, so a click that fails leaves no trace. */
 let shown;
+/** @type {Promise<boolean> | undefined} The last of the changes under way, and whether it went well. */
+let pending;
 
-const replay = latestOnly(
-  async () => {
-    const script = { limit: limitInput.valueAsNumber, window_seconds: Number(windowInput.value), events, now_ms: now };
-    return /** @type {Replay} */ ({ script, ...(await call("POST", "/console/playground", script)) });
-  },
-  (result) => {
-    shown = result;
+/**
+ * Makes one change after those before it. If one fails, those that wait behind it are dropped.
+ * @param {(script: Script) => Partial<Script>} edit
+ * @param {Scenario} [scenario] The one that the change puts on show.
+ */
+function change(edit, scenario) {
+  if (!scenario && !form.reportValidity()) return;
+  const rate = scenario
+    ? SCENARIO_RATE
+    : { limit: limitInput.valueAsNumber, window_seconds: Number(windowInput.value) };
+  const replay = async () => {
+    const before = { events: [], now_ms: 0, ...shown?.script, ...rate };
+    const script = { ...before, ...edit(before) };
+    shown = { script, scenario, ...(await call("POST", "/console/playground", script)) };
     draw();
-  },
-);
+  };
+  const last = (pending ?? Promise.resolve(true)).then(
+    (well) => well && attempt(byId("play-error", HTMLElement), replay),
+  );
+  pending = last;
+  last.then((well) => {
+    if (pending !== last) return;
+    pending = undefined;
+    if (!well) showRate(shown?.script);
+  });
+}
 
-/** @param {Scenario} [scenario] What is on show, unless the user has changed anything. */
-function update(scenario) {
-  scenarioButtons.forEach((each, index) => each.setAttribute("aria-pressed", String(SCENARIOS[index] === scenario)));
-  const invitation = "Send requests and move time forward. A new limit replays the same requests.";
-  setText(byId("play-note", HTMLElement), scenario?.note ?? invitation);
-  stepButtons.forEach((each, index) => setText(each, `+${duration(STEPS[windowInput.value][index])}`));
-  if (form.reportValidity()) attempt(byId("play-error", HTMLElement), replay);
+/** @param {{limit: number, window_seconds: number}} rate */
+function showRate({ limit, window_seconds } = SCENARIO_RATE) {
+  limitInput.valueAsNumber = limit;
+  windowInput.value = String(window_seconds);
 }
 
 /** @param {number} amount */
 function sendRequests(amount) {
-  const together = events.find((event) => event.at_ms === now)?.count ?? 0;
-  events = [...events.filter((event) => event.at_ms < now), { at_ms: now, count: together + amount }];
-  update();
+  change(({ events, now_ms }) => {
+    const together = events.find((event) => event.at_ms === now_ms)?.count ?? 0;
+    return { events: [...events.filter((event) => event.at_ms < now_ms), { at_ms: now_ms, count: together + amount }] };
+  });
 }
 
 /** @param {number} step */
 function wait(step) {
-  now += STEPS[windowInput.value][step];
-  update();
+  change(({ now_ms, window_seconds }) => ({ now_ms: now_ms + STEPS[window_seconds][step] }));
 }
 
 /** @param {Scenario} [scenario] None starts over. */
 function load(scenario) {
-  if (scenario) {
-    limitInput.valueAsNumber = SCENARIO_QUOTA.limit;
-    windowInput.value = String(SCENARIO_QUOTA.window_seconds);
-  }
-  events = scenario?.events ?? [];
-  now = events.at(-1)?.at_ms ?? 0;
-  update(scenario);
+  if (scenario) showRate(SCENARIO_RATE);
+  const events = scenario?.events ?? [];
+  change(() => ({ events, now_ms: events.at(-1)?.at_ms ?? 0 }), scenario);
 }
 
 function draw() {
   if (!shown) return;
-  const { script, from_ms: from, until_ms: until } = shown;
+  const { script, scenario, from_ms: from, until_ms: until } = shown;
+  scenarioButtons.forEach((each, index) => each.setAttribute("aria-pressed", String(SCENARIOS[index] === scenario)));
+  const invitation = "Send requests and move time forward. A new limit replays the same requests.";
+  setText(byId("play-note", HTMLElement), scenario?.note ?? invitation);
+  stepButtons.forEach((each, index) => setText(each, `+${duration(STEPS[script.window_seconds][index])}`));
   const { limit, now_ms } = script;
   const marksOf = (/** @type {Lane} */ { admitted }) =>
     script.events.map(({ at_ms, count }, index) => ({
@@ -145,11 +157,12 @@ fill(byId("play-steps", HTMLElement), ...stepButtons);
 byId("send-1", HTMLElement).addEventListener("click", () => sendRequests(1));
 byId("send-50", HTMLElement).addEventListener("click", () => sendRequests(50));
 byId("play-clear", HTMLElement).addEventListener("click", () => load());
-form.addEventListener("change", () => update());
-onSubmit(form, update);
+form.addEventListener("change", () => change(() => ({})));
+onSubmit(form, () => change(() => ({})));
 addEventListener("resize", draw);
 
 export function showPlayground() {
+  showRate(shown?.script);
   if (shown) draw();
   else load(SCENARIOS[0]);
 }

@@ -3,7 +3,7 @@
 /** @typedef {{at_ms: number, count: number}} Arrival Requests that arrive together. */
 /** @typedef {{name: string, note: string, events: Arrival[]}} Scenario */
 
-export const SCENARIO_QUOTA = { limit: 10, window_seconds: 60 };
+export const SCENARIO_RATE = { limit: 10, window_seconds: 60 };
 
 /**
  * @param {number} second

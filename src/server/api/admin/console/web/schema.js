@@ -13,6 +13,9 @@ import { html, prose } from "./dom.js";
  * @property {Schema[]} [allOf]
  * @property {Schema[]} [oneOf]
  * @property {unknown[]} [enum]
+ * @property {unknown} [default]
+ * @property {number} [minimum]
+ * @property {number} [maximum]
  * @property {unknown} [example]
  * @property {unknown[]} [examples]
  */
@@ -43,15 +46,33 @@ export function resolve({ $ref, allOf = [], oneOf = [], ...own }, named) {
  * @param {Named} named
  * @returns {string}
  */
-export function typeOf(schema, named) {
+function typeOf(schema, named) {
   const { type = "object", items, enum: choices } = resolve(schema, named);
-  if (choices) return choices.join(" | ");
+  if (choices) return choices.filter((each) => each !== null).join(" | ");
   return items
     ? `array of ${typeOf(items, named)}`
     : [type]
         .flat()
         .filter((each) => each !== "null")
         .join(" or ");
+}
+
+/**
+ * A value's type, and what else the schema asks of it or assumes.
+ * @param {Schema} schema
+ * @param {Named} named
+ * @param {boolean} required
+ */
+export function kindOf(schema, named, required) {
+  const { default: usual, minimum, maximum } = resolve(schema, named);
+  const parts = [
+    typeOf(schema, named),
+    required && "required",
+    // Every unsigned number has a minimum of 0, which goes without saying.
+    maximum === undefined ? minimum && `at least ${minimum}` : `from ${minimum ?? 0} to ${maximum}`,
+    usual !== undefined && `default ${JSON.stringify(usual)}`,
+  ];
+  return parts.filter(Boolean).join(", ");
 }
 
 /**
@@ -75,8 +96,9 @@ export function member(name, kind, description, more) {
 export function fieldsView(schema, named, depth = 0) {
   const { properties = {}, required = [] } = resolve(resolve(schema, named).items ?? schema, named);
   const fields = Object.entries(depth < MAX_DEPTH ? properties : {}).map(([name, field]) => {
-    const kind = typeOf(field, named) + (required.includes(name) ? ", required" : "");
-    return member(name, kind, resolve(field, named).description, fieldsView(field, named, depth + 1));
+    const { description, items = {} } = resolve(field, named);
+    const about = [description, resolve(items, named).description].filter(Boolean).join(" ");
+    return member(name, kindOf(field, named, required.includes(name)), about, fieldsView(field, named, depth + 1));
   });
   return fields.length > 0 && html("ul", { class: "members" }, ...fields);
 }

@@ -1,139 +1,179 @@
-// The subject view: look one up, reset its counters, and set or remove its override.
+// The subject view: look one up, reset its counters, and set or remove its override. The address names the subject.
 
 import { call, latestOnly } from "./api.js";
-import { attempt, byId, fill, onSubmit, setText } from "./dom.js";
-import { focusGap, readSubject, subjectQuery, subjectText, writeSubject } from "./entries.js";
-import { explanationView, usageView } from "./findings.js";
-import { limit } from "./format.js";
-import { drawOverrides, loadOverrides } from "./overrides.js";
+import { attempt, byId, fill, html, onSubmit, prose, refill, setText } from "./dom.js";
+import { readBlock, readDraft, startDraft } from "./draft.js";
+import { focusGap, readSubject, writeSubject } from "./entries.js";
+import { explanationView, inForceView, usageView } from "./findings.js";
+import { refreshOverrides, removeOverride, restoreOverride, turnOverrides } from "./overrides.js";
+import { onPress } from "./presses.js";
+import { subjectOf, subjectQuery, subjectText } from "./subjects.js";
+import { effectText, expiryText } from "./terms.js";
 
-/** @import { Subject } from "./entries.js" */
+/** @import { Findings } from "./findings.js" */
+/** @import { Subject } from "./subjects.js" */
+/** @typedef {{text: string, warning?: string, undo?: () => Promise<unknown>}} Done What a change did. */
+/** @typedef {Findings & {subject: Subject}} Found */
 
 const element = (/** @type {string} */ id) => byId(id, HTMLElement);
-const overrideLimit = byId("override-limit", HTMLInputElement);
-const overrideWindow = byId("override-window", HTMLInputElement);
-const overrideAlgorithm = byId("override-algorithm", HTMLSelectElement);
-const overrideBurst = byId("override-burst", HTMLInputElement);
 
-/** @type {Subject | undefined} The last one asked about. */
+/** @type {Subject | undefined} The one that the address names. */
 let wanted;
-/** @type {Subject | undefined} The one on show. Changes go to it, whatever has been typed since. */
+/** @type {Found | undefined} What is on show. Changes go to its subject, whatever has been typed since. */
 let shown;
 
-const lookUp = latestOnly(
-  async () => {
-    const subject = wanted;
-    if (!subject) return undefined;
-    const [usage, explanation] = await Promise.all([
-      call("GET", `/usage?${subjectQuery(subject)}`),
-      call("POST", "/console/explain", subject),
-    ]);
-    return { subject, usage, explanation };
-  },
-  (found) => {
-    if (!found) return;
-    if (found.subject !== shown) {
-      overrideLimit.value = String(found.usage.limit ?? "");
-      overrideWindow.value = String(found.usage.window_seconds ?? 60);
-      overrideAlgorithm.value = found.usage.overridden ? found.usage.algorithm : "";
-      overrideBurst.value = String((found.usage.overridden && found.usage.burst) || "");
-    }
-    setShown(found.subject);
-    setText(element("found-name"), subjectText(found.subject));
-    element("reset").hidden = !found.usage.algorithm;
-    element("remove-override").hidden = !found.usage.overridden;
-    fill(element("usage"), ...usageView(found.usage));
-    fill(element("explanation"), ...explanationView(found.explanation));
-  },
-);
+const lookUp = latestOnly(async () => {
+  const subject = wanted;
+  if (!subject) return undefined;
+  /** @type {Found} */
+  const found = { subject, ...(await call("POST", "/console/subject", subject)) };
+  // A subject can still be overridden when its usage cannot be read.
+  const unread = (/** @type {Error} */ error) => error.message;
+  if (found.counted_as) found.usage = await call("GET", `/usage?${subjectQuery(found.counted_as)}`).catch(unread);
+  return found;
+}, show);
 
-const listOverrides = latestOnly(loadOverrides, (listing) =>
-  drawOverrides(listing, beginSubject, (override) => remove(`id=${override.id}`, override)),
-);
+const ownOverride = (/** @type {Found | undefined} */ found) => (found?.is_own && found.override) || undefined;
 
-/** @param {Subject | undefined} subject */
-function setShown(subject) {
-  shown = subject;
-  element("found").hidden = !subject;
-  element("no-subject").hidden = Boolean(subject);
+/** @param {Found | undefined} found */
+function show(found) {
+  const basis = (/** @type {Found | undefined} */ each) => JSON.stringify([each?.subject, ownOverride(each)]);
+  if (found && basis(found) !== basis(shown)) startDraft(found.limits, ownOverride(found));
+  shown = found;
+  element("found").hidden = !found;
+  element("no-subject").hidden = Boolean(found);
+  if (!found) return;
+  setText(element("found-name"), subjectText(found.subject));
+  element("reset").hidden = typeof found.usage !== "object" || found.usage.limit === null;
+  element("remove-override").hidden = !found.is_own;
+  refill(element("usage"), ...usageView(found));
+  refill(element("in-force"), ...inForceView(found));
+  refill(element("explanation"), ...explanationView(found));
+}
+
+export function refreshSubject() {
+  return Promise.all([attempt(element("look-up-error"), lookUp), refreshOverrides()]);
 }
 
 /**
- * Brings the view up to date, after making a change if there is one.
- * @param {() => Promise<string>} [change] Gives the words that confirm it.
+ * Makes a change, and shows how it went right under the button that asked for it.
+ * @param {HTMLElement} place The block that the button is in.
+ * @param {() => Promise<Done>} change
  */
-function refresh(change) {
-  fill(element("subject-done"));
-  return attempt(element("subject-error"), async () => {
-    if (change) setText(element("subject-done"), await change());
-    await Promise.all([lookUp(), listOverrides()]);
+async function report(place, change) {
+  const [result, done] = [element("result"), element("subject-done")];
+  const hadFocus = place.contains(document.activeElement);
+  fill(done);
+  place.append(result);
+  await attempt(element("subject-error"), async () => {
+    const { text, warning, undo } = await change();
+    const undoer = html("button", { id: "undo", type: "button", "data-once": true }, "Undo");
+    onPress(undoer, () => report(place, async () => (await undo?.(), { text: "Undone." })));
+    done.classList.toggle("caution", Boolean(warning));
+    const line = html("div", { class: "row" }, html("p", { class: "grow" }, text), undo && undoer);
+    fill(done, line, warning && html("p", {}, ...prose(`But ${warning}.`)));
   });
+  result.scrollIntoView({ block: "nearest" });
+  await refreshSubject();
+  result.scrollIntoView({ block: "nearest" });
+  // The button may have gone with what it changed.
+  if (hadFocus && !(place.contains(document.activeElement) && document.activeElement?.checkVisibility())) done.focus();
+}
+
+/**
+ * @param {Found} found
+ * @returns {Promise<Done>}
+ */
+async function reset({ subject, counted_as }) {
+  const { cleared } = await call("POST", "/reset", counted_as ?? subject);
+  return {
+    text: cleared ? `Reset the counters of ${subjectText(subject)}.` : "No limit applies, so nothing was reset.",
+  };
+}
+
+/**
+ * @param {Found} found
+ * @param {object} terms
+ * @returns {Promise<Done>}
+ */
+async function override({ subject }, terms) {
+  const set = await call("POST", "/config", { ...subject, ...terms });
+  const undo = () => (set.replaced ? restoreOverride(set.replaced) : removeOverride(set));
+  return {
+    text: `Set for ${subjectText(subject)}: ${effectText(set)}, ${expiryText(set)}.`,
+    warning: set.warning,
+    undo,
+  };
+}
+
+/**
+ * @param {Found} found
+ * @returns {Promise<Done>}
+ */
+async function remove({ subject }) {
+  const removed = await call("DELETE", `/config?${subjectQuery(subject)}`);
+  return { text: `Removed the override of ${subjectText(subject)}.`, undo: () => restoreOverride(removed) };
+}
+
+/** @type {[string, string, (found: Found) => Promise<Done>][]} Each button, the block that it is in, and its change. */
+const CHANGES = [
+  ["reset", "standing", reset],
+  ["set-override", "override-form", (found) => override(found, readDraft())],
+  ["block", "override-form", (found) => override(found, readBlock())],
+  ["remove-override", "override-form", remove],
+];
+for (const [id, place, change] of CHANGES) {
+  onPress(byId(id, HTMLButtonElement), async () => {
+    const found = shown;
+    if (found) await report(element(place), () => change(found));
+  });
+}
+
+/** @param {Subject} subject */
+function goTo(subject) {
+  const hash = `#subject?${subjectQuery(subject)}`;
+  if (location.hash === hash) refreshSubject();
+  else location.hash = hash;
 }
 
 /** @param {Subject | undefined} subject */
 function ask(subject) {
   wanted = subject;
-  setShown(undefined);
-  refresh();
+  show(undefined);
+  fill(element("subject-done"));
+  fill(element("subject-error"));
 }
 
-/**
- * @param {string | URLSearchParams} query
- * @param {Subject} subject
- */
-function remove(query, subject) {
-  refresh(async () => {
-    await call("DELETE", `/config?${query}`);
-    return `Removed the override of ${subjectText(subject)}.`;
-  });
-}
-
-/** @param {Subject} subject */
-async function reset(subject) {
-  const { cleared } = await call("POST", "/reset", subject);
-  return cleared
-    ? `Reset the counters of ${subjectText(subject)}.`
-    : "No limit applies, so there was nothing to reset.";
-}
-
-/** @param {Subject} subject */
-async function override(subject) {
-  const set = await call("POST", "/config", {
-    ...subject,
-    limit: overrideLimit.valueAsNumber,
-    window_seconds: overrideWindow.valueAsNumber,
-    algorithm: overrideAlgorithm.value || undefined,
-    burst: overrideBurst.valueAsNumber || undefined,
-    expires_in_seconds: Number(byId("override-expiry", HTMLSelectElement).value) || undefined,
-  });
-  return `${subjectText(subject)} now has ${limit(set)}.${set.warning ? ` But ${set.warning}.` : ""}`;
-}
-
-/** @param {(subject: Subject) => Promise<string>} change */
-function changeShown(change) {
-  const subject = (wanted = shown);
-  if (subject) refresh(() => change(subject));
-}
-
-onSubmit(byId("subject-form", HTMLFormElement), () => ask(readSubject()));
-onSubmit(byId("override-form", HTMLFormElement), () => changeShown(override));
-element("reset").addEventListener("click", () => changeShown(reset));
-element("remove-override").addEventListener("click", () => shown && remove(subjectQuery(shown), shown));
-writeSubject({ domain: "default", entries: ["client_id", "endpoint"].map((key) => ({ key, value: "" })) });
-
-export function showSubject() {
-  refresh();
+/** @param {URLSearchParams} query Without a subject, the last one stays. */
+export function showSubject(query) {
+  const subject = subjectOf(query);
+  if (subject) {
+    const typed = String(subjectQuery(readSubject())) === String(subjectQuery(subject));
+    // A link may have been followed from far down the page.
+    if (!typed) scrollTo(0, 0);
+    if (!typed) writeSubject(subject);
+    ask(subject);
+  } else if (wanted) {
+    history.replaceState(null, "", `#subject?${subjectQuery(wanted)}`);
+  }
+  turnOverrides();
+  attempt(element("look-up-error"), lookUp);
 }
 
 /**
  * Opens the view on a subject, and looks it up unless values remain to be typed.
  * @param {Subject} subject
  */
-export function beginSubject({ domain, entries }) {
+export function beginSubject(subject) {
+  if (subject.entries.every(({ value }) => value)) return goTo(subject);
+  ask(undefined);
   location.hash = "subject";
   // The address changes the view a moment later, and a hidden field cannot take the focus.
   element("subject-view").hidden = false;
-  writeSubject({ domain, entries });
-  element("look-up").focus();
-  ask(focusGap() ? undefined : { domain, entries });
+  writeSubject(subject);
+  focusGap();
 }
+
+onSubmit(byId("subject-form", HTMLFormElement), () => goTo(readSubject()));
+addEventListener("overrides", refreshSubject);
+writeSubject({ domain: "default", entries: ["client_id", "endpoint"].map((key) => ({ key })) });

@@ -15,9 +15,11 @@ import { clock } from "./format.js";
  * @property {number} mostDenied In one mark of any algorithm, so that all four share a scale.
  */
 
+/** @typedef {{left: number, right: number, top: number, amount: number, labelled: boolean}} Run Neighbouring bars. */
+
 // In pixels.
 const [TOP, AXIS, FLOOR, HEIGHT, MARGIN] = [16, 72, 96, 112, 6];
-const [MIN_BAR, LABEL_WIDTH] = [4, 20];
+const [MIN_BAR, DIGIT_WIDTH] = [4, 8];
 
 /**
  * @param {Timeline} timeline
@@ -48,25 +50,50 @@ export function drawTimeline({ from, until, now, window, limit, curve, marks, mo
   chart.append(svg("path", { class: "now", d: `M${x(now)},${TOP}V${FLOOR}` }));
 
   const thickness = width < 500 ? 3 : 6;
-  const labelled = { admitted: -Infinity, denied: -Infinity };
-  for (const mark of marks.filter(({ at }) => at >= from)) {
-    const centre = x(mark.at);
-    for (const kind of /** @type {const} */ (["admitted", "denied"])) {
-      const amount = mark[kind];
-      if (amount === 0) continue;
-      const up = kind === "admitted";
-      const height = Math.max(MIN_BAR, up ? AXIS - y(amount) : (amount / Math.max(mostDenied, limit)) * (FLOOR - AXIS));
-      const top = up ? AXIS - height : AXIS + 1;
-      const title = svg("title", {}, `${amount} ${kind} at ${clock(mark.at)}`);
-      chart.append(
-        svg("rect", { class: kind, x: centre - thickness / 2, y: top, width: thickness, height, rx: 1 }, title),
-      );
-      if (mark.admitted + mark.denied > 1 && centre - labelled[kind] >= LABEL_WIDTH) {
-        labelled[kind] = centre;
-        const place = up ? { x: centre, y: top - 4, "text-anchor": "middle" } : { x: centre + thickness, y: AXIS + 14 };
-        chart.append(svg("text", { class: `amount ${kind}`, ...place }, String(amount)));
-      }
+  for (const kind of /** @type {const} */ (["admitted", "denied"])) {
+    const up = kind === "admitted";
+    const bars = marks
+      .filter((mark) => mark.at >= from && mark[kind] > 0)
+      .map((mark) => {
+        const [amount, left] = [mark[kind], x(mark.at) - thickness / 2];
+        const full = up ? AXIS - y(amount) : (amount / Math.max(mostDenied, limit)) * (FLOOR - AXIS);
+        const height = Math.max(MIN_BAR, full);
+        const top = up ? AXIS - height : AXIS + 1;
+        const title = svg("title", {}, `${amount} ${kind} at ${clock(mark.at)}`);
+        chart.append(svg("rect", { class: kind, x: left, y: top, width: thickness, height, rx: 1 }, title));
+        return { left, right: left + thickness, top, amount, labelled: mark.admitted + mark.denied > 1 };
+      });
+    for (const { left, right, top, amount } of labelledRuns(bars)) {
+      const place = up
+        ? { x: (left + right) / 2, y: top - 4, "text-anchor": "middle" }
+        : { x: right + 3, y: AXIS + 14 };
+      chart.append(svg("text", { class: `amount ${kind}`, ...place }, String(amount)));
     }
   }
   return chart;
+}
+
+/**
+ * Bars that touch look like one, and labels that would overlap cannot be read. Both are joined, and their label is
+ * the sum of all the bars that it spans.
+ * @param {Run[]} bars From the left.
+ */
+function labelledRuns(bars) {
+  /** @type {Run[]} */
+  const runs = [];
+  const joinFrom = (/** @type {number} */ index) => {
+    const parts = runs.splice(index);
+    const [top, amount] = [Math.min(...parts.map((run) => run.top)), parts.reduce((sum, run) => sum + run.amount, 0)];
+    runs.push({ left: parts[0].left, right: parts[parts.length - 1].right, top, amount, labelled: true });
+  };
+  for (const bar of bars) {
+    const touches = bar.left <= (runs.at(-1)?.right ?? -Infinity) + 1;
+    runs.push(bar);
+    if (touches) joinFrom(runs.length - 2);
+    const before = runs.slice(0, -1).findLastIndex((run) => run.labelled);
+    const [earlier, last] = [runs[before], runs[runs.length - 1]];
+    const crowded = earlier && last.right - earlier.right < (String(earlier.amount).length + 1) * DIGIT_WIDTH;
+    if (crowded && last.labelled) joinFrom(before);
+  }
+  return runs.filter((run) => run.labelled);
 }

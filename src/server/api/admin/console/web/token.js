@@ -1,4 +1,4 @@
-// The admin token: asked for when weir wants it, and kept for this tab only.
+// The admin token: asked for when weir wants it, and kept for this tab only. Entering one fires `token` on the window.
 
 import { button, html, onSubmit, setText } from "./dom.js";
 
@@ -22,8 +22,9 @@ const form = html(
 );
 const dialog = html("dialog", { "aria-labelledby": "token-title" }, form);
 const reopen = button("Enter token", open, { id: "enter-token", hidden: true });
+const leave = button("Sign out", signOut, { id: "sign-out", hidden: !token() });
 document.body.append(dialog);
-document.querySelector("header .bar")?.append(reopen);
+document.querySelector("header .bar")?.append(reopen, leave);
 
 onSubmit(form, () => {
   sessionStorage.setItem(KEY, input.value.trim());
@@ -32,7 +33,15 @@ onSubmit(form, () => {
 dialog.addEventListener("close", () => {
   input.value = "";
   reopen.hidden = dialog.returnValue === "entered";
+  leave.hidden = !reopen.hidden;
+  if (reopen.hidden) dispatchEvent(new Event("token"));
 });
+
+/** A reload also clears what the token has shown. */
+function signOut() {
+  sessionStorage.removeItem(KEY);
+  location.reload();
+}
 
 function open() {
   setText(

@@ -1,16 +1,16 @@
 // One page of rules as the rows of a table, indented as a tree.
 
-import { button, html } from "./dom.js";
-import { count, limit } from "./format.js";
+import { button, html, prose } from "./dom.js";
 
 /** @typedef {{key: string, selector: "any" | "exact" | "wildcard" | "cidr" | "regex", value: string}} Step */
-/** @typedef {{algorithm: string, limit: number, window_seconds: number, burst: ?number, align: ?string}} Limit */
 /** @typedef {{allowed: number, denied: number, shadow: number}} Counts */
 /**
  * @typedef {object} Rule
+ * @property {number} id
+ * @property {string} name As in the metrics.
  * @property {string} domain
  * @property {Step[]} path
- * @property {Limit[]} limits Empty if unlimited.
+ * @property {string[]} limits In words: the rate, and after a comma the rest.
  * @property {boolean} shadow_mode
  * @property {boolean} quota_mode
  * @property {string} place
@@ -19,6 +19,9 @@ import { count, limit } from "./format.js";
 /** @typedef {{step?: Step, rules: Rule[], below: Map<string, Branch>}} Branch A domain has no step. */
 
 const RELATIONS = { any: "", exact: " = ", wildcard: " = ", cidr: " in ", regex: " ~ " };
+
+/** Stays the same while a rule only moves in its file. */
+export const nameOf = (/** @type {Rule} */ rule) => JSON.stringify([rule.domain, rule.path, rule.name]);
 
 /**
  * @param {Rule[]} rules
@@ -42,11 +45,11 @@ export function treeRows(rules, cellsOf, choose) {
   function rows({ step, rules, below }, depth) {
     const heading = { scope: "row", class: depth ? "step nested" : "step" };
     const own = rules.map((rule) => {
-      const link = button("", () => choose(rule), { class: "link", title: rule.place });
+      const link = button("", () => choose(rule), { class: "link", title: rule.place, "data-key": nameOf(rule) });
       link.append(stepView(step));
       return html("tr", { class: "rule" }, html("th", heading, link), limitsCell(rule), ...cellsOf(rule));
     });
-    if (own.length === 0) own.push(html("tr", {}, html("th", { ...heading, colspan: 5 }, stepView(step))));
+    if (own.length === 0) own.push(html("tr", {}, html("th", { ...heading, colspan: 6 }, stepView(step))));
     for (const row of own) row.style.setProperty("--depth", String(depth));
     return [...own, ...[...below.values()].flatMap((child) => rows(child, depth + 1))];
   }
@@ -55,7 +58,7 @@ export function treeRows(rules, cellsOf, choose) {
     html(
       "tr",
       { class: "domain" },
-      html("th", { colspan: 5, scope: "rowgroup" }, html("span", { class: "hint" }, "domain "), name),
+      html("th", { colspan: 6, scope: "rowgroup" }, html("span", { class: "hint" }, "domain "), name),
     ),
     ...[...domain.below.values()].flatMap((branch) => rows(branch, 0)),
   ]);
@@ -81,11 +84,10 @@ function stepView(step) {
 
 /** @param {Rule} rule */
 function limitsCell(rule) {
-  const lines = rule.limits.map((each) => {
-    const details = [each.algorithm, each.burst && `burst ${count(each.burst)}`, each.align].filter(Boolean);
-    return html("div", {}, limit(each), " ", html("span", { class: "hint" }, details.join(", ")));
+  const lines = rule.limits.map((text) => {
+    const [rate, ...details] = text.split(", ");
+    return html("div", {}, rate, " ", html("span", { class: "hint" }, ...prose(details.join(", "))));
   });
-  if (lines.length === 0) lines.push(html("div", { class: "quiet" }, "unlimited"));
   if (rule.shadow_mode) lines[0].append(" ", html("span", { class: "tag warning" }, "shadow"));
   if (rule.quota_mode) lines[0].append(" ", html("span", { class: "tag" }, "quota"));
   return html("td", { class: "limits" }, ...lines);

@@ -2,16 +2,25 @@
 
 import { send } from "./api.js";
 import { attempt, fill, html, onSubmit, setText } from "./dom.js";
+import { onPress } from "./presses.js";
 import { resolve } from "./schema.js";
 
 /** @import { Named } from "./schema.js" */
-/** @import { Operation, Parameter } from "./docs.js" */
-
-/** The HTTP port is another origin, which this page may not call. Its address is the default one. */
-const HTTP_PORT = { tag: "HTTP port", origin: "http://127.0.0.1:8080" };
+/** @import { Operation, Parameter, Server } from "./docs.js" */
 
 /** @param {string} text */
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+/**
+ * What tells curl where a path is. A listener on every address is taken to be on this page's host.
+ * @param {Server} server
+ * @param {string} path
+ */
+function curlTarget(server, path) {
+  const socket = server["x-unix-socket"];
+  const url = shellQuoted(server.url.replace("{host}", location.hostname) + path);
+  return socket ? `--unix-socket ${shellQuoted(socket)} ${url}` : url;
+}
 
 /**
  * Indented, if it is JSON.
@@ -75,23 +84,29 @@ export function trialView(method, path, operation, named) {
     return query.size ? `${filled}?${query}` : filled;
   }
 
-  if (operation.tags?.includes(HTTP_PORT.tag)) {
+  // The HTTP port is another origin, which this page may not call.
+  const server = operation.servers?.[0];
+  if (server) {
     const line = html("pre", { class: "curl", tabindex: 0 });
     const update = () => {
       const data = body ? ` \\\n  -H 'Content-Type: application/json' \\\n  -d ${shellQuoted(body.value)}` : "";
-      setText(line, `curl -i -X ${method} ${shellQuoted(HTTP_PORT.origin + target())}${data}`);
+      setText(line, `curl -i -X ${method} ${curlTarget(server, target())}${data}`);
     };
     form.addEventListener("input", update);
     onSubmit(form, update);
     update();
-    form.append(html("p", { class: "hint" }, "This route is on the HTTP port, here at its default address."), line);
+    form.append(
+      html("p", { class: "hint" }, "This route is on the HTTP port, at the address that weir listens on."),
+      line,
+    );
     return form;
   }
 
   const alert = html("p", { class: "notice", role: "alert" });
   const reply = html("div", { class: "stack reply", "aria-live": "polite" });
-  form.append(html("div", {}, html("button", { class: "primary" }, "Send")), alert, reply);
-  onSubmit(form, () =>
+  const sender = html("button", { class: "primary", "data-once": true }, "Send");
+  form.append(html("div", {}, sender), alert, reply);
+  onPress(sender, () =>
     attempt(alert, async () => {
       fill(reply);
       const sent = target();

@@ -1,0 +1,94 @@
+//! A subject as the summary of the busiest holds it: one allocation, of under 3 KiB.
+//!
+//! That is a list of texts: the domain, then each key and value. A text is a byte for its form, two for its length,
+//! and its bytes.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::model::{Counted, Entry, ValueDigest};
+use crate::rules::Rule;
+
+/// A text that would take a label past this is replaced by its digest.
+const MAX_BYTES: usize = 1024;
+/// As deep as a rule can be.
+const MAX_ENTRIES: usize = 24;
+
+/// How a text stands for what the call had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    Whole,
+    /// The network that the rule counts the address by.
+    Network,
+    Digest,
+}
+
+/// A descriptor, as one client. All the addresses of a network that `ip_prefix` counts as one are one.
+pub(crate) struct Busy<'a> {
+    domain: &'a [u8],
+    entries: SmallVec<[(&'a [u8], Counted<'a>); 4]>,
+}
+
+impl<'a> Busy<'a> {
+    pub(crate) fn new(domain: &'a [u8], entries: &'a [Entry], rule: Option<&'a Rule>) -> Self {
+        let entries = match rule {
+            Some(rule) => rule.clients(entries).collect(),
+            None => entries.iter().take(MAX_ENTRIES).map(|each| (&each.key[..], Counted::Value(&each.value))).collect(),
+        };
+        Self { domain, entries }
+    }
+
+    pub(crate) fn label(&self) -> Arc<[u8]> {
+        let mut label = Label::new();
+        push(&mut label, Form::Whole, self.domain);
+        for &(key, counted) in &self.entries {
+            push(&mut label, Form::Whole, key);
+            match counted {
+                Counted::Value(value) => push(&mut label, Form::Whole, value),
+                Counted::Pattern { text, .. } => push(&mut label, Form::Whole, text.as_bytes()),
+                Counted::Network(one) if one.prefix_len() == one.max_prefix_len() => {
+                    push(&mut label, Form::Whole, one.addr().to_string().as_bytes());
+                }
+                Counted::Network(network) => push(&mut label, Form::Network, network.to_string().as_bytes()),
+            }
+        }
+        label[..].into()
+    }
+
+    /// The texts of a label, in order.
+    pub(crate) fn texts(mut label: &[u8]) -> impl Iterator<Item = (Form, &[u8])> {
+        std::iter::from_fn(move || {
+            let (&[form, low, high], rest) = label.split_first_chunk()?;
+            let text;
+            (text, label) = rest.split_at_checked(u16::from_le_bytes([low, high]).into())?;
+            Some((*[Form::Whole, Form::Network, Form::Digest].get(usize::from(form))?, text))
+        })
+    }
+}
+
+impl Hash for Busy<'_> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.domain.hash(hasher);
+        for (key, counted) in &self.entries {
+            key.hash(hasher);
+            match counted {
+                Counted::Value(value) => value.hash(hasher),
+                Counted::Pattern { text, .. } => text.hash(hasher),
+                Counted::Network(network) => network.hash(hasher),
+            }
+        }
+    }
+}
+
+type Label = SmallVec<[u8; 256]>;
+
+fn push(label: &mut Label, form: Form, text: &[u8]) {
+    let digest = (label.len() + text.len() > MAX_BYTES).then(|| ValueDigest::of(text).to_string());
+    let shorter = digest.as_ref().filter(|digest| digest.len() < text.len());
+    let (form, text) = shorter.map_or((form, text), |digest| (Form::Digest, digest.as_bytes()));
+    label.push(form as u8);
+    label.extend_from_slice(&(text.len() as u16).to_le_bytes());
+    label.extend_from_slice(text);
+}

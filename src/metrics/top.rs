@@ -1,0 +1,177 @@
+//! The busiest subjects of about the last minute, in constant memory.
+//!
+//! Each worker keeps Misra-Gries summaries, of calls and of denials. A summary has room for [`SEATS`] subjects, each
+//! with a credit that its calls raise. A newcomer that finds it full takes one credit from all, and those left with
+//! none make room. Every such round uses up `SEATS` calls, so a subject with more than one in `SEATS` of them cannot be
+//! pushed out for good, and its count is short by at most that share: 1,000 of a million calls. No count is too high.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, Hash};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use parking_lot::Mutex;
+
+const SEATS: usize = 1024;
+/// Summaries are begun afresh after each period, and the last four are read: 60 to 80 seconds.
+const PERIOD: Duration = Duration::from_secs(20);
+const PERIODS: u32 = 4;
+
+/// The same for all workers, so that their summaries can be merged.
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+
+/// One worker's summaries. Only that worker writes, so the lock is held against it only for a reader's short copy.
+#[derive(Default)]
+pub(crate) struct Top(Mutex<Periods>);
+
+#[derive(Default)]
+struct Periods {
+    current: Option<Period>,
+    /// Oldest first.
+    past: VecDeque<Arc<Period>>,
+}
+
+#[derive(Clone)]
+struct Period {
+    start: Instant,
+    calls: Summary,
+    /// Apart, so that a client with a small share of the calls is found if it has many of the denials.
+    denials: Summary,
+}
+
+#[derive(Clone, Default)]
+struct Summary(HashMap<u64, Seat>);
+
+#[derive(Clone)]
+struct Seat {
+    credit: u64,
+    /// Since the subject got this seat.
+    seen: u64,
+    label: Arc<[u8]>,
+}
+
+/// What one subject was seen to do.
+#[derive(Debug)]
+pub(crate) struct Activity {
+    pub label: Arc<[u8]>,
+    pub calls: u64,
+    pub denied: u64,
+}
+
+impl Top {
+    /// `label` is called only when the subject gets a seat. Its length must be bounded.
+    pub(crate) fn record(&self, now: Instant, subject: impl Hash, denied: bool, label: impl Fn() -> Arc<[u8]>) {
+        let id = HASHER.hash_one(subject);
+        let Periods { current, past } = &mut *self.0.lock();
+        if let Some(ended) = current.take_if(|period| now >= period.start + PERIOD) {
+            past.retain(|period| period.is_recent(now));
+            past.push_back(Arc::new(ended));
+        }
+        let period = current.get_or_insert_with(|| Period {
+            start: now,
+            calls: Summary::default(),
+            denials: Summary::default(),
+        });
+        period.calls.add(id, &label);
+        if denied {
+            period.denials.add(id, &label);
+        }
+    }
+
+    /// The subjects of several workers, in no order.
+    pub(crate) fn merge<'a>(parts: impl IntoIterator<Item = &'a Self>, now: Instant) -> Vec<Activity> {
+        let mut tallies = HashMap::<u64, Activity>::default();
+        for part in parts {
+            let periods: Vec<_> = {
+                let Periods { current, past } = &*part.0.lock();
+                past.iter().cloned().chain(current.clone().map(Arc::new)).collect()
+            };
+            for period in periods.iter().filter(|period| period.is_recent(now)) {
+                let only_denied = period.denials.0.iter().filter(|(id, _)| !period.calls.0.contains_key(id));
+                for (id, seat) in period.calls.0.iter().chain(only_denied) {
+                    let denied = period.denials.0.get(id).map_or(0, |seat| seat.seen);
+                    let tally =
+                        tallies.entry(*id).or_insert(Activity { label: seat.label.clone(), calls: 0, denied: 0 });
+                    tally.label = seat.label.clone();
+                    tally.calls += seat.seen.max(denied);
+                    tally.denied += denied;
+                }
+            }
+        }
+        tallies.into_values().collect()
+    }
+}
+
+impl Period {
+    fn is_recent(&self, now: Instant) -> bool {
+        now < self.start + PERIOD * PERIODS
+    }
+}
+
+impl Summary {
+    fn add(&mut self, id: u64, label: &impl Fn() -> Arc<[u8]>) {
+        if let Some(seat) = self.0.get_mut(&id) {
+            seat.credit += 1;
+            seat.seen += 1;
+        } else if self.0.len() < SEATS {
+            self.0.insert(id, Seat { credit: 1, seen: 1, label: label() });
+        } else {
+            self.0.retain(|_, seat| {
+                seat.credit -= 1;
+                seat.credit > 0
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(top: &Top, now: Instant, subject: u32, denied: bool) {
+        top.record(now, subject, denied, || subject.to_be_bytes().into());
+    }
+
+    fn tally(parts: &[Top], now: Instant, subject: u32) -> Option<(u64, u64)> {
+        let all = Top::merge(parts, now);
+        all.iter().find(|tally| *tally.label == subject.to_be_bytes()).map(|tally| (tally.calls, tally.denied))
+    }
+
+    #[test]
+    fn one_percent_of_the_calls_is_found_among_a_million_others_and_so_is_the_only_one_denied() {
+        let (workers, start) = ([Top::default(), Top::default()], Instant::now());
+        let (mut random, mut busy) = (fastrand::Rng::with_seed(1), 0);
+        let at = |call: u32| start + Duration::from_micros(u64::from(call) * 50);
+        for call in 0..1_000_000 {
+            let worker = &workers[random.usize(..2)];
+            record(worker, at(call), call + 2, false);
+            if random.u8(..99) == 0 {
+                record(worker, at(call), 0, false);
+                busy += 1;
+            }
+            if call % 100_000 == 0 {
+                record(worker, at(call), 1, true);
+            }
+        }
+        let end = at(1_000_000);
+        let (calls, denied) = tally(&workers, end, 0).unwrap();
+        assert!(calls <= busy && calls > busy - 1000 && denied == 0, "{calls} of {busy}");
+        assert_eq!(tally(&workers, end, 1), Some((10, 10)));
+        assert!(Top::merge(&workers, end).len() <= 2 * 3 * SEATS + 1);
+    }
+
+    #[test]
+    fn a_call_is_remembered_for_a_minute_and_not_for_long_after() {
+        let (top, start) = ([Top::default()], Instant::now());
+        let at = |second| start + Duration::from_secs(second);
+        for second in 0..300 {
+            record(&top[0], at(second), 0, second % 2 == 0);
+            let (calls, _) = tally(&top, at(second), 0).unwrap();
+            assert!((60.min(second + 1)..=80).contains(&calls), "{calls} at {second}");
+        }
+        assert_eq!(top[0].0.lock().past.len(), 3);
+        assert_eq!(tally(&top, at(380), 0), None);
+    }
+}

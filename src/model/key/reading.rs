@@ -1,0 +1,78 @@
+//! A counter's name, read back into what it was made of.
+
+use percent_encoding::percent_decode_str;
+
+use super::{Key, KeyFormat, push_meter};
+use crate::model::{Meter, ValueDigest};
+
+/// A domain, a key or a value, or the digest that stands for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum KeyText {
+    Clear(Vec<u8>),
+    Digest(ValueDigest),
+}
+
+/// Which kind of [`Counted`](super::Counted) an entry was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CountedAs {
+    Value,
+    Network,
+    Pattern,
+}
+
+#[derive(Debug)]
+pub(crate) struct KeyParts<'a> {
+    whole: &'a str,
+    /// The algorithm and the window, as written.
+    meter: &'a str,
+    pub domain: KeyText,
+    pub entries: Vec<(KeyText, CountedAs, KeyText)>,
+}
+
+impl KeyFormat {
+    /// Whether a stored name is that of a counter, whole or cut. Only those have entries, and only the
+    /// trials of a store have no domain.
+    pub(crate) fn is_counter(&self, name: &str) -> bool {
+        name.strip_prefix(&self.namespace)
+            .is_some_and(|rest| rest.split_once('|').is_some_and(|(head, _)| !is_trial(head)))
+    }
+
+    /// `None` for a name that is not a counter's, or that was too long and has lost its end.
+    pub(crate) fn read<'a>(&self, name: &'a str) -> Option<KeyParts<'a>> {
+        let mut parts = name.strip_prefix(&self.namespace).filter(|_| name.len() != super::MAX_KEY_BYTES)?.split('|');
+        let head = parts.next()?;
+        let (meter, domain) = head.split_at(head.match_indices(':').nth(1)?.0 + 1);
+        let entries = parts.map(|part| {
+            let (key, rest) = part.split_at(part.find(['=', '~'])?);
+            let (counted_as, value) = match rest.strip_prefix('=') {
+                Some(value) => (CountedAs::Value, value),
+                None if rest.starts_with("~@") => (CountedAs::Network, rest.get(2..)?),
+                None => (CountedAs::Pattern, rest.get(2..)?),
+            };
+            Some((text(key)?, counted_as, text(value)?))
+        });
+        Some(KeyParts { whole: name, meter, domain: text(domain)?, entries: entries.collect::<Option<_>>()? })
+    }
+}
+
+impl KeyParts<'_> {
+    /// The key, if it is that of a counter with this meter.
+    pub(crate) fn key(&self, meter: Meter) -> Option<Key> {
+        let mut written = String::new();
+        push_meter(&mut written, meter);
+        (written == self.meter).then(|| Key { text: self.whole.into(), meter })
+    }
+}
+
+fn is_trial(head: &str) -> bool {
+    head.splitn(3, ':').nth(2) == Some("")
+}
+
+/// Text has its `#` escaped, so one that starts no digest marks a name of another kind.
+fn text(written: &str) -> Option<KeyText> {
+    if written.contains('#') {
+        ValueDigest::parse(written).map(KeyText::Digest)
+    } else {
+        Some(KeyText::Clear(percent_decode_str(written).collect()))
+    }
+}

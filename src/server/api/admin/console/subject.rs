@@ -1,0 +1,138 @@
+//! What the subject view needs besides `/usage`: the rules that some subjects reach, and the override that applies.
+
+use serde::{Deserialize, Serialize};
+
+use crate::decide::overrides::{Clue, Cover};
+use crate::model::{Counted, Entry, ValueDigest};
+use crate::rules::{Explanation, NamedLimit, Rule, Selector, client_network};
+use crate::runtime::Refusal;
+use crate::server::api::admin::Admin;
+use crate::server::api::admin::config::ListedOverride;
+use crate::server::api::admin::covered::{CoverEntry, Covered};
+use crate::server::api::subject::{Problem, Subject, TextEntry};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct LookUp {
+    domain: String,
+    entries: Vec<CoverEntry>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Findings {
+    /// The subject whose usage is theirs, if they have just one counter.
+    counted_as: Option<Longhand>,
+    explanation: Option<Explanation>,
+    rule_count: usize,
+    /// Those of the first rule, which the override form starts from.
+    limits: Vec<RuleLimit>,
+    #[serde(rename = "override")]
+    in_force: Option<ListedOverride>,
+    /// Whether that override has just these entries.
+    is_own: bool,
+}
+
+/// A subject without the shorthand, so that it can be sent back as it is.
+#[derive(Serialize)]
+pub(super) struct Longhand {
+    domain: String,
+    entries: Vec<TextEntry>,
+}
+
+#[derive(Serialize)]
+struct RuleLimit {
+    name: String,
+    algorithm: &'static str,
+    limit: u64,
+    burst: Option<u64>,
+    window_seconds: u64,
+}
+
+impl LookUp {
+    pub(super) fn answer(self, admin: &Admin) -> Result<Findings, Problem> {
+        let mut covered = Covered::from_fields(Some(self.domain), Some(self.entries), None, None)?;
+        let (engine, as_typed) = (admin.context.worker.engine(), covered.clone());
+        let active = engine.rules().ok_or(Refusal::NoRules)?;
+        let rules = covered.resolve(active.set());
+        let counted_as = as_typed.only_subject().or_else(|| one_network(&covered, &rules));
+        let own = admin.book.get(as_typed.id()).or_else(|| admin.book.get(covered.id()));
+        let wider = || admin.book.get(engine.overrides().covering(covered.domain.as_bytes(), &clues(&covered))?.id);
+        let explain =
+            |subject: &Subject| active.set().explain(subject.domain.as_bytes(), &subject.descriptor_entries());
+        Ok(Findings {
+            explanation: counted_as.as_ref().map(explain),
+            counted_as: counted_as.map(|subject| Longhand { domain: subject.domain, entries: subject.entries }),
+            rule_count: rules.len(),
+            limits: rules.iter().take(1).flat_map(|rule| &rule.limits).map(rule_limit).collect(),
+            is_own: own.is_some(),
+            in_force: own.or_else(wider).map(|record| ListedOverride::from(&*record)),
+        })
+    }
+}
+
+/// A subject for ranges that are each just what the rule counts as one client.
+fn one_network(covered: &Covered, rules: &[&Rule]) -> Option<Subject> {
+    let example = covered.example();
+    let rule = rules.first()?;
+    let starts: Vec<_> = covered
+        .entries
+        .iter()
+        .zip(&example)
+        .map(|((key, cover), entry)| match cover {
+            Cover::Range(range) => Entry::new(key, range.addr().to_string()),
+            _ => entry.clone(),
+        })
+        .collect();
+    let is_one =
+        covered.entries.iter().zip(rule.counted(&starts)).all(|((_, cover), (_, counted))| match (cover, counted) {
+            (Cover::Range(range), Counted::Network(network)) => network.contains(range),
+            (cover, _) => cover.value().is_some(),
+        });
+    is_one.then(|| Subject::new(covered.domain.clone(), example.iter().map(text_entry).collect()))
+}
+
+fn text_entry(entry: &Entry) -> TextEntry {
+    let [key, value] = [&entry.key, &entry.value].map(|text| String::from_utf8_lossy(text).into_owned());
+    TextEntry { key, value }
+}
+
+fn clues(covered: &Covered) -> Vec<Clue<'_>> {
+    let clues = covered.entries.iter().map(|(key, cover)| {
+        let value = cover.value().map(String::as_bytes);
+        let addresses = if let Cover::Range(range) = cover { Some(*range) } else { value.and_then(client_network) };
+        Clue { key: key.as_bytes(), digest: value.map(ValueDigest::of), addresses }
+    });
+    clues.collect()
+}
+
+fn rule_limit(NamedLimit { limit, name }: &NamedLimit) -> RuleLimit {
+    RuleLimit {
+        name: String::from_utf8_lossy(name).into_owned(),
+        algorithm: limit.meter.algorithm.name(),
+        limit: limit.requests_per_unit,
+        burst: limit.burst,
+        window_seconds: limit.meter.window.seconds(),
+    }
+}
+
+/// Which rule of the table was chosen. The place tells whether a reload has given its id to another.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Chosen {
+    id: usize,
+    place: String,
+}
+
+impl Chosen {
+    /// The rule's keys, with the values that it spells out, in full.
+    pub(super) fn subject(&self, admin: &Admin) -> Result<Longhand, Problem> {
+        let active = admin.context.worker.engine().rules().ok_or(Refusal::NoRules)?;
+        let rule = active.set().rules().get(self.id).filter(|rule| rule.place.to_string() == self.place);
+        let rule = rule.ok_or_else(|| Problem::field("id", "is out of date, because the rules have changed"))?;
+        let entries = rule.path.iter().map(|step| {
+            let value = if let Selector::Exact(value) = &step.selector { value.clone() } else { String::new() };
+            TextEntry { key: step.key.clone(), value }
+        });
+        Ok(Longhand { domain: rule.domain.to_string(), entries: entries.collect() })
+    }
+}

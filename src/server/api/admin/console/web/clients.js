@@ -1,0 +1,76 @@
+// The clients view: this replica's busiest subjects, and under them the counters near their limit. The address holds
+// the domain and the rule that both are narrowed to.
+
+import { call, latestOnly } from "./api.js";
+import { narrowCounters } from "./counters.js";
+import { attempt, byId, html, onSubmit, onTyping, setText } from "./dom.js";
+import { count } from "./format.js";
+import { arrange } from "./lists.js";
+import { subjectLink } from "./subjects.js";
+
+/** @import { Marks, Subject } from "./subjects.js" */
+/** @typedef {Subject & Marks & {rule: ?string, hits: number, denied: number}} Busy */
+
+const element = (/** @type {string} */ id) => byId(id, HTMLElement);
+const domainInput = byId("clients-domain", HTMLInputElement);
+const order = byId("top-order", HTMLSelectElement);
+
+/** `domain` and `rule`, as both routes take them. */
+let narrowing = new URLSearchParams();
+/** @type {Map<string, HTMLElement>} */
+let rows = new Map();
+
+/**
+ * @param {?string} domain
+ * @param {?string} [rule]
+ */
+function queryFor(domain, rule) {
+  return new URLSearchParams({ ...(domain && { domain }), ...(rule && { rule }) });
+}
+
+/** @type {(domain: ?string, rule?: string) => string} */
+export const clientsLink = (domain, rule) => `#clients?${queryFor(domain, rule)}`;
+
+/** @param {Busy} busy */
+function newRow(busy) {
+  const rule = html("span", { class: "hint" }, busy.rule === null ? "no rule" : `rule ${busy.rule}`);
+  const numbers = [html("td", { class: "number" }), html("td", { class: "number" })];
+  return html("tr", {}, html("th", { scope: "row" }, subjectLink(busy), rule), ...numbers);
+}
+
+/** @param {{subjects: Busy[]}} top */
+function show({ subjects }) {
+  const entries = subjects.map((busy) => {
+    const name = JSON.stringify([busy.domain, busy.entries, busy.rule]);
+    const row = rows.get(name) ?? newRow(busy);
+    const [, hits, denied] = row.children;
+    setText(hits, count(busy.hits));
+    setText(denied, count(busy.denied));
+    denied.className = `number ${busy.denied ? "denied" : "quiet"}`;
+    return /** @type {const} */ ([name, row]);
+  });
+  rows = new Map(entries);
+  arrange(element("top"), order, [...rows.values()]);
+  const nobody = order.value === "denied" ? "Nobody was denied. “Busiest” shows who called." : "Nobody called.";
+  setText(element("top-note"), subjects.length === 0 ? nobody : "");
+}
+
+const load = latestOnly(() => call("GET", `/top?${new URLSearchParams([...narrowing, ["by", order.value]])}`), show);
+
+export const refreshClients = () => attempt(element("top-error"), load);
+
+/** @param {URLSearchParams} query */
+export function showClients(query) {
+  const [domain, rule] = [query.get("domain"), query.get("rule")];
+  narrowing = queryFor(domain, rule);
+  domainInput.value = domain ?? "";
+  setText(element("clients-rule"), rule ? `rule ${rule} ×` : "");
+  element("clients-rule").setAttribute("href", clientsLink(domain));
+  narrowCounters(narrowing);
+  refreshClients();
+}
+
+const typed = () => location.replace(clientsLink(domainInput.value));
+onTyping(domainInput, typed);
+onSubmit(byId("clients-form", HTMLFormElement), typed);
+order.addEventListener("change", refreshClients);

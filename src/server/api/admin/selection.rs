@@ -1,0 +1,69 @@
+//! How the routes that list things are told which, and how many.
+
+use crate::metrics::rule_name;
+use crate::rules::Rule;
+use crate::server::api::subject::{Problem, Query};
+
+const MAX_PAGE_SIZE: usize = 10_000;
+const MAX_FILTER_WORDS: usize = 64;
+/// Longer text of a rule's is cut before it is searched or sent, because one key may be on the path of every rule.
+pub(super) const MAX_TEXT_BYTES: usize = 200;
+
+pub(super) fn page_size(query: &mut Query, default: usize) -> Result<usize, Problem> {
+    let size = query.take("page_size")?.map_or(Some(default), |size| size.parse().ok());
+    let size = size.filter(|size| (1..=MAX_PAGE_SIZE).contains(size));
+    size.ok_or_else(|| Problem::field("page_size", format!("must be from 1 to {MAX_PAGE_SIZE}")))
+}
+
+/// A filter: words that must all be found, in any letter case.
+pub(super) struct Words(Vec<String>);
+
+impl Words {
+    pub(super) fn new(filter: &str) -> Result<Self, Problem> {
+        let words: Vec<_> = filter.split_whitespace().map(str::to_lowercase).collect();
+        if words.len() > MAX_FILTER_WORDS {
+            return Err(Problem::field("filter", format!("holds at most {MAX_FILTER_WORDS} words")));
+        }
+        Ok(Self(words))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// It takes no more of the texts than it needs.
+    pub(super) fn are_in(&self, texts: impl IntoIterator<Item = String>) -> bool {
+        let (mut missing, mut texts): (Vec<_>, _) = (self.0.iter().collect(), texts.into_iter());
+        while !missing.is_empty() {
+            let Some(text) = texts.next().map(|text| text.to_lowercase()) else { return false };
+            missing.retain(|word| !text.contains(*word));
+        }
+        true
+    }
+}
+
+/// `domain` and `rule`. An empty one selects all.
+pub(super) struct Narrowing {
+    pub domain: Option<String>,
+    rule: Option<String>,
+}
+
+impl Narrowing {
+    pub(super) fn take_from(query: &mut Query) -> Result<Self, Problem> {
+        let mut take = |name| query.take(name).map(|text| text.filter(|text| !text.is_empty()));
+        Ok(Self { domain: take("domain")?, rule: take("rule")? })
+    }
+
+    pub(super) fn admits(&self, domain: &str, rule: Option<&str>) -> bool {
+        self.domain.as_ref().is_none_or(|own| own == domain) && self.rule.as_deref().is_none_or(|own| Some(own) == rule)
+    }
+}
+
+/// A rule's name in the metrics, cut if it is long.
+pub(super) fn name_of(rule: &Rule) -> String {
+    cut(&rule_name(rule), MAX_TEXT_BYTES)
+}
+
+pub(super) fn cut(text: &str, max_bytes: usize) -> String {
+    format!("{}{}", &text[..text.floor_char_boundary(max_bytes)], if text.len() > max_bytes { "…" } else { "" })
+}

@@ -1,0 +1,33 @@
+//! The record of what was done to a running weir: one log line for each change, at every log level but `off`.
+
+use serde_json::Value;
+
+use crate::runtime::Engine;
+
+/// The log's filter lets this target through.
+pub(super) const TARGET: &str = "weir::audit";
+
+pub(crate) struct AuditLine<'a> {
+    /// For programs to select by, such as `override_set`.
+    pub action: &'static str,
+    /// For people to read.
+    pub message: &'static str,
+    /// Under `--hash-values`, with digests for its values.
+    pub subject: Value,
+    pub before: Value,
+    pub after: Value,
+    /// The peer of an admin request, or where new rules came from.
+    pub caller: &'a str,
+    pub reason: Option<&'a str>,
+}
+
+impl AuditLine<'_> {
+    pub(crate) fn log(self, engine: &Engine) {
+        let Self { action, message, subject, before, after, caller, reason } = self;
+        let rules = engine.rules();
+        let rules_digest = rules.as_ref().map(|rules| rules.set().digest());
+        // JSON escapes line breaks, so no text of a user's can start a line of its own.
+        let subject = (!subject.is_null()).then(|| tracing::field::display(subject));
+        tracing::info!(target: TARGET, audit = action, subject, %before, %after, caller, reason, rules_digest, "{message}");
+    }
+}

@@ -1,0 +1,123 @@
+//! Finding clients: the busiest, and those near their limit.
+
+use std::collections::BTreeSet;
+
+use super::*;
+use crate::servers::{Cluster, Memcached, Redis};
+use crate::support::weir::Launch;
+
+const SITE: &str = "
+domain: shop
+descriptors:
+  - { key: user, rate_limit: { unit: year, requests_per_unit: 5, align: first_hit } }
+  - { key: user, value: vip, rate_limit: { unit: year, requests_per_unit: 50, align: first_hit } }
+  - { key: net, ip_prefix: { v4: 32, v6: 64 }, rate_limit: { unit: year, requests_per_unit: 2, algorithm: sliding_log } }
+  - { key: pool, value: 'p*', share_threshold: true, rate_limit: { unit: year, requests_per_unit: 9, align: first_hit } }
+  - key: plan
+    rate_limits:
+      - { name: hourly, unit: hour, requests_per_unit: 2, align: first_hit }
+      - { name: yearly, unit: year, requests_per_unit: 4, algorithm: token_bucket, burst: 6 }
+---
+domain: 'a:b'
+descriptors:
+  - { key: '=key', rate_limit: { unit: year, requests_per_unit: 5, align: first_hit } }
+";
+const ODD: &str = "a|b=\"c\",\n é";
+
+fn traffic(weir: &Weir) {
+    ok(post(weir, "/config", &with(shop("user", "raised"), json!({"scale": 3}))));
+    let client = weir.client();
+    let calls = [("user", "ann", 8), ("user", "vip", 9), ("user", "raised", 4), ("pool", "p1", 1), ("pool", "p2", 1)];
+    let more = [("plan", "a", 2), ("net", "10.0.0.1:80", 1), ("net", "2001:db8::1", 2), ("net", "2001:db8::2", 1)];
+    for (key, value, times) in calls.into_iter().chain(more) {
+        (0..times).for_each(|_| _ = client.hit("shop", descriptor(key, value)));
+    }
+    client.hit("a:b", descriptor("=key", ODD));
+}
+
+/// Each listed thing as `VALUE` and the fields that are asked for.
+fn rows(list: &Value, fields: &[&str]) -> Vec<String> {
+    let row = |each: &Value| {
+        let value = each["entries"][0]["value"].as_str().unwrap().to_owned();
+        fields.iter().fold(value, |row, field| format!("{row} {}", each[field]))
+    };
+    list.as_array().unwrap().iter().map(row).collect()
+}
+
+fn all_counters(weir: &Weir, query: &str) -> Value {
+    let (mut counters, mut after) = (Vec::new(), Some(String::new()));
+    while let Some(cursor) = after {
+        let page = ok(get(weir, &format!("/counters?{query}{cursor}")));
+        assert_eq!(page["skipped"], 0);
+        counters.extend(page["counters"].as_array().unwrap().clone());
+        after = page["next"].as_str().map(|next| format!("&after={next}"));
+    }
+    counters.into()
+}
+
+fn listed(weir: &Weir, query: &str) -> BTreeSet<String> {
+    rows(&all_counters(weir, query), &["used", "limit"]).into_iter().collect()
+}
+
+#[test]
+fn the_busiest_are_ranked_and_narrowed() {
+    let weir = Weir::serve(SITE).flag("--workers", "2").start();
+    traffic(&weir);
+    weir.client().hit("shop", descriptor("user", "ann"));
+    ok(get(&weir, "/usage?domain=shop&key=user&value=ann"));
+    let top = |query| rows(&ok(get(&weir, &format!("/top?{query}")))["subjects"], &["rule", "hits", "denied"]);
+    assert_eq!(top("by=denied"), [r#"ann "user" 9 4"#, r#"2001:db8::/64 "net" 3 1"#]);
+    assert_eq!(top("by=hits&rule=user&page_size=2"), [r#"ann "user" 9 4"#, r#"raised "user" 4 0"#]);
+    assert_eq!(top("by=hits&domain=a:b"), [format!(r#"{ODD} "=key" 1 0"#)]);
+    assert_names(&get(&weir, "/top?by=cost"), "by");
+
+    weir.client().hit("long", descriptor("user", &"x".repeat(100_000)));
+    let long = ok(get(&weir, "/top?by=hits&domain=long"));
+    assert!(long["subjects"][0]["values_hashed"] == true && long.to_string().len() < 300, "{long}");
+}
+
+#[track_caller]
+fn assert_lists(launch: Launch) {
+    let weir = launch.flag("--key-prefix", "w[*]").start();
+    traffic(&weir);
+    let near = ["ann 8 5", "2001:db8::/64 2 2", "a 2 2"];
+    let others = ["vip 9 50", "raised 4 15", "p* 2 9", "a 2 4", "10.0.0.1 1 2"];
+    // A denied subject's count is a little high until its cached denial has lapsed.
+    eventually("those near their limit are listed", || listed(&weir, "min_used=0.8") == near.map(String::from).into());
+    assert_eq!(listed(&weir, "domain=shop"), near.into_iter().chain(others).map(String::from).collect());
+    assert_eq!(listed(&weir, "domain=a:b"), [format!("{ODD} 1 5")].into());
+
+    let client = weir.client();
+    (0..60).for_each(|user| _ = client.hit("shop", descriptor("user", &user.to_string())));
+    assert!(ok(get(&weir, "/counters?page_size=5"))["next"].is_string());
+    assert_eq!(listed(&weir, "rule=user&page_size=5").len(), 62);
+    assert_eq!(get(&weir, "/counters?rule=user&page_size=5&format=csv").body.lines().count(), 63);
+}
+
+#[test]
+fn counters_are_listed_from_redis_with_scripts_and_without() {
+    for options in ["", "?scripts=off"] {
+        let redis = Redis::start();
+        assert_lists(Weir::serve(SITE).store(&format!("{}{options}", redis.url())));
+    }
+}
+
+#[test]
+fn counters_are_listed_from_every_master_of_a_cluster() {
+    let cluster = Cluster::start(3, 0);
+    assert_lists(Weir::serve(SITE).store(&cluster.url()));
+}
+
+#[cfg(feature = "mongodb")]
+#[test]
+fn counters_are_listed_from_mongodb() {
+    let mongodb = crate::servers::Mongodb::start();
+    assert_lists(Weir::serve(SITE).store(&mongodb.url()));
+}
+
+#[test]
+fn memcached_says_that_it_cannot_list() {
+    let memcached = Memcached::start();
+    let reply = get(&Weir::serve(SITE).store(&memcached.url()).start(), "/counters");
+    assert!(reply.status == 501 && reply.body.contains("Memcached"), "{reply:?}");
+}
