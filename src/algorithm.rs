@@ -5,9 +5,11 @@
 
 mod encoding;
 mod fixed_window;
+mod resume;
 pub(crate) mod script;
 mod sliding_counter;
 mod sliding_log;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 mod token_bucket;

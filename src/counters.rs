@@ -4,8 +4,10 @@
 //! together, in order, as the next [`Batch`], behind the key's debts. No timer is involved, so a lone call never
 //! waits. An operation whose deadline passes in the lane is never sent: its caller has been answered.
 
+mod blocks;
 mod debts;
 mod denials;
+mod local;
 
 use std::collections::VecDeque;
 
@@ -13,7 +15,12 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
 use smallvec::SmallVec;
 
-use crate::model::{Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Verdicts};
+use crate::model::{
+    Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Terms, Verdict, Verdicts,
+};
+pub(crate) use local::Local;
+
+use blocks::Blocks;
 use debts::{Debts, Owed};
 use denials::Denials;
 
@@ -29,8 +36,23 @@ pub(crate) struct Ask {
     pub operation: Operation,
     pub waiter: Waiter,
     pub deadline: Micros,
-    /// Whether a flood of denials may be charged ahead; see [`denials`].
-    pub may_prepay: bool,
+    pub terms: Terms,
+}
+
+impl Ask {
+    /// Whether a prepayment or a fetch that follows this would be kept for calls like it.
+    fn goes_with(&self, ahead: &Operation) -> bool {
+        let wanted = if ahead.action == Action::Fetch { self.may_prefetch() } else { self.may_prepay() };
+        wanted && ahead.allowance == self.operation.allowance
+    }
+
+    fn may_prefetch(&self) -> bool {
+        self.terms.prefetch && self.operation.is_charge() && self.operation.cost > 0
+    }
+
+    fn may_prepay(&self) -> bool {
+        self.terms.prepay && self.operation.records_a_denial()
+    }
 }
 
 /// One store call: any debts, then an operation for each of `asks`, then any charge made ahead.
@@ -56,18 +78,19 @@ pub(crate) struct Tally {
     pub crowded_out: u64,
     /// Costs that `local` admitted and the store has now recorded.
     pub written_back: u64,
-    /// Costs owed to the store, or back by it, that were given up: for want of room, or as a store call was lost.
+    /// Costs of debts that were given up for want of room, and of those whose store call got no reply.
     pub debts_dropped: u64,
     pub debts_in_doubt: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    /// The keys that are in `ready` or have a batch in flight. None with a waiting caller has a cached denial.
+    /// The keys that are in `ready` or have a batch in flight. None with a waiting caller has a denial or a block.
     lanes: HashMap<Key, Lane>,
     ready: VecDeque<Key>,
     queued: usize,
     denials: Denials,
+    blocks: Blocks,
     debts: Debts,
     closing: bool,
     /// For the calls, which have yet to hear them.
@@ -78,8 +101,8 @@ pub(crate) struct Counters {
 #[derive(Default)]
 struct Lane {
     queue: SmallVec<[Ask; 1]>,
-    /// How many denials to charge ahead, since the last ones ran out.
-    prepay: u64,
+    /// A prepayment or a fetch for the next batch, since the last one has run out.
+    ahead: Option<Operation>,
 }
 
 impl Counters {
@@ -89,10 +112,10 @@ impl Counters {
 
     /// `None` if the answer will be put in `answers`.
     pub(crate) fn ask(&mut self, key: &Key, ask: Ask, now: Now) -> Option<Result<Answer, StoreError>> {
-        if let Some(verdict) = self.denials.answer(key, &ask.operation, now.steady) {
-            return Some(Ok(Answer::new(verdict, Source::Cache)));
+        if let Some(answer) = answer_here(&mut self.denials, &mut self.blocks, key, &ask, now) {
+            return Some(Ok(answer));
         }
-        let prepay = self.retire_denial(key, Some(&ask.operation), now);
+        let ahead = self.retire(key, Some(&ask), now);
         let no_room = self.queued >= MAX_QUEUED;
         let lane = self.lane(key);
         if lane.queue.len() >= MAX_QUEUED_PER_KEY || no_room && !lane.queue.is_empty() {
@@ -100,7 +123,7 @@ impl Counters {
             return Some(Err(StoreError::NotApplied("too many calls are waiting for it".into())));
         }
         lane.queue.push(ask);
-        lane.prepay = lane.prepay.max(prepay);
+        lane.ahead = ahead.or(lane.ahead);
         self.queued += 1;
         None
     }
@@ -108,11 +131,12 @@ impl Counters {
     /// See [`Debts`]. `used` is the key's count as last seen.
     pub(crate) fn owe(&mut self, key: &Key, operation: Operation, used: u64, now: Now) {
         if matches!(operation.action, Action::GiveBack(_)) {
-            self.retire_denial(key, None, now);
+            let [rebate, _] = self.denials.retire(key, None, now.steady);
+            self.take_back(key, rebate, now);
         }
         self.debts.add(key, operation, used, now, &mut self.tally);
         // The store has just failed a write-back's call, so that waits its turn. The rest is due at once.
-        if !matches!(operation.action, Action::Late(_)) {
+        if !matches!(operation.action, Action::Late(_) | Action::Refund) {
             self.lane(key);
         }
     }
@@ -137,7 +161,7 @@ impl Counters {
         None
     }
 
-    pub(crate) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) {
+    pub(crate) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, local: &Local, now: Now) {
         let first = batch.first_ask();
         let Batch { key, operations, asks, sent, debts } = batch;
         if let Some(debts) = debts {
@@ -148,13 +172,24 @@ impl Counters {
             let answer = |verdicts: &Verdicts| Answer { verdict: verdicts[index], source: Source::Store, crowded };
             (ask.waiter, result.as_ref().map(answer).map_err(StoreError::clone))
         }));
-        let last = (first + asks.len()).saturating_sub(1);
-        if let (Some(ask), Ok(verdicts)) = (asks.last(), result)
-            && !verdicts[last].admitted
-        {
-            let prepaid = operations.get(last + 1).map(|prepay| (prepay.cost, verdicts[last + 1].receipt));
-            self.denials.learn(&key, ask, verdicts[last], prepaid, sent, now.steady);
-            self.answer_lane_from_cache(&key, now);
+        if let (Some(ask), Ok(verdicts)) = (asks.last(), result) {
+            let last = first + asks.len() - 1;
+            let (verdict, ahead) = (verdicts[last], operations.get(last + 1).zip(verdicts.get(last + 1).copied()));
+            if ask.terms.remember {
+                let used = ahead.map_or(verdict.used, |(_, ahead)| ahead.used);
+                local.remember(&key, ask.operation.allowance, &Verdict { used, ..verdict }, now.unix);
+            }
+            let fetched = ahead.filter(|(ahead, _)| ahead.action == Action::Fetch).map(|(_, verdict)| verdict);
+            let prepaid = ahead.filter(|_| fetched.is_none()).map(|(prepay, verdict)| (prepay.cost, verdict.receipt));
+            if !verdict.admitted {
+                self.denials.learn(&key, ask, verdict, prepaid, sent, now.steady);
+            }
+            if ask.terms.prefetch {
+                self.blocks.learn(&key, &asks, verdict, fetched, sent, now.steady);
+            }
+            if !verdict.admitted || ask.terms.prefetch {
+                self.answer_lane_here(&key, now);
+            }
         }
         let due = result.is_ok() && self.debts.has(&key);
         if let EntryRef::Occupied(lane) = self.lanes.entry_ref(&key) {
@@ -162,16 +197,21 @@ impl Counters {
         }
     }
 
-    /// Drops the denials that have lapsed.
+    /// Drops the denials and blocks that have lapsed.
     pub(crate) fn tick(&mut self, now: Now) {
-        for (key, rebate) in self.denials.sweep(now.steady, self.closing) {
-            self.debts.add(&key, rebate, rebate.allowance.capacity.into(), now, &mut self.tally);
-        }
+        let mut unused = self.denials.sweep(now.steady, self.closing);
+        unused.append(&mut self.blocks.sweep(now.steady, self.closing));
+        // The tables' order is random, and a simulated run must repeat.
+        unused.sort_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
+        unused.into_iter().for_each(|(key, operation)| self.take_back(&key, Some(operation), now));
     }
 
     /// When `tick` or `next_batch` next has work that no event will bring.
     pub(crate) fn next_wake(&self, now: Now) -> Option<Micros> {
-        self.denials.next_sweep().into_iter().chain(self.debts.next_retry(now.steady)).min()
+        [self.denials.next_sweep(), self.blocks.next_sweep(), self.debts.next_retry(now.steady)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// From now on nothing is kept back, so that the worker becomes idle as soon as the store allows.
@@ -180,7 +220,9 @@ impl Counters {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.lanes.is_empty() && self.debts.keys() == 0 && self.denials.next_sweep().is_none()
+        self.lanes.is_empty()
+            && self.debts.keys() == 0
+            && self.denials.next_sweep().or(self.blocks.next_sweep()).is_none()
     }
 
     pub(crate) fn keys_in_debt(&self) -> usize {
@@ -194,19 +236,26 @@ impl Counters {
         })
     }
 
-    /// Forgets a key's denial, because `next` or a give-back may change it. Returns how many to charge ahead next.
-    fn retire_denial(&mut self, key: &Key, next: Option<&Operation>, now: Now) -> u64 {
-        let (rebate, prepay) = self.denials.retire(key, next, now.steady);
-        if let Some(rebate) = rebate {
-            self.debts.add(key, rebate, rebate.allowance.capacity.into(), now, &mut self.tally);
-        }
-        prepay
+    /// Forgets a key's denial and block, because `next` is going to the store. Returns what to charge ahead with it.
+    fn retire(&mut self, key: &Key, next: Option<&Ask>, now: Now) -> Option<Operation> {
+        let [rebate, prepay] = self.denials.retire(key, next, now.steady);
+        let [give_back, fetch] = self.blocks.retire(key, next, now.steady);
+        self.take_back(key, rebate, now);
+        self.take_back(key, give_back, now);
+        prepay.or(fetch).filter(|_| !self.closing)
     }
 
-    /// A denial has just been learnt. It answers those at the head of the lane, and must go if any are left.
-    fn answer_lane_from_cache(&mut self, key: &Key, now: Now) {
+    /// For the unused part of what was charged ahead.
+    fn take_back(&mut self, key: &Key, unused: Option<Operation>, now: Now) {
+        if let Some(unused) = unused {
+            self.debts.add(key, unused, unused.allowance.capacity.into(), now, &mut self.tally);
+        }
+    }
+
+    /// A denial or a block has just come. It answers those at the head of the lane, and must go if any are left.
+    fn answer_lane_here(&mut self, key: &Key, now: Now) {
         if self.closing || self.debts.frees_room(key) {
-            self.retire_denial(key, None, now);
+            self.retire(key, None, now);
         }
         let Some(Lane { queue, .. }) = self.lanes.get_mut(key) else { return };
         let before = self.answers.len();
@@ -214,17 +263,17 @@ impl Counters {
             if ask.deadline <= now.steady {
                 return Some((ask.waiter, Err(too_late())));
             }
-            let verdict = self.denials.answer(key, &ask.operation, now.steady)?;
-            Some((ask.waiter, Ok(Answer { verdict, source: Source::Cache, crowded: true })))
+            let answer = answer_here(&mut self.denials, &mut self.blocks, key, ask, now)?;
+            Some((ask.waiter, Ok(Answer { crowded: true, ..answer })))
         }));
         self.queued -= queue.drain(..self.answers.len() - before).len();
-        if let Some(next) = queue.first().map(|ask| ask.operation) {
-            self.lane(key).prepay = self.retire_denial(key, Some(&next), now);
+        if let Some(next) = queue.first().copied() {
+            self.lane(key).ahead = self.retire(key, Some(&next), now);
         }
     }
 
     fn fill(&mut self, key: Key, now: Now) -> Option<Batch> {
-        let Lane { queue, prepay } = self.lanes.get_mut(&key)?;
+        let Lane { queue, ahead } = self.lanes.get_mut(&key)?;
         let is_late = |ask: &Ask| ask.deadline <= now.steady;
         if queue.iter().any(is_late) {
             self.answers.extend(queue.iter().filter(|ask| is_late(ask)).map(|ask| (ask.waiter, Err(too_late()))));
@@ -233,19 +282,24 @@ impl Counters {
             self.ready.push_front(key);
             return None;
         }
-        // One place is kept for a prepayment.
+        // One place is kept for what is charged ahead.
         let debts = self.debts.take(&key, MAX_BATCH - 1, now);
         let mut operations: SmallVec<_> = debts.iter().flat_map(|debts| debts.operations()).collect();
         let asks: SmallVec<[Ask; 1]> = queue.drain(..queue.len().min(MAX_BATCH - 1 - operations.len())).collect();
         self.queued -= asks.len();
         operations.extend(asks.iter().map(|ask| ask.operation));
-        operations.extend(asks.last().and_then(|ask| denials::prepayment(ask, std::mem::take(prepay))));
+        operations.extend(ahead.take().filter(|ahead| asks.last().is_some_and(|ask| ask.goes_with(ahead))));
         if operations.is_empty() {
             self.lanes.remove(&key);
             return None;
         }
         Some(Batch { key, operations, asks, sent: now.steady, debts })
     }
+}
+
+fn answer_here(denials: &mut Denials, blocks: &mut Blocks, key: &Key, ask: &Ask, now: Now) -> Option<Answer> {
+    let denied = denials.answer(key, &ask.operation, now.steady).map(|verdict| Answer::new(verdict, Source::Cache));
+    denied.or_else(|| blocks.answer(key, ask, now.steady).map(|verdict| Answer::new(verdict, Source::Store)))
 }
 
 fn too_late() -> StoreError {

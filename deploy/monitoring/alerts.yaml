@@ -99,6 +99,17 @@ groups:
             Do: mend the store, or raise the timeout of Envoy's filter. Until then, give `on_store_failure: deny` to
             any limit that must never be exceeded.
 
+      - alert: WeirLosingCounts
+        expr: sum by (job) (increase(weir_write_back_total{outcome="dropped"}[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Hits that were admitted during an outage will never reach the store
+          description: |
+            A worker owes more than it can keep, and drops the keys furthest from their limit. Their counts will be too
+            low for this window.
+            Check: GET /health for the store's fault, and weir_write_back_keys for what is still owed.
+            Do: bring the store back, and do not restart weir meanwhile, which would lose the rest.
+
       - alert: WeirRulesRefused
         expr: max by (job) (weir_rules_stale) == 1
         for: 5m

@@ -10,7 +10,7 @@ use super::Tally;
 use crate::model::{Action, Algorithm, Align, Key, MAX_COUNT, Meter, Micros, Millis, Now, Operation, StoreError};
 
 /// Past this many, the keys furthest from their limit are dropped, an eighth at a time.
-pub(crate) const MAX_DEBTS: usize = 65_536;
+const MAX_DEBTS: usize = 65_536;
 const RETRY_INTERVAL: Micros = 100_000;
 /// Bounds on the store calls in flight that carry debts.
 const LEAST_PACE: usize = 4;
@@ -69,6 +69,9 @@ impl Debts {
     }
 
     pub(super) fn add(&mut self, key: &Key, operation: Operation, used: u64, now: Now, tally: &mut Tally) {
+        if operation.action == Action::Refund {
+            return self.refund(key, operation.cost);
+        }
         let (meter, allowance) = (key.meter(), operation.allowance);
         let owed = self.by_key.entry(key.clone()).or_default();
         owed.fullness = used as f32 / allowance.capacity as f32;
@@ -153,6 +156,15 @@ impl Debts {
         (self.keys() > 0 && now < self.paused_until).then_some(self.paused_until)
     }
 
+    /// A refund names no window, so it is never sent late. It only comes off the costs that are still owed.
+    fn refund(&mut self, key: &Key, mut cost: u64) {
+        let Some(Owed { debts, .. }) = self.by_key.get_mut(key) else { return };
+        for (debt, _) in debts.iter_mut().rev().filter(|(debt, _)| matches!(debt.action, Action::Late(_))) {
+            (debt.cost, cost) = (debt.cost.saturating_sub(cost), cost.saturating_sub(debt.cost));
+        }
+        self.count -= debts.extract_if(.., |(debt, _)| debt.cost == 0).count();
+    }
+
     fn shed(&mut self, tally: &mut Tally) {
         let mut fullness: Vec<f32> = self.by_key.values().map(|owed| owed.fullness).collect();
         let mut excess = fullness.len() / 8 + 1;
@@ -186,4 +198,68 @@ fn same_window(meter: Meter, earlier: Action, later: Action) -> bool {
         _ => meter.window.millis() / 64,
     };
     earlier / grain == later / grain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Counted, KeyFormat, Overdraft};
+    use crate::store::contract::START;
+    use crate::store::contract::generate::{allowance, meter};
+
+    const NOW: Now = Now { steady: 0, unix: START };
+
+    fn key(name: usize) -> Key {
+        let entries = [(&b"k"[..], Counted::Value(&name.to_le_bytes()))];
+        KeyFormat::default().key(meter(Algorithm::FixedWindow, 60), b"d", entries)
+    }
+
+    fn owe(debts: &mut Debts, name: usize, action: Action, used: u64, tally: &mut Tally) {
+        debts.add(&key(name), Operation::new(action, 2, allowance(100, Overdraft::Refuse)), used, NOW, tally);
+    }
+
+    #[test]
+    fn past_the_bound_the_keys_furthest_from_their_limit_are_dropped_and_counted() {
+        let (mut debts, mut tally) = <(Debts, Tally)>::default();
+        let used = |name: usize| if name.is_multiple_of(4) { 99 } else { 2 };
+        (0..100_000).for_each(|name| owe(&mut debts, name, Action::Late(START), used(name), &mut tally));
+        assert!(debts.keys() <= MAX_DEBTS && (0..100_000).step_by(4).all(|name| debts.has(&key(name))));
+        assert_eq!(tally.debts_dropped, 2 * (100_000 - debts.keys() as u64));
+    }
+
+    #[test]
+    fn costs_are_summed_by_window_and_a_refund_comes_off_the_newest() {
+        let (mut debts, mut tally) = <(Debts, Tally)>::default();
+        let late = |offset| Action::Late(START + offset);
+        for action in [late(0), late(59_999), late(60_000), late(60_001), Action::Refund] {
+            owe(&mut debts, 0, action, 0, &mut tally);
+        }
+        let owed = debts.take(&key(0), 10, NOW).unwrap();
+        assert_eq!(
+            owed.operations().map(|it| (it.action, it.cost)).collect::<Vec<_>>(),
+            [(late(0), 4), (late(60_000), 2)]
+        );
+    }
+
+    /// The store takes `service` for each call, one at a time, and is `round_trip` away.
+    fn write_back(keys: usize, service: Micros, round_trip: Micros) -> (Micros, Micros) {
+        let (mut debts, mut tally) = <(Debts, Tally)>::default();
+        (0..keys).for_each(|name| owe(&mut debts, name, Action::Late(START), 0, &mut tally));
+        let (mut flights, mut now, mut free_at, mut longest) = (std::collections::VecDeque::new(), NOW, 0, 0);
+        loop {
+            while let Some(key) = debts.next_due(now.steady, |_| false) {
+                free_at = now.steady.max(free_at) + service;
+                flights.push_back((debts.take(&key, 10, now).unwrap(), key, now.steady, free_at + round_trip));
+            }
+            let Some((owed, key, sent, done)) = flights.pop_front() else { return (now.steady, longest) };
+            (now.steady, longest) = (done, longest.max(done - sent));
+            debts.conclude(&key, *owed, None, sent, now, &mut tally);
+        }
+    }
+
+    #[test]
+    fn write_back_is_quick_on_a_distant_store_and_gentle_on_a_slow_one() {
+        assert!(write_back(10_000, 10, 9000).0 < 2_000_000);
+        assert!(write_back(1000, 600, 100).1 < 8000);
+    }
 }

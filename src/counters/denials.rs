@@ -58,14 +58,6 @@ impl Denial {
     }
 }
 
-/// The operation that charges `count` more denials like this one ahead.
-pub(super) fn prepayment(ask: &Ask, count: u64) -> Option<Operation> {
-    let Operation { cost, allowance, .. } = ask.operation;
-    // A count that reached its ceiling could not be taken back exactly.
-    let total = cost.checked_mul(count).filter(|total| (1..MAX_COUNT >> 12).contains(total))?;
-    (ask.may_prepay && ask.operation.records_a_denial()).then(|| Operation::new(Action::Prepay, total, allowance))
-}
-
 impl Denials {
     /// Takes note of a denial that was the last of its store call, and of the cost and receipt of any prepayment.
     pub(super) fn learn(
@@ -82,7 +74,7 @@ impl Denials {
         let age = if prepaid > 0 { MAX_PREPAID_AGE } else { MAX_AGE };
         // The store's clock drops up to a millisecond. A cost that can never fit reports no real wait.
         let until = sent + 1000 * if operation.can_ever_fit() { verdict.retry.saturating_sub(1).min(age) } else { 0 };
-        let useful = operation.is_charge() && (ask.may_prepay || !operation.records_a_denial()) && until > received;
+        let useful = operation.is_charge() && (ask.may_prepay() || !operation.records_a_denial()) && until > received;
         // Whatever was charged ahead needs an entry, for its rebate.
         if prepaid > 0 || useful && self.entries.len() < MAX_ENTRIES {
             self.entries.insert(key.clone(), Denial { operation, verdict, received, until, prepaid, receipt, used: 0 });
@@ -107,16 +99,19 @@ impl Denials {
         })
     }
 
-    /// Drops a key's entry before `next` is sent. Returns its rebate, and how many denials to charge ahead if `next`
-    /// goes on with the flood.
-    pub(super) fn retire(&mut self, key: &Key, next: Option<&Operation>, now: Micros) -> (Option<Operation>, u64) {
-        if next.is_some_and(|next| next.action == Action::Refund) {
+    /// Drops a key's entry before `next` is sent. Returns its rebate, and a prepayment if `next` goes on with the flood.
+    pub(super) fn retire(&mut self, key: &Key, next: Option<&Ask>, now: Micros) -> [Option<Operation>; 2] {
+        if next.is_some_and(|next| next.operation.action == Action::Refund) {
             self.no_prepaying_until = now + REFUND_MEMORY;
         }
         let entry = if self.entries.is_empty() { None } else { self.entries.remove(key) };
-        let Some(denial) = entry else { return (None, 0) };
-        let goes_on = next.is_some_and(|next| denial.is_for(next)) && now >= self.no_prepaying_until;
-        (denial.rebate(), if goes_on { 2 * (denial.used / denial.operation.cost.max(1) + 1) } else { 0 })
+        let Some(denial) = entry else { return [None; 2] };
+        let Operation { cost, allowance, .. } = denial.operation;
+        let goes_on = next.is_some_and(|next| next.may_prepay() && denial.is_for(&next.operation));
+        let total = 2 * (denial.used + cost);
+        // A count that reached its ceiling could not be taken back exactly.
+        let prepays = goes_on && now >= self.no_prepaying_until && total < MAX_COUNT >> 12;
+        [denial.rebate(), prepays.then(|| Operation::new(Action::Prepay, total, allowance))]
     }
 
     /// Drops lapsed entries, or all of them, and returns their rebates.
@@ -126,10 +121,7 @@ impl Denials {
         }
         self.next_sweep = now + SWEEP_INTERVAL;
         let lapsed = self.entries.extract_if(|_, denial| all || denial.until <= now);
-        let mut rebates: Vec<_> = lapsed.filter_map(|(key, denial)| Some((key, denial.rebate()?))).collect();
-        // The table's order is random, and a simulated run must repeat.
-        rebates.sort_unstable_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
-        rebates
+        lapsed.filter_map(|(key, denial)| Some((key, denial.rebate()?))).collect()
     }
 
     pub(super) fn next_sweep(&self) -> Option<Micros> {

@@ -9,6 +9,10 @@ pub(crate) struct Behaviour {
     pub keys: KeyFormat,
     pub on_store_failure: FailurePolicy,
     pub store_timeout: Duration,
+    /// How many processes share each limit while the store is away. At least 1.
+    pub replicas: u32,
+    /// For fixed windows that do not say.
+    pub prefetch: bool,
     pub atomicity: Atomicity,
     /// Never deny a call as a whole.
     pub shadow_mode: bool,
@@ -28,6 +32,8 @@ impl Default for Behaviour {
             keys: KeyFormat::default(),
             on_store_failure: FailurePolicy::Local,
             store_timeout: Duration::from_millis(100),
+            replicas: 1,
+            prefetch: false,
             atomicity: Atomicity::Independent,
             shadow_mode: false,
             quota_mode: false,

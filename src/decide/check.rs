@@ -4,7 +4,9 @@
 use bytes::Bytes;
 
 use super::Counting;
-use crate::model::{Action, Answer, FailurePolicy, Key, Millis, Operation, RateLimit, Source, StoreError, Verdict};
+use crate::model::{
+    Action, Answer, FailurePolicy, Key, Millis, Operation, RateLimit, Source, StoreError, Terms, Verdict,
+};
 
 /// The wait that the policy `deny` reports: the store may be back by then.
 const POLICY_RETRY: Millis = 1000;
@@ -17,6 +19,7 @@ pub(crate) struct Check {
     pub operation: Operation,
     /// What the caller is told, once that is known. An error stands under the policy `error`.
     pub told: Option<Result<Answer, StoreError>>,
+    pub terms: Terms,
     pub(super) record: Record,
     pub(super) policy: FailurePolicy,
     /// It was planned as a `Reserve`.

@@ -9,8 +9,8 @@ use super::check::{Check, Record};
 use super::overrides::{Effect, Overrides};
 use super::{Atomicity, Behaviour};
 use crate::model::{
-    Action, Algorithm, Allowance, Counted, Descriptor, Intent, Key, MAX_LOG_LIMIT, Millis, Operation, Overdraft,
-    RateLimit, Request, RequestedLimit, Window,
+    Action, Algorithm, Allowance, Counted, Descriptor, FailurePolicy, Intent, Key, MAX_LOG_LIMIT, Millis, Operation,
+    Overdraft, RateLimit, Request, RequestedLimit, Terms, Window,
 };
 use crate::rules::{NamedLimit, Rule, RuleSet};
 
@@ -81,8 +81,12 @@ impl Planner<'_> {
             let effect = in_force.as_ref().map(|in_force| &in_force.effect);
             let target = match (effect.map_or(requested, |effect| effect.substitute(requested, rule)), rule) {
                 (Some(limit), _) => {
-                    let on_store_failure = rule.and_then(|rule| rule.limits.first()?.limit.on_store_failure);
-                    Target::Substitute(RateLimit { on_store_failure, ..limit })
+                    let first = rule.and_then(|rule| rule.limits.first()).map_or(limit, |named| named.limit);
+                    Target::Substitute(RateLimit {
+                        on_store_failure: first.on_store_failure,
+                        prefetch: first.prefetch,
+                        ..limit
+                    })
                 }
                 (None, Some(_)) => Target::Rule,
                 (None, None) => Target::Nothing,
@@ -161,7 +165,15 @@ impl Planner<'_> {
         let (rate, capacity) = (limit.requests_per_unit.max(least), limit.capacity().max(least));
         let operation = Operation::new(action, asked.cost, Allowance { rate, capacity, overdraft });
         let policy = limit.on_store_failure.unwrap_or(self.behaviour.on_store_failure);
+        let terms = Terms {
+            // A limit that spells out `overdraft: charge` is meant for refunds and bills, and is counted call by call.
+            prepay: limit.overdraft.is_none(),
+            prefetch: limit.meter.algorithm == Algorithm::FixedWindow
+                && limit.prefetch.unwrap_or(self.behaviour.prefetch),
+            remember: policy == FailurePolicy::Local,
+        };
         Check {
+            terms,
             limit,
             name,
             key,

@@ -55,6 +55,7 @@ impl Check {
             }
             _ if self.gives_back || self.operation.cost == 0 => return false,
             Record::Missing if spent => Action::Late(at),
+            Record::Missing if local.is_some() && self.operation.action == Action::Refund => Action::Refund,
             Record::Denied if spent && !self.operation.records_a_denial() => Action::Late(at),
             _ => return false,
         };

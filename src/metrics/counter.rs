@@ -11,6 +11,11 @@ impl Counter {
         self.0.fetch_add(amount, Relaxed);
     }
 
+    /// For a gauge that one thread keeps.
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }

@@ -41,6 +41,12 @@ pub(crate) struct WorkerMetrics {
     /// Shared by all workers.
     pub store_error_logs: Arc<Throttle>,
     pub cache_hits: Counter,
+    /// Costs that `local` admitted and the store has since recorded; debts given up; and debts sent with no reply.
+    pub written_back: Counter,
+    pub debts_dropped: Counter,
+    pub debts_in_doubt: Counter,
+    pub keys_in_debt: Counter,
+    pub debt_logs: Throttle,
     /// Calls that the failure policy `error` failed.
     pub failed_calls: Counter,
     /// Calls that only `--shadow-mode` let through.

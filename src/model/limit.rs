@@ -85,6 +85,17 @@ pub(crate) struct Allowance {
     pub overdraft: Overdraft,
 }
 
+/// What a worker may do with a counter besides passing on each operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    /// Charge a flood of denials ahead.
+    pub prepay: bool,
+    /// Admit from a block that was charged ahead.
+    pub prefetch: bool,
+    /// Keep its last state, for the failure policy `local`.
+    pub remember: bool,
+}
+
 /// One `rate_limit` of a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RateLimit {
@@ -95,12 +106,14 @@ pub(crate) struct RateLimit {
     /// `None` unless spelled out, because the default depends on the call.
     pub overdraft: Option<Overdraft>,
     pub on_store_failure: Option<FailurePolicy>,
+    /// Only for `fixed_window`.
+    pub prefetch: Option<bool>,
 }
 
 impl RateLimit {
     pub(crate) fn new(algorithm: Algorithm, requests_per_unit: u64, window: Window) -> Self {
         let meter = Meter { algorithm, window };
-        Self { meter, requests_per_unit, burst: None, overdraft: None, on_store_failure: None }
+        Self { meter, requests_per_unit, burst: None, overdraft: None, on_store_failure: None, prefetch: None }
     }
 
     pub(crate) fn capacity(&self) -> u64 {
@@ -119,6 +132,8 @@ impl RateLimit {
             Err(format!("`align` applies only to fixed_window, not to {}", algorithm.name()))
         } else if algorithm != Algorithm::TokenBucket && self.burst.is_some() {
             Err(format!("`burst` applies only to token_bucket, not to {}", algorithm.name()))
+        } else if algorithm != Algorithm::FixedWindow && self.prefetch == Some(true) {
+            Err(format!("`prefetch` applies only to fixed_window, not to {}", algorithm.name()))
         } else if self.burst == Some(0) {
             Err("`burst` must be at least 1; a limit of 0 denies everything".into())
         } else if refill_ms > u128::from(MAX_WINDOW_MS) * u128::from(self.requests_per_unit) {

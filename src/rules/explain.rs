@@ -135,6 +135,7 @@ pub(crate) fn limit_text(limit: &RateLimit, name: &[u8]) -> String {
     parts.extend(limit.burst.map(|burst| format!("burst {burst}")));
     parts.extend(limit.overdraft.map(|overdraft| format!("overdraft {}", overdraft.word())));
     parts.extend(limit.on_store_failure.map(|policy| format!("on_store_failure {}", policy.word())));
+    parts.extend(limit.prefetch.map(|prefetch| format!("prefetch {prefetch}")));
     parts.extend((!name.is_empty()).then(|| format!("named {}", quoted(name))));
     parts.join(", ")
 }

@@ -48,6 +48,7 @@ pub(super) const LIMIT: Shape = Shape {
         "burst",
         "overdraft",
         "on_store_failure",
+        "prefetch",
     ],
 };
 

@@ -78,6 +78,7 @@ fn field(name: &str) -> Value {
         "timezone" => (defined("text"), "The IANA time zone of align: calendar, such as Asia/Tokyo. Default: UTC."),
         "burst" => (count(1, MAX_COUNT), "What a token_bucket holds. Default: requests_per_unit."),
         "overdraft" => (choice::<Overdraft>(""), "Whether a cost that does not fit is recorded."),
+        "prefetch" => (defined("flag"), "Admit from blocks of a fixed_window charged ahead. Overrides the flag."),
         "on_store_failure" => (choice::<FailurePolicy>(""), "Who answers when the store fails. Overrides the flag."),
         _ => panic!("the schema does not describe `{name}`"),
     };

@@ -65,6 +65,7 @@ pub(crate) struct LimitSpec {
     pub timezone: Option<Zone>,
     pub overdraft: Option<Overdraft>,
     pub on_store_failure: Option<FailurePolicy>,
+    pub prefetch: Option<bool>,
 }
 
 /// A missing length means the whole address.

@@ -6,17 +6,16 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::counters::{Ask, Batch, Counters};
+use crate::counters::{Ask, Batch, Counters, Local};
 use crate::decide::{Call, Check, Counting};
-use crate::model::{Answer, Key, Micros, Now, Operation, StoreError, Verdict, Verdicts};
-use crate::store::Store;
+use crate::model::{Action, Answer, Key, Micros, Now, Operation, StoreError, Verdict, Verdicts};
 
 /// `T` is the way back to a caller.
 pub(super) struct Core<T> {
     /// A call stays until the store has answered all of its operations, which may be after its deadline.
     calls: Slab<Open<T>>,
     deadlines: BTreeSet<(Micros, usize)>,
-    local: Arc<dyn Store>,
+    local: Arc<Local>,
     pub counters: Counters,
     /// The calls whose replies can be made.
     pub decided: Vec<(T, Box<Call>)>,
@@ -29,7 +28,7 @@ struct Open<T> {
 }
 
 impl<T> Core<T> {
-    pub(super) fn new(local: Arc<dyn Store>) -> Self {
+    pub(super) fn new(local: Arc<Local>) -> Self {
         let (calls, deadlines, counters, decided) = Default::default();
         Self { calls, deadlines, local, counters, decided }
     }
@@ -43,7 +42,7 @@ impl<T> Core<T> {
         caller: impl FnOnce(usize) -> T,
     ) -> Option<Box<Call>> {
         let id = self.calls.vacant_key();
-        call.start(&mut Turn { counters: &mut self.counters, local: &*self.local, id, deadline, now });
+        call.start(&mut Turn { counters: &mut self.counters, local: &self.local, id, deadline, now });
         if call.is_over() {
             return Some(call);
         }
@@ -62,7 +61,7 @@ impl<T> Core<T> {
     }
 
     pub(super) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) {
-        self.counters.complete(batch, result, now);
+        self.counters.complete(batch, result, &self.local, now);
         self.deliver(now);
     }
 
@@ -89,7 +88,7 @@ impl<T> Core<T> {
 
     fn advance(&mut self, id: usize, now: Now, event: impl FnOnce(&mut Call, &mut Turn)) {
         let Open { call, deadline, caller } = &mut self.calls[id];
-        event(call, &mut Turn { counters: &mut self.counters, local: &*self.local, id, deadline: *deadline, now });
+        event(call, &mut Turn { counters: &mut self.counters, local: &self.local, id, deadline: *deadline, now });
         let caller = caller.take_if(|_| call.can_report());
         if caller.is_some() {
             self.deadlines.remove(&(*deadline, id));
@@ -106,7 +105,7 @@ impl<T> Core<T> {
 /// The counters, while one call has its turn.
 struct Turn<'a> {
     counters: &'a mut Counters,
-    local: &'a dyn Store,
+    local: &'a Local,
     id: usize,
     deadline: Micros,
     now: Now,
@@ -118,18 +117,19 @@ impl Counting for Turn<'_> {
     }
 
     fn ask(&mut self, index: usize, check: &Check, operation: Operation) -> Option<Result<Answer, StoreError>> {
-        // A limit that spells out `overdraft: charge` is meant for refunds and bills, and is counted call by call.
-        let may_prepay = check.limit.overdraft.is_none();
-        let ask = Ask { operation, waiter: (self.id, index), deadline: self.deadline, may_prepay };
+        let ask = Ask { operation, waiter: (self.id, index), deadline: self.deadline, terms: check.terms };
         self.counters.ask(&check.key, ask, self.now)
     }
 
     fn owe(&mut self, key: &Key, operation: Operation, used: u64) {
+        if matches!(operation.action, Action::GiveBack(_)) {
+            self.local.forgive(key, &operation, self.now.unix);
+        }
         self.counters.owe(key, operation, used, self.now);
     }
 
     fn locally(&mut self, key: &Key, operation: &Operation) -> Verdict {
-        self.local.apply_now(key, operation).unwrap_or_default()
+        self.local.apply(key, operation, self.now.unix)
     }
 }
 

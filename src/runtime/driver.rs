@@ -134,6 +134,7 @@ impl Driver {
         }
         core.decided.drain(..).for_each(|(caller, call)| _ = caller.send(call));
         self.count(std::mem::take(&mut core.counters.tally));
+        self.metrics.keys_in_debt.set(core.counters.keys_in_debt() as u64);
 
         // A timer that is set too early only costs one turn, which is less than moving it for every call.
         if let Some(wake) = core.next_wake(now).map(|wake| self.epoch + Duration::from_micros(wake)) {
@@ -149,6 +150,15 @@ impl Driver {
     }
 
     fn count(&self, tally: Tally) {
+        if tally == Tally::default() {
+            return;
+        }
+        self.metrics.written_back.add(tally.written_back);
+        self.metrics.debts_dropped.add(tally.debts_dropped);
+        self.metrics.debts_in_doubt.add(tally.debts_in_doubt);
+        if tally.debts_dropped > 0 && self.metrics.debt_logs.admits(ERROR_LOG_INTERVAL) {
+            tracing::warn!("some of what is owed to the store is dropped, so its counts will be too low");
+        }
         if tally.crowded_out > 0 {
             self.note(&"too many calls are waiting for it", tally.crowded_out);
         }

@@ -6,6 +6,8 @@ use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 
 use super::unmatched::Sampler;
+use crate::algorithm::table::Table;
+use crate::counters::Local;
 use crate::decide::Behaviour;
 use crate::decide::overrides::Overrides;
 use crate::metrics::{Metrics, Series};
@@ -20,16 +22,18 @@ pub(crate) struct Engine {
     rules: ArcSwapOption<ActiveRules>,
     overrides: Overrides,
     metrics: Arc<Metrics>,
-    /// Counts for the failure policy `local`.
-    pub(super) local: Arc<MemoryStore>,
+    /// What `memory://` stands for.
+    memory: Arc<MemoryStore>,
+    pub(super) local: Arc<Local>,
     pub(super) clock: Clock,
     pub(super) unmatched: Sampler,
 }
 
 impl Engine {
-    pub(crate) fn new(behaviour: Behaviour, local: Arc<MemoryStore>) -> Arc<Self> {
+    pub(crate) fn new(behaviour: Behaviour, memory: Arc<MemoryStore>) -> Arc<Self> {
+        let local = Arc::new(Local::new(memory.max_keys(), behaviour.replicas));
         let (rules, overrides, metrics, unmatched) = Default::default();
-        Arc::new(Self { behaviour, rules, overrides, metrics, clock: local.clock().clone(), local, unmatched })
+        Arc::new(Self { behaviour, rules, overrides, metrics, clock: memory.clock().clone(), memory, local, unmatched })
     }
 
     pub(crate) fn behaviour(&self) -> &Behaviour {
@@ -38,6 +42,11 @@ impl Engine {
 
     pub(crate) fn metrics(&self) -> &Arc<Metrics> {
         &self.metrics
+    }
+
+    /// All the counters in this process.
+    pub(crate) fn tables(&self) -> [&Table; 2] {
+        [self.memory.table(), self.local.table()]
     }
 
     pub(crate) fn overrides(&self) -> &Overrides {

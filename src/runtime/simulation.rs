@@ -58,6 +58,7 @@ fn a_seed_replays() {
 fn each_known_fault_breaks_its_line_of_the_contract() {
     for (sabotage, line) in sabotage::ALL {
         let breaks = |seed| contract::check(&run(seed, Some(sabotage))).is_err_and(|breach| breach.line == line);
-        assert!((0..SEEDS).any(breaks), "{sabotage:?} went unnoticed");
+        let mut seeds = (0..10 * SEEDS).filter(|&seed| sabotage.could_show_in(&Scenario::of(seed)));
+        assert!(seeds.any(breaks), "{sabotage:?} went unnoticed");
     }
 }

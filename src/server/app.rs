@@ -80,7 +80,7 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     }
 
     let lister = overrides::lazy_store(&settings, &memory, engine.behaviour().keys.clone());
-    let scrape = scraper(engine, health.clone(), memory);
+    let scrape = scraper(engine, health.clone());
     let ietf_headers = settings.replies.ietf_headers;
     let context = |worker| Context {
         worker,
@@ -166,17 +166,13 @@ async fn listen(
     Ok(connections)
 }
 
-fn scraper(
-    engine: Arc<Engine>,
-    health: Arc<Health>,
-    memory: Arc<MemoryStore>,
-) -> Arc<dyn Fn() -> String + Send + Sync> {
+fn scraper(engine: Arc<Engine>, health: Arc<Health>) -> Arc<dyn Fn() -> String + Send + Sync> {
     Arc::new(move || {
         let gauges = Gauges {
             nodes: health.store().nodes,
             rules: engine.rules().map_or(0, |rules| rules.set().rules().len()),
-            memory_keys: memory.keys(),
-            memory_evictions: memory.evictions(),
+            memory_keys: engine.tables().iter().map(|table| table.keys()).sum(),
+            memory_evictions: engine.tables().iter().map(|table| table.evictions()).sum(),
         };
         exposition::render(engine.metrics(), &gauges)
     })

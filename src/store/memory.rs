@@ -1,109 +1,47 @@
-//! Counters in this process, up to a stated number of keys.
-//!
-//! A counter is found by a 128-bit digest of its key under a random secret. That makes every key the same
-//! small size, keeps clients' values out of memory, and leaves no way to aim two keys at one counter.
-
-mod pages;
-mod shard;
-
-use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+//! Counters in this process, shared by its workers.
 
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
-use siphasher::sip128::SipHasher13;
 
 use super::{Clock, Store, StoreError};
-use crate::algorithm::State;
-use crate::model::{Key, Millis, Operation, Verdict, Verdicts};
-use shard::Shard;
-
-/// Shards keep workers apart and a table's growth short. Eviction picks within a shard, so each stays large.
-const MAX_SHARDS: usize = 64;
-const MIN_KEYS_PER_SHARD: usize = 8192;
+use crate::algorithm::table::{Rank, Room, Table};
+use crate::model::{Key, Operation, Verdict, Verdicts};
 
 pub(crate) struct MemoryStore {
-    shards: Box<[Mutex<Shard>]>,
-    hasher: SipHasher13,
+    table: Table,
+    room: Room,
     clock: Clock,
-    max_keys: usize,
-    keys: AtomicUsize,
-    evictions: AtomicU64,
 }
 
 impl MemoryStore {
     pub(crate) fn new(max_keys: usize, clock: Clock) -> Self {
-        let random = RandomState::new();
-        Self {
-            shards: (0..(max_keys / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS)).map(|_| Mutex::default()).collect(),
-            hasher: SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1)),
-            clock,
-            max_keys,
-            keys: AtomicUsize::new(0),
-            evictions: AtomicU64::new(0),
-        }
+        Self { table: Table::new(max_keys), room: Room { max_keys, unspent_share: 16, is_copy: false }, clock }
     }
 
     pub(crate) fn clock(&self) -> &Clock {
         &self.clock
     }
 
-    /// Including expired ones that no new key has pushed out yet.
-    pub(crate) fn keys(&self) -> usize {
-        self.keys.load(Relaxed)
+    pub(crate) fn max_keys(&self) -> usize {
+        self.room.max_keys
     }
 
-    /// Counters dropped to make room before they had expired.
-    pub(crate) fn evictions(&self) -> u64 {
-        self.evictions.load(Relaxed)
+    pub(crate) fn table(&self) -> &Table {
+        &self.table
     }
 
-    fn update<T>(&self, key: &Key, change: impl FnOnce(&mut State, Millis) -> T) -> T {
-        let digest = self.hasher.hash(key.as_bytes());
-        let id = [digest.h1, digest.h2];
-        let mut shard = self.shards[digest.h2 as usize % self.shards.len()].lock();
-        let now = self.clock.now();
-        let window = key.meter().window;
-        if let Some((slot, state)) = shard.touch(id) {
-            let result = change(state, now);
-            match state.expires(window) {
-                0 => {
-                    shard.remove(slot);
-                    self.keys.fetch_sub(1, Relaxed);
-                }
-                expires => shard.set_expiry(slot, expires),
-            }
-            return result;
-        }
-        let mut state = State::unused(key.meter().algorithm);
-        let result = change(&mut state, now);
-        let expires = state.expires(window);
-        if expires > 0 {
-            self.make_room(&mut shard, now);
-            shard.insert(id, state, expires);
-        }
-        result
-    }
-
-    /// Two expired keys go for each new one, so that memory follows the live keys with no sweeper.
-    fn make_room(&self, shard: &mut Shard, now: Millis) {
-        if shard.remove_expired(now) {
-            if shard.remove_expired(now) {
-                self.keys.fetch_sub(1, Relaxed);
-            }
-        } else if self.keys.fetch_add(1, Relaxed) >= self.max_keys && shard.remove_least_recent() {
-            self.keys.fetch_sub(1, Relaxed);
-            self.evictions.fetch_add(1, Relaxed);
-        }
+    fn step(&self, key: &Key, operations: &[Operation]) -> Verdicts {
+        let (window, now) = (key.meter().window, self.clock.now());
+        self.table.update(key, self.room, now, |state| {
+            let verdicts: Verdicts = operations.iter().map(|operation| state.step(window, operation, now)).collect();
+            let rank = verdicts.last().zip(operations.last()).map(|(verdict, last)| Rank::of(verdict, last.allowance));
+            (verdicts, rank.unwrap_or(Rank::HasRoom))
+        })
     }
 }
 
 impl Store for MemoryStore {
     fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
-        let window = key.meter().window;
-        Box::pin(async move {
-            Ok(self.update(key, |state, now| operations.iter().map(|each| state.step(window, each, now)).collect()))
-        })
+        Box::pin(async move { Ok(self.step(key, operations)) })
     }
 
     fn is_in_process(&self) -> bool {
@@ -111,7 +49,7 @@ impl Store for MemoryStore {
     }
 
     fn apply_now(&self, key: &Key, operation: &Operation) -> Option<Verdict> {
-        Some(self.update(key, |state, now| state.step(key.meter().window, operation, now)))
+        self.step(key, std::slice::from_ref(operation)).pop()
     }
 }
 
@@ -138,13 +76,27 @@ mod tests {
         }
         clock.set(3000);
         used_after(&store, Action::Charge, "fourth", 60);
-        assert_eq!((store.keys(), store.evictions()), (3, 0));
+        assert_eq!((store.table.keys(), store.table.evictions()), (3, 0));
 
         assert_eq!(used_after(&store, Action::Charge, "old", 60), 2);
         used_after(&store, Action::Charge, "fifth", 60);
-        assert_eq!((store.keys(), store.evictions()), (3, 1));
+        assert_eq!((store.table.keys(), store.table.evictions()), (3, 1));
         let used = ["old", "busy", "fourth", "fifth"].map(|name| used_after(&store, Action::DryRun, name, 60));
         assert_eq!(used, [2, 0, 1, 1]);
+    }
+
+    #[test]
+    fn a_flood_of_new_values_frees_no_spent_key_and_spent_keys_leave_room_for_new_ones() {
+        let store = MemoryStore::new(32, Clock::manual(1000));
+        let spend = |name: &str, hits| (0..hits).map(|_| used_after(&store, Action::Charge, name, 60)).last();
+        spend("denied", 10);
+        spend("spent", 9);
+        (0..100).for_each(|name| _ = spend(&format!("new {name}"), 1));
+        assert_eq!(["denied", "spent"].map(|name| used_after(&store, Action::DryRun, name, 60)), [10, 9]);
+
+        (0..100).for_each(|name| _ = spend(&format!("spent at once {name}"), 9));
+        assert_eq!(used_after(&store, Action::DryRun, "denied", 60), 10);
+        assert_eq!(["a", "b", "a", "b"].map(|name| spend(name, 1)), [1, 1, 2, 2].map(Some));
     }
 
     #[test]
@@ -153,9 +105,9 @@ mod tests {
         for name in 0..20_000 {
             used_after(&store, Action::Charge, &name.to_string(), 60);
         }
-        assert_eq!((store.keys(), store.evictions()), (20_000, 0));
+        assert_eq!((store.table.keys(), store.table.evictions()), (20_000, 0));
         used_after(&store, Action::Charge, "one more", 60);
-        assert_eq!((store.keys(), store.evictions()), (20_000, 1));
+        assert_eq!((store.table.keys(), store.table.evictions()), (20_000, 1));
     }
 
     #[test]
@@ -164,6 +116,6 @@ mod tests {
         used_after(&store, Action::DryRun, "a", 60);
         used_after(&store, Action::Charge, "b", 60);
         used_after(&store, Action::Refund, "b", 60);
-        assert_eq!(store.keys(), 0);
+        assert_eq!(store.table.keys(), 0);
     }
 }

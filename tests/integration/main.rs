@@ -23,6 +23,8 @@ mod lifecycle;
 mod limits;
 mod logs;
 mod metrics;
+mod outage;
+mod prefetch;
 mod redis;
 mod replies;
 mod rules;

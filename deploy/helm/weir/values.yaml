@@ -7,6 +7,7 @@ image:
   # Such as [{name: my-registry}].
   pullSecrets: []
 
+# Also passed to weir, so that each replica admits its share of a limit while the store is away.
 replicas: 2
 
 store:

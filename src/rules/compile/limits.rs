@@ -99,6 +99,7 @@ impl Compiler<'_> {
             burst: spec.burst,
             overdraft: spec.overdraft,
             on_store_failure: spec.on_store_failure,
+            prefetch: spec.prefetch,
             ..RateLimit::new(algorithm, spec.requests_per_unit.unwrap_or(0), window)
         };
         // A default must not make rules fail to load that load without it.
@@ -126,6 +127,7 @@ impl Compiler<'_> {
             ("burst", spec.burst.is_some()),
             ("overdraft", spec.overdraft.is_some()),
             ("on_store_failure", spec.on_store_failure.is_some()),
+            ("prefetch", spec.prefetch.is_some()),
         ];
         if let Some((field, _)) = settings.iter().find(|(_, set)| *set) {
             return Err(format!("`{field}` contradicts `unlimited: true`; keep only one"));

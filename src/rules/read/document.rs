@@ -114,6 +114,7 @@ impl Reader<'_> {
             timezone: self.zone(fields, "timezone"),
             overdraft: self.choice(fields, "overdraft"),
             on_store_failure: self.choice(fields, "on_store_failure"),
+            prefetch: self.optional_flag(fields, "prefetch"),
         };
         (!fields.flawed).then_some(spec)
     }

@@ -133,8 +133,11 @@ impl Reader<'_> {
     }
 
     pub(super) fn flag(&mut self, mapping: &mut Mapping, name: &str) -> bool {
+        self.optional_flag(mapping, name) == Some(true)
+    }
+
+    pub(super) fn optional_flag(&mut self, mapping: &mut Mapping, name: &str) -> Option<bool> {
         self.scalar(mapping, name, |text| scalar::truth(text.trim()).ok_or_else(|| "true or false".into()))
-            == Some(true)
     }
 
     pub(super) fn number(&mut self, mapping: &mut Mapping, name: &str) -> Option<u32> {

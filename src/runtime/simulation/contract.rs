@@ -1,9 +1,9 @@
 //! The lines of the accuracy contract in `docs/algorithms.md`, each checked against a finished run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use super::history::{Applied, Claim, History, unix};
+use super::history::{Applied, Claim, History, Knowledge, unix};
 use super::scenario::{LENGTH, MS};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Allowance, Key, Micros, Operation, Overdraft, Source};
@@ -33,7 +33,8 @@ pub(super) fn check(history: &History) -> Result<(), Breach> {
     never_too_much(history)?;
     each_cost_is_recorded_once_or_given_back(history)?;
     caches_cannot_be_seen(history)?;
-    nobody_stalls(history)
+    nobody_stalls(history)?;
+    an_outage_admits_only_a_share(history)
 }
 
 /// Replays the calls one by one, in the store's order, on counters that never see a cost that is given back and
@@ -126,15 +127,21 @@ fn each_cost_is_recorded_once_or_given_back(history: &History) -> Result<(), Bre
             *denied += cost as i64;
         }
     }
-    for claim in &history.claims {
+    let mut keys = HashSet::new();
+    for claim in history.claims.iter().filter(|claim| keys.insert(&claim.key)) {
+        // A refund that `local` answers comes off what is owed. The rest of a block is not sent once its window ends.
+        let is_refund =
+            |it: &&Claim| it.key == claim.key && it.operation.action == Action::Refund && it.is_from(Source::Local);
+        let refunded: i64 = history.claims.iter().filter(is_refund).map(|it| it.operation.cost as i64).sum();
+        let blocks_end = history.scenario.behaviour.prefetch && claim.key.meter().window.seconds() == 1;
         let (key, (surplus, denied)) = (claim.key.as_str(), balances.get(&claim.key).copied().unwrap_or_default());
         // A debt whose window is over is not sent.
         let lasts = history.scenario.is_fair() || claim.key.meter().window.seconds() > 1;
-        require!(2, surplus >= 0 || !lasts, "{key} lacks {}", -surplus);
-        require!(3, surplus <= 0 || !lasts, "{key} keeps {surplus} too much");
+        require!(2, surplus >= -refunded || !lasts, "{key} lacks {}", -surplus);
+        require!(3, surplus <= 0 || !lasts || blocks_end, "{key} keeps {surplus} too much");
         require!(3, denied >= 0, "{key} is charged for {} that it did not deny", -denied);
     }
-    let soon = LENGTH + 2000 * MS;
+    let soon = LENGTH + if history.scenario.behaviour.prefetch { 5500 } else { 2000 } * MS;
     require!(3, history.ended < soon || !history.scenario.is_fair(), "debts were still sent at {}", history.ended);
     Ok(())
 }
@@ -172,10 +179,17 @@ fn a_cost_stays_in_its_window(history: &History) -> Result<(), Breach> {
     Ok(())
 }
 
-/// A cached denial is what the counter, as this worker saw it within the last second, would still answer.
+/// A block is used within its window and 5 s. A cached denial is what the counter, as this worker saw it within the last second, would still answer.
 fn caches_cannot_be_seen(history: &History) -> Result<(), Breach> {
     for (number, claim) in history.claims.iter().enumerate() {
         let Some((at, entry)) = claim.cached else { continue };
+        if claim.answer().is_none_or(|answer| answer.source == Source::Store) && claim.operation.is_charge() {
+            let block = entry.map(|entry| &history.journal[entry]).filter(|it| it.operation.action == Action::Fetch);
+            let window = |time| unix(time) / claim.key.meter().window.millis();
+            let is_live = block.is_some_and(|block| at - block.at < 5000 * MS && window(at) == window(block.at));
+            require!(5, is_live || claim.reply.is_none(), "claim {number} was admitted from no block of its window");
+            continue;
+        }
         let seen = entry.map(|entry| &history.journal[entry]).filter(|seen| at - seen.at <= 1000 * MS);
         let question = Operation { action: Action::DryRun, ..claim.operation };
         let verdict = seen.map(|seen| seen.after.clone().step(claim.key.meter().window, &question, unix(at)));
@@ -192,5 +206,38 @@ fn nobody_stalls(history: &History) -> Result<(), Breach> {
     // At worst a reservation, its give-back and a read; or a charge, a prepayment and its rebate.
     let (operations, claims) = (history.journal.len(), history.claims.len());
     require!(7, operations <= 3 * claims, "{claims} limits were asked, and the store had {operations} operations");
+    Ok(())
+}
+
+/// Under `local`, a replica admits its share of what the store last told it was left, and no more until it is told
+/// again. This is checked where nothing frees room: on limits of an hour, with no refund, reset, reload or
+/// reservation.
+fn an_outage_admits_only_a_share(history: &History) -> Result<(), Breach> {
+    let scenario = &history.scenario;
+    if scenario.refunds + scenario.resets > 0.0 || scenario.reloads {
+        return Ok(());
+    }
+    let reserves = history.claims.iter().filter(|claim| claim.operation.action == Action::Reserve);
+    let reserved: HashSet<_> = reserves.map(|claim| &claim.key).collect();
+    // For each replica and key: the count last told, and what has been admitted since.
+    let mut known = HashMap::<(usize, &Key), (u64, u64)>::new();
+    for event in &history.local {
+        match *event {
+            Knowledge::Told { replica, ref key, used } => _ = known.insert((replica, key), (used, 0)),
+            Knowledge::Counted(number) => {
+                let claim @ Claim { key, operation, replica, .. } = &history.claims[number];
+                let kept = claim.answer().is_some_and(|answer| answer.verdict.admitted) && !claim.gives_back();
+                let (used, admitted) = known.entry((*replica, key)).or_default();
+                *admitted += if kept && operation.is_charge() { operation.cost } else { 0 };
+                let share =
+                    u64::from(operation.allowance.capacity).saturating_sub(*used).div_ceil(scenario.replicas as u64);
+                require!(
+                    1,
+                    *admitted <= share || key.meter().window.seconds() == 1 || reserved.contains(key),
+                    "`local` admitted claim {number}"
+                );
+            }
+        }
+    }
     Ok(())
 }

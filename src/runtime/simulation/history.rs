@@ -8,20 +8,37 @@ use crate::model::{Answer, Key, Micros, Millis, Operation, Source, Verdict};
 use crate::store::contract::START;
 
 /// A run that uses none of these proves nothing about it.
-pub(super) const MECHANISMS: &[&str] =
-    &["Charge", "Reserve", "Refund", "Reset", "GiveBack", "Late", "Overdraw", "Prepay", "Rebate", "Cache", "Local"];
+pub(super) const MECHANISMS: &[&str] = &[
+    "Charge", "Reserve", "Refund", "Reset", "GiveBack", "Late", "Overdraw", "Prepay", "Rebate", "Fetch", "Cache",
+    "Local",
+];
 
 pub(super) struct History {
     pub scenario: Scenario,
     pub claims: Vec<Claim>,
     /// In the order in which the store took them, or would have.
     pub journal: Vec<Applied>,
+    /// What each replica learnt and counted for `local`, in order.
+    pub local: Vec<Knowledge>,
     /// When the last worker had nothing left to send.
     pub ended: Micros,
 }
 
+pub(super) enum Knowledge {
+    Told {
+        replica: usize,
+        key: Key,
+        used: u64,
+    },
+    /// `local` answered this claim.
+    Counted(usize),
+}
+
 /// One limit of one call.
 pub(super) struct Claim {
+    pub replica: usize,
+    /// Whether it is in [`History::local`].
+    pub counted: bool,
     pub key: Key,
     /// As planned.
     pub operation: Operation,

@@ -1,6 +1,6 @@
 //! Faults that a rate limiter can have, put between the core and its store, to show that the checks notice them.
 
-use super::scenario::MS;
+use super::scenario::{MS, Scenario};
 use crate::algorithm::State;
 use crate::counters::Batch;
 use crate::model::{Action, Micros, Millis, Operation, Overdraft, StoreError, Verdict, Verdicts, Window};
@@ -29,6 +29,15 @@ pub(super) const ALL: [(Sabotage, u8); 5] = [
 ];
 
 impl Sabotage {
+    /// Spares the runs in which it has no effect.
+    pub(super) fn could_show_in(self, scenario: &Scenario) -> bool {
+        match self {
+            Self::ChargeDenialsAfterwards => scenario.refunds > 0.0 && scenario.refunds_apart,
+            Self::ExitAtOnce => scenario.shutdown.is_some(),
+            _ => true,
+        }
+    }
+
     /// The store's work on one operation: its verdict, and the cost that it recorded.
     pub(super) fn step(
         sabotage: Option<Self>,

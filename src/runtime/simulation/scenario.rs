@@ -24,7 +24,7 @@ pub(super) struct Scenario {
     /// The shares of calls that are refunded, and that are resets.
     pub refunds: f64,
     pub resets: f64,
-    /// Refunds all go to the last worker, which the others then know nothing of.
+    /// Refunds all go to the last worker, which the others then know nothing of, and are only for denied calls.
     pub refunds_apart: bool,
     /// One way, between a worker and the store.
     pub delay: Range<Micros>,
@@ -38,7 +38,7 @@ pub(super) struct Scenario {
 }
 
 /// The keys of the rules, each with the number of its values.
-const KEYS: [(&str, usize); 6] = [("plain", 2), ("team", 1), ("user", 3), ("list", 2), ("mode", 2), ("large", 1)];
+const KEYS: [(&str, usize); 6] = [("plain", 2), ("team", 1), ("user", 3), ("list", 2), ("mode", 2), ("large", 2)];
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
@@ -49,7 +49,10 @@ impl Scenario {
         let rng = &mut Rng::with_seed(seed);
         let atomicity = pick(rng, &[Atomicity::Independent, Atomicity::AllOrNothing, Atomicity::OthersGiveBack]);
         let policies = [FailurePolicy::Allow, FailurePolicy::Deny, FailurePolicy::Error];
+        let replicas = rng.u32(1..=3);
         let behaviour = Behaviour {
+            replicas,
+            prefetch: rng.u8(..3) == 0,
             atomicity,
             on_store_failure: if rng.u8(..4) == 0 { pick(rng, &policies) } else { FailurePolicy::Local },
             store_timeout: Duration::from_millis(pick(rng, &[100, 150])),
@@ -60,7 +63,7 @@ impl Scenario {
         let (shapes, outage) = (rng.u64(..), rng.u64(..LENGTH));
         Self {
             seed,
-            replicas: rng.usize(1..=3),
+            replicas: replicas as usize,
             workers: rng.usize(1..=2),
             behaviour,
             rules: [0, 2].map(|more| rules(&mut Rng::with_seed(shapes), more)),
@@ -84,13 +87,15 @@ impl Scenario {
     /// Runs of equal requests: from lone calls to floods, and often across the end of a second.
     pub(super) fn traffic(&self, rng: &mut Rng) -> Vec<(Micros, Request)> {
         let mut calls = Vec::new();
-        for _ in 0..rng.usize(5..30) {
+        for _ in 0..rng.usize(5..25) {
             let mut at = if rng.bool() { rng.u64(..LENGTH) } else { rng.u64(1..4) * 1000 * MS - rng.u64(..20 * MS) };
             let descriptors = (0..pick(rng, &[1, 1, 2, 2, 3])).map(|_| self.descriptor(rng)).collect();
             let request = Request { domain: "test".into(), descriptors };
             let gap = pick(rng, &[1, MS, 5 * MS, 40 * MS]);
-            for _ in 0..pick(rng, &[1, 1, 4, 15, 60]) {
-                at += rng.u64(..gap);
+            let count = pick(rng, &[1, 1, 4, 15, 40]);
+            // The last few come once the refunds of the others are in.
+            for number in 0..count + rng.usize(..3) {
+                at += if number == count { 400 * MS } else { rng.u64(..gap) };
                 calls.extend((at < LENGTH).then(|| (at, request.clone())));
             }
         }
@@ -129,7 +134,8 @@ fn rules(rng: &mut Rng, more: u32) -> String {
         format!("key: list, rate_limits: [{}, {}]", limit(4, &["second"], false), limit(12, &["hour"], false)),
         format!("key: mode, value: '0', shadow_mode: true, rate_limit: {}", limit(3, either, false)),
         format!("key: mode, value: '1', quota_mode: true, rate_limit: {}", limit(3, either, false)),
-        format!("key: large, rate_limit: {}", limit(1000, either, true)),
+        format!("key: large, rate_limits: [{}, {}]", limit(700, &["second"], true), limit(300, &["hour"], true)),
+        format!("key: large, value: '0', rate_limit: {}", limit(400, either, true)),
     ];
     format!("domain: test\ndescriptors:\n{}", rules.map(|rule| format!("- {{ {rule} }}\n")).concat())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::history::{Applied, Claim, History, Reply, unix};
+use super::history::{Applied, Claim, History, Knowledge, Reply, unix};
 use super::sabotage::Sabotage;
 use super::scenario::{LENGTH, MS, Scenario};
 use crate::algorithm::State;
@@ -82,7 +82,7 @@ impl World {
         events.extend(scenario.shutdown.map(|at| (at, Event::Shutdown)));
         events.extend(scenario.crash.map(|at| (at, Event::Crash)));
 
-        let history = History { scenario, claims: Vec::new(), journal: Vec::new(), ended: 0 };
+        let history = History { scenario, claims: Vec::new(), journal: Vec::new(), local: Vec::new(), ended: 0 };
         let (queue, store) = Default::default();
         let mut world =
             Self { history, sabotage, rng, now: 0, clock, events: queue, scheduled: 0, store, engines, workers };
@@ -141,7 +141,8 @@ impl World {
         let first = if apart { self.workers.len() - 1 } else { 0 };
         let open = (first..self.workers.len()).filter(|&worker| self.workers[worker].takes_calls);
         let Some(worker) = self.rng.choice(open.collect::<Vec<_>>()) else { return };
-        let engine = self.engines[worker / self.history.scenario.workers].clone();
+        let replica = worker / self.history.scenario.workers;
+        let engine = self.engines[replica].clone();
         let (behaviour, rules, now) = (engine.behaviour(), engine.rules().unwrap(), self.time());
         let planner = Planner { behaviour, rules: rules.set(), overrides: engine.overrides(), can_count: &|_| true };
         let call = Box::new(planner.plan(&request, now.unix));
@@ -150,6 +151,8 @@ impl World {
         let deadline = now.steady + if self.rng.bool() { 15 * MS } else { longest };
         let first = self.history.claims.len();
         self.history.claims.extend(call.checks.iter().map(|check| Claim {
+            replica,
+            counted: false,
             key: check.key.clone(),
             operation: check.operation,
             billed: check.limit.overdraft == Some(Overdraft::Charge),
@@ -176,11 +179,11 @@ impl World {
         }
         let now = self.time();
         self.workers[worker].core.tick(now);
-        self.note_cached(worker);
+        self.note_answers_given_here(worker);
         while let Some(batch) = self.workers[worker].core.next_batch(now) {
             self.send(worker, batch);
         }
-        self.note_cached(worker);
+        self.note_answers_given_here(worker);
         for ((request, first), call) in std::mem::take(&mut self.workers[worker].core.decided) {
             self.answer(request, first, &call);
         }
@@ -195,12 +198,19 @@ impl World {
         }
     }
 
-    fn note_cached(&mut self, worker: usize) {
+    fn note_answers_given_here(&mut self, worker: usize) {
         let Simulated { core, first_claims, last_heard, .. } = &self.workers[worker];
         let open = core.open_calls().map(|(id, call)| (first_claims[&id], call));
         for (first, call) in open.chain(core.decided.iter().map(|((_, first), call)| (*first, &**call))) {
-            for (claim, check) in self.history.claims[first..].iter_mut().zip(&call.checks) {
-                if check.answer().is_some_and(|answer| answer.source == Source::Cache) {
+            for (number, check) in (first..).zip(&call.checks) {
+                let claim = &mut self.history.claims[number];
+                if check.answer().is_some_and(|it| it.source == Source::Local)
+                    && !std::mem::replace(&mut claim.counted, true)
+                {
+                    self.history.local.push(Knowledge::Counted(number));
+                }
+                let unsent = claim.sent.is_none() && claim.operation.allowance.rate > 0;
+                if check.answer().is_some_and(|it| it.source == Source::Cache || it.source == Source::Store && unsent) {
                     claim.cached.get_or_insert_with(|| (self.now, last_heard.get(&check.key).copied()));
                 }
             }
@@ -220,7 +230,8 @@ impl World {
         }
         // As Envoy does when a stream is done, after a 429 too.
         request.descriptors.retain(|descriptor| descriptor.intent == Intent::Charge);
-        if self.rng.f64() < scenario.refunds && !request.descriptors.is_empty() {
+        let is_done = call.is_over_limit() || !scenario.refunds_apart;
+        if is_done && self.rng.f64() < scenario.refunds && !request.descriptors.is_empty() {
             request.descriptors.iter_mut().for_each(|descriptor| descriptor.intent = Intent::Refund);
             let later = self.now + self.rng.u64(..300 * MS);
             self.schedule(later, Event::Arrive(request));
@@ -232,8 +243,8 @@ impl World {
         let mut claims = vec![None; batch.first_ask()];
         for ask in &batch.asks {
             let number = first_claims[&ask.waiter.0] + ask.waiter.1;
-            let sent = &mut self.history.claims[number].sent;
-            claims.push(sent.is_none().then_some(number));
+            let Claim { sent, cached, .. } = &mut self.history.claims[number];
+            claims.push((sent.is_none() && cached.is_none()).then_some(number));
             sent.get_or_insert(self.now + self.sabotage.map_or(0, |sabotage| sabotage.holds_back(&batch)));
         }
         claims.resize(batch.operations.len(), None);
@@ -295,7 +306,9 @@ impl World {
                 let claim = claim.map(|claim| &mut self.history.claims[claim]);
                 claim.into_iter().for_each(|claim| claim.denied_in_time = claim.reply.is_none());
             }
-            if !flight.batch.asks.is_empty() {
+            if let (false, Some(last)) = (flight.batch.asks.is_empty(), verdicts.last()) {
+                let (replica, key) = (flight.worker / self.history.scenario.workers, flight.batch.key.clone());
+                self.history.local.push(Knowledge::Told { replica, key, used: last.used });
                 simulated.last_heard.insert(flight.batch.key.clone(), flight.last_entry);
             }
         }

@@ -15,6 +15,14 @@ pub(crate) struct CountingSettings {
     #[arg(long, env = "WEIR_ON_STORE_FAILURE", value_name = "POLICY", default_value = "local", ignore_case = true)]
     pub on_store_failure: FailurePolicy,
 
+    /// How many replicas share the store; while it is away, each admits this share of a limit under `local`
+    #[arg(long, env = "WEIR_REPLICAS", value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub replicas: u32,
+
+    /// Let workers charge fixed windows ahead in blocks, and admit from those without a store call
+    #[arg(long, env = "WEIR_PREFETCH", value_parser = Switch::new())]
+    pub prefetch: bool,
+
     /// The start of every key in the store
     #[arg(long, env = "WEIR_KEY_PREFIX", value_name = "TEXT", default_value = "weir")]
     pub key_prefix: String,
@@ -60,6 +68,8 @@ impl CountingSettings {
             keys: KeyFormat::new(&self.key_prefix, self.hash_values)?,
             on_store_failure: self.on_store_failure,
             store_timeout,
+            replicas: self.replicas,
+            prefetch: self.prefetch,
             atomicity: match (self.all_or_nothing, self.stop_increment_when_over_limit) {
                 (false, false) => Atomicity::Independent,
                 (true, false) => Atomicity::AllOrNothing,

@@ -115,6 +115,15 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     page.gauge("weir_store_node_up", "0 while any worker finds a node down, or refusing to count.", nodes);
     let nodes = gauges.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.refusing)));
     page.gauge("weir_store_node_refusing", "1 while a node answers but refuses to count.", nodes);
+    let write_back = [
+        ("written", metrics.total(|worker| &worker.written_back)),
+        ("dropped", metrics.total(|worker| &worker.debts_dropped)),
+        ("in_doubt", metrics.total(|worker| &worker.debts_in_doubt)),
+    ];
+    let write_back = write_back.map(|(outcome, costs)| (vec![("outcome", outcome)], costs));
+    page.counter("weir_write_back_total", "Costs owed to the store for calls that were already answered.", write_back);
+    let owed = one(metrics.total(|worker| &worker.keys_in_debt));
+    page.gauge("weir_write_back_keys", "Keys with costs that the store has yet to take.", owed);
     page.gauge("weir_memory_keys", "Counters held in this process.", one(gauges.memory_keys as u64));
     let evictions = one(gauges.memory_evictions);
     page.counter("weir_memory_evictions_total", "Live counters dropped to stay within --max-keys.", evictions);

@@ -42,6 +42,7 @@ fn each_alert_fires_for_its_fault_and_none_for_a_healthy_service() {
         ("weir_store_node_up", "1x20", "0x20", "WeirStoreNodeDown"),
         ("weir_store_node_refusing", "0x20", "1x20", "WeirStoreRefusing"),
         ("weir_policy_decisions_total", "0+1x20", "0+20x20", "WeirAnsweringWithoutStore"),
+        (r#"weir_write_back_total{outcome="dropped"}"#, "7x20", "0+1x20", "WeirLosingCounts"),
         ("weir_rules_stale", "0x20", "1x20", "WeirRulesRefused"),
         ("weir_memory_evictions_total", "7x20", "0+1x20", "WeirEvictingCounters"),
     ];
