@@ -6,6 +6,7 @@
 
 mod coverage;
 mod effect;
+mod respelled;
 #[cfg(test)]
 mod tests;
 mod wide;
@@ -19,10 +20,12 @@ use parking_lot::RwLock;
 
 pub(crate) use coverage::{Cover, Coverage, SubjectId};
 pub(crate) use effect::{Amendment, Effect, fitted};
+pub(crate) use respelled::Respelling;
 pub(crate) use wide::Clue;
 
-use crate::model::{Entry, Millis};
+use crate::model::{Descriptor, Entry, Millis};
 use crate::rules::Rule;
+use respelled::Respelled;
 use wide::{Asked, WideTable};
 
 /// Part of the stored layout, as is [`SubjectId::of`].
@@ -43,37 +46,55 @@ type ById = HashMap<SubjectId, Arc<Override>>;
 pub(crate) struct Overrides {
     pages: Box<[ArcSwapOption<ById>]>,
     wide: RwLock<WideTable>,
+    pub respelled: Respelled,
     exact_count: AtomicUsize,
     wide_count: AtomicUsize,
 }
 
 impl Default for Overrides {
     fn default() -> Self {
-        let (wide, exact_count, wide_count) = Default::default();
-        Self { pages: (0..PAGES).map(|_| ArcSwapOption::empty()).collect(), wide, exact_count, wide_count }
+        let (wide, respelled, exact_count, wide_count) = Default::default();
+        Self { pages: (0..PAGES).map(|_| ArcSwapOption::empty()).collect(), wide, respelled, exact_count, wide_count }
     }
 }
 
 impl Overrides {
-    /// The most specific live override of a subject. It runs for every descriptor of every call. An override of one
-    /// subject may have been stored under the spelling that was sent, which is tried after the canonical one.
-    pub(crate) fn get(&self, domain: &[u8], sent: &[Entry], rule: Option<&Rule>, now: Millis) -> Option<Arc<Override>> {
+    /// The most specific live override of a subject. It runs for every descriptor of every call.
+    ///
+    /// An override of one subject may have been stored under an earlier spelling. The one that was sent is tried too,
+    /// because a stored digest of a value cannot be respelled.
+    pub(crate) fn get(
+        &self,
+        domain: &[u8],
+        asked: &Descriptor,
+        rule: Option<&Rule>,
+        now: Millis,
+    ) -> Option<Arc<Override>> {
         if self.count() == 0 {
             return None;
         }
-        let canonical = rule.map_or(sent.into(), |rule| rule.canonical(sent));
+        let canonical = rule.map_or(asked.entries[..].into(), |rule| rule.canonical(&asked.entries));
         let is_live = |found: &Override| found.expires_at.is_none_or(|expiry| now < expiry);
-        let exact = |entries| self.exact(domain, entries).filter(|found| is_live(found));
-        let as_sent = || if *canonical == *sent { None } else { exact(sent) };
-        exact(&canonical).or_else(as_sent).or_else(|| self.wide(domain, &canonical, &is_live))
+        let live = |id| self.by_id(id).filter(|found| is_live(found));
+        let exact = || {
+            let (id, sent) = (SubjectId::of(domain, &canonical), asked.as_sent());
+            let as_sent = || if *canonical == *sent { None } else { live(SubjectId::of(domain, sent)) };
+            live(id).or_else(as_sent).or_else(|| self.respelled.find(id, live))
+        };
+        (self.exact_count.load(Relaxed) > 0).then(exact).flatten().or_else(|| self.wide(domain, &canonical, &is_live))
     }
 
     /// The override of just this subject, lapsed or not.
     pub(crate) fn exact(&self, domain: &[u8], entries: &[Entry]) -> Option<Arc<Override>> {
-        if self.exact_count.load(Relaxed) == 0 {
-            return None;
-        }
-        let id = SubjectId::of(domain, entries);
+        (self.exact_count.load(Relaxed) > 0).then(|| self.of_subject(SubjectId::of(domain, entries)))?
+    }
+
+    /// The same, by the id of the subject's canonical spelling.
+    pub(crate) fn of_subject(&self, id: SubjectId) -> Option<Arc<Override>> {
+        self.by_id(id).or_else(|| self.respelled.find(id, |stored| self.by_id(stored)))
+    }
+
+    fn by_id(&self, id: SubjectId) -> Option<Arc<Override>> {
         self.pages[id.page()].load().as_ref()?.get(&id).cloned()
     }
 

@@ -77,7 +77,7 @@ impl Planner<'_> {
         for descriptor in &request.descriptors {
             let rule = domain.and_then(|domain| domain.find(&descriptor.entries)).map(|id| &self.rules.rules()[id]);
             let requested = descriptor.limit.filter(|_| domain.is_some()).map(|limit| self.requested(limit, rule));
-            let in_force = self.overrides.get(&request.domain, &descriptor.entries, rule, at);
+            let in_force = self.overrides.get(&request.domain, descriptor, rule, at);
             let effect = in_force.as_ref().map(|in_force| &in_force.effect);
             let target = match (effect.map_or(requested, |effect| effect.substitute(requested, rule)), rule) {
                 (Some(limit), _) => {

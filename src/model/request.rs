@@ -21,11 +21,17 @@ pub(crate) struct Descriptor {
     pub cost: u64,
     pub intent: Intent,
     pub limit: Option<RequestedLimit>,
+    /// The entries as they came, if `normalize` has changed them.
+    pub sent: Option<Box<[Entry]>>,
 }
 
 impl Descriptor {
     pub(crate) fn new(entries: Vec<Entry>, intent: Intent, cost: u64) -> Self {
-        Self { entries, cost, intent, limit: None }
+        Self { entries, cost, intent, limit: None, sent: None }
+    }
+
+    pub(crate) fn as_sent(&self) -> &[Entry] {
+        self.sent.as_ref().and_then(|sent| sent.get(..self.entries.len())).unwrap_or(&self.entries)
     }
 }
 

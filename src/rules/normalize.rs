@@ -46,10 +46,18 @@ impl RuleSet {
         let Some(domain) = self.normalizes.then(|| self.domain(&request.domain)).flatten() else { return normal };
         for (index, descriptor) in request.descriptors.iter().enumerate() {
             if let Cow::Owned(entries) = domain.normalize(&descriptor.entries) {
-                normal.to_mut().descriptors[index].entries = entries;
+                let changed = &mut normal.to_mut().descriptors[index];
+                changed.sent = Some(std::mem::replace(&mut changed.entries, entries).into());
             }
         }
         normal
+    }
+
+    /// The one spelling of a subject: normalised, and with the canonical text of each address that its rule reads.
+    pub(crate) fn subject(&self, domain: &[u8], entries: &[Entry]) -> Vec<Entry> {
+        let Some(domain) = self.domain(domain) else { return entries.to_vec() };
+        let entries = domain.normalize(entries);
+        domain.find(&entries).map_or_else(|| entries.to_vec(), |id| self.rules[id].canonical(&entries).into_owned())
     }
 }
 

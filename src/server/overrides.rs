@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 pub(crate) use record::{Covers, Record, Terms, id_of, shown_entries};
 pub(crate) use shelf::{ItemShelf, MemoryShelf, RedisShelf, Shelf};
 
-use crate::decide::overrides::{PAGES, SubjectId};
+use crate::decide::overrides::{PAGES, Respelling, SubjectId};
 use crate::model::Millis;
 use crate::runtime::Engine;
 use crate::store::{Clock, StoreError};
@@ -50,6 +50,7 @@ struct Known {
     /// In the order of their ids.
     records: Vec<Arc<Record>>,
     first_expiry: Option<Millis>,
+    respellings: Vec<Respelling>,
     /// The page may have been changed from here without getting a new stamp.
     unannounced: bool,
 }
@@ -164,6 +165,15 @@ impl Book {
         self.engine.overrides().replace(number, records.iter().map(|record| record.applied()));
         known.first_expiry = records.iter().filter_map(|record| record.expires_at).min();
         known.records = records;
+        self.respell(&mut known);
+    }
+
+    /// Notes which of a page's overrides the present rules spell otherwise.
+    fn respell(&self, known: &mut Known) {
+        let Some(rules) = self.engine.rules() else { return };
+        let respellings: Vec<_> = known.records.iter().filter_map(|record| record.respelling(rules.set())).collect();
+        self.engine.overrides().respelled.replace(&known.respellings, &respellings);
+        known.respellings = respellings;
     }
 }
 

@@ -59,7 +59,7 @@ impl Coverage {
 
 /// A subject's digest. It is cryptographic because clients choose their values, and must not be able to pick one
 /// that shares another's override.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct SubjectId(u128);
 
 impl SubjectId {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::*;
-use crate::model::ValueDigest;
+use crate::model::{Intent, ValueDigest};
 
 const KEYS: [&str; 2] = ["a", "b"];
 const VALUES: [&str; 6] = ["x", "10.0.0.1", "10.0.1.1", "10.1.0.1", "11.0.0.1", "2001:db8::1"];
@@ -61,9 +61,10 @@ fn the_most_specific_live_override_wins_as_others_come_and_go() {
         let live = held.iter().filter(|(_, each)| each.expires_at != Some(5));
         let expected = live.filter_map(|(pattern, each)| Some((fit(pattern, &subject)?, each.id))).min();
         let entries: Vec<_> = subject.iter().map(|(key, value)| Entry::new(key, value)).collect();
-        let found = table.get(b"d", &entries, None, 5).map(|found| found.id);
+        let asked = Descriptor::new(entries.to_vec(), Intent::Charge, 1);
+        let found = table.get(b"d", &asked, None, 5).map(|found| found.id);
         assert_eq!(found, expected.map(|(_, id)| id), "{subject:?}");
-        assert_eq!(table.get(b"other", &entries, None, 5), None);
+        assert_eq!(table.get(b"other", &asked, None, 5), None);
         winners += usize::from(found.is_some());
     }
     assert!((500..1400).contains(&winners), "{winners}");

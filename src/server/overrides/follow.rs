@@ -1,6 +1,6 @@
 //! Keeps this process's copy of the overrides up to date. While nothing changes, a poll is one tiny read.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::shelf::{Index, Stamp};
 use super::{Book, PAGES, Shelf, now};
+use crate::runtime::ActiveRules;
 use crate::store::StoreError;
 
 /// A change has 2 s to reach every replica, which leaves room for polls that fail.
@@ -26,6 +27,8 @@ pub(super) struct Follower {
     /// The stamp under which each page was last read.
     read_under: Vec<Stamp>,
     audited: usize,
+    /// The rules by which the overrides were last respelled.
+    rules: Weak<ActiveRules>,
 }
 
 impl Book {
@@ -67,7 +70,13 @@ impl Book {
 
 impl Follower {
     pub(super) fn new(book: Arc<Book>) -> Self {
-        Self { book, index: Index::default(), read_under: Vec::new(), audited: fastrand::usize(..PAGES) }
+        Self {
+            book,
+            index: Index::default(),
+            read_under: Vec::new(),
+            audited: fastrand::usize(..PAGES),
+            rules: Weak::new(),
+        }
     }
 
     pub(super) async fn poll(&mut self, audit: bool) {
@@ -76,7 +85,19 @@ impl Follower {
         let first = self.read_under.is_empty();
         self.read_under.resize(PAGES, 0);
         book.drop_lapsed();
+        self.follow_rules(&book).await;
         book.note_sync(self.catch_up(&book, shelf, audit).await, first);
+    }
+
+    async fn follow_rules(&mut self, book: &Book) {
+        let rules = book.engine.rules().as_ref().map(Arc::downgrade).unwrap_or_default();
+        if std::mem::replace(&mut self.rules, rules).ptr_eq(&self.rules) || book.count() == 0 {
+            return;
+        }
+        for page in &book.pages {
+            book.respell(&mut page.known.lock());
+            tokio::task::yield_now().await;
+        }
     }
 
     async fn catch_up(&mut self, book: &Book, shelf: &dyn Shelf, audit: bool) -> Result<(), StoreError> {

@@ -5,8 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::decide::overrides::{Amendment, Cover, Coverage, Effect, Override, SubjectId};
+use crate::decide::overrides::{Amendment, Cover, Coverage, Effect, Override, Respelling, SubjectId};
 use crate::model::{Algorithm, Align, Entry, Millis, RateLimit, ValueDigest, Window};
+use crate::rules::RuleSet;
 
 /// The end of the year 9999, after which a time cannot be written as a date.
 const LAST_TIME: Millis = 253_402_300_799_999;
@@ -113,6 +114,15 @@ impl Record {
     pub(crate) fn applied(&self) -> Override {
         let wide = self.is_wide().then(|| self.coverage());
         Override { id: self.id, wide, effect: self.effect.clone(), expires_at: self.expires_at }
+    }
+
+    /// `None` unless it is for one subject, whose values are known, and which these rules spell otherwise.
+    pub(super) fn respelling(&self, rules: &RuleSet) -> Option<Respelling> {
+        let entry =
+            |(key, cover): &(String, Cover<String>)| Some(Entry::new(key, cover.value().filter(|_| !self.hashed)?));
+        let stored: Vec<Entry> = self.entries.iter().map(entry).collect::<Option<_>>()?;
+        let today = rules.subject(self.domain.as_bytes(), &stored);
+        (today != stored).then(|| (SubjectId::of(self.domain.as_bytes(), &today), self.id))
     }
 
     pub(super) fn is_live(&self, now: Millis) -> bool {

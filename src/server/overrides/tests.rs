@@ -6,7 +6,7 @@ use super::follow::Follower;
 use super::shelf::{Index, Shelved, Stamp};
 use super::*;
 use crate::decide::overrides::{Amendment, Cover, Effect};
-use crate::model::{Algorithm, Align, Entry, RateLimit, Window};
+use crate::model::{Algorithm, Align, Descriptor, Entry, Intent, RateLimit, Window};
 use crate::runtime::Behaviour;
 use crate::store::MemoryStore;
 
@@ -67,7 +67,7 @@ impl Replica {
         self.book
             .engine
             .overrides()
-            .get(b"shop", &[Entry::new("user", "alice")], None, now())
+            .get(b"shop", &Descriptor::new(vec![Entry::new("user", "alice")], Intent::Charge, 1), None, now())
             .and_then(|it| Terms::of(&it.effect).limit)
     }
 

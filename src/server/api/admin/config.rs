@@ -199,7 +199,7 @@ async fn change(
 }
 
 /// The override that the rest of a query names, if it names one. One that was set before its values had their
-/// present spelling is named as it is listed.
+/// present spelling is named as it is listed, or by any spelling if its values are not hashed.
 fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, Problem> {
     let (id, covered) = (take_id(&mut query, "id")?, Covered::take_from(&mut query)?);
     query.finish()?;
@@ -210,7 +210,8 @@ fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, Proble
     if let Some(rules) = admin.context.worker.engine().rules().filter(|_| admin.book.get(covered.id()).is_none()) {
         covered.resolve(rules.set());
     }
-    Ok(Some(covered.id()))
+    let stored = admin.context.worker.engine().overrides().of_subject(covered.id());
+    Ok(Some(stored.map_or(covered.id(), |stored| stored.id)))
 }
 
 fn take_id(query: &mut Query, name: &str) -> Result<Option<SubjectId>, Problem> {

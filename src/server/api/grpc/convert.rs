@@ -13,6 +13,7 @@ pub(super) fn request(request: RateLimitRequest) -> Request {
         cost: descriptor.hits_addend.unwrap_or(default_cost),
         intent: if descriptor.is_negative_hits { Intent::Refund } else { Intent::Charge },
         limit: descriptor.limit.and_then(requested_limit),
+        sent: None,
     });
     Request { domain: request.domain, descriptors: descriptors.collect() }
 }

@@ -18,7 +18,7 @@ const MAX_SCALE: f64 = 1e6;
 const MAX_NAME_BYTES: usize = 1024;
 
 /// Some subjects, and one of `limit`, `scale` and `shadow`. Without `algorithm`, a limit has that of the rule, or else
-/// `fixed_window`.
+/// the default one.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 #[schema(examples(json!({
@@ -126,7 +126,8 @@ impl OverrideRequest {
         }
         let window = window.ok_or_else(|| Problem::field("window_seconds", "is missing"))?;
         let algorithm = algorithm.or_else(|| Some(rules.first()?.limits.first()?.limit.meter.algorithm));
-        let plain = RateLimit::new(algorithm.unwrap_or_default(), hits, window);
+        let by_default = || Some(worker.engine().rules()?.set().defaults().algorithm);
+        let plain = RateLimit::new(algorithm.or_else(by_default).unwrap_or_default(), hits, window);
         let limit = RateLimit { burst: self.burst, ..plain };
         for (field, limit) in [("limit", plain), ("burst", limit)] {
             let held = limit.check().and_then(|()| worker.check(&limit));

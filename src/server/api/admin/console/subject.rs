@@ -55,7 +55,8 @@ impl LookUp {
         let active = engine.rules().ok_or(Refusal::NoRules)?;
         let rules = covered.resolve(active.set());
         let counted_as = as_typed.only_subject().or_else(|| one_network(&covered, &rules));
-        let own = admin.book.get(as_typed.id()).or_else(|| admin.book.get(covered.id()));
+        let own =
+            admin.book.get(as_typed.id()).or_else(|| admin.book.get(engine.overrides().of_subject(covered.id())?.id));
         let wider = || admin.book.get(engine.overrides().covering(covered.domain.as_bytes(), &clues(&covered))?.id);
         let explain =
             |subject: &Subject| active.set().explain(subject.domain.as_bytes(), &subject.descriptor_entries());
