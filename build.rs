@@ -54,13 +54,20 @@ mod protos {
 
     /// Read as bytes, because a `string` with invalid UTF-8 fails the whole call and Envoy then lets the request
     /// through. Reflection still says `string`, so that `grpcurl` takes plain text.
-    const AS_BYTES: [(&str, &str); 4] =
-        [("RateLimitRequest", "domain"), ("Entry", "key"), ("Entry", "value"), ("RateLimit", "name")];
+    const AS_BYTES: [(&str, &str); 6] = [
+        ("RateLimitRequest", "domain"),
+        ("Entry", "key"),
+        ("Entry", "value"),
+        ("RateLimit", "name"),
+        ("BucketQuotaUsage", "bucket_id"),
+        ("BucketAction", "bucket_id"),
+    ];
 
     pub(crate) fn compile() -> Result<(), Box<dyn Error>> {
         let out = PathBuf::from(std::env::var("OUT_DIR")?);
 
-        let mut files = protox::compile(["envoy/service/ratelimit/v3/rls.proto"], ["proto"])?;
+        let services = ["envoy/service/ratelimit/v3/rls.proto", "envoy/service/rate_limit_quota/v3/rlqs.proto"];
+        let mut files = protox::compile(services, ["proto"])?;
         let mut reflected = files.clone();
         reflected.file.iter_mut().for_each(|file| file.source_code_info = None);
         std::fs::write(out.join("rls.descriptors"), reflected.encode_to_vec())?;
@@ -88,6 +95,7 @@ mod protos {
         for field in &mut message.field {
             if AS_BYTES.contains(&(&name, field.name())) {
                 field.set_type(Type::Bytes);
+                field.type_name = None;
             }
         }
         message.nested_type.iter_mut().for_each(retype);

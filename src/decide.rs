@@ -4,6 +4,7 @@
 //! operations to a [`Counting`]. So a test can put those events in any order.
 
 mod behaviour;
+mod bucket;
 mod call;
 mod check;
 mod ietf_headers;

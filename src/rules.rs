@@ -24,6 +24,7 @@ pub(crate) mod spec;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod unordered;
 mod wording;
 mod yaml;
 

@@ -3,6 +3,7 @@
 //!
 //! An [`Engine`] is what a process shares. Each [`Worker`] has its own store connections, batches and caches.
 
+mod bucket;
 mod core;
 mod driver;
 mod engine;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub(crate) use bucket::{BucketOutcome, BucketReport};
 pub(crate) use engine::{ActiveRules, Engine};
 pub(crate) use outcome::{Outcome, Refusal};
 pub(crate) use thread::WorkerThread;

@@ -21,6 +21,24 @@ impl Counter {
     }
 }
 
+/// How many there are of something now.
+#[derive(Debug, Default)]
+pub(crate) struct Level(AtomicU64);
+
+impl Level {
+    pub(crate) fn raise(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn lower(&self, amount: usize) {
+        self.0.fetch_sub(amount as u64, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
 /// Upper bounds in microseconds. One is Envoy's default timeout of 20 ms.
 const BOUNDS: [u64; 17] = [
     100, 250, 500, 1_000, 2_500, 5_000, 10_000, 20_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,

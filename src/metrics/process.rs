@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 
 use super::{Activity, AllSeries, Counter, Histogram, HistogramSnapshot, Throttle, Top};
+use super::counter::Level;
 
 #[derive(Default)]
 pub(crate) struct Metrics {
@@ -17,6 +18,9 @@ pub(crate) struct Metrics {
     pub unknown_methods: Counter,
     pub unknown_method_logs: Throttle,
     pub evicted_connections: Counter,
+    pub quota_streams: Level,
+    pub quota_buckets: Level,
+    pub quota_warnings: Counter,
     dropped: [Counter; DropCause::ALL.len()],
     store_error_logs: Arc<Throttle>,
     last_reload: Mutex<Option<Reload>>,

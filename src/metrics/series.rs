@@ -63,6 +63,17 @@ pub(crate) struct Judged {
 }
 
 impl Series {
+    /// Requests that a proxy decided by itself, each with a cost of 1.
+    pub(crate) fn record_reported(&self, allowed: u64, denied: u64, shadowed: u64) {
+        self.allowed.add(allowed);
+        self.denied.add(denied);
+        self.shadow.add(shadowed);
+        self.hits.within_limit.add(allowed);
+        self.hits.denied.add(denied + shadowed);
+        self.hits.over_limit.add(denied + shadowed);
+        self.hits.shadow_mode.add(shadowed);
+    }
+
     pub(crate) fn record(&self, judged: Judged) {
         let Judged { verdict: Verdict { admitted, used, .. }, capacity, .. } = judged;
         let cost = judged.cost.min(MAX_COUNT);

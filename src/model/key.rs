@@ -101,6 +101,14 @@ impl KeyFormat {
         &self.namespace
     }
 
+    /// Where RLQS adds up the demand on a counter in one period. It lasts for two periods and a margin.
+    pub(crate) fn tally(&self, counter: &Key, period: u64) -> Key {
+        let mut text = format!("{}demand:{period}:", self.namespace);
+        push_digest(&mut text, counter.as_bytes());
+        let window = super::Window::of_seconds(20, Align::FirstHit).unwrap_or(counter.meter.window);
+        Key { text: text.into(), meter: Meter { algorithm: Algorithm::FixedWindow, window } }
+    }
+
     pub(crate) fn key<'a>(
         &self,
         meter: Meter,

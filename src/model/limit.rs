@@ -120,6 +120,11 @@ impl RateLimit {
         if self.requests_per_unit == 0 { 0 } else { self.burst.unwrap_or(self.requests_per_unit) }
     }
 
+    /// How long a limit that is used up takes to be whole again, at most.
+    pub(crate) fn seconds_to_refill(&self) -> f64 {
+        self.capacity() as f64 * self.meter.window.seconds() as f64 / self.requests_per_unit.max(1) as f64
+    }
+
     /// Why no store can count this limit, if so.
     pub(crate) fn check(&self) -> Result<(), String> {
         let Meter { algorithm, window } = self.meter;

@@ -25,7 +25,7 @@ pub(crate) struct Engine {
     /// What `memory://` stands for.
     memory: Arc<MemoryStore>,
     pub(super) local: Arc<Local>,
-    pub(super) clock: Clock,
+    pub clock: Clock,
     pub(super) unmatched: Sampler,
 }
 

@@ -67,7 +67,7 @@ fn record(
     reading: Option<&Reading>,
     by_policy: bool,
 ) {
-    let (behaviour, all) = (engine.behaviour(), engine.metrics().series());
+    let behaviour = engine.behaviour();
     let count = |series: &Series| {
         if descriptor.intent == Intent::Refund {
             return series.hits.refunded.add(descriptor.cost.min(MAX_COUNT));
@@ -89,6 +89,19 @@ fn record(
             None => {}
         }
     };
+    count_in_series(engine, rules, request, descriptor, part, count);
+}
+
+/// Has `count` record a descriptor in the series that it belongs to, or counts it as unmatched.
+pub(super) fn count_in_series(
+    engine: &Engine,
+    rules: &Arc<ActiveRules>,
+    request: &Request,
+    descriptor: &Descriptor,
+    part: &Part,
+    count: impl FnOnce(&Series),
+) {
+    let (behaviour, all) = (engine.behaviour(), engine.metrics().series());
     match (part.target, part.matched.map(|id| &rules.set().rules()[id])) {
         (Target::Replaced, _) => {}
         (Target::Nothing, _) => {

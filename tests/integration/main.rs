@@ -27,6 +27,7 @@ mod outage;
 mod prefetch;
 mod redis;
 mod replies;
+mod rlqs;
 mod rules;
 mod tls;
 mod traces;

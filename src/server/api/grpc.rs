@@ -1,4 +1,4 @@
-//! Envoy's `RateLimitService`, with health and reflection beside it.
+//! Envoy's `RateLimitService`, with its quota service, health and reflection beside it.
 
 mod adapter;
 pub(crate) mod codec;
@@ -6,6 +6,7 @@ mod convert;
 mod executor;
 mod extras;
 mod overload;
+mod rlqs;
 pub(super) mod timeout;
 pub(crate) mod wire;
 
@@ -35,6 +36,7 @@ use crate::runtime::{Outcome, Source, Standing};
 use crate::server::intake::{ArrivingBody, Peer};
 use codec::Codec;
 use overload::{Backlog, Timing};
+use rlqs::QuotaService;
 use wire::{RateLimitRequest, RateLimitResponse};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
@@ -43,6 +45,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(60);
 /// generated server, which would box each call three times.
 pub(crate) struct Services {
     adapter: Arc<Adapter>,
+    quotas: Arc<QuotaService>,
     others: Routes,
     backlog: Mutex<Backlog>,
     metrics: Arc<Metrics>,
@@ -64,6 +67,7 @@ impl Services {
             .add_service(reflection().build_v1alpha()?);
         Ok(Arc::new(Self {
             adapter: Adapter::new(context, replies),
+            quotas: QuotaService::new(context.worker.clone(), context.health.draining.clone()),
             others: others.prepare(),
             backlog: Mutex::new(Backlog::new(Instant::now())),
             metrics: context.worker.engine().metrics().clone(),
@@ -79,7 +83,10 @@ impl Services {
     ) -> impl Future<Output = Result<http::Response<Body>, h2::Error>> + use<> {
         let arrived = peer.has_asked();
         let path = call.uri().path().strip_prefix('/').unwrap_or_default();
-        if path != adapter::METHOD {
+        if path == rlqs::METHOD {
+            let call = ArrivingBody::wrap(call, peer).map(ArrivingBody::into_stream);
+            return self.quotas.clone().call(call).map(Ok).boxed().left_future();
+        } else if path != adapter::METHOD {
             let is_stream = path.starts_with("grpc.reflection.");
             if !is_stream && !path.starts_with("grpc.health.") {
                 self.count_unknown(call.uri().path());

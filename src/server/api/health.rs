@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use tokio_util::sync::CancellationToken;
 use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
@@ -27,7 +27,7 @@ pub(crate) struct HealthNeeds {
 pub(crate) struct Health {
     needs: HealthNeeds,
     workers: Vec<Arc<Worker>>,
-    draining: AtomicBool,
+    pub draining: CancellationToken,
     reporter: HealthReporter,
     /// What gRPC clients were last told. Telling them again would wake every `Watch`.
     published: tokio::sync::Mutex<[Option<bool>; GRPC_NAMES.len()]>,
@@ -61,7 +61,7 @@ impl Health {
 
     fn problem_needing(&self, store: bool) -> Option<&'static str> {
         let has_rules = |worker: &Arc<Worker>| worker.engine().rules().is_some_and(|rules| !rules.set().is_empty());
-        if self.draining.load(Relaxed) {
+        if self.draining.is_cancelled() {
             Some("draining")
         } else if self.needs.rules && !self.workers.iter().all(has_rules) {
             Some("no rules are loaded")
@@ -90,7 +90,7 @@ impl Health {
     }
 
     pub(crate) async fn start_draining(&self) {
-        self.draining.store(true, Relaxed);
+        self.draining.cancel();
         self.publish().await;
     }
 

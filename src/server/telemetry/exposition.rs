@@ -128,6 +128,11 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     let evictions = one(gauges.memory_evictions);
     page.counter("weir_memory_evictions_total", "Live counters dropped to stay within --max-keys.", evictions);
 
+    page.gauge("weir_quota_streams", "Open RLQS streams.", one(metrics.quota_streams.get()));
+    page.gauge("weir_quota_buckets", "RLQS buckets that are kept, over all streams.", one(metrics.quota_buckets.get()));
+    let warnings = one(metrics.quota_warnings.get());
+    page.counter("weir_quota_warnings_total", "Reports of a bucket that is not limited as its rule reads.", warnings);
+
     let reloads = [("ok", &metrics.reloads), ("error", &metrics.failed_reloads)];
     let reloads = reloads.map(|(result, count)| (vec![("result", result)], count.get()));
     page.counter("weir_rule_reloads_total", "Attempts to load rules, the first included.", reloads);

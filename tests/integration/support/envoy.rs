@@ -12,6 +12,7 @@ use super::wait::{eventually, eventually_some};
 use crate::servers::{Process, program};
 
 const TEMPLATE: &str = include_str!("../../../deploy/envoy/envoy.yaml");
+const QUOTA_TEMPLATE: &str = include_str!("../../../deploy/envoy/rlqs.yaml");
 
 const FRONT: &str = "/static_resources/listeners/0";
 const APP: &str = "/static_resources/listeners/1";
@@ -98,6 +99,14 @@ impl Envoy {
             .endpoints(APP_CLUSTER, &["unix:app.sock"])
             .endpoints(WEIR_CLUSTER, weirs)
             .filter("timeout: 30s")
+    }
+
+    /// The example of RLQS, which has no stand-in application.
+    pub(crate) fn with_quotas_from(weirs: &[&str]) -> Config {
+        let mut config = parse(QUOTA_TEMPLATE);
+        // Puts weir's cluster where the demo has it.
+        config["static_resources"]["clusters"].as_array_mut().unwrap().insert(0, json!({ "name": "app" }));
+        Config(config).set(FRONT, json!({ "address": address("127.0.0.1:0") })).endpoints(WEIR_CLUSTER, weirs)
     }
 
     /// Starts any configuration, in YAML or JSON. Requests go to its first listener, which may have port 0.

@@ -145,7 +145,43 @@ pub(crate) fn framed(message: &impl Message) -> Bytes {
     body.into()
 }
 
+/// A call that streams both ways.
+pub(crate) struct Replies {
+    stream: SendStream<Bytes>,
+    body: h2::RecvStream,
+    unread: Vec<u8>,
+}
+
+impl Replies {
+    pub(crate) fn write(&mut self, bytes: Bytes) {
+        self.stream.send_data(bytes, false).unwrap();
+    }
+
+    /// The next message, or the status that ended the stream.
+    pub(crate) fn next<T: Message + Default>(&mut self) -> Result<T, Code> {
+        loop {
+            if let Some((&[_, length @ ..], rest)) = self.unread.split_first_chunk::<5>()
+                && let Some(message) = rest.get(..u32::from_be_bytes(length) as usize)
+            {
+                let (decoded, end) = (T::decode(message).unwrap(), 5 + message.len());
+                self.unread.drain(..end);
+                return Ok(decoded);
+            }
+            let Some(chunk) = block_on(self.body.data()).transpose().unwrap() else {
+                let trailers = block_on(self.body.trailers()).unwrap().expect("trailers");
+                return Err(Status::from_header_map(&trailers).expect("a grpc-status").code());
+            };
+            self.body.flow_control().release_capacity(chunk.len()).unwrap();
+            self.unread.extend(chunk);
+        }
+    }
+}
+
 impl Call {
+    pub(crate) fn replies(self) -> Replies {
+        Replies { stream: self.stream, body: block_on(self.response).unwrap().into_body(), unread: Vec::new() }
+    }
+
     pub(crate) fn write(&mut self, bytes: Bytes, is_last: bool) {
         // A server may answer before it has read the body. The answer then says why.
         let _ = self.stream.send_data(bytes, is_last);

@@ -7,6 +7,7 @@ mod generated {
 
 pub(crate) use generated::envoy::config::core::v3::*;
 pub(crate) use generated::envoy::extensions::common::ratelimit::v3::*;
+pub(crate) use generated::envoy::service::rate_limit_quota::v3 as quota;
 pub(crate) use generated::envoy::service::ratelimit::v3::*;
 
 /// For reflection.
