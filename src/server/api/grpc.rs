@@ -52,6 +52,21 @@ pub(crate) struct Services {
     overload_logs: Throttle,
 }
 
+/// Tells the backlog when a call is over, however it ends.
+struct TakenCall {
+    services: Arc<Services>,
+    at: Instant,
+    timing: Option<Timing>,
+}
+
+impl Drop for TakenCall {
+    fn drop(&mut self) {
+        if let Some(timing) = self.timing {
+            self.services.backlog.lock().ended(Instant::now(), self.at, timing.timeout);
+        }
+    }
+}
+
 impl Services {
     pub(crate) fn new(
         context: &Context,
@@ -98,12 +113,15 @@ impl Services {
         }
         // A caller without a timeout wants its answer however late.
         let timing = timeout::of(call.headers()).map(|timeout| Timing { arrived, timeout });
-        if timing.is_some_and(|timing| !self.backlog.lock().takes(Instant::now(), timing)) {
+        let now = Instant::now();
+        if timing.is_some_and(|timing| !self.backlog.lock().takes(now, timing)) {
             self.count_dropped();
             return future::err(h2::Reason::REFUSED_STREAM.into()).right_future();
         }
-        let (services, call) = (self.clone(), ArrivingBody::wrap(call, peer));
+        let (taken, call) = (TakenCall { services: self.clone(), at: now, timing }, ArrivingBody::wrap(call, peer));
         let answer = async move {
+            let taken = taken;
+            let services = &taken.services;
             timing.inspect(|&timing| services.backlog.lock().started(Instant::now(), timing));
             let method = tower::service_fn(|request| services.should_rate_limit(request, timing));
             // The limit applies to what a compressed call inflates to.
@@ -126,17 +144,13 @@ impl Services {
             let code = if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable };
             Status::new(code, refusal.to_string())
         })?;
-        if let Some(timing) = timing {
-            let (now, mut backlog) = (Instant::now(), self.backlog.lock());
-            backlog.answered(now, timing);
-            // The failure policy stands in for a slow store, not a slow worker: the store may have denied this call.
-            if deadline.is_some_and(|deadline| deadline <= now)
-                && backlog.has_delayed(timing)
-                && is_admitted_by_policy(&outcome)
-            {
-                self.count_dropped();
-                return Err(Status::unavailable("weir is overloaded"));
-            }
+        // The failure policy stands in for a slow store, not a slow worker: the store may have denied this call.
+        if is_admitted_by_policy(&outcome)
+            && deadline.is_some_and(|deadline| deadline <= Instant::now())
+            && timing.is_some_and(|timing| self.backlog.lock().has_delayed(timing))
+        {
+            self.count_dropped();
+            return Err(Status::unavailable("weir is overloaded"));
         }
         Ok(Response::new(response))
     }
@@ -151,8 +165,10 @@ impl Services {
     }
 
     fn count_dropped(&self) {
-        self.metrics.dropped(DropCause::Overload).add(1);
-        if self.overload_logs.admits(LOG_INTERVAL) {
+        let dropped = self.metrics.dropped(DropCause::Overload);
+        dropped.add(1);
+        // Even a look at the clock is much of the cost of a drop.
+        if dropped.get() % 64 == 1 && self.overload_logs.admits(LOG_INTERVAL) {
             tracing::warn!("dropping calls that cannot be answered in time; weir needs more CPU or more replicas");
         }
     }

@@ -4,7 +4,7 @@
 //! between tasks however many are queued, so the moment of the wake-up is close to when the bytes came.
 
 use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
@@ -18,6 +18,9 @@ use super::Peer;
 use super::unfinished::Unfinished;
 
 const HTTP2_PREFACE_BYTES: usize = 24;
+/// After reading this much, a connection lets the worker's other tasks and sockets have their turn. A flood then
+/// waits in the socket, where it takes none of weir's memory and holds up no call that has been taken.
+const TURN_BYTES: usize = 16 << 10;
 
 pub(crate) struct WatchedSocket<S> {
     inner: S,
@@ -28,6 +31,8 @@ pub(crate) struct WatchedSocket<S> {
     waker: Waker,
     /// Whether the last read found nothing.
     was_empty: bool,
+    read_in_turn: usize,
+    is_resting: bool,
     unfinished: Option<Unfinished>,
 }
 
@@ -49,10 +54,21 @@ impl<S> WatchedSocket<S> {
     pub(crate) fn new(inner: S, peer: &Arc<Peer>, is_http2: bool) -> Self {
         let doorbell = Arc::new(Doorbell::default());
         let waker = doorbell.clone().into();
-        Self { inner, peer: peer.clone(), is_http2, doorbell, waker, was_empty: true, unfinished: None }
+        Self {
+            inner,
+            peer: peer.clone(),
+            is_http2,
+            doorbell,
+            waker,
+            was_empty: true,
+            read_in_turn: 0,
+            is_resting: false,
+            unfinished: None,
+        }
     }
 
     fn note_read(&mut self, bytes: usize, rung: Option<Instant>) {
+        self.read_in_turn += bytes;
         let mut progress = self.peer.progress.lock();
         if std::mem::take(&mut self.was_empty) {
             progress.arrived = rung.unwrap_or_else(Instant::now);
@@ -81,7 +97,17 @@ impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
         let (this, filled) = (&mut *self, buffer.filled().len());
         this.doorbell.task.register(context.waker());
         let rung = this.doorbell.rung.lock().take();
-        if Pin::new(&mut this.inner).poll_read(&mut Context::from_waker(&this.waker), buffer)?.is_pending() {
+        let mut ringing = Context::from_waker(&this.waker);
+        if this.read_in_turn >= TURN_BYTES {
+            (this.read_in_turn, this.is_resting) = (0, true);
+            _ = pin!(tokio::task::yield_now()).poll(&mut ringing);
+            return Poll::Pending;
+        }
+        this.is_resting &= rung.is_none();
+        if this.is_resting {
+            return Poll::Pending;
+        } else if Pin::new(&mut this.inner).poll_read(&mut ringing, buffer)?.is_pending() {
+            this.read_in_turn = 0;
             return this.wait(context);
         }
         this.note_read(buffer.filled().len() - filled, rung);
