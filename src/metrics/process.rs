@@ -5,8 +5,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
-use super::{Activity, AllSeries, Counter, Histogram, HistogramSnapshot, Throttle, Top};
 use super::counter::Level;
+use super::{Activity, AllSeries, Counter, Histogram, HistogramSnapshot, Throttle, Top};
 
 #[derive(Default)]
 pub(crate) struct Metrics {
