@@ -3,6 +3,9 @@
 //! The load generator, the service and its store share one machine, so absolute figures move between runs.
 //! Contenders therefore take turns, and every ratio is between runs of the same round.
 
+#[allow(dead_code)]
+#[path = "../../tests/integration/support/quota.rs"]
+mod quota;
 #[path = "../../tests/servers/mod.rs"]
 mod servers;
 #[allow(dead_code)]
@@ -16,6 +19,7 @@ mod footprint;
 mod grpc;
 mod http;
 mod overload;
+mod quotas;
 mod replay;
 mod service;
 mod speed;
@@ -103,6 +107,8 @@ enum Section {
     Overload,
     /// `weir replay` on a log of as many lines as --keys
     Replay,
+    /// 100,000 RLQS buckets from 100 streams; a round is a report
+    Quotas,
     /// Memory over time with Redis frozen, and with ever new keys
     Soak,
 }
@@ -141,6 +147,7 @@ fn main() {
             Section::Stores => speed::stores,
             Section::Overload => overload::overload,
             Section::Replay => replay::replay,
+            Section::Quotas => quotas::quotas,
             Section::Soak => footprint::soak,
         };
         run(&options);

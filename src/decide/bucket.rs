@@ -8,6 +8,7 @@ use super::check::{Check, Record};
 use super::plan::Planner;
 use crate::model::{
     Action, Algorithm, Allowance, FailurePolicy, Key, MAX_COUNT, Millis, Operation, Overdraft, RateLimit, Request,
+    Terms,
 };
 
 impl Planner<'_> {
@@ -19,7 +20,7 @@ impl Planner<'_> {
             let memory = check.limit.seconds_to_refill() * 1000.0;
             let cost = check.operation.cost as f64 * (memory / elapsed as f64).min(1.0);
             check.operation = Operation::new(Action::Late(at), cost.ceil() as u64, check.operation.allowance);
-            check.reversible = false;
+            (check.reversible, check.terms.prefetch) = (false, false);
         }
         call
     }
@@ -36,6 +37,7 @@ impl Call {
                 name: Bytes::new(),
                 key,
                 operation: Operation::new(action, change.unsigned_abs(), allowance),
+                terms: Terms { prepay: false, prefetch: false, remember: false },
                 told: None,
                 record: Record::Unasked,
                 policy: FailurePolicy::Error,

@@ -48,7 +48,8 @@ impl Check {
         let local = self.answer().filter(|answer| answer.source == Source::Local).map(|answer| answer.verdict);
         // A limit that spells out `charge` also keeps what it denies, which may be a bill for work already done.
         let billed = self.limit.overdraft == Some(Overdraft::Charge);
-        let spent = local.is_some_and(|verdict| verdict.admitted || billed) && self.operation.is_charge();
+        let spends = self.operation.is_charge() || matches!(self.operation.action, Action::Late(_));
+        let spent = local.is_some_and(|verdict| verdict.admitted || billed) && spends;
         let action = match self.record {
             Record::Admitted { receipt } if self.gives_back && self.operation.action == Action::Reserve => {
                 Action::GiveBack(receipt)

@@ -63,6 +63,17 @@ pub(crate) struct Activity {
 impl Top {
     /// `label` is called only when the subject gets a seat. Its length must be bounded.
     pub(crate) fn record(&self, now: Instant, subject: impl Hash, denied: bool, label: impl Fn() -> Arc<[u8]>) {
+        self.add(now, subject, [1, denied.into()], label);
+    }
+
+    /// As `record`, for so many calls, of which so many were denied.
+    pub(crate) fn add(
+        &self,
+        now: Instant,
+        subject: impl Hash,
+        [calls, denied]: [u64; 2],
+        label: impl Fn() -> Arc<[u8]>,
+    ) {
         let id = HASHER.hash_one(subject);
         let Periods { current, past } = &mut *self.0.lock();
         if let Some(ended) = current.take_if(|period| now >= period.start + PERIOD) {
@@ -74,10 +85,8 @@ impl Top {
             calls: Summary::default(),
             denials: Summary::default(),
         });
-        period.calls.add(id, &label);
-        if denied {
-            period.denials.add(id, &label);
-        }
+        period.calls.add(id, calls, &label);
+        period.denials.add(id, denied, &label);
     }
 
     /// The subjects of several workers, in no order.
@@ -111,17 +120,22 @@ impl Period {
 }
 
 impl Summary {
-    fn add(&mut self, id: u64, label: &impl Fn() -> Arc<[u8]>) {
+    fn add(&mut self, id: u64, calls: u64, label: &impl Fn() -> Arc<[u8]>) {
+        if calls == 0 {
+            return;
+        }
         if let Some(seat) = self.0.get_mut(&id) {
-            seat.credit += 1;
-            seat.seen += 1;
+            seat.credit += calls;
+            seat.seen += calls;
         } else if self.0.len() < SEATS {
-            self.0.insert(id, Seat { credit: 1, seen: 1, label: label() });
+            self.0.insert(id, Seat { credit: calls, seen: calls, label: label() });
         } else {
+            let taken = if calls == 1 { 1 } else { self.0.values().map(|seat| seat.credit).fold(calls, u64::min) };
             self.0.retain(|_, seat| {
-                seat.credit -= 1;
+                seat.credit -= taken;
                 seat.credit > 0
             });
+            self.add(id, calls - taken, label);
         }
     }
 }

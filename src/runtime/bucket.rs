@@ -8,7 +8,8 @@ use tokio::time::Instant;
 
 use super::engine::ActiveRules;
 use super::{Refusal, Worker, report};
-use crate::decide::{Call, Planner, Reading};
+use crate::decide::{Call, Reading};
+use crate::metrics::Busy;
 use crate::model::{Descriptor, Entry, Intent, Key, Millis, RateLimit, Request};
 
 /// What one proxy did with the requests of one bucket since it last said so.
@@ -44,13 +45,8 @@ impl Worker {
         }
         matched.first().inspect(|&&id| rules.set().rules()[id].arrange(&mut entries));
         let request = Request { domain, descriptors: vec![Descriptor::new(entries, Intent::Charge, allowed)] };
-        let call = Planner {
-            behaviour: engine.behaviour(),
-            rules: rules.set(),
-            overrides: engine.overrides(),
-            can_count: &|limit| self.check(limit).is_ok(),
-        }
-        .plan_spent(&request, elapsed, engine.clock.now());
+        let can_count = |limit: &RateLimit| self.check(limit).is_ok();
+        let call = self.planner(&rules, &can_count).plan_spent(&request, elapsed, engine.clock.now());
         let call = self.run(call).await?;
 
         let (part, first) = (&call.parts[0], call.checks.first());
@@ -67,6 +63,13 @@ impl Worker {
                 series.record_reported(allowed - shadowed, denied, shadowed);
                 series.by_policy.add(if call.met_policy(part) { allowed + denied } else { 0 });
             });
+        }
+        if engine.behaviour().track_busiest {
+            let rule = part.matched.map(|id| &rules.set().rules()[id]);
+            let busy = Busy::new(&request.domain, &request.descriptors[0].entries, rule);
+            self.metrics
+                .top
+                .add(Instant::now().into_std(), &busy, [allowed + denied, denied + shadowed], || busy.label());
         }
         let readings: SmallVec<[_; 1]> = call.readings(part).collect();
         let limits = call

@@ -47,6 +47,7 @@ fn limits_requests(config: &str, weir: &Weir) {
 #[test]
 fn envoy_accepts_the_local_demo() {
     validate(&text("envoy/envoy.yaml"));
+    validate(&text("envoy/rlqs.yaml"));
 }
 
 #[test]

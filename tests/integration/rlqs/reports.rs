@@ -6,6 +6,7 @@ use tonic::Code;
 use super::{post, used};
 use crate::servers::Redis;
 use crate::support::grpc::{Replies, framed};
+use crate::support::http;
 use crate::support::quota::{ALLOW_ALL, DENY_ALL, QuotaResponse, Report, STREAM_QUOTAS, Strategy, Usage, usage};
 use crate::support::wait::eventually;
 use crate::support::weir::Weir;
@@ -92,12 +93,14 @@ fn a_stream_follows_resets_overrides_reloads_and_shadow_mode() {
 
     assert_eq!(proxy.report(usage(&[("shadow", "a")], 8, 0)).blanket, Some(ALLOW_ALL));
     assert_eq!(weir.metric("weir_decisions_total", &[("outcome", "shadow")]), 3.0);
+    let busiest = &http::get(&weir.admin_url("/top?by=hits")).json()["subjects"][0];
+    assert_eq!((&busiest["entries"][0]["value"], &busiest["hits"]), (&json!("alice"), &json!(140)));
 }
 
 #[test]
 fn shares_follow_demand_across_replicas_and_outlast_the_store() {
     let mut redis = Redis::start();
-    let weirs = [(); 2].map(|()| Weir::serve(RULES).store(&redis.url()).start());
+    let weirs = [(); 2].map(|()| Weir::serve(RULES).store(&redis.url()).arg("--prefetch").start());
     let [mut busy, mut quiet] = weirs.each_ref().map(Proxy::new);
     let mut rates = || [busy.rate(usage(&[("rate", "a")], 400, 1200)), quiet.rate(usage(&[("rate", "a")], 100, 300))];
     rates();
@@ -106,6 +109,8 @@ fn shares_follow_demand_across_replicas_and_outlast_the_store() {
     assert_eq!(rates(), [80.0, 20.0]);
     // A budget goes on under the policy `local`.
     assert_eq!([60, 30].map(|allowed| busy.tokens(usage(&[("api_key", "a")], allowed, 0))), [40, 10]);
+    redis.restart();
+    eventually("that use is written back", || used(&weirs[1], "key=api_key&value=a") == 90);
     drop(busy);
     eventually("its stream and buckets are gone", || {
         ["weir_quota_streams", "weir_quota_buckets"].map(|name| weirs[0].metric(name, &[])) == [0.0; 2]

@@ -78,7 +78,10 @@ impl Supply {
         // The others have tokens whose use they have yet to report, so half of what is left is kept for the next
         // round, and more of the last few. A proxy that has all the demand need not wait for anyone.
         let cautious = if left > 0.0 { 0.5 * left / (left + 2.0) } else { 1.0 };
-        part * (left * (part * part + (1.0 - part * part) * cautious) + returning)
+        // A log or a bucket makes up for an excess afterwards. A window forgets it, and so needs more care.
+        let makes_up = matches!(self.limit.meter.algorithm, Algorithm::SlidingLog | Algorithm::TokenBucket);
+        let alone = part.powf(if makes_up { 1.5 } else { 4.0 });
+        part * (left * (alone + (1.0 - alone) * cautious) + returning)
     }
 }
 
@@ -134,7 +137,7 @@ fn grant(wanted: f64, refill: f64, demand: Option<f64>, all: Crowd, luck: f64) -
     let (tokens, chance) = match demand.map(|demand| demand * REPORT_SECONDS) {
         Some(requests) if requests > wanted && all.proxies > 1 => lottery(wanted, requests),
         // Tokens that nobody asks for cost nothing, and the next request should not be denied for want of one.
-        _ if all.proxies > 1 => ((1.5 * wanted).ceil(), 1.0),
+        _ if all.proxies > 1 => (wanted.ceil() + 1.0, 1.0),
         _ => (wanted.floor().max(1.0), wanted),
     };
     // Too slow to add a token before the next report.
