@@ -2,21 +2,29 @@
 //!
 //! Each has a twin in the Lua file beside it, which must leave the same state behind. `step` holds what they
 //! share: what is admitted, and what is recorded. An algorithm only says how recorded costs fade with time.
+//!
+//! Slots, estimates and lockouts are states too, each with a small `step` of its own.
 
 mod encoding;
+mod estimates;
 mod fixed_window;
+mod lockout;
 mod resume;
 pub(crate) mod script;
 mod sliding_counter;
 mod sliding_log;
+mod slots;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 mod token_bucket;
 
+use estimates::Estimates;
 use fixed_window::FixedWindow;
+use lockout::Lockout;
 use sliding_counter::SlidingCounter;
 use sliding_log::SlidingLog;
+use slots::Slots;
 use token_bucket::TokenBucket;
 
 use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft, Verdict, Window};
@@ -31,6 +39,9 @@ enum Kind {
     SlidingLog(SlidingLog),
     SlidingCounter(SlidingCounter),
     TokenBucket(TokenBucket),
+    Slots(Box<Slots>),
+    Estimates(Estimates),
+    Lockout(Lockout),
 }
 
 impl State {
@@ -41,6 +52,9 @@ impl State {
             Algorithm::SlidingLog => Kind::SlidingLog(SlidingLog::default()),
             Algorithm::SlidingCounter => Kind::SlidingCounter(SlidingCounter::default()),
             Algorithm::TokenBucket => Kind::TokenBucket(TokenBucket::default()),
+            Algorithm::Concurrent => Kind::Slots(Box::default()),
+            Algorithm::Estimate => Kind::Estimates(Estimates::default()),
+            Algorithm::Lockout => Kind::Lockout(Lockout::default()),
         })
     }
 
@@ -52,6 +66,9 @@ impl State {
             Kind::SlidingLog(ledger) => step(ledger, operation, moment),
             Kind::SlidingCounter(ledger) => step(ledger, operation, moment),
             Kind::TokenBucket(ledger) => step(ledger, operation, moment),
+            Kind::Slots(slots) => slots.step(operation, moment),
+            Kind::Estimates(estimates) => estimates.step(operation, moment),
+            Kind::Lockout(lockout) => lockout.step(operation, now),
         }
     }
 
@@ -62,6 +79,9 @@ impl State {
             Kind::SlidingLog(ledger) => ledger.expires(window),
             Kind::SlidingCounter(ledger) => ledger.expires(window),
             Kind::TokenBucket(ledger) => ledger.expires(window),
+            Kind::Slots(slots) => slots.expires(),
+            Kind::Estimates(estimates) => estimates.expires(),
+            Kind::Lockout(lockout) => lockout.expires,
         }
     }
 }
@@ -95,7 +115,7 @@ fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict
     let admitted = fits || !matches!(action, Action::Charge | Action::Reserve | Action::DryRun);
 
     let cost = match action {
-        Action::DryRun => 0,
+        Action::DryRun | Action::Hold(_) | Action::Lock => 0,
         Action::Charge if !fits && allowance.overdraft == Overdraft::Refuse => 0,
         Action::Reserve if !fits => 0,
         Action::Overdraw(_) if fits => 0,
@@ -108,7 +128,7 @@ fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict
     match action {
         Action::Reset => *ledger = L::default(),
         _ if cost == 0 => {}
-        Action::Charge | Action::DryRun => _ = ledger.add(at, cost, 0),
+        Action::Charge | Action::DryRun | Action::Hold(_) | Action::Lock => _ = ledger.add(at, cost, 0),
         Action::Reserve | Action::Prepay | Action::Fetch => receipt = ledger.add(at, cost, 0),
         Action::Late(time) | Action::Overdraw(time) => _ = ledger.add(at, cost, at.now.saturating_sub(time)),
         Action::Refund => ledger.refund(at, cost),

@@ -45,7 +45,7 @@ mod servers;
 mod store;
 
 pub use library::{
-    BlockingLimiter, Decision, Error, ErrorKind, Limit, Limiter, RateLimitBody, RateLimitLayer, RateLimitService,
+    BlockingLimiter, Decision, Error, ErrorKind, Hold, Limit, Limiter, RateLimitBody, RateLimitLayer, RateLimitService,
     Rules, Store, StoreBuilder, Usage,
 };
 #[cfg(feature = "server")]

@@ -5,6 +5,7 @@
 
 mod decision;
 mod error;
+mod hold;
 mod layer;
 mod limit;
 mod limiter;
@@ -13,6 +14,7 @@ mod store;
 
 pub use decision::{Decision, Usage};
 pub use error::{Error, ErrorKind};
+pub use hold::Hold;
 pub use layer::{RateLimitBody, RateLimitLayer, RateLimitService};
 pub use limit::Limit;
 pub use limiter::{BlockingLimiter, Limiter};

@@ -17,8 +17,8 @@ pub use limit::Algorithm;
 pub(crate) use limit::{Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit, Terms, narrow};
 pub(crate) use operation::{Action, MAX_BATCH, MAX_COUNT, Operation, Verdict, Verdicts};
 pub(crate) use request::{
-    Descriptor, Entry, Intent, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_REQUEST_BYTES, Request, RequestedLimit,
+    Descriptor, Entry, HoldId, Intent, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_REQUEST_BYTES, Request, RequestedLimit,
 };
 pub(crate) use time::{Micros, Now};
-pub(crate) use window::{Align, MAX_WINDOW_MS, Millis, Unit, Window};
+pub(crate) use window::{Align, DEFAULT_MAX_HOLD, MAX_WINDOW_MS, Millis, Unit, Window};
 pub(crate) use zone::Zone;

@@ -9,6 +9,7 @@ pub(crate) mod cases;
 mod compile;
 mod explain;
 mod fields;
+mod holds;
 mod networks;
 mod normalize;
 mod on_deny;

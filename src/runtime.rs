@@ -3,6 +3,7 @@
 //!
 //! An [`Engine`] is what a process shares. Each [`Worker`] has its own store connections, batches and caches.
 
+mod advice;
 mod bucket;
 mod core;
 mod driver;
@@ -101,7 +102,7 @@ impl Worker {
         let Some(rules) = self.engine.rules() else { return Vec::new() };
         let can_count = |limit: &RateLimit| self.check(limit).is_ok();
         let call = self.planner(&rules, &can_count).plan(&rules.set().normalize(request), self.engine.clock.now());
-        call.checks.into_iter().map(|check| (check.key, check.limit)).collect()
+        call.checks.into_iter().filter(|check| check.is_limit()).map(|check| (check.key, check.limit)).collect()
     }
 
     fn planner<'a>(

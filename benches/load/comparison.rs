@@ -12,6 +12,8 @@ const WARM_UP: Duration = Duration::from_millis(700);
 #[derive(Clone, Copy)]
 pub(crate) enum Protocol {
     Grpc,
+    /// Each call is a hold, or the settle of one that has been answered.
+    Holds,
     Http,
 }
 
@@ -84,6 +86,7 @@ fn take_turn(service: &Service, protocol: Protocol, workload: &Workload, duratio
     let (service_cpu_before, start) = (cpu_us(&service.process), Instant::now());
     let tally = match protocol {
         Protocol::Grpc => grpc::run(service.ports.grpc, workload, duration),
+        Protocol::Holds => grpc::run_holds(service.ports.grpc, workload, duration),
         Protocol::Http => http::run(service.ports.http, workload, duration),
     };
     let calls = tally.calls();

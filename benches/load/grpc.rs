@@ -29,7 +29,17 @@ const SILENCE: Duration = Duration::from_secs(30);
 
 /// Sends calls for `duration` or until the values run out, then waits for the last answers.
 pub(crate) fn run(port: u16, workload: &Workload, duration: Duration) -> Tally {
-    let drive = |index| Connection::open(port, workload)?.drive(workload.numbers(index), duration);
+    run_with(port, workload, duration, false)
+}
+
+/// As `run`, but each call holds an estimate of 3, and once it is answered, another settles it at 2.
+pub(crate) fn run_holds(port: u16, workload: &Workload, duration: Duration) -> Tally {
+    run_with(port, workload, duration, true)
+}
+
+fn run_with(port: u16, workload: &Workload, duration: Duration, holds: bool) -> Tally {
+    let open = || io::Result::Ok(Connection { holds: holds.then(Holds::default), ..Connection::open(port, workload)? });
+    let drive = |index| open()?.drive(workload.numbers(index), duration);
     thread::scope(|scope| {
         let threads: Vec<_> = (0..workload.connections).map(|index| scope.spawn(move || drive(index))).collect();
         Tally::sum(threads.into_iter().map(|thread| thread.join().unwrap().expect("the connection failed")))
@@ -51,6 +61,14 @@ struct Connection<'a> {
     tally: Tally,
     message: Vec<u8>,
     value: String,
+    holds: Option<Holds>,
+}
+
+/// Each hold as the number of its value, and its id.
+#[derive(Default)]
+struct Holds {
+    by_stream: HashMap<u32, (u64, u64)>,
+    answered: Vec<(u64, u64)>,
 }
 
 impl<'a> Connection<'a> {
@@ -74,6 +92,7 @@ impl<'a> Connection<'a> {
             tally,
             message,
             value,
+            holds: None,
         })
     }
 
@@ -126,13 +145,32 @@ impl<'a> Connection<'a> {
         message.clear();
         message.extend([0; 5]);
         field(message, 1, DOMAIN.as_bytes());
-        for (key, number) in self.workload.entry_keys.iter().zip(numbers) {
+        for (key, mut number) in self.workload.entry_keys.iter().zip(numbers) {
+            let mut marker = Vec::new();
+            if let Some(holds) = &mut self.holds {
+                let (name, cost, hold) = match holds.answered.pop() {
+                    Some(hold) => ("weir.settle", 2, hold),
+                    None => (
+                        "weir.hold",
+                        3,
+                        *holds.by_stream.entry(self.sent * 2 + 1).or_insert((number, fastrand::u64(..))),
+                    ),
+                };
+                number = hold.0;
+                marker.extend(field_head(1, 4 + name.len() + 36));
+                field(&mut marker, 1, name.as_bytes());
+                // As long as a UUID.
+                field(&mut marker, 2, format!("{:036x}", hold.1).as_bytes());
+                // The request's `hits_addend`.
+                message.extend([3 << 3, cost]);
+            }
             self.value.clear();
             (self.workload.spell)(number, &mut self.value);
             let entry = 4 + key.len() + self.value.len();
-            message.extend([field_head(2, entry + 2), field_head(1, entry)].as_flattened());
+            message.extend([field_head(2, entry + 2 + marker.len()), field_head(1, entry)].as_flattened());
             field(message, 1, key.as_bytes());
             field(message, 2, self.value.as_bytes());
+            message.extend(marker);
         }
         let length = message.len() as u32 - 5;
         message[1..5].copy_from_slice(&length.to_be_bytes());
@@ -167,6 +205,9 @@ impl<'a> Connection<'a> {
                     }
                 }
                 HEADERS | RST_STREAM if kind == RST_STREAM || flags & END_STREAM != 0 => {
+                    if let Some(holds) = &mut self.holds {
+                        holds.answered.extend(holds.by_stream.remove(&stream));
+                    }
                     if let Some((sent, allowed)) = self.open.remove(&stream) {
                         let is_late = self.workload.gives_up && now - sent > TIMEOUT;
                         self.tally.record(allowed.filter(|_| !is_late), now - sent);

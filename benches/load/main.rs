@@ -101,6 +101,8 @@ enum Section {
     Cluster,
     /// POST /check over HTTP/1.1
     Http,
+    /// Holds and their settles, for a concurrent limit and for a budget
+    Holds,
     /// Each store on spread and hot
     Stores,
     /// 1.5 and 3 times the peak rate, with calls reset after 20 ms
@@ -144,6 +146,7 @@ fn main() {
             Section::KeyBytes => footprint::key_bytes,
             Section::Cluster => speed::cluster,
             Section::Http => speed::http,
+            Section::Holds => speed::holds,
             Section::Stores => speed::stores,
             Section::Overload => overload::overload,
             Section::Replay => replay::replay,

@@ -6,7 +6,7 @@ use crate::comparison::{Protocol, compare, compare_protocols};
 use crate::servers::{Cluster, Redis};
 use crate::service::Service;
 use crate::store::Store;
-use crate::workload::{FLOOD, HOT, SPREAD, THREE, Values, Workload};
+use crate::workload::{DOMAIN, FLOOD, HOT, SPREAD, THREE, Values, Workload};
 use crate::{Options, chart};
 
 pub(crate) const ALGORITHMS: [&str; 4] = ["fixed_window", "sliding_log", "sliding_counter", "token_bucket"];
@@ -67,6 +67,18 @@ pub(crate) fn http(options: &Options) {
     let contenders = [("gRPC", Protocol::Grpc), ("POST /check", Protocol::Http)]
         .map(|(name, protocol)| (Service::weir(options, name, Store::redis(), &SPREAD.rules(None)), protocol));
     compare_protocols(options, "spread over HTTP/1.1, 128 connections", &SPREAD, contenders);
+}
+
+/// The figures are for each call, so a hold and its settle together take twice the CPU that is shown.
+pub(crate) fn holds(options: &Options) {
+    let slots = format!("domain: {DOMAIN}\ndescriptors: [{{ key: user, rate_limit: {{ concurrent: 1000 }} }}]");
+    let contenders = [
+        ("plain calls", SPREAD.rules(None), Protocol::Grpc),
+        ("concurrent", slots, Protocol::Holds),
+        ("a budget", SPREAD.rules(None), Protocol::Holds),
+    ];
+    let contenders = contenders.map(|(name, rules, kind)| (Service::weir(options, name, Store::redis(), &rules), kind));
+    compare_protocols(options, "Holds on spread: a hold and its settle are two calls", &SPREAD, contenders);
 }
 
 pub(crate) fn stores(options: &Options) {

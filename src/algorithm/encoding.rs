@@ -1,7 +1,7 @@
-//! A state as little-endian 64-bit words: its fields in order, or each hit of a log as time and cost.
+//! A state as little-endian 64-bit words: its fields in order, or those of each hit, slot or estimate.
 //! Stores keep these bytes, so changing them means a new format version in the key.
 
-use super::{FixedWindow, Kind, SlidingCounter, SlidingLog, State, TokenBucket};
+use super::{Estimates, FixedWindow, Kind, Lockout, SlidingCounter, SlidingLog, Slots, State, TokenBucket};
 use crate::model::{Algorithm, MAX_COUNT, Meter};
 
 impl State {
@@ -12,6 +12,9 @@ impl State {
             Kind::SlidingLog(state) => state.hits.iter().for_each(|hit| put(&[hit.time, hit.cost])),
             Kind::SlidingCounter(state) => put(&[state.start, state.previous, state.current]),
             Kind::TokenBucket(state) => put(&[state.spent, state.fraction, state.as_of, state.expires]),
+            Kind::Slots(slots) => slots.by_lapse.iter().for_each(|&(lapse, id, _)| put(&[lapse, id])),
+            Kind::Estimates(estimates) => put(estimates.open.as_flattened()),
+            Kind::Lockout(state) => put(&[state.violations, state.until, state.expires]),
         }
     }
 
@@ -43,6 +46,18 @@ impl State {
                 let [spent, fraction, as_of, expires] =
                     words(bytes).filter(|&[_, fraction, _, _]| fraction < length)?;
                 Kind::TokenBucket(TokenBucket { spent, fraction, as_of, expires })
+            }
+            Algorithm::Concurrent => {
+                let mut slots = Slots::default();
+                bytes.chunks(16).try_for_each(|slot| words(slot).map(|[lapse, id]| slots.take(id, lapse)))?;
+                Kind::Slots(Box::new(slots))
+            }
+            Algorithm::Estimate => {
+                Kind::Estimates(Estimates { open: bytes.chunks(24).map(words).collect::<Option<_>>()? })
+            }
+            Algorithm::Lockout => {
+                let [violations, until, expires] = words(bytes)?;
+                Kind::Lockout(Lockout { violations, until, expires })
             }
         }))
     }

@@ -1,7 +1,7 @@
 //! A counter rebuilt from a store's verdict, so that counting can go on without the store. A verdict does not say
 //! when each cost was spent, so they are taken to be as recent as it allows: the copy never has more room.
 
-use super::{FixedWindow, Kind, Ledger, Moment, SlidingLog, State, TokenBucket};
+use super::{FixedWindow, Kind, Ledger, Lockout, Moment, SlidingLog, State, TokenBucket};
 use crate::model::{Allowance, Millis, Verdict, Window};
 
 impl State {
@@ -30,6 +30,10 @@ impl State {
                 *ledger = TokenBucket::default();
                 ledger.add(at, used, 0);
             }
+            Kind::Lockout(lockout) if used == 0 => *lockout = Lockout::default(),
+            Kind::Lockout(lockout) => *lockout = Lockout::starting(used, verdict.retry, now),
+            // A verdict does not give the ids, without which a copy's slots could never be freed.
+            Kind::Slots(_) | Kind::Estimates(_) => {}
         }
     }
 }

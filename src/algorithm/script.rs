@@ -6,15 +6,15 @@
 //!
 //! A script applies the operations atomically, and replies with the time and the state that it found.
 //! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
-//! on working out waits. Only a log is too large for that; its script replies with verdicts.
+//! on working out waits. A log and slots are too large for that; their scripts reply with verdicts.
 
 use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-use super::State;
 use super::encoding::words;
 use super::fixed_window::ends_around;
+use super::{State, slots};
 use crate::model::{Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts};
 
 pub(crate) struct Script {
@@ -29,12 +29,15 @@ macro_rules! lua {
 }
 
 /// In the order of [`Algorithm`].
-pub(super) static SCRIPTS: LazyLock<[Script; 4]> = LazyLock::new(|| {
+pub(super) static SCRIPTS: LazyLock<[Script; 7]> = LazyLock::new(|| {
     [
         lua!("fixed_window_lean", "clock", "step", "fixed_window"),
-        lua!("clock", "sliding_log_lean", "step", "sliding_log"),
+        lua!("clock", "sliding_log_lean", "step", "expire_at", "sliding_log"),
         lua!("clock", "sliding_counter_lean", "step", "sliding_counter"),
         lua!("clock", "token_bucket_lean", "step", "token_bucket"),
+        lua!("clock", "expire_at", "slots"),
+        lua!("clock", "estimates"),
+        lua!("clock", "lockout"),
     ]
     .map(Script::new)
 });
@@ -114,6 +117,9 @@ impl<'a> Invocation<'a> {
         let [now] = words(now)?;
         if self.meter.algorithm == Algorithm::SlidingLog {
             return self.log_verdicts(now, rest);
+        } else if self.meter.algorithm == Algorithm::Concurrent {
+            let verdict = |each| words(each).map(|[admitted, used, id]| slots::verdict(admitted == 1, used, id));
+            return (rest.len() == 24 * self.operations.len()).then(|| rest.chunks(24).map(verdict).collect())?;
         }
         let mut state = State::decode(self.meter, rest)
             .or_else(|| resets(self.operations).then(|| State::unused(self.meter.algorithm)))?;
@@ -178,6 +184,8 @@ fn pack(out: &mut Argument, &Operation { action, cost, allowance }: &Operation) 
         Action::GiveBack(receipt) => (8, receipt),
         Action::Rebate(receipt) => (9, receipt),
         Action::Reset => (10, MAX_COUNT),
+        Action::Hold(id) => (11, id),
+        Action::Lock => (12, MAX_COUNT),
     };
     out.extend_from_slice(&[action, u8::from(allowance.overdraft == Overdraft::Refuse)]);
     for number in [allowance.rate, allowance.capacity, cost, time] {

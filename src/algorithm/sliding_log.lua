@@ -3,7 +3,7 @@
 --
 -- Hits are read as they are needed, changed here, and written once at the end. The state is too large to send back,
 -- so this script works out each verdict itself.
--- luacheck: read globals call key now own_clock window step HIT WRAP MAX_COUNT table.unpack
+-- luacheck: read globals call key now window step expire_at HIT WRAP MAX_COUNT table.unpack
 
 local REACH, MOST_HITS = 128, 100001
 
@@ -161,16 +161,9 @@ if step(load, used, add, refund, give_back, reset, report) then
   if #hits > 0 then
     call('RPUSH', key, (table.unpack or unpack)(hits))
   end
-  if stop > first then
-    local expires = times[stop - 1] + window
-    -- The documented ACL has no PEXPIRE, so a far expiry is set first, to learn how far the server's clock is off.
-    local set = redis.pcall('PEXPIREAT', key, string.format('%d', own_clock and expires or 2 * now))
-    if set ~= 1 then
-      call('DEL', key)
-      return set
-    elseif not own_clock then
-      call('PEXPIREAT', key, string.format('%d', expires + now - call('PTTL', key)))
-    end
+  local failure = stop > first and expire_at(times[stop - 1] + window)
+  if failure then
+    return failure
   end
 end
 return struct.pack('<I8', now) .. table.concat(verdicts)

@@ -49,10 +49,13 @@ impl Local {
     }
 
     /// Each cost counts once for every replica, as if all were as busy as this one. With 10 left and 3 replicas,
-    /// hits take 3, 3, 3 and the last 1: a third, rounded up.
+    /// hits take 3, 3, 3 and the last 1: a third, rounded up. Slots start from none, so their limit is divided.
     pub(crate) fn apply(&self, key: &Key, operation: &Operation, now: Millis) -> Verdict {
         let mut allowance = operation.allowance;
-        if operation.cost > 0 {
+        if !key.meter().algorithm.is_rate() {
+            allowance.capacity = allowance.capacity.div_ceil(self.replicas.into());
+            return self.step(key, &Operation { allowance, ..*operation }, allowance, now);
+        } else if operation.cost > 0 {
             allowance.capacity = allowance.capacity.saturating_add((self.replicas - 1).into());
         }
         let scaled = Operation::new(operation.action, operation.cost.saturating_mul(self.replicas.into()), allowance);

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::call::{Call, Scope, Stage};
-use super::check::{Check, Record};
+use super::check::{Check, Record, Role};
 use super::plan::Planner;
 use crate::model::{
     Action, Algorithm, Allowance, FailurePolicy, Key, MAX_COUNT, Millis, Operation, Overdraft, RateLimit, Request,
@@ -15,6 +15,9 @@ impl Planner<'_> {
     /// Records the request's costs, even past their limits. They were spent over the last `elapsed`.
     pub(crate) fn plan_spent(&self, request: &Request, elapsed: Millis, at: Millis) -> Call {
         let mut call = self.plan(request, at);
+        // A report tells of neither single requests nor their ends, so only rates apply. It has one descriptor.
+        call.checks.retain(|check| check.key.meter().algorithm.is_rate());
+        call.parts.iter_mut().for_each(|part| part.checks = 0..call.checks.len());
         for check in &mut call.checks {
             // Five seconds of requests do not all count against a limit of one second: only the last second's do.
             let memory = check.limit.seconds_to_refill() * 1000.0;
@@ -43,6 +46,7 @@ impl Call {
                 policy: FailurePolicy::Error,
                 reversible: false,
                 gives_back: false,
+                role: Role::Limit,
             }
         });
         let (parts, checks) = (SmallVec::new(), checks.collect());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::check::{Check, Record};
+use super::check::{Check, Record, Role};
 use super::overrides::Override;
 use crate::model::{Action, Answer, Key, Millis, Operation, RateLimit, StoreError, Verdict};
 
@@ -46,7 +46,8 @@ pub(crate) struct Call {
 pub(super) enum Stage {
     /// Each limit has been asked to take its cost.
     Reserve,
-    /// The call is denied, and the reply waits until its reservations are back.
+    /// The call is decided. The reply waits until a denial's reservations are back, and until an estimate is noted
+    /// or a lockout started.
     GiveBack,
     /// The reply can be made. The store may still answer, too late for the caller but not for the counts.
     Report,
@@ -102,12 +103,18 @@ impl Call {
         if check.record == Record::Returning {
             check.read_after_give_back(result);
             self.awaited = self.awaited.saturating_sub(1);
-        } else if self.stage == Stage::Reserve {
-            check.conclude(result, counting);
-            self.awaited -= 1;
+        } else if check.record == Record::Following {
+            check.followed(result, counting);
+            self.awaited = self.awaited.saturating_sub(1);
         } else {
-            check.record = Record::of(&result);
-            check.settle(self.at, counting);
+            if self.stage == Stage::Reserve {
+                check.conclude(result.clone(), counting);
+                self.awaited -= 1;
+            } else {
+                check.record = Record::of(&result);
+                check.settle(self.at, counting);
+            }
+            self.end_hold(index, &result, counting);
         }
         self.advance(counting);
     }
@@ -149,7 +156,9 @@ impl Call {
     /// A reservation takes room from other callers until it is given back. So the denials that need no store are
     /// taken first, and the limits that they would make give back are only read.
     fn spare_if_doomed(&mut self, counting: &mut impl Counting) {
-        if !self.checks.iter().all(|check| check.operation.is_charge()) {
+        if !self.checks.iter().all(|check| {
+            check.operation.is_charge() || matches!(check.role, Role::Hold) || check.record == Record::Deferred
+        }) {
             return;
         }
         for index in 0..self.checks.len() {
@@ -163,10 +172,12 @@ impl Call {
         }
     }
 
-    fn ask(&mut self, index: usize, counting: &mut impl Counting) {
-        if self.checks[index].record == Record::Unasked && self.checks[index].ask(index, counting) {
-            self.awaited += 1;
-            self.outstanding += 1;
+    pub(super) fn ask(&mut self, index: usize, counting: &mut impl Counting) {
+        if self.checks[index].record == Record::Unasked {
+            match self.checks[index].ask(index, counting) {
+                Some(result) => self.end_hold(index, &result, counting),
+                None => (self.awaited, self.outstanding) = (self.awaited + 1, self.outstanding + 1),
+            }
         }
     }
 

@@ -1,6 +1,8 @@
 //! One limit of one descriptor. What its caller is told and what the store recorded are kept apart, because they
 //! differ whenever the store is late or fails.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::Counting;
@@ -26,12 +28,30 @@ pub(crate) struct Check {
     pub(super) reversible: bool,
     /// The call's denial means that this limit must not keep the cost.
     pub(super) gives_back: bool,
+    pub(super) role: Role,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Role {
+    Limit,
+    /// A limit that a hold is taken on.
+    Hold,
+    /// A limit whose hold is ended. `found` says whether there was one, once that is known.
+    Settle {
+        found: Option<bool>,
+    },
+    /// Not a limit, but the estimate of a hold on the limit before it.
+    Estimate,
+    /// Not a limit, but the lockout of the limit before it, with its waits.
+    Lockout(Arc<[Millis]>),
 }
 
 /// What is known of the operation's effect in the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Record {
     Unasked,
+    /// Its operation depends on the answer to another check.
+    Deferred,
     Asked,
     Admitted {
         receipt: Millis,
@@ -41,6 +61,8 @@ pub(super) enum Record {
     Missing,
     /// The reservation is on its way back, with a read of the counter behind it.
     Returning,
+    /// An estimate is being noted, or a lockout started.
+    Following,
     /// Nothing more can be done: the count is right, or it cannot be known whether it is.
     Closed,
 }
@@ -61,24 +83,37 @@ impl Check {
         self.told.as_ref()?.as_ref().ok()
     }
 
+    /// Whether its key is a limit's counter, and not state that is kept beside one.
+    pub(crate) fn is_limit(&self) -> bool {
+        !matches!(self.role, Role::Estimate | Role::Lockout(_))
+    }
+
+    /// It admits the call, unless it is asked after all.
+    pub(super) fn defer(&mut self) {
+        self.record = Record::Deferred;
+        self.told = Some(Ok(Answer::new(Verdict { admitted: true, ..Verdict::default() }, Source::Policy)));
+    }
+
     pub(super) fn is_denied(&self) -> bool {
         self.answer().is_some_and(|answer| !answer.verdict.admitted)
     }
 
-    /// Sends the operation. Returns whether its answer is still to come.
-    pub(super) fn ask(&mut self, index: usize, counting: &mut impl Counting) -> bool {
+    /// Sends the operation. Returns its result, unless that is still to come.
+    pub(super) fn ask(&mut self, index: usize, counting: &mut impl Counting) -> Option<Result<Answer, StoreError>> {
         if self.operation.allowance.rate == 0 {
             let admitted = self.operation.action == Action::Refund;
-            let retry = if admitted { 0 } else { self.limit.meter.window.millis() };
+            let wait =
+                if self.limit.meter.algorithm.is_rate() { self.limit.meter.window.millis() } else { POLICY_RETRY };
+            let retry = if admitted { 0 } else { wait };
             self.told = Some(Ok(Answer::new(Verdict { admitted, retry, ..Verdict::default() }, Source::Store)));
             self.record = Record::Closed;
-            return false;
+            return self.told.clone();
         }
         if self.operation.action == Action::Reset {
             counting.locally(&self.key, &self.operation);
         }
         self.record = Record::Asked;
-        counting.ask(index, self, self.operation).map(|result| self.conclude(result, counting)).is_none()
+        counting.ask(index, self, self.operation).inspect(|result| self.conclude(result.clone(), counting))
     }
 
     /// Takes a result that came in time.

@@ -33,7 +33,10 @@ pub(crate) fn ietf_headers<'r>(readings: impl Iterator<Item = &'r Reading>) -> O
         let left = reading.remaining().min(quota);
         let comma = if names.is_empty() { "" } else { ", " };
         // Writing to a `String` cannot fail.
-        _ = write!(policies, "{comma}\"{name}\";q={quota};w={}", reading.limit.meter.window.seconds());
+        _ = match reading.window() {
+            Some(window) => write!(policies, "{comma}\"{name}\";q={quota};w={}", window.seconds()),
+            None => write!(policies, "{comma}\"{name}\";q={quota};qu=\"concurrent-requests\""),
+        };
         _ = write!(standings, "{comma}\"{name}\";r={left};t={}", reading.wait().div_ceil(1000));
         names.push(name);
     }

@@ -5,12 +5,12 @@ use foldhash::HashSet;
 use smallvec::SmallVec;
 
 use super::call::{Call, Part, Scope, Stage, Target};
-use super::check::{Check, Record};
+use super::check::{Check, Record, Role};
 use super::overrides::{Effect, Overrides};
 use super::{Atomicity, Behaviour};
 use crate::model::{
-    Action, Algorithm, Allowance, Counted, Descriptor, FailurePolicy, Intent, Key, MAX_LOG_LIMIT, Millis, Operation,
-    Overdraft, RateLimit, Request, RequestedLimit, Terms, Window,
+    Action, Algorithm, Allowance, Counted, DEFAULT_MAX_HOLD, Descriptor, FailurePolicy, Intent, Key, MAX_LOG_LIMIT,
+    Meter, Millis, Operation, Overdraft, RateLimit, Request, RequestedLimit, Terms, Window,
 };
 use crate::rules::{NamedLimit, Rule, RuleSet};
 
@@ -27,11 +27,17 @@ impl Planner<'_> {
         let (mut parts, replaced) = self.parts(request, at);
         let mut checks = SmallVec::with_capacity(parts.len());
         let (keys, several) = (&self.behaviour.keys, parts.len() > 1);
-        let check_of = |rule: &Rule, named: &NamedLimit, effect: Option<&Effect>, descriptor: &Descriptor| {
-            let limit = effect.map(|effect| effect.on(named, rule)).filter(self.can_count).unwrap_or(named.limit);
-            let key = keys.key(limit.meter, &request.domain, rule.counted(&descriptor.entries));
-            self.check(limit, named.name.clone(), key, descriptor, several, rule.listed)
-        };
+        let add =
+            |checks: &mut SmallVec<_>, rule: &Rule, named: &NamedLimit, effect: Option<&Effect>, asked: &Descriptor| {
+                let limit = effect.map(|effect| effect.on(named, rule)).filter(self.can_count).unwrap_or(named.limit);
+                let key = keys.key(limit.meter, &request.domain, rule.counted(&asked.entries));
+                let counter = checks.len();
+                checks.push(self.check(limit, named.name.clone(), key, asked, several, rule.listed));
+                self.plan_hold(checks, asked.intent, named.max_hold);
+                if let Some(waits) = &named.lockout {
+                    self.plan_lockout(checks, counter, asked.intent, waits);
+                }
+            };
         for (part, descriptor) in parts.iter_mut().zip(&request.descriptors) {
             let first = checks.len();
             let rule = part.matched.map(|id| &self.rules.rules()[id]);
@@ -40,12 +46,14 @@ impl Planner<'_> {
                 (Target::Substitute(limit), _) => {
                     let key = self.substitutes_key(limit, &request.domain, descriptor, part, rule);
                     checks.push(self.check(limit, Bytes::new(), key, descriptor, several, false));
+                    let max_hold = rule.and_then(|rule| rule.limits.first()).map(|named| named.max_hold);
+                    self.plan_hold(&mut checks, descriptor.intent, max_hold.unwrap_or(DEFAULT_MAX_HOLD));
                 }
                 (Target::Rule, Some(rule)) if rule.limits.is_empty() => part.target = Target::Unlimited,
                 (Target::Rule, Some(rule)) => {
                     for named in &rule.limits {
                         if !replaced.as_ref().is_some_and(|names| names.contains(&named.name)) {
-                            checks.push(check_of(rule, named, effect, descriptor));
+                            add(&mut checks, rule, named, effect, descriptor);
                         }
                     }
                     if checks.len() == first {
@@ -58,7 +66,7 @@ impl Planner<'_> {
             // A reset also clears what the subject will meet when its override ends. The reply does not describe that.
             let beaten = matches!(part.target, Target::Substitute(_)) || matches!(effect, Some(Effect::Amend(_)));
             if let Some(rule) = rule.filter(|_| descriptor.intent == Intent::Reset && beaten) {
-                checks.extend(rule.limits.iter().map(|named| check_of(rule, named, None, descriptor)));
+                rule.limits.iter().for_each(|named| add(&mut checks, rule, named, None, descriptor));
             }
         }
         let scope = match self.behaviour.atomicity {
@@ -137,7 +145,7 @@ impl Planner<'_> {
             RateLimit::new(algorithm, requested.requests_per_unit.into(), aligned.unwrap_or(window))
         };
         let of_rule = rule.and_then(|rule| rule.limits.first()).map(|named| named.limit.meter.algorithm);
-        let limit = with(of_rule.unwrap_or(defaults.algorithm_for(window.unit())));
+        let limit = with(of_rule.filter(|it| it.is_rate()).unwrap_or(defaults.algorithm_for(window.unit())));
         let too_long = limit.meter.algorithm == Algorithm::SlidingLog
             && (limit.requests_per_unit > MAX_LOG_LIMIT || !(self.can_count)(&limit));
         if too_long { with(Algorithm::SlidingCounter) } else { limit }
@@ -155,22 +163,25 @@ impl Planner<'_> {
             && asked.cost > 0;
         let action = match asked.intent {
             Intent::Charge if reversible => Action::Reserve,
-            Intent::Charge => Action::Charge,
+            Intent::Charge | Intent::Hold(_) | Intent::Settle(_) => Action::Charge,
             Intent::Refund => Action::Refund,
-            Intent::DryRun => Action::DryRun,
+            Intent::DryRun | Intent::Release(_) => Action::DryRun,
             Intent::Reset => Action::Reset,
         };
-        // A limit of 0 never reaches the store, but its reset must: an earlier limit may have left a count.
-        let least = u64::from(action == Action::Reset);
+        // A limit of 0 never reaches the store, but a reset or a settle must: an earlier limit may have left a count.
+        let least = u64::from(matches!(asked.intent, Intent::Reset | Intent::Settle(_) | Intent::Release(_)));
+        let is_rate = limit.meter.algorithm.is_rate();
+        // A call takes one slot, whatever its cost.
+        let cost = if is_rate { asked.cost } else { asked.cost.min(1) };
         let (rate, capacity) = (limit.requests_per_unit.max(least), limit.capacity().max(least));
-        let operation = Operation::new(action, asked.cost, Allowance { rate, capacity, overdraft });
+        let operation = Operation::new(action, cost, Allowance { rate, capacity, overdraft });
         let policy = limit.on_store_failure.unwrap_or(self.behaviour.on_store_failure);
         let terms = Terms {
             // A limit that spells out `overdraft: charge` is meant for refunds and bills, and is counted call by call.
             prepay: limit.overdraft.is_none(),
             prefetch: limit.meter.algorithm == Algorithm::FixedWindow
                 && limit.prefetch.unwrap_or(self.behaviour.prefetch),
-            remember: policy == FailurePolicy::Local,
+            remember: policy == FailurePolicy::Local && is_rate,
         };
         Check {
             terms,
@@ -183,6 +194,22 @@ impl Planner<'_> {
             policy,
             reversible,
             gives_back: false,
+            role: Role::Limit,
+        }
+    }
+
+    /// A check that reads state which is kept beside a counter.
+    pub(super) fn beside(&self, counter: &Check, meter: Meter, id: u64) -> Check {
+        Check {
+            key: self.behaviour.keys.beside(&counter.key, meter, id),
+            operation: Operation::new(
+                Action::DryRun,
+                1,
+                Allowance { rate: 1, capacity: 1, overdraft: Overdraft::Refuse },
+            ),
+            terms: Terms { prepay: false, prefetch: false, remember: false },
+            reversible: false,
+            ..counter.clone()
         }
     }
 }

@@ -6,16 +6,18 @@
 
 use super::Counting;
 use super::call::{Call, Scope};
-use super::check::{Check, Record};
-use crate::model::{Action, Answer, Millis, Operation, Overdraft, Source, StoreError};
+use super::check::{Check, Record, Role};
+use crate::model::{Action, Answer, FailurePolicy, Millis, Operation, Overdraft, Source, StoreError};
 
 impl Call {
     pub(super) fn mark_what_gives_back(&mut self) {
-        let whole_call = self.scope == Scope::WholeCall && self.is_over_limit();
+        let denied = self.scope != Scope::Nothing && self.is_over_limit();
+        let whole_call = denied && self.scope == Scope::WholeCall;
         for part in &self.parts {
             let gives_back = whole_call || self.scope != Scope::Nothing && !part.shadow && self.is_denied(part);
             for check in &mut self.checks[part.checks.clone()] {
-                check.gives_back = gives_back && check.reversible;
+                // A hold is for work that a denied call will not do.
+                check.gives_back = (gives_back || denied && check.role == Role::Hold) && check.reversible;
             }
         }
     }
@@ -39,22 +41,53 @@ impl Call {
                 }
             }
         }
+        for index in 1..self.checks.len() {
+            let operation = match self.checks[index].role {
+                Role::Estimate => self.note_estimate(index, counting),
+                Role::Lockout(_) => self.start_lockout(index, counting),
+                _ => None,
+            };
+            let (check, Some(operation)) = (&mut self.checks[index], operation) else { continue };
+            if wait {
+                check.record = Record::Following;
+                match counting.ask(index, check, operation) {
+                    Some(result) => check.followed(result, counting),
+                    None => (self.awaited, self.outstanding) = (self.awaited + 1, self.outstanding + 1),
+                }
+            } else if check.role == Role::Estimate {
+                counting.owe(&check.key, operation, 0);
+            }
+        }
     }
 }
 
 impl Check {
+    /// Takes the answer to the note of an estimate, or to the start of a lockout.
+    pub(super) fn followed(&mut self, result: Result<Answer, StoreError>, counting: &mut impl Counting) {
+        self.record = Record::Closed;
+        match result {
+            Ok(answer) => self.told = Some(Ok(answer)),
+            Err(error) if self.policy == FailurePolicy::Local => self.answer_by_policy(error, counting),
+            Err(_) => {}
+        }
+    }
+
     /// Sends what the store's record lacks, if that is known by now. Returns whether it was a give-back.
     pub(super) fn settle(&mut self, at: Millis, counting: &mut impl Counting) -> bool {
         let local = self.answer().filter(|answer| answer.source == Source::Local).map(|answer| answer.verdict);
         // A limit that spells out `charge` also keeps what it denies, which may be a bill for work already done.
         let billed = self.limit.overdraft == Some(Overdraft::Charge);
         let spends = self.operation.is_charge() || matches!(self.operation.action, Action::Late(_));
-        let spent = local.is_some_and(|verdict| verdict.admitted || billed) && spends;
+        let spent = local.is_some_and(|it| it.admitted || billed) && spends && self.key.meter().algorithm.is_rate();
         let action = match self.record {
-            Record::Admitted { receipt } if self.gives_back && self.operation.action == Action::Reserve => {
+            Record::Admitted { receipt } if self.gives_back && self.operation.is_reservation() => {
                 Action::GiveBack(receipt)
             }
             _ if self.gives_back || self.operation.cost == 0 => return false,
+            Record::Missing if matches!(self.role, Role::Settle { .. }) => match self.operation.action {
+                Action::Late(time) => Action::Late(time.min(at)),
+                give_back => give_back,
+            },
             Record::Missing if spent => Action::Late(at),
             Record::Missing if local.is_some() && self.operation.action == Action::Refund => Action::Refund,
             Record::Denied if spent && !self.operation.records_a_denial() => Action::Late(at),
@@ -63,7 +96,7 @@ impl Check {
         self.record = Record::Closed;
         let used = self.answer().map_or(0, |answer| answer.verdict.used);
         counting.owe(&self.key, Operation { action, ..self.operation }, used);
-        matches!(action, Action::GiveBack(_))
+        self.gives_back
     }
 
     /// In a burst, a shared limit can be full of reservations that are all about to be given back. Charging it for
@@ -83,7 +116,7 @@ impl Check {
     /// Takes a reservation that will not be kept out of the reply, and out of the local count if it is there.
     fn take_back_the_answer(&mut self, counting: &mut impl Counting) {
         if self.gives_back
-            && self.operation.action == Action::Reserve
+            && self.operation.is_reservation()
             && let Some(Ok(Answer { verdict, source, .. })) = &mut self.told
             && verdict.admitted
         {

@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 
 use bytes::Bytes;
 
+use super::check::Role;
 use super::{Call, Check, Part, Target};
-use crate::model::{Answer, Millis, RateLimit, Source, StoreError, Verdict};
+use crate::model::{Action, Answer, Millis, RateLimit, Source, StoreError, Verdict, Window};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Status {
@@ -49,9 +50,15 @@ pub(crate) struct Reading {
     pub name: Bytes,
     pub verdict: Verdict,
     pub source: Source,
+    pub locked_out: bool,
 }
 
 impl Reading {
+    /// `None` for a `concurrent` limit.
+    pub(crate) fn window(&self) -> Option<Window> {
+        self.limit.meter.algorithm.is_rate().then_some(self.limit.meter.window)
+    }
+
     /// 0 for a denial, even if a smaller cost would fit: Envoy's headers report the lowest.
     pub(crate) fn remaining(&self) -> u64 {
         if self.verdict.admitted { self.limit.capacity().saturating_sub(self.verdict.used) } else { 0 }
@@ -70,6 +77,7 @@ impl Reading {
     /// The name that clients are told: the limit's own, or else one such as `100-per-60s`.
     pub(crate) fn public_name(&self) -> Cow<'_, str> {
         match &self.name[..] {
+            [] if self.window().is_none() => format!("{}-in-flight", self.limit.requests_per_unit).into(),
             [] => format!("{}-per-{}s", self.limit.requests_per_unit, self.limit.meter.window.seconds()).into(),
             name => String::from_utf8_lossy(name),
         }
@@ -94,17 +102,37 @@ impl Call {
 
     /// One for each limit of a descriptor that has an answer, in the rule's order.
     pub(crate) fn readings(&self, part: &Part) -> impl Iterator<Item = Reading> {
-        self.checks[part.checks.clone()].iter().filter_map(|check| {
-            let &Answer { verdict, source, .. } = check.answer()?;
-            Some(Reading { limit: check.limit, name: check.name.clone(), verdict, source })
+        let checks = &self.checks[part.checks.clone()];
+        checks.iter().enumerate().filter(|(_, check)| check.is_limit()).filter_map(|(index, check)| {
+            let &Answer { mut verdict, source, .. } = check.answer()?;
+            let mut beside = checks[index + 1..].iter().take_while(|next| !next.is_limit());
+            let lockout = beside.find(|next| next.is_denied()).and_then(Check::answer);
+            if let Some(lockout) = lockout {
+                verdict.admitted = false;
+                verdict.retry = verdict.retry.max(lockout.verdict.retry);
+                verdict.reset = verdict.reset.max(lockout.verdict.retry);
+            }
+            let locked_out = lockout.is_some_and(|lockout| lockout.source != Source::Policy);
+            Some(Reading { limit: check.limit, name: check.name.clone(), verdict, source, locked_out })
         })
+    }
+
+    /// For a descriptor that ends a hold, whether there was one.
+    pub(crate) fn found_hold(&self, part: &Part) -> bool {
+        self.checks[part.checks.clone()].iter().any(|check| check.role == Role::Settle { found: Some(true) })
+    }
+
+    /// Whether a descriptor was the violation that started a lockout.
+    pub(crate) fn started_lockout(&self, part: &Part) -> bool {
+        let started = |check: &Check| check.answer().is_some_and(|answer| answer.verdict.receipt > 0);
+        self.checks[part.checks.clone()].iter().any(|check| check.operation.action == Action::Lock && started(check))
     }
 
     /// Whether a failure policy answered, or failed, any limit of a descriptor.
     pub(crate) fn met_policy(&self, part: &Part) -> bool {
         let by_store =
             |check: &Check| check.answer().is_some_and(|it| matches!(it.source, Source::Store | Source::Cache));
-        !self.checks[part.checks.clone()].iter().all(by_store)
+        !self.checks[part.checks.clone()].iter().all(|check| by_store(check) || check.role == Role::Estimate)
     }
 
     /// The first failure that no policy answered for.

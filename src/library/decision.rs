@@ -24,7 +24,7 @@ pub struct Usage {
     /// The cost allowed per window. For a token bucket it is the rate of refill, not the burst. It stops at
     /// `u32::MAX`, as `remaining` does, though a rule file may set more.
     pub limit: u32,
-    /// The limit's window. A calendar month is given as 30 days.
+    /// The limit's window. A calendar month is given as 30 days. For a concurrent limit, its `max_hold`.
     pub window: Duration,
     /// What counts against the limit now.
     pub used: u64,

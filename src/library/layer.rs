@@ -14,6 +14,7 @@ use http::request::Parts;
 use http::{HeaderName, Request, Response};
 use tower::{Layer, Service};
 
+use super::hold::OpenHold;
 use super::{Decision, Error, Limiter, Usage};
 use crate::decide::ietf_headers;
 use crate::model::Intent;
@@ -26,6 +27,9 @@ type Exemption = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
 type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
 
 /// Charges each request 1, for axum, tonic or any other tower service over `http`.
+///
+/// With a [concurrent](super::Limit::concurrent) limit, each request takes a slot, and keeps it until its response's
+/// body ends or is dropped.
 ///
 /// | Case | HTTP | gRPC |
 /// | --- | --- | --- |
@@ -56,6 +60,7 @@ type ErrorHook = Arc<dyn Fn(&Error) + Send + Sync>;
 #[must_use]
 pub struct RateLimitLayer {
     limiter: Limiter,
+    has_slots: bool,
     key: KeySource,
     skip_if: Option<Exemption>,
     fail_open: bool,
@@ -132,7 +137,16 @@ impl RateLimitLayer {
     }
 
     fn new(limiter: Limiter, key: KeySource) -> Self {
-        Self { limiter, key, skip_if: None, fail_open: false, ietf_headers: false, on_denied: None, on_error: None }
+        Self {
+            has_slots: limiter.has_slots(),
+            limiter,
+            key,
+            skip_if: None,
+            fail_open: false,
+            ietf_headers: false,
+            on_denied: None,
+            on_error: None,
+        }
     }
 
     /// Gives the usage of a request that may go on, if it was counted. `extra` gets headers for either response.
@@ -140,6 +154,7 @@ impl RateLimitLayer {
         &self,
         request: &Parts,
         extra: &mut Vec<(&'static str, String)>,
+        slot: &mut Option<OpenHold>,
     ) -> Result<Option<Usage>, Rejection> {
         if self.skip_if.as_ref().is_some_and(|exempt| exempt(request)) {
             return Ok(None);
@@ -154,7 +169,14 @@ impl RateLimitLayer {
                 return Err(Rejection::NoPeer);
             }
         };
-        let outcome = self.limiter.outcome(key, Intent::Charge, 1).await;
+        let outcome = if self.has_slots {
+            OpenHold::take(&self.limiter, key.as_ref(), 1).await.map(|(outcome, open)| {
+                *slot = open;
+                outcome
+            })
+        } else {
+            self.limiter.outcome(key, Intent::Charge, 1).await
+        };
         if let Some(outcome) = outcome.as_ref().ok().filter(|_| self.ietf_headers) {
             extra.extend(ietf_headers(outcome.readings()).into_iter().flatten());
         }
@@ -218,12 +240,12 @@ where
         let layer = self.layer.clone();
         Box::pin(async move {
             let (head, body) = request.into_parts();
-            let mut extra = Vec::new();
-            let mut response = match layer.judge(&head, &mut extra).await {
+            let (mut extra, mut slot) = (Vec::new(), None);
+            let mut response = match layer.judge(&head, &mut extra, &mut slot).await {
                 Ok(usage) => {
                     let mut response = ready.call(Request::from_parts(head, body)).await?;
                     usage.iter().for_each(|usage| reply::describe_if_tighter(response.headers_mut(), usage));
-                    response.map(RateLimitBody::inner)
+                    response.map(|body| RateLimitBody::inner(body, slot))
                 }
                 Err(rejection) => rejection.response(&head, layer.on_denied.as_ref()).map(RateLimitBody::text),
             };

@@ -25,7 +25,7 @@ impl Limit {
         Self { algorithm: Algorithm::FixedWindow, count, window, burst: None }
     }
 
-    /// Exactly "at most `count` in any window". It keeps an entry for each call, so `count` is at most 100,000.
+    /// Exactly "at most `count` in any window". It keeps up to an entry for each call, so `count` is at most 100,000.
     pub const fn sliding_log(count: u32, window: Duration) -> Self {
         Self { algorithm: Algorithm::SlidingLog, count, window, burst: None }
     }
@@ -40,12 +40,21 @@ impl Limit {
         Self { algorithm: Algorithm::TokenBucket, count, window, burst: Some(burst) }
     }
 
+    /// At most `count` in flight, up to 100,000, for [`Limiter::hold`](super::Limiter::hold) or a
+    /// [`RateLimitLayer`](super::RateLimitLayer). A slot that is never freed lapses after `max_hold`.
+    pub const fn concurrent(count: u32, max_hold: Duration) -> Self {
+        Self { algorithm: Algorithm::Concurrent, count, window: max_hold, burst: None }
+    }
+
     pub(super) fn spec(&self) -> Result<LimitSpec, Error> {
         let window = Window::of_seconds(self.window.as_secs(), Align::Epoch);
         let window = window.filter(|_| self.window.subsec_nanos() == 0).ok_or_else(|| {
             let given = self.window;
             Error::configuration(format!("a window is a whole number of seconds, from 1 to 10 years, not {given:?}"))
         })?;
+        if self.algorithm == Algorithm::Concurrent {
+            return Ok(LimitSpec { concurrent: Some(self.count), max_hold: Some(window), ..LimitSpec::default() });
+        }
         Ok(LimitSpec {
             unit: Some(window.unit()),
             unit_multiplier: Some(window.multiplier()),

@@ -1,11 +1,12 @@
-//! The four questions, async and blocking. Each is one request with one descriptor.
+//! The questions, async and blocking. Each is one request with one descriptor.
 
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Decision, Error, Rules, Usage};
+use super::hold::OpenHold;
+use super::{Decision, Error, Hold, Rules, Usage};
 use crate::model::{Descriptor, Entry, Intent, Request};
 use crate::runtime::Outcome;
 
@@ -45,6 +46,13 @@ impl Limiter {
         self.ask(key, Intent::Charge, cost).await
     }
 
+    /// Takes a slot of a concurrent limit, or spends `estimate` of a rate, until the [`Hold`] is settled or dropped.
+    pub async fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
+        let key = key.as_ref().to_vec();
+        let (outcome, open) = OpenHold::take(self, &key, estimate).await?;
+        Ok(Hold::new(&outcome, open))
+    }
+
     /// Says whether `cost` would fit, and records nothing. The decision's usage does not include the cost.
     pub async fn dry_run(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
         self.ask(key, Intent::DryRun, cost).await
@@ -68,6 +76,11 @@ impl Limiter {
     pub(super) fn new(rules: Rules, domain: &str, leading: Vec<Entry>, last_key: &str) -> Self {
         let [domain, last_key] = [domain, last_key].map(|text| Bytes::copy_from_slice(text.as_bytes()));
         Self(Arc::new(PartialDescriptor { rules, domain, leading, last_key }))
+    }
+
+    /// Whether any rule that this limiter may reach has a `concurrent` limit.
+    pub(super) fn has_slots(&self) -> bool {
+        self.0.rules.has_slots(&self.0.domain, &self.0.last_key)
     }
 
     async fn ask(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Decision, Error> {
@@ -105,6 +118,11 @@ impl BlockingLimiter {
         block_on(self.0.check(key, cost))
     }
 
+    /// See [`Limiter::hold`].
+    pub fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
+        block_on(self.0.hold(key, estimate))
+    }
+
     /// See [`Limiter::dry_run`].
     pub fn dry_run(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
         block_on(self.0.dry_run(key, cost))
@@ -123,7 +141,7 @@ impl BlockingLimiter {
 
 /// Called from a tokio task, tokio's own `block_on` would panic, and a future that had used up the task's budget
 /// would wait for a yield that never comes.
-fn block_on<T>(future: impl Future<Output = T>) -> T {
+pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
     futures_executor::block_on(tokio::task::coop::unconstrained(future))
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Error, Limiter, Store};
 use crate::model::{Entry, Request};
+use crate::rules::Rule;
 use crate::runtime::{Outcome, Worker};
 
 /// The rules of a rule file, from [`Store::rules`]. They have all that [`Limit`](super::Limit) leaves out, such as
@@ -55,6 +56,16 @@ impl Rules {
 
     pub(super) fn new(store: Store, worker: Arc<Worker>) -> Self {
         Self { worker, store }
+    }
+
+    /// Whether a rule that ends in this key has a `concurrent` limit.
+    pub(super) fn has_slots(&self, domain: &[u8], key: &[u8]) -> bool {
+        let has_slots = |rule: &Rule| {
+            let reached =
+                rule.domain.as_bytes() == domain && rule.path.last().is_some_and(|it| it.key.as_bytes() == key);
+            reached && rule.limits.iter().any(|named| !named.limit.meter.algorithm.is_rate())
+        };
+        self.worker.engine().rules().is_some_and(|rules| rules.set().rules().iter().any(has_slots))
     }
 
     pub(super) async fn decide(&self, request: &Request) -> Result<Outcome, Error> {

@@ -30,6 +30,9 @@ pub(crate) struct Series {
     pub shadow: Counter,
     pub near_limit: Counter,
     pub by_policy: Counter,
+    /// Those of an unknown id, and those that found their hold.
+    pub settles: [Counter; 2],
+    pub lockouts: Counter,
     pub unmatched: Counter,
     pub unknown_domain: Counter,
     pub hits: Hits,

@@ -96,7 +96,7 @@ impl KeyFormat {
         self.hash_values
     }
 
-    /// What every stored name starts with. Counters continue it with `fw:`, `sl:`, `sc:` or `tb:`.
+    /// What every stored name starts with. Counters continue it with two letters and a colon, such as `fw:`.
     pub(crate) fn namespace(&self) -> &str {
         &self.namespace
     }
@@ -146,6 +146,15 @@ impl KeyFormat {
         }
         Key { text: text.into(), meter }
     }
+
+    /// The name of state that belongs to a counter but is kept apart from it: its lockout, or the estimate of a hold.
+    pub(crate) fn beside(&self, counter: &Key, meter: Meter, id: u64) -> Key {
+        let mut text = String::with_capacity(64);
+        text.push_str(&self.namespace);
+        push_meter(&mut text, meter);
+        push_digest(&mut text, &[counter.as_bytes(), &id.to_le_bytes()].concat());
+        Key { text: text.into(), meter }
+    }
 }
 
 fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
@@ -154,6 +163,10 @@ fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
         Algorithm::SlidingLog => "sl:",
         Algorithm::SlidingCounter => "sc:",
         Algorithm::TokenBucket => "tb:",
+        // Slots keep their key when `max_hold` changes, so that a reload frees none.
+        Algorithm::Concurrent => return text.push_str("cc:0:"),
+        Algorithm::Estimate => return text.push_str("he:"),
+        Algorithm::Lockout => return text.push_str("lo:"),
     });
     let (length, suffix) = match (window.calendar_months(), window.align()) {
         (Some(months), _) => (months, "mo"),

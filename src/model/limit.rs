@@ -2,7 +2,7 @@
 
 use super::{Align, MAX_COUNT, MAX_WINDOW_MS, Unit, Window};
 
-/// The largest limit of a `sliding_log`, whose state grows with it.
+/// The largest limit of a `sliding_log` or of `concurrent`, whose state grows with it.
 pub(crate) const MAX_LOG_LIMIT: u64 = 100_000;
 
 /// How hits are counted against a limit.
@@ -18,9 +18,18 @@ pub enum Algorithm {
     SlidingCounter,
     /// A bucket that starts full and refills continuously.
     TokenBucket,
+    /// At most N in flight. Each takes a slot, which lapses if it is not freed.
+    Concurrent,
+    /// Not a limit: the state that remembers a hold's estimate.
+    #[doc(hidden)]
+    Estimate,
+    /// Not a limit: the state that remembers a key's violations.
+    #[doc(hidden)]
+    Lockout,
 }
 
 impl Algorithm {
+    /// Those that count a rate, and that `algorithm` can name.
     pub(crate) const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingLog, Self::SlidingCounter, Self::TokenBucket];
 
     /// The name that rule files use, such as `token_bucket`.
@@ -30,7 +39,14 @@ impl Algorithm {
             Self::SlidingLog => "sliding_log",
             Self::SlidingCounter => "sliding_counter",
             Self::TokenBucket => "token_bucket",
+            Self::Concurrent => "concurrent",
+            Self::Estimate => "estimate",
+            Self::Lockout => "lockout",
         }
+    }
+
+    pub(crate) fn is_rate(self) -> bool {
+        Self::ALL.contains(&self)
     }
 }
 
@@ -71,7 +87,7 @@ impl Meter {
             && self.window.align() == other.window.align()
             && self.window.zone() == other.window.zone()
             && (self.window.zone().is_none() || (self.window.unit() == Unit::Day) == (other.window.unit() == Unit::Day))
-            && length(self.window) == length(other.window)
+            && (length(self.window) == length(other.window) || self.algorithm == Algorithm::Concurrent)
     }
 }
 
@@ -131,6 +147,8 @@ impl RateLimit {
         let refill_ms = u128::from(self.capacity()) * u128::from(window.millis());
         if algorithm == Algorithm::SlidingLog && self.requests_per_unit > MAX_LOG_LIMIT {
             Err(format!("a sliding_log limit is at most {MAX_LOG_LIMIT}; use sliding_counter for more"))
+        } else if algorithm == Algorithm::Concurrent && self.requests_per_unit > MAX_LOG_LIMIT {
+            Err(format!("`concurrent` is at most {MAX_LOG_LIMIT}"))
         } else if self.requests_per_unit.max(self.capacity()) > MAX_COUNT {
             Err(format!("a limit or a burst is at most {MAX_COUNT}"))
         } else if algorithm != Algorithm::FixedWindow && window.align() != Align::Epoch {

@@ -9,7 +9,7 @@ pub(crate) const MAX_COUNT: u64 = 1 << 52;
 /// The most operations in one store call.
 pub(crate) const MAX_BATCH: usize = 256;
 
-/// What to do with a cost. Only `Charge`, `Reserve` and `DryRun` can be denied.
+/// What to do with a cost. Of a rate, only `Charge`, `Reserve` and `DryRun` can be denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
     /// Record the cost if it fits. If it does not, `overdraft` decides.
@@ -32,6 +32,11 @@ pub(crate) enum Action {
     /// For a fixed window: record the cost, but at most a hundredth of what is left, with a receipt if that is any.
     Fetch,
     Reset,
+    /// For slots: take one in the name of this id, which is its receipt. For estimates: remember the cost with this
+    /// receipt. `GiveBack` ends either.
+    Hold(u64),
+    /// For a lockout: start one that lasts for the cost in milliseconds, unless one is running.
+    Lock,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +65,11 @@ impl Operation {
     /// Whether the count rises even if the operation is denied.
     pub(crate) fn records_a_denial(&self) -> bool {
         self.action == Action::Charge && self.allowance.overdraft == Overdraft::Charge && self.cost > 0
+    }
+
+    /// Whether its receipt lets the operation be given back.
+    pub(crate) fn is_reservation(&self) -> bool {
+        matches!(self.action, Action::Reserve | Action::Hold(_))
     }
 
     /// Whether the operation could pass on an unused counter.

@@ -1,6 +1,7 @@
 //! A question to the limiter. Its text is whatever bytes the caller sent, valid UTF-8 or not.
 
 use bytes::Bytes;
+use sha2::{Digest, Sha256};
 
 use super::Window;
 
@@ -56,6 +57,31 @@ pub(crate) enum Intent {
     DryRun,
     /// Clear the descriptor's counters.
     Reset,
+    /// Charge the cost as an estimate, or take a slot, until a `Settle` of this id.
+    Hold(HoldId),
+    /// End the hold of this id, with the cost in place of its estimate.
+    Settle(HoldId),
+    /// End the hold of this id, and keep its estimate.
+    Release(HoldId),
+}
+
+impl Intent {
+    /// Whether a caller asks to go ahead, and pays if it may.
+    pub(crate) fn spends(self) -> bool {
+        matches!(self, Self::Charge | Self::Hold(_))
+    }
+}
+
+/// 52 bits of the digest of a client's id, so that any text takes the same small room. It is never 0. Two ids that
+/// collide act as one id that is used twice, which loses nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HoldId(pub u64);
+
+impl HoldId {
+    pub(crate) fn of(text: &[u8]) -> Self {
+        let digest = Sha256::digest(text)[..8].iter().fold(0, |word, byte| word << 8 | u64::from(*byte));
+        Self((digest >> 12).max(1))
+    }
 }
 
 /// A limit that the request brings in place of the matched rule's.

@@ -59,6 +59,10 @@ pub(crate) enum Align {
     Calendar,
 }
 
+/// How long a hold lasts if it is never settled, where its limit does not say.
+pub(crate) const DEFAULT_MAX_HOLD: Window =
+    Window { unit: Unit::Minute, multiplier: 10, align: Align::Epoch, zone: None };
+
 /// Between one second and [`MAX_WINDOW_MS`] long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Window {
@@ -69,6 +73,8 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    pub(crate) const DAY: Self = Self { unit: Unit::Day, multiplier: 1, align: Align::Epoch, zone: None };
+
     /// `None` if the window would be empty or longer than ten years.
     pub(crate) fn new(unit: Unit, multiplier: u32, align: Align) -> Option<Self> {
         let shorter_than_a_week = unit.seconds() < Unit::Week.seconds();

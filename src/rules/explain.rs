@@ -3,14 +3,15 @@
 mod miss;
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::fields::Choice;
 use super::tree::Node;
 use super::wording::{quoted, shown};
-use super::{MAX_LEVELS, Rule, RuleSet};
-use crate::model::{Align, Entry, RateLimit};
+use super::{MAX_LEVELS, NamedLimit, Rule, RuleSet};
+use crate::model::{Algorithm, Align, DEFAULT_MAX_HOLD, Entry, Intent, RateLimit};
 
 /// Displays as several lines, with no newline at the end.
 #[derive(Clone, Debug, Serialize)]
@@ -68,6 +69,8 @@ impl RuleSet {
     /// Takes time in proportion to the rules on one level, so it is not for every request.
     pub(crate) fn explain(&self, domain: &[u8], sent: &[Entry]) -> Explanation {
         let entries = &*self.domain(domain).map_or(sent.into(), |domain| domain.normalize(sent));
+        let marked = self.domain(domain).and_then(|domain| domain.marked(entries));
+        let (whole, entries) = (entries, &entries[..entries.len() - usize::from(marked.is_some())]);
         let mut path: Vec<&Node> = Vec::new();
         let outcome = self.domain(domain).ok_or_else(|| miss::unknown_domain(self, domain)).and_then(|domain| {
             path = domain.walk(entries);
@@ -81,9 +84,9 @@ impl RuleSet {
         Explanation {
             domain: shown(domain),
             descriptor: descriptor_text(sent),
-            normalized: (entries != sent).then(|| descriptor_text(entries)),
+            normalized: (whole != sent).then(|| descriptor_text(whole)),
             levels: levels.collect(),
-            rule: outcome.as_ref().ok().map(|&id| ReachedRule::new(&self.rules[id])),
+            rule: outcome.as_ref().ok().map(|&id| ReachedRule::new(&self.rules[id], marked)),
             miss: outcome.err(),
         }
     }
@@ -102,14 +105,17 @@ pub(crate) fn descriptor_text(entries: &[Entry]) -> String {
 impl Rule {
     /// One text for each limit, or just "unlimited". A comma follows the rate.
     pub(crate) fn limits_in_words(&self) -> Vec<String> {
-        let texts = self.limits.iter().map(|named| limit_text(&named.limit, &named.name));
+        let texts = self.limits.iter().map(named_limit_text);
         if self.limits.is_empty() { vec!["unlimited".into()] } else { texts.collect() }
     }
 }
 
 impl ReachedRule {
-    fn new(rule: &Rule) -> Self {
-        let mut notes = Vec::new();
+    fn new(rule: &Rule, marked: Option<Intent>) -> Self {
+        let mut notes = Vec::from_iter(marked.map(|intent| match intent {
+            Intent::Hold(_) => "a hold: it takes a slot, or charges its cost as an estimate".to_owned(),
+            _ => "a settle: it frees its hold's slot, or replaces the estimate by its cost".to_owned(),
+        }));
         notes.extend(rule.shadow_mode.then(|| "shadow mode: a denial is counted, but the reply is OK".to_owned()));
         notes.extend(
             rule.quota_mode.then(|| "quota mode: denies only once all quotas of the call are spent".to_owned()),
@@ -126,6 +132,7 @@ impl ReachedRule {
 pub(crate) fn limit_text(limit: &RateLimit, name: &[u8]) -> String {
     let (count, window) = (limit.requests_per_unit, limit.meter.window);
     let mut parts = vec![match window.multiplier() {
+        _ if limit.meter.algorithm == Algorithm::Concurrent => format!("{count} in flight"),
         1 => format!("{count} per {}", window.unit().name()),
         units => format!("{count} per {units} {}s", window.unit().name()),
     }];
@@ -137,6 +144,17 @@ pub(crate) fn limit_text(limit: &RateLimit, name: &[u8]) -> String {
     parts.extend(limit.on_store_failure.map(|policy| format!("on_store_failure {}", policy.word())));
     parts.extend(limit.prefetch.map(|prefetch| format!("prefetch {prefetch}")));
     parts.extend((!name.is_empty()).then(|| format!("named {}", quoted(name))));
+    parts.join(", ")
+}
+
+fn named_limit_text(NamedLimit { limit, name, max_hold, lockout }: &NamedLimit) -> String {
+    let duration = |millis| humantime::format_duration(Duration::from_millis(millis)).to_string();
+    let mut parts = vec![limit_text(limit, name)];
+    if !limit.meter.algorithm.is_rate() || *max_hold != DEFAULT_MAX_HOLD {
+        parts.push(format!("max_hold {}", duration(max_hold.millis())));
+    }
+    let waits = lockout.as_ref().map(|waits| waits.iter().copied().map(duration).collect::<Vec<_>>());
+    parts.extend(waits.map(|waits| format!("lockout [{}]", waits.join(", "))));
     parts.join(", ")
 }
 

@@ -40,12 +40,13 @@ impl Choice for Normalizer {
 }
 
 impl RuleSet {
-    /// The request as the rest of the decision path sees it. It is copied only if a value changes.
+    /// The request as the rest of the decision path sees it. It is copied only if a value changes, or it has a hold.
     pub(crate) fn normalize<'r>(&self, request: &'r Request) -> Cow<'r, Request> {
         let mut normal = Cow::Borrowed(request);
+        self.take_off_holds(&mut normal);
         let Some(domain) = self.normalizes.then(|| self.domain(&request.domain)).flatten() else { return normal };
-        for (index, descriptor) in request.descriptors.iter().enumerate() {
-            if let Cow::Owned(entries) = domain.normalize(&descriptor.entries) {
+        for index in 0..normal.descriptors.len() {
+            if let Cow::Owned(entries) = domain.normalize(&normal.descriptors[index].entries) {
                 let changed = &mut normal.to_mut().descriptors[index];
                 changed.sent = Some(std::mem::replace(&mut changed.entries, entries).into());
             }

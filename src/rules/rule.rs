@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use super::normalize::Normalizer;
 use super::wording::escape;
 use super::{OnDeny, address};
-use crate::model::{Counted, Entry, RateLimit};
+use crate::model::{Counted, Entry, Millis, RateLimit, Window};
 
 /// A node of the tree that has a `rate_limit` or `rate_limits`.
 #[derive(Debug)]
@@ -40,6 +40,10 @@ pub(crate) struct NamedLimit {
     pub limit: RateLimit,
     /// UTF-8, possibly empty, and safe inside a quoted header value: Envoy copies it there unchecked.
     pub name: Bytes,
+    /// How long a hold lasts if it is never settled. For `concurrent`, it is the meter's window too.
+    pub max_hold: Window,
+    /// The waits after a key's first, second and later violations. Never empty.
+    pub lockout: Option<Arc<[Millis]>>,
 }
 
 /// One node on the way to a rule.

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::fields::{Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, ON_DENY, REPLACED, Shape};
 use super::normalize::Normalizer;
 use super::{Options, load_text};
-use crate::model::{Algorithm, Align, FailurePolicy, MAX_COUNT, Overdraft, Unit};
+use crate::model::{Algorithm, Align, FailurePolicy, MAX_COUNT, MAX_LOG_LIMIT, Overdraft, Unit};
 
 fn schema() -> Value {
     let set =
@@ -77,6 +77,9 @@ fn field(name: &str) -> Value {
         "align" => (choice::<Align>(""), "Where a fixed_window starts. Default: epoch."),
         "timezone" => (defined("text"), "The IANA time zone of align: calendar, such as Asia/Tokyo. Default: UTC."),
         "burst" => (count(1, MAX_COUNT), "What a token_bucket holds. Default: requests_per_unit."),
+        "concurrent" => (count(0, MAX_LOG_LIMIT.into()), "The most calls in flight, in place of a rate."),
+        "max_hold" => (duration(), "How long a hold lasts if it is never settled, such as 2m. Default: 10m."),
+        "lockout" => (list(duration()), "How long a key stays denied after its first, second and later violations."),
         "overdraft" => (choice::<Overdraft>(""), "Whether a cost that does not fit is recorded."),
         "prefetch" => (defined("flag"), "Admit from blocks of a fixed_window charged ahead. Overrides the flag."),
         "on_store_failure" => (choice::<FailurePolicy>(""), "Who answers when the store fails. Overrides the flag."),
@@ -110,6 +113,10 @@ fn mapping_of(value: Value) -> Value {
 
 fn count(least: u64, most: u64) -> Value {
     json!({ "type": ["integer", "string", "null"], "minimum": least, "maximum": most, "pattern": "^[0-9][0-9_.eE+]*$" })
+}
+
+fn duration() -> Value {
+    json!({ "type": ["string", "null"], "pattern": "^ *([0-9.]+ *[A-Za-z]+ *)+$" })
 }
 
 /// Editors offer the `enum` as completions; the pattern admits the other spellings.

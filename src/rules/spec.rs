@@ -2,7 +2,7 @@
 
 use super::Place;
 use super::normalize::Normalizer;
-use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit, Zone};
+use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit, Window, Zone};
 
 /// One document. Several may name the same domain.
 #[derive(Clone, Debug, Default)]
@@ -63,6 +63,9 @@ pub(crate) struct LimitSpec {
     pub align: Option<Align>,
     pub burst: Option<u64>,
     pub timezone: Option<Zone>,
+    pub concurrent: Option<u32>,
+    pub max_hold: Option<Window>,
+    pub lockout: Vec<Window>,
     pub overdraft: Option<Overdraft>,
     pub on_store_failure: Option<FailurePolicy>,
     pub prefetch: Option<bool>,

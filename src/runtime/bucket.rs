@@ -50,6 +50,7 @@ impl Worker {
         let call = self.run(call).await?;
 
         let (part, first) = (&call.parts[0], call.checks.first());
+        part.matched.inspect(|&id| rules.advice[id].observe_bucket(&rules.set().rules()[id]));
         let is_shadow = part.shadow || engine.behaviour().shadow_mode;
         // In shadow mode the proxy admits everything, so the counters tell which part it would have denied.
         let excesses = call.checks.iter().filter(|_| is_shadow).filter_map(|check| {

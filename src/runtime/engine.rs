@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 
+use super::advice::Advice;
 use super::unmatched::Sampler;
 use crate::algorithm::table::Table;
 use crate::counters::Local;
@@ -65,6 +66,7 @@ impl Engine {
         series.keep_only(&set);
         let active = ActiveRules {
             series: set.rules().iter().map(|_| OnceLock::new()).collect(),
+            advice: set.rules().iter().map(|_| Advice::default()).collect(),
             domains: set.domains().map(|each| (each.name().as_bytes().into(), series.of_domain(each.name()))).collect(),
             set,
         };
@@ -80,6 +82,7 @@ pub(crate) struct ActiveRules {
     set: RuleSet,
     series: Box<[OnceLock<Arc<Series>>]>,
     domains: HashMap<Box<[u8]>, Arc<Series>>,
+    pub(super) advice: Box<[Advice]>,
 }
 
 impl ActiveRules {

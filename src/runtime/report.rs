@@ -32,10 +32,14 @@ pub(super) fn report(
     for (part, descriptor) in call.parts.iter().zip(&request.descriptors) {
         let status = call.status(part);
         let reading = if let Standing::Limited(reading) = &status.standing { Some(reading) } else { None };
-        if descriptor.intent == Intent::Charge || descriptor.intent == Intent::Refund && reading.is_some() {
-            record(engine, &rules, request, descriptor, part, reading, call.met_policy(part));
+        let adjusts = matches!(descriptor.intent, Intent::Refund | Intent::Settle(_));
+        if descriptor.intent.spends() || adjusts && reading.is_some() {
+            record(engine, &rules, request, descriptor, part, reading, call);
         }
-        if descriptor.intent == Intent::Charge && engine.behaviour().track_busiest {
+        if let Some(id) = status.rule {
+            rules.advice[id].observe(&rules.set().rules()[id], descriptor, &status);
+        }
+        if descriptor.intent.spends() && engine.behaviour().track_busiest {
             let busy = Busy::new(&request.domain, &descriptor.entries, part.matched.map(|id| &rules.set().rules()[id]));
             metrics.top.record(now.into_std(), &busy, reading.is_some_and(|it| !it.verdict.admitted), || busy.label());
         }
@@ -65,15 +69,20 @@ fn record(
     descriptor: &Descriptor,
     part: &Part,
     reading: Option<&Reading>,
-    by_policy: bool,
+    call: &Call,
 ) {
     let behaviour = engine.behaviour();
     let count = |series: &Series| {
         if descriptor.intent == Intent::Refund {
             return series.hits.refunded.add(descriptor.cost.min(MAX_COUNT));
         }
-        if by_policy {
+        if call.met_policy(part) {
             series.by_policy.add(1);
+        }
+        if matches!(descriptor.intent, Intent::Settle(_)) {
+            return series.settles[usize::from(call.found_hold(part))].add(1);
+        } else if reading.is_some_and(|reading| !reading.verdict.admitted) && call.started_lockout(part) {
+            series.lockouts.add(1);
         }
         match reading {
             Some(reading) => series.record(Judged {

@@ -9,6 +9,7 @@
 
 mod contract;
 mod history;
+mod holding;
 mod sabotage;
 mod scenario;
 mod world;

@@ -103,6 +103,11 @@ impl Store for CasStore {
                  use sliding_counter for more",
                 self.items.kind
             ));
+        } else if limit.meter.algorithm == Algorithm::Concurrent && limit.requests_per_unit as usize > most {
+            return Err(format!(
+                "on {}, `concurrent` is at most {most}, because the slots must fit in one item",
+                self.items.kind
+            ));
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod equivalence;
 pub(crate) mod generate;
+mod holding;
 mod lua54;
 mod own_clock;
 mod scripts;
@@ -24,6 +25,7 @@ pub(crate) fn holds(url: &str) {
     let rig = Rig::open(url);
     timelines::all(&rig);
     equivalence::check(&rig, &Algorithm::ALL, |_, _| {});
+    holding::check(&rig, |_, _| {});
 }
 
 /// The contract, and that each key expires exactly when its limit is whole again.
@@ -31,13 +33,19 @@ fn holds_on_redis(url: &str, nodes: &[Redis]) {
     let rig = Rig::open(url);
     timelines::all(&rig);
     let connections = parking_lot::Mutex::new(nodes.iter().map(|node| node.connection().unwrap()).collect::<Vec<_>>());
-    equivalence::check(&rig, &Algorithm::ALL, |key, expires| {
+    let expiry = |key: &Key| {
         let script = concat!(include_str!("../algorithm/tests/manual_clock.lua"), "return expiry(KEYS[1])");
         let ask = |node: &mut redis::Connection| {
             redis::cmd("EVAL").arg(&[script, "1", key.as_str(), "0"]).query::<i64>(node).ok()
         };
-        let expected = if expires == 0 { -2 } else { expires as i64 };
-        assert_eq!(connections.lock().iter_mut().find_map(ask), Some(expected), "the expiry of {}", key.as_str());
+        let found = connections.lock().iter_mut().find_map(ask).unwrap();
+        if found == -2 { 0 } else { Millis::try_from(found).expect("an expiry") }
+    };
+    equivalence::check(&rig, &Algorithm::ALL, |key, expires| assert_eq!(expiry(key), expires, "{}", key.as_str()));
+    // Freeing the newest slot does not bring the key's expiry forward.
+    holding::check(&rig, |key, expires| {
+        let (found, slack) = (expiry(key), if key.meter().algorithm == Algorithm::Concurrent { 60_000 } else { 0 });
+        assert!((expires..=expires + slack).contains(&found), "{}: {found}, not {expires}", key.as_str());
     });
 }
 
@@ -103,7 +111,9 @@ fn holds_on_redis5() {
 fn holds_where_time_is_refused() {
     let redis = Redis::start();
     redis.run(&["ACL", "SETUSER", "default", "-time"]);
-    equivalence::check(&Rig::open(&redis.url()), &Algorithm::ALL[1..], |_, _| {});
+    let rig = Rig::open(&redis.url());
+    equivalence::check(&rig, &Algorithm::ALL[1..], |_, _| {});
+    holding::check(&rig, |_, _| {});
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod counting;
 mod deploy;
 mod envoy;
 mod failures;
+mod holds;
 mod http_api;
 mod keys;
 mod layers;

@@ -84,7 +84,11 @@ impl Amendment {
 
 /// To the nearest whole number, from 1 to the most that the algorithm counts: only a factor of 0 blocks.
 fn scaled(limit: RateLimit, factor: f64) -> RateLimit {
-    let most = if limit.meter.algorithm == Algorithm::SlidingLog { MAX_LOG_LIMIT } else { MAX_COUNT };
+    let most = if matches!(limit.meter.algorithm, Algorithm::SlidingLog | Algorithm::Concurrent) {
+        MAX_LOG_LIMIT
+    } else {
+        MAX_COUNT
+    };
     let times = |amount: u64| ((amount as f64 * factor).round() as u64).clamp(1, most);
     let blocks = factor == 0.0 || limit.requests_per_unit == 0;
     let requests_per_unit = if blocks { 0 } else { times(limit.requests_per_unit) };

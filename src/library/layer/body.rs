@@ -1,9 +1,11 @@
 //! One body type for the service's responses and the layer's. tonic's own cannot be made from text.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use http_body::{Body, Frame, SizeHint};
+
+use crate::library::hold::OpenHold;
 
 /// The body of a response from a [`RateLimitService`](super::RateLimitService): the inner service's, untouched, or
 /// the layer's own text.
@@ -12,14 +14,15 @@ pub struct RateLimitBody<B>(Kind<B>);
 
 #[derive(Debug)]
 enum Kind<B> {
-    Inner(B),
+    /// With the slot that it keeps until it ends.
+    Inner(B, Option<OpenHold>),
     /// Empty once it is sent.
     Text(Vec<u8>),
 }
 
 impl<B> RateLimitBody<B> {
-    pub(super) fn inner(body: B) -> Self {
-        Self(Kind::Inner(body))
+    pub(super) fn inner(body: B, slot: Option<OpenHold>) -> Self {
+        Self(Kind::Inner(body, slot))
     }
 
     pub(super) fn text(text: String) -> Self {
@@ -44,7 +47,11 @@ where
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         match &mut self.get_mut().0 {
-            Kind::Inner(body) => Pin::new(body).poll_frame(context),
+            Kind::Inner(body, slot) => {
+                let frame = ready!(Pin::new(&mut *body).poll_frame(context));
+                slot.take_if(|_| !matches!(frame, Some(Ok(_))) || body.is_end_stream());
+                Poll::Ready(frame)
+            }
             Kind::Text(text) if text.is_empty() => Poll::Ready(None),
             Kind::Text(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text).into())))),
         }
@@ -52,14 +59,14 @@ where
 
     fn is_end_stream(&self) -> bool {
         match &self.0 {
-            Kind::Inner(body) => body.is_end_stream(),
+            Kind::Inner(body, _) => body.is_end_stream(),
             Kind::Text(text) => text.is_empty(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.0 {
-            Kind::Inner(body) => body.size_hint(),
+            Kind::Inner(body, _) => body.size_hint(),
             Kind::Text(text) => SizeHint::with_exact(text.len() as u64),
         }
     }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use bytes::Bytes;
 
 use super::Compiler;
-use crate::model::{Algorithm, Align, RateLimit, Unit, Window};
+use crate::model::{Algorithm, Align, DEFAULT_MAX_HOLD, Overdraft, RateLimit, Unit, Window};
 use crate::rules::NamedLimit;
 use crate::rules::fields::Choice;
 use crate::rules::spec::{DescriptorSpec, LimitSpec, Located};
@@ -59,12 +59,17 @@ impl Compiler<'_> {
                 Ok(Some(limit)) => {
                     let twin = limits.iter().find(|(other, _)| other.limit.meter.shares_counter_with(limit.meter));
                     if let Some((_, twin)) = twin {
-                        let cause = "they have the same algorithm and window";
+                        let rates = limit.meter.algorithm.is_rate();
+                        let cause =
+                            if rates { "they have the same algorithm and window" } else { "both are `concurrent`" };
                         let message =
                             format!("this limit would share a counter with the one at {}: {cause}", twin.place);
                         self.problems.error(spec.place.clone(), message);
                     }
-                    limits.push((NamedLimit { limit, name }, spec));
+                    let lockout =
+                        (!spec.lockout.is_empty()).then(|| spec.lockout.iter().map(|it| it.millis()).collect());
+                    let max_hold = spec.max_hold.unwrap_or(DEFAULT_MAX_HOLD);
+                    limits.push((NamedLimit { limit, name, max_hold, lockout }, spec));
                 }
                 Err(cause) => self.problems.error(spec.place.clone(), cause),
             }
@@ -73,6 +78,13 @@ impl Compiler<'_> {
     }
 
     fn limit(&mut self, spec: &LimitSpec) -> Result<RateLimit, String> {
+        if spec.lockout.len() > MAX_LISTED {
+            return Err(format!("`lockout` may hold at most {MAX_LISTED} durations; the last one repeats"));
+        } else if !spec.lockout.is_empty() && spec.overdraft == Some(Overdraft::Charge) {
+            return Err("`lockout` contradicts `overdraft: charge`: calls during a lockout do not count".into());
+        } else if let Some(slots) = spec.concurrent {
+            return self.concurrent(spec, slots);
+        }
         let unit = spec.unit.ok_or_else(|| format!("`unit` is missing; it may be {}", alternatives(Unit::words())))?;
         let defaults = self.options.defaults;
         // To set `align` is to ask for a fixed window.
@@ -109,6 +121,16 @@ impl Compiler<'_> {
         self.countable(&limit).map(|()| limit)
     }
 
+    fn concurrent(&self, spec: &LimitSpec, slots: u32) -> Result<RateLimit, String> {
+        let count = spec.requests_per_unit.map(|_| "requests_per_unit");
+        if let Some(field) = count.or_else(|| setting_of_a_rate(spec)) {
+            return Err(format!("`{field}` belongs to a rate, not to `concurrent`; list the two in `rate_limits`"));
+        }
+        let limit = RateLimit::new(Algorithm::Concurrent, slots.into(), spec.max_hold.unwrap_or(DEFAULT_MAX_HOLD));
+        let limit = RateLimit { on_store_failure: spec.on_store_failure, ..limit };
+        self.countable(&limit).map(|()| limit)
+    }
+
     fn countable(&self, limit: &RateLimit) -> Result<(), String> {
         limit.check()?;
         self.options.check.as_ref().map_or(Ok(()), |check| check(limit))
@@ -119,17 +141,13 @@ impl Compiler<'_> {
             return Err("`unlimited` cannot be one of several `rate_limits`; use `rate_limit`".into());
         }
         let settings = [
-            ("unit", spec.unit.is_some()),
-            ("unit_multiplier", spec.unit_multiplier.is_some()),
-            ("algorithm", spec.algorithm.is_some()),
-            ("align", spec.align.is_some()),
-            ("timezone", spec.timezone.is_some()),
-            ("burst", spec.burst.is_some()),
-            ("overdraft", spec.overdraft.is_some()),
+            ("concurrent", spec.concurrent.is_some()),
+            ("max_hold", spec.max_hold.is_some()),
+            ("lockout", !spec.lockout.is_empty()),
             ("on_store_failure", spec.on_store_failure.is_some()),
             ("prefetch", spec.prefetch.is_some()),
         ];
-        if let Some((field, _)) = settings.iter().find(|(_, set)| *set) {
+        if let Some(field) = setting_of_a_rate(spec).or_else(|| first_set(settings)) {
             return Err(format!("`{field}` contradicts `unlimited: true`; keep only one"));
         }
         if spec.requests_per_unit.is_some_and(|count| count > 0) {
@@ -168,6 +186,24 @@ impl Compiler<'_> {
         }
         names
     }
+}
+
+/// The first field that says how a rate is counted, if any is set.
+fn setting_of_a_rate(spec: &LimitSpec) -> Option<&'static str> {
+    first_set([
+        ("unit", spec.unit.is_some()),
+        ("unit_multiplier", spec.unit_multiplier.is_some()),
+        ("algorithm", spec.algorithm.is_some()),
+        ("align", spec.align.is_some()),
+        ("timezone", spec.timezone.is_some()),
+        ("burst", spec.burst.is_some()),
+        ("overdraft", spec.overdraft.is_some()),
+        ("prefetch", spec.prefetch.is_some()),
+    ])
+}
+
+fn first_set(fields: impl IntoIterator<Item = (&'static str, bool)>) -> Option<&'static str> {
+    fields.into_iter().find_map(|(field, set)| set.then_some(field))
 }
 
 /// Percent-encodes what would end or break a quoted header value.

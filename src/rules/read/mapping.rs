@@ -1,7 +1,7 @@
 //! A mapping's fields by name and type. A null field counts as absent.
 
 use super::{Reader, scalar};
-use crate::model::{Zone, narrow};
+use crate::model::{Window, Zone, narrow};
 use crate::rules::fields::{self, Choice, Shape};
 use crate::rules::spec::Located;
 use crate::rules::wording::{alternatives, nearest, quoted};
@@ -154,6 +154,20 @@ impl Reader<'_> {
             return Some(octal);
         }
         self.scalar(mapping, name, |text| scalar::count(text, most))
+    }
+
+    pub(super) fn spans(&mut self, mapping: &mut Mapping, name: &str) -> Vec<Window> {
+        let mut spans = Vec::new();
+        for item in self.items(mapping, name) {
+            match scalar::span(item.text().unwrap_or_default()) {
+                Ok(span) => spans.push(span),
+                Err(wanted) => {
+                    self.error(item.at, format!("each item of `{name}` must be {wanted}"));
+                    mapping.flawed = true;
+                }
+            }
+        }
+        spans
     }
 
     pub(super) fn zone(&mut self, mapping: &mut Mapping, name: &str) -> Option<Zone> {

@@ -2,6 +2,7 @@
 
 use serde_json::Value as Json;
 
+use crate::model::{Align, Window};
 use crate::rules::yaml::{Node, Style, Value};
 
 pub(super) fn truth(text: &str) -> Option<bool> {
@@ -30,6 +31,13 @@ pub(super) fn count(text: &str, most: u64) -> Result<u64, String> {
         Some(number) if !grouped && number.fract() == 0.0 && (0.0..=most as f64).contains(&number) => Ok(number as u64),
         _ => Err(format!("a whole number from 0 to {most}, without separators")),
     }
+}
+
+/// A stretch of time. The error says what the text must be.
+pub(super) fn span(text: &str) -> Result<Window, String> {
+    let length = humantime::parse_duration(text.trim()).ok().filter(|length| length.subsec_nanos() == 0);
+    let span = length.and_then(|length| Window::of_seconds(length.as_secs(), Align::Epoch));
+    span.ok_or_else(|| "a duration such as 90s, 10m or 1h, in whole seconds from 1s to 3650d".into())
 }
 
 /// Free-form data, with unquoted scalars typed.

@@ -59,3 +59,13 @@ fn a_callers_text_stays_short_and_on_its_line() {
     let text = rules.explain(b"shop", &vec![entry; 100]).to_string();
     assert!(text.starts_with(r"shop a\n\u{1b}\xff=xxx") && text.lines().count() == 2 && text.len() < 6000, "{text}");
 }
+
+#[test]
+fn a_hold_reaches_the_rule_of_its_subject() {
+    let daily = "{unit: day, requests_per_unit: 5, align: calendar, timezone: asia/tokyo, lockout: [90s, 1h]}";
+    let rules = load(&file([format!("key: k, rate_limits: [{{concurrent: 5}}, {daily}]")]));
+    let rule = rules.rules.explain(b"d", &entries("k=v,weir.hold=1")).rule.unwrap();
+    assert!(rule.notes[0].starts_with("a hold"));
+    let daily = "5 per day, fixed_window, align calendar, timezone Asia/Tokyo, lockout [1m 30s, 1h]";
+    assert_eq!(rule.limits, ["5 in flight, concurrent, max_hold 10m", daily]);
+}

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::scenario::Scenario;
 use crate::algorithm::State;
-use crate::model::{Answer, Key, Micros, Millis, Operation, Source, Verdict};
+use crate::model::{Answer, Key, Micros, Millis, Operation, Request, Source, Verdict};
 use crate::store::contract::START;
 
 /// A run that uses none of these proves nothing about it.
@@ -16,6 +16,8 @@ pub(super) const MECHANISMS: &[&str] = &[
 pub(super) struct History {
     pub scenario: Scenario,
     pub claims: Vec<Claim>,
+    /// Each call that got a reply, with its first claim, and whether it was denied.
+    pub calls: Vec<(Request, usize, bool)>,
     /// In the order in which the store took them, or would have.
     pub journal: Vec<Applied>,
     /// What each replica learnt and counted for `local`, in order.
@@ -36,6 +38,8 @@ pub(super) enum Knowledge {
 
 /// One limit of one call.
 pub(super) struct Claim {
+    /// The first claim of its call.
+    pub call: usize,
     pub replica: usize,
     /// Whether it is in [`History::local`].
     pub counted: bool,

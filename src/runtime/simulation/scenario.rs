@@ -21,6 +21,8 @@ pub(super) struct Scenario {
     /// The rules at the start, and after a reload.
     pub rules: [String; 2],
     pub reloads: bool,
+    /// The rules and the traffic are those of [`super::holding`].
+    pub holds: bool,
     /// The shares of calls that are refunded, and that are resets.
     pub refunds: f64,
     pub resets: f64,
@@ -40,7 +42,7 @@ pub(super) struct Scenario {
 /// The keys of the rules, each with the number of its values.
 const KEYS: [(&str, usize); 6] = [("plain", 2), ("team", 1), ("user", 3), ("list", 2), ("mode", 2), ("large", 2)];
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
@@ -67,6 +69,7 @@ impl Scenario {
             workers: rng.usize(1..=2),
             behaviour,
             rules: [0, 2].map(|more| rules(&mut Rng::with_seed(shapes), more)),
+            holds: false,
             reloads: rng.u8(..4) == 0,
             refunds: pick(rng, &[0.0, 0.0, 0.0, 0.3, 1.0]),
             refunds_apart: rng.bool(),
@@ -86,6 +89,9 @@ impl Scenario {
 
     /// Runs of equal requests: from lone calls to floods, and often across the end of a second.
     pub(super) fn traffic(&self, rng: &mut Rng) -> Vec<(Micros, Request)> {
+        if self.holds {
+            return super::holding::traffic(rng);
+        }
         let mut calls = Vec::new();
         for _ in 0..rng.usize(5..25) {
             let mut at = if rng.bool() { rng.u64(..LENGTH) } else { rng.u64(1..4) * 1000 * MS - rng.u64(..20 * MS) };

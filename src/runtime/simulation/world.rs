@@ -82,7 +82,14 @@ impl World {
         events.extend(scenario.shutdown.map(|at| (at, Event::Shutdown)));
         events.extend(scenario.crash.map(|at| (at, Event::Crash)));
 
-        let history = History { scenario, claims: Vec::new(), journal: Vec::new(), local: Vec::new(), ended: 0 };
+        let history = History {
+            scenario,
+            claims: Vec::new(),
+            calls: Vec::new(),
+            journal: Vec::new(),
+            local: Vec::new(),
+            ended: 0,
+        };
         let (queue, store) = Default::default();
         let mut world =
             Self { history, sabotage, rng, now: 0, clock, events: queue, scheduled: 0, store, engines, workers };
@@ -151,6 +158,7 @@ impl World {
         let deadline = now.steady + if self.rng.bool() { 15 * MS } else { longest };
         let first = self.history.claims.len();
         self.history.claims.extend(call.checks.iter().map(|check| Claim {
+            call: first,
             replica,
             counted: false,
             key: check.key.clone(),
@@ -218,6 +226,7 @@ impl World {
     }
 
     fn answer(&mut self, mut request: Request, first: usize, call: &Call) {
+        self.history.calls.push((request.clone(), first, call.is_over_limit()));
         let scenario = &self.history.scenario;
         let whole_call = scenario.behaviour.atomicity != Atomicity::Independent && call.is_over_limit();
         for part in &call.parts {

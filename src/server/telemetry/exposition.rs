@@ -166,6 +166,14 @@ fn add_decisions(page: &mut MetricsPage, metrics: &Metrics) {
     page.counter("weir_near_limit_total", "Descriptors allowed above --near-limit-ratio of their limit.", near);
     let by_policy = each_rule(|series| &series.by_policy);
     page.counter("weir_policy_decisions_total", "Descriptors answered by the failure policy.", by_policy);
+    // Few rules have holds or lockouts, so only theirs get these series.
+    let settles = rules.iter().filter(|series| series.settles.iter().any(|count| count.get() > 0)).flat_map(|series| {
+        let each = ["unknown", "found"].into_iter().zip(&series.settles);
+        each.map(|(hold, count)| ([labels(series), vec![("hold", hold)]].concat(), count.get()))
+    });
+    page.counter("weir_settles_total", "Settles, by whether they found their hold.", settles);
+    let lockouts = each_rule(|series| &series.lockouts).filter(|&(_, count)| count > 0);
+    page.counter("weir_lockouts_total", "Lockouts started.", lockouts);
     let unmatched = domains
         .iter()
         .map(|series| (vec![("domain", series.domain.as_str())], series.unmatched.get() + series.unknown_domain.get()));

@@ -45,6 +45,40 @@ function commands.RPUSH(key, ...)
   table.move({ ... }, 1, select('#', ...), #values[key] + 1, values[key])
 end
 
+function commands.ZCARD(key)
+  local count = 0
+  for _ in pairs(values[key] or {}) do
+    count = count + 1
+  end
+  return count
+end
+
+function commands.ZSCORE(key, member)
+  return values[key] and values[key][member] or false
+end
+
+function commands.ZADD(key, ...)
+  local score, member = select(-2, ...)
+  local new = not commands.ZSCORE(key, member)
+  values[key] = values[key] or {}
+  values[key][member] = (new or ... ~= 'NX') and score + 0.0 or values[key][member]
+  return new and 1 or 0
+end
+
+function commands.ZREM(key, member)
+  local found = values[key][member]
+  values[key][member] = nil
+  return found and 1 or 0
+end
+
+function commands.ZREMRANGEBYSCORE(key, _, most)
+  local count = 0
+  for member, score in pairs(values[key]) do
+    count = count + (score <= integer(most) and commands.ZREM(key, member) or 0)
+  end
+  return count
+end
+
 local function call(command, ...)
   return commands[command](...)
 end

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::{Rig, START, equivalence, timelines};
+use super::{Rig, START, equivalence, holding, timelines};
 use crate::algorithm::script::Invocation;
 use crate::model::{Algorithm, Key, Operation, Verdicts};
 use crate::servers::program;
@@ -56,4 +56,5 @@ fn holds_on_lua_5_4() {
     let rig = Rig { store, clock, runtime, keys: AtomicU64::new(0) };
     timelines::all(&rig);
     equivalence::check(&rig, &Algorithm::ALL, |_, _| {});
+    holding::check(&rig, |_, _| {});
 }

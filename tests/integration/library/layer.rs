@@ -196,3 +196,51 @@ async fn ietf_headers_are_an_option() {
         assert!(reply.header("ratelimit").unwrap().starts_with(r#""1-per-3600s";r=0;t=3"#), "{reply:?}");
     }
 }
+
+#[tokio::test]
+async fn a_slot_is_kept_until_the_body_ends_or_is_dropped() {
+    let redis = crate::servers::Redis::start();
+    for store in [open("memory://"), open(&redis.url())] {
+        let limiter = store.limiter("api", Limit::concurrent(2, HOUR)).unwrap();
+        let app = behind(RateLimitLayer::by_header(limiter.clone(), API_KEY));
+        let start = async || app.clone().oneshot(with_key(b"alice").body(Body::empty()).unwrap()).await.unwrap();
+        let in_flight = async || limiter.usage("alice").await.unwrap().unwrap().used;
+
+        let (read, dropped) = (start().await, start().await);
+        let denied = send(&app, with_key(b"alice")).await;
+        assert_eq!((denied.status, denied.header("retry-after"), in_flight().await), (429, Some("1"), 2));
+        drop(dropped);
+        assert_eq!(in_flight().await, 1);
+        let mut body = read.into_body().into_data_stream();
+        while futures_util::StreamExt::next(&mut body).await.is_some() {}
+        assert_eq!(in_flight().await, 0);
+
+        // A client that leaves before there is a response.
+        let stuck = Router::new()
+            .fallback(std::future::pending::<()>)
+            .layer(RateLimitLayer::by_header(limiter.clone(), API_KEY));
+        let call = tokio::spawn(stuck.oneshot(with_key(b"alice").body(Body::empty()).unwrap()));
+        while in_flight().await == 0 {
+            tokio::task::yield_now().await;
+        }
+        call.abort();
+        assert!(call.await.is_err() && in_flight().await == 0);
+    }
+}
+
+#[tokio::test]
+async fn a_grpc_stream_keeps_its_slot() {
+    let limiter = open("memory://").limiter("api", Limit::concurrent(1, HOUR)).unwrap();
+    let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}", incoming.local_addr().unwrap());
+    let (_reporter, health) = tonic_health::server::health_reporter();
+    let mut server = Server::builder().layer(RateLimitLayer::by_peer(limiter));
+    tokio::spawn(server.add_service(health).serve_with_incoming(incoming));
+    let mut client = HealthClient::new(Channel::from_shared(url).unwrap().connect().await.unwrap());
+
+    let stream = client.watch(HealthCheckRequest::default()).await.unwrap();
+    assert_eq!(client.check(HealthCheckRequest::default()).await.unwrap_err().code(), Code::ResourceExhausted);
+    drop(stream);
+    let freed = async { while client.check(HealthCheckRequest::default()).await.is_err() {} };
+    tokio::time::timeout(crate::support::wait::PATIENCE, freed).await.unwrap();
+}

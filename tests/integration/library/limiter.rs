@@ -173,3 +173,16 @@ fn what_cannot_work_is_refused_with_its_cause() {
     refused(store.rules("domain: shop\ndescriptor: []"), "rules:2:1");
     refused(store.rules(RULES).unwrap().limiter("shpo", &[], "user"), "no domain \"shpo\"");
 }
+
+#[test]
+fn a_hold_is_settled_at_its_cost_or_dropped_at_its_estimate() {
+    let redis = crate::servers::Redis::start();
+    let tokens = open(&redis.url()).limiter("tokens", Limit::sliding_log(100, HOUR)).unwrap().blocking();
+    let [settled, dropped, denied] = [(); 3].map(|()| tokens.hold("alice", 40).unwrap());
+    assert_eq!([&settled, &dropped, &denied].map(|hold| hold.is_allowed()), [true, true, false]);
+    assert_eq!(denied.settle_blocking(5).unwrap().unwrap().used, 80);
+    assert_eq!(settled.settle_blocking(70).unwrap().unwrap().used, 110);
+    drop(dropped);
+    crate::support::wait::eventually("no estimate is left", || redis.keys().iter().all(|key| !key.contains(":he:")));
+    assert_eq!(tokens.usage("alice").unwrap().unwrap().used, 110);
+}

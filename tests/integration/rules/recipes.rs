@@ -1,5 +1,7 @@
 //! Every recipe of docs/recipes.md, run from that page's own text through a real Envoy.
 
+mod holding;
+
 use crate::servers::Redis;
 use crate::support::envoy::{Config, Envoy};
 use crate::support::wait::eventually;
@@ -13,6 +15,9 @@ const LOGIN: &str = "Login protection that fails closed";
 const SPELLING: &str = "A login limit that spelling cannot dodge";
 const JSON: &str = "A JSON 429 that tells of every limit";
 const BUDGET: &str = "An LLM token budget";
+const ESTIMATES: &str = "An LLM budget that parallel requests cannot overspend";
+const IN_FLIGHT: &str = "Five requests in flight";
+const FAILED_LOGINS: &str = "Failed logins, with lockouts that grow";
 const SHADOW: &str = "A rollout in shadow mode";
 const SIDE_BY_SIDE: &str = "Side by side with envoyproxy/ratelimit";
 
@@ -49,7 +54,10 @@ fn passed(envoy: &Envoy, requests: usize, headers: &[(&str, &str)]) -> usize {
 #[test]
 fn every_recipe_has_a_test() {
     let titles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("## ")).collect();
-    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, SPELLING, JSON, BUDGET, SHADOW, SIDE_BY_SIDE]);
+    assert_eq!(
+        titles,
+        [ADDRESSES, PLANS, LOGIN, SPELLING, JSON, BUDGET, ESTIMATES, IN_FLIGHT, FAILED_LOGINS, SHADOW, SIDE_BY_SIDE]
+    );
 }
 
 #[test]

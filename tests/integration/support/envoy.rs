@@ -60,6 +60,11 @@ impl Config {
         self.set(&format!("{APP}{MANAGER}{ROUTE}"), parse(yaml))
     }
 
+    /// Sends requests to this `host:port`, in place of the stand-in application.
+    pub(crate) fn upstream(self, address: &str) -> Self {
+        self.endpoints(APP_CLUSTER, &[address])
+    }
+
     /// weir's cluster: `health_checks`, `transport_socket` and so on.
     pub(crate) fn cluster(self, yaml: &str) -> Self {
         self.set(WEIR_CLUSTER, parse(yaml))

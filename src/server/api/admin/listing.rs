@@ -54,7 +54,8 @@ struct LiveCounter {
     limit: u64,
     /// What a token bucket holds, if that was set.
     burst: Option<u64>,
-    window_seconds: u64,
+    /// Null for `concurrent`.
+    window_seconds: Option<u64>,
     /// What counts against the limit now. It can exceed the limit, since a fixed window counts denied hits too.
     used: u64,
     remaining: u64,
@@ -153,7 +154,7 @@ impl CounterSearch {
             algorithm: limit.meter.algorithm.name(),
             limit: rate,
             burst: limit.burst,
-            window_seconds: limit.meter.window.seconds(),
+            window_seconds: limit.meter.algorithm.is_rate().then(|| limit.meter.window.seconds()),
             used: verdict.used,
             remaining: capacity.saturating_sub(verdict.used),
             reset_after: verdict.reset.div_ceil(1000),

@@ -40,13 +40,13 @@ fn status(status: &Status) -> DescriptorStatus {
         Standing::Unlimited => return DescriptorStatus { limit_remaining: u32::MAX, ..bare },
         Standing::Limited(usage) => usage,
     };
-    let window = usage.limit.meter.window;
+    let window = usage.window();
     DescriptorStatus {
         current_limit: Some(RateLimit {
             requests_per_unit: narrow(usage.limit.requests_per_unit),
-            unit: wire_unit(window.unit()) as i32,
+            unit: window.map_or(rate_limit::Unit::Unknown, |window| wire_unit(window.unit())) as i32,
             name: usage.name.clone(),
-            unit_multiplier: Some(window.multiplier()).filter(|&multiplier| multiplier != 1),
+            unit_multiplier: window.map(Window::multiplier).filter(|&multiplier| multiplier != 1),
         }),
         limit_remaining: narrow(usage.remaining()),
         // Envoy drops the nanoseconds, so anything but rounding up would invite a retry that fails.

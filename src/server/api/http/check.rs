@@ -12,7 +12,7 @@ use serde::Serialize;
 use utoipa::{OpenApi, ToSchema};
 
 use crate::decide::ietf_headers;
-use crate::model::Intent;
+use crate::model::{HoldId, Intent};
 use crate::server::api::Context;
 use crate::server::api::subject::{Body, Checked, Problem, Subject, SubjectUsage, body_with_subject};
 
@@ -37,6 +37,10 @@ body_with_subject! {
         /// Judge the cost and record nothing.
         #[schema(default = false)]
         dry_run: Option<bool>,
+        /// An id for this call. It takes a slot, or its cost is an estimate, until a call with that id as `settle`.
+        hold: Option<String>,
+        /// The id of a hold. Its slot is freed, and this call's cost replaces its estimate. It is always allowed.
+        settle: Option<String>,
     }
 }
 
@@ -79,7 +83,13 @@ async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<
     let Body(mut body) = Body::<CheckRequest>::from_request(request, &()).await?;
     let subject = body.take_subject()?;
     let traced = span.map(|span| (span, subject.domain.clone()));
-    let intent = if body.dry_run == Some(true) { Intent::DryRun } else { Intent::Charge };
+    let intent = match (body.dry_run == Some(true), &body.hold, &body.settle) {
+        (false, None, None) => Intent::Charge,
+        (true, None, None) => Intent::DryRun,
+        (false, Some(id), None) => Intent::Hold(HoldId::of(id.as_bytes())),
+        (false, None, Some(id)) => Intent::Settle(HoldId::of(id.as_bytes())),
+        _ => return Err(Problem::new(StatusCode::BAD_REQUEST, "give only one of `dry_run`, `hold` and `settle`")),
+    };
     let outcome = subject.decide(&context.worker, intent, body.cost.unwrap_or(1)).await;
     if let Some((mut span, domain)) = traced {
         let denied = outcome.as_ref().map(|reading| reading.retry_after.is_some());

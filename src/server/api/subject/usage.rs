@@ -8,7 +8,7 @@ use utoipa::openapi::schema::{Object, ObjectBuilder, SchemaType, Type};
 
 use super::{Problem, Subject};
 use crate::decide::Reading;
-use crate::model::{Algorithm, Intent};
+use crate::model::{Algorithm, Intent, Window};
 use crate::runtime::{Outcome, Source, Standing, Worker};
 
 /// Where a subject stands against its limits. If none applies, the fields that describe one are null.
@@ -37,10 +37,11 @@ struct NamedUsage {
 pub(crate) struct LimitUsage {
     #[schema(schema_with = algorithm_schema)]
     pub algorithm: Option<&'static str>,
-    /// Hits per window.
+    /// Hits per window, or for `concurrent` the most in flight.
     pub limit: Option<u64>,
     /// What a token bucket holds, if that was set.
     burst: Option<u64>,
+    /// Null for `concurrent`.
     window_seconds: Option<u64>,
     /// What counts against the limit now. It can exceed the limit, since a fixed window counts denied hits too.
     requests_in_window: Option<u64>,
@@ -48,6 +49,9 @@ pub(crate) struct LimitUsage {
     pub remaining: Option<u64>,
     /// Seconds until the whole limit is back.
     pub reset_after: Option<u64>,
+    /// Present, and true, during a `lockout`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    locked_out: Option<bool>,
     /// Whether an override applies to the subject.
     overridden: bool,
     counted_by: Option<CountedBy>,
@@ -63,7 +67,7 @@ enum CountedBy {
 }
 
 pub(crate) fn algorithm_schema() -> Object {
-    let names = Algorithm::ALL.map(|algorithm| Some(algorithm.name())).into_iter().chain([None]);
+    let names = Algorithm::ALL.into_iter().chain([Algorithm::Concurrent]).map(|it| Some(it.name())).chain([None]);
     ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::String, Type::Null])).enum_values(Some(names)).build()
 }
 
@@ -100,7 +104,8 @@ impl LimitUsage {
             algorithm: Some(reading.limit.meter.algorithm.name()),
             limit: Some(reading.limit.requests_per_unit),
             burst: reading.limit.burst,
-            window_seconds: Some(reading.limit.meter.window.seconds()),
+            window_seconds: reading.window().map(Window::seconds),
+            locked_out: reading.locked_out.then_some(true),
             requests_in_window: Some(reading.verdict.used),
             remaining: Some(reading.remaining()),
             reset_after: Some(reading.verdict.reset.div_ceil(1000)),

@@ -91,6 +91,7 @@ impl fmt::Display for ShownStatus {
 impl fmt::Display for ShownLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.unit_multiplier {
+            _ if self.unit == "unknown" => write!(f, "{} in flight", self.requests_per_unit)?,
             1 => write!(f, "{} per {}", self.requests_per_unit, self.unit)?,
             units => write!(f, "{} per {units} {}s", self.requests_per_unit, self.unit)?,
         }

@@ -106,7 +106,7 @@ fn clues(covered: &Covered) -> Vec<Clue<'_>> {
     clues.collect()
 }
 
-fn rule_limit(NamedLimit { limit, name }: &NamedLimit) -> RuleLimit {
+fn rule_limit(NamedLimit { limit, name, .. }: &NamedLimit) -> RuleLimit {
     RuleLimit {
         name: String::from_utf8_lossy(name).into_owned(),
         algorithm: limit.meter.algorithm.name(),

@@ -39,7 +39,8 @@ function kindOf({ limit_name, scale, shadow }) {
  */
 export function startDraft(ruleLimits, override) {
   [limits, current] = [ruleLimits, override];
-  const several = limits.length > 1;
+  // A rate in place of a concurrent limit drops it, as it drops the others of a list.
+  const several = limits.length > 1 || limits.some(({ algorithm }) => algorithm === "concurrent");
   const names = new Set([...(several ? limits.map(({ name }) => name) : []), override?.limit_name]);
   // The first choice is the default, and must drop no limit.
   const whole = ["limit", several ? "all its limits, to a single one" : "its limit"];
@@ -65,7 +66,7 @@ function showLimit() {
   const own = current && kindOf(current) === kind.value ? current : undefined;
   limit.valueAsNumber = own?.limit ?? rules.limit;
   length.valueAsNumber = own?.window_seconds ?? rules.window_seconds;
-  algorithm.value = own?.algorithm ?? rules.algorithm;
+  algorithm.value = own?.algorithm ?? (rules.algorithm === "concurrent" ? BLANK.algorithm : rules.algorithm);
   // An override that replaces a limit and gives no burst has none, unless it only blocks.
   burst.valueAsNumber = own?.burst ?? (own?.limit && !own.limit_name ? NaN : (rules.burst ?? NaN));
   showFields();
@@ -75,7 +76,8 @@ function showLimit() {
 function showFields() {
   scale.disabled = kind.value !== "scale";
   limit.disabled = length.disabled = algorithm.disabled = kind.value === "scale" || kind.value === "shadow";
-  burst.disabled = limit.disabled || algorithm.value !== "token_bucket";
+  if (namedLimit()?.algorithm === "concurrent") length.disabled = algorithm.disabled = true;
+  burst.disabled = algorithm.disabled || algorithm.value !== "token_bucket";
 }
 
 /** The fields of `POST /config` that say for how long, and why. */
@@ -97,8 +99,8 @@ export function readDraft() {
   return {
     limit_name: chosenName(),
     limit: limit.valueAsNumber,
-    window_seconds: unless(rules?.window_seconds, length.valueAsNumber),
-    algorithm: unless(rules?.algorithm, algorithm.value),
+    window_seconds: length.disabled ? undefined : unless(rules?.window_seconds, length.valueAsNumber),
+    algorithm: algorithm.disabled ? undefined : unless(rules?.algorithm, algorithm.value),
     burst: burst.disabled ? undefined : unless(rules?.burst, burst.valueAsNumber || undefined),
     ...circumstances(),
   };

@@ -13,6 +13,7 @@ import { termsView } from "./terms.js";
  * @property {number} requests_in_window
  * @property {number} remaining
  * @property {number} reset_after
+ * @property {boolean} [locked_out]
  * @property {"store" | "local" | "policy"} counted_by
  */
 /** @typedef {{limit: ?number, overridden: boolean, limits: (RateLimit & Count)[]}} Usage */
@@ -62,6 +63,7 @@ function limitView(counted, overridden) {
     name && html("strong", {}, `${name}: `),
     `${limit(counted)} `,
     html("span", { class: "hint" }, `${algorithm}${burst ? `, burst ${count(burst)}` : ""} `),
+    counted.locked_out && html("span", { class: "tag denied" }, "locked out"),
     overridden && html("span", { class: "tag warning" }, "overridden"),
   );
   if (counted.limit === 0) {
@@ -81,7 +83,7 @@ function limitView(counted, overridden) {
       { class: "figures" },
       figure("Remaining", count(remaining), tone),
       figure("Used", count(used)),
-      used > 0 && figure("All back in", duration(counted.reset_after * 1000)),
+      (used > 0 || counted.locked_out) && algorithm !== "concurrent" && figure("All back in", duration(counted.reset_after * 1000)),
     ),
     html("progress", { class: tone, max: capacity, value: used, "aria-label": "Used" }),
     terms,

@@ -68,10 +68,11 @@ export function moment(date) {
 }
 
 /**
- * Such as "5 per 15 minutes".
- * @param {{limit: number, window_seconds: number}} rate
+ * Such as "5 per 15 minutes" or "5 in flight".
+ * @param {{limit: number, window_seconds: ?number}} rate
  */
 export function limit({ limit, window_seconds }) {
+  if (window_seconds === null) return `${count(limit)} in flight`;
   const [length, unit] = UNITS.find(([length]) => window_seconds % length === 0) ?? [1, "second"];
   return `${count(limit)} per ${window_seconds === length ? unit : plural(window_seconds / length, unit)}`;
 }
