@@ -7,7 +7,7 @@ use crate::workload::{Tally, Workload};
 use crate::{Options, grpc, http};
 
 /// Long enough to open connections, load scripts and create the keys of a workload.
-const WARM_UP: Duration = Duration::from_millis(700);
+pub(crate) const WARM_UP: Duration = Duration::from_millis(700);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Protocol {
@@ -87,7 +87,7 @@ fn take_turn(service: &Service, protocol: Protocol, workload: &Workload, duratio
     let tally = match protocol {
         Protocol::Grpc => grpc::run(service.ports.grpc, workload, duration),
         Protocol::Holds => grpc::run_holds(service.ports.grpc, workload, duration),
-        Protocol::Http => http::run(service.ports.http, workload, duration),
+        Protocol::Http => http::run(service.ports.http, workload, duration, http::check),
     };
     let calls = tally.calls();
     Turn {

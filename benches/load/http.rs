@@ -1,4 +1,4 @@
-//! `POST /check` load over HTTP/1.1 keep-alive, from one thread, with a connection for each call in flight.
+//! Load over HTTP/1.1 keep-alive, from one thread, with a connection for each call in flight.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -10,14 +10,35 @@ use tokio::net::TcpStream;
 
 use crate::workload::{DOMAIN, Tally, Workload};
 
-pub(crate) fn run(port: u16, workload: &Workload, duration: Duration) -> Tally {
+/// The header of a [`page`] request that holds the value to count by.
+pub(crate) const VALUE_HEADER: &str = "x-client";
+
+/// Writes the request for an entry's key and value.
+pub(crate) type Wording = fn(&str, &str) -> String;
+
+pub(crate) fn check(key: &str, value: &str) -> String {
+    let body = format!(r#"{{"domain":"{DOMAIN}","entries":[{{"key":"{key}","value":"{value}"}}]}}"#);
+    format!(
+        "POST /check HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
+         content-length: {}\r\n\r\n{body}",
+        body.len()
+    )
+}
+
+/// For a proxy in front of an application.
+pub(crate) fn page(_key: &str, value: &str) -> String {
+    format!("GET / HTTP/1.1\r\nhost: localhost\r\n{VALUE_HEADER}: {value}\r\n\r\n")
+}
+
+pub(crate) fn run(port: u16, workload: &Workload, duration: Duration, wording: Wording) -> Tally {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
     let end = Instant::now() + duration;
-    let connections = (0..workload.connections * workload.in_flight as u64).map(|_| drive(port, workload, end));
+    let connections =
+        (0..workload.connections * workload.in_flight as u64).map(|_| drive(port, workload, end, wording));
     Tally::sum(runtime.block_on(try_join_all(connections)).expect("a connection failed"))
 }
 
-async fn drive(port: u16, workload: &Workload, end: Instant) -> io::Result<Tally> {
+async fn drive(port: u16, workload: &Workload, end: Instant, wording: Wording) -> io::Result<Tally> {
     let mut socket = TcpStream::connect(("127.0.0.1", port)).await?;
     socket.set_nodelay(true)?;
     let (mut tally, mut value, mut reply) = (Tally::default(), String::new(), Vec::with_capacity(4096));
@@ -25,12 +46,7 @@ async fn drive(port: u16, workload: &Workload, end: Instant) -> io::Result<Tally
     for number in workload.numbers(0) {
         value.clear();
         (workload.spell)(number, &mut value);
-        let body = format!(r#"{{"domain":"{DOMAIN}","entries":[{{"key":"{key}","value":"{value}"}}]}}"#);
-        let request = format!(
-            "POST /check HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
-             content-length: {}\r\n\r\n{body}",
-            body.len()
-        );
+        let request = wording(key, &value);
         let sent = Instant::now();
         socket.write_all(request.as_bytes()).await?;
         reply.clear();

@@ -14,6 +14,7 @@ mod wire;
 
 mod chart;
 mod comparison;
+mod envoy;
 mod floor;
 mod footprint;
 mod grpc;
@@ -103,6 +104,8 @@ enum Section {
     Http,
     /// Holds and their settles, for a concurrent limit and for a budget
     Holds,
+    /// Requests through a real Envoy: no filter, each limiter, and weir with --prefetch
+    Envoy,
     /// Each store on spread and hot
     Stores,
     /// 1.5 and 3 times the peak rate, with calls reset after 20 ms
@@ -147,6 +150,7 @@ fn main() {
             Section::Cluster => speed::cluster,
             Section::Http => speed::http,
             Section::Holds => speed::holds,
+            Section::Envoy => envoy::envoy,
             Section::Stores => speed::stores,
             Section::Overload => overload::overload,
             Section::Replay => replay::replay,

@@ -62,6 +62,13 @@ impl Service {
         Self::try_weir(options, name, store, rules).unwrap_or_else(|log| panic!("weir did not start:\n{log}"))
     }
 
+    /// On a Redis of its own, with more flags than the options give.
+    pub(crate) fn weir_with(options: &Options, name: &str, flags: &str, rules: &str) -> Self {
+        let flags = format!("{} {flags}", options.weir_flags);
+        let service = Self::any_weir(name, &options.weir, &flags, Store::redis(), rules);
+        service.unwrap_or_else(|log| panic!("weir did not start:\n{log}"))
+    }
+
     /// Gives weir's log if it refuses to start.
     pub(crate) fn try_weir(options: &Options, name: &str, store: Store, rules: &str) -> Result<Self, String> {
         Self::any_weir(name, &options.weir, &options.weir_flags, store, rules)

@@ -1,7 +1,7 @@
 //! One pipelined connection. It is never reopened, and closes when its last user lets go of it.
 //!
 //! Callers append to a buffer, and a task sends whatever has gathered by its turn in one write. Replies come back in
-//! the same order. One timer serves every deadline, because setting a timer for each call costs a system call.
+//! the same order. One timer serves every deadline, so a call that is answered in time never touches one.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;

@@ -1,0 +1,147 @@
+//! Requests through a real Envoy, with each limiter behind it and with none.
+
+use std::fs;
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::comparison::{WARM_UP, median};
+use crate::servers::{Process, find_program, free_port, wait_until};
+use crate::service::{Service, cpu_us};
+use crate::store::Store;
+use crate::workload::{DOMAIN, SPREAD, Tally, Workload};
+use crate::{Options, http};
+
+/// Its stand-in application is a second listener of the same Envoy.
+const TEMPLATE: &str = include_str!("../../deploy/envoy/envoy.yaml");
+
+/// A limiter, and the HTTP filter by which Envoy asks it. The filter finds it as the cluster `ratelimit`.
+type Entrant = (Service, Value);
+
+fn entrants(options: &Options, workload: &Workload) -> Vec<Entrant> {
+    let mut services = Service::all_limiters(options, Store::redis, workload);
+    services.insert(1, Service::weir_with(options, "weir, --prefetch", "--prefetch", &workload.rules(None)));
+    services.into_iter().map(|service| (service, rate_limit_filter(workload))).collect()
+}
+
+/// A failed call is a 500, so that it cannot pass for a fast answer.
+fn rate_limit_filter(workload: &Workload) -> Value {
+    let header = json!({ "header_name": http::VALUE_HEADER, "descriptor_key": workload.entry_keys[0] });
+    json!({
+        "name": "envoy.filters.http.ratelimit",
+        "typed_config": {
+            "@type": "type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit",
+            "domain": DOMAIN,
+            "timeout": "0.25s",
+            "failure_mode_deny": true,
+            "rate_limits": [{ "actions": [{ "request_headers": header }] }],
+            "rate_limit_service": {
+                "transport_api_version": "V3",
+                "grpc_service": { "envoy_grpc": { "cluster_name": "ratelimit" } },
+            },
+        },
+    })
+}
+
+pub(crate) fn envoy(options: &Options) {
+    if find_program("envoy").is_none() {
+        return println!("\nLeaving out Envoy: it is not installed; tests/run installs it.");
+    }
+    let entrants = entrants(options, &SPREAD).into_iter().map(Some);
+    let proxies: Vec<_> = [None].into_iter().chain(entrants).map(Proxy::start).collect();
+    for (title, in_flight) in [("64 requests in flight", 64), ("one request in flight", 1)] {
+        let workload = Workload { connections: 1, in_flight, ..SPREAD };
+        let round = |duration| -> Vec<Turn> { proxies.iter().map(|proxy| proxy.turn(&workload, duration)).collect() };
+        round(WARM_UP);
+        let rounds: Vec<_> = (0..options.rounds).map(|_| round(options.seconds)).collect();
+
+        println!("\n### Through Envoy, spread, {title}\n");
+        println!(
+            "| Contender | Requests/s | Of no filter | p50 µs | p99 µs | Envoy CPU µs | Service CPU µs | Store CPU µs |"
+        );
+        println!("| --- |{}", " ---: |".repeat(7));
+        let mut warnings = String::new();
+        for (index, proxy) in proxies.iter().enumerate() {
+            let of = |figure: &dyn Fn(&Turn) -> f64| median(rounds.iter().map(|round| figure(&round[index])));
+            let name = proxy.service.as_ref().map_or("no filter", |service| &service.name);
+            let [p50, p99] = [0.5, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
+            let [envoy, service, store] = [0, 1, 2].map(|part| of(&|turn| turn.cpu[part]));
+            println!(
+                "| {name} | {:.0} | {:.2} | {p50:.0} | {p99:.0} | {envoy:.1} | {service:.1} | {store:.1} |",
+                of(&|turn| turn.rate),
+                median(rounds.iter().map(|round| round[index].rate / round[0].rate)),
+            );
+            let refused: u64 = rounds.iter().map(|round| round[index].tally.denied + round[index].tally.errors).sum();
+            let metric = |name| proxy.service.as_ref().map_or(0.0, |service| service.metric(name));
+            let uncounted = metric("weir_policy_decisions_total") + metric("weir_unmatched_total");
+            if refused > 0 || uncounted > 0.0 {
+                warnings +=
+                    &format!("\n**Warning** ({name}): {refused} requests failed, {uncounted} went uncounted.\n");
+            }
+        }
+        print!("{warnings}");
+    }
+}
+
+/// An Envoy with one worker, and the limiter that it asks.
+struct Proxy {
+    envoy: Process,
+    port: u16,
+    service: Option<Service>,
+    _folder: TempDir,
+}
+
+struct Turn {
+    rate: f64,
+    tally: Tally,
+    /// Microseconds a request in Envoy, the limiter and its store.
+    cpu: [f64; 3],
+}
+
+impl Proxy {
+    fn start(entrant: Option<Entrant>) -> Self {
+        let (service, filter) = entrant.unzip();
+        let (port, app, folder) = (free_port(), free_port(), tempfile::tempdir().unwrap());
+        let limiter = service.as_ref().map_or(app, |service| service.ports.grpc);
+        let mut config: Value = serde_saphyr::from_str(TEMPLATE).unwrap();
+        let endpoint = "load_assignment/endpoints/0/lb_endpoints/0/endpoint";
+        for (part, port) in [
+            ("listeners/0".into(), port),
+            ("listeners/1".into(), app),
+            (format!("clusters/0/{endpoint}"), app),
+            (format!("clusters/1/{endpoint}"), limiter),
+        ] {
+            let pointer = format!("/static_resources/{part}/address/socket_address/port_value");
+            *config.pointer_mut(&pointer).unwrap() = port.into();
+        }
+        let filters = "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config/http_filters";
+        config.pointer_mut(filters).and_then(Value::as_array_mut).unwrap().splice(..1, filter);
+        fs::write(folder.path().join("envoy.json"), config.to_string()).unwrap();
+
+        let mut command = Command::new(find_program("envoy").unwrap());
+        command.args(["-c", "envoy.json", "--concurrency", "1", "--disable-hot-restart", "--log-level", "error"]);
+        let mut envoy = Process::spawn(command.current_dir(&folder).stdin(Stdio::null()));
+        wait_until("Envoy listens", || {
+            assert_eq!(envoy.exit_status(), None, "Envoy ended at its start");
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
+        Self { envoy, port, service, _folder: folder }
+    }
+
+    fn cpu(&self) -> [f64; 3] {
+        let [service, store] = self.service.as_ref().map_or([0.0; 2], |service| {
+            [cpu_us(&service.process), service.store.processes().into_iter().map(cpu_us).sum()]
+        });
+        [cpu_us(&self.envoy), service, store]
+    }
+
+    fn turn(&self, workload: &Workload, duration: Duration) -> Turn {
+        let (before, start) = (self.cpu(), Instant::now());
+        let tally = http::run(self.port, workload, duration, http::page);
+        let (rate, after) = (tally.calls() / start.elapsed().as_secs_f64(), self.cpu());
+        Turn { rate, cpu: [0, 1, 2].map(|part| (after[part] - before[part]) / tally.calls()), tally }
+    }
+}
