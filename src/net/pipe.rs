@@ -230,3 +230,59 @@ impl Pump {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures_util::future::join;
+    use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
+
+    use super::*;
+
+    /// Each reply is one byte. The connection holds `room` bytes that the server has not read.
+    fn connect(room: usize) -> (Pipe, DuplexStream) {
+        let (client, server) = duplex(room);
+        (Pipe::new(Dialled { stream: Box::new(client), peer: None }, |bytes| Ok(bytes.first().map(|_| 1))), server)
+    }
+
+    async fn ask(pipe: &Pipe, command: &[u8], millis: u64) -> Result<Bytes, Unanswered> {
+        pipe.ask(|out| out.extend(command), 1, Some(Instant::now() + Duration::from_millis(millis))).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_command_that_times_out_unsent_never_runs_and_a_late_reply_goes_to_nobody_else() {
+        let (pipe, mut server) = connect(1);
+        assert!(matches!(ask(&pipe, b"aa", 10).await, Err(Unanswered::Sent(_))));
+        let start = Instant::now();
+        let then_serve = async {
+            assert!(matches!(ask(&pipe, b"bbb", 5).await, Err(Unanswered::Unsent(_))));
+            assert_eq!(start.elapsed(), Duration::from_millis(5));
+            let mut received = [0; 3];
+            server.read_exact(&mut received).await.unwrap();
+            assert_eq!(&received, b"aac");
+            server.write_all(b"AC").await.unwrap();
+        };
+        assert_eq!(join(then_serve, ask(&pipe, b"c", 100)).await.1, Ok(Bytes::from("C")));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_hang_up_leaves_only_what_was_written_in_doubt() {
+        let (pipe, server) = connect(1);
+        let later = async {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            join(ask(&pipe, b"b", 100), async { drop(server) }).await.0
+        };
+        let outcomes = join(ask(&pipe, b"aa", 100), later).await;
+        assert_eq!(outcomes, (Err(Unanswered::Sent(BROKE)), Err(Unanswered::Unsent(BROKE))));
+        assert_eq!(ask(&pipe, b"c", 100).await, Err(Unanswered::Unsent(BROKE)));
+    }
+
+    #[tokio::test]
+    async fn a_reply_that_nobody_asked_for_ends_the_connection() {
+        let (pipe, mut server) = connect(8);
+        server.write_all(b"?").await.unwrap();
+        pipe.closed.cancelled().await;
+        assert_eq!(server.read(&mut [0]).await.unwrap(), 0);
+    }
+}
