@@ -131,12 +131,13 @@ async fn a_saturated_worker_does_not_open_the_breaker_or_send_a_call_late() {
     let Ok(StoreUrl::Redis(url)) = redis.url().parse() else { unreachable!() };
     let store = RedisStore::connect(&url, &StoreSettings::default(), Clock::default()).unwrap();
     let mut busy = tokio::task::JoinSet::new();
-    busy.spawn(async {
-        loop {
-            std::thread::sleep(Duration::from_millis(300));
-            tokio::task::yield_now().await;
-        }
-    });
+    for _ in 0..100 {
+        busy.spawn(std::future::poll_fn(|context| {
+            std::thread::sleep(Duration::from_millis(3));
+            context.waker().wake_by_ref();
+            std::task::Poll::<()>::Pending
+        }));
+    }
     let mut pings = 0;
     while pings < 3 {
         let mut increment = cmd("INCR");
