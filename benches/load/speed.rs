@@ -2,6 +2,9 @@
 
 use std::fmt::Write;
 
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::unistd::Pid;
+
 use crate::comparison::{Protocol, compare, compare_protocols};
 use crate::servers::{Cluster, Redis};
 use crate::service::Service;
@@ -30,9 +33,20 @@ pub(crate) fn memory(options: &Options) {
     compare(options, "spread on the memory store", &SPREAD, Service::all_limiters(options, || Store::Memory, &SPREAD));
 }
 
+/// A lone call sleeps four times on its way. Waking an idle core can cost a virtual machine more than all the work,
+/// and how often that happens is the scheduler's choice. On one core no core is ever idle, and the work alone shows.
 pub(crate) fn latency(options: &Options) {
     let workload = Workload { connections: 1, in_flight: 1, ..SPREAD };
-    compare(options, "One call in flight", &workload, Service::all_limiters(options, Store::redis, &workload));
+    let measure = |title| compare(options, title, &workload, Service::all_limiters(options, Store::redis, &workload));
+    measure("One call in flight");
+    // The threads and processes that this thread starts stay on its core.
+    let on_one_core = || {
+        let mut core = CpuSet::new();
+        core.set(sched_getcpu().unwrap()).unwrap();
+        sched_setaffinity(Pid::from_raw(0), &core).unwrap();
+        measure("One call in flight, with every process on one core");
+    };
+    std::thread::scope(|scope| _ = scope.spawn(on_one_core));
 }
 
 pub(crate) fn algorithms(options: &Options) {
