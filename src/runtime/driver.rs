@@ -103,9 +103,12 @@ impl Driver {
         }
     }
 
-    async fn send(&self, batch: Batch) -> (Batch, Result<Verdicts, StoreError>) {
-        let result = self.stores.of(batch.key.meter()).apply(&batch.key, &batch.operations).await;
-        (batch, result)
+    #[allow(clippy::manual_async_fn, reason = "an async fn would hold the batch twice, and this future is boxed")]
+    fn send(&self, batch: Batch) -> impl Future<Output = (Batch, Result<Verdicts, StoreError>)> {
+        async move {
+            let result = self.stores.of(batch.key.meter()).apply(&batch.key, &batch.operations).await;
+            (batch, result)
+        }
     }
 
     /// Does all that can be done now, and arranges to be woken for the rest. Returns whether the worker is idle.

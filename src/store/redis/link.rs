@@ -53,10 +53,11 @@ impl RedisLink {
 
 /// Appends a command of `count` words.
 pub(super) fn pack<'a>(out: &mut Vec<u8>, count: usize, words: impl IntoIterator<Item = &'a [u8]>) {
-    let header = |out: &mut Vec<u8>, mark: u8, number: usize| {
-        out.push(mark);
-        out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-        out.extend_from_slice(b"\r\n");
+    // Nearly every length has one or two digits, which are written here without a call to copy them.
+    let header = |out: &mut Vec<u8>, mark: u8, number: usize| match number {
+        ..10 => out.extend_from_slice(&[mark, b'0' + number as u8, b'\r', b'\n']),
+        10..100 => out.extend_from_slice(&[mark, b'0' + number as u8 / 10, b'0' + number as u8 % 10, b'\r', b'\n']),
+        _ => out.extend([&[mark], itoa::Buffer::new().format(number).as_bytes(), b"\r\n"].into_iter().flatten()),
     };
     header(out, b'*', count);
     for word in words {
@@ -76,7 +77,7 @@ fn frame(bytes: &[u8]) -> io::Result<Option<usize>> {
         let Some(line) = memchr::memchr(b'\n', rest).map(|last| &rest[..=last]) else { return Ok(None) };
         (end, values) = (end + line.len(), values - 1);
         // A length of -1 stands for nil, and nothing follows it.
-        match (mark, number(line)) {
+        match (mark, matches!(mark, b'$' | b'*').then(|| number(line)).flatten()) {
             (b'$', Some(length @ 0..)) => end = end.saturating_add(length as usize + 2),
             (b'*', Some(length @ 0..)) => values = values.saturating_add(length as usize),
             _ => {}
@@ -104,6 +105,13 @@ fn value(reply: &[u8]) -> Option<Value> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_command_is_packed_as_the_redis_crate_packs_it() {
+        let (words, mut packed) = ([0, 9, 10, 99, 100, 70_000].map(|length| vec![b'x'; length]), Vec::new());
+        pack(&mut packed, words.len(), words.iter().map(Vec::as_slice));
+        assert_eq!(packed, Cmd::new().arg(&words[..]).get_packed_command());
+    }
 
     #[test]
     fn a_reply_is_framed_only_when_whole_and_read_as_the_redis_crate_reads_it() {
