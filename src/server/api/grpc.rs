@@ -3,7 +3,6 @@
 mod adapter;
 pub(crate) mod codec;
 mod convert;
-mod executor;
 mod extras;
 mod overload;
 mod rlqs;
@@ -25,7 +24,6 @@ use tonic::{Code, Request, Response, Status};
 use tower::Service;
 
 pub(crate) use adapter::Adapter;
-pub(crate) use executor::CallExecutor;
 pub(crate) use extras::ReplySettings;
 
 use super::Context;

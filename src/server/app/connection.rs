@@ -10,7 +10,7 @@ use axum::extract::ConnectInfo;
 use futures_util::FutureExt;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::runtime::Handle;
@@ -25,7 +25,7 @@ use super::listener::{Accepted, Listener};
 use crate::metrics::Metrics;
 use crate::net::Address;
 use crate::net::tls::ServerTls;
-use crate::server::api::grpc::{CallExecutor, Services};
+use crate::server::api::grpc::Services;
 use crate::server::intake::{ArrivingBody, Peer, Seat, Seats, WatchedSocket};
 use crate::server::settings::ListenerSettings;
 
@@ -64,8 +64,8 @@ impl GrpcOptions {
         Ok(Self { keepalive: settings.keepalive, tls, max_age: settings.max_connection_age })
     }
 
-    fn builder(&self, services: &Arc<Services>) -> http2::Builder<CallExecutor> {
-        let mut builder = http2::Builder::new(CallExecutor(services.clone()));
+    fn builder(&self) -> http2::Builder<TokioExecutor> {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .timer(TokioTimer::new())
             .auto_date_header(false)
@@ -195,7 +195,7 @@ impl ClientConnection<'_> {
         match protocol {
             Protocol::Grpc(services, options) => {
                 let service = service_fn(|call| services.call(call, peer));
-                let connection = pin!(options.builder(services).serve_connection(stream, service));
+                let connection = pin!(options.builder().serve_connection(stream, service));
                 let end = closing.run_until_cancelled(options.too_old());
                 until(end, connection, http2::Connection::graceful_shutdown).await
             }

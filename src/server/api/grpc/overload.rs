@@ -59,7 +59,7 @@ impl Backlog {
         Self { in_flight: 0, overload: None, behind: None, since: now, calls: 0, missed: 0 }
     }
 
-    pub(super) fn is_overloaded(&self) -> bool {
+    fn is_overloaded(&self) -> bool {
         self.overload.is_some()
     }
 
