@@ -45,11 +45,9 @@ mod servers;
 mod store;
 
 pub use library::{
-    BlockingLimiter, Decision, Error, ErrorKind, Hold, Limit, Limiter, RateLimitBody, RateLimitLayer, RateLimitService,
-    Rules, Store, StoreBuilder, Usage,
+    Algorithm, BlockingLimiter, Decision, Error, ErrorKind, Hold, Limit, Limiter, RateLimitBody, RateLimitLayer,
+    RateLimitService, Rules, Store, StoreBuilder, Usage,
 };
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub use server::cli::main as run_command_line;
-
-pub use model::Algorithm;

@@ -3,6 +3,7 @@
 //! Whatever is exported from here must keep working, so its types are opaque or non-exhaustive, and its
 //! signatures name nothing but the standard library, `http`, `http-body` and `tower`.
 
+mod algorithm;
 mod decision;
 mod error;
 mod hold;
@@ -12,6 +13,7 @@ mod limiter;
 mod rules;
 mod store;
 
+pub use algorithm::Algorithm;
 pub use decision::{Decision, Usage};
 pub use error::{Error, ErrorKind};
 pub use hold::Hold;

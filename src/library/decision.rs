@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::model::{Algorithm, narrow};
+use super::Algorithm;
+use crate::model::narrow;
 use crate::runtime::{Outcome, Standing};
 
 /// Whether a cost fits, and where the key stands afterwards.
@@ -58,7 +59,7 @@ impl Decision {
         Self {
             retry_after: decision.over_limit.then(|| Duration::from_millis(usage.verdict.retry)),
             usage: Some(Usage {
-                algorithm: usage.limit.meter.algorithm,
+                algorithm: Algorithm::of(&usage.limit),
                 limit: narrow(usage.limit.requests_per_unit),
                 window: Duration::from_secs(usage.limit.meter.window.seconds()),
                 used: usage.verdict.used,

@@ -3,7 +3,7 @@
 use futures_util::FutureExt;
 
 use super::limiter::block_on;
-use super::{Decision, Error, Limiter, Usage};
+use super::{BlockingLimiter, Decision, Error, Limiter, Usage};
 use crate::model::{HoldId, Intent, MAX_COUNT};
 use crate::runtime::Outcome;
 
@@ -44,11 +44,23 @@ pub(super) struct OpenHold {
     id: Option<HoldId>,
 }
 
-impl Hold {
-    pub(super) fn new(outcome: &Outcome, open: Option<OpenHold>) -> Self {
-        Self { decision: Decision::new(outcome), open }
+impl Limiter {
+    /// Takes a slot of a concurrent limit, or spends `estimate` of a rate, until the [`Hold`] is settled or dropped.
+    pub async fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
+        let key = key.as_ref().to_vec();
+        let (outcome, open) = OpenHold::take(self, &key, estimate).await?;
+        Ok(Hold { decision: Decision::new(&outcome), open })
     }
+}
 
+impl BlockingLimiter {
+    /// See [`Limiter::hold`].
+    pub fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
+        block_on(self.0.hold(key, estimate))
+    }
+}
+
+impl Hold {
     /// Whether to go ahead. A hold that is denied holds nothing.
     pub fn is_allowed(&self) -> bool {
         self.decision.is_allowed()

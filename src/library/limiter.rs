@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::hold::OpenHold;
-use super::{Decision, Error, Hold, Rules, Usage};
+use super::{Decision, Error, Rules, Usage};
 use crate::model::{Descriptor, Entry, Intent, Request};
 use crate::runtime::Outcome;
 
@@ -44,13 +43,6 @@ impl Limiter {
     /// Spends `cost` if it fits, in one atomic step. Dropping the future does not take the cost back.
     pub async fn check(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
         self.ask(key, Intent::Charge, cost).await
-    }
-
-    /// Takes a slot of a concurrent limit, or spends `estimate` of a rate, until the [`Hold`] is settled or dropped.
-    pub async fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
-        let key = key.as_ref().to_vec();
-        let (outcome, open) = OpenHold::take(self, &key, estimate).await?;
-        Ok(Hold::new(&outcome, open))
     }
 
     /// Says whether `cost` would fit, and records nothing. The decision's usage does not include the cost.
@@ -110,17 +102,12 @@ impl Limiter {
 /// # Ok::<(), weir::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct BlockingLimiter(Limiter);
+pub struct BlockingLimiter(pub(super) Limiter);
 
 impl BlockingLimiter {
     /// See [`Limiter::check`].
     pub fn check(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
         block_on(self.0.check(key, cost))
-    }
-
-    /// See [`Limiter::hold`].
-    pub fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
-        block_on(self.0.hold(key, estimate))
     }
 
     /// See [`Limiter::dry_run`].

@@ -5,26 +5,18 @@ use super::{Align, MAX_COUNT, MAX_WINDOW_MS, Unit, Window};
 /// The largest limit of a `sliding_log` or of `concurrent`, whose state grows with it.
 pub(crate) const MAX_LOG_LIMIT: u64 = 100_000;
 
-/// How hits are counted against a limit.
+/// The kinds of state that a store keeps: those of [`crate::Algorithm`], and two that are kept beside a counter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// A count per window.
+pub(crate) enum Algorithm {
     #[default]
     FixedWindow,
-    /// Exactly "at most N in any window".
     SlidingLog,
-    /// The current window's count, plus the previous one's weighted by its overlap.
     SlidingCounter,
-    /// A bucket that starts full and refills continuously.
     TokenBucket,
-    /// At most N in flight. Each takes a slot, which lapses if it is not freed.
     Concurrent,
-    /// Not a limit: the state that remembers a hold's estimate.
-    #[doc(hidden)]
+    /// What a hold was charged.
     Estimate,
-    /// Not a limit: the state that remembers a key's violations.
-    #[doc(hidden)]
+    /// A key's violations.
     Lockout,
 }
 
@@ -33,7 +25,7 @@ impl Algorithm {
     pub(crate) const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingLog, Self::SlidingCounter, Self::TokenBucket];
 
     /// The name that rule files use, such as `token_bucket`.
-    pub const fn name(self) -> &'static str {
+    pub(crate) const fn name(self) -> &'static str {
         match self {
             Self::FixedWindow => "fixed_window",
             Self::SlidingLog => "sliding_log",
