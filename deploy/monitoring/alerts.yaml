@@ -37,9 +37,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: Calls are being dropped
-          description: >-
+          description: |
             Envoy lets those requests through, or with failure_mode_deny refuses them.
-            If the metric's cause is `overload`, add CPU or replicas.
+            Check: the `cause` of weir_dropped_calls_total. `overload` is more calls than the workers can answer in
+            time. `unfinished` is a caller whose requests stop arriving.
+            Do: for `overload`, add CPU or replicas, and see GET /top?by=hits for a client to stop ahead of Envoy.
+            Otherwise find that caller, or the network fault on its way.
 
       - alert: WeirOutOfFiles
         expr: sum by (job) (rate(weir_evicted_connections_total[5m])) > 0
@@ -47,7 +50,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Idle connections are being closed for want of file descriptors
-          description: Find the client that opens them, or raise the limit on open files.
+          description: |
+            weir closes them to keep descriptors for probes and the store.
+            Check: `ss -tn` in weir's network namespace shows who holds the connections.
+            Do: stop the client that opens them. If they are all wanted, raise the limit on open files.
 
       - alert: WeirSlow
         expr: >-
@@ -72,8 +78,8 @@ groups:
           description: |
             Its keys are answered by the failure policy.
             Check: GET /health gives the cause. If only one replica reports it, suspect that replica's network.
-            Do: restore the node or fail it over, or correct the password, certificate or memory limit that the cause
-            names. weir reconnects by itself; a restart would only lose its local counts.
+            Do: restore the node or fail it over, or correct the password or certificate that the cause names. weir
+            reconnects by itself; a restart would lose the counts that it has yet to write back.
 
       - alert: WeirStoreRefusing
         expr: max by (job, node) (weir_store_node_refusing) == 1
@@ -81,7 +87,11 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: The store's node {{ $labels.node }} answers but refuses to count
-          description: No failover will mend that. GET /health gives the server's own words and the way out.
+          description: |
+            No failover will mend that, and the failure policy answers for the calls that it refuses.
+            Check: GET /health gives the server's own words and the way out.
+            Do: for OOM, raise maxmemory or free some. For NOPERM, add what is missing to the user's ACL. weir notices
+            by itself when the node counts again.
 
       # A slow store shows here and not in WeirSlow, because weir answers just before Envoy's deadline.
       - alert: WeirAnsweringWithoutStore

@@ -1,7 +1,7 @@
 //! Many counters in this process, up to a stated number, for `memory://` and for the failure policy `local`.
 //!
 //! A counter is found by a 128-bit digest of its key under a random secret. That makes every key the same
-//! small size, keeps clients' values out of memory, and leaves no way to aim two keys at one counter.
+//! small size, and leaves no way to aim two keys at one counter. The keys themselves are kept only for listing.
 //!
 //! To make room, expired counters go first, and then the least recently used of the lowest [`Rank`]. So a flood of
 //! new values pushes out its own counters, and frees no client that has spent its limit.
@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use siphasher::sip128::SipHasher13;
 
 use super::State;
-use crate::model::{Allowance, Key, Millis, Verdict};
+use crate::model::{Allowance, Key, Millis, Verdict, narrow};
 use shard::Shard;
 
 /// Shards keep workers apart and a table's growth short. Eviction picks within a shard, so each stays large.
@@ -55,6 +55,7 @@ pub(crate) struct Room {
 pub(crate) struct Table {
     shards: Box<[Mutex<Shard>]>,
     hasher: SipHasher13,
+    pub keeps_names: bool,
     keys: AtomicUsize,
     evictions: AtomicU64,
 }
@@ -66,6 +67,7 @@ impl Table {
         Self {
             shards: (0..(keys / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS)).map(|_| Mutex::default()).collect(),
             hasher: SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1)),
+            keeps_names: false,
             keys: AtomicUsize::new(0),
             evictions: AtomicU64::new(0),
         }
@@ -79,6 +81,14 @@ impl Table {
     /// Counters dropped to make room before they had expired.
     pub(crate) fn evictions(&self) -> u64 {
         self.evictions.load(Relaxed)
+    }
+
+    /// The keys in up to `count` slots from a shard and a slot on, and where to go on from.
+    pub(crate) fn names(&self, (shard, slot): (u64, u64), count: usize) -> (Vec<String>, Option<(u64, u64)>) {
+        let Some(locked) = self.shards.get(shard as usize).map(Mutex::lock) else { return (Vec::new(), None) };
+        let (names, next) = locked.names(narrow(slot), narrow(count as u64));
+        let next_shard = (shard + 1 < self.shards.len() as u64).then_some((shard + 1, 0));
+        (names, next.map(|slot| (shard, slot.into())).or(next_shard))
     }
 
     /// Changes a counter under its shard's lock. `change` returns its result, and the counter's new rank.
@@ -111,7 +121,7 @@ impl Table {
         let expires = expiry(&state);
         if expires > 0 {
             self.make_room(&mut shard, room, now);
-            shard.insert(id, state, expires, rank);
+            shard.insert(id, state, expires, rank, self.keeps_names.then(|| key.as_str()));
         }
         result
     }

@@ -18,8 +18,6 @@ pub(crate) struct Status {
     pub rule: Option<usize>,
     /// The rule that the descriptor reached, whether or not it applied.
     pub matched: Option<usize>,
-    /// Whether an operator's override covers the descriptor.
-    pub overridden: bool,
     /// Empty for a lone limit, whose reading is in `standing`, so that the usual call allocates nothing.
     several: Box<[Reading]>,
 }
@@ -51,6 +49,8 @@ pub(crate) struct Reading {
     pub verdict: Verdict,
     pub source: Source,
     pub locked_out: bool,
+    /// Whether an operator's override bears on this limit.
+    pub overridden: bool,
 }
 
 impl Reading {
@@ -95,7 +95,6 @@ impl Call {
             standing: telling.map_or(unlimited, Standing::Limited),
             rule: part.matched.filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
             matched: part.matched,
-            overridden: part.in_force.is_some(),
             several: if part.checks.len() > 1 { self.readings(part).collect() } else { Box::default() },
         }
     }
@@ -113,7 +112,8 @@ impl Call {
                 verdict.reset = verdict.reset.max(lockout.verdict.retry);
             }
             let locked_out = lockout.is_some_and(|lockout| lockout.source != Source::Policy);
-            Some(Reading { limit: check.limit, name: check.name.clone(), verdict, source, locked_out })
+            let overridden = part.in_force.as_ref().is_some_and(|in_force| in_force.effect.bears_on(&check.name));
+            Some(Reading { limit: check.limit, name: check.name.clone(), verdict, source, locked_out, overridden })
         })
     }
 

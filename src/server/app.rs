@@ -24,7 +24,7 @@ use crate::server::go_stats::statsd::Statsd;
 use crate::server::settings::Settings;
 use crate::server::telemetry::exposition::{self, Gauges};
 use crate::server::telemetry::traces::Traces;
-use crate::store::{Clock, MemoryStore};
+use crate::store::{Clock, MemoryStore, StoreUrl};
 use connection::{Connections, Destination, GrpcOptions, Protocol};
 use listener::Listener;
 use rule_source::RuleSource;
@@ -50,7 +50,8 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     let traces = traces.map(Arc::new);
 
     let store = settings.stores.main();
-    let memory = Arc::new(MemoryStore::new(store.max_keys, Clock::default()));
+    let listable = matches!(store.url, StoreUrl::Memory) && settings.admin.serves_own_routes();
+    let memory = Arc::new(MemoryStore::new(store.max_keys, Clock::default()).listable(listable));
     let mut behaviour = settings.counting.behaviour(store.timeout)?;
     behaviour.track_busiest = settings.admin.serves_own_routes();
     let engine = Engine::new(behaviour, memory.clone());

@@ -2,7 +2,8 @@
 
 use futures_util::future::BoxFuture;
 
-use super::{Clock, Store, StoreError};
+use super::listing::cursor;
+use super::{Clock, KeyPage, KeyStep, KeyWalk, Store, StoreError};
 use crate::algorithm::table::{Rank, Room, Table};
 use crate::model::{Key, Operation, Verdict, Verdicts};
 
@@ -15,6 +16,12 @@ pub(crate) struct MemoryStore {
 impl MemoryStore {
     pub(crate) fn new(max_keys: usize, clock: Clock) -> Self {
         Self { table: Table::new(max_keys), room: Room { max_keys, unspent_share: 16, is_copy: false }, clock }
+    }
+
+    /// Keeps each counter's key, so that they can be listed. It takes about half as much memory again.
+    pub(crate) fn listable(mut self, listable: bool) -> Self {
+        self.table.keeps_names = listable;
+        self
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -42,6 +49,14 @@ impl MemoryStore {
 impl Store for MemoryStore {
     fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         Box::pin(async move { Ok(self.step(key, operations)) })
+    }
+
+    fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
+        Box::pin(async move {
+            let (mut keys, next) = self.table.names(walk.position()?.unwrap_or_default(), walk.count);
+            keys.retain(|key| key.starts_with(walk.prefix));
+            Ok(KeyPage { keys, next: next.map(cursor) })
+        })
     }
 
     fn is_in_process(&self) -> bool {

@@ -1,5 +1,9 @@
 //! The console and the API page, in a real browser and through the routes behind them.
 
+mod api_page;
 mod browser;
+mod incident;
 mod pages;
+mod playground;
 mod routes;
+mod rules;

@@ -31,6 +31,10 @@ rules: |
 # A ConfigMap of rule files to use in place of `rules`.
 rulesConfigMap: ""
 
+admin:
+  # A Secret that holds the admin token. Without one, whoever may forward the admin port may make changes.
+  tokenSecret: { name: "", key: token }
+
 # How long a stopping pod goes on answering while Envoy learns that it is leaving.
 drainSeconds: 10
 
@@ -48,10 +52,10 @@ podDisruptionBudget:
 # Envoy lets requests through when it cannot reach weir, so a client that is left out is silently not limited.
 networkPolicy:
   enabled: true
-  # Who may reach the gRPC and HTTP ports: by default, any pod in the cluster.
+  # Who may reach the gRPC, HTTP and metrics ports: by default, any pod in the cluster.
   clients:
     - namespaceSelector: {}
-  # Who else may reach the HTTP port, which has /metrics and also POST /check.
+  # Who else may reach the metrics port, which has only /metrics and health.
   scrapers: []
 
 # No CPU limit, because a throttled pod misses Envoy's deadline.
@@ -69,7 +73,7 @@ extraVolumeMounts: []
 
 podAnnotations:
   prometheus.io/scrape: "true"
-  prometheus.io/port: "8080"
+  prometheus.io/port: "9090"
 podLabels: {}
 nodeSelector: {}
 tolerations: []

@@ -18,6 +18,10 @@ impl<T> Pages<T> {
         Self { pages: Vec::new(), len: 0 }
     }
 
+    pub(super) fn len(&self) -> u32 {
+        self.len
+    }
+
     /// Gives the item's index.
     pub(super) fn push(&mut self, item: T) -> u32 {
         let index = self.len;

@@ -19,6 +19,8 @@ const RANKS: [Rank; 3] = [Rank::HasRoom, Rank::Spent, Rank::Denied];
 
 pub(super) struct Shard {
     slots: Pages<Slot>,
+    /// Each slot's key, if the table keeps them. Apart from the slots, so that other tables pay nothing.
+    names: Pages<Box<str>>,
     free: Vec<u32>,
     by_id: HashTable<u32>,
     by_expiry: BTreeSet<(Millis, u32)>,
@@ -54,7 +56,14 @@ impl Default for Shard {
     fn default() -> Self {
         let mut slots = Pages::new();
         RANKS.into_iter().for_each(|rank| _ = slots.push(Slot::vacant(rank as u32)));
-        Self { slots, free: Vec::new(), by_id: HashTable::new(), by_expiry: BTreeSet::new(), lengths: [0; 3] }
+        Self {
+            slots,
+            names: Pages::new(),
+            free: Vec::new(),
+            by_id: HashTable::new(),
+            by_expiry: BTreeSet::new(),
+            lengths: [0; 3],
+        }
     }
 }
 
@@ -75,15 +84,29 @@ impl Shard {
         self.link_as_newest(slot, expires, if rank == Rank::HasRoom { rank } else { rank.max(ranked) });
     }
 
-    pub(super) fn insert(&mut self, id: Id, state: State, expires: Millis, rank: Rank) {
+    pub(super) fn insert(&mut self, id: Id, state: State, expires: Millis, rank: Rank, name: Option<&str>) {
         let slot = self.free.pop().unwrap_or_else(|| self.slots.push(Slot::vacant(0)));
         self.slots[slot] = Slot { id, state, ..Slot::vacant(slot) };
         self.link_as_newest(slot, expires, rank);
         self.by_id.insert_unique(id[0], slot, |&slot| self.slots[slot].id[0]);
         self.by_expiry.insert((expires, slot));
+        if let Some(name) = name {
+            (self.names.len()..=slot).for_each(|_| _ = self.names.push(Box::default()));
+            self.names[slot] = name.into();
+        }
+    }
+
+    /// The keys in up to `count` slots, and the slot after those if there is one. A counter never changes slots.
+    pub(super) fn names(&self, from: u32, count: u32) -> (Vec<String>, Option<u32>) {
+        let end = from.saturating_add(count).min(self.names.len());
+        let names = (from..end).map(|slot| &*self.names[slot]).filter(|name| !name.is_empty());
+        (names.map(String::from).collect(), (end < self.names.len()).then_some(end))
     }
 
     pub(super) fn remove(&mut self, slot: u32) {
+        if slot < self.names.len() {
+            self.names[slot] = Box::default();
+        }
         self.unlink(slot);
         let removed = std::mem::replace(&mut self.slots[slot], Slot::vacant(slot));
         if let Ok(entry) = self.by_id.find_entry(removed.id[0], |&other| other == slot) {

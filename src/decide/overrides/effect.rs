@@ -27,6 +27,11 @@ pub(crate) struct Amendment {
 }
 
 impl Effect {
+    /// Whether it does anything to the limit of this name.
+    pub(crate) fn bears_on(&self, name: &[u8]) -> bool {
+        !matches!(self, Self::Amend(amendment) if amendment.name.as_bytes() != name)
+    }
+
     /// What becomes of one limit of a rule that is kept. If that could not be counted, the limit stays as it is.
     pub(crate) fn on(&self, named: &NamedLimit, rule: &Rule) -> RateLimit {
         self.try_on(named, rule).unwrap_or(named.limit)

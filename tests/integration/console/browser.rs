@@ -64,13 +64,52 @@ impl Browser {
 
     pub(super) fn set_width(&self, width: u32) {
         let screen = json!({"width": width, "height": 1000, "deviceScaleFactor": 1, "mobile": false});
-        self.command("goog/cdp/execute", json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": screen}))
-            .unwrap();
+        self.devtools("Emulation.setDeviceMetricsOverride", screen);
     }
 
     #[track_caller]
     pub(super) fn click(&self, selector: &str) {
         self.act(selector, "click", json!({}));
+    }
+
+    /// Two separate clicks at one place on the screen, 150 ms apart, whatever is there by then.
+    #[track_caller]
+    pub(super) fn click_twice(&self, selector: &str) {
+        let element = format!("document.querySelector({})", json!(selector));
+        eventually(&format!("{selector} is there"), || self.evaluate(&format!("{element}?.checkVisibility()")) == true);
+        let place =
+            self.evaluate(&format!("{element}.scrollIntoView({{block: 'center'}}), {element}.getBoundingClientRect()"));
+        let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap() + 12.0);
+        // The events carry their own times, so a busy machine cannot stretch the gap.
+        let start = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+        for delay in [0.0, 0.15] {
+            std::thread::sleep(std::time::Duration::from_secs_f64(delay));
+            for kind in ["mousePressed", "mouseReleased"] {
+                let event = json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 1, "timestamp": start + delay});
+                self.devtools("Input.dispatchMouseEvent", event);
+            }
+        }
+    }
+
+    /// `back` or `refresh`.
+    pub(super) fn navigate(&self, how: &str) {
+        self.command(how, json!({})).unwrap();
+    }
+
+    /// Makes requests to addresses that contain this text fail, as if weir were gone.
+    pub(super) fn cut_off(&self, path: Option<&str>) {
+        self.devtools("Network.enable", json!({}));
+        self.devtools("Network.setBlockedURLs", json!({"urls": Vec::from_iter(path.map(|path| format!("*{path}*")))}));
+    }
+
+    pub(super) fn devtools(&self, name: &str, parameters: Value) -> Value {
+        self.command("goog/cdp/execute", json!({"cmd": name, "params": parameters})).unwrap()
+    }
+
+    /// Waits until a script's expression is true.
+    #[track_caller]
+    pub(super) fn expect_true(&self, expression: &str) {
+        eventually(expression, || self.evaluate(expression) == true);
     }
 
     /// Replaces a field's text.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::container::{launch, start};
 use super::{documents, items, of_kind, path, succeeds};
 use crate::servers::{Redis, program};
+use crate::support::http;
 use crate::support::wire::descriptor;
 
 const REQUIRED: &str = "image.repository=registry.example.com/weir,store.url=redis://redis:6379";
@@ -43,6 +44,27 @@ fn the_rendered_container_starts_passes_its_probes_and_counts_in_the_store() {
     crate::support::wait::room_in_window(std::time::Duration::from_secs(60), std::time::Duration::from_secs(5));
     assert_eq!(weir.client().hit("default", descriptor("client_id", "a").and("endpoint", "/")).verdict(), (true, 99));
     assert!(redis.keys().iter().any(|key| key.starts_with("shop:1:fw:60:default|")));
+}
+
+#[test]
+fn scrapers_reach_only_the_metrics_port_and_the_rules_need_the_admin_token() {
+    let manifests = render(&[
+        "--set",
+        "admin.tokenSecret.name=admin",
+        "--set-json",
+        r#"networkPolicy.scrapers=[{"podSelector":{}}]"#,
+    ]);
+    let container = &pod(&manifests)["containers"][0];
+    let address = items(&container["env"]).find(|variable| variable["name"] == "WEIR_METRICS_ADDR").unwrap();
+    let port: u16 = address["value"].as_str().unwrap().rsplit_once(':').unwrap().1.parse().unwrap();
+    assert_eq!(of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"][1]["ports"], json!([{ "port": port }]));
+    let annotations = &of_kind(&manifests, "Deployment")["spec"]["template"]["metadata"]["annotations"];
+    assert_eq!(annotations["prometheus.io/port"], port.to_string());
+
+    let launch = launch(&container["args"], &container["env"], "memory://").file("etc/weir/admin/token", "sesame");
+    let weir = start(launch, of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"].as_str().unwrap());
+    let status = |token| http::send(http::build("GET", &weir.admin_url("/rlconfig")).bearer_auth(token)).status;
+    assert_eq!(["wrong", "sesame"].map(status), [401, 200]);
 }
 
 #[test]

@@ -66,6 +66,14 @@ fn each_alert_fires_for_its_fault_and_none_for_a_healthy_service() {
 }
 
 #[test]
+fn each_alert_says_what_to_check_and_what_to_do() {
+    for rule in items(&document(&text("monitoring/alerts.yaml"))["groups"][0]["rules"]) {
+        let description = rule["annotations"]["description"].as_str().unwrap();
+        assert!(description.contains("\nCheck: ") && description.contains("\nDo: "), "{}", rule["alert"]);
+    }
+}
+
+#[test]
 fn queries_name_only_metrics_and_labels_that_a_running_weir_has() {
     let redis = Redis::start();
     let metrics = Weir::serve_path(path("../config")).store(&redis.url()).start().metrics();

@@ -95,6 +95,20 @@ fn assert_lists(launch: Launch) {
 }
 
 #[test]
+fn counters_are_listed_from_memory() {
+    assert_lists(Weir::serve(SITE));
+}
+
+#[test]
+fn a_few_counters_in_memory_fit_one_page_and_a_reset_one_is_gone() {
+    let weir = Weir::serve(SITE).start();
+    traffic(&weir);
+    ok(post(&weir, "/reset", &shop("user", "ann")));
+    let page = ok(get(&weir, "/counters?rule=user"));
+    assert_eq!((rows(&page["counters"], &[]), &page["next"]), (vec!["raised".into()], &Value::Null));
+}
+
+#[test]
 fn counters_are_listed_from_redis_with_scripts_and_without() {
     for options in ["", "?scripts=off"] {
         let redis = Redis::start();
@@ -120,4 +134,36 @@ fn memcached_says_that_it_cannot_list() {
     let memcached = Memcached::start();
     let reply = get(&Weir::serve(SITE).store(&memcached.url()).start(), "/counters");
     assert!(reply.status == 501 && reply.body.contains("Memcached"), "{reply:?}");
+}
+
+#[test]
+fn with_hashed_values_no_value_is_shown_and_the_limits_are_still_known() {
+    let weir = Weir::serve(SITE).arg("--hash-values").start();
+    traffic(&weir);
+    let (counters, top) = (all_counters(&weir, "domain=shop"), ok(get(&weir, "/top?by=hits")));
+    for value in ["ann", "raised", "2001:db8", "10.0.0.1"] {
+        assert!(!format!("{counters}{top}").contains(value), "{value} in {counters}{top}");
+    }
+    let limits: BTreeSet<_> = counters.as_array().unwrap().iter().map(|each| each["limit"].as_u64().unwrap()).collect();
+    assert_eq!(limits, [2, 4, 5, 9, 15, 50].into());
+    let digest = &ok(get(&weir, "/top"))["subjects"][0]["entries"][0]["value"];
+    assert!(rows(&counters, &["used"]).contains(&format!("{} 8", digest.as_str().unwrap())));
+}
+
+#[test]
+fn csv_keeps_text_as_text_and_bad_parameters_are_named() {
+    let weir = Weir::serve(SITE).start();
+    traffic(&weir);
+    let reply = get(&weir, "/counters?format=csv&domain=a:b");
+    assert_eq!(reply.header("content-type"), Some("text/csv; charset=utf-8"));
+    let mut reader = csv::Reader::from_reader(reply.body.as_bytes());
+    let rows: Vec<std::collections::BTreeMap<String, String>> = reader.deserialize().map(Result::unwrap).collect();
+    let cells = ["subject", "rule", "used", "limit"].map(|column| rows[0][column].clone());
+    assert_eq!(cells, [&format!("'=key={ODD}"), "'=key", "1", "5"]);
+
+    weir.client().hit("shop", descriptor("user", "own").overridden(7, crate::support::wire::YEAR));
+    assert_eq!(ok(get(&weir, "/counters"))["skipped"], 1);
+    for (query, field) in [("min_used=80%25", "min_used"), ("format=xml", "format"), ("after=x", "after")] {
+        assert_names(&get(&weir, &format!("/counters?{query}")), field);
+    }
 }

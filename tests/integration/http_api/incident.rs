@@ -19,6 +19,8 @@ descriptors:
       - { name: yearly, unit: year, requests_per_unit: 4, algorithm: token_bucket, burst: 6 }
   - { key: bucket, rate_limit: { unit: year, requests_per_unit: 10, algorithm: token_bucket, burst: 20 } }
   - { key: trial, shadow_mode: true, rate_limit: { unit: year, requests_per_unit: 5 } }
+  - { key: slots, rate_limit: { concurrent: 2 } }
+  - { key: login, rate_limit: { unit: year, requests_per_unit: 5, lockout: [1m] } }
   - { key: free, rate_limit: { unlimited: true } }
 ";
 
@@ -95,7 +97,8 @@ fn a_named_limit_a_scale_and_shadow_keep_the_rule_and_its_counts() {
     assert_has(&set(json!({"limit_name": "hourly", "limit": 100})), json!({"limit_name": "hourly", "limit": 100}));
     assert_eq!(limits(&weir, "plan"), json!([[100, null], [4, 6]]));
     assert_eq!(admitted(&weir, "plan", "a", 9), 4);
-    assert_eq!(ok(get(&weir, "/usage?domain=shop&key=plan&value=a"))["overridden"], true);
+    let usage = ok(get(&weir, "/usage?domain=shop&key=plan&value=a"));
+    assert_eq!([&usage, &usage["limits"][0], &usage["limits"][1]].map(|it| &it["overridden"]), [true, true, false]);
 
     set(json!({"scale": 4.5}));
     assert_eq!(limits(&weir, "plan"), json!([[9, null], [18, 27]]));
@@ -106,6 +109,22 @@ fn a_named_limit_a_scale_and_shadow_keep_the_rule_and_its_counts() {
     set(json!({"shadow": true}));
     assert_eq!([admitted(&weir, "plan", "a", 4), admitted(&weir, "plan", "b", 4)], [4, 2]);
     assert_eq!(weir.metric("weir_decisions_total", &[("rule", "plan"), ("outcome", "shadow")]), 4.0);
+}
+
+#[test]
+fn a_concurrent_limit_is_scaled_listed_and_blocked_on_every_replica() {
+    let redis = Redis::start();
+    let [weir, other] = [(); 2].map(|()| Weir::serve(SITE).store(&redis.url()).start());
+    ok(post(&weir, "/config", &with(shop("slots", "a"), json!({"scale": 2}))));
+    assert_eq!([admitted(&weir, "slots", "a", 6), admitted(&weir, "login", "a", 6)], [4, 5]);
+    let page = ok(get(&weir, "/counters"));
+    assert_eq!((page["counters"].as_array().unwrap().len(), &page["skipped"]), (2, &json!(0)), "{page}");
+    let slots = &ok(get(&weir, "/counters?rule=slots"))["counters"][0];
+    assert_has(slots, json!({"used": 4, "limit": 4, "window_seconds": null, "overridden": true}));
+
+    ok(post(&weir, "/config", &with(shop("slots", "b"), per_year(0))));
+    eventually("the other replica has both", || ok(get(&other, "/config"))["total"] == 2);
+    assert_eq!(admitted(&other, "slots", "b", 1), 0);
 }
 
 #[test]
@@ -121,6 +140,8 @@ fn a_change_that_will_not_do_what_it_seems_to_is_set_with_a_warning() {
         (covering(json!([{"key": "Ip", "any": true}]), json!({})), per_year(0), "reaches no rule"),
         (shop("plan", "a"), per_year(9), "the others are dropped"),
         (shop("bucket", "a"), per_year(12), "from the rule's 20 to 12"),
+        (shop("slots", "a"), per_year(9), "is dropped"),
+        (shop("login", "a"), per_year(9), "is dropped"),
         (shop("free", "a"), json!({"scale": 2}), "is unlimited"),
         (shop("trial", "a"), json!({"scale": 0}), "stays in shadow mode"),
         (shop("trial", "a"), per_year(9), "so it can deny"),

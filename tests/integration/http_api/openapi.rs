@@ -21,7 +21,7 @@ fn every_documented_route_takes_its_example_and_answers_in_its_schema() {
         ("post", "/config", "/config".to_owned(), 200),
         ("put", "/config", "/config".to_owned(), 200),
         ("get", "/top", "/top?by=hits".to_owned(), 200),
-        ("get", "/counters", "/counters".to_owned(), 501),
+        ("get", "/counters", "/counters".to_owned(), 200),
         ("get", "/config", "/config".to_owned(), 200),
         ("get", "/stats/{client_id}", "/stats/alice?endpoint=/search".to_owned(), 200),
         ("get", "/usage", "/usage?domain=shop&key=free&value=a".to_owned(), 200),

@@ -9,7 +9,7 @@ use crate::servers::Redis;
 
 const LIMIT: usize = 100_000;
 
-fn store_overrides(redis: &Redis, count: usize) {
+pub(crate) fn store_overrides(redis: &Redis, count: usize) {
     let mut pages = BTreeMap::<u128, Vec<String>>::new();
     for user in (0..count).map(|number| number.to_string()) {
         let texts = ["shop", "user", &user].map(|text| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat());

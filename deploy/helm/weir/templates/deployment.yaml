@@ -1,4 +1,5 @@
 {{- $store := .Values.store }}
+{{- $token := (.Values.admin | default dict).tokenSecret | default dict }}
 {{- if and $store.url $store.urlSecret.name }}
 {{- fail "set only one of store.url and store.urlSecret.name" }}
 {{- end }}
@@ -61,6 +62,8 @@ spec:
             - { name: WEIR_RULES, value: /etc/weir/rules }
             - { name: WEIR_GRPC_ADDR, value: "{{ .Values.listenHost }}:8081" }
             - { name: WEIR_HTTP_ADDR, value: "{{ .Values.listenHost }}:8080" }
+            - { name: WEIR_METRICS_ADDR, value: "{{ .Values.listenHost }}:9090" }
+            - { name: WEIR_DEBUG_ROUTES, value: token }
             - { name: WEIR_DRAIN, value: "{{ int .Values.drainSeconds }}s" }
             - { name: WEIR_WORKERS, value: "{{ int .Values.workers }}" }
             - { name: WEIR_REPLICAS, value: "{{ max 1 (int .Values.replicas) }}" }
@@ -75,12 +78,16 @@ spec:
             {{- if $store.passwordSecret.name }}
             - { name: WEIR_STORE_PASSWORD_FILE, value: /etc/weir/store/password }
             {{- end }}
+            {{- if $token.name }}
+            - { name: WEIR_ADMIN_TOKEN_FILE, value: /etc/weir/admin/token }
+            {{- end }}
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
           ports:
             - { name: grpc, containerPort: 8081 }
             - { name: http, containerPort: 8080 }
+            - { name: metrics, containerPort: 9090 }
           {{- /* /healthcheck ignores the store, so an outage there neither restarts pods nor takes them all out. */}}
           startupProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 1, failureThreshold: 60 }
           readinessProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 2, failureThreshold: 2 }
@@ -95,6 +102,9 @@ spec:
             {{- if $store.passwordSecret.name }}
             - { name: store-password, mountPath: /etc/weir/store, readOnly: true }
             {{- end }}
+            {{- if $token.name }}
+            - { name: admin-token, mountPath: /etc/weir/admin, readOnly: true }
+            {{- end }}
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -106,6 +116,12 @@ spec:
           secret:
             secretName: {{ $store.passwordSecret.name | quote }}
             items: [{ key: {{ $store.passwordSecret.key | quote }}, path: password }]
+        {{- end }}
+        {{- if $token.name }}
+        - name: admin-token
+          secret:
+            secretName: {{ $token.name | quote }}
+            items: [{ key: {{ $token.key | default "token" | quote }}, path: token }]
         {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}

@@ -12,10 +12,10 @@ spec:
   ingress:
     {{- with .Values.networkPolicy.clients }}
     - from: {{ toJson . }}
-      ports: [{ port: 8081 }, { port: 8080 }]
+      ports: [{ port: 8081 }, { port: 8080 }, { port: 9090 }]
     {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}
-      ports: [{ port: 8080 }]
+      ports: [{ port: 9090 }]
     {{- end }}
 {{- end }}

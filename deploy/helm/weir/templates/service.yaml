@@ -11,3 +11,4 @@ spec:
   ports:
     - { name: grpc, port: 8081, targetPort: grpc, appProtocol: grpc }
     - { name: http, port: 8080, targetPort: http, appProtocol: http }
+    - { name: metrics, port: 9090, targetPort: metrics, appProtocol: http }

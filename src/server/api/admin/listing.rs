@@ -27,7 +27,9 @@ use identify::{Identified, Identifier};
 const DEFAULT_PAGE_SIZE: usize = 1000;
 /// Redis serves nobody else during a step, which at the most takes it well under a millisecond.
 const KEYS_PER_STEP: (usize, usize) = (10, 500);
-const STEPS_PER_PAGE: usize = 40;
+/// A page ends after this many steps, or once it has looked at this many counters.
+const STEPS_PER_PAGE: usize = 200;
+const KEYS_PER_PAGE: usize = 20_000;
 /// Enough to hide the round trips, and few enough not to hold up the store's other callers.
 const READS_AT_ONCE: usize = 16;
 
@@ -121,10 +123,11 @@ struct CounterSearch {
 impl CounterSearch {
     async fn page(&self, after: Option<String>) -> Result<CounterPage, Problem> {
         let mut page = CounterPage { next: after, ..CounterPage::default() };
+        let mut looked_at = 0;
         for _ in 0..STEPS_PER_PAGE {
             let count = (self.size - page.counters.len()).clamp(KEYS_PER_STEP.0, KEYS_PER_STEP.1);
             let step = self.store.keys(KeyWalk { prefix: &self.prefix, after: page.next.as_deref(), count }).await?;
-            page.next = step.next;
+            (page.next, looked_at) = (step.next, looked_at + step.keys.len());
             let identifier = self.identifier.clone();
             let (known, unknown) = in_background(move || Ok(identifier.identify(&step.keys))).await?;
             page.skipped += unknown;
@@ -136,7 +139,7 @@ impl CounterSearch {
                     Err(error) => return Err(ListError::Store(error).into()),
                 }
             }
-            if page.next.is_none() || page.counters.len() >= self.size {
+            if page.next.is_none() || page.counters.len() >= self.size || looked_at >= KEYS_PER_PAGE {
                 break;
             }
         }

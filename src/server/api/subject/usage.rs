@@ -52,7 +52,7 @@ pub(crate) struct LimitUsage {
     /// Present, and true, during a `lockout`.
     #[serde(skip_serializing_if = "Option::is_none")]
     locked_out: Option<bool>,
-    /// Whether an override applies to the subject.
+    /// Whether an override bears on the limit; outside `limits`, on any of them.
     overridden: bool,
     counted_by: Option<CountedBy>,
 }
@@ -86,11 +86,11 @@ impl Subject {
         if let Some(status) = outcome.statuses.first()
             && let Standing::Limited(telling) = &status.standing
         {
-            let overridden = status.overridden;
+            let overridden = status.readings().iter().any(|reading| reading.overridden);
             usage.telling = LimitUsage::new(telling, overridden);
             usage.limits.extend(status.readings().iter().map(|reading| NamedUsage {
                 name: (!reading.name.is_empty()).then(|| reading.public_name().into()),
-                usage: LimitUsage::new(reading, overridden),
+                usage: LimitUsage::new(reading, reading.overridden),
             }));
         }
         let retry_after = outcome.longest_denial().map(|(_, reading)| reading.retry_after());

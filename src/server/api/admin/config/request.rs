@@ -125,7 +125,8 @@ impl OverrideRequest {
             }));
         }
         let window = window.ok_or_else(|| Problem::field("window_seconds", "is missing"))?;
-        let algorithm = algorithm.or_else(|| Some(rules.first()?.limits.first()?.limit.meter.algorithm));
+        let algorithm = algorithm
+            .or_else(|| rules.first()?.limits.iter().map(|named| named.limit.meter.algorithm).find(|it| it.is_rate()));
         let by_default = || Some(worker.engine().rules()?.set().defaults().algorithm);
         let plain = RateLimit::new(algorithm.or_else(by_default).unwrap_or_default(), hits, window);
         let limit = RateLimit { burst: self.burst, ..plain };

@@ -68,6 +68,14 @@ fn against_rule(effect: &Effect, rule: &Rule) -> Option<String> {
             "this replaces all {count} limits of the rule at {place}, so the others are dropped; \
              `limit_name` changes one, and `scale` all"
         ),
+        Effect::Replace(_)
+            if rule.limits.iter().any(|it| it.lockout.is_some() || !it.limit.meter.algorithm.is_rate()) =>
+        {
+            format!(
+                "this is a plain rate, so the `concurrent` or `lockout` of the rule at {place} is dropped; \
+             `limit_name` and `scale` keep it"
+            )
+        }
         Effect::Replace(_) if rule.shadow_mode => {
             format!("the rule at {place} is in shadow mode and this override is not, so it can deny")
         }

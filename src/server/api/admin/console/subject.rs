@@ -46,6 +46,7 @@ struct RuleLimit {
     limit: u64,
     burst: Option<u64>,
     window_seconds: u64,
+    has_lockout: bool,
 }
 
 impl LookUp {
@@ -106,13 +107,14 @@ fn clues(covered: &Covered) -> Vec<Clue<'_>> {
     clues.collect()
 }
 
-fn rule_limit(NamedLimit { limit, name, .. }: &NamedLimit) -> RuleLimit {
+fn rule_limit(NamedLimit { limit, name, lockout, .. }: &NamedLimit) -> RuleLimit {
     RuleLimit {
         name: String::from_utf8_lossy(name).into_owned(),
         algorithm: limit.meter.algorithm.name(),
         limit: limit.requests_per_unit,
         burst: limit.burst,
         window_seconds: limit.meter.window.seconds(),
+        has_lockout: lockout.is_some(),
     }
 }
 

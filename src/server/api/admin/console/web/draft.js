@@ -4,7 +4,15 @@ import { byId, fill, html, setText } from "./dom.js";
 import { expiryText } from "./terms.js";
 
 /** @import { Override } from "./terms.js" */
-/** @typedef {{name?: ?string, algorithm: string, limit: number, burst: ?number, window_seconds: number}} RateLimit */
+/**
+ * @typedef {object} RateLimit
+ * @property {?string} [name]
+ * @property {string} algorithm
+ * @property {number} limit
+ * @property {?number} burst
+ * @property {number} window_seconds
+ * @property {boolean} [has_lockout]
+ */
 
 const DEFAULT_EXPIRY_SECONDS = 3600;
 /** @type {RateLimit} For a subject that has no limit yet. */
@@ -39,8 +47,11 @@ function kindOf({ limit_name, scale, shadow }) {
  */
 export function startDraft(ruleLimits, override) {
   [limits, current] = [ruleLimits, override];
-  // A rate in place of a concurrent limit drops it, as it drops the others of a list.
-  const several = limits.length > 1 || limits.some(({ algorithm }) => algorithm === "concurrent");
+  // A rate in place of a concurrent limit or a lockout drops it, as it drops the others of a list.
+  const several =
+    limits.length > 1 ||
+    limits.some(({ has_lockout }) => has_lockout) ||
+    limits.some(({ algorithm }) => algorithm === "concurrent");
   const names = new Set([...(several ? limits.map(({ name }) => name) : []), override?.limit_name]);
   // The first choice is the default, and must drop no limit.
   const whole = ["limit", several ? "all its limits, to a single one" : "its limit"];

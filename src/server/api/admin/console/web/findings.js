@@ -12,11 +12,12 @@ import { termsView } from "./terms.js";
  * @typedef {object} Count
  * @property {number} requests_in_window
  * @property {number} remaining
+ * @property {boolean} overridden
  * @property {number} reset_after
  * @property {boolean} [locked_out]
  * @property {"store" | "local" | "policy"} counted_by
  */
-/** @typedef {{limit: ?number, overridden: boolean, limits: (RateLimit & Count)[]}} Usage */
+/** @typedef {{limit: ?number, limits: (RateLimit & Count)[]}} Usage */
 /**
  * @typedef {object} Explanation
  * @property {{entry: string, node: string, place: string}[]} levels
@@ -47,16 +48,13 @@ export function usageView({ usage }) {
   if (typeof usage === "string") return [html("p", { class: "warning" }, ...prose(`Its usage is unknown: ${usage}`))];
   if (usage.limit === null) return [html("p", { class: "quiet" }, "No limit applies, so nothing is counted.")];
   const caveat = usage.limits.map((each) => CAVEATS[each.counted_by]).find(Boolean);
-  const limits = usage.limits.map((each) => limitView(each, usage.overridden));
+  const limits = usage.limits.map((each) => limitView(each));
   return [...limits, caveat && html("p", { class: "warning" }, caveat)];
 }
 
-/**
- * @param {RateLimit & Count} counted
- * @param {boolean} overridden
- */
-function limitView(counted, overridden) {
-  const { name, algorithm, burst, remaining, requests_in_window: used } = counted;
+/** @param {RateLimit & Count} counted */
+function limitView(counted) {
+  const { name, algorithm, burst, overridden, remaining, requests_in_window: used } = counted;
   const terms = html(
     "p",
     {},
@@ -68,7 +66,7 @@ function limitView(counted, overridden) {
   );
   if (counted.limit === 0) {
     const blocked = html("dl", { class: "figures" }, figure("Every call is denied", "Blocked", "denied"));
-    return html("div", { class: "limit stack" }, blocked, terms);
+    return html("div", { class: "limit stack" }, terms, blocked);
   }
   const capacity = burst ?? counted.limit;
   const tone = remaining === 0 ? "denied" : "admitted";
@@ -78,15 +76,17 @@ function limitView(counted, overridden) {
   return html(
     "div",
     { class: "limit stack" },
+    terms,
     html(
       "dl",
       { class: "figures" },
       figure("Remaining", count(remaining), tone),
       figure("Used", count(used)),
-      (used > 0 || counted.locked_out) && algorithm !== "concurrent" && figure("All back in", duration(counted.reset_after * 1000)),
+      (used > 0 || counted.locked_out) &&
+        algorithm !== "concurrent" &&
+        figure("All back in", duration(counted.reset_after * 1000)),
     ),
     html("progress", { class: tone, max: capacity, value: used, "aria-label": "Used" }),
-    terms,
     used > capacity && html("p", { class: "notice caution" }, overdrawn),
   );
 }

@@ -38,34 +38,35 @@ const lanes = byId("lanes", HTMLElement);
 
 /** @type {Replay | undefined} What weir last accepted. Nothing else is kept, so a click that fails leaves no trace. */
 let shown;
-/** @type {Promise<boolean> | undefined} The last of the changes under way, and whether it went well. */
-let pending;
+/** @type {((script: Script) => Script & {scenario?: Scenario})[]} Changes that wait for the replay under way. */
+let waiting = [];
+let isReplaying = false;
 
 /**
- * Makes one change after those before it. If one fails, those that wait behind it are dropped.
  * @param {(script: Script) => Partial<Script>} edit
  * @param {Scenario} [scenario] The one that the change puts on show.
  */
 function change(edit, scenario) {
-  if (!scenario && !form.reportValidity()) return;
-  const rate = scenario
-    ? SCENARIO_RATE
-    : { limit: limitInput.valueAsNumber, window_seconds: Number(windowInput.value) };
-  const replay = async () => {
-    const before = { events: [], now_ms: 0, ...shown?.script, ...rate };
-    const script = { ...before, ...edit(before) };
-    shown = { script, scenario, ...(await call("POST", "/console/playground", script)) };
-    draw();
-  };
-  const last = (pending ?? Promise.resolve(true)).then(
-    (well) => well && attempt(byId("play-error", HTMLElement), replay),
-  );
-  pending = last;
-  last.then((well) => {
-    if (pending !== last) return;
-    pending = undefined;
-    if (!well) showRate(shown?.script);
+  if (!form.reportValidity()) return;
+  const rate = { limit: limitInput.valueAsNumber, window_seconds: Number(windowInput.value) };
+  waiting.push((script) => ({ ...script, ...rate, ...edit({ ...script, ...rate }), scenario }));
+  if (!isReplaying) replayAll();
+}
+
+/** The changes that gather during one replay go into the next. If a replay fails, they are dropped with it. */
+async function replayAll() {
+  isReplaying = true;
+  const well = await attempt(byId("play-error", HTMLElement), async () => {
+    while (waiting.length > 0) {
+      /** @type {Script & {scenario?: Scenario}} */
+      const start = shown?.script ?? { ...SCENARIO_RATE, events: [], now_ms: 0 };
+      const { scenario, ...script } = waiting.splice(0).reduce((before, apply) => apply(before), start);
+      shown = { script, scenario, ...(await call("POST", "/console/playground", script)) };
+      draw();
+    }
   });
+  [isReplaying, waiting] = [false, []];
+  if (!well) showRate(shown?.script);
 }
 
 /** @param {{limit: number, window_seconds: number}} rate */

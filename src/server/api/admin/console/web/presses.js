@@ -25,6 +25,7 @@ addEventListener(
   },
   { capture: true },
 );
+addEventListener("keydown", () => (first = undefined));
 
 /**
  * Runs `work` when a button is pressed or submits its form, unless the last press is still under way.

@@ -28,7 +28,7 @@ export function effectText(override) {
   if (blocks(override)) return "blocked";
   if (hits === null) return scale === undefined ? "shadow: counted, never denied" : `all limits × ${scale}`;
   const rate = window_seconds === null ? count(hits) : limit({ limit: hits, window_seconds });
-  return `${limit_name ? `${limit_name}: ` : ""}${rate}${burst ? `, burst ${count(burst)}` : ""}`;
+  return `${limit_name ? `“${limit_name}” at ` : ""}${rate}${burst ? `, burst ${count(burst)}` : ""}`;
 }
 
 export const expiryText = (/** @type {Override} */ { expires_at }) =>
