@@ -12,11 +12,12 @@ use crate::comparison::{WARM_UP, median};
 use crate::servers::{Process, find_program, free_port, wait_until};
 use crate::service::{Service, cpu_us};
 use crate::store::Store;
-use crate::workload::{DOMAIN, SPREAD, Tally, Workload};
+use crate::workload::{DOMAIN, SPREAD, Tally, Values, Workload};
 use crate::{Options, http};
 
 /// Its stand-in application is a second listener of the same Envoy.
 const TEMPLATE: &str = include_str!("../../deploy/envoy/envoy.yaml");
+const FILTERS: &str = "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config/http_filters";
 
 /// A limiter, and the HTTP filter by which Envoy asks it. The filter finds it as the cluster `ratelimit`.
 type Entrant = (Service, Value);
@@ -46,23 +47,50 @@ fn rate_limit_filter(workload: &Workload) -> Value {
     })
 }
 
+/// The example's filter, with this benchmark's names.
+fn quota_filter(workload: &Workload) -> Value {
+    let example = include_str!("../../deploy/envoy/rlqs.yaml").replace("domain: demo", &format!("domain: {DOMAIN}"));
+    let example = example.replace("x-api-key", http::VALUE_HEADER).replace("api_key", workload.entry_keys[0]);
+    serde_saphyr::from_str::<Value>(&example).unwrap().pointer(FILTERS).unwrap()[0].clone()
+}
+
 pub(crate) fn envoy(options: &Options) {
+    let loads = [("spread, 64 requests in flight", 64), ("spread, one request in flight", 1)];
+    compare(options, &SPREAD, &loads, entrants);
+}
+
+/// With fewer keys than spread, because Envoy copies all its buckets for each new one.
+pub(crate) fn envoy_quotas(options: &Options) {
+    let workload = Workload { values: Values::Random(1000), ..SPREAD };
+    compare(options, &workload, &[("1,000 keys, 64 requests in flight", 64)], |options, workload| {
+        let weir = |name| Service::weir(options, name, Store::redis(), &workload.rules(None));
+        vec![(weir("ShouldRateLimit"), rate_limit_filter(workload)), (weir("RLQS"), quota_filter(workload))]
+    });
+}
+
+/// A table for each of `loads`, which are a title and the requests in flight.
+fn compare(
+    options: &Options,
+    base: &Workload,
+    loads: &[(&str, usize)],
+    entrants: fn(&Options, &Workload) -> Vec<Entrant>,
+) {
     if find_program("envoy").is_none() {
         return println!("\nLeaving out Envoy: it is not installed; tests/run installs it.");
     }
-    let entrants = entrants(options, &SPREAD).into_iter().map(Some);
+    let entrants = entrants(options, base).into_iter().map(Some);
     let proxies: Vec<_> = [None].into_iter().chain(entrants).map(Proxy::start).collect();
-    for (title, in_flight) in [("64 requests in flight", 64), ("one request in flight", 1)] {
-        let workload = Workload { connections: 1, in_flight, ..SPREAD };
+    for &(title, in_flight) in loads {
+        let workload = Workload { connections: 1, in_flight, ..base.clone() };
         let round = |duration| -> Vec<Turn> { proxies.iter().map(|proxy| proxy.turn(&workload, duration)).collect() };
         round(WARM_UP);
         let rounds: Vec<_> = (0..options.rounds).map(|_| round(options.seconds)).collect();
 
-        println!("\n### Through Envoy, spread, {title}\n");
+        println!("\n### Through Envoy, {title}\n");
         println!(
-            "| Contender | Requests/s | Of no filter | p50 µs | p99 µs | Envoy CPU µs | Service CPU µs | Store CPU µs |"
+            "| Contender | Requests/s | Of no filter | p50 µs | p99 µs | Envoy CPU µs | Service CPU µs | Store CPU µs | Cost of limiting µs |"
         );
-        println!("| --- |{}", " ---: |".repeat(7));
+        println!("| --- |{}", " ---: |".repeat(8));
         let mut warnings = String::new();
         for (index, proxy) in proxies.iter().enumerate() {
             let of = |figure: &dyn Fn(&Turn) -> f64| median(rounds.iter().map(|round| figure(&round[index])));
@@ -70,9 +98,10 @@ pub(crate) fn envoy(options: &Options) {
             let [p50, p99] = [0.5, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
             let [envoy, service, store] = [0, 1, 2].map(|part| of(&|turn| turn.cpu[part]));
             println!(
-                "| {name} | {:.0} | {:.2} | {p50:.0} | {p99:.0} | {envoy:.1} | {service:.1} | {store:.1} |",
+                "| {name} | {:.0} | {:.2} | {p50:.0} | {p99:.0} | {envoy:.1} | {service:.1} | {store:.1} | {:.1} |",
                 of(&|turn| turn.rate),
                 median(rounds.iter().map(|round| round[index].rate / round[0].rate)),
+                median(rounds.iter().map(|round| round[index].cpu.iter().sum::<f64>() - round[0].cpu[0])),
             );
             let refused: u64 = rounds.iter().map(|round| round[index].tally.denied + round[index].tally.errors).sum();
             let metric = |name| proxy.service.as_ref().map_or(0.0, |service| service.metric(name));
@@ -117,8 +146,7 @@ impl Proxy {
             let pointer = format!("/static_resources/{part}/address/socket_address/port_value");
             *config.pointer_mut(&pointer).unwrap() = port.into();
         }
-        let filters = "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config/http_filters";
-        config.pointer_mut(filters).and_then(Value::as_array_mut).unwrap().splice(..1, filter);
+        config.pointer_mut(FILTERS).and_then(Value::as_array_mut).unwrap().splice(..1, filter);
         fs::write(folder.path().join("envoy.json"), config.to_string()).unwrap();
 
         let mut command = Command::new(find_program("envoy").unwrap());

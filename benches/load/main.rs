@@ -112,6 +112,8 @@ enum Section {
     Overload,
     /// `weir replay` on a log of as many lines as --keys
     Replay,
+    /// Through Envoy, RLQS against a call for each request
+    EnvoyQuotas,
     /// 100,000 RLQS buckets from 100 streams; a round is a report
     Quotas,
     /// Memory over time with Redis frozen, and with ever new keys
@@ -154,6 +156,7 @@ fn main() {
             Section::Stores => speed::stores,
             Section::Overload => overload::overload,
             Section::Replay => replay::replay,
+            Section::EnvoyQuotas => envoy::envoy_quotas,
             Section::Quotas => quotas::quotas,
             Section::Soak => footprint::soak,
         };

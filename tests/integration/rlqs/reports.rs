@@ -118,6 +118,21 @@ fn shares_follow_demand_across_replicas_and_outlast_the_store() {
 }
 
 #[test]
+fn what_the_protocol_cannot_express_is_named_and_the_rest_applies() {
+    let rules = "domain: demo
+descriptors:
+  - { key: slots, rate_limits: [{ concurrent: 1 }, { unit: year, requests_per_unit: 50 }] }
+  - { key: login, rate_limit: { unit: year, requests_per_unit: 50, lockout: [1m] } }";
+    let weir = Weir::serve(rules).start();
+    let mut proxy = Proxy::new(&weir);
+    for (key, word) in [("slots", "concurrent"), ("login", "lockout")] {
+        assert_eq!(proxy.tokens(usage(&[(key, "a")], 5, 0)), 45);
+        let names_it = |line: &str| line.contains("WARN") && line.contains(word) && line.contains(key);
+        eventually("weir warns", || weir.logs().lines().any(names_it));
+    }
+}
+
+#[test]
 fn bad_reports_are_refused_or_bounded_and_harm_no_other_stream() {
     let weir = Weir::serve(RULES).start();
     let (mut good, one) = (Proxy::new(&weir), usage(&[("api_key", "good")], 1, 0));
