@@ -1,7 +1,8 @@
 -- The twin of fixed_window.rs. The key holds the count in decimal, and expires when the window ends.
 -- luacheck: read globals call key own_clock time_left window align months step MAX_COUNT, globals now
+-- luacheck: read globals SAME_WINDOW
 
-local DAY, SAME_WINDOW, MOST_LAG = 86400000, 250, 200
+local DAY, MOST_LAG = 86400000, 200
 local FIRST_HIT, CALENDAR, ZONED = 1, 2, 3
 
 local found, count, ends, opened, before

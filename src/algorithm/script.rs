@@ -31,7 +31,7 @@ macro_rules! lua {
 /// In the order of [`Algorithm`].
 pub(super) static SCRIPTS: LazyLock<[Script; 7]> = LazyLock::new(|| {
     [
-        lua!("fixed_window_lean", "clock", "step", "fixed_window"),
+        lua!("fixed_window_lean", "clock", "fixed_window_lone", "step", "fixed_window"),
         lua!("clock", "sliding_log_lean", "step", "expire_at", "sliding_log"),
         lua!("clock", "sliding_counter_lean", "step", "sliding_counter"),
         lua!("clock", "token_bucket_lean", "step", "token_bucket"),
