@@ -131,6 +131,10 @@ fn on_redis_with_the_documented_acl_and_no_key_without_an_expiry() {
     on_two_replicas(&format!("redis://weir:PASSWORD@{}", redis.address()), &["--prefetch"]);
     let keys = redis.keys();
     assert!(keys.iter().all(|key| redis.query::<i64>(&["PTTL", key]) != -1), "{keys:?}");
+    let weir = serve(&redis.url()).start();
+    let listed = http::get(&weir.admin_url("/counters")).json();
+    let slots = listed["counters"].as_array().unwrap().iter().find(|counter| counter["algorithm"] == "concurrent");
+    assert_eq!((slots.map(|slots| &slots["used"]), &listed["skipped"]), (Some(&json!(1)), &json!(0)), "{listed}");
     assert_eq!(keys.iter().filter(|key| key.contains(":he:")).count(), 1, "only an open hold has an estimate");
 }
 

@@ -208,3 +208,15 @@ fn no_script_makes_a_key_on_a_server_that_is_out_of_memory() {
         assert!(failure.is_some_and(|error| error.to_string().contains("maxmemory")), "{algorithm:?}");
     }
 }
+
+#[test]
+fn a_hold_and_its_end_take_as_few_commands_among_the_most_slots() {
+    let (mut caller, slots) = (Caller::new(Redis::start()), meter(Algorithm::Concurrent, 600));
+    let fill = "for id = 1, 99999 do redis.call('ZADD', 'slots', ARGV[1], struct.pack('<I7B', id, 0)) end";
+    caller.redis.run(&["EVAL", fill, "0", &START.to_string()]);
+    let steps = [(Action::Hold(200_000), true), (Action::Hold(200_001), false), (Action::GiveBack(50_000), true)];
+    for (action, admitted) in steps {
+        let called = caller.call("slots", slots, &[one(action, 1, 100_000)]);
+        assert!(called.verdicts[0].admitted == admitted && called.commands <= 5, "{action:?}: {}", called.commands);
+    }
+}

@@ -180,3 +180,21 @@ fn the_api_page_sends_admin_requests_and_gives_curl_for_the_http_port() {
     assert!(String::from_utf8_lossy(&output.stdout).contains(r#""remaining":0"#), "{output:?}");
     browser.assert_sound();
 }
+
+#[test]
+fn slots_and_a_lockout_are_shown_and_a_concurrent_limit_is_raised() {
+    let rules = "
+domain: shop
+descriptors:
+  - key: user
+    rate_limits: [{ name: open, concurrent: 2 }, { name: tries, unit: year, requests_per_unit: 1, lockout: [1h] }]";
+    let weir = Weir::serve(rules).start();
+    let hold = |id| weir.client().hit("shop", descriptor("user", "ann").and("weir.hold", id)).allowed();
+    assert_eq!(["a", "b"].map(hold), [true, false]);
+    let browser = Browser::open(&weir.admin_url("/#subject?domain=shop&key=user&value=ann"));
+    browser.expect_within("#usage", "open: 2 in flight concurrent");
+    browser.expect_within("#usage", "tries: 1 per year fixed_window locked out");
+    browser.fill("#override-limit", &format!("7{ENTER}"));
+    browser.expect_within("#usage", "open: 7 in flight concurrent overridden");
+    browser.assert_sound();
+}
