@@ -38,7 +38,7 @@ fn parse(json: &str) -> Value {
 #[test]
 fn the_documented_examples_print_what_the_page_shows() {
     let examples: Vec<_> = include_str!("../../../docs/cli.md").split("```console\n$ weir ").skip(1).collect();
-    assert_eq!(examples.len(), 3);
+    assert_eq!(examples.len(), 2);
     for example in examples {
         let (command, output) = example.split("```").next().unwrap().split_once('\n').unwrap();
         assert_eq!(weir(&command.split(' ').collect::<Vec<_>>()), (0, output.to_owned(), String::new()));

@@ -23,7 +23,8 @@ const SIDE_BY_SIDE: &str = "Side by side with envoyproxy/ratelimit";
 
 /// The YAML block of a recipe that opens with the comment `label`.
 fn block(recipe: &str, label: &str) -> Option<&'static str> {
-    let section = PAGE.split("\n## ").find(|section| section.starts_with(recipe))?;
+    let section =
+        PAGE.split("\n## ").flat_map(|topic| topic.split("\n### ")).find(|section| section.starts_with(recipe))?;
     section.split_once(&format!("```yaml\n# {label}\n"))?.1.split("```").next()
 }
 
@@ -54,10 +55,9 @@ fn passed(envoy: &Envoy, requests: usize, headers: &[(&str, &str)]) -> usize {
 #[test]
 fn every_recipe_has_a_test() {
     let titles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("## ")).collect();
-    assert_eq!(
-        titles,
-        [ADDRESSES, PLANS, LOGIN, SPELLING, JSON, BUDGET, ESTIMATES, IN_FLIGHT, FAILED_LOGINS, SHADOW, SIDE_BY_SIDE]
-    );
+    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, BUDGET, SHADOW]);
+    let subtitles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("### ")).collect();
+    assert_eq!(subtitles, [JSON, IN_FLIGHT, SPELLING, FAILED_LOGINS, ESTIMATES, SIDE_BY_SIDE]);
 }
 
 #[test]

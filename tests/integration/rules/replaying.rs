@@ -178,6 +178,15 @@ fn a_log_that_cannot_mean_what_the_flags_say_is_an_error() {
 }
 
 #[test]
+fn slots_that_a_replay_cannot_free_get_a_warning() {
+    let rules = RULES.replace("unit: minute, requests_per_unit: 2", "concurrent: 2, max_hold: 30s");
+    let report = report(&rules, log(), "--descriptor user=user log");
+    assert_eq!(totals(&report), [6, 5, 1, 0]);
+    assert!(report["warnings"][0].as_str().unwrap().contains("frees no slot"), "{report}");
+    assert_eq!(report["rules"][0]["limits"][0]["admits_all"], 3);
+}
+
+#[test]
 fn a_terminal_shows_progress() {
     let folder = folder(RULES, line(1, "ann").repeat(20_000));
     let terminal = nix::pty::openpty(None, None).unwrap();

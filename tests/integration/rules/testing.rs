@@ -3,13 +3,14 @@
 use std::fs;
 use std::process::Command;
 
-use crate::support::weir::{BINARY, Weir};
+use crate::support::weir::{BINARY, Weir, run};
 use crate::support::wire::{HOUR, descriptor};
 
 const RULES: &str = "domain: d
 descriptors:
 - { key: user, rate_limit: { unit: minute, requests_per_unit: 2 } }
 - { key: tokens, rate_limit: { unit: month, requests_per_unit: 100, align: calendar } }
+- { key: slots, rate_limit: { concurrent: 1, max_hold: 2m } }
 ";
 
 /// Runs weir in a folder with `rules.yaml` and `tests/t.yaml`. Gives the exit code, stdout and stderr.
@@ -39,6 +40,25 @@ fn assert_passes(tests: impl AsRef<[u8]>) {
 }
 
 #[test]
+fn the_example_passes() {
+    let output = run(["test", "config/example.test.yaml"]);
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    assert_eq!(output.stdout, b"config/example.test.yaml: ok, 3 tests\n");
+}
+
+#[test]
+fn the_version_names_the_commit_of_a_checkout() {
+    let version = String::from_utf8(run(["--version"]).stdout).unwrap();
+    let rest = version.strip_prefix(concat!("weir ", env!("CARGO_PKG_VERSION"))).expect(&version);
+    let is_commit = |name: &str| {
+        let found = Command::new("git").args(["--git-dir=.git", "cat-file", "-t", name]).output();
+        found.is_ok_and(|output| output.stdout == b"commit\n")
+    };
+    // HEAD may have moved since the build, so any commit of this repository will do.
+    assert_eq!(is_commit(rest.trim_matches([' ', '(', ')', '\n'])), is_commit("HEAD"), "{version}");
+}
+
+#[test]
 fn costs_and_calendar_windows_follow_the_virtual_clock_however_the_file_is_saved() {
     let calls = [
         "descriptors: [tokens=a], cost: 100, expect: allowed, remaining: 0",
@@ -52,6 +72,21 @@ fn costs_and_calendar_windows_follow_the_virtual_clock_however_the_file_is_saved
 }
 
 #[test]
+fn holds_are_settled_or_lapse() {
+    assert_passes(suite(&[
+        "descriptors: [slots=a], hold: first, expect: allowed",
+        "descriptors: [slots=a], hold: second, expect: denied",
+        "descriptors: [slots=a], settle: first",
+        "descriptors: ['slots=a,weir.hold=third'], expect: allowed",
+        "at: 119s, descriptors: [slots=a], hold: fourth, expect: denied",
+        "at: 121s, descriptors: [slots=a], hold: fifth, expect: allowed",
+        "descriptors: [tokens=a], hold: 7, cost: 90, expect: allowed, remaining: 10",
+        "descriptors: [tokens=a], settle: 7, cost: 30",
+        "descriptors: [tokens=a], cost: 70, expect: allowed, remaining: 0",
+    ]));
+}
+
+#[test]
 fn each_failed_call_has_its_place_and_what_it_got() {
     let calls = ["descriptors: [user=a], times: 3, expect: allowed", "descriptors: [usr=a], expect: denied"];
     let afresh = "- calls: [{descriptors: [user=a], expect: allowed, remaining: 2}]\n";
@@ -59,7 +94,7 @@ fn each_failed_call_has_its_place_and_what_it_got() {
 tests/t.yaml:6:5: expected allowed, got denied on call 3 of 3
   user=a: denied for 60 s under 2 per minute, fixed_window, at tests/../rules.yaml:3:3
 tests/t.yaml:7:5: expected denied, got allowed
-  usr=a: no rule: level 1 has no key `usr`, only `tokens` or `user`
+  usr=a: no rule: level 1 has no key `usr`, only `slots`, `tokens` or `user`
 FAILED test 2
 tests/t.yaml:8:11: expected remaining 2, got 1
   user=a: 1 left under 2 per minute, fixed_window, at tests/../rules.yaml:3:3

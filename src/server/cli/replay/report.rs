@@ -71,6 +71,10 @@ impl ReplayReport {
             Some(format!("{all} reached no rule, such as {}: {cause}", first.descriptor))
         }));
         let reached = tally.rules.set().rules().iter().zip(&tally.subjects).filter(|(_, each)| !each.is_empty());
+        let has_slots = |rule: &Rule| rule.limits.iter().any(|named| !named.limit.meter.algorithm.is_rate());
+        warnings.extend(reached.clone().filter(|(rule, _)| has_slots(rule)).map(|(rule, _)| {
+            format!("a replay frees no slot before `max_hold`, so it overstates the denials of {}", rule.place)
+        }));
         let (subjects, subject_count) = worst(tally, |subject| subject.newly_denied);
         let (newly_denied, newly_allowed) = (tally.newly_denied, tally.newly_allowed);
         Self {
@@ -95,10 +99,13 @@ impl RuleReport {
             let mut peaks: Vec<u64> = subjects.iter().map(|subject| subject.demands[index].peak).collect();
             peaks.sort_unstable();
             let admitting = |percent: usize| peaks[(peaks.len() * percent).div_ceil(100) - 1];
-            let is_bucket = named.limit.meter.algorithm == Algorithm::TokenBucket;
             LimitReport {
                 limit: limit_text(&named.limit, &named.name),
-                field: if is_bucket { "burst" } else { "requests_per_unit" },
+                field: match named.limit.meter.algorithm {
+                    Algorithm::TokenBucket => "burst",
+                    rate if rate.is_rate() => "requests_per_unit",
+                    _ => "concurrent",
+                },
                 admits_99_percent: admitting(99),
                 admits_all: admitting(100),
             }
