@@ -77,7 +77,7 @@ fn field(name: &str) -> Value {
         "align" => (choice::<Align>(""), "Where a fixed_window starts. Default: epoch."),
         "timezone" => (defined("text"), "The IANA time zone of align: calendar, such as Asia/Tokyo. Default: UTC."),
         "burst" => (count(1, MAX_COUNT), "What a token_bucket holds. Default: requests_per_unit."),
-        "concurrent" => (count(0, MAX_LOG_LIMIT.into()), "The most calls in flight, in place of a rate."),
+        "concurrent" => (count(0, MAX_LOG_LIMIT), "The most calls in flight, in place of a rate."),
         "max_hold" => (duration(), "How long a hold lasts if it is never settled, such as 2m. Default: 10m."),
         "lockout" => (list(duration()), "How long a key stays denied after its first, second and later violations."),
         "overdraft" => (choice::<Overdraft>(""), "Whether a cost that does not fit is recorded."),

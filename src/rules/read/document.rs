@@ -11,7 +11,10 @@ use crate::rules::yaml::Node;
 
 impl Reader<'_> {
     pub(super) fn document(&mut self, node: &Node) -> Option<DomainSpec> {
-        if let Some(kind) = foreign::recognise(node) {
+        // A folder's tests come along when it is joined into one file, or made into a ConfigMap.
+        if foreign::is_suite(node) {
+            return None;
+        } else if let Some(kind) = foreign::recognise(node) {
             self.refuse(node, kind);
             return None;
         }

@@ -14,6 +14,17 @@ fn rate(rules: &RuleSet, descriptor: &str) -> Option<(u64, Unit)> {
 }
 
 #[test]
+fn tests_among_the_rules_are_passed_over() {
+    let (rules, tests) = (file(["key: k, LIMIT"]), "{rules: ., domain: d, tests: []}");
+    let config_map = serde_json::json!({"kind": "ConfigMap", "data": {"a.yaml": rules, "a.test.yaml": tests}});
+    for text in [format!("{rules}---\n{tests}"), config_map.to_string()] {
+        let loaded = load(&text);
+        assert_eq!((loaded.rules.rules().len(), loaded.warnings), (1, vec![]));
+    }
+    assert!(refusal(&format!("{rules}tests: []")).contains("unknown field `tests`"));
+}
+
+#[test]
 fn every_field_reaches_the_rule() {
     let rules = load(EVERY_FIELD).rules;
     let [user, api_key, _, exempt, _, nested] = rules.rules() else { panic!("{rules:?}") };

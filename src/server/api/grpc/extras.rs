@@ -91,8 +91,7 @@ fn shape_denial(response: &mut RateLimitResponse, outcome: &Outcome) {
     let Some((status, reading)) = outcome.longest_denial() else { return };
     let Some(on_deny) = outcome.on_deny(status) else { return };
     let name = reading.public_name();
-    let blanks =
-        Blanks { retry_after: reading.retry_after(), limit: reading.limit.requests_per_unit.into(), name: &name };
+    let blanks = Blanks { retry_after: reading.retry_after(), limit: reading.limit.requests_per_unit, name: &name };
     response.raw_body = on_deny.body(blanks).into();
     response.response_headers_to_add.extend(on_deny.headers(blanks).map(|(key, value)| HeaderValue { key, value }));
 }
