@@ -21,13 +21,14 @@ mod token_bucket;
 
 use estimates::Estimates;
 use fixed_window::FixedWindow;
+pub(crate) use fixed_window::start_of_window;
 use lockout::Lockout;
 use sliding_counter::SlidingCounter;
 use sliding_log::SlidingLog;
 use slots::Slots;
 use token_bucket::TokenBucket;
 
-use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft, Verdict, Window};
+use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft, Verdict, Verdicts, Window};
 
 /// One counter.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,6 +71,22 @@ impl State {
             Kind::Estimates(estimates) => estimates.step(operation, moment),
             Kind::Lockout(lockout) => lockout.step(operation, now),
         }
+    }
+
+    /// Applies the operations of one store call.
+    pub(crate) fn apply(&mut self, window: Window, operations: &[Operation], now: Millis) -> Verdicts {
+        let guard = operations.first().filter(|first| matches!(first.action, Action::Expect | Action::Carry(_)));
+        let Some(guard) = guard else { return operations.iter().map(|each| self.step(window, each, now)).collect() };
+        match guard.action {
+            _ if self.expires(window) > now => {}
+            Action::Carry(at) => _ = self.step(window, &Operation { action: Action::Late(at), ..*guard }, now),
+            _ => return operations.iter().map(|_| Verdict::default()).collect(),
+        }
+        let verdicts = operations.iter().map(|each| self.step(window, each, now)).collect();
+        if self.expires(window) <= now {
+            self.0 = Kind::FixedWindow(FixedWindow::open(window, now));
+        }
+        verdicts
     }
 
     /// When the limit, as last written, is whole again, so that a store may forget the counter. 0 if unused.
@@ -115,7 +132,7 @@ fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict
     let admitted = fits || !matches!(action, Action::Charge | Action::Reserve | Action::DryRun);
 
     let cost = match action {
-        Action::DryRun | Action::Hold(_) | Action::Lock => 0,
+        Action::DryRun | Action::Hold(_) | Action::Lock | Action::Expect | Action::Carry(_) => 0,
         Action::Charge if !fits && allowance.overdraft == Overdraft::Refuse => 0,
         Action::Reserve if !fits => 0,
         Action::Overdraw(_) if fits => 0,
@@ -128,7 +145,9 @@ fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict
     match action {
         Action::Reset => *ledger = L::default(),
         _ if cost == 0 => {}
-        Action::Charge | Action::DryRun | Action::Hold(_) | Action::Lock => _ = ledger.add(at, cost, 0),
+        Action::Charge | Action::DryRun | Action::Hold(_) | Action::Lock | Action::Expect | Action::Carry(_) => {
+            _ = ledger.add(at, cost, 0)
+        }
         Action::Reserve | Action::Prepay | Action::Fetch => receipt = ledger.add(at, cost, 0),
         Action::Late(time) | Action::Overdraw(time) => _ = ledger.add(at, cost, at.now.saturating_sub(time)),
         Action::Refund => ledger.refund(at, cost),

@@ -5,6 +5,7 @@
 //! waits. An operation whose deadline passes in the lane is never sent: its caller has been answered.
 
 mod blocks;
+mod carry;
 mod debts;
 mod denials;
 mod local;
@@ -16,11 +17,12 @@ use hashbrown::hash_map::EntryRef;
 use smallvec::SmallVec;
 
 use crate::model::{
-    Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Terms, Verdict, Verdicts,
+    Action, Answer, Key, MAX_BATCH, Micros, Millis, Now, Operation, Source, StoreError, Terms, Verdict, Verdicts,
 };
 pub(crate) use local::Local;
 
 use blocks::Blocks;
+use carry::Carry;
 use debts::{Debts, Owed};
 use denials::Denials;
 
@@ -55,19 +57,26 @@ impl Ask {
     }
 }
 
-/// One store call: any debts, then an operation for each of `asks`, then any charge made ahead.
+/// One store call: any guard and debts, then an operation for each of `asks`, then any charge made ahead.
 pub(crate) struct Batch {
     pub key: Key,
     pub operations: SmallVec<[Operation; 1]>,
     pub asks: SmallVec<[Ask; 1]>,
     pub sent: Micros,
+    /// In place of operations: read the count under this name, which is that of the window at this time.
+    pub look_up: Option<Box<(String, Millis)>>,
     debts: Option<Box<Owed>>,
 }
 
 impl Batch {
+    /// Whether its guard found no open window, so that nothing in it was applied.
+    pub(crate) fn is_void(&self, result: &Result<Verdicts, StoreError>) -> bool {
+        self.key.forerunner().is_some() && result.as_ref().is_ok_and(|verdicts| !verdicts[0].admitted)
+    }
+
     /// Where the operations of `asks` start.
     pub(crate) fn first_ask(&self) -> usize {
-        self.debts.as_ref().map_or(0, |debts| debts.len())
+        usize::from(self.key.forerunner().is_some()) + self.debts.as_ref().map_or(0, |debts| debts.len())
     }
 }
 
@@ -103,6 +112,7 @@ struct Lane {
     queue: SmallVec<[Ask; 1]>,
     /// A prepayment or a fetch for the next batch, since the last one has run out.
     ahead: Option<Operation>,
+    carry: Carry,
 }
 
 impl Counters {
@@ -162,8 +172,11 @@ impl Counters {
     }
 
     pub(crate) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, local: &Local, now: Now) {
+        if batch.look_up.is_some() || batch.is_void(result) {
+            return self.carry_on(batch, result, now);
+        }
         let first = batch.first_ask();
-        let Batch { key, operations, asks, sent, debts } = batch;
+        let Batch { key, operations, asks, sent, debts, .. } = batch;
         if let Some(debts) = debts {
             self.debts.conclude(&key, *debts, result.as_ref().err(), sent, now, &mut self.tally);
         }
@@ -273,7 +286,7 @@ impl Counters {
     }
 
     fn fill(&mut self, key: Key, now: Now) -> Option<Batch> {
-        let Lane { queue, ahead } = self.lanes.get_mut(&key)?;
+        let Lane { queue, ahead, carry } = self.lanes.get_mut(&key)?;
         let is_late = |ask: &Ask| ask.deadline <= now.steady;
         if queue.iter().any(is_late) {
             self.answers.extend(queue.iter().filter(|ask| is_late(ask)).map(|ask| (ask.waiter, Err(too_late()))));
@@ -282,18 +295,24 @@ impl Counters {
             self.ready.push_front(key);
             return None;
         }
-        // One place is kept for what is charged ahead.
-        let debts = self.debts.take(&key, MAX_BATCH - 1, now);
+        if *carry == Carry::Unread {
+            let look_up = carry::name(&key, now.unix).map(|name| Box::new((name, now.unix)));
+            let (operations, asks) = Default::default();
+            return Some(Batch { key, operations, asks, sent: now.steady, look_up, debts: None });
+        }
+        // Two places are kept, for a guard and for what is charged ahead.
+        let debts = self.debts.take(&key, MAX_BATCH - 2, now);
         let mut operations: SmallVec<_> = debts.iter().flat_map(|debts| debts.operations()).collect();
-        let asks: SmallVec<[Ask; 1]> = queue.drain(..queue.len().min(MAX_BATCH - 1 - operations.len())).collect();
+        let asks: SmallVec<[Ask; 1]> = queue.drain(..queue.len().min(MAX_BATCH - 2 - operations.len())).collect();
         self.queued -= asks.len();
         operations.extend(asks.iter().map(|ask| ask.operation));
         operations.extend(ahead.take().filter(|ahead| asks.last().is_some_and(|ask| ask.goes_with(ahead))));
-        if operations.is_empty() {
+        let Some(&Operation { allowance, .. }) = operations.first() else {
             self.lanes.remove(&key);
             return None;
-        }
-        Some(Batch { key, operations, asks, sent: now.steady, debts })
+        };
+        carry.guard(&key, allowance).into_iter().for_each(|guard| operations.insert(0, guard));
+        Some(Batch { key, operations, asks, sent: now.steady, look_up: None, debts })
     }
 }
 

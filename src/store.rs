@@ -33,6 +33,9 @@ use crate::model::{Key, Operation, RateLimit, Verdict, Verdicts};
 pub(crate) use crate::net::NodeHealth;
 use crate::net::{Breaker, Unanswered};
 
+/// The value under a name that is not one of weir's keys, if there is one.
+pub(crate) type ForeignRead<'a> = BoxFuture<'a, Result<Option<Vec<u8>>, StoreError>>;
+
 pub(crate) trait Store: Send + Sync + 'static {
     /// Applies 1 to [`MAX_BATCH`](crate::model::MAX_BATCH) operations, at most once, and ends by the store's timeout.
     fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>>;
@@ -49,6 +52,11 @@ pub(crate) trait Store: Send + Sync + 'static {
     /// One short step of a walk over the store's keys.
     fn keys<'a>(&'a self, _walk: KeyWalk<'a>) -> KeyStep<'a> {
         Box::pin(async { Err(ListError::Unsupported("this store cannot list its keys")) })
+    }
+
+    /// For carry-over. [`StoreError::Key`] means that weir may not read it, which says nothing of the store's health.
+    fn read<'a>(&'a self, _name: &'a str) -> ForeignRead<'a> {
+        Box::pin(async { Ok(None) })
     }
 
     /// Ends when the first attempt to reach the store has ended, well or not.

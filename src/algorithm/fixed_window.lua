@@ -1,5 +1,5 @@
 -- The twin of fixed_window.rs. The key holds the count in decimal, and expires when the window ends.
--- luacheck: read globals call key own_clock time_left window align months step MAX_COUNT, globals now
+-- luacheck: read globals call key operations own_clock time_left window align months step MAX_COUNT, globals now
 -- luacheck: read globals SAME_WINDOW
 
 local DAY, MOST_LAG = 86400000, 200
@@ -7,11 +7,18 @@ local FIRST_HIT, CALENDAR, ZONED = 1, 2, 3
 
 local found, count, ends, opened, before
 
+-- See `State::apply`. A batch has a guard only under carry-over.
+local EXPECT, CARRY = 20, 21
+local guard, _, _, _, carried, carried_at = struct.unpack('<BBdddd', operations, 20)
+if guard == EXPECT and time_left <= 0 then
+  return struct.pack('<I8', now)
+end
+
 local function load()
   -- Anything but a number fails here, and is left alone. A count with no time left, or no expiry, is over.
   found = time_left == -2 and 0 or (call('GET', key) or 0) + 0
   found = time_left > 0 and found or 0
-  count, ends = found, found > 0 and now + time_left or 0
+  count, ends = found, time_left > 0 and now + time_left or 0
   before = struct.pack('<I8I8I8', now, count, ends)
 end
 
@@ -79,8 +86,20 @@ local function reset()
   count = 0
 end
 
-if step(load, used, add, refund, give_back, reset) then
-  if count == 0 then
+local carries = guard == CARRY and time_left <= 0
+
+local function load_and_carry()
+  load()
+  if carried > 0 then
+    add(carried, math.max(now - carried_at, 0))
+  end
+end
+
+if step(carries and load_and_carry or load, used, add, refund, give_back, reset) or carries then
+  if count == 0 and guard >= EXPECT then
+    ends, opened = end_of_window(now), true
+  end
+  if count == 0 and guard < EXPECT then
     call('DEL', key)
   elseif opened then
     call('SET', key, string.format('%d', count), 'PX', string.format('%d', ends - now))

@@ -15,6 +15,13 @@ pub(super) struct FixedWindow {
     pub end: Millis,
 }
 
+impl FixedWindow {
+    /// With nothing spent. Only carry-over keeps such a state, as a sign that the window has had its count.
+    pub(super) fn open(window: Window, now: Millis) -> Self {
+        Self { count: 0, end: end_of_window(window, now) }
+    }
+}
+
 impl Ledger for FixedWindow {
     fn used(&self, at: Moment) -> u64 {
         if at.now < self.end { self.count } else { 0 }
@@ -25,7 +32,7 @@ impl Ledger for FixedWindow {
     }
 
     fn expires(&self, _window: Window) -> Millis {
-        if self.count == 0 { 0 } else { self.end }
+        self.end
     }
 
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
@@ -45,6 +52,9 @@ impl Ledger for FixedWindow {
 
     fn refund(&mut self, _at: Moment, cost: u64) {
         self.count = self.count.saturating_sub(cost);
+        if self.count == 0 {
+            self.end = 0;
+        }
     }
 
     fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
@@ -97,4 +107,9 @@ fn start_of_month(month: u64) -> Millis {
     let (year, since_march) = (1969 + (month + 10) / 12, (month + 10) % 12);
     let days = 365 * year + year / 4 - year / 100 + year / 400 + (153 * since_march + 2) / 5;
     (days - 719_468) * DAY
+}
+
+/// Not for `first_hit`, whose windows have no common start.
+pub(crate) fn start_of_window(window: Window, now: Millis) -> Millis {
+    ends_around(window, now)[0]
 }

@@ -80,9 +80,11 @@ impl<'a> Invocation<'a> {
             packed.extend_from_slice(&(number as f64).to_le_bytes());
         }
 
-        let sum = sum_of_plain_charges(meter, operations);
+        // The lean path runs only in an open window, where a guard does nothing.
+        let guards = operations.iter().take_while(|it| matches!(it.action, Action::Expect | Action::Carry(_))).count();
+        let sum = sum_of_plain_charges(meter, &operations[guards..]);
         match sum {
-            Some(sum) => pack(&mut packed, &sum),
+            Some(sum) => operations[..guards].iter().chain([&sum]).for_each(|operation| pack(&mut packed, operation)),
             None => operations.iter().for_each(|operation| pack(&mut packed, operation)),
         }
         let decimal = |number: u64| Argument::from_slice(itoa::Buffer::new().format(number).as_bytes());
@@ -123,7 +125,7 @@ impl<'a> Invocation<'a> {
         }
         let mut state = State::decode(self.meter, rest)
             .or_else(|| resets(self.operations).then(|| State::unused(self.meter.algorithm)))?;
-        Some(self.operations.iter().map(|operation| state.step(self.meter.window, operation, now)).collect())
+        Some(state.apply(self.meter.window, self.operations, now))
     }
 
     /// For the short reply of fixed_window_lean.lua: the count after the call, above 27 bits of the time left.
@@ -184,6 +186,8 @@ fn pack(out: &mut Argument, &Operation { action, cost, allowance }: &Operation) 
         Action::GiveBack(receipt) => (8, receipt),
         Action::Rebate(receipt) => (9, receipt),
         Action::Reset => (10, MAX_COUNT),
+        Action::Expect => (20, MAX_COUNT),
+        Action::Carry(time) => (21, time),
         Action::Hold(id) => (11, id),
         Action::Lock => (12, MAX_COUNT),
     };

@@ -45,7 +45,7 @@ local function step(load, used, add, refund, give_back, reset, report)
     local action, refuse, rate, capacity, cost, time = struct.unpack('<BBdddd', operations, position)
     local need, left = math.max(cost, refuse), capacity - used(rate)
     local fits = need <= left
-    if action == DRY_RUN or action == OVERDRAW and fits or action == PREPAY and left >= 0
+    if action == DRY_RUN or action > RESET or action == OVERDRAW and fits or action == PREPAY and left >= 0
       or not fits and (action == RESERVE or action == CHARGE and refuse == 1) then
       cost = 0
     elseif action == REBATE then

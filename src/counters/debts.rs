@@ -109,12 +109,18 @@ impl Debts {
     pub(super) fn conclude(
         &mut self,
         key: &Key,
-        mut owed: Owed,
+        owed: Owed,
         error: Option<&StoreError>,
         sent: Micros,
         now: Now,
         tally: &mut Tally,
     ) {
+        if error.is_some() {
+            self.pause(now.steady);
+        }
+        if let Some(StoreError::NotApplied(_)) = error {
+            return self.put_back(key, owed);
+        }
         self.in_flight -= 1;
         let Some(error) = error else {
             let late = owed.operations().filter(|operation| matches!(operation.action, Action::Late(_)));
@@ -124,19 +130,24 @@ impl Debts {
             self.pace = if took > quickest + QUEUEING { self.pace * 7 / 8 } else { (self.pace + 1).min(MOST_PACE) };
             return;
         };
+        let lost = if let StoreError::Key(_) = error { &mut tally.debts_dropped } else { &mut tally.debts_in_doubt };
+        *lost = lost.saturating_add(owed.cost());
+    }
+
+    /// For debts that were taken, and certainly not recorded.
+    pub(super) fn put_back(&mut self, key: &Key, mut owed: Owed) {
+        self.in_flight -= 1;
+        self.count += owed.len();
+        let newer = self.by_key.entry(key.clone()).or_default();
+        owed.debts.append(&mut newer.debts);
+        *newer = Owed { fullness: owed.fullness.max(newer.fullness), ..owed };
+    }
+
+    /// The store has failed, so quiet keys wait, and then start slowly.
+    pub(super) fn pause(&mut self, now: Micros) {
         (self.pace, self.quickest) = (0, None);
-        if now.steady >= self.paused_until {
-            self.paused_until = now.steady + RETRY_INTERVAL;
-        }
-        match error {
-            StoreError::NotApplied(_) => {
-                self.count += owed.len();
-                let newer = self.by_key.entry(key.clone()).or_default();
-                owed.debts.append(&mut newer.debts);
-                *newer = Owed { fullness: owed.fullness.max(newer.fullness), ..owed };
-            }
-            StoreError::PerhapsApplied(_) => tally.debts_in_doubt = tally.debts_in_doubt.saturating_add(owed.cost()),
-            StoreError::Key(_) => tally.debts_dropped = tally.debts_dropped.saturating_add(owed.cost()),
+        if now >= self.paused_until {
+            self.paused_until = now + RETRY_INTERVAL;
         }
     }
 

@@ -4,6 +4,7 @@
 //! which would be a Redis Cluster hash tag, and spaces and control bytes, which Memcached forbids.
 //! This layout is stored data: changing it means a new `FORMAT_VERSION`.
 
+mod forerunner;
 mod reading;
 
 use std::fmt::Write;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::{Algorithm, Align, Meter, Unit, ValueDigest};
+use forerunner::Forerunner;
 pub(crate) use reading::{CountedAs, KeyParts, KeyText};
 
 /// The version of the key layout and of the state stored under a key.
@@ -30,6 +32,7 @@ const ESCAPED: &AsciiSet =
 pub(crate) struct Key {
     text: Arc<str>,
     meter: Meter,
+    forerunner: Option<Arc<str>>,
 }
 
 impl Hash for Key {
@@ -54,6 +57,11 @@ impl Key {
         self.text.as_bytes()
     }
 
+    /// Under carry-over, the name of the count that this one starts from, without its window.
+    pub(crate) fn forerunner(&self) -> Option<&str> {
+        self.forerunner.as_deref()
+    }
+
     pub(crate) fn meter(&self) -> Meter {
         self.meter
     }
@@ -75,11 +83,13 @@ pub(crate) struct KeyFormat {
     /// `<prefix>:<version>:`
     namespace: String,
     hash_values: bool,
+    /// The prefix of envoyproxy/ratelimit's keys, if its counts are carried over.
+    pub carry_over: Option<String>,
 }
 
 impl Default for KeyFormat {
     fn default() -> Self {
-        Self { namespace: format!("weir:{FORMAT_VERSION}:"), hash_values: false }
+        Self { namespace: format!("weir:{FORMAT_VERSION}:"), hash_values: false, carry_over: None }
     }
 }
 
@@ -89,7 +99,7 @@ impl KeyFormat {
         if prefix.len() > MAX_PREFIX_BYTES {
             return Err(format!("the key prefix takes {} bytes; the limit is {MAX_PREFIX_BYTES}", prefix.len()));
         }
-        Ok(Self { namespace: format!("{prefix}:{FORMAT_VERSION}:"), hash_values })
+        Ok(Self { namespace: format!("{prefix}:{FORMAT_VERSION}:"), hash_values, carry_over: None })
     }
 
     pub(crate) fn hashes_values(&self) -> bool {
@@ -106,7 +116,7 @@ impl KeyFormat {
         let mut text = format!("{}demand:{period}:", self.namespace);
         push_digest(&mut text, counter.as_bytes());
         let window = super::Window::of_seconds(20, Align::FirstHit).unwrap_or(counter.meter.window);
-        Key { text: text.into(), meter: Meter { algorithm: Algorithm::FixedWindow, window } }
+        Key { text: text.into(), meter: Meter { algorithm: Algorithm::FixedWindow, window }, forerunner: None }
     }
 
     pub(crate) fn key<'a>(
@@ -119,7 +129,9 @@ impl KeyFormat {
         text.push_str(&self.namespace);
         push_meter(&mut text, meter);
         push_text(&mut text, domain, false);
+        let mut forerunner = Forerunner::new(self.carry_over.as_deref(), meter, domain);
         for (key, counted) in entries {
+            forerunner.push(key, counted);
             text.push('|');
             push_text(&mut text, key, false);
             match counted {
@@ -144,7 +156,7 @@ impl KeyFormat {
             text.truncate(MAX_KEY_BYTES - tail.len());
             text.push_str(&tail);
         }
-        Key { text: text.into(), meter }
+        Key { text: text.into(), meter, forerunner: forerunner.finish() }
     }
 
     /// The name of state that belongs to a counter but is kept apart from it: its lockout, or the estimate of a hold.
@@ -153,7 +165,7 @@ impl KeyFormat {
         text.push_str(&self.namespace);
         push_meter(&mut text, meter);
         push_digest(&mut text, &[counter.as_bytes(), &id.to_le_bytes()].concat());
-        Key { text: text.into(), meter }
+        Key { text: text.into(), meter, forerunner: None }
     }
 }
 

@@ -32,6 +32,11 @@ pub(crate) enum Action {
     /// For a fixed window: record the cost, but at most a hundredth of what is left, with a receipt if that is any.
     Fetch,
     Reset,
+    /// For a fixed window, first in a batch: deny this and skip the rest, unless the window is open.
+    Expect,
+    /// For a fixed window, first in a batch: unless the window is open, open it with the cost as spent at this time.
+    /// After this or `Expect`, the window stays open even if its count falls to 0.
+    Carry(Millis),
     /// For slots: take one in the name of this id, which is its receipt. For estimates: remember the cost with this
     /// receipt. `GiveBack` ends either.
     Hold(u64),

@@ -106,7 +106,7 @@ impl Driver {
     #[allow(clippy::manual_async_fn, reason = "an async fn would hold the batch twice, and this future is boxed")]
     fn send(&self, batch: Batch) -> impl Future<Output = (Batch, Result<Verdicts, StoreError>)> {
         async move {
-            let result = self.stores.of(batch.key.meter()).apply(&batch.key, &batch.operations).await;
+            let result = self.stores.send(&batch).await;
             (batch, result)
         }
     }

@@ -1,8 +1,9 @@
-//! Which store a counter is in.
+//! Which store a counter is in, and the store call that a batch stands for.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
-use crate::model::Meter;
+use crate::counters::Batch;
+use crate::model::{MAX_COUNT, Meter, StoreError, Verdict, Verdicts};
 use crate::store::{NodeHealth, Store};
 
 #[derive(Clone)]
@@ -15,6 +16,23 @@ pub(super) struct Stores {
 impl Stores {
     pub(super) fn of(&self, meter: Meter) -> &dyn Store {
         &**self.per_second.as_ref().filter(|_| meter.window.seconds() == 1).unwrap_or(&self.main)
+    }
+
+    pub(super) async fn send(&self, batch: &Batch) -> Result<Verdicts, StoreError> {
+        let store = self.of(batch.key.meter());
+        let Some(look_up) = &batch.look_up else { return store.apply(&batch.key, &batch.operations).await };
+        let value = match store.read(&look_up.0).await {
+            Err(StoreError::Key(cause)) => {
+                static WARNED: Once = Once::new();
+                WARNED
+                    .call_once(|| tracing::warn!(%cause, "the counts of envoyproxy/ratelimit cannot be carried over"));
+                None
+            }
+            value => value?,
+        };
+        // Memcached pads a number that has shrunk with spaces.
+        let count = value.and_then(|value| str::from_utf8(&value).ok()?.trim_end().parse::<u64>().ok());
+        Ok([Verdict { used: count.unwrap_or(0).min(MAX_COUNT), ..Verdict::default() }].into())
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &Arc<dyn Store>> {

@@ -3,6 +3,7 @@
 mod batching;
 mod giving_back;
 mod overriding;
+mod prefetching;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};

@@ -47,6 +47,7 @@ fn translate(variables: &Variables) -> Result<Settings, String> {
     settings.health_needs_rules = variables.is_on("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED", false)?;
     settings.unnamed_health_ignores_store = !variables.has_flag("health-needs-store");
     settings.counting.detailed_override_metrics = !settings.counting.hash_values;
+    settings.counting.carry_over |= !variables.has_flag("carry-over");
     settings.admin.only_go_routes_without_token = true;
     settings.traces = traces(variables)?;
     stores::apply(variables, &mut settings)?;
@@ -57,6 +58,7 @@ fn translate(variables: &Variables) -> Result<Settings, String> {
 fn add_decision_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     flags.set("on-store-failure", "error");
     flags.copy("key-prefix", "CACHE_KEY_PREFIX");
+    flags.copy("carry-over-prefix", "CACHE_KEY_PREFIX");
     flags.switch("shadow-mode", "SHADOW_MODE")?;
     flags.switch("quota-mode", "QUOTA_MODE")?;
     flags.switch("calendar-months", "USE_CALENDAR_MONTH_RATE_LIMIT")?;

@@ -15,7 +15,7 @@ use futures_util::future::BoxFuture;
 pub(super) use self::items::{Backend, Change, Swap};
 pub(crate) use self::items::{Found, Items, Write};
 use super::vigil::{Occasion, Vigil, Watched, trial_operations};
-use super::{Clock, KeyStep, KeyWalk, NodeHealth, Store, StoreError, foreign_value};
+use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, foreign_value};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Key, Meter, Operation, RateLimit, Verdicts};
 use crate::net::Pulse;
@@ -53,7 +53,7 @@ impl CasStore {
         // A reset is the way to clear a value that weir did not write.
         let resets = || operations.iter().any(|operation| operation.action == Action::Reset);
         let mut state = state.or_else(|| resets().then(unused)).ok_or_else(foreign_value)?;
-        let verdicts = operations.iter().map(|operation| state.step(meter.window, operation, now)).collect();
+        let verdicts = state.apply(meter.window, operations, now);
 
         let write = match state.expires(meter.window) {
             0 if found.value.is_some() => Write::Delete,
@@ -84,6 +84,10 @@ impl Store for CasStore {
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
         self.items.backend.keys(walk)
+    }
+
+    fn read<'a>(&'a self, name: &'a str) -> ForeignRead<'a> {
+        self.items.backend.read(name, tokio::time::Instant::now() + self.items.timeout)
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

@@ -15,7 +15,8 @@ use super::access::{self, ConnectError};
 use super::cas::{Backend, Change, Found, Items, Swap, Write};
 use super::url::MemcachedUrl;
 use super::{
-    Clock, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten,
+    Clock, ForeignRead, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered,
+    unwritten,
 };
 use crate::net::{Address, Breaker, Dialer, Pipe, Pulse, Server, Unanswered, patience};
 
@@ -26,6 +27,8 @@ const MAX_VALUE: usize = (1 << 20) - 1024;
 pub(crate) struct Memcached {
     /// Each server, after the function that scores keys for it.
     servers: Vec<(SipHasher13, Breaker<Pipe>)>,
+    /// Indexes into `servers`, in the URL's order, which is how envoyproxy/ratelimit finds a key's server.
+    as_listed: Vec<usize>,
 }
 
 impl Memcached {
@@ -41,13 +44,15 @@ impl Memcached {
                 server.host.make_ascii_lowercase();
             }
         }
+        let listed = addresses.clone();
         addresses.sort_by_key(Address::label);
         addresses.dedup();
+        let as_listed = listed.iter().filter_map(|one| addresses.iter().position(|other| other == one)).collect();
         let start = |address: Address| {
             let (label, server) = (address.label(), MemcachedServer { address, dialer: dialer.clone() });
             (scorer(&label), Breaker::start(KIND, label, server, patience(settings.timeout)))
         };
-        let backend = Box::new(Self { servers: addresses.into_iter().map(start).collect() });
+        let backend = Box::new(Self { servers: addresses.into_iter().map(start).collect(), as_listed });
         Ok(Items { backend, kind: KIND, max_value: MAX_VALUE, timeout: settings.timeout })
     }
 }
@@ -76,6 +81,20 @@ impl Backend for Memcached {
             let server = place(&self.servers, key).filter(|_| protocol::is_key(key));
             let server = server.ok_or_else(|| StoreError::Key("Memcached cannot hold such a key".into()))?;
             swap(server, key, change, deadline).await
+        })
+    }
+
+    fn read<'a>(&'a self, name: &'a str, deadline: Instant) -> ForeignRead<'a> {
+        Box::pin(async move {
+            let place = crc32fast::hash(name.as_bytes()) as usize % self.as_listed.len().max(1);
+            let Some(&index) = self.as_listed.get(place).filter(|_| protocol::is_key(name)) else { return Ok(None) };
+            let mut value = None;
+            let mut copy = |found: Found| {
+                value = found.value.map(<[u8]>::to_vec);
+                Write::Nothing
+            };
+            swap(&self.servers[index].1, name, &mut copy, deadline).await?;
+            Ok(value)
         })
     }
 

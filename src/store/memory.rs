@@ -39,7 +39,7 @@ impl MemoryStore {
     fn step(&self, key: &Key, operations: &[Operation]) -> Verdicts {
         let (window, now) = (key.meter().window, self.clock.now());
         self.table.update(key, self.room, now, |state| {
-            let verdicts: Verdicts = operations.iter().map(|operation| state.step(window, operation, now)).collect();
+            let verdicts = state.apply(window, operations, now);
             let rank = verdicts.last().zip(operations.last()).map(|(verdict, last)| Rank::of(verdict, last.allowance));
             (verdicts, rank.unwrap_or(Rank::HasRoom))
         })

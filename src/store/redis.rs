@@ -31,7 +31,7 @@ pub(crate) use self::transactions::Transactions;
 use super::access::ConnectError;
 use super::url::RedisUrl;
 use super::vigil::{Occasion, Vigil, Watched, trial_operations};
-use super::{Clock, KeyStep, KeyWalk, NodeHealth, Store, StoreError, StoreSettings};
+use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, StoreSettings};
 use crate::algorithm::script::{Invocation, WHICH_CLOCK};
 use crate::model::{Key, Operation, Verdicts};
 use crate::net::Pulse;
@@ -85,6 +85,10 @@ impl Store for RedisStore {
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
         Box::pin(scan::scan(&self.router, walk, ""))
+    }
+
+    fn read<'a>(&'a self, name: &'a str) -> ForeignRead<'a> {
+        Box::pin(self.router.read(name, self.router.deadline()))
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {

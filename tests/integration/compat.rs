@@ -1,5 +1,6 @@
 //! weir in the Go service's place: its variables, routes, stats and xDS.
 
+mod carry_over;
 mod control_plane;
 mod deployments;
 mod neighbours;

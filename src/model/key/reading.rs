@@ -60,7 +60,7 @@ impl KeyParts<'_> {
     pub(crate) fn key(&self, meter: Meter) -> Option<Key> {
         let mut written = String::new();
         push_meter(&mut written, meter);
-        (written == self.meter).then(|| Key { text: self.whole.into(), meter })
+        (written == self.meter).then(|| Key { text: self.whole.into(), meter, forerunner: None })
     }
 }
 

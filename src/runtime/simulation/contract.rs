@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use super::history::{Applied, Claim, History, Knowledge, unix};
-use super::scenario::{LENGTH, MS};
+use super::scenario::{CARRIED, LENGTH, MS};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Allowance, Key, Micros, Operation, Overdraft, Source};
 
@@ -29,6 +29,7 @@ macro_rules! require {
 
 pub(super) fn check(history: &History) -> Result<(), Breach> {
     a_denial_stands(history)?;
+    a_carried_count_comes_first_and_once(history)?;
     a_cost_stays_in_its_window(history)?;
     never_too_much(history)?;
     each_cost_is_recorded_once_or_given_back(history)?;
@@ -72,6 +73,7 @@ fn never_too_much(history: &History) -> Result<(), Breach> {
                 (*lowered, *cleared) = (Some(*at), if emptied { Some(*at) } else { *cleared });
             }
             Action::Late(_) => _ = step(operation.action, *operation),
+            Action::Carry(at) => _ = step(Action::Late(at), Operation { cost: applied.recorded, ..*operation }),
             // The reset or refund may have cleared this cost already. It then clears as much again, which is as if
             // those later hits had come before it.
             Action::GiveBack(_) if recent(*lowered) => _ = step(operation.action, *operation),
@@ -105,6 +107,7 @@ fn each_cost_is_recorded_once_or_given_back(history: &History) -> Result<(), Bre
             (_, Some(claim)) => own[claim] = Some(applied),
             (Action::Late(_), _) => *surplus += cost,
             (Action::GiveBack(_) | Action::Rebate(_), _) => *surplus -= cost,
+            (Action::Carry(_), _) => {}
             (Action::Overdraw(_), _) => *denied -= cost,
             _ if !applied.lost => *surplus += applied.recorded as i64,
             _ => {}
@@ -143,6 +146,17 @@ fn each_cost_is_recorded_once_or_given_back(history: &History) -> Result<(), Bre
     }
     let soon = LENGTH + if history.scenario.behaviour.prefetch { 5500 } else { 2000 } * MS;
     require!(3, history.ended < soon || !history.scenario.is_fair(), "debts were still sent at {}", history.ended);
+    Ok(())
+}
+
+/// Whatever resets and refunds follow. No run is as long as a window that is carried over.
+fn a_carried_count_comes_first_and_once(history: &History) -> Result<(), Breach> {
+    let mut opened = HashSet::new();
+    for (entry, applied) in history.journal.iter().enumerate().filter(|(_, applied)| applied.verdict.is_some()) {
+        let carried = if matches!(applied.operation.action, Action::Carry(_)) { applied.recorded } else { 0 };
+        let due = if applied.key.forerunner().is_some() && opened.insert(&applied.key) { CARRIED } else { 0 };
+        require!(1, carried == due, "store {entry} carried {carried} over, not {due}");
+    }
     Ok(())
 }
 
@@ -204,7 +218,9 @@ fn nobody_stalls(history: &History) -> Result<(), Breach> {
         require!(7, in_time, "claim {number} had no reply by its deadline");
     }
     // At worst a reservation, its give-back and a read; or a charge, a prepayment and its rebate.
-    let (operations, claims) = (history.journal.len(), history.claims.len());
+    let is_guard = |applied: &&Applied| matches!(applied.operation.action, Action::Expect | Action::Carry(_));
+    let (operations, claims) =
+        (history.journal.len() - history.journal.iter().filter(is_guard).count(), history.claims.len());
     require!(7, operations <= 3 * claims, "{claims} limits were asked, and the store had {operations} operations");
     Ok(())
 }

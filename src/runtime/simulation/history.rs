@@ -9,8 +9,8 @@ use crate::store::contract::START;
 
 /// A run that uses none of these proves nothing about it.
 pub(super) const MECHANISMS: &[&str] = &[
-    "Charge", "Reserve", "Refund", "Reset", "GiveBack", "Late", "Overdraw", "Prepay", "Rebate", "Fetch", "Cache",
-    "Local",
+    "Charge", "Reserve", "Refund", "Reset", "GiveBack", "Late", "Overdraw", "Prepay", "Rebate", "Fetch", "Carry",
+    "Cache", "Local",
 ];
 
 pub(super) struct History {

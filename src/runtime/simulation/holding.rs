@@ -159,7 +159,11 @@ fn check(history: &History) -> BTreeSet<&'static str> {
                 made.insert("freed");
             }
         } else if meter.algorithm.is_rate() && meter.window.seconds() > 1 && all_answered {
-            let used = used_at(history.ended.max(2 * LENGTH));
+            let carried = history
+                .journal
+                .iter()
+                .filter(|applied| applied.key.as_str() == key && matches!(applied.operation.action, Action::Carry(_)));
+            let used = used_at(history.ended.max(2 * LENGTH)) - carried.map(|applied| applied.recorded).sum::<u64>();
             let costs =
                 |held: &Held| held.settles.iter().chain([&held.hold]).map(|it| it.operation.cost).collect::<Vec<_>>();
             let least: u64 =

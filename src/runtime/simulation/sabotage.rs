@@ -56,12 +56,13 @@ impl Sabotage {
             (Some(Self::ChargeDenialsAfterwards), Action::Prepay | Action::Rebate(_)) => {
                 state.clone().step(window, operation, now)
             }
+            (_, Action::Carry(_)) => state.apply(window, &[*operation], now)[0],
             _ => state.step(window, operation, now),
         };
         let recorded = match operation.action {
             Action::Charge if verdict.admitted || operation.allowance.overdraft == Overdraft::Charge => operation.cost,
             Action::Reserve if verdict.admitted => operation.cost,
-            Action::Prepay | Action::Fetch => verdict.used - before,
+            Action::Prepay | Action::Fetch | Action::Carry(_) => verdict.used - before,
             _ => 0,
         };
         (verdict, recorded)

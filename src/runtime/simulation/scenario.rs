@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::decide::{Atomicity, Behaviour};
-use crate::model::{Algorithm, Descriptor, Entry, FailurePolicy, Intent, Micros, Request};
+use crate::model::{Algorithm, Descriptor, Entry, FailurePolicy, Intent, KeyFormat, Micros, Request};
 
 pub(super) const MS: Micros = 1000;
 /// Calls arrive for this long.
@@ -42,6 +42,9 @@ pub(super) struct Scenario {
 /// The keys of the rules, each with the number of its values.
 const KEYS: [(&str, usize); 6] = [("plain", 2), ("team", 1), ("user", 3), ("list", 2), ("mode", 2), ("large", 2)];
 
+/// What the Go service has counted under each of its keys.
+pub(super) const CARRIED: u64 = 2;
+
 pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
@@ -52,7 +55,10 @@ impl Scenario {
         let atomicity = pick(rng, &[Atomicity::Independent, Atomicity::AllOrNothing, Atomicity::OthersGiveBack]);
         let policies = [FailurePolicy::Allow, FailurePolicy::Deny, FailurePolicy::Error];
         let replicas = rng.u32(1..=3);
+        let mut keys = KeyFormat::default();
+        keys.carry_over = (rng.u8(..4) == 0).then(String::new);
         let behaviour = Behaviour {
+            keys,
             replicas,
             prefetch: rng.u8(..3) == 0,
             atomicity,

@@ -7,11 +7,11 @@ use fastrand::Rng;
 
 use super::history::{Applied, Claim, History, Knowledge, Reply, unix};
 use super::sabotage::Sabotage;
-use super::scenario::{LENGTH, MS, Scenario};
+use super::scenario::{CARRIED, LENGTH, MS, Scenario};
 use crate::algorithm::State;
 use crate::counters::Batch;
 use crate::decide::{Atomicity, Call, Planner};
-use crate::model::{Action, Intent, Key, Micros, Now, Overdraft, Request, Source, StoreError, Verdicts};
+use crate::model::{Action, Intent, Key, Micros, Now, Overdraft, Request, Source, StoreError, Verdict, Verdicts};
 use crate::rules::{self, Options};
 use crate::runtime::Engine;
 use crate::runtime::core::Core;
@@ -268,11 +268,24 @@ impl World {
     }
 
     fn apply(&mut self, mut flight: Flight) {
-        let (Batch { key, operations, sent, .. }, scenario) = (&flight.batch, &self.history.scenario);
+        let Batch { key, operations, sent, .. } = &flight.batch;
+        let scenario = &self.history.scenario;
         let lost = self.rng.f64() < scenario.faults / 2.0;
-        let arrives = !lost || self.rng.bool();
         let (window, now) = (key.meter().window, unix(self.now));
         let state = self.store.entry(key.clone()).or_insert_with(|| State::unused(key.meter().algorithm));
+        let mut whole = state.clone();
+        let mut unrecorded = Ok(whole.apply(window, operations, now));
+        if flight.batch.look_up.is_some() {
+            unrecorded = Ok([Verdict { used: CARRIED, ..Verdict::default() }].into());
+        }
+        let records_nothing = operations.is_empty() || flight.batch.is_void(&unrecorded);
+        if records_nothing && (!lost || operations.is_empty()) {
+            flight.claims.drain(..).flatten().for_each(|claim| self.history.claims[claim].sent = None);
+            let result = if lost { Err(StoreError::PerhapsApplied("lost".into())) } else { unrecorded };
+            let at = self.now + self.rng.u64(scenario.delay.clone());
+            return self.schedule(at, Event::Reply(flight, result));
+        }
+        let arrives = !records_nothing && (!lost || self.rng.bool());
         let first = self.history.journal.len();
         for (&planned, &claim) in operations.iter().zip(&flight.claims) {
             let (mut verdict, mut recorded) = (None, 0);
@@ -293,6 +306,10 @@ impl World {
                 after,
             });
         }
+        // Only the whole batch knows to keep a window open at 0.
+        if arrives && key.forerunner().is_some() && self.sabotage.is_none() {
+            *state = whole;
+        }
         flight.last_entry = self.history.journal.len() - 1;
         self.history.journal[flight.last_entry].after = state.clone();
         let (at, result) = if lost {
@@ -310,7 +327,7 @@ impl World {
         if simulated.is_dead {
             return;
         }
-        if let Ok(verdicts) = &result {
+        if let (Ok(verdicts), false) = (&result, flight.claims.is_empty()) {
             for (claim, _) in flight.claims.iter().zip(verdicts).filter(|(_, verdict)| !verdict.admitted) {
                 let claim = claim.map(|claim| &mut self.history.claims[claim]);
                 claim.into_iter().for_each(|claim| claim.denied_in_time = claim.reply.is_none());

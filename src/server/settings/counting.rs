@@ -23,6 +23,14 @@ pub(crate) struct CountingSettings {
     #[arg(long, env = "WEIR_PREFETCH", value_parser = Switch::new())]
     pub prefetch: bool,
 
+    /// Start a fixed window of an hour or more from the count that envoyproxy/ratelimit has in the same store
+    #[arg(long, env = "WEIR_CARRY_OVER", value_parser = Switch::new())]
+    pub carry_over: bool,
+
+    /// That service's CACHE_KEY_PREFIX
+    #[arg(long, env = "WEIR_CARRY_OVER_PREFIX", value_name = "TEXT")]
+    pub carry_over_prefix: Option<String>,
+
     /// The start of every key in the store
     #[arg(long, env = "WEIR_KEY_PREFIX", value_name = "TEXT", default_value = "weir")]
     pub key_prefix: String,
@@ -64,8 +72,10 @@ pub(crate) struct CountingSettings {
 
 impl CountingSettings {
     pub(crate) fn behaviour(&self, store_timeout: Duration) -> Result<Behaviour, String> {
+        let mut keys = KeyFormat::new(&self.key_prefix, self.hash_values)?;
+        keys.carry_over = self.carry_over.then(|| self.carry_over_prefix.clone().unwrap_or_default());
         Ok(Behaviour {
-            keys: KeyFormat::new(&self.key_prefix, self.hash_values)?,
+            keys,
             on_store_failure: self.on_store_failure,
             store_timeout,
             replicas: self.replicas,

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::model::Millis;
 use crate::net::Pulse;
-use crate::store::{KeyStep, KeyWalk, NodeHealth, StoreError};
+use crate::store::{ForeignRead, KeyStep, KeyWalk, NodeHealth, StoreError};
 
 /// The longest pause after a conflict. A longer one would leave few tries within a caller's 20 ms.
 const MAX_PAUSE_MS: u64 = 4;
@@ -54,6 +54,11 @@ pub(crate) trait Backend: Send + Sync + 'static {
         change: Change<'a>,
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Swap, StoreError>>;
+
+    /// As [`Store::read`](crate::store::Store::read).
+    fn read<'a>(&'a self, _name: &'a str, _deadline: Instant) -> ForeignRead<'a> {
+        Box::pin(async { Ok(None) })
+    }
 
     /// That of the server which has this key.
     fn pulse(&self, key: &str) -> Option<Arc<Pulse>>;

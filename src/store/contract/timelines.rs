@@ -68,6 +68,7 @@ impl<'a> Timeline<'a> {
 pub(super) fn all(rig: &Rig) {
     fixed_windows(rig);
     calendar_windows(rig);
+    carried_counts(rig);
     time_zones(rig);
     sliding_logs(rig);
     sliding_counters(rig);
@@ -308,4 +309,22 @@ fn deep_in_a_log(rig: &Rig) {
     assert_eq!([1, 2].map(|cost| line.apply(Action::GiveBack(receipts[10]), cost).used), [278, 276]);
     assert_eq!(line.apply(Action::Late(START + 5), 7).used, 283);
     assert_eq!([0, 1, 5, 10, 11].map(|time| line.at(MINUTE + time).used()), [283, 282, 274, 264, 256]);
+}
+
+fn carried_counts(rig: &Rig) {
+    let line = Timeline::fixed(rig, 10, Unit::Hour, 1, Align::Epoch);
+    let batch = |now: Millis, batch: &[(Action, u64)]| {
+        let batch: Vec<_> = batch.iter().map(|&(action, cost)| Operation::new(action, cost, line.allowance)).collect();
+        rig.apply(&line.key, START + now, &batch).iter().map(|it| (it.admitted, it.used)).collect::<Vec<_>>()
+    };
+    let (expect, carry, hit) = ((Action::Expect, 0), (Action::Carry(START), 7), (Action::Charge, 1));
+    assert_eq!(batch(0, &[expect, hit]), [(false, 0); 2]);
+    assert_eq!([carry, carry, expect].map(|guard| batch(1, &[guard, hit])[1].1), [8, 9, 10]);
+    batch(2, &[expect, (Action::Reset, 0)]);
+    assert_eq!([expect, carry].map(|guard| batch(3, &[guard, (Action::DryRun, 0)])[1]), [(true, 0); 2]);
+    assert_eq!(batch(4, &[expect, hit])[1], (true, 1));
+
+    // A count that was read for the last window opens this one empty.
+    assert_eq!(batch(HOUR, &[expect]), [(false, 0)]);
+    assert_eq!([carry, expect].map(|guard| batch(HOUR, &[guard])[0]), [(true, 0); 2]);
 }

@@ -37,7 +37,7 @@ pub(super) enum MemcachedReply<'a> {
 }
 
 pub(super) fn is_key(key: &str) -> bool {
-    (1..=MAX_KEY).contains(&key.len()) && key.bytes().all(|byte| byte.is_ascii_graphic())
+    (1..=MAX_KEY).contains(&key.len()) && key.bytes().all(|byte| byte != b' ' && !byte.is_ascii_control())
 }
 
 /// An expiry that keeps an item for at least `lifetime`. `unix_time` is in seconds.

@@ -48,6 +48,20 @@ impl RedisNode {
         }
     }
 
+    /// As `send` with `GET`, but the ACL's refusal is not held against the node.
+    pub(super) async fn read(&self, key: &str, asking: bool, deadline: Instant) -> Result<Option<Vec<u8>>, Setback> {
+        let (link, _place) = self.breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
+        let get = |out: &mut Vec<u8>| cmd("GET").arg(key).write_packed_command(out);
+        match link.ask(get, asking, Some(deadline)).await.map_err(|why| unanswered(&self.breaker, why))? {
+            Value::BulkString(value) => Ok(Some(value)),
+            Value::ServerError(error) if has_code(&error, "NOPERM") => {
+                Err(StoreError::Key(self.breaker.says("the ACL denies this user its keys (NOPERM)")).into())
+            }
+            Value::ServerError(error) if !has_code(&error, "WRONGTYPE") => Err(self.refused(&link, &error)),
+            _ => Ok(None),
+        }
+    }
+
     pub(super) fn refused(&self, link: &RedisLink, error: &ServerError) -> Setback {
         if has_code(error, "READONLY") {
             link.demoted.notify_one();

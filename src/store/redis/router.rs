@@ -95,6 +95,17 @@ impl Router {
         }
     }
 
+    /// `GET`, for a key that the ACL may well deny.
+    pub(super) async fn read(&self, key: &str, deadline: Instant) -> Result<Option<Vec<u8>>, StoreError> {
+        let mut trip = self.trip(key, deadline).await?;
+        loop {
+            match trip.node.read(key, trip.asking, deadline).await {
+                Ok(value) => return Ok(value),
+                Err(setback) => self.redirect(&mut trip, setback)?,
+            }
+        }
+    }
+
     pub(super) async fn trip(&self, key: &str, deadline: Instant) -> Result<Trip, StoreError> {
         let node = match self.master(key) {
             Ok(node) => node,

@@ -55,9 +55,10 @@ impl RouteTable {
     }
 }
 
-/// Our keys hold no braces, so they have no hash tag.
+/// Our own keys hold no braces, but those that are carried over may have a hash tag.
 pub(super) fn slot(key: &str) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(key.as_bytes()) % SLOTS
+    let tag = key.split_once('{').and_then(|(_, rest)| Some(rest.split_once('}')?.0)).filter(|tag| !tag.is_empty());
+    crc16::State::<crc16::XMODEM>::calculate(tag.unwrap_or(key).as_bytes()) % SLOTS
 }
 
 pub(super) struct Routes {

@@ -91,6 +91,10 @@ impl Backend for Transactions {
         })
     }
 
+    fn read<'a>(&'a self, name: &'a str, deadline: Instant) -> crate::store::ForeignRead<'a> {
+        Box::pin(self.router.read(name, deadline))
+    }
+
     fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
         self.router.pulse(&[key, SUFFIX].concat())
     }
