@@ -39,15 +39,18 @@ impl Witnesses {
     pub(super) fn offer(&self, key: &Key, operations: &[Operation], verdicts: &Verdicts) {
         let (Some(last), Some(verdict)) = (operations.last(), verdicts.last()) else { return };
         let sampled = self.sampled.load(Relaxed);
-        if sampled >= SAMPLED && last.action != Action::Reset {
+        // Slots and estimates come and go with their calls, so only a rate is a witness.
+        if (sampled >= SAMPLED && last.action != Action::Reset) || !key.meter().algorithm.is_rate() {
             return;
         }
         let mut kept = self.kept.lock();
         kept.retain(|witness| witness.key != *key);
         self.sampled.store(sampled + 1, Relaxed);
         if let Some(life) = Duration::from_millis(verdict.reset).checked_sub(MARGIN).filter(|_| verdict.used > 0) {
-            // The other algorithms forget hits one by one.
-            let least = if key.meter().algorithm == Algorithm::FixedWindow { verdict.used.div_ceil(2) } else { 1 };
+            // The other algorithms forget hits one by one. A fixed window only loses what was paid ahead or prefetched.
+            let capacity = last.allowance.capacity;
+            let firm = (verdict.used.min(capacity) / 2).saturating_sub(capacity / 10);
+            let least = if key.meter().algorithm == Algorithm::FixedWindow { firm.max(1) } else { 1 };
             let read = Operation::new(Action::DryRun, 0, last.allowance);
             kept.truncate(KEPT - 1);
             kept.push_front(Witness { key: key.clone(), read, least, until: Instant::now() + life });

@@ -3,6 +3,7 @@
 use super::traffic::*;
 use crate::servers::{Cluster, Redis};
 use crate::support::wait::eventually;
+use crate::support::weir::Weir;
 use crate::support::wire::descriptor;
 
 /// What docs/redis.md told users of the first release to grant.
@@ -116,4 +117,18 @@ fn a_redis_that_comes_back_empty_is_named_and_one_that_kept_its_data_is_not() {
     redis.run(&["FLUSHALL"]);
     cut_connections(&redis);
     weir.wait_for_log("Redis came back without its data");
+}
+
+#[test]
+fn a_freed_slot_is_not_taken_for_lost_data() {
+    let redis = Redis::start();
+    let rules = "{ domain: shop, descriptors: [{ key: user, rate_limit: { concurrent: 5 } }] }";
+    let weir = Weir::serve(rules).store(&redis.url()).flag("--workers", "1").start();
+    assert!(served(&weir.client(), 1));
+    // As when another replica has freed the slot.
+    redis.run(&["DEL", &redis.keys()[0]]);
+    redis.run(&["CONFIG", "RESETSTAT"]);
+    cut_connections(&redis);
+    eventually("weir has tried the new connection", || redis.info("cmdstat_rpush").starts_with("calls="));
+    assert!(!weir.logs().contains("without its data"));
 }
