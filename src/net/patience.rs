@@ -28,3 +28,27 @@ pub(crate) async fn patiently<T>(limit: Duration, reply: impl Future<Output = T>
     }
     None
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, poll_fn};
+    use std::task::Poll;
+
+    use super::*;
+
+    /// How many turns a thread that gets one every `gap` has to hear a reply in.
+    async fn turns(gap: Duration) -> u32 {
+        let (mut wait, mut turns) = (pin!(patiently(LEAST, pending::<()>())), 0);
+        while poll_fn(|context| Poll::Ready(wait.as_mut().poll(context).is_pending())).await {
+            tokio::time::advance(gap).await;
+            turns += 1;
+        }
+        turns
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_punctual_thread_waits_the_limit_and_a_late_one_gets_fifty_turns() {
+        assert_eq!(turns(Duration::from_millis(1)).await, 250);
+        assert_eq!(turns(2 * LEAST).await, 50);
+    }
+}
