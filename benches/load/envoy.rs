@@ -55,8 +55,10 @@ fn quota_filter(workload: &Workload) -> Value {
 }
 
 pub(crate) fn envoy(options: &Options) {
-    let loads = [("spread, 64 requests in flight", 64), ("spread, one request in flight", 1)];
-    compare(options, &SPREAD, &loads, entrants);
+    compare(options, &SPREAD, &[("spread, 64 requests in flight", 64)], entrants);
+    // At Envoy's pace, each of spread's keys is seen about once a second, which is too seldom to prefetch for.
+    let loads = [("100 keys, 64 requests in flight", 64), ("100 keys, one request in flight", 1)];
+    compare(options, &Workload { values: Values::Random(100), ..SPREAD }, &loads, entrants);
 }
 
 /// With fewer keys than spread, because Envoy copies all its buckets for each new one.
