@@ -261,7 +261,7 @@ impl Counters {
     /// For the unused part of what was charged ahead.
     fn take_back(&mut self, key: &Key, unused: Option<Operation>, now: Now) {
         if let Some(unused) = unused {
-            self.debts.add(key, unused, unused.allowance.capacity.into(), now, &mut self.tally);
+            self.debts.add(key, unused, unused.allowance.capacity, now, &mut self.tally);
         }
     }
 

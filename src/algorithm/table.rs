@@ -34,7 +34,7 @@ pub(crate) enum Rank {
 
 impl Rank {
     pub(crate) fn of(verdict: &Verdict, allowance: Allowance) -> Self {
-        match verdict.used >= allowance.capacity.into() {
+        match verdict.used >= allowance.capacity {
             false => Self::HasRoom,
             true if verdict.admitted => Self::Spent,
             true => Self::Denied,

@@ -71,7 +71,7 @@ impl Blocks {
         };
         let Verdict { used, reset, receipt, .. } = fetched.unwrap_or(verdict);
         let left = used.saturating_sub(verdict.used);
-        let worth_measuring = u64::from(allowance.capacity).saturating_sub(used) / 100 >= cost;
+        let worth_measuring = allowance.capacity.saturating_sub(used) / 100 >= cost;
         if left > 0 || worth_measuring && self.entries.len() < MAX_ENTRIES {
             let served = asks.iter().fold(0, |sum: u64, ask| sum.saturating_add(ask.operation.cost));
             // The store's clock drops up to a millisecond.

@@ -82,7 +82,7 @@ impl Debts {
             return;
         }
         // A sliding counter's costs last for two windows, and a bucket's until it has refilled.
-        let windows = u64::from(allowance.capacity.div_ceil(allowance.rate)).max(2);
+        let windows = allowance.capacity.div_ceil(allowance.rate).max(2);
         if owed.debts.is_empty() {
             owed.debts.reserve_exact(1);
         }

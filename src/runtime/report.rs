@@ -88,7 +88,7 @@ fn record(
             Some(reading) => series.record(Judged {
                 verdict: reading.verdict,
                 cost: descriptor.cost,
-                capacity: reading.limit.capacity().into(),
+                capacity: reading.limit.capacity(),
                 near_ratio: behaviour.near_limit_ratio,
                 shadow: part.shadow,
                 shadow_everything: behaviour.shadow_mode,

@@ -57,13 +57,13 @@ fn never_too_much(history: &History) -> Result<(), Breach> {
         let own = applied.claim.map(|claim| &history.claims[claim]).filter(|_| applied.recorded > 0);
         for claim in own.into_iter().chain(cached.remove(&entry).into_iter().flatten()).filter(|it| !it.gives_back()) {
             let verdict = step(Action::Charge, claim.operation);
-            let fits = verdict.admitted || verdict.used <= u64::from(claim.operation.allowance.capacity) + *kept_refill;
+            let fits = verdict.admitted || verdict.used <= claim.operation.allowance.capacity + *kept_refill;
             let admitted = claim.answer().is_some_and(|it| it.verdict.admitted && !is_by_policy(it.source));
             require!(1, fits || !admitted, "store {entry} let in too much of {}", key.as_str());
         }
         // The contract's exception: a bucket keeps what it gained while reservations were out, here for 100 ms.
         if matches!(operation.action, Action::GiveBack(_)) && key.meter().algorithm == Algorithm::TokenBucket {
-            *kept_refill = (100 * u64::from(operation.allowance.rate)).div_ceil(key.meter().window.millis());
+            *kept_refill = (100 * operation.allowance.rate).div_ceil(key.meter().window.millis());
             *kept_refill *= u64::from(key.meter().window.seconds() == 1);
         }
         let recent = |time: Option<Micros>| time.is_some_and(|time| at - time < LENGTH);
@@ -245,8 +245,7 @@ fn an_outage_admits_only_a_share(history: &History) -> Result<(), Breach> {
                 let kept = claim.answer().is_some_and(|answer| answer.verdict.admitted) && !claim.gives_back();
                 let (used, admitted) = known.entry((*replica, key)).or_default();
                 *admitted += if kept && operation.is_charge() { operation.cost } else { 0 };
-                let share =
-                    u64::from(operation.allowance.capacity).saturating_sub(*used).div_ceil(scenario.replicas as u64);
+                let share = operation.allowance.capacity.saturating_sub(*used).div_ceil(scenario.replicas as u64);
                 require!(
                     1,
                     *admitted <= share || key.meter().window.seconds() == 1 || reserved.contains(key),
