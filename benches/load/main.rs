@@ -19,6 +19,7 @@ mod floor;
 mod footprint;
 mod grpc;
 mod http;
+mod operators;
 mod overload;
 mod quotas;
 mod replay;
@@ -96,6 +97,10 @@ enum Section {
     Algorithms,
     /// 100,000 exact rules, 1,000 ranges and 1,000 patterns
     Rules,
+    /// 100,000 overrides of each kind, or as many as --keys if that is fewer
+    Overrides,
+    /// Tracking the busiest subjects for /top, among --keys
+    Top,
     /// Bytes per key in Redis and in the memory store
     KeyBytes,
     /// Redis CPU over three masters
@@ -148,6 +153,8 @@ fn main() {
             Section::Idle => footprint::idle,
             Section::Algorithms => speed::algorithms,
             Section::Rules => speed::rules,
+            Section::Overrides => operators::overrides,
+            Section::Top => operators::top,
             Section::KeyBytes => footprint::key_bytes,
             Section::Cluster => speed::cluster,
             Section::Http => speed::http,

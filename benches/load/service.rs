@@ -46,7 +46,7 @@ pub(crate) enum Kind {
 pub(crate) struct Ports {
     pub(crate) grpc: u16,
     pub(crate) http: u16,
-    admin: u16,
+    pub(crate) admin: u16,
 }
 
 impl Service {
@@ -69,6 +69,12 @@ impl Service {
         service.unwrap_or_else(|log| panic!("weir did not start:\n{log}"))
     }
 
+    /// `weir compat` on a Redis of its own, with more variables.
+    pub(crate) fn compat(options: &Options, name: &str, variables: &[(&str, &str)], rules: &str) -> Self {
+        let service = Self::go(name, &options.weir, &["compat"], variables, Redis::start().into(), rules);
+        service.unwrap_or_else(|log| panic!("weir did not start:\n{log}"))
+    }
+
     /// Gives weir's log if it refuses to start.
     pub(crate) fn try_weir(options: &Options, name: &str, store: Store, rules: &str) -> Result<Self, String> {
         Self::any_weir(name, &options.weir, &options.weir_flags, store, rules)
@@ -87,7 +93,7 @@ impl Service {
             if let Some(program) = &options.go
                 && let Store::Redis(redis) = store()
             {
-                services.push(Self::go(name, program, tuning, redis, &rules));
+                services.push(Self::go(name, program, &[], tuning, redis, &rules));
             }
         }
         if let Some(program) = &options.limitador {
@@ -106,11 +112,18 @@ impl Service {
         })
     }
 
-    fn go(name: &str, program: &Path, tuning: &[(&str, &str)], redis: Box<Redis>, rules: &str) -> Result<Self, String> {
+    fn go(
+        name: &str,
+        program: &Path,
+        arguments: &[&str],
+        tuning: &[(&str, &str)],
+        redis: Box<Redis>,
+        rules: &str,
+    ) -> Result<Self, String> {
         let address = redis.address();
         Self::start(name, Kind::Peer, program, Store::Redis(redis), rules, |command, ports| {
             let root = command.get_current_dir().unwrap().to_owned();
-            command.env("RUNTIME_ROOT", root).env("RUNTIME_SUBDIRECTORY", "ratelimit");
+            command.args(arguments).env("RUNTIME_ROOT", root).env("RUNTIME_SUBDIRECTORY", "ratelimit");
             command.env("RUNTIME_WATCH_ROOT", "false").env("USE_STATSD", "false");
             command.env("REDIS_SOCKET_TYPE", "tcp").env("REDIS_URL", address).envs(tuning.iter().copied());
             for (prefix, port) in [("GRPC_", ports.grpc), ("", ports.http), ("DEBUG_", ports.admin)] {
