@@ -42,14 +42,18 @@ struct Period {
 }
 
 #[derive(Clone, Default)]
-struct Summary(HashMap<u64, Seat>);
+struct Summary {
+    seats: HashMap<u64, Seat>,
+    was_full: bool,
+}
 
 #[derive(Clone)]
 struct Seat {
     credit: u64,
     /// Since the subject got this seat.
     seen: u64,
-    label: Arc<[u8]>,
+    /// Once the summary has been full, most newcomers never return. So they get a label only when they do.
+    label: Option<Arc<[u8]>>,
 }
 
 /// What one subject was seen to do.
@@ -61,7 +65,7 @@ pub(crate) struct Activity {
 }
 
 impl Top {
-    /// `label` is called only when the subject gets a seat. Its length must be bounded.
+    /// `label` is called at most once for each seat. Its length must be bounded.
     pub(crate) fn record(&self, now: Instant, subject: impl Hash, denied: bool, label: impl Fn() -> Arc<[u8]>) {
         self.add(now, subject, [1, denied.into()], label);
     }
@@ -98,12 +102,12 @@ impl Top {
                 past.iter().cloned().chain(current.clone().map(Arc::new)).collect()
             };
             for period in periods.iter().filter(|period| period.is_recent(now)) {
-                let only_denied = period.denials.0.iter().filter(|(id, _)| !period.calls.0.contains_key(id));
-                for (id, seat) in period.calls.0.iter().chain(only_denied) {
-                    let denied = period.denials.0.get(id).map_or(0, |seat| seat.seen);
-                    let tally =
-                        tallies.entry(*id).or_insert(Activity { label: seat.label.clone(), calls: 0, denied: 0 });
-                    tally.label = seat.label.clone();
+                let (calls, denials) = (&period.calls.seats, &period.denials.seats);
+                for (id, seat) in calls.iter().chain(denials.iter().filter(|(id, _)| !calls.contains_key(id))) {
+                    let denial = denials.get(id);
+                    let Some(label) = seat.label.as_ref().or_else(|| denial?.label.as_ref()) else { continue };
+                    let tally = tallies.entry(*id).or_insert(Activity { label: label.clone(), calls: 0, denied: 0 });
+                    let denied = denial.map_or(0, |seat| seat.seen);
                     tally.calls += seat.seen.max(denied);
                     tally.denied += denied;
                 }
@@ -124,14 +128,17 @@ impl Summary {
         if calls == 0 {
             return;
         }
-        if let Some(seat) = self.0.get_mut(&id) {
+        if let Some(seat) = self.seats.get_mut(&id) {
             seat.credit += calls;
             seat.seen += calls;
-        } else if self.0.len() < SEATS {
-            self.0.insert(id, Seat { credit: calls, seen: calls, label: label() });
+            seat.label.get_or_insert_with(label);
+        } else if self.seats.len() < SEATS {
+            let label = (calls > 1 || !self.was_full).then(label);
+            self.seats.insert(id, Seat { credit: calls, seen: calls, label });
         } else {
-            let taken = if calls == 1 { 1 } else { self.0.values().map(|seat| seat.credit).fold(calls, u64::min) };
-            self.0.retain(|_, seat| {
+            self.was_full = true;
+            let taken = if calls == 1 { 1 } else { self.seats.values().map(|seat| seat.credit).fold(calls, u64::min) };
+            self.seats.retain(|_, seat| {
                 seat.credit -= taken;
                 seat.credit > 0
             });
@@ -173,7 +180,7 @@ mod tests {
         let (calls, denied) = tally(&workers, end, 0).unwrap();
         assert!(calls <= busy && calls > busy - 1000 && denied == 0, "{calls} of {busy}");
         assert_eq!(tally(&workers, end, 1), Some((10, 10)));
-        assert!(Top::merge(&workers, end).len() <= 2 * 3 * SEATS + 1);
+        assert!(Top::merge(&workers, end).len() == 2);
     }
 
     #[test]

@@ -117,7 +117,7 @@ fn a_record_that_could_not_be_applied_or_shown_is_not_read() {
 #[test]
 fn version_2_is_these_bytes() {
     let stored = concat!(
-        r#"{"v":2,"id":"WIDEID","revision":0,"domain":"shop","#,
+        r#"{"v":2,"id":"7ddb926258f1bd830396dae6cda37dba","revision":0,"domain":"shop","#,
         r#""entries":[["user","alice"],["ip",{"cidr":"10.0.0.0/8"}],["path",null]],"hashed":false,"algorithm":null,"#,
         r#""limit":5,"burst":null,"window_seconds":null,"limit_name":"daily","set_at":7,"expires_at":null,"reason":"why"}"#
     );

@@ -71,7 +71,7 @@ fn the_busiest_are_ranked_and_narrowed() {
     assert_eq!(top("by=hits&domain=a:b"), [format!(r#"{ODD} "=key" 1 0"#)]);
     assert_names(&get(&weir, "/top?by=cost"), "by");
 
-    weir.client().hit("long", descriptor("user", &"x".repeat(100_000)));
+    weir.client().hit("long", descriptor("user", "x".repeat(100_000)));
     let long = ok(get(&weir, "/top?by=hits&domain=long"));
     assert!(long["subjects"][0]["values_hashed"] == true && long.to_string().len() < 300, "{long}");
 }
@@ -88,7 +88,7 @@ fn assert_lists(launch: Launch) {
     assert_eq!(listed(&weir, "domain=a:b"), [format!("{ODD} 1 5")].into());
 
     let client = weir.client();
-    (0..60).for_each(|user| _ = client.hit("shop", descriptor("user", &user.to_string())));
+    (0..60).for_each(|user| _ = client.hit("shop", descriptor("user", user.to_string())));
     assert!(ok(get(&weir, "/counters?page_size=5"))["next"].is_string());
     assert_eq!(listed(&weir, "rule=user&page_size=5").len(), 62);
     assert_eq!(get(&weir, "/counters?rule=user&page_size=5&format=csv").body.lines().count(), 63);
