@@ -35,7 +35,8 @@ fn scenario(seed: u64) -> Scenario {
         budget()
     );
     let behaviour = Behaviour { shadow_mode: false, quota_mode: false, ..usual.behaviour.clone() };
-    Scenario { holds: true, rules: [rules.clone(), rules], refunds: 0.0, behaviour, ..usual }
+    // Only a run in which no deadline is missed has exact counts to check.
+    Scenario { holds: true, hurried: rng.u8(..3) == 0, rules: [rules.clone(), rules], refunds: 0.0, behaviour, ..usual }
 }
 
 /// As Envoy does, it settles a hold whether or not that was admitted.

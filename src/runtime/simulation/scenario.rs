@@ -23,6 +23,8 @@ pub(super) struct Scenario {
     pub reloads: bool,
     /// The rules and the traffic are those of [`super::holding`].
     pub holds: bool,
+    /// Half the calls have Envoy's short deadline.
+    pub hurried: bool,
     /// The shares of calls that are refunded, and that are resets.
     pub refunds: f64,
     pub resets: f64,
@@ -76,6 +78,7 @@ impl Scenario {
             behaviour,
             rules: [0, 2].map(|more| rules(&mut Rng::with_seed(shapes), more)),
             holds: false,
+            hurried: true,
             reloads: rng.u8(..4) == 0,
             refunds: pick(rng, &[0.0, 0.0, 0.0, 0.3, 1.0]),
             refunds_apart: rng.bool(),

@@ -155,7 +155,7 @@ impl World {
         let call = Box::new(planner.plan(&request, now.unix));
 
         let longest = 2 * behaviour.store_timeout.as_micros() as Micros;
-        let deadline = now.steady + if self.rng.bool() { 15 * MS } else { longest };
+        let deadline = now.steady + if self.rng.bool() && self.history.scenario.hurried { 15 * MS } else { longest };
         let first = self.history.claims.len();
         self.history.claims.extend(call.checks.iter().map(|check| Claim {
             call: first,
