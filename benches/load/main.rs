@@ -93,6 +93,8 @@ enum Section {
     Latency,
     /// CPU with no calls
     Idle,
+    /// --prefetch on spread, alone and on MongoDB; a block lasts for seconds, so give it --seconds 8
+    Prefetch,
     /// Each algorithm on spread
     Algorithms,
     /// 100,000 exact rules, 1,000 ranges and 1,000 patterns
@@ -151,6 +153,7 @@ fn main() {
             Section::Memory => speed::memory,
             Section::Latency => speed::latency,
             Section::Idle => footprint::idle,
+            Section::Prefetch => speed::prefetch,
             Section::Algorithms => speed::algorithms,
             Section::Rules => speed::rules,
             Section::Overrides => operators::overrides,

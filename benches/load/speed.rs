@@ -49,6 +49,23 @@ pub(crate) fn latency(options: &Options) {
     std::thread::scope(|scope| _ = scope.spawn(on_one_core));
 }
 
+pub(crate) fn prefetch(options: &Options) {
+    let (exact, ahead) = (SPREAD.rules(None), SPREAD.rules(None).replace("unit: day", "prefetch: true, unit: day"));
+    let weir = |name, store, rules| Service::weir(options, name, store, rules);
+    let on_redis = vec![weir("memory://", Store::Memory, &exact), weir("Redis, prefetch", Store::redis(), &ahead)];
+    compare(options, "spread with prefetch", &SPREAD, on_redis);
+
+    // So few keys that a lone caller returns to each within a block's life.
+    let lone = Workload { connections: 1, in_flight: 1, values: Values::Random(100), ..SPREAD };
+    compare(options, "One call in flight on 100 keys", &lone, vec![weir("prefetch", Store::redis(), &ahead)]);
+
+    let on_mongodb = |(name, rules)| Service::try_weir(options, name, Store::mongodb()?, rules).ok();
+    match [("exact", &exact), ("prefetch", &ahead)].into_iter().map(on_mongodb).collect() {
+        Some(services) => _ = compare(options, "spread on MongoDB", &SPREAD, services),
+        None => println!("\nLeaving out MongoDB: it needs its server, and --features mongodb"),
+    }
+}
+
 pub(crate) fn algorithms(options: &Options) {
     let services = ALGORITHMS.map(|name| Service::weir(options, name, Store::redis(), &SPREAD.rules(Some(name))));
     compare(options, "Each algorithm on spread", &SPREAD, services.into());
