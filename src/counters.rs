@@ -216,7 +216,10 @@ impl Counters {
         unused.append(&mut self.blocks.sweep(now.steady, self.closing));
         // The tables' order is random, and a simulated run must repeat.
         unused.sort_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
-        unused.into_iter().for_each(|(key, operation)| self.take_back(&key, Some(operation), now));
+        for (key, operation) in unused {
+            self.take_back(&key, Some(operation), now);
+            self.debts.try_soon(key);
+        }
     }
 
     /// When `tick` or `next_batch` next has work that no event will bring.

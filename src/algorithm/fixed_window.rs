@@ -36,13 +36,13 @@ impl Ledger for FixedWindow {
     }
 
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
-        if ago > 0 || self.used(at) == 0 {
+        if ago > 0 || at.now >= self.end {
             let end = end_of_window(at.window, at.now - ago);
             let slack = if at.window.align() == Align::FirstHit { 0 } else { SAME_WINDOW };
             // The cost's own window is over, or the open one began after it.
             if end <= at.now || end + slack < self.end {
                 return 0;
-            } else if self.used(at) == 0 {
+            } else if at.now >= self.end {
                 *self = Self { count: 0, end };
             }
         }

@@ -24,14 +24,14 @@ local function minus(whole, part, less_whole, less_part)
   return whole, part
 end
 
-local function refilled(rate)
+local function refilled(rate, time)
   if now >= expires then
-    return 0, 0, now
-  elseif now <= as_of then
+    return 0, 0, time
+  elseif time <= as_of then
     return spent, fraction, as_of
   end
-  local whole, part = minus(spent, fraction, mul_div(rate, math.min(now - as_of, HORIZON), window))
-  return whole, part, now
+  local whole, part = minus(spent, fraction, mul_div(rate, math.min(time - as_of, HORIZON), window))
+  return whole, part, time
 end
 
 local function settle(rate)
@@ -41,7 +41,7 @@ local function settle(rate)
 end
 
 local function used(rate)
-  local whole, part = refilled(rate)
+  local whole, part = refilled(rate, now)
   return part > 0 and whole + 1 or whole
 end
 
@@ -50,8 +50,8 @@ local function outstanding(cost, time, rate)
 end
 
 local function add(cost, ago, rate, capacity)
-  spent, fraction, as_of = refilled(rate)
-  local whole, part = outstanding(cost, ago, rate)
+  spent, fraction, as_of = refilled(rate, now - ago)
+  local whole, part = outstanding(cost, math.min(ago, as_of - now + ago), rate)
   spent, fraction = spent + whole + math.floor((fraction + part) / window), (fraction + part) % window
   if spent >= capacity then
     local most = math.min(mul_div(rate, TEN_YEARS, window) + capacity, MAX_COUNT)
@@ -63,7 +63,7 @@ local function add(cost, ago, rate, capacity)
 end
 
 local function give_back(cost, receipt, rate)
-  spent, fraction, as_of = refilled(rate)
+  spent, fraction, as_of = refilled(rate, now)
   spent, fraction = minus(spent, fraction, outstanding(cost, as_of - receipt, rate))
   settle(rate)
 end
@@ -73,7 +73,7 @@ local function reset()
 end
 
 if step(load, used, add, give_back, give_back, reset) then
-  if expires == 0 then
+  if expires <= now then
     call('DEL', key)
   else
     local state = struct.pack('<I8I8I8I8', spent, fraction, as_of, expires)

@@ -87,7 +87,11 @@ impl Ledger for TokenBucket {
 
     /// The receipt is the time at which the refill has paid for all earlier costs, and starts on this one.
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
-        let mut bucket = self.refilled(at);
+        // A late cost goes in as of its own time, so that it shares the refill since with what was missing then. The
+        // bucket cannot go back past its last write, so up to that the cost is taken to have had the refill to itself.
+        let then = Moment { now: at.now.saturating_sub(ago), ..at };
+        let mut bucket = if at.now < self.expires { *self } else { Self::default() }.refilled(then);
+        let ago = ago.min(bucket.as_of - then.now);
         let receipt = bucket.falls_to(at, 0).saturating_sub(1).max(bucket.as_of);
         let (tokens, parts) = outstanding(at, cost, ago);
         let parts = bucket.fraction + parts;

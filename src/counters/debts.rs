@@ -4,6 +4,8 @@
 //! certainly did not record it. A key's debts go ahead of its next store call. Those of quiet keys are sent a few at
 //! a time, and fewer when the store slows down, so that live calls keep their deadlines.
 
+use std::collections::VecDeque;
+
 use indexmap::IndexMap;
 
 use super::Tally;
@@ -22,6 +24,8 @@ const QUEUEING: Micros = 2000;
 pub(super) struct Debts {
     by_key: IndexMap<Key, Owed, foldhash::fast::RandomState>,
     count: usize,
+    /// Keys that go first, even in a pause: theirs have not been tried, and may be for a node that is well.
+    untried: VecDeque<Key>,
     /// Where the search for the next key to send goes on.
     cursor: usize,
     in_flight: usize,
@@ -75,18 +79,18 @@ impl Debts {
         let (meter, allowance) = (key.meter(), operation.allowance);
         let owed = self.by_key.entry(key.clone()).or_default();
         owed.fullness = used as f32 / allowance.capacity as f32;
-        let joins = |debt: &Operation| debt.allowance == allowance && same_window(meter, debt.action, operation.action);
+        let joins = |debt: &Operation| debt.allowance == allowance && can_join(meter, debt, operation.action);
         // Debts of two or three kinds can alternate, as give-backs and confirmations do in a burst.
-        if let Some((debt, _)) = owed.debts.iter_mut().rev().take(4).find(|(debt, _)| joins(debt)) {
-            debt.cost = (debt.cost + operation.cost).min(MAX_COUNT);
+        // A sliding counter's costs last for two windows, and a bucket's until it has refilled.
+        let over = now.unix + allowance.capacity.div_ceil(allowance.rate).max(2) * meter.window.millis();
+        if let Some((debt, until)) = owed.debts.iter_mut().rev().take(4).find(|(debt, _)| joins(debt)) {
+            (debt.cost, *until) = ((debt.cost + operation.cost).min(MAX_COUNT), over);
             return;
         }
-        // A sliding counter's costs last for two windows, and a bucket's until it has refilled.
-        let windows = allowance.capacity.div_ceil(allowance.rate).max(2);
         if owed.debts.is_empty() {
             owed.debts.reserve_exact(1);
         }
-        owed.debts.push((operation, now.unix + windows * meter.window.millis()));
+        owed.debts.push((operation, over));
         self.count += 1;
         if self.count > MAX_DEBTS {
             self.shed(tally);
@@ -151,9 +155,21 @@ impl Debts {
         }
     }
 
+    pub(super) fn try_soon(&mut self, key: Key) {
+        self.untried.extend((self.untried.len() < MAX_DEBTS).then_some(key));
+    }
+
     /// A key whose debts should go now. A busy key's go with its next store call.
     pub(super) fn next_due(&mut self, now: Micros, is_busy: impl Fn(&Key) -> bool) -> Option<Key> {
-        if now < self.paused_until || self.in_flight >= LEAST_PACE + self.pace {
+        if self.in_flight >= LEAST_PACE + self.pace {
+            return None;
+        }
+        while let Some(key) = self.untried.pop_front() {
+            if self.has(&key) && !is_busy(&key) {
+                return Some(key);
+            }
+        }
+        if now < self.paused_until {
             return None;
         }
         let keys = self.by_key.len();
@@ -195,7 +211,8 @@ impl Debts {
 }
 
 /// Whether one debt can carry the costs of both.
-fn same_window(meter: Meter, earlier: Action, later: Action) -> bool {
+fn can_join(meter: Meter, debt: &Operation, later: Action) -> bool {
+    let earlier = debt.action;
     let ((Action::Late(earlier), Action::Late(later)) | (Action::Overdraw(earlier), Action::Overdraw(later))) =
         (earlier, later)
     else {
@@ -208,7 +225,11 @@ fn same_window(meter: Meter, earlier: Action, later: Action) -> bool {
         // These have no common windows, so a cost may count as this much older than it is.
         _ => meter.window.millis() / 64,
     };
-    earlier / grain == later / grain
+    // Until a bucket has refilled a cost, a later one that is dated like it leaves the bucket just the same.
+    let refill_time = u128::from(debt.cost) * u128::from(meter.window.millis()) / u128::from(debt.allowance.rate);
+    let is_refilling =
+        meter.algorithm == Algorithm::TokenBucket && u128::from(later.saturating_sub(earlier)) <= refill_time;
+    is_refilling || earlier / grain == later / grain
 }
 
 #[cfg(test)]
@@ -252,11 +273,20 @@ mod tests {
         );
     }
 
+    #[test]
+    fn a_pause_does_not_hold_up_what_has_not_been_tried() {
+        let (mut debts, mut tally) = <(Debts, Tally)>::default();
+        (0..1000).for_each(|name| owe(&mut debts, name, Action::Late(START), 0, &mut tally));
+        debts.pause(0);
+        debts.try_soon(key(500));
+        assert_eq!([(); 2].map(|()| debts.next_due(1, |_| false)), [Some(key(500)), None]);
+    }
+
     /// The store takes `service` for each call, one at a time, and is `round_trip` away.
     fn write_back(keys: usize, service: Micros, round_trip: Micros) -> (Micros, Micros) {
         let (mut debts, mut tally) = <(Debts, Tally)>::default();
         (0..keys).for_each(|name| owe(&mut debts, name, Action::Late(START), 0, &mut tally));
-        let (mut flights, mut now, mut free_at, mut longest) = (std::collections::VecDeque::new(), NOW, 0, 0);
+        let (mut flights, mut now, mut free_at, mut longest) = (VecDeque::new(), NOW, 0, 0);
         loop {
             while let Some(key) = debts.next_due(now.steady, |_| false) {
                 free_at = now.steady.max(free_at) + service;

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::algorithm::table::{Rank, Room, Table};
-use crate::model::{Action, Allowance, Key, Millis, Operation, Verdict};
+use crate::model::{Action, Align, Allowance, Key, Millis, Operation, Verdict};
 
 /// Half are kept for counters with room, so the 100,000 most recent of each kind are there. It is under 32 MiB.
 const REMEMBERED_KEYS: usize = 210_000;
@@ -59,7 +59,11 @@ impl Local {
             allowance.capacity = allowance.capacity.saturating_add((self.replicas - 1).into());
         }
         let scaled = Operation::new(operation.action, operation.cost.saturating_mul(self.replicas.into()), allowance);
-        let verdict = self.step(key, &scaled, operation.allowance, now);
+        let mut verdict = self.step(key, &scaled, operation.allowance, now);
+        // Its write-back must know the window, which the time alone does not tell.
+        if key.meter().window.align() == Align::FirstHit && operation.cost > 0 {
+            verdict.receipt = now + verdict.reset;
+        }
         if verdict.admitted && operation.is_charge() {
             self.last_admitted.store(now, Relaxed);
         }

@@ -24,6 +24,9 @@ pub(crate) trait Counting {
 
     /// Applies an operation to this process's own count, for the failure policy `local`.
     fn locally(&mut self, key: &Key, operation: &Operation) -> Verdict;
+
+    /// As `locally`, for an operation that the store has applied. It is nothing if the two are one.
+    fn locally_too(&mut self, _key: &Key, _operation: &Operation) {}
 }
 
 #[derive(Clone)]

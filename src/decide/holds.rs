@@ -11,13 +11,11 @@ use super::check::{Check, Record, Role};
 use super::{Counting, Planner};
 use crate::model::{
     Action, Algorithm, Align, Answer, FailurePolicy, HoldId, Intent, MAX_COUNT, Meter, Millis, Operation, Overdraft,
-    Source, StoreError, Verdict, Window,
+    RECEIPT_SLACK, Source, StoreError, Verdict, Window,
 };
 
 /// A time that a store takes for its own present.
 const NOW: Millis = MAX_COUNT;
-/// The end of a fixed window is read from Redis less than this far off.
-const RECEIPT_SLACK: Millis = 100;
 
 impl Planner<'_> {
     /// Makes the last check that of a hold or of its end, if the call is one, and adds any check of its estimate.
@@ -83,6 +81,10 @@ impl Call {
         let hold = in_store.unwrap_or_else(|| counting.locally(&check.key, &check.operation));
         let found = Role::Settle { found: Some(hold.receipt > 0) };
         if matches!(check.role, Role::Settle { .. }) {
+            // If the store was late for the hold, it has a slot here as well.
+            if in_store.is_some() {
+                counting.locally_too(&check.key, &check.operation);
+            }
             check.role = found;
             return;
         }

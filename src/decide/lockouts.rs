@@ -40,10 +40,18 @@ impl Planner<'_> {
 
 impl Call {
     /// The call is decided. If it is a violation of the lockout at `index`, returns the operation that starts one.
-    pub(super) fn start_lockout(&mut self, index: usize, counting: &mut impl Counting) -> Option<Operation> {
+    pub(super) fn start_lockout(
+        &mut self,
+        index: usize,
+        sole_denier: bool,
+        counting: &mut impl Counting,
+    ) -> Option<Operation> {
         let counter = self.checks[..index].iter().rfind(|check| check.is_limit())?;
         // A denial from the cache repeats one that was a violation already. A limit of 0 cannot be kept to.
-        let counted = counter.answer().is_some_and(|answer| matches!(answer.source, Source::Store | Source::Local));
+        // In a burst that another limit denies too, the counter may be full only of costs that are on their way back.
+        let counted = counter.answer().is_some_and(|answer| {
+            matches!(answer.source, Source::Store | Source::Local) && (sole_denier || !answer.crowded)
+        });
         let broken = counted && counter.is_denied() && counter.operation.allowance.rate > 0;
         let lockout = &mut self.checks[index];
         let (Role::Lockout(waits), Some(Ok(told))) = (&lockout.role, &mut lockout.told) else { return None };

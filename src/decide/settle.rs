@@ -7,7 +7,9 @@
 use super::Counting;
 use super::call::{Call, Scope};
 use super::check::{Check, Record, Role};
-use crate::model::{Action, Answer, FailurePolicy, Millis, Operation, Overdraft, Source, StoreError};
+use crate::model::{
+    Action, Align, Answer, FailurePolicy, Millis, Operation, Overdraft, RECEIPT_SLACK, Source, StoreError,
+};
 
 impl Call {
     pub(super) fn mark_what_gives_back(&mut self) {
@@ -44,7 +46,7 @@ impl Call {
         for index in 1..self.checks.len() {
             let operation = match self.checks[index].role {
                 Role::Estimate => self.note_estimate(index, counting),
-                Role::Lockout(_) => self.start_lockout(index, counting),
+                Role::Lockout(_) => self.start_lockout(index, deniers == 1, counting),
                 _ => None,
             };
             let (check, Some(operation)) = (&mut self.checks[index], operation) else { continue };
@@ -79,6 +81,10 @@ impl Check {
         let billed = self.limit.overdraft == Some(Overdraft::Charge);
         let spends = self.operation.is_charge() || matches!(self.operation.action, Action::Late(_));
         let spent = local.is_some_and(|it| it.admitted || billed) && spends && self.key.meter().algorithm.is_rate();
+        // A `first_hit` window that is not open starts with the late cost, so that is dated at its window's start.
+        let window = self.key.meter().window;
+        let start = local.filter(|it| window.align() == Align::FirstHit && it.receipt > 0).map(|it| it.receipt);
+        let at = start.map_or(at, |end| at.min((end + RECEIPT_SLACK).saturating_sub(window.millis())));
         let action = match self.record {
             Record::Admitted { receipt } if self.gives_back && self.operation.is_reservation() => {
                 Action::GiveBack(receipt)

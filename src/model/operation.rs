@@ -6,6 +6,9 @@ use super::{Allowance, Millis, Overdraft};
 
 /// Costs and counts saturate here, so that the sum of two is exact in Lua's doubles.
 pub(crate) const MAX_COUNT: u64 = 1 << 52;
+/// The end of a fixed window is read from Redis less than this far off.
+pub(crate) const RECEIPT_SLACK: Millis = 100;
+
 /// The most operations in one store call.
 pub(crate) const MAX_BATCH: usize = 256;
 

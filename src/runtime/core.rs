@@ -128,6 +128,10 @@ impl Counting for Turn<'_> {
         self.counters.owe(key, operation, used, self.now);
     }
 
+    fn locally_too(&mut self, key: &Key, operation: &Operation) {
+        self.locally(key, operation);
+    }
+
     fn locally(&mut self, key: &Key, operation: &Operation) -> Verdict {
         self.local.apply(key, operation, self.now.unix)
     }

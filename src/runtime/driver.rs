@@ -42,12 +42,23 @@ struct Desk {
     core: Core<oneshot::Sender<Box<Call>>>,
     /// The task's, while it sleeps.
     waker: Option<Waker>,
+    has_ended: bool,
+}
+
+/// Fails the open calls when the task ends, for whatever reason, so that none waits for ever.
+struct Ending<'a>(&'a Driver);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        *self.0.desk.lock() = Desk { core: Core::new(self.0.engine.local.clone()), waker: None, has_ended: true };
+        self.0.ended.cancel();
+    }
 }
 
 impl Driver {
     /// Spawns the task on the current runtime.
     pub(super) fn start(engine: Arc<Engine>, stores: Stores, metrics: Arc<WorkerMetrics>) -> Arc<Self> {
-        let desk = Mutex::new(Desk { core: Core::new(engine.local.clone()), waker: None });
+        let desk = Mutex::new(Desk { core: Core::new(engine.local.clone()), waker: None, has_ended: false });
         let (closing, ended) = Default::default();
         let driver = Arc::new(Self { desk, engine, stores, metrics, epoch: Instant::now(), closing, ended });
         tokio::spawn(tokio::task::coop::unconstrained(driver.clone().run()));
@@ -58,7 +69,7 @@ impl Driver {
     pub(super) async fn decide(&self, call: Box<Call>, started: Instant, deadline: Instant) -> Option<Box<Call>> {
         let mut decided = None;
         let at_once = {
-            let Desk { core, waker } = &mut *self.desk.lock();
+            let Desk { core, waker, has_ended: false } = &mut *self.desk.lock() else { return None };
             let now = Now { steady: self.steady(started), unix: call.at };
             let at_once = core.start(call, self.steady(deadline), now, |_| {
                 let (caller, receiver) = oneshot::channel();
@@ -84,7 +95,7 @@ impl Driver {
     }
 
     async fn run(self: Arc<Self>) {
-        let _ended = self.ended.drop_guard_ref();
+        let _ending = Ending(&self);
         let (mut flights, mut timer) = (FuturesUnordered::new(), pin!(sleep_until(self.epoch)));
         let mut turn =
             |context: &mut Context| self.turn(context, &mut flights, timer.as_mut(), |batch| self.send(batch));
@@ -119,7 +130,7 @@ impl Driver {
         mut timer: Pin<&mut Sleep>,
         send: impl Fn(Batch) -> F,
     ) -> bool {
-        let Desk { core, waker } = &mut *self.desk.lock();
+        let Desk { core, waker, .. } = &mut *self.desk.lock();
         let now = Now { steady: self.steady(Instant::now()), unix: self.engine.clock.now() };
         loop {
             // Results come before deadlines: an answer that is here counts, even if this task is late.

@@ -2,6 +2,7 @@
 
 mod batching;
 mod giving_back;
+mod outages;
 mod overriding;
 mod prefetching;
 

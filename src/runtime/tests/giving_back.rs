@@ -106,3 +106,12 @@ async fn a_give_back_outlives_its_caller_and_its_deadline() {
     remote.broken.store(true, Relaxed);
     assert_eq!(used(&worker, "shared=x").await, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_that_another_limit_denies_starts_no_lockout() {
+    let limits = "[{unit: minute, requests_per_unit: 5, lockout: [1h]}, {unit: second, requests_per_unit: 1}]";
+    let (worker, _) = remote_limiter(&format!("- {{key: k, rate_limits: {limits}}}"), Behaviour::default());
+    join_all((0..10).map(|_| hit(&worker, &["k=a"]))).await;
+    sleep(Duration::from_secs(1)).await;
+    assert!(!hit(&worker, &["k=a"]).await.over_limit);
+}

@@ -283,6 +283,11 @@ fn late_costs(rig: &Rig) {
     let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7, Refuse));
     assert_eq!(late(line.at(SECOND), 0, 7), (0, 0));
     assert_eq!(late(&mut line, 900, 3), (3, 329));
+
+    // The refill since goes to what was missing already, and is not counted for the late cost again.
+    let mut line = Timeline::new(rig, meter(TokenBucket, 3600), allowance(100, Refuse));
+    line.admits(90, 90);
+    assert_eq!(late(line.at(6 * MINUTE), 0, 10).0, 90);
 }
 
 fn blocks(rig: &Rig) {
@@ -322,7 +327,9 @@ fn carried_counts(rig: &Rig) {
     assert_eq!([carry, carry, expect].map(|guard| batch(1, &[guard, hit])[1].1), [8, 9, 10]);
     batch(2, &[expect, (Action::Reset, 0)]);
     assert_eq!([expect, carry].map(|guard| batch(3, &[guard, (Action::DryRun, 0)])[1]), [(true, 0); 2]);
-    assert_eq!(batch(4, &[expect, hit])[1], (true, 1));
+    let first_hit = [expect, hit].map(|(action, cost)| Operation::new(action, cost, line.allowance));
+    let Verdict { used, reset, .. } = rig.apply(&line.key, START + 4, &first_hit)[1];
+    assert_eq!((used, reset), (1, HOUR - 4));
 
     // A count that was read for the last window opens this one empty.
     assert_eq!(batch(HOUR, &[expect]), [(false, 0)]);
