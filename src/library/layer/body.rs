@@ -20,6 +20,10 @@ enum Kind<B> {
     Text(Vec<u8>),
 }
 
+// A slot is only ever dropped, so a panic cannot leave it half changed.
+impl<B: std::panic::UnwindSafe> std::panic::UnwindSafe for RateLimitBody<B> {}
+impl<B: std::panic::RefUnwindSafe> std::panic::RefUnwindSafe for RateLimitBody<B> {}
+
 impl<B> RateLimitBody<B> {
     pub(super) fn inner(body: B, slot: Option<OpenHold>) -> Self {
         Self(Kind::Inner(body, slot))

@@ -80,6 +80,8 @@ impl Compiler<'_> {
     fn limit(&mut self, spec: &LimitSpec) -> Result<RateLimit, String> {
         if spec.lockout.len() > MAX_LISTED {
             return Err(format!("`lockout` may hold at most {MAX_LISTED} durations; the last one repeats"));
+        } else if !spec.lockout.is_empty() && spec.prefetch == Some(true) {
+            return Err("`lockout` contradicts `prefetch: true`: each call must ask the store for the lockout".into());
         } else if !spec.lockout.is_empty() && spec.overdraft == Some(Overdraft::Charge) {
             return Err("`lockout` contradicts `overdraft: charge`: calls during a lockout do not count".into());
         } else if let Some(slots) = spec.concurrent {

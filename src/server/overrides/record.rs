@@ -1,7 +1,7 @@
 //! An override as operators see it, and as it is stored: one line of JSON with a format version.
 //!
-//! Version 1 is one limit for one subject. Whatever fits that is written in it, so that a replica which knows only
-//! version 1 applies it too. The other kinds are version 2, which such a replica passes over and leaves in place.
+//! Version 1 is one limit of 32 bits for one subject. Whatever fits that is written in it, so that a replica which
+//! knows only version 1 applies it too. The rest is version 2, which such a replica passes over and leaves in place.
 
 use serde::{Deserialize, Serialize};
 
@@ -130,7 +130,14 @@ impl Record {
     }
 
     pub(super) fn version(&self) -> u32 {
-        if matches!(self.effect, Effect::Replace(_)) && !self.is_wide() { 1 } else { 2 }
+        match self.effect {
+            Effect::Replace(limit)
+                if !self.is_wide() && limit.requests_per_unit.max(limit.capacity()) <= u32::MAX.into() =>
+            {
+                1
+            }
+            _ => 2,
+        }
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {

@@ -115,6 +115,16 @@ fn a_record_that_could_not_be_applied_or_shown_is_not_read() {
 }
 
 #[test]
+fn a_limit_that_version_1_cannot_hold_is_written_as_version_2() {
+    for (hits, version) in [(u64::from(u32::MAX), 1), (1 << 32, 2)] {
+        let Effect::Replace(limit) = alice(1).effect else { panic!("it sets a limit") };
+        let limit = crate::model::RateLimit::new(crate::model::Algorithm::FixedWindow, hits, limit.meter.window);
+        let record = Record { effect: Effect::Replace(limit), ..alice(1) };
+        assert_eq!((record.version(), Record::decode(&record.encode())), (version, Some(record)));
+    }
+}
+
+#[test]
 fn version_2_is_these_bytes() {
     let stored = concat!(
         r#"{"v":2,"id":"7ddb926258f1bd830396dae6cda37dba","revision":0,"domain":"shop","#,
