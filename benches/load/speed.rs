@@ -59,7 +59,7 @@ pub(crate) fn prefetch(options: &Options) {
     let lone = Workload { connections: 1, in_flight: 1, values: Values::Random(100), ..SPREAD };
     compare(options, "One call in flight on 100 keys", &lone, vec![weir("prefetch", Store::redis(), &ahead)]);
 
-    let on_mongodb = |(name, rules)| Service::try_weir(options, name, Store::mongodb()?, rules).ok();
+    let on_mongodb = |(name, rules): (&str, &String)| Service::try_weir(options, name, Store::mongodb()?, rules).ok();
     match [("exact", &exact), ("prefetch", &ahead)].into_iter().map(on_mongodb).collect() {
         Some(services) => _ = compare(options, "spread on MongoDB", &SPREAD, services),
         None => println!("\nLeaving out MongoDB: it needs its server, and --features mongodb"),
