@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::comparison::{WARM_UP, median};
 use crate::servers::{Process, find_program, free_port, wait_until};
-use crate::service::{Service, cpu_us};
+use crate::service::{Kind, Service, cpu_us};
 use crate::store::Store;
 use crate::workload::{DOMAIN, SPREAD, Tally, Values, Workload};
 use crate::{Options, http};
@@ -55,25 +55,33 @@ fn quota_filter(workload: &Workload) -> Value {
 }
 
 pub(crate) fn envoy(options: &Options) {
-    compare(options, &SPREAD, &[("spread, 64 requests in flight", 64)], entrants);
+    compare(options, &SPREAD, options.seconds, &[("spread, 64 requests in flight", 64)], entrants);
     // At Envoy's pace, each of spread's keys is seen about once a second, which is too seldom to prefetch for.
     let loads = [("100 keys, 64 requests in flight", 64), ("100 keys, one request in flight", 1)];
-    compare(options, &Workload { values: Values::Random(100), ..SPREAD }, &loads, entrants);
+    compare(options, &Workload { values: Values::Random(100), ..SPREAD }, options.seconds, &loads, entrants);
 }
 
 /// With fewer keys than spread, because Envoy copies all its buckets for each new one.
 pub(crate) fn envoy_quotas(options: &Options) {
     let workload = Workload { values: Values::Random(1000), ..SPREAD };
-    compare(options, &workload, &[("1,000 keys, 64 requests in flight", 64)], |options, workload| {
-        let weir = |name| Service::weir(options, name, Store::redis(), &workload.rules(None));
-        vec![(weir("ShouldRateLimit"), rate_limit_filter(workload)), (weir("RLQS"), quota_filter(workload))]
-    });
+    // A turn that is as long as the time between reports has the cost of exactly one.
+    compare(
+        options,
+        &workload,
+        Duration::from_secs(5),
+        &[("1,000 keys, 64 requests in flight", 64)],
+        |options, workload| {
+            let weir = |name| Service::weir(options, name, Store::redis(), &workload.rules(None));
+            vec![(weir("ShouldRateLimit"), rate_limit_filter(workload)), (weir("RLQS"), quota_filter(workload))]
+        },
+    );
 }
 
 /// A table for each of `loads`, which are a title and the requests in flight.
 fn compare(
     options: &Options,
     base: &Workload,
+    turn: Duration,
     loads: &[(&str, usize)],
     entrants: fn(&Options, &Workload) -> Vec<Entrant>,
 ) {
@@ -86,7 +94,7 @@ fn compare(
         let workload = Workload { connections: 1, in_flight, ..base.clone() };
         let round = |duration| -> Vec<Turn> { proxies.iter().map(|proxy| proxy.turn(&workload, duration)).collect() };
         round(WARM_UP);
-        let rounds: Vec<_> = (0..options.rounds).map(|_| round(options.seconds)).collect();
+        let rounds: Vec<_> = (0..options.rounds).map(|_| round(turn)).collect();
 
         println!("\n### Through Envoy, {title}\n");
         println!(
@@ -108,6 +116,13 @@ fn compare(
             let refused: u64 = rounds.iter().map(|round| round[index].tally.denied + round[index].tally.errors).sum();
             let metric = |name| proxy.service.as_ref().map_or(0.0, |service| service.metric(name));
             let uncounted = metric("weir_policy_decisions_total") + metric("weir_unmatched_total");
+            let requests: f64 = rounds.iter().map(|round| round[index].tally.calls()).sum();
+            let is_weir = proxy.service.as_ref().is_some_and(|service| service.kind == Kind::Weir);
+            // Over RLQS, the last report may be still to come.
+            assert!(
+                !is_weir || options.rounds == 1 || metric("weir_decisions_total") >= requests / 2.0,
+                "{name} was not asked"
+            );
             if refused > 0 || uncounted > 0.0 {
                 warnings +=
                     &format!("\n**Warning** ({name}): {refused} requests failed, {uncounted} went uncounted.\n");
