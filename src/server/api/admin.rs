@@ -24,7 +24,7 @@ use axum::routing::{get, post};
 use http::StatusCode;
 
 use super::Context;
-use super::subject::Problem;
+use super::subject::ApiError;
 use crate::net::Address;
 use crate::server::overrides::Book;
 use crate::store::Store;
@@ -78,8 +78,8 @@ pub(crate) struct Admin {
 }
 
 impl Admin {
-    async fn store(&self) -> Result<Arc<dyn Store>, Problem> {
-        let store = (self.store)().map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+    async fn store(&self) -> Result<Arc<dyn Store>, ApiError> {
+        let store = (self.store)().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
         store.started().await;
         Ok(store)
     }
@@ -125,16 +125,16 @@ pub(crate) fn router(admin: Admin, settings: &AdminSettings, local: bool, http: 
 
 /// For work that grows with the rules or the overrides: this listener's thread also accepts every connection.
 async fn in_background<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Problem> {
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     tokio::task::spawn_blocking(work).await.map_err(interrupted)?
 }
 
 /// For a change: a caller who hangs up must not leave it half made, or out of the audit log.
-async fn to_its_end<T: Send + 'static>(change: impl Future<Output = T> + Send + 'static) -> Result<T, Problem> {
+async fn to_its_end<T: Send + 'static>(change: impl Future<Output = T> + Send + 'static) -> Result<T, ApiError> {
     tokio::spawn(change).await.map_err(interrupted)
 }
 
-fn interrupted(error: tokio::task::JoinError) -> Problem {
-    Problem::new(StatusCode::SERVICE_UNAVAILABLE, error)
+fn interrupted(error: tokio::task::JoinError) -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error)
 }

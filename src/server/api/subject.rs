@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub(crate) use problem::{Body, Problem, read_body};
+pub(crate) use problem::{ApiError, Body, read_body};
 pub(crate) use query::{Query, SubjectQuery};
 pub(crate) use usage::{Checked, SubjectUsage, algorithm_schema};
 
@@ -56,11 +56,11 @@ impl Subject {
         entries: Option<Vec<TextEntry>>,
         client_id: Option<String>,
         endpoint: Option<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, ApiError> {
         const FORMS: &str = "a subject is `client_id` and `endpoint`, or `domain` and `entries`";
-        let missing = |field: &str| Problem::field(field, format!("is missing; {FORMS}"));
+        let missing = |field: &str| ApiError::field(field, format!("is missing; {FORMS}"));
         let text = |field: &str, text: Option<String>| match text {
-            Some(text) if text.is_empty() => Err(Problem::field(field, "must not be empty")),
+            Some(text) if text.is_empty() => Err(ApiError::field(field, "must not be empty")),
             text => text.ok_or_else(|| missing(field)),
         };
         if domain.is_none() && entries.is_none() {
@@ -71,14 +71,14 @@ impl Subject {
             ));
         }
         if let Some(field) = client_id.map(|_| CLIENT_ID).or(endpoint.map(|_| ENDPOINT)) {
-            return Err(Problem::field(field, format!("does not go with `domain` or `entries`; {FORMS}")));
+            return Err(ApiError::field(field, format!("does not go with `domain` or `entries`; {FORMS}")));
         }
         let (domain, entries) = (text("domain", domain)?, entries.ok_or_else(|| missing("entries"))?);
         if entries.is_empty() {
-            return Err(Problem::field("entries", "must not be empty"));
+            return Err(ApiError::field("entries", "must not be empty"));
         }
         match entries.iter().position(|entry| entry.key.is_empty()) {
-            Some(index) => Err(Problem::field(format!("entries[{index}].key"), "must not be empty")),
+            Some(index) => Err(ApiError::field(format!("entries[{index}].key"), "must not be empty")),
             None => Ok(Self::new(domain, entries)),
         }
     }
@@ -118,7 +118,7 @@ macro_rules! body_with_subject {
         }
 
         impl $name {
-            fn take_subject(&mut self) -> Result<Subject, Problem> {
+            fn take_subject(&mut self) -> Result<Subject, ApiError> {
                 Subject::from_fields(self.domain.take(), self.entries.take(), self.client_id.take(), self.endpoint.take())
             }
         }

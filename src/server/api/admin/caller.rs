@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use axum::extract::{ConnectInfo, FromRequestParts};
 use http::request::Parts;
 
-use crate::server::api::subject::Problem;
+use crate::server::api::subject::ApiError;
 
 /// Every replica keeps every override's reason in memory.
 const MAX_REASON_BYTES: usize = 1024;
@@ -23,10 +23,10 @@ impl<S: Sync> FromRequestParts<S> for Peer {
     }
 }
 
-pub(super) fn checked_reason(reason: Option<String>) -> Result<Option<String>, Problem> {
+pub(super) fn checked_reason(reason: Option<String>) -> Result<Option<String>, ApiError> {
     match reason {
         Some(text) if text.len() > MAX_REASON_BYTES => {
-            Err(Problem::field("reason", format!("is at most {MAX_REASON_BYTES} bytes")))
+            Err(ApiError::field("reason", format!("is at most {MAX_REASON_BYTES} bytes")))
         }
         reason => Ok(reason.filter(|text| !text.trim().is_empty())),
     }

@@ -20,7 +20,7 @@ use super::caller::{Peer, checked_reason};
 use super::covered::{CoverEntry, Covered};
 use super::{Admin, in_background, to_its_end};
 use crate::decide::overrides::{Effect, SubjectId};
-use crate::server::api::subject::{Body, Problem, Query};
+use crate::server::api::subject::{ApiError, Body, Query};
 use crate::server::overrides::{ChangeError, Record};
 use crate::server::telemetry::audit::AuditLine;
 use listed::Persistence;
@@ -80,15 +80,15 @@ impl OverrideReply {
     request_body = OverrideRequest,
     responses(
         (status = 200, description = "The override.", body = OverrideReply),
-        (status = 409, description = "There are 100,000 overrides already.", body = Problem),
-        (status = 501, description = "The store cannot hold overrides.", body = Problem),
+        (status = 409, description = "There are 100,000 overrides already.", body = ApiError),
+        (status = 501, description = "The store cannot hold overrides.", body = ApiError),
     ),
 )]
 pub(super) async fn set(
     State(admin): State<Admin>,
     caller: Peer,
     Body(mut body): Body<OverrideRequest>,
-) -> Result<Json<OverrideReply>, Problem> {
+) -> Result<Json<OverrideReply>, ApiError> {
     let worker = admin.context.worker.clone();
     let (covered, record, mut warnings) = in_background(move || {
         let (mut covered, active) = (body.take_covered()?, worker.engine().rules());
@@ -115,19 +115,19 @@ pub(super) async fn set(
     request_body = ListedOverride,
     responses(
         (status = 200, description = "The override.", body = OverrideReply),
-        (status = 409, description = "There are 100,000 overrides already.", body = Problem),
-        (status = 501, description = "The store cannot hold overrides.", body = Problem),
+        (status = 409, description = "There are 100,000 overrides already.", body = ApiError),
+        (status = 501, description = "The store cannot hold overrides.", body = ApiError),
     ),
 )]
 pub(super) async fn restore(
     State(admin): State<Admin>,
     caller: Peer,
     Body(body): Body<ListedOverride>,
-) -> Result<Json<OverrideReply>, Problem> {
+) -> Result<Json<OverrideReply>, ApiError> {
     let worker = &admin.context.worker;
     let record = body.record(worker.engine().behaviour().keys.hashes_values())?;
     if let Effect::Replace(limit) = &record.effect {
-        worker.check(limit).map_err(|reason| Problem::field("limit", format!("cannot be applied: {reason}")))?;
+        worker.check(limit).map_err(|reason| ApiError::field("limit", format!("cannot be applied: {reason}")))?;
     }
     let old = change(&admin, record.id, Some(record.clone()), caller, record.reason.clone()).await?;
     Ok(OverrideReply::new(&admin, &record, old.as_deref(), &[]))
@@ -143,21 +143,21 @@ pub(super) async fn restore(
     params(NamedBy, ("reason" = Option<String>, Query, description = "Free text, for the log.")),
     responses(
         (status = 200, description = "The override that was removed. `PUT /config` puts it back.", body = ListedOverride),
-        (status = 404, description = "There is no such override.", body = Problem),
-        (status = 501, description = "The store cannot hold overrides.", body = Problem),
+        (status = 404, description = "There is no such override.", body = ApiError),
+        (status = 501, description = "The store cannot hold overrides.", body = ApiError),
     ),
 )]
 pub(super) async fn remove(
     State(admin): State<Admin>,
     caller: Peer,
     mut query: Query,
-) -> Result<Json<ListedOverride>, Problem> {
+) -> Result<Json<ListedOverride>, ApiError> {
     let (reason, reader) = (checked_reason(query.take("reason")?)?, admin.clone());
     let id = in_background(move || named_id(query, &reader)).await?;
     let id =
-        id.ok_or_else(|| Problem::field("client_id", "is missing; name an override by its subject or its `id`"))?;
+        id.ok_or_else(|| ApiError::field("client_id", "is missing; name an override by its subject or its `id`"))?;
     let removed = change(&admin, id, None, caller, reason).await?;
-    let removed = removed.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, "there is no such override"))?;
+    let removed = removed.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "there is no such override"))?;
     Ok(Json(ListedOverride::from(&*removed)))
 }
 
@@ -168,7 +168,7 @@ async fn change(
     new: Option<Record>,
     Peer(caller): Peer,
     reason: Option<String>,
-) -> Result<Option<Arc<Record>>, Problem> {
+) -> Result<Option<Arc<Record>>, ApiError> {
     let Admin { context, book, .. } = admin.clone();
     let outcome = to_its_end(async move {
         let known = book.get(id);
@@ -194,18 +194,18 @@ async fn change(
             ChangeError::Full => StatusCode::CONFLICT,
             ChangeError::NotMade(_) | ChangeError::PerhapsMade(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Problem::new(status, error)
+        ApiError::new(status, error)
     })
 }
 
 /// The override that the rest of a query names, if it names one. One that was set before its values had their
 /// present spelling is named as it is listed, or by any spelling if its values are not hashed.
-fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, Problem> {
+fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, ApiError> {
     let (id, covered) = (take_id(&mut query, "id")?, Covered::take_from(&mut query)?);
     query.finish()?;
     let Some(mut covered) = covered else { return Ok(id) };
     if id.is_some() {
-        return Err(Problem::field("id", "does not go with a subject"));
+        return Err(ApiError::field("id", "does not go with a subject"));
     }
     if let Some(rules) = admin.context.worker.engine().rules().filter(|_| admin.book.get(covered.id()).is_none()) {
         covered.resolve(rules.set());
@@ -214,6 +214,6 @@ fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, Proble
     Ok(Some(stored.map_or(covered.id(), |stored| stored.id)))
 }
 
-fn take_id(query: &mut Query, name: &str) -> Result<Option<SubjectId>, Problem> {
-    query.take(name)?.map(|id| id.parse().map_err(|complaint| Problem::field(name, complaint))).transpose()
+fn take_id(query: &mut Query, name: &str) -> Result<Option<SubjectId>, ApiError> {
+    query.take(name)?.map(|id| id.parse().map_err(|complaint| ApiError::field(name, complaint))).transpose()
 }

@@ -21,7 +21,7 @@ use serde::Serialize;
 pub(super) use pages::pages;
 
 use super::{Admin, in_background};
-use crate::server::api::subject::{Body, Problem};
+use crate::server::api::subject::{ApiError, Body};
 use overview::{RecentCounts, Selection};
 use playground::Script;
 use subject::{Chosen, LookUp};
@@ -54,10 +54,10 @@ async fn playground(Body(script): Body<Script>) -> Response {
     answer(move || script.replay()).await
 }
 
-fn read<T>(asked: Parsed<T>) -> Result<T, Problem> {
-    asked.map(|query| query.0).map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))
+fn read<T>(asked: Parsed<T>) -> Result<T, ApiError> {
+    asked.map(|query| query.0).map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))
 }
 
-async fn answer<T: Serialize>(work: impl FnOnce() -> Result<T, Problem> + Send + 'static) -> Response {
+async fn answer<T: Serialize>(work: impl FnOnce() -> Result<T, ApiError> + Send + 'static) -> Response {
     in_background(|| Ok(Json(work()?).into_response())).await.into_response()
 }

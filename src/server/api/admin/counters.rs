@@ -11,7 +11,7 @@ use super::caller::{Peer, checked_reason};
 use super::covered::{CoverEntry, Covered};
 use super::{Admin, to_its_end};
 use crate::model::Intent;
-use crate::server::api::subject::{Body, Problem, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject};
+use crate::server::api::subject::{ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject};
 use crate::server::overrides::shown_entries;
 use crate::server::telemetry::audit::AuditLine;
 
@@ -28,8 +28,8 @@ pub(super) async fn stats(
     State(admin): State<Admin>,
     client_id: Result<Path<String>, PathRejection>,
     mut query: Query,
-) -> Result<Json<SubjectUsage>, Problem> {
-    let Path(client_id) = client_id.map_err(|_| Problem::field("client_id", "must be UTF-8"))?;
+) -> Result<Json<SubjectUsage>, ApiError> {
+    let Path(client_id) = client_id.map_err(|_| ApiError::field("client_id", "must be UTF-8"))?;
     let endpoint = query.take("endpoint")?;
     query.finish()?;
     read(&admin, Subject::from_fields(None, None, Some(client_id), endpoint)?).await
@@ -44,13 +44,13 @@ pub(super) async fn stats(
     params(SubjectQuery),
     responses((status = 200, description = "Where the subject stands.", body = SubjectUsage)),
 )]
-pub(super) async fn usage(State(admin): State<Admin>, mut query: Query) -> Result<Json<SubjectUsage>, Problem> {
+pub(super) async fn usage(State(admin): State<Admin>, mut query: Query) -> Result<Json<SubjectUsage>, ApiError> {
     let named = query.take_subject()?;
     query.finish()?;
     read(&admin, named.subject()?).await
 }
 
-async fn read(admin: &Admin, subject: Subject) -> Result<Json<SubjectUsage>, Problem> {
+async fn read(admin: &Admin, subject: Subject) -> Result<Json<SubjectUsage>, ApiError> {
     Ok(Json(subject.decide(&admin.context.worker, Intent::DryRun, 0).await?.usage))
 }
 
@@ -84,7 +84,7 @@ pub(super) async fn reset(
     State(admin): State<Admin>,
     Peer(caller): Peer,
     Body(mut body): Body<ResetRequest>,
-) -> Result<Json<ResetReply>, Problem> {
+) -> Result<Json<ResetReply>, ApiError> {
     let (subject, reason) = (body.take_subject()?, checked_reason(body.reason)?);
     let worker = admin.context.worker;
     let change = to_its_end(async move {

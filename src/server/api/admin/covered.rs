@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 use crate::decide::overrides::{Cover, SubjectId};
 use crate::model::Entry;
 use crate::rules::{Rule, RuleSet, Values, parse_network};
-use crate::server::api::subject::{Problem, Query, Subject, TextEntry};
+use crate::server::api::subject::{ApiError, Query, Subject, TextEntry};
 use crate::server::overrides::{Covers, id_of};
 
 /// Every replica keeps every override in memory.
@@ -41,8 +41,8 @@ impl CoverEntry {
         entries.iter().map(entry).collect()
     }
 
-    fn cover(self, index: usize) -> Result<Cover<String>, Problem> {
-        let problem = |field: &str, complaint: &str| Problem::field(format!("entries[{index}]{field}"), complaint);
+    fn cover(self, index: usize) -> Result<Cover<String>, ApiError> {
+        let problem = |field: &str, complaint: &str| ApiError::field(format!("entries[{index}]{field}"), complaint);
         match (self.value, self.cidr, self.any.filter(|&any| any)) {
             (Some(value), None, None) => Ok(Cover::Value(value)),
             (None, None, Some(_)) => Ok(Cover::Any),
@@ -69,7 +69,7 @@ impl Covered {
         entries: Option<Vec<CoverEntry>>,
         client_id: Option<String>,
         endpoint: Option<String>,
-    ) -> Result<Self, Problem> {
+    ) -> Result<Self, ApiError> {
         let keyed = |each: &CoverEntry| TextEntry { key: each.key.clone(), value: String::new() };
         let keys = entries.as_ref().map(|entries| entries.iter().map(keyed).collect());
         let mut covered = Self::from(&Subject::from_fields(domain, keys, client_id, endpoint)?);
@@ -80,13 +80,13 @@ impl Covered {
     }
 
     /// The subjects that a query names, if it names any. Each `key` has a `value`, `cidr` or `any`, in order.
-    pub(super) fn take_from(query: &mut Query) -> Result<Option<Self>, Problem> {
+    pub(super) fn take_from(query: &mut Query) -> Result<Option<Self>, ApiError> {
         let (domain, client_id, endpoint) = (query.take("domain")?, query.take("client_id")?, query.take("endpoint")?);
         let (keys, covers) = (query.take_each(&["key"]), query.take_each(&["value", "cidr", "any"]));
         if keys.len() != covers.len() {
-            return Err(Problem::field("value", "must be given once for each `key`, or else `cidr` or `any`"));
+            return Err(ApiError::field("value", "must be given once for each `key`, or else `cidr` or `any`"));
         } else if keys.is_empty() && client_id.is_none() && domain.is_some() {
-            return Err(Problem::field("key", "is missing; give `key` and `value` for each entry"));
+            return Err(ApiError::field("key", "is missing; give `key` and `value` for each entry"));
         } else if keys.is_empty() && client_id.is_none() && endpoint.is_none() {
             return Ok(None);
         }
@@ -100,11 +100,11 @@ impl Covered {
     }
 
     /// Refuses what is too large for an override.
-    pub(super) fn check_size(&self) -> Result<(), Problem> {
+    pub(super) fn check_size(&self) -> Result<(), ApiError> {
         let texts = self.entries.iter().map(|(key, cover)| key.len() + cover.value().map_or(0, String::len));
         if self.domain.len() + texts.sum::<usize>() > MAX_SUBJECT_BYTES || self.entries.len() > MAX_ENTRIES {
             let complaint = format!("of an override are at most {MAX_ENTRIES}, with {MAX_SUBJECT_BYTES} bytes in all");
-            return Err(Problem::field("entries", complaint));
+            return Err(ApiError::field("entries", complaint));
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
 use super::token::Token;
-use crate::server::api::subject::Problem;
+use crate::server::api::subject::ApiError;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Need {
@@ -45,7 +45,7 @@ pub(super) async fn admit(State((guard, need)): State<(Arc<Guard>, Need)>, reque
 }
 
 impl Guard {
-    fn check(&self, need: Need, method: &Method, headers: &HeaderMap) -> Result<(), Problem> {
+    fn check(&self, need: Need, method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
         match &self.token {
             // Callers on a network know the listener by its name.
             Some(_) if need == Need::Look && !self.local => Ok(()),
@@ -59,22 +59,22 @@ impl Guard {
     }
 }
 
-fn check_token(token: &Token, headers: &HeaderMap) -> Result<(), Problem> {
+fn check_token(token: &Token, headers: &HeaderMap) -> Result<(), ApiError> {
     let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let Some((_, offered)) = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
-        return Err(Problem::new(StatusCode::UNAUTHORIZED, "send the admin token as `Authorization: Bearer TOKEN`"));
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "send the admin token as `Authorization: Bearer TOKEN`"));
     };
     match token.matches(offered.trim()) {
         Ok(true) => Ok(()),
-        Ok(false) => Err(Problem::new(StatusCode::UNAUTHORIZED, "the admin token is wrong")),
+        Ok(false) => Err(ApiError::new(StatusCode::UNAUTHORIZED, "the admin token is wrong")),
         Err(error) => {
             tracing::warn!(%error, "refused an admin request");
-            Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the admin token file is unusable; the log says why"))
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the admin token file is unusable; the log says why"))
         }
     }
 }
 
-fn check_origin(method: &Method, headers: &HeaderMap) -> Result<(), Problem> {
+fn check_origin(method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     // Browsers always send `Host`.
     let host = text(HOST.as_str());
@@ -102,8 +102,8 @@ fn is_beyond_dns(host: &str) -> bool {
     })
 }
 
-fn forbidden(reason: &str) -> Problem {
-    Problem::new(StatusCode::FORBIDDEN, reason)
+fn forbidden(reason: &str) -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, reason)
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ use super::selection::{Narrowing, page_size};
 use super::{Admin, in_background};
 use crate::model::{Action, Allowance, Key, Operation, Overdraft, RateLimit, Verdict};
 use crate::runtime::Refusal;
-use crate::server::api::subject::{Problem, Query, algorithm_schema};
+use crate::server::api::subject::{ApiError, Query, algorithm_schema};
 use crate::store::{KeyWalk, ListError, Store, StoreError};
 use identify::{Identified, Identifier};
 
@@ -86,17 +86,17 @@ struct LiveCounter {
     ),
     responses(
         (status = 200, description = "The counters.", content((CounterPage = "application/json"), (String = "text/csv"))),
-        (status = 501, description = "The store cannot list its keys.", body = Problem),
+        (status = 501, description = "The store cannot list its keys.", body = ApiError),
     ),
 )]
-pub(super) async fn counters(State(admin): State<Admin>, mut query: Query) -> Result<Response, Problem> {
+pub(super) async fn counters(State(admin): State<Admin>, mut query: Query) -> Result<Response, ApiError> {
     let min_used = query.take("min_used")?.map_or(Some(0.0), |text| text.parse().ok());
     let min_used = min_used.filter(|share: &f64| share.is_finite() && *share >= 0.0);
-    let min_used = min_used.ok_or_else(|| Problem::field("min_used", "must be a share of the limit, such as 0.8"))?;
+    let min_used = min_used.ok_or_else(|| ApiError::field("min_used", "must be a share of the limit, such as 0.8"))?;
     let as_csv = match query.take("format")?.as_deref() {
         None | Some("json") => false,
         Some("csv") => true,
-        Some(_) => return Err(Problem::field("format", "must be `json` or `csv`")),
+        Some(_) => return Err(ApiError::field("format", "must be `json` or `csv`")),
     };
     let (size, after) = (page_size(&mut query, DEFAULT_PAGE_SIZE)?, query.take("after")?);
     let narrowing = Narrowing::take_from(&mut query)?;
@@ -121,7 +121,7 @@ struct CounterSearch {
 }
 
 impl CounterSearch {
-    async fn page(&self, after: Option<String>) -> Result<CounterPage, Problem> {
+    async fn page(&self, after: Option<String>) -> Result<CounterPage, ApiError> {
         let mut page = CounterPage { next: after, ..CounterPage::default() };
         let mut looked_at = 0;
         for _ in 0..STEPS_PER_PAGE {
@@ -174,7 +174,7 @@ pub(super) async fn look_at(store: &dyn Store, key: &Key, limit: &RateLimit) -> 
     Ok(store.apply(key, &[Operation::new(Action::DryRun, 0, allowance)]).await?.pop().unwrap_or_default())
 }
 
-impl From<ListError> for Problem {
+impl From<ListError> for ApiError {
     fn from(error: ListError) -> Self {
         match error {
             ListError::Unsupported(_) => Self::new(StatusCode::NOT_IMPLEMENTED, error),

@@ -2,27 +2,27 @@
 
 use crate::metrics::rule_name;
 use crate::rules::Rule;
-use crate::server::api::subject::{Problem, Query};
+use crate::server::api::subject::{ApiError, Query};
 
 const MAX_PAGE_SIZE: usize = 10_000;
 const MAX_FILTER_WORDS: usize = 64;
 /// Longer text of a rule's is cut before it is searched or sent, because one key may be on the path of every rule.
 pub(super) const MAX_TEXT_BYTES: usize = 200;
 
-pub(super) fn page_size(query: &mut Query, default: usize) -> Result<usize, Problem> {
+pub(super) fn page_size(query: &mut Query, default: usize) -> Result<usize, ApiError> {
     let size = query.take("page_size")?.map_or(Some(default), |size| size.parse().ok());
     let size = size.filter(|size| (1..=MAX_PAGE_SIZE).contains(size));
-    size.ok_or_else(|| Problem::field("page_size", format!("must be from 1 to {MAX_PAGE_SIZE}")))
+    size.ok_or_else(|| ApiError::field("page_size", format!("must be from 1 to {MAX_PAGE_SIZE}")))
 }
 
 /// A filter: words that must all be found, in any letter case.
 pub(super) struct Words(Vec<String>);
 
 impl Words {
-    pub(super) fn new(filter: &str) -> Result<Self, Problem> {
+    pub(super) fn new(filter: &str) -> Result<Self, ApiError> {
         let words: Vec<_> = filter.split_whitespace().map(str::to_lowercase).collect();
         if words.len() > MAX_FILTER_WORDS {
-            return Err(Problem::field("filter", format!("holds at most {MAX_FILTER_WORDS} words")));
+            return Err(ApiError::field("filter", format!("holds at most {MAX_FILTER_WORDS} words")));
         }
         Ok(Self(words))
     }
@@ -49,7 +49,7 @@ pub(super) struct Narrowing {
 }
 
 impl Narrowing {
-    pub(super) fn take_from(query: &mut Query) -> Result<Self, Problem> {
+    pub(super) fn take_from(query: &mut Query) -> Result<Self, ApiError> {
         let mut take = |name| query.take(name).map(|text| text.filter(|text| !text.is_empty()));
         Ok(Self { domain: take("domain")?, rule: take("rule")? })
     }

@@ -14,7 +14,7 @@ use super::{Admin, in_background};
 use crate::metrics::{Activity, Busy, Form};
 use crate::model::{Entry, ValueDigest};
 use crate::rules::RuleSet;
-use crate::server::api::subject::{Problem, Query, TextEntry};
+use crate::server::api::subject::{ApiError, Query, TextEntry};
 
 const DEFAULT_PAGE_SIZE: usize = 100;
 
@@ -49,11 +49,11 @@ struct BusySubject {
     ),
     responses((status = 200, description = "The subjects.", body = TopReply)),
 )]
-pub(super) async fn top(State(admin): State<Admin>, mut query: Query) -> Result<Json<TopReply>, Problem> {
+pub(super) async fn top(State(admin): State<Admin>, mut query: Query) -> Result<Json<TopReply>, ApiError> {
     let by_denied = match query.take("by")?.as_deref() {
         None | Some("denied") => true,
         Some("hits") => false,
-        Some(_) => return Err(Problem::field("by", "must be `denied` or `hits`")),
+        Some(_) => return Err(ApiError::field("by", "must be `denied` or `hits`")),
     };
     let (narrowing, size) = (Narrowing::take_from(&mut query)?, page_size(&mut query, DEFAULT_PAGE_SIZE)?);
     query.finish()?;

@@ -14,7 +14,7 @@ use utoipa::{OpenApi, ToSchema};
 use crate::decide::ietf_headers;
 use crate::model::{HoldId, Intent};
 use crate::server::api::Context;
-use crate::server::api::subject::{Body, Checked, Problem, Subject, SubjectUsage, body_with_subject};
+use crate::server::api::subject::{ApiError, Body, Checked, Subject, SubjectUsage, body_with_subject};
 
 /// Room for a usual reply, so that it is written without growing.
 const REPLY_BYTES: usize = 1024;
@@ -73,12 +73,12 @@ struct CheckReply {
         (status = 429, description = "Denied. It has the headers of a 200 too.", body = CheckReply, headers(
             ("Retry-After" = u64, description = "As `retry_after`"),
         )),
-        (status = 400, description = "The request is not valid.", body = Problem),
-        (status = 413, description = "The body is over 4 MiB.", body = Problem),
-        (status = 503, description = "There are no rules yet, or the store failed under the policy `error`.", body = Problem),
+        (status = 400, description = "The request is not valid.", body = ApiError),
+        (status = 413, description = "The body is over 4 MiB.", body = ApiError),
+        (status = 503, description = "There are no rules yet, or the store failed under the policy `error`.", body = ApiError),
     ),
 )]
-async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<Response, Problem> {
+async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<Response, ApiError> {
     let span = context.traces.as_ref().map(|traces| traces.span("POST /check", request.headers()));
     let Body(mut body) = Body::<CheckRequest>::from_request(request, &()).await?;
     let subject = body.take_subject()?;
@@ -88,7 +88,7 @@ async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<
         (true, None, None) => Intent::DryRun,
         (false, Some(id), None) => Intent::Hold(HoldId::of(id.as_bytes())),
         (false, None, Some(id)) => Intent::Settle(HoldId::of(id.as_bytes())),
-        _ => return Err(Problem::new(StatusCode::BAD_REQUEST, "give only one of `dry_run`, `hold` and `settle`")),
+        _ => return Err(ApiError::new(StatusCode::BAD_REQUEST, "give only one of `dry_run`, `hold` and `settle`")),
     };
     let outcome = subject.decide(&context.worker, intent, body.cost.unwrap_or(1)).await;
     if let Some((mut span, domain)) = traced {
@@ -98,10 +98,11 @@ async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<
     respond(outcome?, context.ietf_headers)
 }
 
-fn respond(Checked { usage, retry_after, outcome }: Checked, with_ietf_headers: bool) -> Result<Response, Problem> {
+fn respond(Checked { usage, retry_after, outcome }: Checked, with_ietf_headers: bool) -> Result<Response, ApiError> {
     let reply = CheckReply { allowed: retry_after.is_none(), usage, retry_after: retry_after.unwrap_or(0) };
     let mut json = Vec::with_capacity(REPLY_BYTES);
-    serde_json::to_writer(&mut json, &reply).map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+    serde_json::to_writer(&mut json, &reply)
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
 
     let mut response = Response::new(json.into());
     *response.status_mut() = if reply.allowed { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };

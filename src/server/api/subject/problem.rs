@@ -22,7 +22,8 @@ use crate::server::intake::Unarrived;
 /// Why a call was not served.
 #[derive(Debug, Serialize, ToSchema, thiserror::Error)]
 #[error("{error}")]
-pub(crate) struct Problem {
+#[schema(as = Problem)]
+pub(crate) struct ApiError {
     #[serde(skip)]
     pub status: StatusCode,
     /// The cause, for a person to read.
@@ -32,7 +33,7 @@ pub(crate) struct Problem {
     field: Option<String>,
 }
 
-impl Problem {
+impl ApiError {
     pub(crate) fn new(status: StatusCode, error: impl Display) -> Self {
         Self { status, error: error.to_string(), field: None }
     }
@@ -44,13 +45,13 @@ impl Problem {
     }
 }
 
-impl From<Refusal> for Problem {
+impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
         Self::new(if refusal.is_invalid() { StatusCode::BAD_REQUEST } else { StatusCode::SERVICE_UNAVAILABLE }, refusal)
     }
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.status, Json(self)).into_response()
     }
@@ -60,44 +61,44 @@ impl IntoResponse for Problem {
 pub(crate) struct Body<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
         let bytes = read_body(request.into_body()).await?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         // Serde would take an array's items for the fields, in order.
         if json.trim_ascii_start().starts_with(b"[") {
-            return Err(Problem::new(StatusCode::BAD_REQUEST, "the body must be a JSON object, not an array"));
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, "the body must be a JSON object, not an array"));
         }
-        size::check_subject(json).map_err(|error| Problem::new(StatusCode::BAD_REQUEST, error))?;
+        size::check_subject(json).map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
         serde_json::from_slice(json).map(Self).map_err(|error| explain::<T>(json, &error))
     }
 }
 
-pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes, Problem> {
+pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes, ApiError> {
     let too_large =
-        || Problem::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20));
+        || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20));
     if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
         return Err(too_large());
     }
     axum::body::to_bytes(body, MAX_REQUEST_BYTES).await.map_err(|error| {
         let cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
         match cause.and_then(|cause| cause.downcast_ref()) {
-            Some(why @ Unarrived::Stalled) => Problem::new(StatusCode::REQUEST_TIMEOUT, why),
-            Some(why @ Unarrived::NoRoom) => Problem::new(StatusCode::SERVICE_UNAVAILABLE, why),
+            Some(why @ Unarrived::Stalled) => ApiError::new(StatusCode::REQUEST_TIMEOUT, why),
+            Some(why @ Unarrived::NoRoom) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why),
             None if cause.is_some_and(|cause| cause.is::<LengthLimitError>()) => too_large(),
-            None => Problem::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {error}")),
+            None => ApiError::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {error}")),
         }
     })
 }
 
 /// Reads the body again, tracking the path, which good requests should not pay for.
-fn explain<T: DeserializeOwned>(json: &[u8], error: &serde_json::Error) -> Problem {
+fn explain<T: DeserializeOwned>(json: &[u8], error: &serde_json::Error) -> ApiError {
     let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json));
     match tracked.err().filter(|tracked| tracked.path().iter().next().is_some()) {
-        _ if !error.is_data() => Problem::new(StatusCode::BAD_REQUEST, format!("the body is not JSON: {error}")),
-        Some(tracked) => Problem::field(tracked.path().to_string(), format!("is not valid: {}", plainly(error))),
-        None => Problem::new(StatusCode::BAD_REQUEST, format!("the body is not valid: {error}")),
+        _ if !error.is_data() => ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not JSON: {error}")),
+        Some(tracked) => ApiError::field(tracked.path().to_string(), format!("is not valid: {}", plainly(error))),
+        None => ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not valid: {error}")),
     }
 }
 

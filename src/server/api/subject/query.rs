@@ -6,7 +6,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use utoipa::IntoParams;
 
-use super::{CLIENT_ID, ENDPOINT, Problem, Subject, TextEntry};
+use super::{ApiError, CLIENT_ID, ENDPOINT, Subject, TextEntry};
 
 /// The parameters that a handler has yet to take.
 pub(crate) struct Query(Vec<(String, String)>);
@@ -30,11 +30,11 @@ pub(crate) struct SubjectQuery {
 }
 
 impl SubjectQuery {
-    pub(crate) fn subject(self) -> Result<Subject, Problem> {
+    pub(crate) fn subject(self) -> Result<Subject, ApiError> {
         if self.domain.is_some() && self.client_id.is_none() && self.key.is_empty() {
-            return Err(Problem::field("key", "is missing; give `key` and `value` for each entry"));
+            return Err(ApiError::field("key", "is missing; give `key` and `value` for each entry"));
         } else if self.key.len() != self.value.len() {
-            return Err(Problem::field("value", "must be given once for each `key`"));
+            return Err(ApiError::field("value", "must be given once for each `key`"));
         }
         let entries: Vec<_> =
             self.key.into_iter().zip(self.value).map(|(key, value)| TextEntry { key, value }).collect();
@@ -43,9 +43,9 @@ impl SubjectQuery {
 }
 
 impl Query {
-    pub(crate) fn take(&mut self, name: &str) -> Result<Option<String>, Problem> {
+    pub(crate) fn take(&mut self, name: &str) -> Result<Option<String>, ApiError> {
         let mut values = self.take_all(name);
-        if values.len() > 1 { Err(Problem::field(name, "is given more than once")) } else { Ok(values.pop()) }
+        if values.len() > 1 { Err(ApiError::field(name, "is given more than once")) } else { Ok(values.pop()) }
     }
 
     fn take_all(&mut self, name: &str) -> Vec<String> {
@@ -57,7 +57,7 @@ impl Query {
         self.0.extract_if(.., |(each, _)| names.contains(&each.as_str())).collect()
     }
 
-    pub(crate) fn take_subject(&mut self) -> Result<SubjectQuery, Problem> {
+    pub(crate) fn take_subject(&mut self) -> Result<SubjectQuery, ApiError> {
         Ok(SubjectQuery {
             client_id: self.take(CLIENT_ID)?,
             endpoint: self.take(ENDPOINT)?,
@@ -68,20 +68,20 @@ impl Query {
     }
 
     /// Refuses whatever is left.
-    pub(crate) fn finish(self) -> Result<(), Problem> {
-        self.0.first().map_or(Ok(()), |(name, _)| Err(Problem::field(name, "is not a parameter of this route")))
+    pub(crate) fn finish(self) -> Result<(), ApiError> {
+        self.0.first().map_or(Ok(()), |(name, _)| Err(ApiError::field(name, "is not a parameter of this route")))
     }
 }
 
 impl<S: Sync> FromRequestParts<S> for Query {
-    type Rejection = Problem;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         // Decoded leniently, such bytes would name another subject.
         if percent_decode_str(parts.uri.query().unwrap_or_default()).decode_utf8().is_err() {
-            return Err(Problem::new(StatusCode::BAD_REQUEST, "the query must be UTF-8"));
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, "the query must be UTF-8"));
         }
         let pairs = axum::extract::Query::try_from_uri(&parts.uri);
-        pairs.map(|pairs| Self(pairs.0)).map_err(|error| Problem::new(StatusCode::BAD_REQUEST, error.body_text()))
+        pairs.map(|pairs| Self(pairs.0)).map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error.body_text()))
     }
 }

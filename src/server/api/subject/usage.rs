@@ -6,7 +6,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa::openapi::schema::{Object, ObjectBuilder, SchemaType, Type};
 
-use super::{Problem, Subject};
+use super::{ApiError, Subject};
 use crate::decide::Reading;
 use crate::model::{Algorithm, Intent, Window};
 use crate::runtime::{Outcome, Source, Standing, Worker};
@@ -80,7 +80,7 @@ pub(crate) struct Checked {
 }
 
 impl Subject {
-    pub(crate) async fn decide(self, worker: &Arc<Worker>, intent: Intent, cost: u64) -> Result<Checked, Problem> {
+    pub(crate) async fn decide(self, worker: &Arc<Worker>, intent: Intent, cost: u64) -> Result<Checked, ApiError> {
         let outcome = worker.decide(&self.request(intent, cost), None).await?;
         let mut usage = SubjectUsage { subject: self, telling: LimitUsage::default(), limits: Vec::new() };
         if let Some(status) = outcome.statuses.first()

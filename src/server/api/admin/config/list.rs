@@ -12,7 +12,7 @@ use super::{NamedBy, named_id, take_id};
 use crate::decide::overrides::{Cover, SubjectId};
 use crate::server::api::admin::selection::{Words, page_size};
 use crate::server::api::admin::{Admin, in_background};
-use crate::server::api::subject::{Problem, Query};
+use crate::server::api::subject::{ApiError, Query};
 use crate::server::overrides::{Book, Record};
 
 const DEFAULT_PAGE_SIZE: usize = 1000;
@@ -53,11 +53,11 @@ pub(in crate::server::api::admin) struct OverrideList {
 pub(in crate::server::api::admin) async fn list(
     State(admin): State<Admin>,
     mut query: Query,
-) -> Result<Json<OverrideList>, Problem> {
+) -> Result<Json<OverrideList>, ApiError> {
     let (size, after) = (page_size(&mut query, DEFAULT_PAGE_SIZE)?, take_id(&mut query, "after")?);
     let words = Words::new(&query.take("filter")?.unwrap_or_default())?;
     let blocks = query.take("blocks")?.map_or(Ok(false), |text| text.parse());
-    let blocks = blocks.map_err(|_| Problem::field("blocks", "must be `true` or `false`"))?;
+    let blocks = blocks.map_err(|_| ApiError::field("blocks", "must be `true` or `false`"))?;
     in_background(move || {
         let book = &admin.book;
         let (records, matching) = match named_id(query, &admin)? {

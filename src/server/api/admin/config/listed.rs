@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::model::Millis;
 use crate::server::api::admin::caller::checked_reason;
 use crate::server::api::admin::covered::{CoverEntry, Covered};
-use crate::server::api::subject::{Problem, Subject};
+use crate::server::api::subject::{ApiError, Subject};
 use crate::server::overrides::{Book, Record, Terms};
 
 /// What an operator set for some subjects. It beats the rule files.
@@ -64,14 +64,14 @@ impl From<&Record> for ListedOverride {
 
 impl ListedOverride {
     /// The override that this shows, set anew. With `hash`, values that it has in the clear become digests.
-    pub(super) fn record(self, hash: bool) -> Result<Record, Problem> {
+    pub(super) fn record(self, hash: bool) -> Result<Record, ApiError> {
         let covered = Covered::from_fields(Some(self.domain), Some(self.entries), None, None)?;
         covered.check_size()?;
-        let invalid = || Problem::field("limit", "and the fields beside it are not those of an override");
+        let invalid = || ApiError::field("limit", "and the fields beside it are not those of an override");
         let effect = self.terms.effect().ok_or_else(invalid)?;
         let record = Record::new(&covered.domain, &covered.entries, hash && !self.values_hashed, effect);
         let record = Record {
-            id: self.id.parse().map_err(|complaint| Problem::field("id", complaint))?,
+            id: self.id.parse().map_err(|complaint| ApiError::field("id", complaint))?,
             hashed: hash || self.values_hashed,
             reason: checked_reason(self.reason)?,
             expires_at: self.expires_at.map(|text| expiry(&text, record.set_at)).transpose()?,
@@ -80,7 +80,7 @@ impl ListedOverride {
         if record.is_sound() && (self.values_hashed || record.id == covered.id()) {
             Ok(record)
         } else {
-            Err(Problem::field("id", "is not that of these entries; set a new override with POST"))
+            Err(ApiError::field("id", "is not that of these entries; set a new override with POST"))
         }
     }
 }
@@ -90,8 +90,8 @@ fn date(time: Millis) -> String {
 }
 
 /// Reads `expires_at`.
-pub(super) fn expiry(text: &str, now: Millis) -> Result<Millis, Problem> {
-    let complain = |complaint: &str| Problem::field("expires_at", complaint);
+pub(super) fn expiry(text: &str, now: Millis) -> Result<Millis, ApiError> {
+    let complain = |complaint: &str| ApiError::field("expires_at", complaint);
     let time =
         humantime::parse_rfc3339(text).map_err(|_| complain("must be in UTC, such as `2030-01-31T12:00:00Z`"))?;
     let time = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as Millis;

@@ -18,7 +18,7 @@ use crate::runtime::ActiveRules;
 use crate::server::api::Context;
 use crate::server::api::admin::selection::{MAX_TEXT_BYTES, Words, cut, name_of};
 use crate::server::api::health::StoreHealth;
-use crate::server::api::subject::Problem;
+use crate::server::api::subject::ApiError;
 
 const PAGE_RULES: usize = 100;
 const MAX_ERROR_BYTES: usize = 16 << 10;
@@ -108,7 +108,7 @@ impl AddAssign<&Series> for Counts {
 
 impl Selection {
     /// Takes time in proportion to the rules.
-    pub(super) fn overview(&self, context: &Context, recent: &RecentCounts) -> Result<Overview, Problem> {
+    pub(super) fn overview(&self, context: &Context, recent: &RecentCounts) -> Result<Overview, ApiError> {
         let words = Words::new(&self.filter)?;
         let engine = context.worker.engine();
         let all_series = engine.metrics().series().snapshot();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Action, Algorithm, Align, Allowance, Key, KeyFormat, Meter, Millis, Operation, Overdraft};
 use crate::model::{MAX_WINDOW_MS, Verdict, Window};
-use crate::server::api::subject::Problem;
+use crate::server::api::subject::ApiError;
 use crate::store::{Clock, MemoryStore, Store};
 
 const MAX_LIMIT: u32 = 1000;
@@ -58,7 +58,7 @@ struct Lane {
 }
 
 impl Script {
-    pub(super) fn replay(&self) -> Result<Replay, Problem> {
+    pub(super) fn replay(&self) -> Result<Replay, ApiError> {
         let window = self.window()?;
         let length = window.millis();
         // At least half a window of what lies ahead is in view.
@@ -72,21 +72,21 @@ impl Script {
     }
 
     /// The window, if the whole script is within bounds.
-    fn window(&self) -> Result<Window, Problem> {
+    fn window(&self) -> Result<Window, ApiError> {
         let requests: u64 = self.events.iter().map(|event| u64::from(event.count)).sum();
         if !(1..=MAX_LIMIT).contains(&self.limit) {
-            Err(Problem::field("limit", format!("must be from 1 to {MAX_LIMIT}")))
+            Err(ApiError::field("limit", format!("must be from 1 to {MAX_LIMIT}")))
         } else if self.events.len() > MAX_EVENTS || requests > MAX_REQUESTS {
             let complaint =
                 format!("holds at most {MAX_REQUESTS} requests at {MAX_EVENTS} moments, so these were not sent");
-            Err(Problem::field("events", complaint))
+            Err(ApiError::field("events", complaint))
         } else if self.now_ms > MAX_WINDOW_MS {
-            Err(Problem::field("now_ms", "is at most 10 years"))
+            Err(ApiError::field("now_ms", "is at most 10 years"))
         } else if !self.events.iter().map(|event| event.at_ms).chain([self.now_ms]).is_sorted() {
-            Err(Problem::field("events", "must be in order of time, and none later than `now_ms`"))
+            Err(ApiError::field("events", "must be in order of time, and none later than `now_ms`"))
         } else {
             let window = Window::of_seconds(self.window_seconds, Align::Epoch);
-            window.ok_or_else(|| Problem::field("window_seconds", "must be from 1 second to 10 years"))
+            window.ok_or_else(|| ApiError::field("window_seconds", "must be from 1 second to 10 years"))
         }
     }
 

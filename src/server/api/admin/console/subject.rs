@@ -9,7 +9,7 @@ use crate::runtime::Refusal;
 use crate::server::api::admin::Admin;
 use crate::server::api::admin::config::ListedOverride;
 use crate::server::api::admin::covered::{CoverEntry, Covered};
-use crate::server::api::subject::{Problem, Subject, TextEntry};
+use crate::server::api::subject::{ApiError, Subject, TextEntry};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +50,7 @@ struct RuleLimit {
 }
 
 impl LookUp {
-    pub(super) fn answer(self, admin: &Admin) -> Result<Findings, Problem> {
+    pub(super) fn answer(self, admin: &Admin) -> Result<Findings, ApiError> {
         let mut covered = Covered::from_fields(Some(self.domain), Some(self.entries), None, None)?;
         let (engine, as_typed) = (admin.context.worker.engine(), covered.clone());
         let active = engine.rules().ok_or(Refusal::NoRules)?;
@@ -128,10 +128,10 @@ pub(super) struct Chosen {
 
 impl Chosen {
     /// The rule's keys, with the values that it spells out, in full.
-    pub(super) fn subject(&self, admin: &Admin) -> Result<Longhand, Problem> {
+    pub(super) fn subject(&self, admin: &Admin) -> Result<Longhand, ApiError> {
         let active = admin.context.worker.engine().rules().ok_or(Refusal::NoRules)?;
         let rule = active.set().rules().get(self.id).filter(|rule| rule.place.to_string() == self.place);
-        let rule = rule.ok_or_else(|| Problem::field("id", "is out of date, because the rules have changed"))?;
+        let rule = rule.ok_or_else(|| ApiError::field("id", "is out of date, because the rules have changed"))?;
         let entries = rule.path.iter().map(|step| {
             let value = if let Selector::Exact(value) = &step.selector { value.clone() } else { String::new() };
             TextEntry { key: step.key.clone(), value }
