@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::algorithm::table::{Rank, Room, Table};
 use crate::model::{Action, Align, Allowance, Key, Millis, Operation, Verdict};
 
-/// Half are kept for counters with room, so the 100,000 most recent of each kind are there. It is under 32 MiB.
-const REMEMBERED_KEYS: usize = 210_000;
+/// Half are kept for counters with room, so the 100,000 most recent of each kind are there.
+/// Logs are the largest, at about 164 bytes each, and this many of them stay under 32 MiB.
+const REMEMBERED_KEYS: usize = 202_000;
 /// For this long after `local` has admitted a call, the store's counts may lack costs that are being written back.
 const WRITE_BACK_TIME: Millis = 2000;
 
