@@ -32,6 +32,7 @@ mod yaml;
 pub(crate) use address::{canonical_address, client_network, parse_network};
 pub(crate) use compile::{LimitDefaults, Loaded, Options, compile};
 pub(crate) use explain::{Explanation, descriptor_text, limit_text};
+pub(crate) use fields::Choice;
 pub(crate) use on_deny::{Blanks, OnDeny};
 pub(crate) use problem::{Problem, Problems, Severity};
 pub(crate) use reach::Values;

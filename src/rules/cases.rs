@@ -60,21 +60,9 @@ pub(crate) enum Expectation {
     NoRule,
 }
 
-impl Expectation {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Allowed => "allowed",
-            Self::Denied => "denied",
-            Self::NoRule => "no_rule",
-        }
-    }
-}
-
 impl Choice for Expectation {
-    const CHOICES: &[Self] = &[Self::Allowed, Self::Denied, Self::NoRule];
-
-    fn word(self) -> &'static str {
-        self.name()
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        [("allowed", Self::Allowed), ("denied", Self::Denied), ("no_rule", Self::NoRule)]
     }
 }
 

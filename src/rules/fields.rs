@@ -95,73 +95,54 @@ const TOLERATED_ANYWHERE: [&str; 16] = [
 ];
 
 /// A value that a file picks by name.
-pub(super) trait Choice: Copy + PartialEq + 'static {
-    const CHOICES: &[Self];
+pub(crate) trait Choice: Copy + PartialEq {
+    /// Every value, with its name.
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)>;
 
-    fn word(self) -> &'static str;
-
-    fn words() -> impl Iterator<Item = &'static str> {
-        Self::CHOICES.iter().map(|choice| choice.word())
+    fn word(self) -> &'static str {
+        Self::choices().into_iter().find(|&(_, choice)| choice == self).map_or("", |(word, _)| word)
     }
 
-    fn from_word(word: &str) -> Option<Self> {
-        Self::CHOICES.iter().copied().find(|choice| choice.word().eq_ignore_ascii_case(word))
+    fn words() -> impl Iterator<Item = &'static str> {
+        Self::choices().into_iter().map(|(word, _)| word)
+    }
+
+    fn from_word(typed: &str) -> Option<Self> {
+        Self::choices().into_iter().find(|(word, _)| word.eq_ignore_ascii_case(typed)).map(|(_, choice)| choice)
     }
 }
 
 impl Choice for Unit {
-    const CHOICES: &[Self] = &Self::ALL;
-
-    fn word(self) -> &'static str {
-        self.name()
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        Self::ALL.map(|unit| (unit.name(), unit))
     }
 
-    fn from_word(word: &str) -> Option<Self> {
-        let singular = word.strip_suffix(['s', 'S']).unwrap_or(word);
+    fn from_word(typed: &str) -> Option<Self> {
+        let singular = typed.strip_suffix(['s', 'S']).unwrap_or(typed);
         Self::ALL.into_iter().find(|unit| unit.name().eq_ignore_ascii_case(singular))
     }
 }
 
 impl Choice for Algorithm {
-    const CHOICES: &[Self] = &Self::ALL;
-
-    fn word(self) -> &'static str {
-        self.name()
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        Self::ALL.map(|algorithm| (algorithm.name(), algorithm))
     }
 }
 
 impl Choice for Align {
-    const CHOICES: &[Self] = &[Self::Epoch, Self::FirstHit, Self::Calendar];
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::Epoch => "epoch",
-            Self::FirstHit => "first_hit",
-            Self::Calendar => "calendar",
-        }
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        [("epoch", Self::Epoch), ("first_hit", Self::FirstHit), ("calendar", Self::Calendar)]
     }
 }
 
 impl Choice for Overdraft {
-    const CHOICES: &[Self] = &[Self::Charge, Self::Refuse];
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::Charge => "charge",
-            Self::Refuse => "refuse",
-        }
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        [("charge", Self::Charge), ("refuse", Self::Refuse)]
     }
 }
 
 impl Choice for FailurePolicy {
-    const CHOICES: &[Self] = &[Self::Local, Self::Allow, Self::Deny, Self::Error];
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::Local => "local",
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-            Self::Error => "error",
-        }
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        [("local", Self::Local), ("allow", Self::Allow), ("deny", Self::Deny), ("error", Self::Error)]
     }
 }

@@ -27,15 +27,8 @@ pub(crate) enum Normalizer {
 }
 
 impl Choice for Normalizer {
-    const CHOICES: &[Self] = &[Self::Trim, Self::Lowercase, Self::Path, Self::Address];
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::Trim => "trim",
-            Self::Lowercase => "lowercase",
-            Self::Path => "path",
-            Self::Address => "address",
-        }
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        [("trim", Self::Trim), ("lowercase", Self::Lowercase), ("path", Self::Path), ("address", Self::Address)]
     }
 }
 

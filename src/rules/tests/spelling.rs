@@ -157,7 +157,7 @@ proptest! {
 
     #[test]
     fn any_bytes_normalised_twice_are_as_normalised_once(
-        steps in prop::sample::subsequence(Normalizer::CHOICES, 1..=4).prop_shuffle(),
+        steps in prop::sample::subsequence(Vec::from_iter(Normalizer::choices().into_iter().map(|(_, step)| step)), 1..=4).prop_shuffle(),
         value in value(),
     ) {
         let once = normal_form(&steps, &value.into());

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use crate::model::{Descriptor, Entry, Intent, Request};
 use crate::rules::cases::{CallSpec, Expectation};
-use crate::rules::{Problems, descriptor_text, limit_text};
+use crate::rules::{Choice, Problems, descriptor_text, limit_text};
 use crate::runtime::Outcome;
 use crate::server::cli::check::parse_descriptor;
 use crate::server::cli::rehearsal::Rehearsal;
@@ -51,7 +51,7 @@ impl<'s> TestCall<'s> {
         let got = if outcome.over_limit { Expectation::Denied } else { Expectation::Allowed };
         let is_met = |expected| expected == got || expected == Expectation::NoRule && reaches_no_rule(outcome);
         if let Some(expected) = self.spec.expect.filter(|&expected| !is_met(expected)) {
-            return Some(format!("expected {}, got {}", expected.name(), got.name()));
+            return Some(format!("expected {}, got {}", expected.word(), got.word()));
         }
         let remaining = outcome.readings().map(|reading| reading.remaining()).min();
         let retry_after = outcome.longest_denial().map_or(0, |(_, reading)| reading.retry_after());
