@@ -36,6 +36,8 @@ pub(crate) use fields::Choice;
 pub(crate) use on_deny::{Blanks, OnDeny};
 pub(crate) use problem::{Problem, Problems, Severity};
 pub(crate) use reach::Values;
+#[cfg(feature = "server")]
+pub(crate) use read::suite::load_suite;
 pub(crate) use rule::{NamedLimit, Place, Rule, Selector, Step};
 pub(crate) use tree::{Domain, RuleSet};
 pub(crate) use wording::{escape, quoted, shown, suggestion};
@@ -79,19 +81,6 @@ pub(crate) fn load_files<'a>(
         problems.error(Place::whole(name), "this is a file for `weir test`, and there are no rules beside it");
     }
     compile::compile_after(problems, domains, options).map(|loaded| loaded.read_from(digests))
-}
-
-/// Loads a file of `weir test`, and gives its warnings too.
-#[cfg(feature = "server")]
-pub(crate) fn load_suite(name: &str, content: &[u8]) -> Result<(cases::Suite, Problems), Problems> {
-    if content.len() > MAX_BYTES {
-        return Err(Problems::of(Place::whole(name), format!("a test file may hold at most {} MiB", MAX_BYTES >> 20)));
-    }
-    let mut problems = Problems::default();
-    match read::suite_file(name, content, &mut problems) {
-        Some(suite) if !problems.has_errors() => Ok((suite, problems)),
-        _ => Err(problems),
-    }
 }
 
 pub(crate) fn too_many_bytes() -> String {

@@ -7,7 +7,7 @@ mod mapping;
 mod named;
 mod scalar;
 #[cfg(feature = "server")]
-mod suite;
+pub(super) mod suite;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -46,17 +46,6 @@ pub(super) fn file(
         reader.error(START, "no ConfigMap in this manifest has an entry with a `domain` and `descriptors`");
     }
     Some(domains)
-}
-
-#[cfg(feature = "server")]
-pub(super) fn suite_file(name: &str, content: &[u8], problems: &mut Problems) -> Option<super::cases::Suite> {
-    let mut reader = Reader { file: name.into(), grammar: &super::cases::TESTS, embedding: Embedding::None, problems };
-    let text = reader.decode(content)?;
-    let documents = reader.documents(&text, &mut Budget::default(), "`rules` and `tests`");
-    if let Some(second) = documents.get(1) {
-        reader.error(second.at, "a test file has one document; put these tests in the first, or in another file");
-    }
-    reader.suite(documents.first()?)
 }
 
 /// How positions in the text being read map to the file.

@@ -77,30 +77,26 @@ impl Node<'_> {
         }
     }
 
+    /// A list's items, or else this node alone.
+    pub(super) fn one_or_many(&self) -> &[Self] {
+        if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }
+    }
+
     /// A mapping's pairs with merge keys resolved. Of two with the same key, the later one counts.
     pub(super) fn pairs(&self) -> Option<Vec<Pair<'_>>> {
         let Value::Map(nodes) = &self.value else { return None };
         let (mut merged, mut own) = (Vec::new(), Vec::new());
         for [key, value] in nodes.as_chunks().0 {
-            let sources = match (key.text(), &value.value) {
-                (Some("<<"), Value::Map(_)) => Some(std::slice::from_ref(value)),
-                (Some("<<"), Value::List(items)) if items.iter().all(Node::is_map) => Some(&items[..]),
-                _ => None,
-            };
-            match sources {
-                Some(sources) => {
-                    let pairs = sources.iter().rev().filter_map(Node::pairs).flatten();
-                    merged.extend(pairs.map(|pair| Pair { merged_at: Some(key.at), ..pair }));
-                }
-                None => own.push(Pair { key, value, merged_at: None }),
+            let sources = value.one_or_many();
+            if key.text() == Some("<<") && sources.iter().all(|source| matches!(source.value, Value::Map(_))) {
+                let pairs = sources.iter().rev().filter_map(Node::pairs).flatten();
+                merged.extend(pairs.map(|pair| Pair { merged_at: Some(key.at), ..pair }));
+            } else {
+                own.push(Pair { key, value, merged_at: None });
             }
         }
         merged.append(&mut own);
         Some(merged)
-    }
-
-    fn is_map(&self) -> bool {
-        matches!(self.value, Value::Map(_))
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Node<'_>> {

@@ -1,8 +1,7 @@
 //! One document as a `DomainSpec`. A part that cannot be read is reported and left out.
 
-use super::foreign::{self, Foreign};
 use super::mapping::Mapping;
-use super::{Reader, scalar};
+use super::{Reader, foreign, scalar};
 use crate::model::{MAX_COUNT, Unit};
 use crate::rules::fields::{DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, REPLACED};
 use crate::rules::spec::{DescriptorSpec, DomainSpec, IpPrefixSpec, LimitSpec, Located};
@@ -14,8 +13,8 @@ impl Reader<'_> {
         // A folder's tests come along when it is joined into one file, or made into a ConfigMap.
         if foreign::is_suite(node) {
             return None;
-        } else if let Some(kind) = foreign::recognise(node) {
-            self.refuse(node, kind);
+        } else if let Some(message) = self.foreign(node) {
+            self.error(node.at, message);
             return None;
         }
         let fields = &mut self.mapping(node, &DOCUMENT, "a document")?;
@@ -28,20 +27,6 @@ impl Reader<'_> {
         }
         let place = self.place(fields.key("domain").unwrap_or(node).at);
         (!fields.flawed || !name.is_empty()).then_some(DomainSpec { place, name, normalize, on_deny, descriptors })
-    }
-
-    fn refuse(&mut self, document: &Node, kind: Foreign) {
-        let helm = "this looks like a Helm values file, not like rules";
-        let message = match (kind, foreign::nested_rules(document).map(|at| self.place(at).line)) {
-            (Foreign::HelmValues, Some(line)) => {
-                format!("{helm}; the rules on line {line} can go in a file of their own")
-            }
-            (Foreign::HelmValues, None) => {
-                format!("{helm}; to check a chart: helm template CHART | weir validate /dev/stdin")
-            }
-            (Foreign::Unknown, _) => "this is not a rule file: it has neither `domain` nor `descriptors`".into(),
-        };
-        self.error(document.at, message);
     }
 
     fn descriptors(&mut self, parent: &mut Mapping) -> Vec<DescriptorSpec> {
@@ -71,11 +56,10 @@ impl Reader<'_> {
             descriptors: self.descriptors(fields),
         };
         // Read as absent, an empty pattern would give its limit, or its exemption, to every value.
-        for (name, pattern) in [("cidr", &spec.cidr), ("regex", &spec.regex)] {
-            let other_selector = !spec.value.is_empty() || spec.cidr.is_some() || spec.regex.is_some();
-            if let Some(key) = fields.key(name).filter(|_| pattern.is_none() && !other_selector && !fields.flawed) {
-                self.error(key.at, format!("`{name}` is empty; to match every value, leave it out"));
-                fields.flawed = true;
+        let has_selector = !spec.value.is_empty() || spec.cidr.is_some() || spec.regex.is_some();
+        for name in ["cidr", "regex"] {
+            if let Some(key) = fields.key(name).filter(|_| !has_selector) {
+                self.reject_once(fields, key.at, format!("`{name}` is empty; to match every value, leave it out"));
             }
         }
         (!fields.flawed).then_some(spec)
@@ -117,10 +101,10 @@ impl Reader<'_> {
             concurrent: self.number(fields, "concurrent"),
             max_hold: self.scalar(fields, "max_hold", scalar::span),
             lockout: self.spans(fields, "lockout"),
-            timezone: self.zone(fields, "timezone"),
+            timezone: self.scalar(fields, "timezone", scalar::zone),
             overdraft: self.choice(fields, "overdraft"),
             on_store_failure: self.choice(fields, "on_store_failure"),
-            prefetch: self.optional_flag(fields, "prefetch"),
+            prefetch: self.scalar(fields, "prefetch", scalar::flag),
         };
         (!fields.flawed).then_some(spec)
     }

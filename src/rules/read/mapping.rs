@@ -1,13 +1,14 @@
 //! A mapping's fields by name and type. A null field counts as absent.
 
 use super::{Reader, scalar};
-use crate::model::{Window, Zone, narrow};
+use crate::model::{Window, narrow};
 use crate::rules::fields::{self, Choice, Shape};
 use crate::rules::spec::Located;
 use crate::rules::wording::{alternatives, nearest, quoted};
-use crate::rules::yaml::{Node, Pair, Style, Value};
+use crate::rules::yaml::{Node, Pair, Position, Style, Value};
 
 pub(super) struct Mapping<'n> {
+    pub at: Position,
     /// At most one pair for each field of the shape.
     pairs: Vec<Pair<'n>>,
     /// The `rate_limit` that a later one overrode.
@@ -45,7 +46,7 @@ impl Reader<'_> {
             self.error(node.at, format!("{what} must be a mapping such as `{}: ...`, not {found}", shape.fields[0]));
             return None;
         };
-        let mut mapping = Mapping { pairs: Vec::new(), overridden_limit: None, flawed: false };
+        let mut mapping = Mapping { at: node.at, pairs: Vec::new(), overridden_limit: None, flawed: false };
         for pair in pairs {
             let name = pair.key.text().unwrap_or_default();
             if !shape.fields.contains(&name) {
@@ -94,6 +95,18 @@ impl Reader<'_> {
         false
     }
 
+    fn reject(&mut self, mapping: &mut Mapping, at: Position, message: impl Into<String>) {
+        self.error(at, message);
+        mapping.flawed = true;
+    }
+
+    /// Reports what is wrong, unless an earlier message about the mapping explains it.
+    pub(super) fn reject_once(&mut self, mapping: &mut Mapping, at: Position, message: impl Into<String>) {
+        if !mapping.flawed {
+            self.reject(mapping, at, message);
+        }
+    }
+
     /// Reads a scalar field with `parse`, whose error completes "`name` must be ...".
     pub(super) fn scalar<'n, T>(
         &mut self,
@@ -111,8 +124,7 @@ impl Reader<'_> {
             Some((Err(expected), text)) => format!("`{name}` is {}, but must be {expected}", quoted(text)),
             None => format!("`{name}` must be a single value; text that starts with `[` or `{{` needs quotes"),
         };
-        self.error(node.at, message);
-        mapping.flawed = true;
+        self.reject(mapping, node.at, message);
         None
     }
 
@@ -133,11 +145,7 @@ impl Reader<'_> {
     }
 
     pub(super) fn flag(&mut self, mapping: &mut Mapping, name: &str) -> bool {
-        self.optional_flag(mapping, name) == Some(true)
-    }
-
-    pub(super) fn optional_flag(&mut self, mapping: &mut Mapping, name: &str) -> Option<bool> {
-        self.scalar(mapping, name, |text| scalar::truth(text.trim()).ok_or_else(|| "true or false".into()))
+        self.scalar(mapping, name, scalar::flag) == Some(true)
     }
 
     pub(super) fn number(&mut self, mapping: &mut Mapping, name: &str) -> Option<u32> {
@@ -161,20 +169,10 @@ impl Reader<'_> {
         for item in self.items(mapping, name) {
             match scalar::span(item.text().unwrap_or_default()) {
                 Ok(span) => spans.push(span),
-                Err(wanted) => {
-                    self.error(item.at, format!("each item of `{name}` must be {wanted}"));
-                    mapping.flawed = true;
-                }
+                Err(wanted) => self.reject(mapping, item.at, format!("each item of `{name}` must be {wanted}")),
             }
         }
         spans
-    }
-
-    pub(super) fn zone(&mut self, mapping: &mut Mapping, name: &str) -> Option<Zone> {
-        self.scalar(mapping, name, |text| {
-            let example = nearest(text, Zone::names()).or_else(|| Zone::of_city(text)).unwrap_or("Asia/Tokyo");
-            Zone::named(text.trim()).ok_or_else(|| format!("the IANA name of a time zone, such as {example}"))
-        })
     }
 
     pub(super) fn choice<T: Choice>(&mut self, mapping: &mut Mapping, name: &str) -> Option<T> {
@@ -187,8 +185,7 @@ impl Reader<'_> {
         if let Value::List(items) = &node.value {
             return items.iter().filter(|item| !item.is_null()).collect();
         }
-        self.error(node.at, format!("`{name}` must be a list; start each item with `- `"));
-        mapping.flawed = true;
+        self.reject(mapping, node.at, format!("`{name}` must be a list; start each item with `- `"));
         Vec::new()
     }
 }

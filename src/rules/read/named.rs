@@ -5,19 +5,15 @@ use crate::rules::fields::{Choice, ON_DENY};
 use crate::rules::normalize::Normalizer;
 use crate::rules::spec::{Located, NormalizeSpec, OnDenySpec};
 use crate::rules::wording::{alternatives, quoted};
-use crate::rules::yaml::{Node, Value};
+use crate::rules::yaml::Node;
 
 impl Reader<'_> {
     pub(super) fn normalize(&mut self, node: &Node) -> Vec<NormalizeSpec> {
         let mut specs = Vec::new();
-        for (key, steps) in self.named(node, "normalize", "user: [trim, lowercase]") {
-            let items = match &steps.value {
-                Value::List(items) => &items[..],
-                _ if steps.is_null() => continue,
-                _ => std::slice::from_ref(steps),
-            };
+        let listed = self.named(node, "normalize", "user: [trim, lowercase]");
+        for (key, steps) in listed.into_iter().filter(|(_, steps)| !steps.is_null()) {
             let mut spec = NormalizeSpec { place: key.place, key: key.value, steps: Vec::new() };
-            for item in items {
+            for item in steps.one_or_many() {
                 match item.text().and_then(|word| Normalizer::from_word(word.trim())) {
                     Some(step) if spec.steps.contains(&step) => {
                         self.error(item.at, format!("`{}` is listed twice", step.word()))

@@ -1,13 +1,20 @@
 //! Scalars as YAML 1.1 reads them, which is the dialect of the Go service and of Helm.
+//!
+//! An error says what the text must be.
 
 use serde_json::Value as Json;
 
-use crate::model::{Align, Window};
+use crate::model::{Align, Window, Zone};
+use crate::rules::wording::nearest;
 use crate::rules::yaml::{Node, Style, Value};
 
-pub(super) fn truth(text: &str) -> Option<bool> {
+fn truth(text: &str) -> Option<bool> {
     let among = |words: [&str; 4]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
     among(["true", "yes", "on", "y"]).then_some(true).or(among(["false", "no", "off", "n"]).then_some(false))
+}
+
+pub(super) fn flag(text: &str) -> Result<bool, String> {
+    truth(text.trim()).ok_or_else(|| "true or false".into())
 }
 
 pub(super) fn octal(text: &str) -> Option<u64> {
@@ -22,7 +29,6 @@ fn number(text: &str) -> Option<f64> {
     prefixed.map(|whole| whole as f64).or_else(|| digits.parse().ok()).filter(|number| number.is_finite())
 }
 
-/// The error says what the text must be.
 pub(super) fn count(text: &str, most: u64) -> Result<u64, String> {
     let text = text.trim();
     // `5.000` is five to YAML, and five thousand to much of the world.
@@ -33,11 +39,16 @@ pub(super) fn count(text: &str, most: u64) -> Result<u64, String> {
     }
 }
 
-/// A stretch of time. The error says what the text must be.
+/// A stretch of time.
 pub(super) fn span(text: &str) -> Result<Window, String> {
     let length = humantime::parse_duration(text.trim()).ok().filter(|length| length.subsec_nanos() == 0);
     let span = length.and_then(|length| Window::of_seconds(length.as_secs(), Align::Epoch));
     span.ok_or_else(|| "a duration such as 90s, 10m or 1h, in whole seconds from 1s to 3650d".into())
+}
+
+pub(super) fn zone(text: &str) -> Result<Zone, String> {
+    let example = nearest(text, Zone::names()).or_else(|| Zone::of_city(text)).unwrap_or("Asia/Tokyo");
+    Zone::named(text.trim()).ok_or_else(|| format!("the IANA name of a time zone, such as {example}"))
 }
 
 /// Free-form data, with unquoted scalars typed.

@@ -1,11 +1,12 @@
 //! A file for `weir test` as a `Suite`. A test that could not fail, or whose clock runs backwards, is an error.
 
 use super::mapping::Mapping;
-use super::{Reader, scalar};
+use super::{Embedding, Reader, scalar};
 use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis};
-use crate::rules::cases::{CALL, CASE, CallSpec, Case, DEFAULT_START, SUITE, Suite, parse_time};
+use crate::rules::cases::{CALL, CASE, CallSpec, Case, DEFAULT_START, SUITE, Suite, TESTS, parse_time};
 use crate::rules::spec::Located;
-use crate::rules::yaml::{Node, Style, Value};
+use crate::rules::yaml::{Budget, Node, Style, Value};
+use crate::rules::{MAX_BYTES, Place, Problems};
 
 const MAX_TIMES: u64 = 10_000_000;
 const A_TIME: &str = "a time such as 2024-02-29T23:59Z";
@@ -17,8 +18,27 @@ struct Inherited {
     domain: String,
 }
 
+/// Loads a file of `weir test`, and gives its warnings too.
+pub(crate) fn load_suite(name: &str, content: &[u8]) -> Result<(Suite, Problems), Problems> {
+    if content.len() > MAX_BYTES {
+        return Err(Problems::of(Place::whole(name), format!("a test file may hold at most {} MiB", MAX_BYTES >> 20)));
+    }
+    let mut problems = Problems::default();
+    let mut reader = Reader { file: name.into(), grammar: &TESTS, embedding: Embedding::None, problems: &mut problems };
+    match reader.suite(content) {
+        Some(suite) if !problems.has_errors() => Ok((suite, problems)),
+        _ => Err(problems),
+    }
+}
+
 impl Reader<'_> {
-    pub(super) fn suite(&mut self, node: &Node) -> Option<Suite> {
+    fn suite(&mut self, content: &[u8]) -> Option<Suite> {
+        let text = self.decode(content)?;
+        let documents = self.documents(&text, &mut Budget::default(), "`rules` and `tests`");
+        if let Some(second) = documents.get(1) {
+            self.error(second.at, "a test file has one document; put these tests in the first, or in another file");
+        }
+        let node = documents.first()?;
         if node.get("descriptors").is_some() && node.get("tests").is_none() {
             self.error(node.at, "these are rules, not tests; a test file has `rules` and `tests`");
             return None;
@@ -26,8 +46,8 @@ impl Reader<'_> {
         let fields = &mut self.mapping(node, &SUITE, "a test file")?;
         let inherited = self.inherited(fields, &Inherited { start: DEFAULT_START, domain: String::new() });
         let (rules, tests) = (self.text(fields, "rules"), self.items(fields, "tests"));
-        self.require(fields, node, rules.is_some(), "`rules` is missing; give their path from this file");
-        self.require(fields, node, !tests.is_empty(), "`tests` is missing or empty");
+        self.require(fields, rules.is_some(), "`rules` is missing; give their path from this file");
+        self.require(fields, !tests.is_empty(), "`tests` is missing or empty");
         let cases = (1..).zip(tests).filter_map(|(number, test)| self.case(test, number, &inherited)).collect();
         Some(Suite { rules: rules?, cases })
     }
@@ -43,12 +63,7 @@ impl Reader<'_> {
             calls.extend(call);
         }
         let asserts = |call: &CallSpec| call.expect.is_some() || call.remaining.or(call.retry_after).is_some();
-        self.require(
-            fields,
-            node,
-            calls.iter().any(asserts),
-            "this test cannot fail: none of its `calls` has `expect`",
-        );
+        self.require(fields, calls.iter().any(asserts), "this test cannot fail: none of its `calls` has `expect`");
         Some(Case { name, calls })
     }
 
@@ -81,19 +96,9 @@ impl Reader<'_> {
                 seconds.ok_or_else(|| "a number of seconds, or a duration such as 15m".into())
             }),
         };
-        self.require(
-            fields,
-            node,
-            !call.domain.is_empty(),
-            "`domain` is missing; set it here, on the test or the file",
-        );
-        self.require(fields, node, !call.descriptors.is_empty(), "`descriptors` is missing or empty");
-        self.require(
-            fields,
-            node,
-            call.hold.is_none() || call.settle.is_none(),
-            "keep only one of `hold` and `settle`",
-        );
+        self.require(fields, !call.domain.is_empty(), "`domain` is missing; set it here, on the test or the file");
+        self.require(fields, !call.descriptors.is_empty(), "`descriptors` is missing or empty");
+        self.require(fields, call.hold.is_none() || call.settle.is_none(), "keep only one of `hold` and `settle`");
         (!fields.flawed).then_some(call)
     }
 
@@ -106,28 +111,24 @@ impl Reader<'_> {
     /// A list of texts, or one text.
     fn descriptor_texts(&mut self, fields: &mut Mapping) -> Vec<Located<String>> {
         let Some(node) = fields.get("descriptors") else { return Vec::new() };
-        let items = if let Value::List(items) = &node.value { &items[..] } else { std::slice::from_ref(node) };
-        let mut texts: Vec<Located<String>> = Vec::new();
+        let (items, mut texts) = (node.one_or_many(), Vec::new());
         for (index, item) in items.iter().enumerate() {
-            self.require(fields, item, item.text().is_some(), r#"a descriptor must be text, such as "path=/,user=a""#);
-            // YAML reads `[a=1,b=2]` as two descriptors, where its author almost surely meant one.
-            let split = index.checked_sub(1).is_some_and(|before| are_joined(&items[before], item));
-            self.require(
-                fields,
-                item,
-                !split,
-                "put quotes around a descriptor that has a comma, or a space between two",
-            );
-            texts.extend(item.text().map(|text| Located { place: self.place(item.at), value: text.into() }));
+            match item.text() {
+                None => self.reject_once(fields, item.at, r#"a descriptor must be text, such as "path=/,user=a""#),
+                // YAML reads `[a=1,b=2]` as two descriptors, where its author almost surely meant one.
+                Some(_) if index > 0 && are_joined(&items[index - 1], item) => {
+                    let message = "put quotes around a descriptor that has a comma, or a space between two";
+                    self.reject_once(fields, item.at, message);
+                }
+                Some(text) => texts.push(Located { place: self.place(item.at), value: text.into() }),
+            }
         }
         texts
     }
 
-    /// Reports what is wrong, unless an earlier message about the mapping explains it.
-    fn require(&mut self, fields: &mut Mapping, node: &Node, holds: bool, message: &str) {
-        if !holds && !fields.flawed {
-            self.error(node.at, message);
-            fields.flawed = true;
+    fn require(&mut self, fields: &mut Mapping, holds: bool, message: &str) {
+        if !holds {
+            self.reject_once(fields, fields.at, message);
         }
     }
 }
