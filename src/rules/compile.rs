@@ -10,8 +10,8 @@ use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use hashbrown::HashMap;
+use indexmap::IndexMap;
 
 use super::normalize::Normalizer;
 use super::spec::{DescriptorSpec, DomainSpec, Located};
@@ -53,17 +53,13 @@ pub(crate) fn compile(domains: Vec<DomainSpec>, options: &Options) -> Result<Loa
 /// Adds to the problems that reading the specs has found.
 pub(super) fn compile_after(problems: Problems, specs: Vec<DomainSpec>, options: &Options) -> Result<Loaded, Problems> {
     let mut set = RuleSet { defaults: options.defaults, ..RuleSet::default() };
-    let mut merged: Vec<Vec<DomainSpec>> = Vec::new();
+    let mut by_name: IndexMap<Box<[u8]>, Vec<DomainSpec>> = IndexMap::new();
     for spec in specs {
-        let index = *set.by_name.entry(spec.name.as_bytes().into()).or_insert(merged.len());
-        match merged.get_mut(index) {
-            Some(documents) => documents.push(spec),
-            None => merged.push(vec![spec]),
-        }
+        by_name.entry(spec.name.as_bytes().into()).or_default().push(spec);
     }
     let mut compiler = Compiler { options, problems, rules: Vec::new(), regex_bytes: 0, domain: Draft::default() };
-    set.domains = merged.into_iter().map(|documents| compiler.domain(documents)).collect();
-    set.normalizes = set.domains.iter().any(|domain| !domain.normalizers.is_empty());
+    set.domains = by_name.into_iter().map(|(name, documents)| (name, compiler.domain(documents))).collect();
+    set.normalizes = set.domains.values().any(|domain| !domain.normalizers.is_empty());
     set.rules = compiler.rules;
     if compiler.problems.has_errors() {
         return Err(compiler.problems);
@@ -87,8 +83,8 @@ struct Draft {
     nodes: Vec<Node>,
     /// The steps down to the level being compiled.
     path: Vec<Arc<Step>>,
-    limit_names: HashSet<Bytes>,
-    replaced: Vec<Located<Bytes>>,
+    limit_names: HashSet<String>,
+    replaced: Vec<Located<String>>,
     normalizers: HashMap<Box<[u8]>, Box<[Normalizer]>>,
 }
 
@@ -113,8 +109,7 @@ impl Compiler<'_> {
         let normalize: Vec<_> = documents.iter().flat_map(|document| &document.normalize).collect();
         self.gather_normalizers(&normalize);
         let top = self.level(descriptors);
-        self.lint_replaces();
-        self.lint_normalizers(&normalize);
+        self.lint_names(&normalize);
         let Draft { name, nodes, normalizers, .. } = mem::take(&mut self.domain);
         Domain { name, top, nodes, normalizers, on_deny: first_on_deny }
     }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::fields::Choice;
-use super::tree::Node;
+use super::normalize::Normalizer;
 use super::wording::{quoted, shown};
-use super::{MAX_LEVELS, NamedLimit, Rule, RuleSet};
+use super::{Domain, MAX_LEVELS, NamedLimit, Rule, RuleSet};
 use crate::model::{Algorithm, Align, DEFAULT_MAX_HOLD, Entry, Intent, RateLimit};
 
 /// Displays as several lines, with no newline at the end.
@@ -67,14 +67,15 @@ pub(crate) enum MissKind {
 
 impl RuleSet {
     /// Takes time in proportion to the rules on one level, so it is not for every request.
-    pub(crate) fn explain(&self, domain: &[u8], sent: &[Entry]) -> Explanation {
-        let entries = &*self.domain(domain).map_or(sent.into(), |domain| domain.normalize(sent));
-        let marked = self.domain(domain).and_then(|domain| domain.marked(entries));
-        let (whole, entries) = (entries, &entries[..entries.len() - usize::from(marked.is_some())]);
-        let mut path: Vec<&Node> = Vec::new();
-        let outcome = self.domain(domain).ok_or_else(|| miss::unknown_domain(self, domain)).and_then(|domain| {
-            path = domain.walk(entries);
-            domain.find(entries).ok_or_else(|| miss::in_domain(domain, entries, &path))
+    pub(crate) fn explain(&self, name: &[u8], sent: &[Entry]) -> Explanation {
+        let domain = self.domain(name);
+        let whole = &*domain.map_or(sent.into(), |domain| domain.normalize(sent));
+        let marked = domain.and_then(|domain| domain.marked(whole));
+        let entries = &whole[..whole.len() - usize::from(marked.is_some())];
+        let path = domain.map(|domain| domain.walk(entries)).unwrap_or_default();
+        let outcome = domain.ok_or_else(|| miss::unknown_domain(self, name)).and_then(|domain| {
+            let id = domain.find(entries).ok_or_else(|| miss::in_domain(domain, entries, &path))?;
+            Ok(ReachedRule::new(domain, &self.rules[id], marked))
         });
         let levels = path.iter().zip(entries).map(|(node, entry)| MatchedLevel {
             entry: entry_text(entry),
@@ -82,12 +83,12 @@ impl RuleSet {
             place: node.place.to_string(),
         });
         Explanation {
-            domain: shown(domain),
+            domain: shown(name),
             descriptor: descriptor_text(sent),
             normalized: (whole != sent).then(|| descriptor_text(whole)),
             levels: levels.collect(),
-            rule: outcome.as_ref().ok().map(|&id| ReachedRule::new(&self.rules[id], marked)),
-            miss: outcome.err(),
+            miss: outcome.as_ref().err().cloned(),
+            rule: outcome.ok(),
         }
     }
 }
@@ -111,7 +112,7 @@ impl Rule {
 }
 
 impl ReachedRule {
-    fn new(rule: &Rule, marked: Option<Intent>) -> Self {
+    fn new(domain: &Domain, rule: &Rule, marked: Option<Intent>) -> Self {
         let mut notes = Vec::from_iter(marked.map(|intent| match intent {
             Intent::Hold(_) => "a hold: it takes a slot, or charges its cost as an estimate".to_owned(),
             _ => "a settle: it frees its hold's slot, or replaces the estimate by its cost".to_owned(),
@@ -121,8 +122,10 @@ impl ReachedRule {
             rule.quota_mode.then(|| "quota mode: denies only once all quotas of the call are spent".to_owned()),
         );
         notes.extend(rule.replaces.iter().take(MAX_LEVELS).map(|name| format!("replaces {}", quoted(name))));
-        let normalized = rule.path.iter().filter_map(|step| Some((quoted(&step.key), step.normalized_by()?)));
-        notes.extend(normalized.map(|(key, steps)| format!("normalize: {steps} for {key}")));
+        let normalized = rule.path.iter().filter_map(|step| domain.normalizers.get_key_value(step.key.as_bytes()));
+        notes.extend(
+            normalized.map(|(key, steps)| format!("normalize: {} for {}", Normalizer::listed(steps), quoted(key))),
+        );
         notes.extend(rule.on_deny.iter().map(|on_deny| format!("on_deny: sets {}", on_deny.summary())));
         Self { id: rule.id, place: rule.place.to_string(), limits: rule.limits_in_words(), notes }
     }

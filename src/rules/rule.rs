@@ -7,7 +7,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ipnet::IpNet;
 
-use super::normalize::Normalizer;
 use super::wording::escape;
 use super::{OnDeny, address};
 use crate::model::{Counted, Entry, Millis, RateLimit, Window};
@@ -54,8 +53,6 @@ pub(crate) struct Step {
     pub share_threshold: bool,
     pub ip_prefix: Option<IpPrefix>,
     pub value_to_metric: bool,
-    /// What the domain does to the values of `key` before they are matched.
-    pub normalizers: Box<[Normalizer]>,
 }
 
 /// Which values of its key a node accepts, with the text as the rule spells it.
@@ -79,11 +76,17 @@ impl Selector {
     }
 }
 
-/// The prefix lengths by which addresses are counted: at most 32 and 128.
+/// The prefix lengths by which addresses are counted. In a rule, at most 32 and 128.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct IpPrefix {
     pub v4: u8,
     pub v6: u8,
+}
+
+impl IpPrefix {
+    pub(super) fn length_for(self, network: &IpNet) -> u8 {
+        if network.addr().is_ipv4() { self.v4 } else { self.v6 }
+    }
 }
 
 /// Where something is written: a file's path, or an xDS resource's name with line and column 0.
@@ -136,11 +139,6 @@ impl Rule {
 }
 
 impl Step {
-    /// The key's `normalize`, such as `[trim, lowercase]`, if it has any.
-    pub(crate) fn normalized_by(&self) -> Option<String> {
-        (!self.normalizers.is_empty()).then(|| Normalizer::listed(&self.normalizers))
-    }
-
     fn counted<'a>(&'a self, value: &'a [u8]) -> Counted<'a> {
         if self.share_threshold {
             let kind = match self.selector {
@@ -156,8 +154,7 @@ impl Step {
     fn client<'a>(&self, value: &'a [u8]) -> Counted<'a> {
         let network = self.address_prefix().and_then(|prefix| {
             let client = address::client_network(value)?;
-            let length = if client.addr().is_ipv4() { prefix.v4 } else { prefix.v6 };
-            IpNet::new(client.addr(), length.min(client.prefix_len())).ok()
+            IpNet::new(client.addr(), prefix.length_for(&client).min(client.prefix_len())).ok()
         });
         network.map_or(Counted::Value(value), |network| Counted::Network(network.trunc()))
     }

@@ -2,6 +2,7 @@
 
 use super::Place;
 use super::normalize::Normalizer;
+use super::rule::IpPrefix;
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit, Window, Zone};
 
 /// One document. Several may name the same domain.
@@ -36,7 +37,7 @@ pub(crate) struct DescriptorSpec {
     pub value: String,
     pub cidr: Option<Located<String>>,
     pub regex: Option<Located<String>>,
-    pub ip_prefix: Option<Located<IpPrefixSpec>>,
+    pub ip_prefix: Option<Located<IpPrefix>>,
     pub rate_limit: Option<LimitSpec>,
     pub rate_limits: Vec<LimitSpec>,
     pub shadow_mode: bool,
@@ -69,13 +70,6 @@ pub(crate) struct LimitSpec {
     pub overdraft: Option<Overdraft>,
     pub on_store_failure: Option<FailurePolicy>,
     pub prefetch: Option<bool>,
-}
-
-/// A missing length means the whole address.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct IpPrefixSpec {
-    pub v4: Option<u32>,
-    pub v6: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default)]

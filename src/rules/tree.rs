@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
+use hashbrown::{DefaultHashBuilder, HashMap};
+use indexmap::IndexMap;
 
 use super::networks::Networks;
 use super::normalize::Normalizer;
@@ -13,8 +14,7 @@ use crate::model::Entry;
 #[derive(Debug, Default)]
 pub(crate) struct RuleSet {
     /// In the order of their first mention.
-    pub(super) domains: Vec<Domain>,
-    pub(super) by_name: HashMap<Box<[u8]>, usize>,
+    pub(super) domains: IndexMap<Box<[u8]>, Domain, DefaultHashBuilder>,
     pub(super) rules: Vec<Rule>,
     pub(super) digest: String,
     /// Whether any domain has `normalize`.
@@ -24,11 +24,11 @@ pub(crate) struct RuleSet {
 
 impl RuleSet {
     pub(crate) fn domain(&self, name: &[u8]) -> Option<&Domain> {
-        self.domains.get(*self.by_name.get(name)?)
+        self.domains.get(name)
     }
 
     pub(crate) fn domains(&self) -> impl Iterator<Item = &Domain> {
-        self.domains.iter()
+        self.domains.values()
     }
 
     /// Indexed by `Rule::id`.

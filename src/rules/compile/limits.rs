@@ -166,7 +166,7 @@ impl Compiler<'_> {
             self.problems.warn(spec.place.clone(), message);
         }
         self.domain.limit_names.insert(name.clone());
-        name
+        name.into()
     }
 
     pub(super) fn replaces(&mut self, descriptor: &DescriptorSpec) -> Vec<Bytes> {
@@ -183,7 +183,7 @@ impl Compiler<'_> {
             } else {
                 let name = header_safe(value);
                 self.domain.replaced.push(Located { place: place.clone(), value: name.clone() });
-                names.push(name);
+                names.push(name.into());
             }
         }
         names
@@ -209,7 +209,7 @@ fn first_set(fields: impl IntoIterator<Item = (&'static str, bool)>) -> Option<&
 }
 
 /// Percent-encodes what would end or break a quoted header value.
-fn header_safe(name: &str) -> Bytes {
+fn header_safe(name: &str) -> String {
     let mut safe = String::with_capacity(name.len());
     for character in name.chars() {
         if character.is_ascii_control() || matches!(character, '"' | '\\') {
@@ -219,5 +219,5 @@ fn header_safe(name: &str) -> Bytes {
             safe.push(character);
         }
     }
-    safe.into()
+    safe
 }

@@ -1,28 +1,28 @@
 //! Warnings about things that can never take effect. Each is certain: a doubtful case gets no warning.
 
+use std::collections::HashSet;
+
 use super::Compiler;
-use crate::rules::spec::DescriptorSpec;
+use crate::rules::spec::{DescriptorSpec, NormalizeSpec};
 use crate::rules::tree::Patterned;
 use crate::rules::wording::{quoted, suggestion};
+use crate::rules::{Place, Problems};
 
 /// Suggestions compare every missing name with this many of the known ones, for this many missing names.
 const MAX_COMPARED: usize = 100;
 
 impl Compiler<'_> {
-    pub(super) fn lint_replaces(&mut self) {
-        // After an error, the named rule may be one that was left out.
+    pub(super) fn lint_names(&mut self, normalize: &[&NormalizeSpec]) {
+        // After an error, the named rule or key may be one that was left out.
         if self.problems.has_errors() {
             return;
         }
-        let names = &self.domain.limit_names;
-        for (count, replaced) in self.domain.replaced.iter().filter(|name| !names.contains(&name.value)).enumerate() {
-            let known = names.iter().take(if count < MAX_COMPARED { MAX_COMPARED } else { 0 });
-            let typed = String::from_utf8_lossy(&replaced.value);
-            let hint = suggestion(&typed, known.filter_map(|name| str::from_utf8(name).ok()));
-            let message =
-                format!("`replaces` names {}, but no limit of this domain has that name{hint}", quoted(&*typed));
-            self.problems.warn(replaced.place.clone(), message);
-        }
+        let names = self.domain.limit_names.iter().map(String::as_str).collect();
+        let replaced = self.domain.replaced.iter().map(|name| (&name.place, &*name.value));
+        warn_of_unknown(&mut self.problems, "replaces", replaced, &names, "no limit of this domain has that name");
+        let keys = self.domain.nodes.iter().map(|node| &*node.step.key).collect();
+        let listed = normalize.iter().map(|spec| (&spec.place, &*spec.key));
+        warn_of_unknown(&mut self.problems, "normalize", listed, &keys, "no descriptor of this domain has that key");
     }
 
     /// `any` is the node of the bare key.
@@ -60,5 +60,18 @@ impl Compiler<'_> {
                 self.problems.warn(spec.place.clone(), message);
             }
         }
+    }
+}
+
+fn warn_of_unknown<'a>(
+    problems: &mut Problems,
+    field: &str,
+    named: impl Iterator<Item = (&'a Place, &'a str)>,
+    known: &HashSet<&str>,
+    lack: &str,
+) {
+    for (count, (place, name)) in named.filter(|(_, name)| !known.contains(name)).enumerate() {
+        let hint = suggestion(name, known.iter().copied().take(if count < MAX_COMPARED { MAX_COMPARED } else { 0 }));
+        problems.warn(place.clone(), format!("`{field}` names {}, but {lack}{hint}", quoted(name)));
     }
 }

@@ -1,15 +1,12 @@
 //! A domain's `normalize`, gathered from all its documents, and what it does to the rules' own values.
 
 use bytes::Bytes;
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 
 use super::Compiler;
 use crate::rules::normalize::{Normalizer, normal_form};
 use crate::rules::spec::{DescriptorSpec, NormalizeSpec};
-use crate::rules::wording::{quoted, suggestion};
-
-/// Suggestions compare this many unused keys with this many known ones.
-const MAX_COMPARED: usize = 100;
+use crate::rules::wording::quoted;
 
 impl Compiler<'_> {
     pub(super) fn gather_normalizers(&mut self, specs: &[&NormalizeSpec]) {
@@ -25,21 +22,6 @@ impl Compiler<'_> {
         }
         let in_use = first_of.into_iter().filter(|(_, spec)| !spec.steps.is_empty());
         self.domain.normalizers = in_use.map(|(key, spec)| (key.as_bytes().into(), spec.steps[..].into())).collect();
-    }
-
-    pub(super) fn lint_normalizers(&mut self, specs: &[&NormalizeSpec]) {
-        // After an error, the key's descriptor may be one that was left out.
-        if specs.is_empty() || self.problems.has_errors() {
-            return;
-        }
-        let keys: HashSet<&str> = self.domain.nodes.iter().map(|node| &*node.step.key).collect();
-        for (count, spec) in specs.iter().filter(|spec| !keys.contains(&*spec.key)).enumerate() {
-            let hint =
-                suggestion(&spec.key, keys.iter().copied().take(if count < MAX_COMPARED { MAX_COMPARED } else { 0 }));
-            let message =
-                format!("`normalize` names {}, but no descriptor of this domain has that key{hint}", quoted(&spec.key));
-            self.problems.warn(spec.place.clone(), message);
-        }
     }
 
     pub(super) fn normalizers_of(&self, key: &str) -> &[Normalizer] {

@@ -60,7 +60,6 @@ impl Compiler<'_> {
             share_threshold: spec.share_threshold,
             ip_prefix: self.ip_prefix(spec, matcher.as_ref()),
             value_to_metric: spec.value_to_metric,
-            normalizers: self.normalizers_of(&spec.key).into(),
         };
         (step, matcher)
     }
@@ -116,22 +115,19 @@ impl Compiler<'_> {
     }
 
     fn ip_prefix(&mut self, spec: &DescriptorSpec, matcher: Option<&Matcher>) -> Option<IpPrefix> {
-        let Located { place, value } = spec.ip_prefix.as_ref()?;
-        let length =
-            |typed: Option<u32>, most: u8| typed.map_or(Some(most), |n| u8::try_from(n).ok().filter(|&n| n <= most));
-        let prefix = length(value.v4, 32).zip(length(value.v6, 128)).map(|(v4, v6)| IpPrefix { v4, v6 });
-        let message = match (prefix, matcher) {
-            (None, _) => "`ip_prefix` takes a `v4` of at most 32 and a `v6` of at most 128",
+        let Located { place, value: prefix } = spec.ip_prefix.as_ref()?;
+        let message = match matcher {
+            _ if prefix.v4 > 32 || prefix.v6 > 128 => {
+                "`ip_prefix` takes a `v4` of at most 32 and a `v6` of at most 128"
+            }
             _ if spec.share_threshold => {
                 "`ip_prefix` counts each network and `share_threshold` all as one; keep only one"
             }
-            (_, Some(Matcher::Exact)) => "`ip_prefix` does nothing for one exact `value`; use `cidr` for a range",
-            (Some(IpPrefix { v4, v6 }), Some(Matcher::Cidr(range)))
-                if range.prefix_len() > if range.addr().is_ipv4() { v4 } else { v6 } =>
-            {
+            Some(Matcher::Exact) => "`ip_prefix` does nothing for one exact `value`; use `cidr` for a range",
+            Some(Matcher::Cidr(range)) if range.prefix_len() > prefix.length_for(range) => {
                 "`ip_prefix` is wider than the `cidr`; to count the range as one, use `share_threshold`"
             }
-            _ => return prefix,
+            _ => return Some(*prefix),
         };
         self.problems.error(place.clone(), message);
         None

@@ -15,10 +15,7 @@ pub(super) fn unknown_domain(rules: &RuleSet, name: &[u8]) -> Miss {
     let known: Vec<&str> = rules.domains().map(|domain| &**domain.name()).collect();
     let cause = format!("unknown domain {}", quoted(name));
     if let Some(other) = other_case(name, &known) {
-        return Miss {
-            kind: MissKind::LetterCase,
-            cause: format!("{cause}; {} differs in letter case", quoted(other)),
-        };
+        return letter_case(&cause, other);
     }
     let cause = match known.len() {
         0 => format!("{cause}; no rules are loaded"),
@@ -35,21 +32,21 @@ pub(super) fn in_domain(domain: &Domain, entries: &[Entry], path: &[&Node]) -> M
         return Miss { kind: MissKind::WrongOrder, cause };
     }
     let depth = path.len();
-    let (kind, mut cause) = match (entries.get(depth), path.last()) {
+    let mut miss = match (entries.get(depth), path.last()) {
         (None, Some(node)) if level.is_empty() => {
-            (MissKind::NoLimit, format!("the descriptor at {} has no `rate_limit`", node.place))
+            Miss { kind: MissKind::NoLimit, cause: format!("the descriptor at {} has no `rate_limit`", node.place) }
         }
-        (_, None) if level.is_empty() => (MissKind::NoLimit, "the domain has no descriptors".into()),
+        (_, None) if level.is_empty() => {
+            Miss { kind: MissKind::NoLimit, cause: "the domain has no descriptors".into() }
+        }
         (None, _) => {
             let next = list(&keys(level));
-            (
-                MissKind::TooFewEntries,
-                format!("too few entries: the limits are deeper, and level {} takes {next}", depth + 1),
-            )
+            let cause = format!("too few entries: the limits are deeper, and level {} takes {next}", depth + 1);
+            Miss { kind: MissKind::TooFewEntries, cause }
         }
         (Some(entry), _) if level.is_empty() => {
-            let extra = entry_text(entry);
-            (MissKind::TooManyEntries, format!("too many entries: the rules end at level {depth}, before {extra}"))
+            let cause = format!("too many entries: the rules end at level {depth}, before {}", entry_text(entry));
+            Miss { kind: MissKind::TooManyEntries, cause }
         }
         (Some(entry), _) => match level.get(&entry.key[..]) {
             Some(branches) => unknown_value(domain, branches, entry, depth + 1),
@@ -57,34 +54,34 @@ pub(super) fn in_domain(domain: &Domain, entries: &[Entry], path: &[&Node]) -> M
         },
     };
     if let Some(place) = bare_key_route(domain, entries, path) {
-        cause += &format!(". The bare key at {place} leads to a rule, but a closer match won and is final");
+        miss.cause += &format!(". The bare key at {place} leads to a rule, but a closer match won and is final");
     } else if depth < entries.len() && path.last().is_some_and(|node| node.rule.is_some()) {
-        cause += &format!(". The limit at level {depth} applies only to a descriptor that ends there");
+        miss.cause += &format!(". The limit at level {depth} applies only to a descriptor that ends there");
     }
-    Miss { kind, cause }
+    miss
 }
 
-fn unknown_key(domain: &Domain, level: &Level, entry: &Entry, number: usize) -> (MissKind, String) {
+fn unknown_key(domain: &Domain, level: &Level, entry: &Entry, number: usize) -> Miss {
     let keys = keys(level);
     let cause = format!("level {number} has no key {}", quoted(&entry.key));
     if let Some(other) = other_case(&entry.key, &keys) {
-        return (MissKind::LetterCase, format!("{cause}; {} differs in letter case", quoted(other)));
+        return letter_case(&cause, other);
     }
     let hint = match domain.nodes.iter().find(|node| node.step.key.as_bytes() == entry.key) {
         Some(node) => format!("; that key is elsewhere in the tree, at {}", node.place),
         None => hint(&entry.key, &keys),
     };
-    (MissKind::UnknownKey, format!("{cause}, only {}{hint}", list(&keys)))
+    Miss { kind: MissKind::UnknownKey, cause: format!("{cause}, only {}{hint}", list(&keys)) }
 }
 
-fn unknown_value(domain: &Domain, branches: &Branches, entry: &Entry, number: usize) -> (MissKind, String) {
+fn unknown_value(domain: &Domain, branches: &Branches, entry: &Entry, number: usize) -> Miss {
     let selectors: Vec<&Selector> = branches.nodes().iter().map(|&node| &domain.nodes[node].step.selector).collect();
     let texts: Vec<&str> = selectors.iter().map(|selector| selector.text()).collect();
     let cause = format!("at level {number}, {} has no value {}", quoted(&entry.key), quoted(&entry.value));
     let recased = [entry.value.to_ascii_lowercase(), entry.value.to_ascii_uppercase()];
     let recased = recased.iter().find_map(|value| Some(domain.nodes[branches.find(value)?].step.selector.text()));
     if let Some(other) = other_case(&entry.value, &texts).or(recased) {
-        return (MissKind::LetterCase, format!("{cause}; {} differs in letter case", quoted(other)));
+        return letter_case(&cause, other);
     }
     let has = |wanted: fn(&Selector) -> bool| selectors.iter().any(|selector| wanted(selector));
     let hint = if has(|selector| matches!(selector, Selector::Cidr(_))) && client_network(&entry.value).is_none() {
@@ -94,7 +91,11 @@ fn unknown_value(domain: &Domain, branches: &Branches, entry: &Entry, number: us
     } else {
         hint(&entry.value, &texts)
     };
-    (MissKind::UnknownValue, format!("{cause}, only {}{hint}", list(&texts)))
+    Miss { kind: MissKind::UnknownValue, cause: format!("{cause}, only {}{hint}", list(&texts)) }
+}
+
+fn letter_case(cause: &str, other: &str) -> Miss {
+    Miss { kind: MissKind::LetterCase, cause: format!("{cause}; {} differs in letter case", quoted(other)) }
 }
 
 /// Another order of the same entries that reaches a rule.

@@ -4,7 +4,8 @@ use super::mapping::Mapping;
 use super::{Reader, foreign, scalar};
 use crate::model::{MAX_COUNT, Unit};
 use crate::rules::fields::{DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, REPLACED};
-use crate::rules::spec::{DescriptorSpec, DomainSpec, IpPrefixSpec, LimitSpec, Located};
+use crate::rules::rule::IpPrefix;
+use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec, Located};
 use crate::rules::wording::quoted;
 use crate::rules::yaml::Node;
 
@@ -65,9 +66,11 @@ impl Reader<'_> {
         (!fields.flawed).then_some(spec)
     }
 
-    fn ip_prefix(&mut self, node: &Node) -> Option<Located<IpPrefixSpec>> {
+    fn ip_prefix(&mut self, node: &Node) -> Option<Located<IpPrefix>> {
         let fields = &mut self.mapping(node, &IP_PREFIX, "`ip_prefix`")?;
-        let value = IpPrefixSpec { v4: self.number(fields, "v4"), v6: self.number(fields, "v6") };
+        let mut length = |name| self.number(fields, name).map(|bits| u8::try_from(bits).unwrap_or(u8::MAX));
+        // A missing length means the whole address.
+        let value = IpPrefix { v4: length("v4").unwrap_or(32), v6: length("v6").unwrap_or(128) };
         Some(Located { place: self.place(node.at), value })
     }
 
