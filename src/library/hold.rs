@@ -48,7 +48,7 @@ impl Limiter {
     /// Takes a slot of a concurrent limit, or spends `estimate` of a rate, until the [`Hold`] is settled or dropped.
     pub async fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
         let key = key.as_ref().to_vec();
-        let (outcome, open) = OpenHold::take(self, &key, estimate).await?;
+        let (outcome, open) = OpenHold::take(self, key, estimate).await?;
         Ok(Hold { decision: Decision::new(&outcome), open })
     }
 }
@@ -91,10 +91,10 @@ impl Hold {
 
 impl OpenHold {
     /// The guard is made before the store is asked, so a caller that leaves, or an answer that is lost, keeps no slot.
-    pub(super) async fn take(limiter: &Limiter, key: &[u8], estimate: u64) -> Result<(Outcome, Option<Self>), Error> {
+    pub(super) async fn take(limiter: &Limiter, key: Vec<u8>, estimate: u64) -> Result<(Outcome, Option<Self>), Error> {
         let id = HoldId(fastrand::u64(1..MAX_COUNT));
-        let mut open = Self { limiter: limiter.clone(), key: key.into(), id: Some(id) };
-        let outcome = limiter.outcome(key, Intent::Hold(id), estimate).await?;
+        let mut open = Self { limiter: limiter.clone(), key, id: Some(id) };
+        let outcome = limiter.outcome(&open.key, Intent::Hold(id), estimate).await?;
         open.id = open.id.filter(|_| !outcome.over_limit);
         Ok((outcome, open.id.is_some().then_some(open)))
     }

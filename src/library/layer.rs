@@ -19,7 +19,7 @@ use super::{Decision, Error, Limiter, Usage};
 use crate::decide::ietf_headers;
 use crate::model::Intent;
 pub use body::RateLimitBody;
-use key::{KeySource, NoKey};
+use key::KeySource;
 use reply::Rejection;
 
 type DeniedHook = Arc<dyn Fn(&Decision) -> Response<String> + Send + Sync>;
@@ -159,18 +159,14 @@ impl RateLimitLayer {
         if self.skip_if.as_ref().is_some_and(|exempt| exempt(request)) {
             return Ok(None);
         }
-        let key = match self.key.of(request) {
-            Ok(key) => key,
-            Err(NoKey::Function) => return Err(Rejection::NoKey),
-            Err(NoKey::Header(name)) => return Err(Rejection::MissingHeader(name)),
-            Err(NoKey::Peer) => {
-                // Even when failing open: the limit would never apply, and nothing would show it.
-                self.report(&Error::configuration(key::NO_PEER));
-                return Err(Rejection::NoPeer);
-            }
-        };
+        let key = self.key.of(request);
+        if matches!(key, Err(Rejection::NoPeer)) {
+            // Even when failing open: the limit would never apply, and nothing would show it.
+            self.report(&Error::configuration(key::NO_PEER));
+        }
+        let key = key?;
         let outcome = if self.has_slots {
-            OpenHold::take(&self.limiter, key.as_ref(), 1).await.map(|(outcome, open)| {
+            OpenHold::take(&self.limiter, key, 1).await.map(|(outcome, open)| {
                 *slot = open;
                 outcome
             })

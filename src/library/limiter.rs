@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::{Decision, Error, Rules, Usage};
 use crate::model::{Descriptor, Entry, Intent, Request};
+use crate::rules::Rule;
 use crate::runtime::Outcome;
 
 /// Counts what each key spends. A key is any bytes, such as a user's name.
@@ -72,7 +73,11 @@ impl Limiter {
 
     /// Whether any rule that this limiter may reach has a `concurrent` limit.
     pub(super) fn has_slots(&self) -> bool {
-        self.0.rules.has_slots(&self.0.domain, &self.0.last_key)
+        let PartialDescriptor { rules, domain, last_key, .. } = &*self.0;
+        let may_reach =
+            |rule: &&Rule| *domain == *rule.domain && rule.path.last().is_some_and(|it| *last_key == it.key);
+        let active = rules.worker.engine().rules();
+        active.is_some_and(|active| active.set().rules().iter().filter(may_reach).any(Rule::has_slots))
     }
 
     async fn ask(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Decision, Error> {
@@ -83,7 +88,7 @@ impl Limiter {
         let PartialDescriptor { rules, domain, leading, last_key } = &*self.0;
         let last = Entry { key: last_key.clone(), value: Bytes::copy_from_slice(key.as_ref()) };
         let descriptor = Descriptor::new(leading.iter().cloned().chain([last]).collect(), intent, cost);
-        rules.decide(&Request { domain: domain.clone(), descriptors: vec![descriptor] }).await
+        rules.store.decide(&rules.worker, &Request { domain: domain.clone(), descriptors: vec![descriptor] }).await
     }
 }
 

@@ -4,9 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Error, Limiter, Store};
-use crate::model::{Entry, Request};
-use crate::rules::Rule;
-use crate::runtime::{Outcome, Worker};
+use crate::model::Entry;
+use crate::runtime::Worker;
 
 /// The rules of a rule file, from [`Store::rules`]. They have all that [`Limit`](super::Limit) leaves out, such as
 /// exceptions for some keys, several limits at once, calendar windows and failure policies.
@@ -32,8 +31,8 @@ use crate::runtime::{Outcome, Worker};
 /// ```
 #[derive(Clone)]
 pub struct Rules {
-    worker: Arc<Worker>,
-    store: Store,
+    pub(super) worker: Arc<Worker>,
+    pub(super) store: Store,
 }
 
 impl Rules {
@@ -52,24 +51,6 @@ impl Rules {
         }
         let leading = leading.iter().map(|(key, value)| Entry::new(key, value)).collect();
         Ok(Limiter::new(self.clone(), domain, leading, key))
-    }
-
-    pub(super) fn new(store: Store, worker: Arc<Worker>) -> Self {
-        Self { worker, store }
-    }
-
-    /// Whether a rule that ends in this key has a `concurrent` limit.
-    pub(super) fn has_slots(&self, domain: &[u8], key: &[u8]) -> bool {
-        let has_slots = |rule: &Rule| {
-            let reached =
-                rule.domain.as_bytes() == domain && rule.path.last().is_some_and(|it| it.key.as_bytes() == key);
-            reached && rule.limits.iter().any(|named| !named.limit.meter.algorithm.is_rate())
-        };
-        self.worker.engine().rules().is_some_and(|rules| rules.set().rules().iter().any(has_slots))
-    }
-
-    pub(super) async fn decide(&self, request: &Request) -> Result<Outcome, Error> {
-        self.store.decide(&self.worker, request).await
     }
 }
 

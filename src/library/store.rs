@@ -114,7 +114,7 @@ impl Store {
         loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let engine = Engine::new(self.0.behaviour.clone(), self.0.memory.clone());
         engine.set_rules(loaded.rules);
-        Rules::new(self.clone(), self.0.thread.enter(|| Worker::new(engine, self.0.store.clone(), None)))
+        Rules { worker: self.0.thread.enter(|| Worker::new(engine, self.0.store.clone(), None)), store: self.clone() }
     }
 
     /// Runs on the caller's thread, so the memory store answers without a switch of threads.

@@ -115,6 +115,11 @@ impl fmt::Display for Place {
 }
 
 impl Rule {
+    /// Whether it has a `concurrent` limit.
+    pub(crate) fn has_slots(&self) -> bool {
+        self.limits.iter().any(|named| !named.limit.meter.algorithm.is_rate())
+    }
+
     /// What each entry of a descriptor that reached this rule is counted by.
     pub(crate) fn counted<'a>(&'a self, entries: &'a [Entry]) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
         self.path.iter().zip(entries).map(|(step, entry)| (&entry.key[..], step.counted(&entry.value)))

@@ -8,6 +8,8 @@ use http::request::Parts;
 use http::{Extensions, HeaderName};
 use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
+use super::reply::Rejection;
+
 pub(super) const NO_PEER: &str = "the request has no peer address: with axum, serve \
     `into_make_service_with_connect_info::<SocketAddr>()`; elsewhere, put a `SocketAddr` in its extensions";
 
@@ -20,21 +22,17 @@ pub(super) enum KeySource {
     Function(Arc<KeyFunction>),
 }
 
-pub(super) enum NoKey {
-    Peer,
-    Header(HeaderName),
-    Function,
-}
-
 impl KeySource {
-    pub(super) fn of(&self, request: &Parts) -> Result<Vec<u8>, NoKey> {
+    pub(super) fn of(&self, request: &Parts) -> Result<Vec<u8>, Rejection> {
         match self {
-            Self::Peer => peer(&request.extensions).map(|peer| client(peer).to_string().into()).ok_or(NoKey::Peer),
+            Self::Peer => {
+                peer(&request.extensions).map(|peer| client(peer).to_string().into()).ok_or(Rejection::NoPeer)
+            }
             Self::Header(name) => {
                 let value = request.headers.get(name).filter(|value| !value.is_empty());
-                value.map(|value| value.as_bytes().into()).ok_or_else(|| NoKey::Header(name.clone()))
+                value.map(|value| value.as_bytes().into()).ok_or_else(|| Rejection::MissingHeader(name.clone()))
             }
-            Self::Function(key) => key(request).ok_or(NoKey::Function),
+            Self::Function(key) => key(request).ok_or(Rejection::NoKey),
         }
     }
 }

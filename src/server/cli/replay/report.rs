@@ -71,8 +71,7 @@ impl ReplayReport {
             Some(format!("{all} reached no rule, such as {}: {cause}", first.descriptor))
         }));
         let reached = tally.rules.set().rules().iter().zip(&tally.subjects).filter(|(_, each)| !each.is_empty());
-        let has_slots = |rule: &Rule| rule.limits.iter().any(|named| !named.limit.meter.algorithm.is_rate());
-        warnings.extend(reached.clone().filter(|(rule, _)| has_slots(rule)).map(|(rule, _)| {
+        warnings.extend(reached.clone().filter(|(rule, _)| rule.has_slots()).map(|(rule, _)| {
             format!("a replay frees no slot before `max_hold`, so it overstates the denials of {}", rule.place)
         }));
         let (subjects, subject_count) = worst(tally, |subject| subject.newly_denied);
