@@ -7,6 +7,8 @@ mod replay;
 mod test;
 mod validate;
 
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -14,6 +16,9 @@ use clap::Parser;
 
 use crate::server::settings::Settings;
 use crate::server::{app, compat, flags, telemetry};
+
+/// The exit code of a command that could not do its work, where 1 is one of its answers.
+const ERROR: u8 = 2;
 
 /// A rate limit service for Envoy
 #[derive(Parser)]
@@ -59,11 +64,10 @@ pub fn main() -> ExitCode {
         Subcommand::Replay(args) => return replay::run(args),
         Subcommand::Check(args) => return check::run(args),
     };
-    served.map_or_else(
-        |error| {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    served.map_or_else(|error| fail(1, error), |()| ExitCode::SUCCESS)
+}
+
+fn fail(code: u8, error: impl Display) -> ExitCode {
+    _ = writeln!(io::stderr(), "error: {error}");
+    code.into()
 }

@@ -12,13 +12,13 @@ use tonic::transport::Endpoint;
 
 use self::answer::ShownReply;
 pub(super) use self::question::{Question, parse_descriptor};
+use super::{ERROR, fail};
 use crate::net::Address;
 use crate::rules::escape;
 use crate::server::api::grpc::wire::rate_limit_service_client::RateLimitServiceClient;
 use crate::server::api::grpc::wire::{RateLimitDescriptor, RateLimitRequest, RateLimitResponse, rate_limit_descriptor};
 
 const DENIED: u8 = 1;
-const ERROR: u8 = 2;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -52,8 +52,7 @@ pub(super) fn run(args: Args) -> ExitCode {
         Err(error) => {
             // The outer errors of a failed connection say only "transport error".
             let cause = std::iter::successors(Some(&*error), |&error| error.source()).last().unwrap_or(&*error);
-            eprintln!("error: {}: {}", args.addr, escape(cause.to_string().as_bytes()));
-            ERROR.into()
+            fail(ERROR, format!("{}: {}", args.addr, escape(cause.to_string().as_bytes())))
         }
     }
 }
@@ -77,7 +76,7 @@ fn ask(args: &Args) -> Result<RateLimitResponse, Box<dyn Error>> {
 
 fn request(Args { question, cost, .. }: &Args) -> RateLimitRequest {
     let descriptors = question.descriptors.iter().map(|entries| {
-        let entries = entries.0.iter().cloned();
+        let entries = entries.iter().cloned();
         RateLimitDescriptor {
             entries: entries.map(|entry| rate_limit_descriptor::Entry { key: entry.key, value: entry.value }).collect(),
             hits_addend: *cost,

@@ -7,12 +7,10 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::check::Question;
-use super::validate;
+use super::{ERROR, fail, validate};
 use crate::model::KeyFormat;
 use crate::rules::Explanation;
 use crate::server::settings::DefaultsSettings;
-
-const ERROR: u8 = 2;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -45,20 +43,17 @@ struct Report {
 pub(super) fn run(args: Args) -> ExitCode {
     let format = match KeyFormat::new(&args.key_prefix, args.hash_values) {
         Ok(format) => format,
-        Err(cause) => {
-            eprintln!("error: {cause}");
-            return ERROR.into();
-        }
+        Err(cause) => return fail(ERROR, cause),
     };
     let Some(loaded) = validate::load(args.rules, &args.defaults.options()) else { return ERROR.into() };
     let domain = args.question.domain.as_bytes();
     let reports: Vec<Report> = (args.question.descriptors.iter())
         .map(|descriptor| {
-            let explanation = loaded.rules.explain(domain, &descriptor.0);
+            let explanation = loaded.rules.explain(domain, descriptor);
             let rule = explanation.rule.as_ref().map(|rule| &loaded.rules.rules()[rule.id]);
             let keys = rule.into_iter().flat_map(|rule| {
                 let counted = rule.limits.iter().filter(|named| named.limit.requests_per_unit > 0);
-                counted.map(|named| format.key(named.limit.meter, domain, rule.counted(&descriptor.0)))
+                counted.map(|named| format.key(named.limit.meter, domain, rule.counted(descriptor)))
             });
             Report { store_keys: keys.map(|key| key.as_str().to_owned()).collect(), explanation }
         })

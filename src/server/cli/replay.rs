@@ -17,18 +17,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::rehearsal::Rehearsal;
-use super::validate;
-use crate::model::Request;
+use super::{ERROR, fail, validate};
+use crate::model::{Entry, Request};
 use crate::rules::escape;
 use crate::server::settings::CountingSettings;
 use log::Log;
-use mapping::{DescriptorRecipe, LogMapping};
+use mapping::{LogMapping, parse_recipe};
 use order::Sorter;
 use progress::Progress;
 use report::ReplayReport;
 use tally::Tally;
-
-const ERROR: u8 = 2;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -39,8 +37,8 @@ pub(super) struct Args {
     #[arg(long)]
     domain: String,
     /// A descriptor for each line, with values from the log's fields; KEY==TEXT is a fixed value. May be repeated
-    #[arg(long, required = true, value_name = "KEY=FIELD[,KEY=FIELD]")]
-    descriptor: Vec<DescriptorRecipe>,
+    #[arg(long, required = true, value_name = "KEY=FIELD[,KEY=FIELD]", value_parser = parse_recipe)]
+    descriptor: Vec<Box<[Entry]>>,
     /// The field with the time: ISO 8601, or a number since 1970
     #[arg(long, default_value = "start_time", value_name = "FIELD")]
     time: String,
@@ -64,13 +62,7 @@ pub(super) fn run(args: Args) -> ExitCode {
         let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
         Ok(io::stdout().write_all(text.as_bytes())?)
     });
-    printed.map_or_else(
-        |error| {
-            _ = writeln!(io::stderr(), "error: {error}");
-            ERROR.into()
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    printed.map_or_else(|error| fail(ERROR, error), |()| ExitCode::SUCCESS)
 }
 
 fn replay(args: &Args) -> Result<ReplayReport, Box<dyn Error>> {

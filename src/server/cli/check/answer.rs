@@ -41,7 +41,7 @@ impl ShownReply {
             Code::Unknown => return Err("the reply holds no decision"),
         };
         let statuses = question.descriptors.iter().zip(reply.statuses).map(|(entries, status)| ShownStatus {
-            descriptor: descriptor_text(&entries.0),
+            descriptor: descriptor_text(entries),
             allowed: status.code() != Code::OverLimit,
             limit: status.current_limit.as_ref().map(ShownLimit::new),
             remaining: status.limit_remaining,

@@ -11,12 +11,9 @@ pub(in crate::server::cli) struct Question {
     /// The domain, as in Envoy's rate limit filter
     pub domain: String,
     /// Descriptors, each as key=value[,key=value]; write \, for a comma, \= for = in a key, and \\ for a backslash
-    #[arg(required = true, value_name = "DESCRIPTOR", value_parser = OsStringValueParser::new().try_map(|text| parse_descriptor(text.as_encoded_bytes()).map(Entries)))]
-    pub descriptors: Vec<Entries>,
+    #[arg(required = true, value_name = "DESCRIPTOR", value_parser = OsStringValueParser::new().try_map(|text| parse_descriptor(text.as_encoded_bytes()).map(Vec::into_boxed_slice)))]
+    pub descriptors: Vec<Box<[Entry]>>,
 }
-
-#[derive(Clone, Debug)]
-pub(in crate::server::cli) struct Entries(pub Vec<Entry>);
 
 pub(in crate::server::cli) fn parse_descriptor(text: &[u8]) -> Result<Vec<Entry>, &'static str> {
     let mut entries = Vec::new();

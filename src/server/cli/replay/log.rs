@@ -22,7 +22,15 @@ pub(super) struct Log<'m> {
     reader: BufReader<Box<dyn Read>>,
     line: Vec<u8>,
     pub bytes_read: u64,
-    lines: LineReader<'m>,
+    mapping: &'m LogMapping,
+    packed: Vec<u8>,
+    counts: LineCounts,
+    /// For each wanted field, whether any line has it, and whether any has a value for it.
+    present: Vec<bool>,
+    filled: Vec<bool>,
+    /// The log's fields, noted until every wanted one has been seen.
+    names: BTreeSet<String>,
+    unreadable_time: Option<String>,
 }
 
 #[derive(Default)]
@@ -39,26 +47,13 @@ pub(super) struct Skipped {
     pub no_descriptor: u64,
 }
 
-struct LineReader<'m> {
-    mapping: &'m LogMapping,
-    packed: Vec<u8>,
-    counts: LineCounts,
-    /// For each wanted field, whether any line has it, and whether any has a value for it.
-    present: Vec<bool>,
-    filled: Vec<bool>,
-    /// The log's fields, noted until every wanted one has been seen.
-    names: BTreeSet<String>,
-    unreadable_time: Option<String>,
-}
-
 impl<'m> Log<'m> {
     pub(super) fn new(source: Box<dyn Read>, mapping: &'m LogMapping) -> Self {
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
-        let unseen = vec![false; mapping.fields.len()];
-        let (packed, counts, names, unreadable_time) = Default::default();
-        let lines =
-            LineReader { mapping, packed, counts, present: unseen.clone(), filled: unseen, names, unreadable_time };
-        Self { reader: BufReader::with_capacity(256 << 10, Box::new(text)), line: Vec::new(), bytes_read: 0, lines }
+        let reader = BufReader::with_capacity(256 << 10, Box::new(text) as _);
+        let (present, filled) = (vec![false; mapping.fields.len()], vec![false; mapping.fields.len()]);
+        let (line, bytes_read, packed, counts, names, unreadable_time) = Default::default();
+        Self { reader, line, bytes_read, mapping, packed, counts, present, filled, names, unreadable_time }
     }
 
     /// The next call's time, and the call as `LogMapping::pack` writes it.
@@ -71,16 +66,16 @@ impl<'m> Log<'m> {
                 return Ok(None);
             } else if length == MAX_LINE_BYTES && !self.line.ends_with(b"\n") {
                 self.bytes_read += self.reader.skip_until(b'\n')? as u64;
-                self.lines.counts.skipped.not_json += 1;
-            } else if let Some(at) = self.lines.read(&self.line) {
-                return Ok(Some((at, &self.lines.packed)));
+                self.counts.skipped.not_json += 1;
+            } else if let Some(at) = self.read_call() {
+                return Ok(Some((at, &self.packed)));
             }
         }
     }
 
     /// Fails if the log cannot mean what the flags say, since a report of no denials would then mislead.
     pub(super) fn finish(self) -> Result<LineCounts, String> {
-        let LineReader { mapping, mut counts, present, filled, names, unreadable_time, .. } = self.lines;
+        let Self { mapping, mut counts, present, filled, names, unreadable_time, .. } = self;
         let first_without = |marks: &[bool]| marks.iter().position(|&mark| !mark).map(|field| &mapping.fields[field]);
         if counts.calls + counts.skipped.no_time + counts.skipped.no_descriptor == 0 {
             return Err(match counts.skipped.not_json {
@@ -105,16 +100,14 @@ impl<'m> Log<'m> {
         }
         Ok(counts)
     }
-}
 
-impl LineReader<'_> {
     /// Packs the line's call and gives its time, or counts why it has none.
-    fn read(&mut self, line: &[u8]) -> Option<Millis> {
-        if line.trim_ascii().is_empty() {
+    fn read_call(&mut self) -> Option<Millis> {
+        if self.line.trim_ascii().is_empty() {
             return None;
         }
         // `kubectl logs`, Compose and container runtimes put their own words before the object.
-        let json = &line[memchr::memchr(b'{', line).unwrap_or(0)..];
+        let json = &self.line[memchr::memchr(b'{', &self.line).unwrap_or(0)..];
         let json = str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::from);
         let mut values: SmallVec<[Option<Cow<str>>; 8]> = smallvec![None; self.mapping.fields.len()];
         let noting = self.names.len() < MAX_NAMES_LISTED && self.present.contains(&false);

@@ -1,7 +1,6 @@
 //! How a log's fields become a call, and the packed form in which a call waits for its turn.
 
 use std::borrow::Cow;
-use std::str::FromStr;
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -16,17 +15,10 @@ const ABSENT: u32 = u32::MAX;
 const LAST_TIME: f64 = 253_402_300_799_999.0;
 
 /// One `--descriptor`: entries whose values name fields.
-#[derive(Clone, Debug)]
-pub(super) struct DescriptorRecipe(Vec<Entry>);
-
-impl FromStr for DescriptorRecipe {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_whole = |entry: &Entry| !entry.key.is_empty() && !entry.value.is_empty();
-        let entries = parse_descriptor(text.as_bytes()).ok().filter(|entries| entries.iter().all(is_whole));
-        entries.map(Self).ok_or("each entry must be KEY=FIELD, or KEY==TEXT for a fixed value")
-    }
+pub(super) fn parse_recipe(text: &str) -> Result<Box<[Entry]>, &'static str> {
+    let is_whole = |entry: &Entry| !entry.key.is_empty() && !entry.value.is_empty();
+    let entries = parse_descriptor(text.as_bytes()).ok().filter(|entries| entries.iter().all(is_whole));
+    entries.map(Box::from).ok_or("each entry must be KEY=FIELD, or KEY==TEXT for a fixed value")
 }
 
 enum ValueSource {
@@ -45,7 +37,7 @@ pub(super) struct LogMapping {
 }
 
 impl LogMapping {
-    pub(super) fn new(recipes: &[DescriptorRecipe], time: &str, cost: Option<&str>) -> Self {
+    pub(super) fn new(recipes: &[Box<[Entry]>], time: &str, cost: Option<&str>) -> Self {
         let mut fields = vec![time.to_owned()];
         let mut index_of = |name: &str| {
             fields.iter().position(|field| field == name).unwrap_or_else(|| {
@@ -62,7 +54,7 @@ impl LogMapping {
             };
             (key.clone(), source)
         };
-        let descriptors = recipes.iter().map(|recipe| recipe.0.iter().map(&mut entry).collect()).collect();
+        let descriptors = recipes.iter().map(|recipe| recipe.iter().map(&mut entry).collect()).collect();
         Self { fields, cost, descriptors }
     }
 
