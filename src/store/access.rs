@@ -3,21 +3,11 @@
 use std::path::PathBuf;
 
 use super::settings::StoreSettings;
-use crate::net::tls::{ClientTls, FileError, Reloading, ServerNames, TlsError};
+use crate::net::tls::{ClientTls, FileError, Reloading, ServerNames};
 use crate::net::{Dialer, HostPort, patience};
 
-/// Settings with which a store could never be reached.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ConnectError {
-    #[error(transparent)]
-    Tls(#[from] TlsError),
-    #[error(transparent)]
-    PasswordFile(#[from] FileError),
-    #[error("{0}")]
-    Settings(&'static str),
-    #[error("TLS files are given for the store, but its URL does not start with {0}")]
-    NotTls(&'static str),
-}
+/// Why a store could never be reached with these settings, in words for an operator.
+pub(crate) type ConnectError = Box<dyn std::error::Error + Send + Sync>;
 
 /// `tls_scheme` is how a URL asks for TLS. A certificate may be for the host that is dialled, or for one of `hosts`.
 pub(super) fn dialer(
@@ -28,7 +18,7 @@ pub(super) fn dialer(
 ) -> Result<Dialer, ConnectError> {
     let StoreSettings { store_tls_ca: ca, store_tls_cert: cert, store_tls_key: key, .. } = settings.clone();
     if !tls && (ca.is_some() || cert.is_some()) {
-        return Err(ConnectError::NotTls(tls_scheme));
+        return Err(format!("TLS files are given for the store, but its URL does not start with {tls_scheme}").into());
     }
     let names = ServerNames::DialledOr(hosts.iter().map(|host| host.host.clone()).collect());
     let names = if settings.store_tls_skip_hostname { ServerNames::Any } else { names };

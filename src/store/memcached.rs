@@ -35,7 +35,7 @@ impl Memcached {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &MemcachedUrl, settings: &StoreSettings) -> Result<Items, ConnectError> {
         if settings.store_password_file.is_some() {
-            return Err(ConnectError::Settings("weir does not log in to Memcached; use a TLS client certificate"));
+            return Err("weir does not log in to Memcached; use a TLS client certificate".into());
         }
         let dialer = access::dialer(settings, url.tls, "memcached+tls://", &[])?;
         let mut addresses = url.servers.clone();

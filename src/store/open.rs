@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::access::ConnectError;
 use super::cas::{CasStore, Items};
 use super::memcached::Memcached;
 use super::redis::{RedisStore, Transactions};
@@ -15,7 +16,7 @@ pub(crate) fn open(
     memory: &Arc<MemoryStore>,
     clock: Clock,
     keys: &KeyFormat,
-) -> Result<Arc<dyn Store>, Box<dyn std::error::Error + Send + Sync>> {
+) -> Result<Arc<dyn Store>, ConnectError> {
     Ok(match &settings.url {
         StoreUrl::Memory => memory.clone(),
         StoreUrl::Redis(url) if url.scripts => vigil::keep(RedisStore::connect(url, settings, clock)?, keys.clone()),
@@ -24,7 +25,7 @@ pub(crate) fn open(
 }
 
 /// A shared store as plain bytes under keys. Like [`open`], it dials in the background.
-pub(crate) fn items(settings: &StoreSettings) -> Result<Items, Box<dyn std::error::Error + Send + Sync>> {
+pub(crate) fn items(settings: &StoreSettings) -> Result<Items, ConnectError> {
     Ok(match &settings.url {
         StoreUrl::Memory => return Err("memory:// is not a shared store".into()),
         StoreUrl::Redis(url) => Transactions::connect(url, settings)?,

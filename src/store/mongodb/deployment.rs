@@ -49,24 +49,25 @@ pub(super) struct MongoLink {
 
 impl Deployment {
     pub(super) fn new(url: &Secret, settings: &StoreSettings) -> Result<Self, ConnectError> {
-        let url = ConnectionString::parse(&url.0).map_err(|_| {
-            ConnectError::Settings(
-                "the MongoDB URL is not valid: check its hosts and ports, see docs/stores.md for the options that work, and percent-encode its password",
-            )
-        })?;
+        let url = ConnectionString::parse(&url.0).or(Err(
+            "the MongoDB URL is not valid: check its hosts and ports, see docs/stores.md for the options that work, \
+             and percent-encode its password",
+        ))?;
         let login = url.credential.as_ref().filter(|login| login.username.is_some());
-        let refusal = if settings.store_tls_ca.is_some() || settings.store_tls_cert.is_some() {
-            Some("MongoDB takes its TLS files in the URL: tls=true&tlsCAFile=FILE&tlsCertificateKeyFile=FILE")
+        if settings.store_tls_ca.is_some() || settings.store_tls_cert.is_some() {
+            return Err(
+                "MongoDB takes its TLS files in the URL: tls=true&tlsCAFile=FILE&tlsCertificateKeyFile=FILE".into()
+            );
         } else if settings.store_tls_skip_hostname {
-            Some("the name in a MongoDB server's certificate is always checked")
+            return Err("the name in a MongoDB server's certificate is always checked".into());
         } else if settings.store_password_file.is_some() && login.is_none_or(|login| login.password.is_some()) {
-            Some("with a password file, the MongoDB URL needs a user and no password: mongodb://user@host/database")
+            return Err(
+                "with a password file, the MongoDB URL needs a user and no password: mongodb://user@host/database"
+                    .into(),
+            );
         } else if url.write_concern.as_ref().is_some_and(|concern| concern.w == Some(Acknowledgment::Nodes(0))) {
-            Some("with w=0, MongoDB would not say whether a write met a conflict")
-        } else {
-            None
-        };
-        refusal.map_or(Ok(()), |cause| Err(ConnectError::Settings(cause)))?;
+            return Err("with w=0, MongoDB would not say whether a write met a conflict".into());
+        }
         let password = access::password(settings.store_password_file.clone(), None)?;
         Ok(Self { url, password, dial_limit: DIAL_LIMIT.max(patience(settings.timeout)) })
     }
