@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-pub(super) use self::items::{Backend, Change, Swap};
+pub(super) use self::items::{Backend, Change, Swap, Swapping};
 pub(crate) use self::items::{Found, Items, Write};
 use super::vigil::{Occasion, Vigil, Watched, trial_operations};
 use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, foreign_value};
@@ -101,19 +101,18 @@ impl Store for CasStore {
     fn check(&self, limit: &RateLimit) -> Result<(), String> {
         // A full log holds one hit more than its limit, and the version byte needs room too. Rounded down to thousands.
         let most = (self.items.max_value / HIT_BYTES - 2) / 1000 * 1000;
-        if limit.meter.algorithm == Algorithm::SlidingLog && limit.requests_per_unit as usize > most {
-            return Err(format!(
-                "on {}, a sliding_log limit is at most {most}, because the log must fit in one item; \
-                 use sliding_counter for more",
-                self.items.kind
-            ));
-        } else if limit.meter.algorithm == Algorithm::Concurrent && limit.requests_per_unit as usize > most {
-            return Err(format!(
-                "on {}, `concurrent` is at most {most}, because the slots must fit in one item",
-                self.items.kind
-            ));
+        let kind = self.items.kind;
+        match limit.meter.algorithm {
+            _ if limit.requests_per_unit as usize <= most => Ok(()),
+            Algorithm::SlidingLog => Err(format!(
+                "on {kind}, a sliding_log limit is at most {most}, because the log must fit in one item; \
+                 use sliding_counter for more"
+            )),
+            Algorithm::Concurrent => {
+                Err(format!("on {kind}, `concurrent` is at most {most}, because the slots must fit in one item"))
+            }
+            _ => Ok(()),
         }
-        Ok(())
     }
 }
 

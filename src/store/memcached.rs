@@ -10,9 +10,9 @@ use futures_util::future::{BoxFuture, join_all};
 use siphasher::sip::SipHasher13;
 use tokio::time::Instant;
 
-use self::protocol::{MemcachedCommand, MemcachedReply};
+use self::protocol::MemcachedReply;
 use super::access::{self, ConnectError};
-use super::cas::{Backend, Change, Found, Items, Swap, Write};
+use super::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
 use super::url::MemcachedUrl;
 use super::{
     Clock, ForeignRead, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered,
@@ -71,12 +71,7 @@ fn place<'a, T>(servers: &'a [(SipHasher13, T)], key: &str) -> Option<&'a T> {
 }
 
 impl Backend for Memcached {
-    fn swap<'a>(
-        &'a self,
-        key: &'a str,
-        change: Change<'a>,
-        deadline: Instant,
-    ) -> BoxFuture<'a, Result<Swap, StoreError>> {
+    fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a> {
         Box::pin(async move {
             let server = place(&self.servers, key).filter(|_| protocol::is_key(key));
             let server = server.ok_or_else(|| StoreError::Key("Memcached cannot hold such a key".into()))?;
@@ -124,7 +119,7 @@ impl Backend for Memcached {
 /// Both commands go over one connection, because a restarted server gives out the same versions again.
 async fn swap(server: &Breaker<Pipe>, key: &str, change: Change<'_>, deadline: Instant) -> Result<Swap, StoreError> {
     let (pipe, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
-    let found = pipe.ask(|out| MemcachedCommand::Gets(key).encode(out), 1, Some(deadline)).await;
+    let found = pipe.ask(|out| protocol::gets(out, key), 1, Some(deadline)).await;
     let found = found.map_err(|why| unwritten(unanswered(server, why)))?;
     let (value, version) = match reply(&found) {
         Some(MemcachedReply::Item { version: 0, .. }) => {
@@ -142,8 +137,8 @@ async fn swap(server: &Breaker<Pipe>, key: &str, change: Change<'_>, deadline: I
         Write::Delete => (Vec::new(), protocol::EXPIRED),
         Write::Put { value, lifetime } => (value, protocol::expiry(lifetime, || Clock::default().now() / 1000)),
     };
-    let store = MemcachedCommand::Store { key, value: &value, expiry, version };
-    match reply(&pipe.ask(|out| store.encode(out), 1, Some(deadline)).await.map_err(|why| unanswered(server, why))?) {
+    let stored = pipe.ask(|out| protocol::store(out, key, &value, expiry, version), 1, Some(deadline)).await;
+    match reply(&stored.map_err(|why| unanswered(server, why))?) {
         Some(MemcachedReply::Stored) => Ok(Swap::Done),
         Some(MemcachedReply::Conflict) => Ok(Swap::Conflict),
         reply => Err(unwelcome(server, reply)),
@@ -191,8 +186,7 @@ impl Server for MemcachedServer {
     }
 
     async fn ping(&self, pipe: &Pipe) -> Result<(), String> {
-        let version =
-            pipe.ask(|out| MemcachedCommand::Version.encode(out), 1, None).await.map_err(|why| why.to_string())?;
+        let version = pipe.ask(protocol::version, 1, None).await.map_err(|why| why.to_string())?;
         if reply(&version) == Some(MemcachedReply::Version) { Ok(()) } else { Err("it refused `version`".into()) }
     }
 

@@ -13,12 +13,12 @@ use futures_util::future::BoxFuture;
 use mongodb::bson::spec::BinarySubtype;
 use mongodb::bson::{Binary, DateTime, Document, doc};
 use mongodb::error::{Error, ErrorKind, WriteFailure};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
 use self::deployment::{Deployment, MongoLink, describe};
 use super::access::ConnectError;
-use super::cas::{Backend, Change, Found, Items, Swap, Write};
+use super::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
 use super::url::Secret;
 use super::{
     KeyPage, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten,
@@ -37,22 +37,15 @@ impl Mongodb {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &Secret, settings: &StoreSettings) -> Result<Items, ConnectError> {
         let deployment = Deployment::new(url, settings)?;
-        let backend = Box::new(Self(
-            Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout)),
-            settings.timeout,
-        ));
+        let server = Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout));
+        let backend = Box::new(Self(server, settings.timeout));
         Ok(Items { backend, kind: KIND, max_value: MAX_VALUE, timeout: settings.timeout })
     }
 }
 
 impl Backend for Mongodb {
-    fn swap<'a>(
-        &'a self,
-        key: &'a str,
-        change: Change<'a>,
-        deadline: Instant,
-    ) -> BoxFuture<'a, Result<Swap, StoreError>> {
-        Box::pin(swap(&self.0, key, change, deadline))
+    fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a> {
+        Box::pin(async move { swap(Call::begin(&self.0, deadline).await?, key, change).await })
     }
 
     fn pulse(&self, _key: &str) -> Option<Arc<Pulse>> {
@@ -60,7 +53,8 @@ impl Backend for Mongodb {
     }
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
-        Box::pin(keys(&self.0, walk, Instant::now() + self.1))
+        let deadline = Instant::now() + self.1;
+        Box::pin(async move { keys(Call::begin(&self.0, deadline).await?, walk).await })
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
@@ -72,19 +66,11 @@ impl Backend for Mongodb {
     }
 }
 
-async fn swap(
-    server: &Breaker<MongoLink>,
-    key: &str,
-    change: Change<'_>,
-    deadline: Instant,
-) -> Result<Swap, StoreError> {
-    let (link, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
-    let seat = seat(server, &link, deadline).await?;
-    let (items, filter) = (link.items.clone(), doc! { "_id": key });
-    let document = finish(server, &link, &seat, deadline, async move { items.find_one(filter).await });
-    let document = document.await.map_err(unwritten)?;
+async fn swap(call: Call<'_>, key: &str, change: Change<'_>) -> Result<Swap, StoreError> {
+    let (items, filter) = (call.link.items.clone(), doc! { "_id": key });
+    let document = call.finish(async move { items.find_one(filter).await }).await.map_err(unwritten)?;
 
-    let now = link.clock.now();
+    let now = call.link.clock.now();
     let (value, version) = match &document {
         Some(document) => read(document, now).ok_or_else(foreign_value)?,
         None => (None, None),
@@ -103,7 +89,7 @@ async fn swap(
         }
     };
 
-    let (items, unchanged) = (link.items.clone(), version.map(|version| doc! { "_id": key, "version": version }));
+    let (items, unchanged) = (call.link.items.clone(), version.map(|version| doc! { "_id": key, "version": version }));
     let write = async move {
         Ok(match (unchanged, replacement) {
             (None, None) => true,
@@ -115,34 +101,24 @@ async fn swap(
             (Some(unchanged), Some(document)) => items.replace_one(unchanged, document).await?.matched_count == 1,
         })
     };
-    Ok(if finish(server, &link, &seat, deadline, write).await? { Swap::Done } else { Swap::Conflict })
+    Ok(if call.finish(write).await? { Swap::Done } else { Swap::Conflict })
 }
 
 /// In the order of their names, so the last name of a step is where the next starts.
-async fn keys(server: &Breaker<MongoLink>, walk: KeyWalk<'_>, deadline: Instant) -> Result<KeyPage, ListError> {
-    let (link, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
-    let seat = seat(server, &link, deadline).await?;
+async fn keys(call: Call<'_>, walk: KeyWalk<'_>) -> Result<KeyPage, ListError> {
     // In hex, as a key has characters that mean something in a query. Keys are ASCII, so none sorts after DEL.
     let after = walk.after.map_or(Some(walk.prefix.into()), |hex| String::from_utf8(hex::decode(hex).ok()?).ok());
     let after = after.filter(|after| after.starts_with(walk.prefix)).ok_or(ListError::Cursor)?;
-    let (items, range) = (link.items.clone(), doc! { "_id": { "$gt": after, "$lt": format!("{}\x7f", walk.prefix) } });
+    let (items, range) =
+        (call.link.items.clone(), doc! { "_id": { "$gt": after, "$lt": format!("{}\x7f", walk.prefix) } });
     let count = walk.count;
     let find = async move {
         let found = items.find(range).projection(doc! { "_id": 1 }).sort(doc! { "_id": 1 }).limit(count as i64);
         found.await?.try_collect::<Vec<_>>().await
     };
-    let documents = finish(server, &link, &seat, deadline, find).await?;
+    let documents = call.finish(find).await?;
     let keys: Vec<_> = documents.iter().filter_map(|document| Some(document.get_str("_id").ok()?.to_owned())).collect();
     Ok(KeyPage { next: keys.last().filter(|_| keys.len() == count).map(hex::encode), keys })
-}
-
-async fn seat(
-    server: &Breaker<MongoLink>,
-    link: &MongoLink,
-    deadline: Instant,
-) -> Result<Arc<OwnedSemaphorePermit>, StoreError> {
-    let seat = timeout_at(deadline, link.seats.clone().acquire_owned()).await.ok().and_then(Result::ok);
-    seat.map(Arc::new).ok_or_else(|| unanswered(server, Unanswered::Unsent("no connection within the store timeout")))
 }
 
 /// The value and the version. The server deletes expired documents only once a minute, so their values are hidden.
@@ -152,23 +128,40 @@ fn read(document: &Document, now: u64) -> Option<(Option<&[u8]>, Option<i64>)> {
     Some(((!expired).then_some(value), Some(version)))
 }
 
-/// The driver's futures must not be dropped halfway while their client is in use. So each is a task, which keeps its
-/// seat after its caller has left, and is cut short only when the link has been given up.
-async fn finish<T: Send + 'static>(
-    server: &Breaker<MongoLink>,
-    link: &MongoLink,
-    seat: &Arc<OwnedSemaphorePermit>,
+/// A call that the breaker has admitted, and that has a seat.
+struct Call<'a> {
+    server: &'a Breaker<MongoLink>,
+    link: Arc<MongoLink>,
+    seat: Arc<OwnedSemaphorePermit>,
     deadline: Instant,
-    command: impl Future<Output = Result<T, Error>> + Send + 'static,
-) -> Result<T, StoreError> {
-    let (seat, given_up) = (seat.clone(), link.given_up.clone());
-    let task = tokio::spawn(async move {
-        let _seat = seat;
-        given_up.run_until_cancelled(command).await
-    });
-    let outcome = timeout_at(deadline, task).await.ok().and_then(|joined| joined.ok()?);
-    let outcome = outcome.ok_or_else(|| unanswered(server, Unanswered::Sent("no answer within the store timeout")))?;
-    outcome.map_err(|error| classify(server, &error))
+    _place: SemaphorePermit<'a>,
+}
+
+impl<'a> Call<'a> {
+    async fn begin(server: &'a Breaker<MongoLink>, deadline: Instant) -> Result<Self, StoreError> {
+        let (link, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
+        let Ok(Ok(seat)) = timeout_at(deadline, link.seats.clone().acquire_owned()).await else {
+            return Err(unanswered(server, Unanswered::Unsent("no connection within the store timeout")));
+        };
+        Ok(Self { server, link, seat: Arc::new(seat), deadline, _place })
+    }
+
+    /// The driver's futures must not be dropped halfway while their client is in use. So each is a task, which keeps
+    /// its seat after its caller has left, and is cut short only when the link has been given up.
+    async fn finish<T: Send + 'static>(
+        &self,
+        command: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let (seat, given_up) = (self.seat.clone(), self.link.given_up.clone());
+        let task = tokio::spawn(async move {
+            let _seat = seat;
+            given_up.run_until_cancelled(command).await
+        });
+        match timeout_at(self.deadline, task).await {
+            Ok(Ok(Some(outcome))) => outcome.map_err(|error| classify(self.server, &error)),
+            _ => Err(unanswered(self.server, Unanswered::Sent("no answer within the store timeout"))),
+        }
+    }
 }
 
 fn is_duplicate(error: &Error) -> bool {

@@ -44,16 +44,13 @@ pub(crate) enum Swap {
     Conflict,
 }
 
+pub(crate) type Swapping<'a> = BoxFuture<'a, Result<Swap, StoreError>>;
+
 /// A kind of server.
 pub(crate) trait Backend: Send + Sync + 'static {
     /// Reads an item, and writes what `change` makes of it if the item's version is still the one that was read.
     /// It ends by `deadline`.
-    fn swap<'a>(
-        &'a self,
-        key: &'a str,
-        change: Change<'a>,
-        deadline: Instant,
-    ) -> BoxFuture<'a, Result<Swap, StoreError>>;
+    fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a>;
 
     /// As [`Store::read`](crate::store::Store::read).
     fn read<'a>(&'a self, _name: &'a str, _deadline: Instant) -> ForeignRead<'a> {
@@ -68,9 +65,9 @@ pub(crate) trait Backend: Send + Sync + 'static {
         false
     }
 
-    /// Ends when the first attempt to reach the servers has ended, well or not.
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a>;
 
+    /// Ends when the first attempt to reach the servers has ended, well or not.
     fn started(&self) -> BoxFuture<'_, ()>;
 
     fn nodes(&self) -> Vec<NodeHealth>;

@@ -14,18 +14,6 @@ const LONGEST_RELATIVE: u64 = 30 * DAY;
 const MAX_KEY: usize = 250;
 const MAX_LINE: usize = 1024;
 
-pub(super) enum MemcachedCommand<'a> {
-    Version,
-    Gets(&'a str),
-    /// Stores only if the item still has `version`, or without one if there is no item.
-    Store {
-        key: &'a str,
-        value: &'a [u8],
-        expiry: i32,
-        version: Option<u64>,
-    },
-}
-
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum MemcachedReply<'a> {
     Version,
@@ -50,20 +38,23 @@ pub(super) fn expiry(lifetime: Option<Duration>, unix_time: impl FnOnce() -> u64
     i32::try_from(expiry).unwrap_or(NEVER)
 }
 
-impl MemcachedCommand<'_> {
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        // Writing to a `Vec` cannot fail.
-        let _ = match *self {
-            Self::Version => write!(out, "version"),
-            Self::Gets(key) => write!(out, "gets {key}"),
-            Self::Store { key, value, expiry, version } => match version {
-                Some(version) => write!(out, "cas {key} 0 {expiry} {} {version}\r\n", value.len()),
-                None => write!(out, "add {key} 0 {expiry} {}\r\n", value.len()),
-            }
-            .and_then(|()| out.write_all(value)),
-        };
-        out.extend_from_slice(b"\r\n");
-    }
+pub(super) fn version(out: &mut Vec<u8>) {
+    out.extend_from_slice(b"version\r\n");
+}
+
+pub(super) fn gets(out: &mut Vec<u8>, key: &str) {
+    // Writing to a `Vec` cannot fail.
+    let _ = write!(out, "gets {key}\r\n");
+}
+
+/// Stores only if the item still has `version`, or without one if there is no item.
+pub(super) fn store(out: &mut Vec<u8>, key: &str, value: &[u8], expiry: i32, version: Option<u64>) {
+    let _ = match version {
+        Some(version) => write!(out, "cas {key} 0 {expiry} {} {version}\r\n", value.len()),
+        None => write!(out, "add {key} 0 {expiry} {}\r\n", value.len()),
+    };
+    out.extend_from_slice(value);
+    out.extend_from_slice(b"\r\n");
 }
 
 /// The length of the reply that `bytes` start with, if all of it is there.

@@ -21,7 +21,7 @@ use super::router::{Router, Trip};
 use crate::model::Millis;
 use crate::net::Pulse;
 use crate::store::access::ConnectError;
-use crate::store::cas::{Backend, Change, Found, Items, Swap, Write};
+use crate::store::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
 use crate::store::url::RedisUrl;
 use crate::store::{KeyStep, KeyWalk, NodeHealth, StoreError, StoreSettings, unanswered, unwritten};
 
@@ -73,12 +73,7 @@ impl Transactions {
 }
 
 impl Backend for Transactions {
-    fn swap<'a>(
-        &'a self,
-        key: &'a str,
-        change: Change<'a>,
-        deadline: Instant,
-    ) -> BoxFuture<'a, Result<Swap, StoreError>> {
+    fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a> {
         Box::pin(async move {
             let key = [key, SUFFIX].concat();
             let mut trip = self.router.trip(&key, deadline).await?;
