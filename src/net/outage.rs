@@ -1,7 +1,7 @@
 //! Logs the start and the end of an outage once per process, however many workers and calls meet it.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -32,50 +32,35 @@ impl Outage {
         if std::mem::replace(&mut self.down, true) {
             return;
         }
-        let workers = {
-            let mut outages = OUTAGES.lock();
-            let (_, workers) = outages.entry(self.subject.clone()).or_insert((Instant::now(), 0));
-            *workers += 1;
-            *workers
-        };
+        let join = |(_, workers): &mut (Instant, usize)| *workers += 1;
+        let (_, workers) = *OUTAGES.lock().entry(self.subject.clone()).and_modify(join).or_insert((Instant::now(), 1));
         if workers == 1 {
             tracing::warn!(node = self.subject.1, cause, "{} {}", self.kind, self.subject.0[0]);
         }
     }
 
     pub(crate) fn end(&mut self) {
-        if let Some(lasted) = self.leave() {
-            tracing::info!(
-                node = self.subject.1,
-                lasted_ms = lasted.as_millis() as u64,
-                "{} {}",
-                self.kind,
-                self.subject.0[1]
-            );
+        if let Some(lasted_ms) = self.leave() {
+            tracing::info!(node = self.subject.1, lasted_ms, "{} {}", self.kind, self.subject.0[1]);
         }
     }
 
-    /// How long it lasted, if this worker was the last in it.
-    fn leave(&mut self) -> Option<Duration> {
+    /// How many milliseconds it lasted, if this worker was the last in it.
+    fn leave(&mut self) -> Option<u64> {
         if !std::mem::take(&mut self.down) {
             return None;
         }
         let mut outages = OUTAGES.lock();
         let (_, workers) = outages.get_mut(&self.subject)?;
         *workers -= 1;
-        if *workers > 0 { None } else { outages.remove(&self.subject).map(|(since, _)| since.elapsed()) }
+        if *workers > 0 { None } else { Some(outages.remove(&self.subject)?.0.elapsed().as_millis() as u64) }
     }
 }
 
 impl Drop for Outage {
     fn drop(&mut self) {
-        if let Some(lasted) = self.leave() {
-            tracing::info!(
-                node = self.subject.1,
-                lasted_ms = lasted.as_millis() as u64,
-                "this {} is no longer used",
-                self.kind
-            );
+        if let Some(lasted_ms) = self.leave() {
+            tracing::info!(node = self.subject.1, lasted_ms, "this {} is no longer used", self.kind);
         }
     }
 }

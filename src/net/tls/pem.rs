@@ -42,6 +42,6 @@ pub(super) fn identity(
         Err(rustls::Error::InvalidCertificate(cause)) => {
             Err(cert.error(format!("is not a usable X.509 version 3 certificate: {cause}")).into())
         }
-        Err(cause) => Err(TlsError::Pair { cert: cert.path().into(), key: key.path().into(), cause }),
+        Err(cause) => Err(TlsError::Pair { cert: cert.path.clone(), key: key.path.clone(), cause }),
     }
 }

@@ -4,7 +4,7 @@
 //! and no way of replacing a file escapes it.
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{fs, io};
 
 use parking_lot::Mutex;
@@ -19,15 +19,11 @@ pub(crate) struct FileError {
 /// A file as it was at one moment.
 #[derive(PartialEq)]
 pub(crate) struct FileSnapshot {
-    path: PathBuf,
+    pub path: PathBuf,
     content: Result<Vec<u8>, io::ErrorKind>,
 }
 
 impl FileSnapshot {
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// Without the byte order mark that Windows editors add.
     pub(crate) fn bytes(&self) -> Result<&[u8], FileError> {
         let bytes = self.content.as_deref().map_err(|kind| self.error(format!("cannot be read: {kind}")))?;
