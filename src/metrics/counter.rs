@@ -11,27 +11,14 @@ impl Counter {
         self.0.fetch_add(amount, Relaxed);
     }
 
+    /// For a gauge that several threads keep.
+    pub(crate) fn subtract(&self, amount: u64) {
+        self.0.fetch_sub(amount, Relaxed);
+    }
+
     /// For a gauge that one thread keeps.
     pub(crate) fn set(&self, value: u64) {
         self.0.store(value, Relaxed);
-    }
-
-    pub(crate) fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-}
-
-/// How many there are of something now.
-#[derive(Debug, Default)]
-pub(crate) struct Level(AtomicU64);
-
-impl Level {
-    pub(crate) fn raise(&self) {
-        self.0.fetch_add(1, Relaxed);
-    }
-
-    pub(crate) fn lower(&self, amount: usize) {
-        self.0.fetch_sub(amount as u64, Relaxed);
     }
 
     pub(crate) fn get(&self) -> u64 {

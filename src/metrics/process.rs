@@ -5,7 +5,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
-use super::counter::Level;
 use super::{Activity, AllSeries, Counter, Histogram, HistogramSnapshot, Throttle, Top};
 
 #[derive(Default)]
@@ -18,8 +17,8 @@ pub(crate) struct Metrics {
     pub unknown_methods: Counter,
     pub unknown_method_logs: Throttle,
     pub evicted_connections: Counter,
-    pub quota_streams: Level,
-    pub quota_buckets: Level,
+    pub quota_streams: Counter,
+    pub quota_buckets: Counter,
     pub quota_warnings: Counter,
     dropped: [Counter; DropCause::ALL.len()],
     store_error_logs: Arc<Throttle>,

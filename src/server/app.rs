@@ -22,7 +22,7 @@ use crate::server::api::{self, Context, Health, HealthNeeds};
 use crate::server::go_stats::prometheus::Exporter;
 use crate::server::go_stats::statsd::Statsd;
 use crate::server::settings::Settings;
-use crate::server::telemetry::exposition::{self, Gauges};
+use crate::server::telemetry::exposition;
 use crate::server::telemetry::traces::Traces;
 use crate::store::{Clock, MemoryStore, StoreUrl};
 use connection::{Connections, Destination, GrpcOptions, Protocol};
@@ -81,7 +81,8 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     }
 
     let lister = overrides::lazy_store(&settings, &memory, engine.behaviour().keys.clone());
-    let scrape = scraper(engine, health.clone());
+    let scraped = health.clone();
+    let scrape = Arc::new(move || exposition::render(&engine, &scraped.store().nodes));
     let ietf_headers = settings.replies.ietf_headers;
     let context = |worker| Context {
         worker,
@@ -165,18 +166,6 @@ async fn listen(
     connections.accept(http, http_destinations);
     connections.accept(admin, vec![Destination::here(admin_routes)]);
     Ok(connections)
-}
-
-fn scraper(engine: Arc<Engine>, health: Arc<Health>) -> Arc<dyn Fn() -> String + Send + Sync> {
-    Arc::new(move || {
-        let gauges = Gauges {
-            nodes: health.store().nodes,
-            rules: engine.rules().map_or(0, |rules| rules.set().rules().len()),
-            memory_keys: engine.tables().iter().map(|table| table.keys()).sum(),
-            memory_evictions: engine.tables().iter().map(|table| table.evictions()).sum(),
-        };
-        exposition::render(engine.metrics(), &gauges)
-    })
 }
 
 async fn follow_store(health: Arc<Health>) {

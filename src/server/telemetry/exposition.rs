@@ -3,6 +3,7 @@
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use crate::metrics::{CallCode, Counter, DropCause, HistogramSnapshot, Metrics, Series};
+use crate::runtime::Engine;
 use crate::store::NodeHealth;
 
 pub(crate) const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
@@ -83,15 +84,8 @@ impl MetricsPage {
     }
 }
 
-/// What is read from elsewhere at the time of a scrape.
-pub(crate) struct Gauges {
-    pub nodes: Vec<NodeHealth>,
-    pub rules: usize,
-    pub memory_keys: usize,
-    pub memory_evictions: u64,
-}
-
-pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
+pub(crate) fn render(engine: &Engine, nodes: &[NodeHealth]) -> String {
+    let metrics = engine.metrics();
     let mut page = MetricsPage::default();
     add_decisions(&mut page, metrics);
     let one = |value: u64| [(Labels::new(), value)];
@@ -111,10 +105,10 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     page.histogram("weir_store_call_duration_seconds", "Time taken by a store call.", Labels::new(), durations);
     let errors = metrics.total(|worker| &worker.store_errors);
     page.counter("weir_store_errors_total", "Store calls that failed or were refused.", one(errors));
-    let nodes = gauges.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.up)));
-    page.gauge("weir_store_node_up", "0 while any worker finds a node down, or refusing to count.", nodes);
-    let nodes = gauges.nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.refusing)));
-    page.gauge("weir_store_node_refusing", "1 while a node answers but refuses to count.", nodes);
+    let up = nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.up)));
+    page.gauge("weir_store_node_up", "0 while any worker finds a node down, or refusing to count.", up);
+    let refusing = nodes.iter().map(|node| (vec![("node", node.address.as_str())], u64::from(node.refusing)));
+    page.gauge("weir_store_node_refusing", "1 while a node answers but refuses to count.", refusing);
     let write_back = [
         ("written", metrics.total(|worker| &worker.written_back)),
         ("dropped", metrics.total(|worker| &worker.debts_dropped)),
@@ -124,8 +118,9 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     page.counter("weir_write_back_total", "Costs owed to the store for calls that were already answered.", write_back);
     let owed = one(metrics.total(|worker| &worker.keys_in_debt));
     page.gauge("weir_write_back_keys", "Keys with costs that the store has yet to take.", owed);
-    page.gauge("weir_memory_keys", "Counters held in this process.", one(gauges.memory_keys as u64));
-    let evictions = one(gauges.memory_evictions);
+    let keys = one(engine.tables().iter().map(|table| table.keys() as u64).sum());
+    page.gauge("weir_memory_keys", "Counters held in this process.", keys);
+    let evictions = one(engine.tables().iter().map(|table| table.evictions()).sum());
     page.counter("weir_memory_evictions_total", "Live counters dropped to stay within --max-keys.", evictions);
 
     page.gauge("weir_quota_streams", "Open RLQS streams.", one(metrics.quota_streams.get()));
@@ -144,7 +139,8 @@ pub(crate) fn render(metrics: &Metrics, gauges: &Gauges) -> String {
     page.counter("weir_tls_handshake_failures_total", "Refused TLS handshakes on the gRPC listener.", refused);
     let build = [(vec![("version", env!("CARGO_PKG_VERSION"))], 1)];
     page.gauge("weir_build_info", "Always 1; the label is the version that runs.", build);
-    page.gauge("weir_rules", "Rules in force.", one(gauges.rules as u64));
+    let rules = engine.rules().map_or(0, |rules| rules.set().rules().len());
+    page.gauge("weir_rules", "Rules in force.", one(rules as u64));
     page.into_text()
 }
 

@@ -34,12 +34,8 @@ pub(super) struct Claim {
     assigned: Option<Assignment>,
 }
 
-/// A change to the tally of a period.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Correction {
-    pub period: u64,
-    pub change: i64,
-}
+/// A period, and a change to its tally.
+type Correction = (u64, i64);
 
 impl Claim {
     pub(super) fn new(now: Millis) -> Self {
@@ -93,7 +89,7 @@ impl Claim {
         };
         self.period = period;
         let change = |next: usize| self.entry() as i64 - self.entered[next] as i64;
-        [0, 1].map(|next| Correction { period: period + next as u64, change: change(next) })
+        [0, 1].map(|next| (period + next as u64, change(next)))
     }
 
     /// The bucket now counts in another counter, whose tallies hold nothing of it.
@@ -104,7 +100,7 @@ impl Claim {
     /// For a stream that has ended. Its proxy goes on with its share, and will soon claim it again elsewhere, so the
     /// current period keeps its entry.
     pub(super) fn withdrawal(&self) -> Correction {
-        Correction { period: self.period + 1, change: -(self.entered[1] as i64) }
+        (self.period + 1, -(self.entered[1] as i64))
     }
 
     /// `tallies` are as the corrections left them, where the store made those. `None` leaves the proxy as it is.

@@ -123,9 +123,9 @@ impl World {
         }
         proxy.claim.report(self.now, allowed + denied, stated);
         // Replicas' clocks differ by up to a second.
-        let tallies = proxy.claim.corrections(self.now + self.random.u64(..1000)).map(|correction| {
-            let tally = self.store_is_up.then(|| self.tallies.entry(correction.period).or_default())?;
-            *tally += correction.change;
+        let tallies = proxy.claim.corrections(self.now + self.random.u64(..1000)).map(|(period, change)| {
+            let tally = self.store_is_up.then(|| self.tallies.entry(period).or_default())?;
+            *tally += change;
             Some(u64::try_from(*tally).expect("a claim takes back only what it entered"))
         });
         let supplies = self.counters.iter_mut().map(|(limit, state)| {

@@ -53,7 +53,7 @@ impl ProxyStream {
     pub(super) fn open(service: Arc<QuotaService>, reports: Streaming<Bytes>) -> Option<Self> {
         let (domain, unanswered, buckets, swept) = Default::default();
         let stream = Self { service, reports: Mutex::new(reports), domain, unanswered, buckets, swept };
-        stream.metrics().quota_streams.raise();
+        stream.metrics().quota_streams.add(1);
         (stream.metrics().quota_streams.get() <= MAX_STREAMS).then_some(stream)
     }
 
@@ -93,7 +93,7 @@ impl ProxyStream {
         let now = self.now();
         if now.abs_diff(self.swept) >= FORGOTTEN {
             let forgotten = self.buckets.lock().extract_if(|_, bucket| bucket.claim.silence(now) >= FORGOTTEN).count();
-            self.metrics().quota_buckets.lower(forgotten);
+            self.metrics().quota_buckets.subtract(forgotten as u64);
             self.swept = now;
         }
         Ok(true)
@@ -132,7 +132,7 @@ impl ProxyStream {
         }
         // A bucket that is not kept could not correct its entry in a tally later, so it enters nothing.
         let has_room = self.buckets.lock().len() < MAX_REPORTED && self.metrics().quota_buckets.get() < MAX_BUCKETS;
-        let corrections = bucket.claim.corrections(now).map(|it| (it.period, it.change));
+        let corrections = bucket.claim.corrections(now);
         let tallies = match bucket.counter.as_ref().filter(|_| has_room && !outcome.limits.is_empty()) {
             Some(counter) => worker.tally(counter, corrections).await,
             None => [None; 2],
@@ -153,12 +153,12 @@ impl ProxyStream {
     }
 
     fn take(&self, digest: u128) -> Option<Bucket> {
-        self.buckets.lock().remove(&digest).inspect(|_| self.metrics().quota_buckets.lower(1))
+        self.buckets.lock().remove(&digest).inspect(|_| self.metrics().quota_buckets.subtract(1))
     }
 
     fn keep(&self, digest: u128, bucket: Bucket) {
         if self.buckets.lock().insert(digest, bucket).is_none() {
-            self.metrics().quota_buckets.raise();
+            self.metrics().quota_buckets.add(1);
         }
     }
 
@@ -194,7 +194,7 @@ fn supplies(outcome: &BucketOutcome) -> Option<SmallVec<[Supply; 1]>> {
 impl Drop for ProxyStream {
     fn drop(&mut self) {
         let (service, buckets) = (self.service.clone(), std::mem::take(self.buckets.get_mut()));
-        self.metrics().quota_streams.lower(1);
+        self.metrics().quota_streams.subtract(1);
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         runtime.spawn(async move {
             let mut buckets = buckets.into_values();
@@ -202,11 +202,10 @@ impl Drop for ProxyStream {
                 let turn: Vec<_> = buckets.by_ref().take(BUCKETS_A_TURN).collect();
                 let _turn = service.turns.acquire_many(turn.len() as u32).await;
                 let withdrawals = turn.iter().filter_map(|Bucket { claim, counter }| {
-                    let withdrawal = claim.withdrawal();
-                    Some(service.worker.tally(counter.as_ref()?, [(withdrawal.period, withdrawal.change)]))
+                    Some(service.worker.tally(counter.as_ref()?, [claim.withdrawal()]))
                 });
                 join_all(withdrawals).await;
-                service.worker.engine().metrics().quota_buckets.lower(turn.len());
+                service.worker.engine().metrics().quota_buckets.subtract(turn.len() as u64);
                 tokio::task::yield_now().await;
             }
         });
