@@ -69,7 +69,7 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     let statsd = Statsd::start(engine.metrics().clone(), &settings.stats)?;
     if settings.wait_for_rules {
         tokio::select! {
-            () = rules.loaded() => {}
+            () = rules.loaded.cancelled() => {}
             _ = until_stopped(&mut signals, &rules) => return Ok(()),
         }
     }

@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::StartError;
-use crate::rules::{self, Loaded, Options, Problems};
+use crate::rules::{self, Loaded, Problems};
 use crate::runtime::{ActiveRules, Engine, Worker};
 use crate::server::api::Health;
 use crate::server::settings::Settings;
@@ -23,43 +23,32 @@ const EXAMPLES: [(&str, &[u8]); 2] = [
 const RETIREMENT: Duration = Duration::from_secs(2);
 const MAX_LOGGED_WARNINGS: usize = 100;
 
-pub(super) enum RuleSource {
-    Example,
-    Files(Watcher),
-    /// The token is cancelled by the first good rules.
-    Xds(CancellationToken),
+pub(super) struct RuleSource {
+    /// Cancelled by the first good rules.
+    pub loaded: CancellationToken,
+    watcher: Option<Watcher>,
 }
 
 impl RuleSource {
     pub(super) fn start(settings: &Settings, worker: &Arc<Worker>, health: &Arc<Health>) -> Result<Self, StartError> {
-        let store = worker.clone();
-        let options = Options {
-            defaults: settings.counting.defaults.options().defaults,
-            check: Some(Arc::new(move |limit| store.check(limit))),
-        };
-        let origin = if settings.xds.xds_addr.is_some() { "xds" } else { "files" };
+        let (store, mut options) = (worker.clone(), settings.counting.defaults.options());
+        options.check = Some(Arc::new(move |limit| store.check(limit)));
+        let source = Self { loaded: CancellationToken::new(), watcher: None };
         let sink = RuleInstaller {
-            origin,
+            origin: if settings.xds.xds_addr.is_some() { "xds" } else { "files" },
             engine: worker.engine().clone(),
             health: health.clone(),
+            loaded: source.loaded.clone(),
             runtime: Handle::current(),
         };
         if let Some(address) = &settings.xds.xds_addr {
-            let loaded = CancellationToken::new();
-            let source = Self::Xds(loaded.clone());
-            let xds = Xds::new(address, &settings.xds, options, move |change| {
-                sink.take(change);
-                if sink.engine.rules().is_some() {
-                    loaded.cancel();
-                }
-            });
-            tokio::spawn(xds?.run());
+            tokio::spawn(Xds::new(address, &settings.xds, options, move |change| sink.take(change))?.run());
             return Ok(source);
         }
         let Some(path) = &settings.rules else {
             tracing::warn!("no --rules given: using the built-in example, for the domains `demo` and `default`");
             sink.take(Ok(rules::load_files(EXAMPLES, &options).map_err(unusable)?));
-            return Ok(Self::Example);
+            return Ok(source);
         };
         // The watcher's thread waits here, so that a change cannot be overwritten by the first load.
         let order = Arc::new(parking_lot::Mutex::new(sink));
@@ -71,18 +60,11 @@ impl RuleSource {
             tracing::warn!(?path, "no rule files are there yet, so every request is allowed");
         }
         first.take(Ok(loaded));
-        Ok(Self::Files(watcher))
-    }
-
-    /// Ends once there are rules.
-    pub(super) async fn loaded(&self) {
-        if let Self::Xds(loaded) = self {
-            loaded.cancelled().await;
-        }
+        Ok(Self { watcher: Some(watcher), ..source })
     }
 
     pub(super) fn reload(&self) {
-        if let Self::Files(watcher) = self {
+        if let Some(watcher) = &self.watcher {
             watcher.reload();
         }
     }
@@ -96,6 +78,7 @@ struct RuleInstaller {
     origin: &'static str,
     engine: Arc<Engine>,
     health: Arc<Health>,
+    loaded: CancellationToken,
     runtime: Handle,
 }
 
@@ -139,6 +122,7 @@ impl RuleInstaller {
             Some(before) => self.audit(before),
             None => tracing::info!(domains, rules = count, rules_digest, "loaded rules"),
         }
+        self.loaded.cancel();
 
         let health = self.health.clone();
         self.runtime.spawn(async move {

@@ -10,16 +10,16 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/xds/xds.rs"));
 }
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
-use tower::BoxError;
 
 use prost_types::Struct;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Extensions, Request};
+use tower::BoxError;
 
 use crate::net::Address;
 use crate::rules::{Loaded, Options, Problems};
@@ -70,7 +70,7 @@ impl Xds {
                 (backoff, reported) = (first, None);
             }
             if reported.as_ref() != Some(&error) {
-                let server = self.endpoint.address();
+                let server = &self.endpoint.address;
                 tracing::warn!(%server, error, "no stream from the xDS server; any rules stay in force");
                 reported = Some(error);
             }
@@ -91,14 +91,14 @@ impl Xds {
         let call = Request::from_parts(self.headers.clone(), Extensions::new(), outgoing);
         let mut responses = client.stream_aggregated_resources(call).await?.into_inner();
 
-        let mut previous = None;
+        let (hasher, mut previous) = (RandomState::new(), None);
         while let Some(response) = responses.message().await? {
             if response.type_url != TYPE_URL {
                 continue;
             }
             *heard = true;
             request.response_nonce.clone_from(&response.nonce);
-            let (version, digest) = (response.version_info.clone(), Some(digest(&response)));
+            let (version, digest) = (response.version_info.clone(), Some(hasher.hash_one(&response.resources)));
             if request.error_detail.is_some() && previous == digest {
                 sleep(REPEATED_NACK_PAUSE).await;
             } else {
@@ -131,12 +131,6 @@ impl Xds {
         let metadata = Some(Struct { fields: fields.collect() });
         Node { id: self.settings.xds_node_id.clone(), metadata, ..Node::default() }
     }
-}
-
-fn digest(response: &DiscoveryResponse) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    response.resources.iter().for_each(|resource| (&resource.type_url, &resource.value).hash(&mut hasher));
-    hasher.finish()
 }
 
 /// tonic's own message is only "transport error".

@@ -15,7 +15,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(310);
 
 pub(super) struct XdsEndpoint {
-    address: Address,
+    pub address: Address,
     endpoint: Endpoint,
     dialer: Dialer,
 }
@@ -40,10 +40,6 @@ impl XdsEndpoint {
         let mut dialer = Dialer::new(tls, CONNECT_TIMEOUT);
         (dialer.tls_name, dialer.alpn) = (settings.xds_tls_name.clone(), &["h2"]);
         Ok(Self { address: address.clone(), endpoint, dialer })
-    }
-
-    pub(super) fn address(&self) -> &Address {
-        &self.address
     }
 
     pub(super) async fn connect(&self) -> Result<Channel, BoxError> {
