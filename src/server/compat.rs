@@ -13,8 +13,6 @@ mod variables;
 
 use std::fmt::Display;
 
-use clap::Parser;
-
 use crate::server::flags;
 use crate::server::settings::Settings;
 use crate::server::telemetry::logs;
@@ -145,12 +143,7 @@ impl CommandLine<'_> {
     }
 
     fn parse(self) -> Result<Settings, String> {
-        #[derive(Parser)]
-        struct Serve {
-            #[command(flatten)]
-            settings: Settings,
-        }
-        flags::parse::<Serve>(self.words).map(|serve| serve.settings).map_err(|error| {
+        flags::parse(self.words).map_err(|error| {
             // The rest is advice about a command line that the user never typed.
             let text = error.to_string();
             text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().into()

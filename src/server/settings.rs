@@ -20,7 +20,7 @@ use crate::server::source::{Select, XdsSettings};
 use crate::server::telemetry::logs::LogSettings;
 use crate::server::telemetry::traces::TraceSettings;
 
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub(crate) struct Settings {
     /// A rule file, or a folder of them [default: a built-in example]
     #[arg(long, env = "WEIR_RULES", value_name = "PATH")]
