@@ -32,8 +32,12 @@ impl Outage {
         if std::mem::replace(&mut self.down, true) {
             return;
         }
-        let join = |(_, workers): &mut (Instant, usize)| *workers += 1;
-        let (_, workers) = *OUTAGES.lock().entry(self.subject.clone()).and_modify(join).or_insert((Instant::now(), 1));
+        let workers = {
+            let mut outages = OUTAGES.lock();
+            let (_, workers) = outages.entry(self.subject.clone()).or_insert((Instant::now(), 0));
+            *workers += 1;
+            *workers
+        };
         if workers == 1 {
             tracing::warn!(node = self.subject.1, cause, "{} {}", self.kind, self.subject.0[0]);
         }

@@ -54,20 +54,18 @@ impl Deployment {
              and percent-encode its password",
         ))?;
         let login = url.credential.as_ref().filter(|login| login.username.is_some());
-        if settings.store_tls_ca.is_some() || settings.store_tls_cert.is_some() {
-            return Err(
-                "MongoDB takes its TLS files in the URL: tls=true&tlsCAFile=FILE&tlsCertificateKeyFile=FILE".into()
-            );
+        let refusal = if settings.store_tls_ca.is_some() || settings.store_tls_cert.is_some() {
+            Some("MongoDB takes its TLS files in the URL: tls=true&tlsCAFile=FILE&tlsCertificateKeyFile=FILE")
         } else if settings.store_tls_skip_hostname {
-            return Err("the name in a MongoDB server's certificate is always checked".into());
+            Some("the name in a MongoDB server's certificate is always checked")
         } else if settings.store_password_file.is_some() && login.is_none_or(|login| login.password.is_some()) {
-            return Err(
-                "with a password file, the MongoDB URL needs a user and no password: mongodb://user@host/database"
-                    .into(),
-            );
+            Some("with a password file, the MongoDB URL needs a user and no password: mongodb://user@host/database")
         } else if url.write_concern.as_ref().is_some_and(|concern| concern.w == Some(Acknowledgment::Nodes(0))) {
-            return Err("with w=0, MongoDB would not say whether a write met a conflict".into());
-        }
+            Some("with w=0, MongoDB would not say whether a write met a conflict")
+        } else {
+            None
+        };
+        refusal.map_or(Ok(()), Err)?;
         let password = access::password(settings.store_password_file.clone(), None)?;
         Ok(Self { url, password, dial_limit: DIAL_LIMIT.max(patience(settings.timeout)) })
     }

@@ -87,13 +87,13 @@ pub(super) async fn step(link: &RedisLink, name: &str, command: &Cmd) -> Result<
 }
 
 fn password(user: &Option<String>, given: &Option<Secret>, file: &Option<PathBuf>) -> Result<Password, ConnectError> {
-    match (user, given, file) {
-        (_, Some(given), Some(_)) if !given.0.is_empty() => {
-            Err("a password for Redis is given both directly and in a file".into())
+    let refusal = match (user, given, file) {
+        (_, Some(given), Some(_)) if !given.0.is_empty() => "a password for Redis is given both directly and in a file",
+        (Some(_), None, None) => {
+            "a Redis user has no password: write redis://user:password@host or redis://:password@host, \
+             or give a password file"
         }
-        (Some(_), None, None) => Err("a Redis user has no password: write redis://user:password@host or \
-                                      redis://:password@host, or give a password file"
-            .into()),
-        _ => Ok(access::password(file.clone(), given.clone().map(|given| given.0))?),
-    }
+        _ => return Ok(access::password(file.clone(), given.clone().map(|given| given.0))?),
+    };
+    Err(refusal.into())
 }
