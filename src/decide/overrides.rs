@@ -23,10 +23,10 @@ pub(crate) use effect::{Amendment, Effect, fitted};
 pub(crate) use respelled::Respelling;
 pub(crate) use wide::Clue;
 
-use crate::model::{Descriptor, Entry, Millis};
+use crate::model::{Descriptor, Millis};
 use crate::rules::Rule;
 use respelled::Respelled;
-use wide::{Asked, WideTable};
+use wide::WideTable;
 
 /// Part of the stored layout, as is [`SubjectId::of`].
 pub(crate) const PAGES: usize = 1024;
@@ -81,15 +81,11 @@ impl Overrides {
             let as_sent = || if *canonical == *sent { None } else { live(SubjectId::of(domain, sent)) };
             live(id).or_else(as_sent).or_else(|| self.respelled.find(id, live))
         };
-        (self.exact_count.load(Relaxed) > 0).then(exact).flatten().or_else(|| self.wide(domain, &canonical, &is_live))
+        let clues = canonical.iter().map(|entry| (&entry.key[..], Clue::Text(&entry.value)));
+        (self.exact_count.load(Relaxed) > 0).then(exact).flatten().or_else(|| self.covering(domain, clues, is_live))
     }
 
-    /// The override of just this subject, lapsed or not.
-    pub(crate) fn exact(&self, domain: &[u8], entries: &[Entry]) -> Option<Arc<Override>> {
-        (self.exact_count.load(Relaxed) > 0).then(|| self.of_subject(SubjectId::of(domain, entries)))?
-    }
-
-    /// The same, by the id of the subject's canonical spelling.
+    /// The override of just one subject, lapsed or not, by the id of its canonical spelling.
     pub(crate) fn of_subject(&self, id: SubjectId) -> Option<Arc<Override>> {
         self.by_id(id).or_else(|| self.respelled.find(id, |stored| self.by_id(stored)))
     }
@@ -98,21 +94,17 @@ impl Overrides {
         self.pages[id.page()].load().as_ref()?.get(&id).cloned()
     }
 
-    fn wide(
+    /// The most specific wide override that is live, of subjects whose values may not all be known.
+    pub(crate) fn covering<'a>(
         &self,
         domain: &[u8],
-        entries: &[impl Asked],
-        is_live: &impl Fn(&Override) -> bool,
+        entries: impl Iterator<Item = (&'a [u8], Clue<'a>)> + Clone,
+        is_live: impl Fn(&Override) -> bool,
     ) -> Option<Arc<Override>> {
         if self.wide_count.load(Relaxed) == 0 {
             return None;
         }
-        self.wide.read().find(domain, entries, is_live).cloned()
-    }
-
-    /// The most specific wide override, lapsed or not, of subjects whose values may not all be known.
-    pub(crate) fn covering(&self, domain: &[u8], entries: &[Clue]) -> Option<Arc<Override>> {
-        self.wide(domain, entries, &|_| true)
+        self.wide.read().find(domain, entries, &is_live).cloned()
     }
 
     pub(crate) fn count(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::*;
-use crate::model::{Intent, ValueDigest};
+use crate::model::{Entry, Intent, ValueDigest};
 
 const KEYS: [&str; 2] = ["a", "b"];
 const VALUES: [&str; 6] = ["x", "10.0.0.1", "10.0.1.1", "10.1.0.1", "11.0.0.1", "2001:db8::1"];

@@ -16,50 +16,35 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use smallvec::SmallVec;
 
 use super::{Cover, Coverage, Override};
-use crate::model::{Entry, ValueDigest};
+use crate::model::ValueDigest;
 use crate::rules::client_network;
 
 type Spot = [u64; 2];
 
-/// An entry of the subject that is looked for.
-pub(super) trait Asked {
-    fn key(&self) -> &[u8];
-    fn digest(&self) -> Option<ValueDigest>;
-    fn addresses(&self) -> Option<IpNet>;
+/// What is known of a value that is looked for: the name of a counter may hold only its digest.
+#[derive(Clone, Copy)]
+pub(crate) enum Clue<'a> {
+    Text(&'a [u8]),
+    Digest(ValueDigest),
+    Range(IpNet),
+    Unknown,
 }
 
-impl Asked for Entry {
-    fn key(&self) -> &[u8] {
-        &self.key
+impl Clue<'_> {
+    pub(crate) fn digest(self) -> Option<ValueDigest> {
+        match self {
+            Self::Text(text) => Some(ValueDigest::of(text)),
+            Self::Digest(digest) => Some(digest),
+            Self::Range(_) | Self::Unknown => None,
+        }
     }
 
-    fn digest(&self) -> Option<ValueDigest> {
-        Some(ValueDigest::of(&self.value))
-    }
-
-    fn addresses(&self) -> Option<IpNet> {
-        client_network(&self.value)
-    }
-}
-
-/// What is known of an entry: the name of a counter may hold only its value's digest, or its network.
-pub(crate) struct Clue<'a> {
-    pub key: &'a [u8],
-    pub digest: Option<ValueDigest>,
-    pub addresses: Option<IpNet>,
-}
-
-impl Asked for Clue<'_> {
-    fn key(&self) -> &[u8] {
-        self.key
-    }
-
-    fn digest(&self) -> Option<ValueDigest> {
-        self.digest
-    }
-
-    fn addresses(&self) -> Option<IpNet> {
-        self.addresses
+    fn addresses(self) -> Option<IpNet> {
+        match self {
+            Self::Text(text) => client_network(text),
+            Self::Range(range) => Some(range),
+            Self::Digest(_) | Self::Unknown => None,
+        }
     }
 }
 
@@ -127,32 +112,35 @@ impl WideTable {
         self.ends.remove(&end);
     }
 
-    pub(super) fn find(
+    pub(super) fn find<'a>(
         &self,
         domain: &[u8],
-        entries: &[impl Asked],
+        entries: impl Iterator<Item = (&'a [u8], Clue<'a>)> + Clone,
         is_live: &impl Fn(&Override) -> bool,
     ) -> Option<&Arc<Override>> {
         self.search(self.after(Spot::default(), domain), entries, is_live)
     }
 
     /// It recurses no deeper than the longest override.
-    fn search(&self, at: Spot, entries: &[impl Asked], is_live: &impl Fn(&Override) -> bool) -> Option<&Arc<Override>> {
-        let Some((entry, rest)) = entries.split_first() else {
-            return self.ends.get(&at).filter(|found| is_live(found));
-        };
-        let at = self.after(at, entry.key());
-        let addresses = std::cell::LazyCell::new(|| entry.addresses());
+    fn search<'a>(
+        &self,
+        at: Spot,
+        mut entries: impl Iterator<Item = (&'a [u8], Clue<'a>)> + Clone,
+        is_live: &impl Fn(&Override) -> bool,
+    ) -> Option<&Arc<Override>> {
+        let Some((key, clue)) = entries.next() else { return self.ends.get(&at).filter(|found| is_live(found)) };
+        let at = self.after(at, key);
+        let addresses = std::cell::LazyCell::new(|| clue.addresses());
         self.forks.get(&at)?.iter().find_map(|&(way, _)| {
             let cover = match way {
-                Way::Value => Cover::Value(entry.digest()?),
+                Way::Value => Cover::Value(clue.digest()?),
                 Way::Range { v4, length: Reverse(length) } => {
                     let within = addresses.filter(|each| each.addr().is_ipv4() == v4 && each.prefix_len() >= length)?;
                     Cover::Range(IpNet::new(within.addr(), length).ok()?.trunc())
                 }
                 Way::Any => Cover::Any,
             };
-            self.search(self.after(at, &cover), rest, is_live)
+            self.search(self.after(at, &cover), entries.clone(), is_live)
         })
     }
 

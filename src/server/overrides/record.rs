@@ -118,9 +118,7 @@ impl Record {
 
     /// `None` unless it is for one subject, whose values are known, and which these rules spell otherwise.
     pub(super) fn respelling(&self, rules: &RuleSet) -> Option<Respelling> {
-        let entry =
-            |(key, cover): &(String, Cover<String>)| Some(Entry::new(key, cover.value().filter(|_| !self.hashed)?));
-        let stored: Vec<Entry> = self.entries.iter().map(entry).collect::<Option<_>>()?;
+        let stored = exact_entries(&self.entries).filter(|_| !self.hashed)?;
         let today = rules.subject(self.domain.as_bytes(), &stored);
         (today != stored).then(|| (SubjectId::of(self.domain.as_bytes(), &today), self.id))
     }

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::decide::overrides::{Cover, SubjectId};
-use crate::model::Entry;
 use crate::rules::{Rule, RuleSet, Values, parse_network};
 use crate::server::api::subject::{ApiError, Query, Subject, TextEntry};
 use crate::server::overrides::{Covers, id_of};
@@ -115,27 +114,24 @@ impl Covered {
 
     /// The subject, if there is just one.
     pub(super) fn only_subject(&self) -> Option<Subject> {
-        let entry = |(key, cover): &(String, Cover<String>)| {
-            Some(TextEntry { key: key.clone(), value: cover.value()?.clone() })
-        };
-        Some(Subject::new(self.domain.clone(), self.entries.iter().map(entry).collect::<Option<_>>()?))
+        self.entries.iter().all(|(_, cover)| cover.value().is_some()).then(|| self.example())
     }
 
     /// One of the subjects, as far as it can be written: a range stands as its own text, and "any" as an empty value.
-    pub(super) fn example(&self) -> Vec<Entry> {
-        let entry = |(key, cover): &(String, Cover<String>)| match cover {
-            Cover::Value(value) => Entry::new(key, value),
-            Cover::Range(range) => Entry::new(key, range.to_string()),
-            Cover::Any => Entry::new(key, ""),
-        };
-        self.entries.iter().map(entry).collect()
+    pub(super) fn example(&self) -> Subject {
+        let entries = self.entries.iter().map(|(key, cover)| match cover {
+            Cover::Value(value) => TextEntry { key: key.clone(), value: value.clone() },
+            Cover::Range(range) => TextEntry { key: key.clone(), value: range.to_string() },
+            Cover::Any => TextEntry { key: key.clone(), value: String::new() },
+        });
+        Subject::new(self.domain.clone(), entries.collect())
     }
 
     /// Gives each value the one spelling that calls are matched by, and finds the rules that the subjects reach.
     /// For many subjects, it takes time in proportion to the rules.
     pub(super) fn resolve<'r>(&mut self, set: &'r RuleSet) -> Vec<&'r Rule> {
         let Some(domain) = set.domain(self.domain.as_bytes()) else { return Vec::new() };
-        let example = domain.normalize(&self.example()).into_owned();
+        let example = domain.normalize(&self.example().descriptor_entries()).into_owned();
         let values = self.entries.iter().zip(&example).map(|((_, cover), entry)| match cover {
             Cover::Value(_) => (&entry.key[..], Values::One(&entry.value)),
             Cover::Range(range) => (&entry.key[..], Values::Range(*range)),

@@ -43,7 +43,7 @@ fn odd_value(key: &str, value: &str) -> Option<String> {
 }
 
 fn part_of_a_network(covered: &Covered, rule: &Rule) -> Option<String> {
-    let example = covered.example();
+    let example = covered.example().descriptor_entries();
     covered.entries.iter().zip(rule.counted(&example)).find_map(|((key, cover), (_, counted))| {
         let own = match cover {
             Cover::Value(value) => client_network(value.as_bytes())?,

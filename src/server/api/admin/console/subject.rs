@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::decide::overrides::{Clue, Cover};
-use crate::model::{Counted, Entry, ValueDigest};
-use crate::rules::{Explanation, NamedLimit, Rule, Selector, client_network};
+use crate::model::{Counted, Entry};
+use crate::rules::{Explanation, NamedLimit, Rule, Selector};
 use crate::runtime::Refusal;
 use crate::server::api::admin::Admin;
 use crate::server::api::admin::config::ListedOverride;
@@ -58,7 +58,12 @@ impl LookUp {
         let counted_as = as_typed.only_subject().or_else(|| one_network(&covered, &rules));
         let own =
             admin.book.get(as_typed.id()).or_else(|| admin.book.get(engine.overrides().of_subject(covered.id())?.id));
-        let wider = || admin.book.get(engine.overrides().covering(covered.domain.as_bytes(), &clues(&covered))?.id);
+        let clues = covered.entries.iter().map(|(key, cover)| match cover {
+            Cover::Value(value) => (key.as_bytes(), Clue::Text(value.as_bytes())),
+            Cover::Range(range) => (key.as_bytes(), Clue::Range(*range)),
+            Cover::Any => (key.as_bytes(), Clue::Unknown),
+        });
+        let wider = || admin.book.get(engine.overrides().covering(covered.domain.as_bytes(), clues, |_| true)?.id);
         let explain =
             |subject: &Subject| active.set().explain(subject.domain.as_bytes(), &subject.descriptor_entries());
         Ok(Findings {
@@ -74,37 +79,18 @@ impl LookUp {
 
 /// A subject for ranges that are each just what the rule counts as one client.
 fn one_network(covered: &Covered, rules: &[&Rule]) -> Option<Subject> {
-    let example = covered.example();
-    let rule = rules.first()?;
-    let starts: Vec<_> = covered
-        .entries
-        .iter()
-        .zip(&example)
-        .map(|((key, cover), entry)| match cover {
-            Cover::Range(range) => Entry::new(key, range.addr().to_string()),
-            _ => entry.clone(),
-        })
-        .collect();
-    let is_one =
-        covered.entries.iter().zip(rule.counted(&starts)).all(|((_, cover), (_, counted))| match (cover, counted) {
-            (Cover::Range(range), Counted::Network(network)) => network.contains(range),
-            (cover, _) => cover.value().is_some(),
-        });
-    is_one.then(|| Subject::new(covered.domain.clone(), example.iter().map(text_entry).collect()))
-}
-
-fn text_entry(entry: &Entry) -> TextEntry {
-    let [key, value] = [&entry.key, &entry.value].map(|text| String::from_utf8_lossy(text).into_owned());
-    TextEntry { key, value }
-}
-
-fn clues(covered: &Covered) -> Vec<Clue<'_>> {
-    let clues = covered.entries.iter().map(|(key, cover)| {
-        let value = cover.value().map(String::as_bytes);
-        let addresses = if let Cover::Range(range) = cover { Some(*range) } else { value.and_then(client_network) };
-        Clue { key: key.as_bytes(), digest: value.map(ValueDigest::of), addresses }
+    let starts = covered.entries.iter().map(|(key, cover)| match cover {
+        Cover::Value(value) => Some(Entry::new(key, value)),
+        Cover::Range(range) => Some(Entry::new(key, range.addr().to_string())),
+        Cover::Any => None,
     });
-    clues.collect()
+    let starts: Vec<_> = starts.collect::<Option<_>>()?;
+    let mut counted = covered.entries.iter().zip(rules.first()?.counted(&starts));
+    let is_one = counted.all(|((_, cover), (_, counted))| match (cover, counted) {
+        (Cover::Range(range), Counted::Network(network)) => network.contains(range),
+        (cover, _) => cover.value().is_some(),
+    });
+    is_one.then(|| covered.example())
 }
 
 fn rule_limit(NamedLimit { limit, name, lockout, .. }: &NamedLimit) -> RuleLimit {

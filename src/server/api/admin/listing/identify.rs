@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use crate::decide::overrides::{Clue, Cover, Coverage, Effect, Override, SubjectId, fitted};
 use crate::model::{CountedAs, Entry, Key, KeyParts, KeyText, RateLimit, ValueDigest};
-use crate::rules::{Rule, Values, client_network};
+use crate::rules::{Rule, Values};
 use crate::runtime::{ActiveRules, Engine};
 use crate::server::api::admin::seen::SeenSubject;
 use crate::server::api::admin::selection::{Narrowing, name_of};
@@ -112,36 +112,28 @@ impl Identifier {
         let overrides = Some(self.engine.overrides()).filter(|overrides| overrides.count() > 0)?;
         let clues =
             entries.iter().zip(&parts.entries).map(|(&(key, _), (_, counted_as, text))| match (counted_as, text) {
-                (CountedAs::Pattern, _) | (CountedAs::Network, KeyText::Digest(_)) => {
-                    Clue { key, digest: None, addresses: None }
-                }
-                (CountedAs::Value, KeyText::Digest(digest)) => Clue { key, digest: Some(*digest), addresses: None },
-                (_, KeyText::Clear(value)) => Clue {
-                    key,
-                    digest: Some(ValueDigest::of(shown_value(*counted_as, value))),
-                    addresses: client_network(value),
-                },
+                (CountedAs::Pattern, _) | (CountedAs::Network, KeyText::Digest(_)) => (key, Clue::Unknown),
+                (CountedAs::Value, KeyText::Digest(digest)) => (key, Clue::Digest(*digest)),
+                (_, KeyText::Clear(value)) => (key, Clue::Text(shown_value(*counted_as, value))),
             });
-        let clues: Vec<_> = clues.collect();
-        let clear = entries.iter().zip(&parts.entries).map(|((key, _), (_, counted_as, text))| match text {
-            KeyText::Clear(value) if *counted_as != CountedAs::Pattern => {
-                Some(Entry::new(key, shown_value(*counted_as, value)))
-            }
-            _ => None,
-        });
-        let exact = match clear.collect::<Option<Vec<_>>>() {
-            Some(entries) => overrides.exact(domain, &entries),
-            None => self.exact_by_digests(domain, &clues),
+        let clear = |(key, clue)| if let Clue::Text(value) = clue { Some(Entry::new(key, value)) } else { None };
+        let exact = match clues.clone().map(clear).collect::<Option<Vec<_>>>() {
+            Some(entries) => overrides.of_subject(SubjectId::of(domain, &entries)),
+            None => self.exact_by_digests(domain, clues.clone()),
         };
         // A limit for one subject is counted under its values, so a counter of a network is still the rule's.
         let by_values = parts.entries.iter().all(|(_, counted_as, _)| *counted_as == CountedAs::Value);
         exact
             .filter(|found| by_values || !matches!(found.effect, Effect::Replace(_)))
-            .or_else(|| overrides.covering(domain, &clues))
+            .or_else(|| overrides.covering(domain, clues, |_| true))
     }
 
-    fn exact_by_digests(&self, domain: &[u8], clues: &[Clue]) -> Option<Arc<Override>> {
-        let entries = clues.iter().map(|clue| Some((text(clue.key), Cover::Value(clue.digest?))));
+    fn exact_by_digests<'a>(
+        &self,
+        domain: &[u8],
+        clues: impl Iterator<Item = (&'a [u8], Clue<'a>)>,
+    ) -> Option<Arc<Override>> {
+        let entries = clues.map(|(key, clue)| Some((text(key), Cover::Value(clue.digest()?))));
         let coverage = Coverage { domain: text(domain), entries: entries.collect::<Option<_>>()? };
         let exact = self.exact.get_or_init(|| {
             let records = self.book.list(None).filter(|record| !record.is_wide());
