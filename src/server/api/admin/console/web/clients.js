@@ -3,7 +3,7 @@
 
 import { call, latestOnly } from "./api.js";
 import { narrowCounters } from "./counters.js";
-import { attempt, byId, html, onSubmit, onTyping, setText } from "./dom.js";
+import { attempt, byId, html, onSearch, setText } from "./dom.js";
 import { count } from "./format.js";
 import { arrange } from "./lists.js";
 import { subjectLink } from "./subjects.js";
@@ -11,7 +11,6 @@ import { subjectLink } from "./subjects.js";
 /** @import { Marks, Subject } from "./subjects.js" */
 /** @typedef {Subject & Marks & {rule: ?string, hits: number, denied: number}} Busy */
 
-const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 const domainInput = byId("clients-domain", HTMLInputElement);
 const order = byId("top-order", HTMLSelectElement);
 
@@ -50,27 +49,25 @@ function show({ subjects }) {
     return /** @type {const} */ ([name, row]);
   });
   rows = new Map(entries);
-  arrange(element("top"), order, [...rows.values()]);
+  arrange(byId("top"), order, [...rows.values()]);
   const nobody = order.value === "denied" ? "Nobody was denied. “Busiest” shows who called." : "Nobody called.";
-  setText(element("top-note"), subjects.length === 0 ? nobody : "");
+  setText(byId("top-note"), subjects.length === 0 ? nobody : "");
 }
 
 const load = latestOnly(() => call("GET", `/top?${new URLSearchParams([...narrowing, ["by", order.value]])}`), show);
 
-export const refreshClients = () => attempt(element("top-error"), load);
+export const refreshClients = () => attempt(byId("top-error"), load);
 
 /** @param {URLSearchParams} query */
 export function showClients(query) {
   const [domain, rule] = [query.get("domain"), query.get("rule")];
   narrowing = queryFor(domain, rule);
   domainInput.value = domain ?? "";
-  setText(element("clients-rule"), rule ? `rule ${rule} ×` : "");
-  element("clients-rule").setAttribute("href", clientsLink(domain));
+  setText(byId("clients-rule"), rule ? `rule ${rule} ×` : "");
+  byId("clients-rule").setAttribute("href", clientsLink(domain));
   narrowCounters(narrowing);
   refreshClients();
 }
 
-const typed = () => location.replace(clientsLink(domainInput.value));
-onTyping(domainInput, typed);
-onSubmit(byId("clients-form", HTMLFormElement), typed);
+onSearch(domainInput, () => location.replace(clientsLink(domainInput.value)));
 order.addEventListener("change", refreshClients);

@@ -14,7 +14,6 @@ import { subjectLink } from "./subjects.js";
 /** One press reads pages until it has found this many more counters, or has read this many pages. */
 const [ROWS_AT_ONCE, PAGES_AT_ONCE] = [100, 10];
 
-const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 const minUsed = byId("min-used", HTMLSelectElement);
 const more = byId("more-counters", HTMLButtonElement);
 
@@ -32,9 +31,9 @@ function path(rest) {
 
 /** @param {Search} mine */
 async function searchOn(mine) {
-  setText(element("counters-note"), "Searching…");
+  setText(byId("counters-note"), "Searching…");
   const enough = mine.found.size + ROWS_AT_ONCE;
-  await attempt(element("counters-error"), async () => {
+  const well = await attempt(byId("counters-error"), async () => {
     for (let pages = 0; pages < PAGES_AT_ONCE && mine === search && mine.found.size < enough; pages++) {
       const page = await call("GET", path({ page_size: String(ROWS_AT_ONCE), ...(mine.next && { after: mine.next }) }));
       // A store may list a counter twice.
@@ -44,9 +43,8 @@ async function searchOn(mine) {
       [mine.next, mine.skipped] = [page.next, mine.skipped + page.skipped];
       if (!mine.next) break;
     }
-  }).then((well) => {
-    if (!well && mine === search && !mine.next) search = undefined;
   });
+  if (!well && mine === search && !mine.next) search = undefined;
   show();
 }
 
@@ -65,12 +63,12 @@ function row(counter) {
 
 function show() {
   const counters = [...(search?.found.values() ?? [])].sort((a, b) => share(b) - share(a));
-  fill(element("counters"), ...counters.map(row));
-  element("counters-table").hidden = counters.length === 0;
+  fill(byId("counters"), ...counters.map(row));
+  byId("counters-table").hidden = counters.length === 0;
   const found = plural(counters.length, "counter") + (search?.next ? " so far" : "");
   const skipped = search?.skipped ? ` · ${count(search.skipped)} left out, whose limit is not known` : "";
-  setText(element("counters-note"), search ? found + skipped : "“List” reads the store's counters.");
-  if (!search?.next && document.activeElement === more) element("counters-note").focus();
+  setText(byId("counters-note"), search ? found + skipped : "“List” reads the store's counters.");
+  if (!search?.next && document.activeElement === more) byId("counters-note").focus();
   more.hidden = !search?.next;
 }
 
@@ -90,5 +88,5 @@ minUsed.addEventListener("change", start);
 onPress(byId("list-counters", HTMLButtonElement), start);
 onPress(more, async () => search && searchOn(search));
 onPress(byId("save-counters", HTMLButtonElement), () =>
-  attempt(element("counters-error"), () => download(path({ format: "csv" }), "counters.csv")),
+  attempt(byId("counters-error"), () => download(path({ format: "csv" }), "counters.csv")),
 );

@@ -6,7 +6,7 @@ import { fieldsView, kindOf, member, resolve } from "./schema.js";
 import { trialView } from "./trial.js";
 
 /** @import { Named, Schema } from "./schema.js" */
-/** @typedef {{schema?: Schema, example?: unknown, examples?: Record<string, {value: unknown}>}} Value */
+/** @typedef {{schema?: Schema, example?: unknown}} Value */
 /** @typedef {Value & {name: string, in: string, required?: boolean, description?: string}} Parameter */
 /** @typedef {{url: string, "x-unix-socket"?: string}} Server */
 /** @typedef {Record<string, Value>} Content By media type. */
@@ -87,12 +87,12 @@ function operationView({ method, path, operation }, named) {
   );
 }
 
-attempt(byId("docs-error", HTMLElement), async () => {
+attempt(byId("docs-error"), async () => {
   /** @type {OpenApi} */
   const { info, tags = [], paths, components } = await call("GET", "/openapi.json");
-  setText(byId("version", HTMLElement), info.version);
-  fill(byId("about", HTMLElement), ...prose(info.description ?? ""));
-  fill(byId("access", HTMLElement), ...prose(components?.securitySchemes?.token?.description ?? ""));
+  setText(byId("version"), info.version);
+  fill(byId("about"), ...prose(info.description ?? ""));
+  fill(byId("access"), ...prose(components?.securitySchemes?.token?.description ?? ""));
   const routes = Object.entries(paths).flatMap(([path, methods]) =>
     Object.entries(methods).map(([method, operation]) => ({ method, path, operation })),
   );
@@ -105,5 +105,5 @@ attempt(byId("docs-error", HTMLElement), async () => {
       html("div", { class: "card" }, ...members.map((route) => operationView(route, components?.schemas ?? {}))),
     );
   });
-  fill(byId("groups", HTMLElement), ...groups);
+  fill(byId("groups"), ...groups);
 });

@@ -68,14 +68,14 @@ export function setText(element, text) {
 }
 
 /**
- * @template {Element} E
+ * @template {HTMLElement} [E=HTMLElement]
  * @param {string} id
- * @param {new () => E} kind
+ * @param {new () => E} [kind] Any HTML element by default.
  */
 export function byId(id, kind) {
-  const element = document.getElementById(id);
-  if (!(element instanceof kind)) throw new Error(`the page has no ${kind.name} #${id}`);
-  return element;
+  const [element, wanted] = [document.getElementById(id), kind ?? HTMLElement];
+  if (!(element instanceof wanted)) throw new Error(`the page has no ${wanted.name} #${id}`);
+  return /** @type {E} */ (element);
 }
 
 /**
@@ -101,11 +101,12 @@ export function onSubmit(form, action) {
 }
 
 /**
- * Calls `action` at each pause in the typing.
+ * Calls `action` at each pause in the typing, and when the field's form is submitted.
  * @param {HTMLInputElement} input
  * @param {() => void} action
  */
-export function onTyping(input, action) {
+export function onSearch(input, action) {
+  if (input.form) onSubmit(input.form, action);
   let timer = 0;
   input.addEventListener("input", () => {
     clearTimeout(timer);

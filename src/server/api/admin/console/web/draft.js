@@ -48,10 +48,7 @@ function kindOf({ limit_name, scale, shadow }) {
 export function startDraft(ruleLimits, override) {
   [limits, current] = [ruleLimits, override];
   // A rate in place of a concurrent limit or a lockout drops it, as it drops the others of a list.
-  const several =
-    limits.length > 1 ||
-    limits.some(({ has_lockout }) => has_lockout) ||
-    limits.some(({ algorithm }) => algorithm === "concurrent");
+  const several = limits.length > 1 || limits.some((each) => each.has_lockout || each.algorithm === "concurrent");
   const names = new Set([...(several ? limits.map(({ name }) => name) : []), override?.limit_name]);
   // The first choice is the default, and must drop no limit.
   const whole = ["limit", several ? "all its limits, to a single one" : "its limit"];
@@ -93,9 +90,8 @@ function showFields() {
 
 /** The fields of `POST /config` that say for how long, and why. */
 function circumstances() {
-  const until = expiry.value === "same" ? current?.expires_at : undefined;
   return {
-    expires_at: until,
+    expires_at: expiry.value === "same" ? current?.expires_at : undefined,
     expires_in_seconds: Number(expiry.value) || undefined,
     reason: reason.value || undefined,
   };

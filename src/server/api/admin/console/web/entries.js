@@ -8,7 +8,7 @@ import { button, byId, fill, html } from "./dom.js";
 const RELATIONS = { value: "=", cidr: "in", any: "any" };
 
 const domain = byId("domain", HTMLInputElement);
-const list = byId("entries", HTMLElement);
+const list = byId("entries");
 const add = byId("add-entry", HTMLButtonElement);
 
 /** @param {Entry} entry */

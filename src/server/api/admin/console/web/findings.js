@@ -48,8 +48,7 @@ export function usageView({ usage }) {
   if (typeof usage === "string") return [html("p", { class: "warning" }, ...prose(`Its usage is unknown: ${usage}`))];
   if (usage.limit === null) return [html("p", { class: "quiet" }, "No limit applies, so nothing is counted.")];
   const caveat = usage.limits.map((each) => CAVEATS[each.counted_by]).find(Boolean);
-  const limits = usage.limits.map((each) => limitView(each));
-  return [...limits, caveat && html("p", { class: "warning" }, caveat)];
+  return [...usage.limits.map(limitView), caveat && html("p", { class: "warning" }, caveat)];
 }
 
 /** @param {RateLimit & Count} counted */

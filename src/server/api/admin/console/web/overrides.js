@@ -2,7 +2,7 @@
 // out and can be put back, and new ones join at the end.
 
 import { call, latestOnly } from "./api.js";
-import { attempt, byId, html, onSubmit, onTyping, refill, setText } from "./dom.js";
+import { attempt, byId, html, onSearch, refill, setText } from "./dom.js";
 import { count } from "./format.js";
 import { arrange, pager } from "./lists.js";
 import { onPress } from "./presses.js";
@@ -22,10 +22,9 @@ import { blocks, termsView } from "./terms.js";
 
 const PAGE_SIZE = 100;
 
-const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 const filter = byId("override-filter", HTMLInputElement);
 const blocksOnly = byId("blocks-only", HTMLInputElement);
-const showPages = pager(element("override-pages"), "overrides", (step) =>
+const showPages = pager(byId("override-pages"), "overrides", (step) =>
   turnOverrides(step > 0 && next ? [...cursors, next] : cursors.slice(0, -1)),
 );
 
@@ -106,21 +105,19 @@ function show({ overrides, total, matching = total, note, sync_error, next: next
   // A row past the page's end has only been pushed to the next page.
   for (const [id, row] of rows) row.show(!listed.has(id) && (next === null || id < next));
   const elements = [...rows.values()].map((row) => row.element);
-  arrange(element("overrides"), filter, elements);
+  arrange(byId("overrides"), filter, elements);
 
-  setText(
-    element("override-count"),
-    matching < total ? `${count(matching)} of ${count(total)}` : total ? count(total) : "none",
-  );
+  const amount = matching < total ? `${count(matching)} of ${count(total)}` : count(total);
+  setText(byId("override-count"), total ? amount : "none");
   const page =
     (cursors.length > 0 || next) && `Page ${cursors.length + 1} of ${count(Math.ceil(matching / PAGE_SIZE))}`;
   const notes = [page, total > 0 && note, sync_error && `This list may be out of date: ${sync_error}`].filter(Boolean);
-  setText(element("overrides-note"), notes.join(" · "));
-  element("override-pages").hidden = notes.length === 0;
+  setText(byId("overrides-note"), notes.join(" · "));
+  byId("override-pages").hidden = notes.length === 0;
   showPages(cursors.length > 0, next !== null);
 }
 
-export const refreshOverrides = () => attempt(element("overrides-error"), load);
+export const refreshOverrides = () => attempt(byId("overrides-error"), load);
 
 /**
  * Shows a page afresh.
@@ -131,6 +128,5 @@ export function turnOverrides(to = cursors) {
   refreshOverrides();
 }
 
-onTyping(filter, () => turnOverrides([]));
+onSearch(filter, () => turnOverrides([]));
 blocksOnly.addEventListener("change", () => turnOverrides([]));
-onSubmit(byId("overrides-form", HTMLFormElement), () => turnOverrides([]));

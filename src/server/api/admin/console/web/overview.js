@@ -2,7 +2,7 @@
 
 import { call, latestOnly } from "./api.js";
 import { clientsLink } from "./clients.js";
-import { attempt, byId, fill, html, onSubmit, onTyping, setText } from "./dom.js";
+import { attempt, byId, fill, html, onSearch, setText } from "./dom.js";
 import { count, duration, plural, rate } from "./format.js";
 import { keepingFocus, pager } from "./lists.js";
 import { Rates } from "./rates.js";
@@ -26,10 +26,9 @@ import { nameOf, treeRows } from "./tree.js";
 
 const STORE_TONES = { ok: "admitted", degraded: "warning", down: "denied" };
 
-const element = (/** @type {string} */ id) => byId(id, HTMLElement);
 const filter = byId("filter", HTMLInputElement);
 const order = byId("order", HTMLSelectElement);
-const showPages = pager(element("rule-pages"), "page", (step) => turnTo(page + step));
+const showPages = pager(byId("rule-pages"), "page", (step) => turnTo(page + step));
 
 const rates = new Rates();
 let page = 0;
@@ -46,8 +45,8 @@ const load = latestOnly(() => {
 }, show);
 
 export async function refresh() {
-  await attempt(element("connection"), load);
-  document.body.classList.toggle("stale", element("connection").hasChildNodes());
+  await attempt(byId("connection"), load);
+  document.body.classList.toggle("stale", byId("connection").hasChildNodes());
 }
 
 /** @param {Overview} overview */
@@ -60,8 +59,8 @@ function show(overview) {
   ]);
   rates.record(new Map([...totals, ...ofRules]));
   for (const [name, total] of totals) {
-    showRate(element(`${name}-rate`), name);
-    setText(element(`${name}-total`), `${count(total)} in all`);
+    showRate(byId(`${name}-rate`), name);
+    setText(byId(`${name}-total`), `${count(total)} in all`);
   }
   showHealth(overview);
   showRules(overview);
@@ -78,19 +77,19 @@ function showRate(cell, name) {
 
 /** @param {Overview} overview */
 function showHealth({ version, store, reload, total }) {
-  setText(element("version"), version);
-  setText(element("store-status"), `Store ${store.status}`);
-  element("store-status").className = `status ${STORE_TONES[store.status]}`;
+  setText(byId("version"), version);
+  setText(byId("store-status"), `Store ${store.status}`);
+  byId("store-status").className = `status ${STORE_TONES[store.status]}`;
   const down = store.nodes.filter((node) => !node.up);
   const nodes = `${count(store.nodes.length - down.length)} of ${plural(store.nodes.length, "store node")} up`;
   const loaded = reload && !reload.error ? `, loaded ${duration(reload.age_seconds * 1000)} ago` : "";
-  setText(element("summary"), `${plural(total, "rule")}${loaded}${store.nodes.length ? ` · ${nodes}` : ""}`);
+  setText(byId("summary"), `${plural(total, "rule")}${loaded}${store.nodes.length ? ` · ${nodes}` : ""}`);
 
-  element("store-problem").hidden = down.length === 0;
-  setText(element("store-errors"), down.map((node) => `${node.address}: ${node.error ?? "down"}`).join("\n"));
-  element("reload-problem").hidden = !reload?.error;
-  setText(element("reload-age"), duration((reload?.age_seconds ?? 0) * 1000));
-  setText(element("reload-error"), reload?.error ?? "");
+  byId("store-problem").hidden = down.length === 0;
+  setText(byId("store-errors"), down.map((node) => `${node.address}: ${node.error ?? "down"}`).join("\n"));
+  byId("reload-problem").hidden = !reload?.error;
+  setText(byId("reload-age"), duration((reload?.age_seconds ?? 0) * 1000));
+  setText(byId("reload-error"), reload?.error ?? "");
 }
 
 /** @param {Overview} overview */
@@ -100,7 +99,7 @@ function showRules({ rules, total, matching, pages, page: shownPage }) {
     layout = newLayout;
     cells = new Map(rules.map((rule) => [nameOf(rule), lastCells(rule)]));
     const rows = treeRows(rules, (rule) => cells.get(nameOf(rule)) ?? [], choose);
-    keepingFocus(element("tree"), filter, () => fill(element("tree"), ...rows));
+    keepingFocus(byId("tree"), filter, () => fill(byId("tree"), ...rows));
   }
   for (const rule of rules) {
     const [allowed, denied, totals] = cells.get(nameOf(rule)) ?? [];
@@ -111,7 +110,7 @@ function showRules({ rules, total, matching, pages, page: shownPage }) {
 
   page = shownPage;
   const found = matching === total ? plural(total, "rule") : `${count(matching)} of ${plural(total, "rule")}`;
-  setText(element("page"), pages > 1 ? `${found} · page ${count(page + 1)} of ${count(pages)}` : found);
+  setText(byId("page"), pages > 1 ? `${found} · page ${count(page + 1)} of ${count(pages)}` : found);
   showPages(page > 0, page + 1 < pages);
 }
 
@@ -128,7 +127,7 @@ function lastCells(rule) {
  * @param {Rule} rule
  */
 function choose({ id, place }) {
-  attempt(element("connection"), async () => {
+  attempt(byId("connection"), async () => {
     beginSubject(await call("GET", `/console/rule?${new URLSearchParams({ id: String(id), place })}`));
   });
 }
@@ -139,7 +138,6 @@ function turnTo(to) {
   refresh();
 }
 
-onTyping(filter, () => turnTo(0));
+onSearch(filter, () => turnTo(0));
 order.addEventListener("change", () => turnTo(0));
-onSubmit(byId("rule-form", HTMLFormElement), () => turnTo(0));
 document.addEventListener("visibilitychange", () => rates.clear());

@@ -34,7 +34,7 @@ const STEPS = { 1: [50, 250, 1000], 10: [500, 2000, 10000], 60: [1000, 10000, 60
 const form = byId("play-form", HTMLFormElement);
 const limitInput = byId("play-limit", HTMLInputElement);
 const windowInput = byId("play-window", HTMLSelectElement);
-const lanes = byId("lanes", HTMLElement);
+const lanes = byId("lanes");
 
 /** @type {Replay | undefined} What weir last accepted. Nothing else is kept, so a click that fails leaves no trace. */
 let shown;
@@ -56,7 +56,7 @@ function change(edit, scenario) {
 /** The changes that gather during one replay go into the next. If a replay fails, they are dropped with it. */
 async function replayAll() {
   isReplaying = true;
-  const well = await attempt(byId("play-error", HTMLElement), async () => {
+  const well = await attempt(byId("play-error"), async () => {
     while (waiting.length > 0) {
       /** @type {Script & {scenario?: Scenario}} */
       const start = shown?.script ?? { ...SCENARIO_RATE, events: [], now_ms: 0 };
@@ -100,7 +100,7 @@ function draw() {
   const { script, scenario, from_ms: from, until_ms: until } = shown;
   scenarioButtons.forEach((each, index) => each.setAttribute("aria-pressed", String(SCENARIOS[index] === scenario)));
   const invitation = "Send requests and move time forward. A new limit replays the same requests.";
-  setText(byId("play-note", HTMLElement), scenario?.note ?? invitation);
+  setText(byId("play-note"), scenario?.note ?? invitation);
   stepButtons.forEach((each, index) => setText(each, `+${duration(STEPS[script.window_seconds][index])}`));
   const { limit, now_ms } = script;
   const marksOf = (/** @type {Lane} */ { admitted }) =>
@@ -110,7 +110,7 @@ function draw() {
       denied: count - admitted[index],
     }));
   const mostDenied = Math.max(0, ...shown.lanes.flatMap(marksOf).map((mark) => mark.denied));
-  setText(byId("play-clock", HTMLElement), clock(now_ms));
+  setText(byId("play-clock"), clock(now_ms));
   fill(lanes, ...shown.lanes.map((lane) => laneView(lane, script)));
   const charts = [...lanes.querySelectorAll(".chart")];
   const width = charts[0].clientWidth;
@@ -153,11 +153,11 @@ function laneView(lane, script) {
 
 const scenarioButtons = SCENARIOS.map((scenario) => button(scenario.name, () => load(scenario), { class: "chip" }));
 const stepButtons = [0, 1, 2].map((step) => button("", () => wait(step)));
-fill(byId("scenarios", HTMLElement), ...scenarioButtons);
-fill(byId("play-steps", HTMLElement), ...stepButtons);
-byId("send-1", HTMLElement).addEventListener("click", () => sendRequests(1));
-byId("send-50", HTMLElement).addEventListener("click", () => sendRequests(50));
-byId("play-clear", HTMLElement).addEventListener("click", () => load());
+fill(byId("scenarios"), ...scenarioButtons);
+fill(byId("play-steps"), ...stepButtons);
+byId("send-1").addEventListener("click", () => sendRequests(1));
+byId("send-50").addEventListener("click", () => sendRequests(50));
+byId("play-clear").addEventListener("click", () => load());
 form.addEventListener("change", () => change(() => ({})));
 onSubmit(form, () => change(() => ({})));
 addEventListener("resize", draw);

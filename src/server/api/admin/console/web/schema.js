@@ -16,7 +16,6 @@ import { html, prose } from "./dom.js";
  * @property {unknown} [default]
  * @property {number} [minimum]
  * @property {number} [maximum]
- * @property {unknown} [example]
  * @property {unknown[]} [examples]
  */
 /** @typedef {Record<string, Schema>} Named The document's `components.schemas`. */
@@ -49,12 +48,9 @@ export function resolve({ $ref, allOf = [], oneOf = [], ...own }, named) {
 function typeOf(schema, named) {
   const { type = "object", items, enum: choices } = resolve(schema, named);
   if (choices) return choices.filter((each) => each !== null).join(" | ");
-  return items
-    ? `array of ${typeOf(items, named)}`
-    : [type]
-        .flat()
-        .filter((each) => each !== "null")
-        .join(" or ");
+  if (items) return `array of ${typeOf(items, named)}`;
+  const types = [type].flat();
+  return types.filter((each) => each !== "null").join(" or ");
 }
 
 /**

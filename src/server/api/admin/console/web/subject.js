@@ -15,8 +15,6 @@ import { effectText, expiryText } from "./terms.js";
 /** @typedef {{text: string, warning?: string, undo?: () => Promise<unknown>}} Done What a change did. */
 /** @typedef {Findings & {subject: Subject}} Found */
 
-const element = (/** @type {string} */ id) => byId(id, HTMLElement);
-
 /** @type {Subject | undefined} The one that the address names. */
 let wanted;
 /** @type {Found | undefined} What is on show. Changes go to its subject, whatever has been typed since. */
@@ -40,19 +38,19 @@ function show(found) {
   const basis = (/** @type {Found | undefined} */ each) => JSON.stringify([each?.subject, ownOverride(each)]);
   if (found && basis(found) !== basis(shown)) startDraft(found.limits, ownOverride(found));
   shown = found;
-  element("found").hidden = !found;
-  element("no-subject").hidden = Boolean(found);
+  byId("found").hidden = !found;
+  byId("no-subject").hidden = Boolean(found);
   if (!found) return;
-  setText(element("found-name"), subjectText(found.subject));
-  element("reset").hidden = typeof found.usage !== "object" || found.usage.limit === null;
-  element("remove-override").hidden = !found.is_own;
-  refill(element("usage"), ...usageView(found));
-  refill(element("in-force"), ...inForceView(found));
-  refill(element("explanation"), ...explanationView(found));
+  setText(byId("found-name"), subjectText(found.subject));
+  byId("reset").hidden = typeof found.usage !== "object" || found.usage.limit === null;
+  byId("remove-override").hidden = !found.is_own;
+  refill(byId("usage"), ...usageView(found));
+  refill(byId("in-force"), ...inForceView(found));
+  refill(byId("explanation"), ...explanationView(found));
 }
 
 export function refreshSubject() {
-  return Promise.all([attempt(element("look-up-error"), lookUp), refreshOverrides()]);
+  return Promise.all([attempt(byId("look-up-error"), lookUp), refreshOverrides()]);
 }
 
 /**
@@ -61,11 +59,11 @@ export function refreshSubject() {
  * @param {() => Promise<Done>} change
  */
 async function report(place, change) {
-  const [result, done] = [element("result"), element("subject-done")];
+  const [result, done] = [byId("result"), byId("subject-done")];
   const hadFocus = place.contains(document.activeElement);
   fill(done);
   place.append(result);
-  await attempt(element("subject-error"), async () => {
+  await attempt(byId("subject-error"), async () => {
     const { text, warning, undo } = await change();
     const undoer = html("button", { id: "undo", type: "button", "data-once": true }, "Undo");
     onPress(undoer, () => report(place, async () => (await undo?.(), { text: "Undone." })));
@@ -125,7 +123,7 @@ const CHANGES = [
 for (const [id, place, change] of CHANGES) {
   onPress(byId(id, HTMLButtonElement), async () => {
     const found = shown;
-    if (found) await report(element(place), () => change(found));
+    if (found) await report(byId(place), () => change(found));
   });
 }
 
@@ -140,8 +138,8 @@ function goTo(subject) {
 function ask(subject) {
   wanted = subject;
   show(undefined);
-  fill(element("subject-done"));
-  fill(element("subject-error"));
+  fill(byId("subject-done"));
+  fill(byId("subject-error"));
 }
 
 /** @param {URLSearchParams} query Without a subject, the last one stays. */
@@ -157,7 +155,7 @@ export function showSubject(query) {
     history.replaceState(null, "", `#subject?${subjectQuery(wanted)}`);
   }
   turnOverrides();
-  attempt(element("look-up-error"), lookUp);
+  attempt(byId("look-up-error"), lookUp);
 }
 
 /**
@@ -169,7 +167,7 @@ export function beginSubject(subject) {
   ask(undefined);
   location.hash = "subject";
   // The address changes the view a moment later, and a hidden field cannot take the focus.
-  element("subject-view").hidden = false;
+  byId("subject-view").hidden = false;
   writeSubject(subject);
   focusGap();
 }

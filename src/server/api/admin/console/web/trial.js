@@ -55,9 +55,7 @@ function parameterField(parameter, named) {
 function bodyField({ requestBody }, named) {
   const media = requestBody?.content["application/json"];
   if (!media) return undefined;
-  const schema = resolve(media.schema ?? {}, named);
-  const examples = [media.example, Object.values(media.examples ?? {})[0]?.value, schema.examples?.[0], schema.example];
-  const text = JSON.stringify(examples.find(Boolean) ?? {}, null, 2);
+  const text = JSON.stringify(resolve(media.schema ?? {}, named).examples?.[0] ?? {}, null, 2);
   return html("textarea", { name: "body", rows: text.split("\n").length + 1, spellcheck: "false" }, text);
 }
 
