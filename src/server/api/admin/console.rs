@@ -22,8 +22,9 @@ pub(super) use pages::pages;
 
 use super::{Admin, in_background};
 use crate::server::api::subject::{ApiError, Body};
-use overview::{RecentCounts, Selection};
+use overview::Selection;
 use playground::Script;
+use recent::RecentCounts;
 use subject::{Chosen, LookUp};
 
 type Parsed<T> = Result<Query<T>, QueryRejection>;

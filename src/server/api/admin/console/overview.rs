@@ -4,14 +4,13 @@
 
 use std::cmp::Reverse;
 use std::iter::once_with;
-use std::ops::AddAssign;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::recent::Samples;
+use super::recent::{Counts, RecentCounts};
 use crate::metrics::Series;
 use crate::rules::{Rule, Selector, Step};
 use crate::runtime::ActiveRules;
@@ -22,8 +21,6 @@ use crate::server::api::subject::ApiError;
 
 const PAGE_RULES: usize = 100;
 const MAX_ERROR_BYTES: usize = 16 << 10;
-
-pub(super) type RecentCounts = Samples<Counts>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -89,21 +86,6 @@ struct Node {
     key: String,
     selector: &'static str,
     value: String,
-}
-
-#[derive(Clone, Copy, Default, Serialize)]
-pub(super) struct Counts {
-    allowed: u64,
-    denied: u64,
-    shadow: u64,
-}
-
-impl AddAssign<&Series> for Counts {
-    fn add_assign(&mut self, series: &Series) {
-        self.allowed += series.allowed.get();
-        self.denied += series.denied.get();
-        self.shadow += series.shadow.get();
-    }
 }
 
 impl Selection {

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Action, Algorithm, Align, Allowance, Key, KeyFormat, Meter, Millis, Operation, Overdraft};
+use crate::model::{Action, Algorithm, Align, Allowance, KeyFormat, Meter, Millis, Operation, Overdraft};
 use crate::model::{MAX_WINDOW_MS, Verdict, Window};
 use crate::server::api::subject::ApiError;
 use crate::store::{Clock, MemoryStore, Store};
@@ -91,9 +91,9 @@ impl Script {
     }
 
     fn lane(&self, meter: Meter, samples: &[Millis]) -> Lane {
-        let counter = Counter::new(meter, self.limit);
+        let ask = private_counter(meter, self.limit);
         let left = |verdict: Verdict| u64::from(self.limit).saturating_sub(verdict.used);
-        let point = |at| (at, left(counter.ask(Action::DryRun, at)));
+        let point = |at| (at, left(ask(Action::DryRun, at)));
         let from = samples.first().copied().unwrap_or(0);
         let mut samples = samples.iter().copied().peekable();
         let mut curve = Vec::new();
@@ -106,11 +106,11 @@ impl Script {
             advance(&mut curve, at_ms);
             // What comes back at the very moment that it is spent would be drawn as a spike.
             curve.pop_if(|(at, _)| *at == at_ms && at_ms > from);
-            admitted.push((0..count).map(|_| u32::from(counter.ask(Action::Charge, at_ms).admitted)).sum());
+            admitted.push((0..count).map(|_| u32::from(ask(Action::Charge, at_ms).admitted)).sum());
             curve.extend((at_ms >= from).then(|| point(at_ms)));
         }
         advance(&mut curve, self.now_ms);
-        let now = counter.ask(Action::DryRun, self.now_ms);
+        let now = ask(Action::DryRun, self.now_ms);
         curve.push((self.now_ms, left(now)));
         advance(&mut curve, Millis::MAX);
 
@@ -139,29 +139,15 @@ impl Script {
     }
 }
 
-/// The only counter of a private store.
-struct Counter {
-    store: MemoryStore,
-    clock: Clock,
-    key: Key,
-    allowance: Allowance,
-}
-
-impl Counter {
-    fn new(meter: Meter, limit: u32) -> Self {
-        let clock = Clock::manual(0);
-        Self {
-            store: MemoryStore::new(1, clock.clone()),
-            clock,
-            key: KeyFormat::default().key(meter, b"playground", []),
-            // A fixed window defaults to `charge`, which at a cost of 1 admits the same requests.
-            allowance: Allowance { rate: limit.into(), capacity: limit.into(), overdraft: Overdraft::Refuse },
-        }
-    }
-
-    fn ask(&self, action: Action, at: Millis) -> Verdict {
+/// Asks the only counter of a private store, at a given time.
+fn private_counter(meter: Meter, limit: u32) -> impl Fn(Action, Millis) -> Verdict {
+    let clock = Clock::manual(0);
+    let (store, key) = (MemoryStore::new(1, clock.clone()), KeyFormat::default().key(meter, b"playground", []));
+    // A fixed window defaults to `charge`, which at a cost of 1 admits the same requests.
+    let allowance = Allowance { rate: limit.into(), capacity: limit.into(), overdraft: Overdraft::Refuse };
+    move |action, at| {
         // Two windows in, so that the window before the first also lies after the epoch.
-        self.clock.set(2 * self.key.meter().window.millis() + at);
-        self.store.apply_now(&self.key, &Operation::new(action, 1, self.allowance)).unwrap_or_default()
+        clock.set(2 * meter.window.millis() + at);
+        store.apply_now(&key, &Operation::new(action, 1, allowance)).unwrap_or_default()
     }
 }
