@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 pub(crate) use problem::{ApiError, Body, read_body};
 pub(crate) use query::{Query, SubjectQuery};
-pub(crate) use usage::{Checked, SubjectUsage, algorithm_schema};
+pub(crate) use usage::{SubjectUsage, algorithm_schema};
 
 use crate::model::{Descriptor, Entry, Intent, Request};
 
@@ -33,10 +33,10 @@ pub(crate) struct Subject {
     pub entries: Vec<TextEntry>,
     /// Present if the subject can be written in the shorthand.
     #[serde(skip_serializing_if = "Option::is_none")]
-    client_id: Option<String>,
+    pub client_id: Option<String>,
     /// Present with `client_id`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    endpoint: Option<String>,
+    pub endpoint: Option<String>,
 }
 
 impl Subject {
@@ -81,11 +81,6 @@ impl Subject {
             Some(index) => Err(ApiError::field(format!("entries[{index}].key"), "must not be empty")),
             None => Ok(Self::new(domain, entries)),
         }
-    }
-
-    /// `client_id` and `endpoint`, if it can be written so.
-    pub(crate) fn shorthand(self) -> Option<(String, String)> {
-        self.client_id.zip(self.endpoint)
     }
 
     pub(crate) fn descriptor_entries(&self) -> Vec<Entry> {

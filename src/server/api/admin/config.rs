@@ -12,7 +12,7 @@ use axum::extract::State;
 use http::StatusCode;
 use serde::Serialize;
 use serde_json::json;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::ToSchema;
 
 pub(super) use listed::ListedOverride;
 
@@ -20,32 +20,11 @@ use super::caller::{Peer, checked_reason};
 use super::covered::{CoverEntry, Covered};
 use super::{Admin, in_background, to_its_end};
 use crate::decide::overrides::{Effect, SubjectId};
-use crate::server::api::subject::{ApiError, Body, Query};
+use crate::server::api::subject::{ApiError, Body, Query, SubjectQuery};
 use crate::server::overrides::{ChangeError, Record};
 use crate::server::telemetry::audit::AuditLine;
 use listed::Persistence;
 use request::OverrideRequest;
-
-/// How a query names an override. It only documents what [`named_id`] reads.
-#[derive(IntoParams)]
-#[into_params(parameter_in = Query)]
-#[expect(dead_code)]
-struct NamedBy {
-    /// In place of a subject.
-    id: Option<String>,
-    /// With `endpoint`, stands for those two entries in the domain `default`.
-    client_id: Option<String>,
-    /// Goes with `client_id`.
-    endpoint: Option<String>,
-    /// With `key` and `value`, names any subject.
-    domain: Option<String>,
-    /// The key of each entry, in order.
-    #[param(required = false)]
-    key: Vec<String>,
-    /// The value of each entry, in order. `cidr=RANGE` or `any=true` may take the place of one.
-    #[param(required = false)]
-    value: Vec<String>,
-}
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct OverrideReply {
@@ -140,7 +119,12 @@ pub(super) async fn restore(
     delete,
     path = "/config",
     operation_id = "remove_override",
-    params(NamedBy, ("reason" = Option<String>, Query, description = "Free text, for the log.")),
+    params(
+        ("id" = Option<String>, Query, description = "In place of a subject."),
+        SubjectQuery,
+        ("value" = Option<Vec<String>>, Query, description = "The value of each entry, in order. `cidr=RANGE` or `any=true` may take the place of one."),
+        ("reason" = Option<String>, Query, description = "Free text, for the log."),
+    ),
     responses(
         (status = 200, description = "The override that was removed. `PUT /config` puts it back.", body = ListedOverride),
         (status = 404, description = "There is no such override.", body = ApiError),

@@ -32,7 +32,7 @@ pub(super) async fn stats(
     let Path(client_id) = client_id.map_err(|_| ApiError::field("client_id", "must be UTF-8"))?;
     let endpoint = query.take("endpoint")?;
     query.finish()?;
-    read(&admin, Subject::from_fields(None, None, Some(client_id), endpoint)?).await
+    ask(&admin, Subject::from_fields(None, None, Some(client_id), endpoint)?, Intent::DryRun).await.map(Json)
 }
 
 /// Read any subject's usage
@@ -41,17 +41,17 @@ pub(super) async fn stats(
 #[utoipa::path(
     get,
     path = "/usage",
-    params(SubjectQuery),
+    params(SubjectQuery, ("value" = Option<Vec<String>>, Query, description = "The value of each entry, in order.")),
     responses((status = 200, description = "Where the subject stands.", body = SubjectUsage)),
 )]
-pub(super) async fn usage(State(admin): State<Admin>, mut query: Query) -> Result<Json<SubjectUsage>, ApiError> {
-    let named = query.take_subject()?;
-    query.finish()?;
-    read(&admin, named.subject()?).await
+pub(super) async fn usage(State(admin): State<Admin>, query: Query) -> Result<Json<SubjectUsage>, ApiError> {
+    ask(&admin, query.into_subject()?, Intent::DryRun).await.map(Json)
 }
 
-async fn read(admin: &Admin, subject: Subject) -> Result<Json<SubjectUsage>, ApiError> {
-    Ok(Json(subject.decide(&admin.context.worker, Intent::DryRun, 0).await?.usage))
+/// With a cost of 0.
+async fn ask(admin: &Admin, subject: Subject, intent: Intent) -> Result<SubjectUsage, ApiError> {
+    let outcome = admin.context.worker.decide(&subject.request(intent, 0), None).await?;
+    Ok(SubjectUsage::new(subject, &outcome))
 }
 
 body_with_subject! {
@@ -86,12 +86,12 @@ pub(super) async fn reset(
     Body(mut body): Body<ResetRequest>,
 ) -> Result<Json<ResetReply>, ApiError> {
     let (subject, reason) = (body.take_subject()?, checked_reason(body.reason)?);
-    let worker = admin.context.worker;
     let change = to_its_end(async move {
+        let engine = admin.context.worker.engine();
         let Covered { domain, entries } = Covered::from(&subject);
-        let entries = shown_entries(&entries, worker.engine().behaviour().keys.hashes_values());
-        let before = subject.clone().decide(&worker, Intent::DryRun, 0).await.map(|checked| checked.usage);
-        let after = subject.decide(&worker, Intent::Reset, 0).await.map(|checked| checked.usage);
+        let entries = shown_entries(&entries, engine.behaviour().keys.hashes_values());
+        let before = ask(&admin, subject.clone(), Intent::DryRun).await;
+        let after = ask(&admin, subject, Intent::Reset).await;
         let limits = |usage: &Result<SubjectUsage, _>| json!(usage.as_ref().ok())["limits"].take();
         let (action, message) = if after.is_ok() {
             ("reset", "counters reset")
@@ -101,7 +101,7 @@ pub(super) async fn reset(
         let subject = json!({"domain": domain, "entries": CoverEntry::all_of(&entries)});
         let (caller, reason) = (caller.as_str(), reason.as_deref());
         AuditLine { action, message, subject, before: limits(&before), after: limits(&after), caller, reason }
-            .log(worker.engine());
+            .log(engine);
         after
     });
     let usage = change.await??;

@@ -30,7 +30,7 @@ const PROBLEMS: [(&str, &str); 4] = [
         title = "weir",
         description = "A subject is `client_id` and `endpoint`, or a `domain` with `entries`. Times are whole seconds.",
     ),
-    paths(counters::stats, counters::usage, counters::reset, config::set, config::list::list, config::restore, config::remove, top::top, listing::counters),
+    paths(check::check, counters::stats, counters::usage, counters::reset, config::set, config::list::list, config::restore, config::remove, top::top, listing::counters),
     tags(
         (name = "HTTP port", description = "Served on `--http-addr`."),
         (name = "Admin port", description = "Served on `--admin-addr`."),
@@ -42,9 +42,12 @@ struct Described;
 pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
     let mut document = Described::openapi();
     let routes = document.paths.paths.values_mut();
-    for operation in
-        routes.flat_map(|route| [&mut route.get, &mut route.post, &mut route.put, &mut route.delete]).flatten()
-    {
+    let operations = routes.flat_map(|route| [&mut route.get, &mut route.post, &mut route.put, &mut route.delete]);
+    for operation in operations.flatten() {
+        if operation.operation_id.as_deref() == Some("check") {
+            operation.servers = Some(vec![server(http)]);
+            continue;
+        }
         operation.tags = Some(vec![TAG.into()]);
         // The empty requirement says that a listener may have no token.
         operation.security = Some(vec![SecurityRequirement::new(SCHEME, [""; 0]), SecurityRequirement::default()]);
@@ -56,11 +59,7 @@ pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
     }
     let bearer = SecurityScheme::Http(Http::builder().scheme(HttpAuthScheme::Bearer).description(Some(ACCESS)).build());
     document.components.get_or_insert_default().add_security_scheme(SCHEME, bearer);
-    let mut of_http = check::Described::openapi();
-    for operation in of_http.paths.paths.values_mut().flat_map(|route| &mut route.post) {
-        operation.servers = Some(vec![server(http)]);
-    }
-    Json(document.merge_from(of_http))
+    Json(document)
 }
 
 /// Only the reader knows the name of a host that listens on every address.

@@ -15,7 +15,7 @@ use crate::server::api::grpc::wire::RateLimitRequest;
 use crate::server::api::grpc::wire::rate_limit_response::Code;
 use crate::server::api::grpc::{Adapter, timeout};
 use crate::server::api::size;
-use crate::server::api::subject::read_body;
+use crate::server::api::subject::{ApiError, read_body};
 
 /// A longer body is parsed away from the worker, whose other calls would wait.
 const SHORT_BYTES: usize = 8 << 10;
@@ -30,35 +30,25 @@ static TYPES: LazyLock<[MessageDescriptor; 2]> = LazyLock::new(|| {
 });
 
 pub(super) async fn answer(State(adapter): State<Arc<Adapter>>, request: Request) -> Response {
+    decide(&adapter, request).await.unwrap_or_else(|error| (error.status, format!("{error}\n")).into_response())
+}
+
+async fn decide(adapter: &Adapter, request: Request) -> Result<Response, ApiError> {
     let (Parts { headers, .. }, body) = request.into_parts();
     let deadline = timeout::deadline(&headers, Instant::now());
-    let body = match read_body(body).await {
-        Ok(body) => body,
-        Err(problem) => return (problem.status, format!("{problem}\n")).into_response(),
-    };
+    let body = read_body(body).await?;
     let parsed = match body.len() {
         ..=SHORT_BYTES => parse(&body),
         _ => tokio::task::spawn_blocking(move || size::check_json(&body).and_then(|()| parse(&body)))
             .await
             .unwrap_or_else(|error| Err(error.into())),
     };
-    let reply = match parsed {
-        Ok(request) => adapter.answer(&headers, request, deadline).await,
-        Err(error) => return (StatusCode::BAD_REQUEST, format!("{error}\n")).into_response(),
-    };
-    let reply = match reply {
-        Ok((reply, _)) => reply,
-        Err(refusal) => {
-            let status = if refusal.is_invalid() { StatusCode::BAD_REQUEST } else { StatusCode::SERVICE_UNAVAILABLE };
-            return (status, format!("{refusal}\n")).into_response();
-        }
-    };
+    let request = parsed.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
+    let (reply, _) = adapter.answer(&headers, request, deadline).await?;
     let status = if reply.overall_code() == Code::OverLimit { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
     let mut message = DynamicMessage::new(TYPES[1].clone());
-    match message.transcode_from(&reply) {
-        Ok(()) => (status, Json(message)).into_response(),
-        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")).into_response(),
-    }
+    message.transcode_from(&reply).map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+    Ok((status, Json(message)).into_response())
 }
 
 fn parse(body: &[u8]) -> Result<RateLimitRequest, BoxError> {

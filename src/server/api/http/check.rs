@@ -9,19 +9,16 @@ use axum::routing::post;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderName, HeaderValue, StatusCode};
 use serde::Serialize;
-use utoipa::{OpenApi, ToSchema};
+use utoipa::ToSchema;
 
 use crate::decide::ietf_headers;
 use crate::model::{HoldId, Intent};
+use crate::runtime::Outcome;
 use crate::server::api::Context;
-use crate::server::api::subject::{ApiError, Body, Checked, Subject, SubjectUsage, body_with_subject};
+use crate::server::api::subject::{ApiError, Body, Subject, SubjectUsage, body_with_subject};
 
 /// Room for a usual reply, so that it is written without growing.
 const REPLY_BYTES: usize = 1024;
-
-#[derive(OpenApi)]
-#[openapi(paths(check))]
-pub(in crate::server::api) struct Described;
 
 pub(super) fn router(context: &Context) -> Router {
     Router::new().route("/check", post(check)).with_state(Arc::new(context.clone()))
@@ -78,11 +75,13 @@ struct CheckReply {
         (status = 503, description = "There are no rules yet, or the store failed under the policy `error`.", body = ApiError),
     ),
 )]
-async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<Response, ApiError> {
+pub(in crate::server::api) async fn check(
+    State(context): State<Arc<Context>>,
+    request: Request,
+) -> Result<Response, ApiError> {
     let span = context.traces.as_ref().map(|traces| traces.span("POST /check", request.headers()));
     let Body(mut body) = Body::<CheckRequest>::from_request(request, &()).await?;
     let subject = body.take_subject()?;
-    let traced = span.map(|span| (span, subject.domain.clone()));
     let intent = match (body.dry_run == Some(true), &body.hold, &body.settle) {
         (false, None, None) => Intent::Charge,
         (true, None, None) => Intent::DryRun,
@@ -90,15 +89,17 @@ async fn check(State(context): State<Arc<Context>>, request: Request) -> Result<
         (false, None, Some(id)) => Intent::Settle(HoldId::of(id.as_bytes())),
         _ => return Err(ApiError::new(StatusCode::BAD_REQUEST, "give only one of `dry_run`, `hold` and `settle`")),
     };
-    let outcome = subject.decide(&context.worker, intent, body.cost.unwrap_or(1)).await;
-    if let Some((mut span, domain)) = traced {
-        let denied = outcome.as_ref().map(|reading| reading.retry_after.is_some());
-        span.describe(domain.as_bytes(), 1, denied.map_err(|problem| problem as _));
+    let outcome = context.worker.decide(&subject.request(intent, body.cost.unwrap_or(1)), None).await;
+    if let Some(mut span) = span {
+        let denied = outcome.as_ref().map(|outcome| outcome.longest_denial().is_some());
+        span.describe(subject.domain.as_bytes(), 1, denied.map_err(|refusal| refusal as _));
     }
-    respond(outcome?, context.ietf_headers)
+    respond(subject, &outcome?, context.ietf_headers)
 }
 
-fn respond(Checked { usage, retry_after, outcome }: Checked, with_ietf_headers: bool) -> Result<Response, ApiError> {
+fn respond(subject: Subject, outcome: &Outcome, with_ietf_headers: bool) -> Result<Response, ApiError> {
+    let retry_after = outcome.longest_denial().map(|(_, reading)| reading.retry_after());
+    let usage = SubjectUsage::new(subject, outcome);
     let reply = CheckReply { allowed: retry_after.is_none(), usage, retry_after: retry_after.unwrap_or(0) };
     let mut json = Vec::with_capacity(REPLY_BYTES);
     serde_json::to_writer(&mut json, &reply)

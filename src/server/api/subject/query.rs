@@ -11,9 +11,10 @@ use super::{ApiError, CLIENT_ID, ENDPOINT, Subject, TextEntry};
 /// The parameters that a handler has yet to take.
 pub(crate) struct Query(Vec<(String, String)>);
 
-/// A subject as a query names it.
+/// Documents how a query names a subject. Each route describes `value` itself, since some also take `cidr` and `any`.
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
+#[expect(dead_code)]
 pub(crate) struct SubjectQuery {
     /// With `endpoint`, stands for those two entries in the domain `default`.
     client_id: Option<String>,
@@ -24,22 +25,6 @@ pub(crate) struct SubjectQuery {
     /// The key of each entry, in order.
     #[param(required = false)]
     key: Vec<String>,
-    /// The value of each entry, in order.
-    #[param(required = false)]
-    value: Vec<String>,
-}
-
-impl SubjectQuery {
-    pub(crate) fn subject(self) -> Result<Subject, ApiError> {
-        if self.domain.is_some() && self.client_id.is_none() && self.key.is_empty() {
-            return Err(ApiError::field("key", "is missing; give `key` and `value` for each entry"));
-        } else if self.key.len() != self.value.len() {
-            return Err(ApiError::field("value", "must be given once for each `key`"));
-        }
-        let entries: Vec<_> =
-            self.key.into_iter().zip(self.value).map(|(key, value)| TextEntry { key, value }).collect();
-        Subject::from_fields(self.domain, (!entries.is_empty()).then_some(entries), self.client_id, self.endpoint)
-    }
 }
 
 impl Query {
@@ -57,14 +42,18 @@ impl Query {
         self.0.extract_if(.., |(each, _)| names.contains(&each.as_str())).collect()
     }
 
-    pub(crate) fn take_subject(&mut self) -> Result<SubjectQuery, ApiError> {
-        Ok(SubjectQuery {
-            client_id: self.take(CLIENT_ID)?,
-            endpoint: self.take(ENDPOINT)?,
-            domain: self.take("domain")?,
-            key: self.take_all("key"),
-            value: self.take_all("value"),
-        })
+    /// The subject that it names. Anything else in it is refused.
+    pub(crate) fn into_subject(mut self) -> Result<Subject, ApiError> {
+        let (client_id, endpoint, domain) = (self.take(CLIENT_ID)?, self.take(ENDPOINT)?, self.take("domain")?);
+        let (keys, values) = (self.take_all("key"), self.take_all("value"));
+        self.finish()?;
+        if domain.is_some() && client_id.is_none() && keys.is_empty() {
+            return Err(ApiError::field("key", "is missing; give `key` and `value` for each entry"));
+        } else if keys.len() != values.len() {
+            return Err(ApiError::field("value", "must be given once for each `key`"));
+        }
+        let entries: Vec<_> = keys.into_iter().zip(values).map(|(key, value)| TextEntry { key, value }).collect();
+        Subject::from_fields(domain, (!entries.is_empty()).then_some(entries), client_id, endpoint)
     }
 
     /// Refuses whatever is left.

@@ -1,15 +1,13 @@
-//! Asks the limiter about a subject, and puts its answer as every HTTP route reports it.
-
-use std::sync::Arc;
+//! The limiter's answer about a subject, as every HTTP route reports it.
 
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa::openapi::schema::{Object, ObjectBuilder, SchemaType, Type};
 
-use super::{ApiError, Subject};
+use super::Subject;
 use crate::decide::Reading;
-use crate::model::{Algorithm, Intent, Window};
-use crate::runtime::{Outcome, Source, Standing, Worker};
+use crate::model::{Algorithm, Window};
+use crate::runtime::{Outcome, Source, Standing};
 
 /// Where a subject stands against its limits. If none applies, the fields that describe one are null.
 #[derive(Debug, Serialize, ToSchema)]
@@ -71,18 +69,9 @@ pub(crate) fn algorithm_schema() -> Object {
     ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::String, Type::Null])).enum_values(Some(names)).build()
 }
 
-/// The outcome of one decision.
-pub(crate) struct Checked {
-    pub usage: SubjectUsage,
-    /// For a denial, the seconds until the same call would pass.
-    pub retry_after: Option<u64>,
-    pub outcome: Outcome,
-}
-
-impl Subject {
-    pub(crate) async fn decide(self, worker: &Arc<Worker>, intent: Intent, cost: u64) -> Result<Checked, ApiError> {
-        let outcome = worker.decide(&self.request(intent, cost), None).await?;
-        let mut usage = SubjectUsage { subject: self, telling: LimitUsage::default(), limits: Vec::new() };
+impl SubjectUsage {
+    pub(crate) fn new(subject: Subject, outcome: &Outcome) -> Self {
+        let mut usage = Self { subject, telling: LimitUsage::default(), limits: Vec::new() };
         if let Some(status) = outcome.statuses.first()
             && let Standing::Limited(telling) = &status.standing
         {
@@ -93,8 +82,7 @@ impl Subject {
                 usage: LimitUsage::new(reading, reading.overridden),
             }));
         }
-        let retry_after = outcome.longest_denial().map(|(_, reading)| reading.retry_after());
-        Ok(Checked { usage, retry_after, outcome })
+        usage
     }
 }
 

@@ -1,19 +1,17 @@
 //! Lists overrides.
 
-use std::sync::Arc;
-
 use axum::Json;
 use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::listed::{ListedOverride, Persistence};
-use super::{NamedBy, named_id, take_id};
-use crate::decide::overrides::{Cover, SubjectId};
+use super::{named_id, take_id};
+use crate::decide::overrides::Cover;
 use crate::server::api::admin::selection::{Words, page_size};
 use crate::server::api::admin::{Admin, in_background};
-use crate::server::api::subject::{ApiError, Query};
-use crate::server::overrides::{Book, Record};
+use crate::server::api::subject::{ApiError, Query, SubjectQuery};
+use crate::server::overrides::Record;
 
 const DEFAULT_PAGE_SIZE: usize = 1000;
 
@@ -42,7 +40,9 @@ pub(in crate::server::api::admin) struct OverrideList {
     path = "/config",
     operation_id = "list_overrides",
     params(
-        NamedBy,
+        ("id" = Option<String>, Query, description = "In place of a subject."),
+        SubjectQuery,
+        ("value" = Option<Vec<String>>, Query, description = "The value of each entry, in order. `cidr=RANGE` or `any=true` may take the place of one."),
         ("filter" = Option<String>, Query, description = "Words that must all be in the subject or the reason."),
         ("blocks" = Option<bool>, Query, description = "`true` for only those that deny everything."),
         ("page_size" = Option<u32>, Query, minimum = 1, maximum = 10000, description = "1,000 by default."),
@@ -63,9 +63,12 @@ pub(in crate::server::api::admin) async fn list(
         let (records, matching) = match named_id(query, &admin)? {
             Some(id) => (Vec::from_iter(book.get(id)), None),
             None if words.is_empty() && !blocks => (book.list(after).take(size + 1).collect(), None),
-            None => filtered(book, after, size + 1, |record| {
-                (!blocks || record.blocks()) && words.are_in([text_of(record)])
-            }),
+            None => {
+                let passes = |record: &Record| (!blocks || record.blocks()) && words.are_in([text_of(record)]);
+                let all: Vec<_> = book.list(None).filter(|record| passes(record)).collect();
+                let page = all.iter().filter(|record| Some(record.id) > after).take(size + 1);
+                (page.cloned().collect(), Some(all.len()))
+            }
         };
         Ok(Json(OverrideList {
             overrides: records.iter().take(size).map(|record| ListedOverride::from(&**record)).collect(),
@@ -77,17 +80,6 @@ pub(in crate::server::api::admin) async fn list(
         }))
     })
     .await
-}
-
-/// A page of those that pass, and how many do in all.
-fn filtered(
-    book: &Book,
-    after: Option<SubjectId>,
-    size: usize,
-    passes: impl Fn(&Record) -> bool,
-) -> (Vec<Arc<Record>>, Option<usize>) {
-    let all: Vec<_> = book.list(None).filter(|record| passes(record)).collect();
-    (all.iter().filter(|record| Some(record.id) > after).take(size).cloned().collect(), Some(all.len()))
 }
 
 /// As the console writes it.

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use crate::model::Millis;
 use crate::server::api::admin::caller::checked_reason;
 use crate::server::api::admin::covered::{CoverEntry, Covered};
-use crate::server::api::subject::{ApiError, Subject};
+use crate::server::api::subject::ApiError;
 use crate::server::overrides::{Book, Record, Terms};
 
 /// What an operator set for some subjects. It beats the rule files.
@@ -46,7 +46,7 @@ pub(in crate::server::api::admin) struct ListedOverride {
 impl From<&Record> for ListedOverride {
     fn from(record: &Record) -> Self {
         let covered = Covered { domain: record.domain.clone(), entries: record.entries.clone() };
-        let (client_id, endpoint) = covered.only_subject().and_then(Subject::shorthand).unzip();
+        let (client_id, endpoint) = covered.only_subject().and_then(|one| one.client_id.zip(one.endpoint)).unzip();
         Self {
             id: record.id.to_string(),
             entries: CoverEntry::all_of(&covered.entries),
