@@ -8,6 +8,7 @@
 mod encoding;
 mod estimates;
 mod fixed_window;
+mod fixed_window_lean;
 mod lockout;
 mod resume;
 pub(crate) mod script;
@@ -21,7 +22,7 @@ mod token_bucket;
 
 use estimates::Estimates;
 use fixed_window::FixedWindow;
-pub(crate) use fixed_window::start_of_window;
+pub(crate) use fixed_window::{end_of_window, start_of_window};
 use lockout::Lockout;
 use sliding_counter::SlidingCounter;
 use sliding_log::SlidingLog;

@@ -4,6 +4,7 @@
 //! together, in order, as the next [`Batch`], behind the key's debts. No timer is involved, so a lone call never
 //! waits. An operation whose deadline passes in the lane is never sent: its caller has been answered.
 
+mod batch;
 mod blocks;
 mod carry;
 mod debts;
@@ -11,74 +12,24 @@ mod denials;
 mod local;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
 use smallvec::SmallVec;
 
-use crate::model::{
-    Action, Answer, Key, MAX_BATCH, Micros, Millis, Now, Operation, Source, StoreError, Terms, Verdict, Verdicts,
-};
+use crate::model::{Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Verdict, Verdicts};
+pub(crate) use batch::{Ask, Batch, Waiter};
 pub(crate) use local::Local;
 
 use blocks::Blocks;
 use carry::Carry;
-use debts::{Debts, Owed};
+use debts::Debts;
 use denials::Denials;
 
 /// Past these, an operation that would have to wait behind another fails at once.
 pub(crate) const MAX_QUEUED_PER_KEY: usize = 16_384;
 const MAX_QUEUED: usize = 65_536;
-
-/// Who gets an operation's answer: a call, and one of its checks.
-pub(crate) type Waiter = (usize, usize);
-
-#[derive(Clone, Copy)]
-pub(crate) struct Ask {
-    pub operation: Operation,
-    pub waiter: Waiter,
-    pub deadline: Micros,
-    pub terms: Terms,
-}
-
-impl Ask {
-    /// Whether a prepayment or a fetch that follows this would be kept for calls like it.
-    fn goes_with(&self, ahead: &Operation) -> bool {
-        let wanted = if ahead.action == Action::Fetch { self.may_prefetch() } else { self.may_prepay() };
-        wanted && ahead.allowance == self.operation.allowance
-    }
-
-    fn may_prefetch(&self) -> bool {
-        self.terms.prefetch && self.operation.is_charge() && self.operation.cost > 0
-    }
-
-    fn may_prepay(&self) -> bool {
-        self.terms.prepay && self.operation.records_a_denial()
-    }
-}
-
-/// One store call: any guard and debts, then an operation for each of `asks`, then any charge made ahead.
-pub(crate) struct Batch {
-    pub key: Key,
-    pub operations: SmallVec<[Operation; 1]>,
-    pub asks: SmallVec<[Ask; 1]>,
-    pub sent: Micros,
-    /// In place of operations: read the count under this name, which is that of the window at this time.
-    pub look_up: Option<Box<(String, Millis)>>,
-    debts: Option<Box<Owed>>,
-}
-
-impl Batch {
-    /// Whether its guard found no open window, so that nothing in it was applied.
-    pub(crate) fn is_void(&self, result: &Result<Verdicts, StoreError>) -> bool {
-        self.key.forerunner().is_some() && result.as_ref().is_ok_and(|verdicts| !verdicts[0].admitted)
-    }
-
-    /// Where the operations of `asks` start.
-    pub(crate) fn first_ask(&self) -> usize {
-        usize::from(self.key.forerunner().is_some()) + self.debts.as_ref().map_or(0, |debts| debts.len())
-    }
-}
 
 /// What went wrong or was put right, since the metrics were last told.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,8 +43,8 @@ pub(crate) struct Tally {
     pub debts_in_doubt: u64,
 }
 
-#[derive(Default)]
 pub(crate) struct Counters {
+    pub local: Arc<Local>,
     /// The keys that are in `ready` or have a batch in flight. None with a waiting caller has a denial or a block.
     lanes: HashMap<Key, Lane>,
     ready: VecDeque<Key>,
@@ -116,6 +67,11 @@ struct Lane {
 }
 
 impl Counters {
+    pub(crate) fn new(local: Arc<Local>) -> Self {
+        let (lanes, ready, queued, denials, blocks, debts, closing, answers, tally) = Default::default();
+        Self { local, lanes, ready, queued, denials, blocks, debts, closing, answers, tally }
+    }
+
     pub(crate) fn knows_denied(&self, key: &Key, operation: &Operation, now: Now) -> bool {
         self.denials.covers(key, operation, now.steady)
     }
@@ -171,9 +127,10 @@ impl Counters {
         None
     }
 
-    pub(crate) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, local: &Local, now: Now) {
-        if batch.look_up.is_some() || batch.is_void(result) {
-            return self.carry_on(batch, result, now);
+    pub(crate) fn complete(&mut self, mut batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) {
+        if batch.key.forerunner().is_some() {
+            let Some(applied) = self.carry_on(batch, result, now) else { return };
+            batch = applied;
         }
         let first = batch.first_ask();
         let Batch { key, operations, asks, sent, debts, .. } = batch;
@@ -190,7 +147,7 @@ impl Counters {
             let (verdict, ahead) = (verdicts[last], operations.get(last + 1).zip(verdicts.get(last + 1).copied()));
             if ask.terms.remember {
                 let used = ahead.map_or(verdict.used, |(_, ahead)| ahead.used);
-                local.remember(&key, ask.operation.allowance, &Verdict { used, ..verdict }, now.unix);
+                self.local.remember(&key, ask.operation.allowance, &Verdict { used, ..verdict }, now.unix);
             }
             let fetched = ahead.filter(|(ahead, _)| ahead.action == Action::Fetch).map(|(_, verdict)| verdict);
             let prepaid = ahead.filter(|_| fetched.is_none()).map(|(prepay, verdict)| (prepay.cost, verdict.receipt));
@@ -298,9 +255,8 @@ impl Counters {
             self.ready.push_front(key);
             return None;
         }
-        if *carry == Carry::Unread {
-            let look_up = carry::name(&key, now.unix).map(|name| Box::new((name, now.unix)));
-            let (operations, asks) = Default::default();
+        if let Some(name) = carry.look_up(&key, &self.local.sightings, now.unix) {
+            let (look_up, (operations, asks)) = (Some(Box::new((name, now.unix))), Default::default());
             return Some(Batch { key, operations, asks, sent: now.steady, look_up, debts: None });
         }
         // Two places are kept, for a guard and for what is charged ahead.

@@ -64,7 +64,7 @@ impl State {
 }
 
 /// Exactly `N` words, each small enough for the algorithms' arithmetic.
-pub(super) fn words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
+pub(crate) fn words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
     let (chunks, []) = bytes.as_chunks::<8>() else { return None };
     let words = <[[u8; 8]; N]>::try_from(chunks).ok()?.map(u64::from_le_bytes);
     words.iter().all(|&word| word <= MAX_COUNT).then_some(words)

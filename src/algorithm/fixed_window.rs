@@ -7,7 +7,7 @@ const DAY: Millis = Unit::Day.seconds() * 1000;
 
 /// Redis holds a window's end as a time to live, which reads back a little off. Windows last a second or
 /// more, so ends this close belong to one window.
-const SAME_WINDOW: Millis = 250;
+pub(super) const SAME_WINDOW: Millis = 250;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct FixedWindow {
@@ -65,7 +65,7 @@ impl Ledger for FixedWindow {
 }
 
 /// The end of the window that holds `now`.
-pub(super) fn end_of_window(window: Window, now: Millis) -> Millis {
+pub(crate) fn end_of_window(window: Window, now: Millis) -> Millis {
     let Some(zone) = window.zone() else { return end_in_utc(window, now) };
     let midnight = end_in_utc(window, zone.wall_clock(now));
     // Clocks that were put back across midnight have shown it once already.

@@ -1,4 +1,4 @@
--- A lone reservation, refusable charge or partial give-back in an open window. Lists of limits and holds send these.
+-- A lone reservation, refusable charge or partial give-back in an open window, that the lean path has left.
 -- luacheck: read globals call key operations now time_left lone_charge first_action first_refuse first_capacity
 -- luacheck: read globals first_cost
 

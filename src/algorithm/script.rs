@@ -1,8 +1,8 @@
 //! The calling convention of the Lua scripts.
 //!
-//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations. `ARGV[2]` is the sum
-//! of the costs when fixed_window_lean.lua may take the call. `ARGV[3]` has the ends of a time zone's windows. Tests
-//! add a manual clock's time as `ARGV[4]`.
+//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations. `ARGV[2]` and `ARGV[3]`
+//! are for a lean path that may take the call. `ARGV[4]` has the ends of a time zone's windows. Tests add a manual
+//! clock's time as `ARGV[5]`. Empty arguments at the end are left off.
 //!
 //! A script applies the operations atomically, and replies with the time and the state that it found.
 //! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
@@ -12,9 +12,10 @@ use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
-use super::encoding::words;
+pub(crate) use super::encoding::words;
 use super::fixed_window::ends_around;
-use super::{State, slots};
+use super::fixed_window_lean::Lean;
+use super::{FixedWindow, Kind, State, slots};
 use crate::model::{Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts};
 
 pub(crate) struct Script {
@@ -35,8 +36,8 @@ pub(super) static SCRIPTS: LazyLock<[Script; 7]> = LazyLock::new(|| {
         lua!("clock", "sliding_log_lean", "step", "expire_at", "sliding_log"),
         lua!("clock", "sliding_counter_lean", "step", "sliding_counter"),
         lua!("clock", "token_bucket_lean", "step", "token_bucket"),
-        lua!("clock", "expire_at", "slots"),
-        lua!("clock", "estimates"),
+        lua!("slots_lean", "clock", "expire_at", "slots"),
+        lua!("clock", "expire_at", "estimates"),
         lua!("clock", "lockout"),
     ]
     .map(Script::new)
@@ -55,8 +56,7 @@ impl Script {
 pub(crate) struct Invocation<'a> {
     meter: Meter,
     operations: &'a [Operation],
-    /// The cost in `ARGV[2]`.
-    sum: Option<u64>,
+    lean: Option<Lean>,
     arguments: SmallVec<[Argument; 3]>,
 }
 
@@ -82,28 +82,39 @@ impl<'a> Invocation<'a> {
 
         // The lean path runs only in an open window, where a guard does nothing.
         let guards = operations.iter().take_while(|it| matches!(it.action, Action::Expect | Action::Carry(_))).count();
-        let sum = sum_of_plain_charges(meter, &operations[guards..]);
-        match sum {
+        let is_fixed = meter.algorithm == Algorithm::FixedWindow;
+        let lean = is_fixed.then(|| Lean::of(meter.window, &operations[guards..], now)).flatten();
+        // A fixed window records charges that need no bounds whatever its count, so their sum leaves the same state.
+        let sum = lean.as_ref().filter(|lean| lean.bounds.is_none());
+        match sum.map(|lean| Operation { cost: lean.change as u64, ..operations[guards] }) {
             Some(sum) => operations[..guards].iter().chain([&sum]).for_each(|operation| pack(&mut packed, operation)),
             None => operations.iter().for_each(|operation| pack(&mut packed, operation)),
         }
-        let decimal = |number: u64| Argument::from_slice(itoa::Buffer::new().format(number).as_bytes());
+
         let mut arguments = SmallVec::new();
         arguments.push(packed);
-        let ends = meter.window.zone().map(|_| ends_around(meter.window, now).map(u64::to_le_bytes));
-        if sum.is_some() || ends.is_some() || manual {
-            arguments.push(sum.map(|sum| decimal(sum.cost)).unwrap_or_default());
+        let mut set = |number: usize, bytes: &[u8]| {
+            arguments.resize(number - 1, Argument::new());
+            arguments.push(Argument::from_slice(bytes));
+        };
+        if let Some(Lean { change, bounds, .. }) = lean {
+            set(2, itoa::Buffer::new().format(change).as_bytes());
+            bounds.inspect(|bounds| set(3, bounds.map(|bound| (bound as f64).to_le_bytes()).as_flattened()));
+        } else if let Some(id) = settled_slot(meter, operations) {
+            set(2, &id.to_le_bytes());
         }
-        if ends.is_some() || manual {
-            arguments.push(ends.map(|ends| Argument::from_slice(ends.as_flattened())).unwrap_or_default());
+        if meter.window.zone().is_some() {
+            set(4, ends_around(meter.window, now).map(u64::to_le_bytes).as_flattened());
         }
-        arguments.extend(manual.then(|| decimal(now)));
-        Self { meter, operations, sum: sum.map(|sum| sum.cost), arguments }
+        if manual {
+            set(5, now.to_string().as_bytes());
+        }
+        Self { meter, operations, lean, arguments }
     }
 
     pub(crate) fn script(&self) -> &'static Script {
         #[cfg(test)]
-        if self.arguments.len() == 4 {
+        if self.arguments.len() == 5 {
             return &super::tests::ON_A_MANUAL_CLOCK[self.meter.algorithm as usize];
         }
         &SCRIPTS[self.meter.algorithm as usize]
@@ -117,7 +128,10 @@ impl<'a> Invocation<'a> {
     pub(crate) fn verdicts(&self, reply: &[u8]) -> Option<Verdicts> {
         let (now, rest) = reply.split_at_checked(8)?;
         let [now] = words(now)?;
-        if self.meter.algorithm == Algorithm::SlidingLog {
+        if now == 0 && self.lean.is_some() {
+            let [count, time_left] = words(rest)?;
+            return self.lean_verdicts(count, time_left);
+        } else if self.meter.algorithm == Algorithm::SlidingLog {
             return self.log_verdicts(now, rest);
         } else if self.meter.algorithm == Algorithm::Concurrent {
             let verdict = |each| words(each).map(|[admitted, used, id]| slots::verdict(admitted == 1, used, id));
@@ -128,11 +142,21 @@ impl<'a> Invocation<'a> {
         Some(state.apply(self.meter.window, self.operations, now))
     }
 
-    /// For the short reply of fixed_window_lean.lua: the count after the call, above 27 bits of the time left.
+    /// For the short reply of a lean path. That of a fixed window is the count, above 27 bits of the time left.
     pub(crate) fn verdicts_from_number(&self, reply: i64) -> Option<Verdicts> {
         let reply = u64::try_from(reply).ok()?;
-        let before = (reply >> 27).checked_sub(self.sum?)?;
-        self.verdicts([0, before, reply % (1 << 27)].map(u64::to_le_bytes).as_flattened())
+        match settled_slot(self.meter, self.operations) {
+            Some(id) => Some([slots::verdict(true, 0, if reply > 0 { id } else { 0 })].into()),
+            None => self.lean_verdicts(reply >> 27, reply % (1 << 27)),
+        }
+    }
+
+    /// `count` is that after the call. Where no operation needs the time, it is taken to be 0.
+    fn lean_verdicts(&self, count: u64, time_left: Millis) -> Option<Verdicts> {
+        let Lean { change, end, .. } = *self.lean.as_ref()?;
+        let end = end.unwrap_or(time_left);
+        let mut state = State(Kind::FixedWindow(FixedWindow { count: count.checked_add_signed(-change)?, end }));
+        Some(state.apply(self.meter.window, self.operations, end.checked_sub(time_left)?))
     }
 
     fn log_verdicts(&self, now: Millis, reply: &[u8]) -> Option<Verdicts> {
@@ -160,16 +184,10 @@ fn resets(operations: &[Operation]) -> bool {
     operations.iter().any(|operation| operation.action == Action::Reset)
 }
 
-/// A fixed window records these charges whatever its count, so one charge of their sum leaves the same state.
-fn sum_of_plain_charges(meter: Meter, operations: &[Operation]) -> Option<Operation> {
-    let plain = |operation: &Operation| {
-        operation.action == Action::Charge && operation.allowance.overdraft == Overdraft::Charge
-    };
-    if meter.algorithm != Algorithm::FixedWindow || !operations.iter().all(plain) {
-        return None;
-    }
-    let cost = operations.iter().fold(0, |sum, operation| (sum + operation.cost).min(MAX_COUNT));
-    operations.first().filter(|_| cost > 0).map(|first| Operation { cost, ..*first })
+/// The id that a lone settle frees. Its eight bytes are the member of its newest slot.
+fn settled_slot(meter: Meter, operations: &[Operation]) -> Option<u64> {
+    let &[Operation { action: Action::GiveBack(id), cost: 1.., .. }] = operations else { return None };
+    (meter.algorithm == Algorithm::Concurrent).then_some(id)
 }
 
 /// The numbers are those of step.lua. An action with no time of its own gets one that never lies in the past.

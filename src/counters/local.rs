@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::carry::Sightings;
 use crate::algorithm::table::{Rank, Room, Table};
 use crate::model::{Action, Align, Allowance, Key, Millis, Operation, Verdict};
 
@@ -17,11 +18,14 @@ pub(crate) struct Local {
     max_keys: usize,
     replicas: u32,
     last_admitted: AtomicU64,
+    /// For carry-over, which the workers also share.
+    pub(super) sightings: Sightings,
 }
 
 impl Local {
     pub(crate) fn new(max_keys: usize, replicas: u32) -> Self {
-        Self { table: Table::new(max_keys.min(REMEMBERED_KEYS)), max_keys, replicas, last_admitted: AtomicU64::new(0) }
+        let (last_admitted, sightings) = Default::default();
+        Self { table: Table::new(max_keys.min(REMEMBERED_KEYS)), max_keys, replicas, last_admitted, sightings }
     }
 
     pub(crate) fn table(&self) -> &Table {

@@ -15,7 +15,6 @@ pub(super) struct Core<T> {
     /// A call stays until the store has answered all of its operations, which may be after its deadline.
     calls: Slab<Open<T>>,
     deadlines: BTreeSet<(Micros, usize)>,
-    local: Arc<Local>,
     pub counters: Counters,
     /// The calls whose replies can be made.
     pub decided: Vec<(T, Box<Call>)>,
@@ -29,8 +28,7 @@ struct Open<T> {
 
 impl<T> Core<T> {
     pub(super) fn new(local: Arc<Local>) -> Self {
-        let (calls, deadlines, counters, decided) = Default::default();
-        Self { calls, deadlines, local, counters, decided }
+        Self { calls: Slab::new(), deadlines: BTreeSet::new(), counters: Counters::new(local), decided: Vec::new() }
     }
 
     /// Returns the call if it needed no store. Otherwise it will be put in `decided`, by `deadline`.
@@ -42,7 +40,7 @@ impl<T> Core<T> {
         caller: impl FnOnce(usize) -> T,
     ) -> Option<Box<Call>> {
         let id = self.calls.vacant_key();
-        call.start(&mut Turn { counters: &mut self.counters, local: &self.local, id, deadline, now });
+        call.start(&mut Turn { counters: &mut self.counters, id, deadline, now });
         if call.is_over() {
             return Some(call);
         }
@@ -61,7 +59,7 @@ impl<T> Core<T> {
     }
 
     pub(super) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) {
-        self.counters.complete(batch, result, &self.local, now);
+        self.counters.complete(batch, result, now);
         self.deliver(now);
     }
 
@@ -88,7 +86,7 @@ impl<T> Core<T> {
 
     fn advance(&mut self, id: usize, now: Now, event: impl FnOnce(&mut Call, &mut Turn)) {
         let Open { call, deadline, caller } = &mut self.calls[id];
-        event(call, &mut Turn { counters: &mut self.counters, local: &self.local, id, deadline: *deadline, now });
+        event(call, &mut Turn { counters: &mut self.counters, id, deadline: *deadline, now });
         let caller = caller.take_if(|_| call.can_report());
         if caller.is_some() {
             self.deadlines.remove(&(*deadline, id));
@@ -105,7 +103,6 @@ impl<T> Core<T> {
 /// The counters, while one call has its turn.
 struct Turn<'a> {
     counters: &'a mut Counters,
-    local: &'a Local,
     id: usize,
     deadline: Micros,
     now: Now,
@@ -123,7 +120,7 @@ impl Counting for Turn<'_> {
 
     fn owe(&mut self, key: &Key, operation: Operation, used: u64) {
         if matches!(operation.action, Action::GiveBack(_)) {
-            self.local.forgive(key, &operation, self.now.unix);
+            self.counters.local.forgive(key, &operation, self.now.unix);
         }
         self.counters.owe(key, operation, used, self.now);
     }
@@ -133,7 +130,7 @@ impl Counting for Turn<'_> {
     }
 
     fn locally(&mut self, key: &Key, operation: &Operation) -> Verdict {
-        self.local.apply(key, operation, self.now.unix)
+        self.counters.local.apply(key, operation, self.now.unix)
     }
 }
 

@@ -58,8 +58,11 @@ struct Rig {
 
 impl Rig {
     fn open(url: &str) -> Self {
+        Self::on_clock(url, Clock::manual(START))
+    }
+
+    fn on_clock(url: &str, clock: Clock) -> Self {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let clock = Clock::manual(START);
         let settings =
             StoreSettings { url: url.parse().unwrap(), timeout: Duration::from_secs(30), ..Default::default() };
         let memory = Arc::new(MemoryStore::new(settings.max_keys, clock.clone()));

@@ -4,6 +4,7 @@
 //! At no level is a command that may have run sent again.
 
 mod cluster;
+mod estimates;
 mod greeter;
 mod link;
 mod node;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 use futures_util::future::{BoxFuture, join_all};
 use redis::{Cmd, Value, cmd};
 
+use self::estimates::LoneEstimates;
 use self::greeter::Greeter;
 use self::link::pack;
 use self::node::tell_of_own_clock;
@@ -33,19 +35,21 @@ use super::url::RedisUrl;
 use super::vigil::{Occasion, Vigil, Watched, trial_operations};
 use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, StoreSettings};
 use crate::algorithm::script::{Invocation, WHICH_CLOCK};
-use crate::model::{Key, Operation, Verdicts};
+use crate::model::{Algorithm, Key, Operation, Verdicts};
 use crate::net::Pulse;
 
 pub(crate) struct RedisStore {
     router: Router,
     clock: Clock,
     vigil: Vigil,
+    estimates: LoneEstimates,
 }
 
 impl RedisStore {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings, clock: Clock) -> Result<Self, ConnectError> {
-        Ok(Self { router: Router::start(url, settings, Greeter::new(url, settings)?)?, clock, vigil: Vigil::default() })
+        let router = Router::start(url, settings, Greeter::new(url, settings)?)?;
+        Ok(Self { router, clock, vigil: Vigil::default(), estimates: LoneEstimates::default() })
     }
 
     /// Sends a plain command, whose only key is `key`, at most once.
@@ -54,8 +58,13 @@ impl RedisStore {
     }
 
     async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
-        let call = Invocation::new(key.meter(), operations, self.clock.now(), self.clock.manual_now().is_some());
-        let deadline = self.router.deadline();
+        let (deadline, manual) = (self.router.deadline(), self.clock.manual_now().is_some());
+        if let ([operation], Algorithm::Estimate, false) = (operations, key.meter().algorithm, manual)
+            && let Some(verdict) = self.estimates.apply(&self.router, key, operation, deadline).await?
+        {
+            return Ok([verdict].into());
+        }
+        let call = Invocation::new(key.meter(), operations, self.clock.now(), manual);
         let send = |name: &'static str, script: &'static str| {
             let (call, head) = (&call, [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()]);
             let write = move |out: &mut Vec<u8>| {

@@ -25,6 +25,9 @@ local function on_manual_clock(call, command, ...)
     return time.err and time or { tostring(math.floor(manual_now / 1000)), tostring(manual_now % 1000 * 1000) }
   elseif command == 'PTTL' then
     return math.max(expiry(key) - manual_now, -2)
+  elseif command == 'ZCARD' and expiry(key) >= 0 and expiry(key) <= manual_now then
+    -- A sole slot lapses by its key's expiry alone.
+    call('DEL', key)
   elseif command == 'SET' then
     call(command, key, value, 'PX', lifetime)
     return call('PEXPIREAT', key, string.format('%d', manual_now + lifetime))

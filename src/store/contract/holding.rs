@@ -6,6 +6,8 @@ use super::generate::{allowance, meter};
 use super::{Rig, START};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Key, Millis, Operation, Overdraft, Verdict};
+use crate::servers::Redis;
+use crate::store::Clock;
 
 const MINUTE: Millis = 60_000;
 const DAY: Millis = 24 * 60 * MINUTE;
@@ -95,4 +97,35 @@ fn lockouts(rig: &Rig) {
     assert_eq!(standing(2 * DAY - 1, Action::Lock, 2 * DAY), (false, 1, 2 * DAY));
     assert_eq!(standing(5 * DAY - 2, Action::Lock, MINUTE), (false, 2, MINUTE));
     assert_eq!(standing(5 * DAY, Action::Reset, 0), (true, 0, 0));
+}
+
+/// Plain commands count by the server's own clock, so the manual one never meets them.
+#[test]
+fn plain_commands_keep_estimates_as_the_script_does_and_a_server_may_refuse_them() {
+    let without_getdel = Redis::start();
+    without_getdel.run(&["ACL", "SETUSER", "default", "-getdel"]);
+    let servers = [(Redis::start(), 0), (without_getdel, 1), (Redis::start_with("redis5-server", &[]), 1)];
+    for (redis, scripts) in servers {
+        let (rig, rng) = (Rig::on_clock(&redis.url(), Clock::default()), &mut Rng::with_seed(1));
+        let (key, mut state) = (rig.new_key(meter(Algorithm::Estimate, 600)), State::unused(Algorithm::Estimate));
+        let mut costs = rng.fork();
+        let mut apply = |actions: &[Action]| {
+            let operation = |&action| Operation::new(action, costs.u64(1..1 << 52), allowance(1, Overdraft::Refuse));
+            let operations: Vec<_> = actions.iter().map(operation).collect();
+            assert_eq!(rig.apply(&key, 0, &operations), state.apply(key.meter().window, &operations, START));
+            let left = redis.query::<i64>(&["TTL", key.as_str()]);
+            assert!(if state.expires(key.meter().window) == 0 { left == -2 } else { (1..=600).contains(&left) });
+        };
+        for number in 0..300 {
+            let action = |_| if rng.u8(..5) < 2 { Action::Hold(number) } else { Action::GiveBack(0) };
+            apply(&(0..1 + number % 7 / 6).map(action).collect::<Vec<_>>());
+        }
+        apply(&[Action::GiveBack(0); 64]);
+
+        redis.run(&["CONFIG", "RESETSTAT"]);
+        [Action::Hold(1), Action::GiveBack(0)].into_iter().for_each(|action| apply(&[action]));
+        let stats = redis.query::<String>(&["INFO", "commandstats"]);
+        assert_eq!(stats.matches("cmdstat_eval").count(), scripts, "{stats}");
+        assert!(rig.store.nodes().iter().all(|node| node.up));
+    }
 }

@@ -1,11 +1,11 @@
 -- As much of a Redis server as the scripts need, on Lua 5.4 and with numbers as Dragonfly hands them over: `struct`
--- gives floats, and a float in a reply stays one. Each line of input is a call to `run`. No key expires.
+-- gives floats, and a float in a reply stays one. Each line of input is a call to `run`. Only slots expire.
 -- luacheck: std lua54, globals KEYS ARGV redis struct
 
 local values, expiries, scripts, now = {}, {}, {}, 0
 
 local function integer(text)
-  return assert(math.tointeger(tonumber(text)), 'not an integer')
+  return math.tointeger(tonumber(text)) or error('not an integer')
 end
 
 local function position(key, index)
@@ -14,7 +14,7 @@ end
 
 local commands = {
   TIME = function() return { tostring(now // 1000), tostring(now % 1000 * 1000) } end,
-  GET = function(key) return values[key] or false end,
+  GET = function(key) return type(values[key]) == 'table' and { err = 'WRONGTYPE' } or values[key] or false end,
   SET = function(key, value, _, lifetime) values[key], expiries[key] = value, now + integer(lifetime) end,
   DEL = function(key) values[key], expiries[key] = nil, nil end,
   PTTL = function(key) return values[key] and math.max(expiries[key] - now, 0) or -2 end,
@@ -43,14 +43,23 @@ end
 function commands.RPUSH(key, ...)
   values[key] = values[key] or {}
   table.move({ ... }, 1, select('#', ...), #values[key] + 1, values[key])
+  return #values[key]
 end
 
 function commands.ZCARD(key)
+  if values[key] and expiries[key] <= now then
+    commands.DEL(key)
+  end
   local count = 0
   for _ in pairs(values[key] or {}) do
     count = count + 1
   end
   return count
+end
+
+function commands.ZRANGE(key)
+  local member, score = next(values[key])
+  return { member, tostring(math.tointeger(score)) }
 end
 
 function commands.ZSCORE(key, member)

@@ -1,11 +1,15 @@
 //! What the Lua scripts must do besides the contract, seen by calling them on a real Redis with its own clock.
 
+use std::collections::BTreeSet;
+
 use redis::{Connection, RedisResult, Value};
 
 use super::START;
 use super::generate::{allowance, meter};
 use crate::algorithm::script::{Invocation, WHICH_CLOCK};
-use crate::model::{Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, Unit, Verdicts, Window};
+use crate::model::{
+    Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Verdict, Verdicts, Window,
+};
 use crate::servers::Redis;
 use crate::store::{Clock, MAX_BATCH};
 
@@ -219,4 +223,34 @@ fn a_hold_and_its_end_take_as_few_commands_among_the_most_slots() {
         let called = caller.call("slots", slots, &[one(action, 1, 100_000)]);
         assert!(called.verdicts[0].admitted == admitted && called.commands <= 5, "{action:?}: {}", called.commands);
     }
+}
+
+#[test]
+fn a_long_window_is_reserved_and_given_back_without_the_clock_unless_that_of_the_process_is_off() {
+    let (mut caller, year) = (Caller::new(Redis::start()), meter(Algorithm::FixedWindow, YEAR));
+    let end = caller.call("budget", year, &[one(Action::Reserve, 10, 100)]).verdicts[0].receipt;
+    let mut lean = Vec::new();
+    for off in [0; 10].into_iter().chain([-5000, 5000, 1000 * (YEAR as i64 + 1)]) {
+        let mut call = |action, cost| {
+            caller.now = Some(Clock::default().now().saturating_add_signed(off));
+            let called = caller.call("budget", year, &[one(action, cost, 100)]);
+            lean.extend((called.commands == 2).then_some((off, action == Action::Reserve)));
+            called.verdicts[0]
+        };
+        let Verdict { admitted, receipt, .. } = call(Action::Reserve, 90);
+        assert!(admitted && receipt.abs_diff(end) < RECEIPT_SLACK, "{off} ms off");
+        let futile = [Action::GiveBack(end - 1000 * YEAR), Action::GiveBack(end + 1000 * YEAR), Action::Reserve];
+        assert_eq!(futile.map(|action| call(action, 1).used), [100; 3], "{off} ms off");
+        assert_eq!(call(Action::GiveBack(receipt), 90).used, 10, "{off} ms off");
+    }
+    // Not every time: a call that a busy machine holds up takes the general path.
+    assert_eq!(BTreeSet::from_iter(lean), [(0, false), (0, true)].into());
+}
+
+#[test]
+fn a_server_that_is_out_of_memory_still_denies() {
+    let (mut caller, year) = (Caller::new(Redis::start()), meter(Algorithm::FixedWindow, YEAR));
+    caller.call("spent", year, &[one(Action::Charge, 5, 5)]);
+    caller.redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert!(!caller.call("spent", year, &[one(Action::Charge, 1, 5)]).verdicts[0].admitted);
 }

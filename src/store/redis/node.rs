@@ -12,8 +12,8 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::greeter::{Greeter, step};
-use super::link::RedisLink;
-use super::refusal::{Setback, classify, has_code, means_unready};
+use super::link::{RedisLink, pack};
+use super::refusal::{Setback, classify, has_code, is_unknown_command, means_unready};
 use crate::net::{Address, Breaker, HostPort, Server, patiently};
 use crate::store::{StoreError, unanswered};
 
@@ -48,17 +48,26 @@ impl RedisNode {
         }
     }
 
-    /// As `send` with `GET`, but the ACL's refusal is not held against the node.
-    pub(super) async fn read(&self, key: &str, asking: bool, deadline: Instant) -> Result<Option<Vec<u8>>, Setback> {
+    /// As `send`, for a command on one key that weir can do without. If the server or its ACL does not allow it, that
+    /// is a [`StoreError::Key`], and not held against the node. `WRONGTYPE` is a reply like any other.
+    pub(super) async fn attempt(
+        &self,
+        command: &str,
+        key: &str,
+        asking: bool,
+        deadline: Instant,
+    ) -> Result<Value, Setback> {
         let (link, _place) = self.breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
-        let get = |out: &mut Vec<u8>| cmd("GET").arg(key).write_packed_command(out);
-        match link.ask(get, asking, Some(deadline)).await.map_err(|why| unanswered(&self.breaker, why))? {
-            Value::BulkString(value) => Ok(Some(value)),
+        let write = |out: &mut Vec<u8>| pack(out, 2, [command, key].map(str::as_bytes));
+        match link.ask(write, asking, Some(deadline)).await.map_err(|why| unanswered(&self.breaker, why))? {
             Value::ServerError(error) if has_code(&error, "NOPERM") => {
                 Err(StoreError::Key(self.breaker.says("the ACL denies this user its keys (NOPERM)")).into())
             }
+            Value::ServerError(error) if is_unknown_command(&error) => {
+                Err(StoreError::Key(self.breaker.says(format_args!("it does not know {command}"))).into())
+            }
             Value::ServerError(error) if !has_code(&error, "WRONGTYPE") => Err(self.refused(&link, &error)),
-            _ => Ok(None),
+            reply => Ok(reply),
         }
     }
 

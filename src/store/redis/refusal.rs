@@ -85,6 +85,11 @@ fn mentions(error: &ServerError, texts: &[&str]) -> bool {
     texts.iter().any(|&text| error.code() == text || error.details().is_some_and(|details| details.contains(text)))
 }
 
+/// The second wording is a proxy's.
+pub(super) fn is_unknown_command(error: &ServerError) -> bool {
+    mentions(error, &["unknown command", "unsupported"])
+}
+
 pub(super) fn means_unready(error: &ServerError) -> bool {
     look_up(error, &UNREADY).is_some() || error.details().is_some_and(|text| text.starts_with("max number of clients"))
 }

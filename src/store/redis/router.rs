@@ -95,15 +95,20 @@ impl Router {
         }
     }
 
-    /// `GET`, for a key that the ACL may well deny.
-    pub(super) async fn read(&self, key: &str, deadline: Instant) -> Result<Option<Vec<u8>>, StoreError> {
+    /// See [`RedisNode::attempt`].
+    pub(super) async fn attempt(&self, command: &str, key: &str, deadline: Instant) -> Result<Value, StoreError> {
         let mut trip = self.trip(key, deadline).await?;
         loop {
-            match trip.node.read(key, trip.asking, deadline).await {
+            match trip.node.attempt(command, key, trip.asking, deadline).await {
                 Ok(value) => return Ok(value),
                 Err(setback) => self.redirect(&mut trip, setback)?,
             }
         }
+    }
+
+    /// `GET`, for a key that the ACL may well deny.
+    pub(super) async fn read(&self, key: &str, deadline: Instant) -> Result<Option<Vec<u8>>, StoreError> {
+        Ok(if let Value::BulkString(value) = self.attempt("GET", key, deadline).await? { Some(value) } else { None })
     }
 
     pub(super) async fn trip(&self, key: &str, deadline: Instant) -> Result<Trip, StoreError> {

@@ -84,6 +84,31 @@ fn a_key_is_read_once_and_a_reset_stays_a_reset() {
     }
 }
 
+/// The store calls for a hit by each user: those on weir's keys, and the reads of the Go service's.
+fn calls_for(users: std::ops::Range<u32>, weir: &Weir, redis: &Redis) -> (usize, usize) {
+    redis.run(&["SLOWLOG", "RESET"]);
+    users.for_each(|user| _ = left_after_a_hit(weir, "user", &user.to_string()));
+    let log = redis.query::<Vec<(u64, u64, u64, Vec<Vec<u8>>, String, String)>>(&["SLOWLOG", "GET", "10000"]);
+    let count = |command: &str, place: usize, key: &str| {
+        let commands = log.iter().map(|entry| &entry.3).filter(|words| words[0] == command.as_bytes());
+        commands.filter(|words| words[place].starts_with(key.as_bytes())).count()
+    };
+    (count("EVALSHA", 3, "weir:1:fw:86400:shop"), count("GET", 1, "shop_"))
+}
+
+#[test]
+fn a_new_key_costs_one_read_and_any_other_nothing() {
+    let redis = Redis::start_with("redis-server", &["--slowlog-log-slower-than", "0", "--slowlog-max-len", "10000"]);
+    redis.run(&["SET", &today("shop_user_7_"), "90"]);
+    let [first, second] = [(); 2].map(|()| swapped().env("REDIS_URL", redis.address()).start());
+    assert_eq!(calls_for(0..50, &first, &redis), (50, 50));
+    assert_eq!(calls_for(25..75, &first, &redis), (50, 25));
+    // A replica cannot know what another has opened. It guesses wrong once here, and four times when that changes.
+    assert_eq!(calls_for(0..75, &second, &redis), (75, 1));
+    assert_eq!(calls_for(75..125, &second, &redis), (54, 50));
+    assert_eq!(left_after_a_hit(&second, "user", "7"), 7);
+}
+
 #[test]
 fn shared_thresholds_and_both_kinds_of_month_are_carried_and_nothing_else() {
     let redis = Redis::start();
