@@ -7,6 +7,7 @@ mod extras;
 mod overload;
 mod rlqs;
 pub(super) mod timeout;
+mod unary;
 pub(crate) mod wire;
 
 use std::sync::Arc;
@@ -18,9 +19,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::body::Body;
 use tonic::codec::CompressionEncoding;
-use tonic::server::Grpc;
 use tonic::service::Routes;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Code, Status};
 use tower::Service;
 
 pub(crate) use adapter::Adapter;
@@ -28,11 +28,9 @@ pub(crate) use extras::ReplySettings;
 
 use super::Context;
 use crate::metrics::{DropCause, Metrics, Throttle};
-use crate::model::MAX_REQUEST_BYTES;
 use crate::rules::shown;
 use crate::runtime::{Outcome, Source, Standing};
 use crate::server::intake::{ArrivingBody, Peer};
-use codec::Codec;
 use overload::{Backlog, Timing};
 use rlqs::QuotaService;
 use wire::{RateLimitRequest, RateLimitResponse};
@@ -53,14 +51,14 @@ pub(crate) struct Services {
 /// Tells the backlog when a call is over, however it ends.
 struct TakenCall {
     services: Arc<Services>,
-    at: Instant,
-    timing: Option<Timing>,
+    /// With when it was taken.
+    timing: Option<(Timing, Instant)>,
 }
 
 impl Drop for TakenCall {
     fn drop(&mut self) {
-        if let Some(timing) = self.timing {
-            self.services.backlog.lock().ended(Instant::now(), self.at, timing.timeout);
+        if let Some((timing, taken)) = self.timing {
+            self.services.backlog.lock().ended(Instant::now(), taken, timing.timeout);
         }
     }
 }
@@ -111,34 +109,29 @@ impl Services {
         }
         // A caller without a timeout wants its answer however late.
         let timing = timeout::of(call.headers()).map(|timeout| Timing { arrived, timeout });
-        let now = Instant::now();
-        if timing.is_some_and(|timing| !self.backlog.lock().takes(now, timing)) {
+        let timed = timing.map(|timing| (timing, Instant::now()));
+        if timed.is_some_and(|(timing, now)| !self.backlog.lock().takes(now, timing)) {
             self.count_dropped();
             return future::err(h2::Reason::REFUSED_STREAM.into()).right_future();
         }
-        let (taken, call) = (TakenCall { services: self.clone(), at: now, timing }, ArrivingBody::wrap(call, peer));
+        let (taken, call) = (TakenCall { services: self.clone(), timing: timed }, ArrivingBody::wrap(call, peer));
         let answer = async move {
             let taken = taken;
             let services = &taken.services;
             timing.inspect(|&timing| services.backlog.lock().started(Instant::now(), timing));
-            let method = tower::service_fn(|request| services.should_rate_limit(request, timing));
-            // The limit applies to what a compressed call inflates to.
-            let mut grpc = Grpc::new(Codec::default())
-                .accept_compressed(CompressionEncoding::Gzip)
-                .max_decoding_message_size(MAX_REQUEST_BYTES);
-            Ok(grpc.unary(method, call).await)
+            Ok(unary::serve(call, |headers, asked| services.should_rate_limit(headers, asked, timing)).await)
         };
         answer.boxed().left_future()
     }
 
     async fn should_rate_limit(
         &self,
-        request: Request<RateLimitRequest>,
+        headers: http::HeaderMap,
+        asked: RateLimitRequest,
         timing: Option<Timing>,
-    ) -> Result<Response<RateLimitResponse>, Status> {
+    ) -> Result<RateLimitResponse, Status> {
         let deadline = timing.and_then(|timing| timing.arrived.checked_add(timeout::patience(timing.timeout)));
-        let (metadata, _, asked) = request.into_parts();
-        let (response, outcome) = self.adapter.answer(metadata.as_ref(), asked, deadline).await.map_err(|refusal| {
+        let (response, outcome) = self.adapter.answer(&headers, asked, deadline).await.map_err(|refusal| {
             let code = if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable };
             Status::new(code, refusal.to_string())
         })?;
@@ -150,7 +143,7 @@ impl Services {
             self.count_dropped();
             return Err(Status::unavailable("weir is overloaded"));
         }
-        Ok(Response::new(response))
+        Ok(response)
     }
 
     /// A proxy that calls an older name of the service gets UNIMPLEMENTED, and by default limits nothing.

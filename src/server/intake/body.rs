@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
-use http::Request;
+use http::{HeaderName, Request};
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use tonic::Status;
@@ -19,7 +19,8 @@ use crate::model::MAX_REQUEST_BYTES;
 const REQUEST_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 64;
 /// A flag and a length come before each gRPC message.
-const PREFIX_BYTES: usize = 5;
+pub(crate) const PREFIX_BYTES: usize = 5;
+pub(crate) static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 /// The most that one byte of gzip inflates to.
 const MAX_INFLATION: usize = 1032;
 
@@ -50,7 +51,7 @@ impl ArrivingBody {
         let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
         let head_bytes = REQUEST_BYTES + target + headers.sum::<usize>();
         let (is_grpc, peer) = (request.version() == http::Version::HTTP_2, peer.clone());
-        let is_gzip = request.headers().get("grpc-encoding").is_some_and(|encoding| encoding == "gzip");
+        let is_gzip = request.headers().get(&GRPC_ENCODING).is_some_and(|encoding| encoding == "gzip");
         request.map(|inner| Self {
             inner,
             peer,

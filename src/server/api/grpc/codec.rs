@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::marker::PhantomData;
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use prost::Message;
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf, Decoder, EncodeBuf, Encoder};
@@ -55,14 +55,17 @@ impl<Out, In: Message + Default + 'static> Decoder for Codec<Out, In> {
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<In>, Status> {
-        let bytes = buffer.copy_to_bytes(buffer.remaining());
-        if TypeId::of::<In>() == TypeId::of::<RateLimitRequest>() {
-            size::check_protobuf(&bytes).map_err(|error| Status::invalid_argument(error.to_string()))?;
-        }
-        In::decode(bytes).map(Some).map_err(|error| Status::internal(error.to_string()))
+        decode(buffer.copy_to_bytes(buffer.remaining())).map(Some)
     }
 
     fn buffer_settings(&self) -> BufferSettings {
         BufferSettings::new(BUFFER_BYTES, YIELD_BYTES)
     }
+}
+
+pub(super) fn decode<In: Message + Default + 'static>(bytes: Bytes) -> Result<In, Status> {
+    if TypeId::of::<In>() == TypeId::of::<RateLimitRequest>() {
+        size::check_protobuf(&bytes).map_err(|error| Status::invalid_argument(error.to_string()))?;
+    }
+    In::decode(bytes).map_err(|error| Status::internal(error.to_string()))
 }
