@@ -28,22 +28,26 @@ pub(crate) enum Form {
 /// A descriptor, as one client. All the addresses of a network that `ip_prefix` counts as one are one.
 pub(crate) struct Busy<'a> {
     domain: &'a [u8],
-    entries: SmallVec<[(&'a [u8], Counted<'a>); 4]>,
+    entries: &'a [Entry],
+    rule: Option<&'a Rule>,
 }
 
 impl<'a> Busy<'a> {
     pub(crate) fn new(domain: &'a [u8], entries: &'a [Entry], rule: Option<&'a Rule>) -> Self {
-        let entries = match rule {
-            Some(rule) => rule.clients(entries).collect(),
-            None => entries.iter().take(MAX_ENTRIES).map(|each| (&each.key[..], Counted::Value(&each.value))).collect(),
-        };
-        Self { domain, entries }
+        Self { domain, entries, rule }
+    }
+
+    fn each_entry(&self, mut visit: impl FnMut(&[u8], Counted)) {
+        match self.rule {
+            Some(rule) => rule.clients(self.entries).for_each(|(key, counted)| visit(key, counted)),
+            None => self.entries.iter().take(MAX_ENTRIES).for_each(|it| visit(&it.key, Counted::Value(&it.value))),
+        }
     }
 
     pub(crate) fn label(&self) -> Arc<[u8]> {
         let mut label = Label::new();
         push(&mut label, Form::Whole, self.domain);
-        for &(key, counted) in &self.entries {
+        self.each_entry(|key, counted| {
             push(&mut label, Form::Whole, key);
             match counted {
                 Counted::Value(value) => push(&mut label, Form::Whole, value),
@@ -53,7 +57,7 @@ impl<'a> Busy<'a> {
                 }
                 Counted::Network(network) => push(&mut label, Form::Network, network.to_string().as_bytes()),
             }
-        }
+        });
         label[..].into()
     }
 
@@ -71,14 +75,14 @@ impl<'a> Busy<'a> {
 impl Hash for Busy<'_> {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.domain.hash(hasher);
-        for (key, counted) in &self.entries {
+        self.each_entry(|key, counted| {
             key.hash(hasher);
             match counted {
                 Counted::Value(value) => value.hash(hasher),
                 Counted::Pattern { text, .. } => text.hash(hasher),
                 Counted::Network(network) => network.hash(hasher),
             }
-        }
+        });
     }
 }
 

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use body::{ArrivingBody, GRPC_ENCODING, PREFIX_BYTES};
+pub(crate) use body::{ArrivingBody, PREFIX_BYTES};
 pub(crate) use seats::{Seat, Seats};
 pub(crate) use socket::WatchedSocket;
 pub(crate) use unfinished::Unarrived;

@@ -31,6 +31,7 @@ use crate::metrics::{DropCause, Metrics, Throttle};
 use crate::rules::shown;
 use crate::runtime::{Outcome, Source, Standing};
 use crate::server::intake::{ArrivingBody, Peer};
+use crate::server::telemetry::traces::Span;
 use overload::{Backlog, Timing};
 use rlqs::QuotaService;
 use wire::{RateLimitRequest, RateLimitResponse};
@@ -119,19 +120,20 @@ impl Services {
             let taken = taken;
             let services = &taken.services;
             timing.inspect(|&timing| services.backlog.lock().started(Instant::now(), timing));
-            Ok(unary::serve(call, |headers, asked| services.should_rate_limit(headers, asked, timing)).await)
+            let method = |headers: &_, asked| services.should_rate_limit(services.adapter.span(headers), asked, timing);
+            Ok(unary::serve(call, method).await)
         };
         answer.boxed().left_future()
     }
 
     async fn should_rate_limit(
         &self,
-        headers: http::HeaderMap,
+        span: Option<Span>,
         asked: RateLimitRequest,
         timing: Option<Timing>,
     ) -> Result<RateLimitResponse, Status> {
         let deadline = timing.and_then(|timing| timing.arrived.checked_add(timeout::patience(timing.timeout)));
-        let (response, outcome) = self.adapter.answer(&headers, asked, deadline).await.map_err(|refusal| {
+        let (response, outcome) = self.adapter.answer(span, asked, deadline).await.map_err(|refusal| {
             let code = if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable };
             Status::new(code, refusal.to_string())
         })?;

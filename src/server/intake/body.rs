@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
-use http::{HeaderName, Request};
+use http::Request;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use tonic::Status;
@@ -20,7 +20,6 @@ const REQUEST_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 64;
 /// A flag and a length come before each gRPC message.
 pub(crate) const PREFIX_BYTES: usize = 5;
-pub(crate) static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 /// The most that one byte of gzip inflates to.
 const MAX_INFLATION: usize = 1032;
 
@@ -28,7 +27,8 @@ pub(crate) struct ArrivingBody {
     inner: Incoming,
     peer: Arc<Peer>,
     is_grpc: bool,
-    is_gzip: bool,
+    /// `None` unless the request names an encoding for its messages.
+    is_gzip: Option<bool>,
     head_bytes: usize,
     /// What the reader has been given, and keeps until it has the rest.
     body_bytes: usize,
@@ -47,11 +47,13 @@ struct Messages {
 
 impl ArrivingBody {
     pub(crate) fn wrap(request: Request<Incoming>, peer: &Arc<Peer>) -> Request<Self> {
-        let headers = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + PIECE_BYTES);
         let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
-        let head_bytes = REQUEST_BYTES + target + headers.sum::<usize>();
+        let (mut head_bytes, mut is_gzip) = (REQUEST_BYTES + target, None);
+        for (name, value) in request.headers() {
+            head_bytes += name.as_str().len() + value.len() + PIECE_BYTES;
+            is_gzip = is_gzip.or_else(|| (name.as_str() == "grpc-encoding").then(|| value == "gzip"));
+        }
         let (is_grpc, peer) = (request.version() == http::Version::HTTP_2, peer.clone());
-        let is_gzip = request.headers().get(&GRPC_ENCODING).is_some_and(|encoding| encoding == "gzip");
         request.map(|inner| Self {
             inner,
             peer,
@@ -62,6 +64,10 @@ impl ArrivingBody {
             messages: None,
             unfinished: None,
         })
+    }
+
+    pub(crate) fn names_an_encoding(&self) -> bool {
+        self.is_gzip.is_some()
     }
 
     /// For a streaming call, which may pause between messages for as long as it likes.
@@ -75,8 +81,8 @@ impl ArrivingBody {
             return unfinished.hold(self.head_bytes).err().map_or(Poll::Pending, Poll::Ready);
         }
         // The reader inflates a message as soon as it is whole, and then waits for the end of the request.
-        let inflated =
-            if self.is_gzip { self.body_bytes.saturating_mul(MAX_INFLATION).min(MAX_REQUEST_BYTES) } else { 0 };
+        let inflation = if self.is_gzip == Some(true) { MAX_INFLATION } else { 0 };
+        let inflated = self.body_bytes.saturating_mul(inflation).min(MAX_REQUEST_BYTES);
         unfinished.poll(self.head_bytes + self.body_bytes + inflated, context)
     }
 

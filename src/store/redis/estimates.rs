@@ -31,7 +31,8 @@ impl LoneEstimates {
         match operation.action {
             Action::Hold(receipt) => {
                 let value = [operation.cost, receipt].map(u64::to_le_bytes);
-                let lifetime = key.meter().window.millis().to_string();
+                let mut digits = itoa::Buffer::new();
+                let lifetime = digits.format(key.meter().window.millis());
                 let command = [b"SET", key.as_bytes(), value.as_flattened(), b"NX", b"PX", lifetime.as_bytes()];
                 let reply = router.send(key.as_str(), |out| pack(out, command.len(), command), deadline).await?;
                 Ok((reply != Value::Nil).then(|| verdict([0, 0])))

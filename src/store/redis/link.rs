@@ -91,9 +91,11 @@ fn number(line: &[u8]) -> Option<i64> {
     str::from_utf8(line.get(1..)?.trim_ascii_end()).ok()?.parse().ok()
 }
 
-/// The two replies that scripts give are read here, at a fraction of the general parser's cost.
+/// The replies that calls get are read here, at a fraction of the general parser's cost.
 fn value(reply: &[u8]) -> Option<Value> {
     match reply {
+        b"+OK\r\n" => Some(Value::Okay),
+        b"$-1\r\n" => Some(Value::Nil),
         [b':', ..] => number(reply).map(Value::Int),
         [b'$', b'0'..=b'9', ..] => {
             Some(Value::BulkString(reply.get(memchr::memchr(b'\n', reply)? + 1..reply.len() - 2)?.into()))
@@ -119,6 +121,7 @@ mod tests {
             ":-12\r\n",
             "$0\r\n\r\n",
             "$4\r\n:1\r\n\r\n",
+            "+OK\r\n",
             "$-1\r\n",
             "*-1\r\n",
             "-ERR no\r\n",

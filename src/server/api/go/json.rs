@@ -44,7 +44,7 @@ async fn decide(adapter: &Adapter, request: Request) -> Result<Response, ApiErro
             .unwrap_or_else(|error| Err(error.into())),
     };
     let request = parsed.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
-    let (reply, _) = adapter.answer(&headers, request, deadline).await?;
+    let (reply, _) = adapter.answer(adapter.span(&headers), request, deadline).await?;
     let status = if reply.overall_code() == Code::OverLimit { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
     let mut message = DynamicMessage::new(TYPES[1].clone());
     message.transcode_from(&reply).map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;

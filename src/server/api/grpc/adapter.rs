@@ -8,6 +8,7 @@ use super::wire::{RateLimitRequest, RateLimitResponse};
 use super::{ReplySettings, convert};
 use crate::runtime::{Outcome, Refusal};
 use crate::server::api::Context;
+use crate::server::telemetry::traces::Span;
 
 pub(super) const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 
@@ -21,13 +22,17 @@ impl Adapter {
         Arc::new(Self { context: context.clone(), replies: replies.clone() })
     }
 
+    /// For a call with these headers, if calls are traced.
+    pub(crate) fn span(&self, headers: &http::HeaderMap) -> Option<Span> {
+        self.context.traces.as_ref().map(|traces| traces.span(METHOD, headers))
+    }
+
     pub(crate) async fn answer(
         &self,
-        headers: &http::HeaderMap,
+        mut span: Option<Span>,
         asked: RateLimitRequest,
         deadline: Option<Instant>,
     ) -> Result<(RateLimitResponse, Outcome), Refusal> {
-        let mut span = self.context.traces.as_ref().map(|traces| traces.span(METHOD, headers));
         let original = self.replies.quotes_request().then(|| Box::new(asked.clone()));
         let request = convert::request(asked);
         let result = self.context.worker.decide(&request, deadline).await;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName};
+use http::HeaderMap;
 use tokio::time::Instant;
 
-static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+const GRPC_TIMEOUT: &str = "grpc-timeout";
 
 /// The caller's clock started before the call got here and runs until the reply is back, and a timer may fire
 /// a millisecond late. So a quarter of its timeout is kept in hand, within these bounds.
@@ -13,7 +13,8 @@ const LEAST_MARGIN: Duration = Duration::from_millis(2);
 const MOST_MARGIN: Duration = Duration::from_millis(500);
 
 pub(super) fn of(headers: &HeaderMap) -> Option<Duration> {
-    parse(headers.get(&GRPC_TIMEOUT)?.as_bytes())
+    // A call has so few headers that looking at each costs less than hashing the name.
+    parse(headers.iter().find(|(name, _)| name.as_str() == GRPC_TIMEOUT)?.1.as_bytes())
 }
 
 /// It runs from when the headers `arrived`: queueing, and reading and decoding the body, use up the caller's time too.
@@ -46,8 +47,8 @@ mod tests {
     #[test]
     fn a_margin_is_kept_for_the_reply() {
         let valid = [("20m", 15_000), ("20000u", 15_000), ("5m", 3_000), ("1m", 500), ("1M", 59_500_000), ("0n", 0)];
-        let of =
-            |value: &str| of(&HeaderMap::from_iter([(GRPC_TIMEOUT.clone(), value.parse().unwrap())])).map(patience);
+        let header = |value: &str| (GRPC_TIMEOUT.parse().unwrap(), value.parse().unwrap());
+        let of = |value| of(&HeaderMap::from_iter([header(value)])).map(patience);
         for (value, micros) in valid {
             assert_eq!(of(value), Some(Duration::from_micros(micros)), "{value}");
         }
