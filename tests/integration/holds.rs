@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::servers::{Cluster, Memcached, Redis};
+use crate::servers::{Cluster, Memcached, Nutcracker, Redis};
 use crate::support::grpc::Client;
 use crate::support::http::{self, Reply};
 use crate::support::wait::{eventually, room_in_window};
@@ -136,6 +136,13 @@ fn on_redis_with_the_documented_acl_and_no_key_without_an_expiry() {
     let slots = listed["counters"].as_array().unwrap().iter().find(|counter| counter["algorithm"] == "concurrent");
     assert_eq!((slots.map(|slots| &slots["used"]), &listed["skipped"]), (Some(&json!(1)), &json!(0)), "{listed}");
     assert_eq!(keys.iter().filter(|key| key.contains(":he:")).count(), 1, "only an open hold has an estimate");
+}
+
+#[test]
+fn behind_a_proxy() {
+    let servers = [Redis::start(), Redis::start()];
+    let proxy = Nutcracker::start(&servers, None);
+    on_two_replicas(&proxy.url(), &[]);
 }
 
 #[test]

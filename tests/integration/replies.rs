@@ -1,8 +1,10 @@
 //! The fields of a gRPC reply, and which requests are refused.
 
+use bytes::Bytes;
 use prost::Message;
 use tonic::Code;
 
+use crate::support::grpc::{SHOULD_RATE_LIMIT, framed};
 use crate::support::weir::Weir;
 use crate::support::wire::{
     DAY, Descriptor, DescriptorStatus, HOUR, Limit, MINUTE, MONTH, OK, OVER_LIMIT, SECOND, WEEK, YEAR, descriptor,
@@ -167,4 +169,37 @@ fn a_request_may_take_4_mib() {
     let status = client.call(&of_size(LIMIT + 1)).unwrap_err();
     assert!(matches!(status.code(), Code::ResourceExhausted | Code::OutOfRange), "{status}");
     assert_eq!([(); 3].map(|()| client.call(&of_size(LIMIT)).unwrap().allowed()), [true, true, false]);
+}
+
+#[test]
+fn a_call_gets_the_same_answer_and_count_however_it_is_cut_into_frames() {
+    let weir = Weir::serve(RULES).start();
+    let client = weir.client();
+    let send = |frames: &[&[u8]]| {
+        let mut call = client.open(SHOULD_RATE_LIMIT).unwrap();
+        for (number, frame) in (1..).zip(frames) {
+            call.write(Bytes::copy_from_slice(frame), number == frames.len());
+        }
+        call.answer().map(|answer| answer.verdict()).map_err(|status| status.code())
+    };
+    type Cut = fn(&[u8]) -> Vec<&[u8]>;
+    let cuts: [Cut; 5] = [
+        |body| vec![body],
+        |body| vec![body, b""],
+        |body| vec![body, b"", b""],
+        |body| vec![b"", body],
+        |body| body.chunks(3).collect(),
+    ];
+    for (user, cut) in cuts.into_iter().enumerate() {
+        let body = framed(&request("test", [descriptor("user", user.to_string())]));
+        let broken = [
+            body[..body.len() - 1].to_vec(),
+            [&[1], &body[1..]].concat(),
+            [&body[..5], &vec![0xff; body.len() - 5]].concat(),
+        ];
+        assert_eq!(broken.map(|body| send(&cut(&body))), [Err(Code::Internal); 3], "cut {user}");
+        // A second message is ignored.
+        let answers = [send(&cut(&body)), send(&[cut(&body), cut(&body)].concat()), send(&cut(&body))];
+        assert_eq!(answers, [(true, 1), (true, 0), (false, 0)].map(Ok), "cut {user}");
+    }
 }
