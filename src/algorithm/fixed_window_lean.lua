@@ -6,7 +6,8 @@
 local time_left = redis.call('PTTL', KEYS[1])
 
 if time_left > 0 and ARGV[2] and ARGV[2] ~= '' then
-  local least, most, count = 0, 2 ^ 52, nil
+  local least, most = 0, 2 ^ 52
+  local count
   if not ARGV[3] or ARGV[3] == '' then
     count = redis.call('INCRBY', KEYS[1], ARGV[2])
   else
