@@ -196,10 +196,11 @@ fn a_call_gets_the_same_answer_and_count_however_it_is_cut_into_frames() {
             body[..body.len() - 1].to_vec(),
             [&[1], &body[1..]].concat(),
             [&body[..5], &vec![0xff; body.len() - 5]].concat(),
+            body.repeat(2),
         ];
-        assert_eq!(broken.map(|body| send(&cut(&body))), [Err(Code::Internal); 3], "cut {user}");
-        // A second message is ignored.
-        let answers = [send(&cut(&body)), send(&[cut(&body), cut(&body)].concat()), send(&cut(&body))];
+        assert_eq!(broken.map(|body| send(&cut(&body))), [Err(Code::Internal); 4], "cut {user}");
+        assert_eq!(send(&[cut(&body), cut(&body)].concat()), Err(Code::Internal), "cut {user}");
+        let answers = [(); 3].map(|()| send(&cut(&body)));
         assert_eq!(answers, [(true, 1), (true, 0), (false, 0)].map(Ok), "cut {user}");
     }
 }
