@@ -78,6 +78,25 @@ fn one_connection_cannot_take_the_memory_for_unfinished_requests() {
 }
 
 #[test]
+fn a_request_that_has_arrived_is_not_unfinished_while_it_waits_for_the_store() {
+    let redis = Redis::start();
+    let weir = Weir::serve(RULES).store(&redis.url()).flag("--store-timeout", "10m").start();
+    let client = weir.client().with_header("x-padding", "a".repeat(12_000));
+    redis.process.freeze();
+    let mut waiting = Vec::new();
+    // Together, their heads pass the 32 MiB of a connection.
+    for _ in 0..6 {
+        let mut calls: Vec<_> = (0..500).map(|_| client.open(SHOULD_RATE_LIMIT).unwrap()).collect();
+        // When this call is answered, weir has begun on those before it.
+        assert!(client.hit("test", descriptor("unlimited", "a")).allowed());
+        calls.iter_mut().for_each(|call| call.write(framed(&request("test", [descriptor("user", "a")])), true));
+        waiting.append(&mut calls);
+    }
+    redis.process.thaw();
+    assert_eq!(waiting.into_iter().map(|call| call.answer().unwrap()).filter(|it| it.allowed()).count(), 2);
+}
+
+#[test]
 fn many_connections_cannot_take_it_from_usual_requests() {
     let weir = Weir::serve(RULES).start();
     let head = format!("POST /check HTTP/1.1\r\nhost: a\r\ncontent-length: {}\r\n\r\n", 4 * MIB);

@@ -37,6 +37,8 @@ pub(super) async fn serve<F: Future<Output = Result<RateLimitResponse, Status>> 
         *next = if body.is_end_stream() { None } else { body.frame().await };
         let is_empty = |frame: &Frame<Bytes>| frame.data_ref().is_some_and(Bytes::is_empty);
         if next.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(is_empty) && body.is_end_stream()) {
+            // Or it would count as unfinished until it is answered.
+            drop(body);
             data.advance(PREFIX_BYTES);
             let answer = match decode(std::mem::take(data)) {
                 Ok(asked) => method(&headers, asked).await,
