@@ -13,9 +13,11 @@ use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
 use super::*;
+use crate::model::{Action, Allowance, KeyFormat, Overdraft};
 use crate::net::MAX_WAITING;
 use crate::servers::{Cluster, Redis};
 use crate::store::StoreUrl;
+use crate::store::contract::generate::meter;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -149,4 +151,19 @@ async fn a_saturated_worker_does_not_open_the_breaker_or_send_a_call_late() {
         // The test's own start-up sent one.
         pings = redis.info("cmdstat_ping").split(['=', ',']).nth(1).unwrap().parse::<usize>().unwrap() - 1;
     }
+}
+
+#[tokio::test]
+async fn a_first_getdel_that_times_out_is_not_taken_for_a_refusal() {
+    let (redis, estimates) = (Redis::start(), LoneEstimates::default());
+    let router = router(&redis.url(), None);
+    increment(&router, "hits").await.unwrap();
+    let key = KeyFormat::default().key(meter(Algorithm::Estimate, 600), b"d", []);
+    let settle =
+        Operation::new(Action::GiveBack(0), 1, Allowance { rate: 1, capacity: 1, overdraft: Overdraft::Refuse });
+    let within = |patience| estimates.apply(&router, &key, &settle, tokio::time::Instant::now() + patience);
+    redis.process.freeze();
+    assert!(within(Duration::from_millis(50)).await.is_err());
+    redis.process.thaw();
+    assert!(within(PATIENCE).await.unwrap().is_some());
 }
