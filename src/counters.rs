@@ -20,6 +20,7 @@ use smallvec::SmallVec;
 
 use crate::model::{Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Verdict, Verdicts};
 pub(crate) use batch::{Ask, Batch, Waiter};
+pub(crate) use carry::LookUp;
 pub(crate) use local::Local;
 
 use blocks::Blocks;
@@ -255,8 +256,8 @@ impl Counters {
             self.ready.push_front(key);
             return None;
         }
-        if let Some(name) = carry.look_up(&key, &self.local.sightings, now.unix) {
-            let (look_up, (operations, asks)) = (Some(Box::new((name, now.unix))), Default::default());
+        if let Some(look_up) = carry.look_up(&key, &self.local.sightings, queue.first(), now) {
+            let (look_up, (operations, asks)) = (Some(Box::new(look_up)), Default::default());
             return Some(Batch { key, operations, asks, sent: now.steady, look_up, debts: None });
         }
         // Two places are kept, for a guard and for what is charged ahead.

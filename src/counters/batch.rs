@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 
+use super::carry::LookUp;
 use super::debts::Owed;
-use crate::model::{Action, Key, Micros, Millis, Operation, StoreError, Terms, Verdicts};
+use crate::model::{Action, Key, Micros, Operation, StoreError, Terms, Verdicts};
 
 /// Who gets an operation's answer: a call, and one of its checks.
 pub(crate) type Waiter = (usize, usize);
@@ -38,8 +39,8 @@ pub(crate) struct Batch {
     pub operations: SmallVec<[Operation; 1]>,
     pub asks: SmallVec<[Ask; 1]>,
     pub sent: Micros,
-    /// In place of operations: read the count under this name, which is that of the window at this time.
-    pub look_up: Option<Box<(String, Millis)>>,
+    /// In place of operations.
+    pub look_up: Option<Box<LookUp>>,
     pub(super) debts: Option<Box<Owed>>,
 }
 

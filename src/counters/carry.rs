@@ -3,7 +3,7 @@
 //! Each batch of such a key starts with a guard. For a new key, the worker reads the other service's count, and the
 //! guard is a `Carry` of it. Only the first `Carry` opens the window, so any number of replicas may race. For any other
 //! key it is `Expect`, which costs nothing where the window is open. Where it is not, that voids the batch, and the
-//! key is new after all. So a wrong guess at which keys are new costs one store call, and never changes a count.
+//! key is new after all. So a wrong guess at which keys are new costs one store call, and carries nothing twice.
 
 use std::hash::BuildHasher;
 use std::sync::OnceLock;
@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicI8, AtomicU16, Ordering::Relaxed};
 
 use foldhash::quality::FixedState;
 
-use super::{Batch, Counters};
+use super::{Ask, Batch, Counters};
 use crate::algorithm::{end_of_window, start_of_window};
-use crate::model::{Action, Allowance, Key, Millis, Now, Operation, StoreError, Verdicts};
+use crate::model::{Action, Allowance, Key, Micros, Millis, Now, Operation, StoreError, Verdicts};
 
 /// 2 MiB of marks.
 const PLACES: usize = 1 << 20;
@@ -64,15 +64,28 @@ enum Step {
     },
 }
 
+/// A read of the other service's count.
+pub(crate) struct LookUp {
+    pub name: String,
+    /// A time in the window that it is for.
+    at: Millis,
+    /// When to give up on a read that may not be needed. Its key can be on a server that hangs while ours is well.
+    pub patience: Option<Micros>,
+}
+
 impl Carry {
-    /// The other service's key for the window in which `at` lies, if that must be read before the next batch.
-    pub(super) fn look_up(&mut self, key: &Key, sightings: &Sightings, at: Millis) -> Option<String> {
-        let stem = key.forerunner()?;
+    /// What must be read before the next batch, if anything. `next` is the first in the lane.
+    pub(super) fn look_up(&mut self, key: &Key, sightings: &Sightings, next: Option<&Ask>, now: Now) -> Option<LookUp> {
+        let (stem, at) = (key.forerunner()?, now.unix);
         if self.step == Step::NotNeeded && sightings.is_first(key, at) {
             self.is_guess = true;
             self.step = if sightings.novelty.load(Relaxed) >= 0 { Step::Unread } else { Step::NotNeeded };
         }
-        (self.step == Step::Unread).then(|| format!("{stem}{}", start_of_window(key.meter().window, at) / 1000))
+        (self.step == Step::Unread).then(|| LookUp {
+            name: format!("{stem}{}", start_of_window(key.meter().window, at) / 1000),
+            at,
+            patience: next.filter(|_| self.is_guess).map(|next| next.deadline - now.steady),
+        })
     }
 
     /// The operation that goes first in the next batch. Should that fail, the one after starts over.
@@ -92,7 +105,7 @@ impl Counters {
         let lane = self.lanes.get_mut(&batch.key)?;
         let was_guess = lane.carry.is_guess;
         lane.carry.step = match (&batch.look_up, result) {
-            (Some(look_up), Ok(verdicts)) => Step::Read { count: verdicts[0].used, at: look_up.1 },
+            (Some(look_up), Ok(verdicts)) => Step::Read { count: verdicts[0].used, at: look_up.at },
             // If the window is open, the count is not needed.
             (Some(_), Err(_)) if was_guess => {
                 self.local.sightings.learn(false);

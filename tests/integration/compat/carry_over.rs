@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{GoLaunch, standard};
 use crate::servers::{Cluster, Memcached, Redis};
 use crate::support::http;
-use crate::support::wait::room_in_window;
+use crate::support::wait::{eventually_some, room_in_window};
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::descriptor;
 
@@ -107,6 +107,24 @@ fn a_new_key_costs_one_read_and_any_other_nothing() {
     assert_eq!(calls_for(0..75, &second, &redis), (75, 1));
     assert_eq!(calls_for(75..125, &second, &redis), (54, 50));
     assert_eq!(left_after_a_hit(&second, "user", "7"), 7);
+}
+
+#[test]
+fn a_read_that_hangs_does_not_hold_up_a_window_that_is_open_on_another_node() {
+    let cluster = Cluster::start(3, 0);
+    let variables = format!("REDIS_TYPE=cluster REDIS_URL={} WEIR_STORE_TIMEOUT=10m", cluster.nodes[0].address());
+    let [first, second] = [(); 2].map(|()| swapped().variables(&variables).start());
+    let is_on_last = |key: String| cluster.nodes[2].try_query::<u8>(&["EXISTS", &key]).is_ok();
+    let is_split = |user: &String| {
+        is_on_last(today(&format!("shop_user_{user}_"))) && !is_on_last(format!("weir:1:fw:86400:shop|user={user}"))
+    };
+    let user = (0..).map(|number: u32| number.to_string()).find(is_split).unwrap();
+    assert_eq!((left_after_a_hit(&first, "user", &user), left_after_a_hit(&second, "user", "new")), (99, 99));
+
+    cluster.nodes[2].run(&["CLIENT", "PAUSE", "600000"]);
+    let client = second.client().with_timeout(Duration::from_secs(2));
+    let call = crate::support::wire::request("shop", [descriptor("user", &user)]);
+    assert_eq!(eventually_some("the open window answers", || client.call(&call).ok()).verdict(), (true, 98));
 }
 
 #[test]
