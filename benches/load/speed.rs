@@ -106,7 +106,8 @@ pub(crate) fn holds(options: &Options) {
     let contenders = [
         ("plain calls", SPREAD.rules(None), Protocol::Grpc),
         ("concurrent", slots, Protocol::Holds),
-        ("a budget", SPREAD.rules(None), Protocol::Holds),
+        ("a budget for a day", SPREAD.rules(None), Protocol::Holds),
+        ("a budget for a minute", SPREAD.rules(None).replace("unit: day", "unit: minute"), Protocol::Holds),
     ];
     let contenders = contenders.map(|(name, rules, kind)| (Service::weir(options, name, Store::redis(), &rules), kind));
     compare_protocols(options, "Holds on spread: a hold and its settle are two calls", &SPREAD, contenders);
