@@ -31,8 +31,8 @@ end
 
 local function end_of_window(time)
   if align == ZONED then
-    for position = 1, #ARGV[4], 8 do
-      local known_end = struct.unpack('<I8', ARGV[4], position)
+    for position = 1, #ARGV[3], 8 do
+      local known_end = struct.unpack('<I8', ARGV[3], position)
       if known_end > time then
         return known_end
       end

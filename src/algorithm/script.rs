@@ -1,8 +1,8 @@
 //! The calling convention of the Lua scripts.
 //!
-//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations. `ARGV[2]` and `ARGV[3]`
-//! are for a lean path that may take the call. `ARGV[4]` has the ends of a time zone's windows. Tests add a manual
-//! clock's time as `ARGV[5]`. Empty arguments at the end are left off.
+//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations. `ARGV[2]` is for a lean
+//! path that may take the call. `ARGV[3]` has the ends of a time zone's windows. Tests add a manual clock's time as
+//! `ARGV[4]`. Empty arguments at the end are left off.
 //!
 //! A script applies the operations atomically, and replies with the time and the state that it found.
 //! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
@@ -57,11 +57,11 @@ pub(crate) struct Invocation<'a> {
     meter: Meter,
     operations: &'a [Operation],
     lean: Option<Lean>,
-    arguments: SmallVec<[Argument; 3]>,
+    arguments: SmallVec<[Argument; 2]>,
 }
 
-/// Holds one packed operation without allocating.
-type Argument = SmallVec<[u8; 56]>;
+/// Holds one packed operation and its bounds without allocating.
+type Argument = SmallVec<[u8; 96]>;
 
 impl<'a> Invocation<'a> {
     /// `now` counts only where the server refuses `TIME`, or if it is `manual`.
@@ -90,6 +90,9 @@ impl<'a> Invocation<'a> {
             Some(sum) => operations[..guards].iter().chain([&sum]).for_each(|operation| pack(&mut packed, operation)),
             None => operations.iter().for_each(|operation| pack(&mut packed, operation)),
         }
+        if let Some(Lean { bounds: Some(bounds), .. }) = lean {
+            packed.extend_from_slice(bounds.map(|bound| (bound as f64).to_le_bytes()).as_flattened());
+        }
 
         let mut arguments = SmallVec::new();
         arguments.push(packed);
@@ -97,24 +100,23 @@ impl<'a> Invocation<'a> {
             arguments.resize(number - 1, Argument::new());
             arguments.push(Argument::from_slice(bytes));
         };
-        if let Some(Lean { change, bounds, .. }) = lean {
+        if let Some(Lean { change, .. }) = lean {
             set(2, itoa::Buffer::new().format(change).as_bytes());
-            bounds.inspect(|bounds| set(3, bounds.map(|bound| (bound as f64).to_le_bytes()).as_flattened()));
         } else if let Some(id) = settled_slot(meter, operations) {
             set(2, &id.to_le_bytes());
         }
         if meter.window.zone().is_some() {
-            set(4, ends_around(meter.window, now).map(u64::to_le_bytes).as_flattened());
+            set(3, ends_around(meter.window, now).map(u64::to_le_bytes).as_flattened());
         }
         if manual {
-            set(5, now.to_string().as_bytes());
+            set(4, now.to_string().as_bytes());
         }
         Self { meter, operations, lean, arguments }
     }
 
     pub(crate) fn script(&self) -> &'static Script {
         #[cfg(test)]
-        if self.arguments.len() == 5 {
+        if self.arguments.len() == 4 {
             return &super::tests::ON_A_MANUAL_CLOCK[self.meter.algorithm as usize];
         }
         &SCRIPTS[self.meter.algorithm as usize]
