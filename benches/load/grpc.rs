@@ -105,7 +105,11 @@ impl<'a> Connection<'a> {
                 self.reset_late_calls(now);
             }
             let running = now - start < duration && numbers.peek().is_some();
-            if !running && self.open.is_empty() {
+            // A slot that a round left taken would slow its key in later rounds.
+            while !running && self.has_room() && self.holds.as_ref().is_some_and(|holds| !holds.answered.is_empty()) {
+                self.send([0].into_iter(), now);
+            }
+            if !running && self.open.is_empty() && self.holds.as_ref().is_none_or(|holds| holds.answered.is_empty()) {
                 return Ok(self.tally);
             }
             let due = self.workload.pace.map_or(u32::MAX, |pace| ((now - start) * pace).as_secs() as u32);

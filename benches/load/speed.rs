@@ -1,6 +1,7 @@
 //! The sections that compare rates.
 
 use std::fmt::Write;
+use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
@@ -10,7 +11,7 @@ use crate::servers::{Cluster, Redis};
 use crate::service::Service;
 use crate::store::Store;
 use crate::workload::{DOMAIN, FLOOD, HOT, SPREAD, THREE, Values, Workload};
-use crate::{Options, chart};
+use crate::{Options, chart, grpc};
 
 pub(crate) const ALGORITHMS: [&str; 4] = ["fixed_window", "sliding_log", "sliding_counter", "token_bucket"];
 
@@ -105,11 +106,14 @@ pub(crate) fn holds(options: &Options) {
     let slots = format!("domain: {DOMAIN}\ndescriptors: [{{ key: user, rate_limit: {{ concurrent: 1000 }} }}]");
     let contenders = [
         ("plain calls", SPREAD.rules(None), Protocol::Grpc),
-        ("concurrent", slots, Protocol::Holds),
+        ("concurrent", slots.clone(), Protocol::Holds),
+        ("concurrent, with another slot taken", slots.replace("1000", "1000, max_hold: 1h"), Protocol::Holds),
         ("a budget for a day", SPREAD.rules(None), Protocol::Holds),
         ("a budget for a minute", SPREAD.rules(None).replace("unit: day", "unit: minute"), Protocol::Holds),
     ];
     let contenders = contenders.map(|(name, rules, kind)| (Service::weir(options, name, Store::redis(), &rules), kind));
+    // A call without a hold keeps its slot until `max_hold`.
+    grpc::run(contenders[2].0.ports.grpc, &Workload { values: Values::Each(0..10_000), ..SPREAD }, Duration::MAX);
     compare_protocols(options, "Holds on spread: a hold and its settle are two calls", &SPREAD, contenders);
 }
 
