@@ -1,8 +1,23 @@
 //! Which batches fixed_window_lean.lua may take: those that come to one change of an open window's count, provided
 //! that the count stays within bounds. That path reads no clock and judges no operation.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use super::fixed_window::{SAME_WINDOW, end_of_window};
 use crate::model::{Action, Align, MAX_COUNT, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Window};
+
+/// Whether a server's clock has ever been far from the process's. One that is off by just a whole window would pass
+/// for the same, so no window is then told by its time left.
+#[derive(Default)]
+pub(crate) struct Skew(AtomicBool);
+
+impl Skew {
+    pub(super) fn see(&self, server: Millis, process: Millis) {
+        if server.abs_diff(process) > Unit::Minute.seconds() * 1000 / 2 {
+            self.0.store(true, Relaxed);
+        }
+    }
+}
 
 pub(super) struct Lean {
     pub change: i64,
@@ -13,7 +28,7 @@ pub(super) struct Lean {
 }
 
 impl Lean {
-    pub(super) fn of(window: Window, operations: &[Operation], now: Millis) -> Option<Self> {
+    pub(super) fn of(window: Window, operations: &[Operation], now: Millis, skew: &Skew) -> Option<Self> {
         let (mut added, mut taken, mut capacity, mut end) = (0, 0, None, None);
         for operation @ &Operation { action, cost, allowance } in operations {
             match action {
@@ -29,7 +44,7 @@ impl Lean {
                 _ => return None,
             }
             if action != Action::Charge && end.is_none() {
-                end = Some(expected_end(window, now)?);
+                end = Some(expected_end(window, now).filter(|_| !skew.0.load(Relaxed))?);
             }
         }
         // In whatever order they come, every charge fits, and the count never falls to 0, which would close the window.
@@ -41,8 +56,9 @@ impl Lean {
     }
 }
 
-/// The script takes its window for this one if the time left agrees. It could agree by chance if a clock were off, or
-/// the call held up, by just a whole window. So only windows of an hour or more are told apart in this way.
+/// The script takes its window for this one if the time left agrees. It could agree by chance if the call were held
+/// up by just a whole window, so only windows of a minute or more are told apart in this way. See also [`Skew`].
 fn expected_end(window: Window, now: Millis) -> Option<Millis> {
-    (window.align() != Align::FirstHit && window.seconds() >= Unit::Hour.seconds()).then(|| end_of_window(window, now))
+    (window.align() != Align::FirstHit && window.seconds() >= Unit::Minute.seconds())
+        .then(|| end_of_window(window, now))
 }

@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 pub(crate) use super::encoding::words;
 use super::fixed_window::ends_around;
 use super::fixed_window_lean::Lean;
+pub(crate) use super::fixed_window_lean::Skew;
 use super::{FixedWindow, Kind, State, slots};
 use crate::model::{Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts};
 
@@ -56,6 +57,8 @@ impl Script {
 pub(crate) struct Invocation<'a> {
     meter: Meter,
     operations: &'a [Operation],
+    sent: Millis,
+    skew: &'a Skew,
     lean: Option<Lean>,
     arguments: SmallVec<[Argument; 2]>,
 }
@@ -65,7 +68,7 @@ type Argument = SmallVec<[u8; 96]>;
 
 impl<'a> Invocation<'a> {
     /// `now` counts only where the server refuses `TIME`, or if it is `manual`.
-    pub(crate) fn new(meter: Meter, operations: &'a [Operation], now: Millis, manual: bool) -> Self {
+    pub(crate) fn new(meter: Meter, operations: &'a [Operation], now: Millis, manual: bool, skew: &'a Skew) -> Self {
         let mut packed = Argument::new();
         packed.push(match meter.window.align() {
             _ if meter.window.zone().is_some() => 3,
@@ -83,7 +86,7 @@ impl<'a> Invocation<'a> {
         // The lean path runs only in an open window, where a guard does nothing.
         let guards = operations.iter().take_while(|it| matches!(it.action, Action::Expect | Action::Carry(_))).count();
         let is_fixed = meter.algorithm == Algorithm::FixedWindow;
-        let lean = is_fixed.then(|| Lean::of(meter.window, &operations[guards..], now)).flatten();
+        let lean = is_fixed.then(|| Lean::of(meter.window, &operations[guards..], now, skew)).flatten();
         // A fixed window records charges that need no bounds whatever its count, so their sum leaves the same state.
         let sum = lean.as_ref().filter(|lean| lean.bounds.is_none());
         match sum.map(|lean| Operation { cost: lean.change as u64, ..operations[guards] }) {
@@ -111,7 +114,7 @@ impl<'a> Invocation<'a> {
         if manual {
             set(4, now.to_string().as_bytes());
         }
-        Self { meter, operations, lean, arguments }
+        Self { meter, operations, sent: now, skew, lean, arguments }
     }
 
     pub(crate) fn script(&self) -> &'static Script {
@@ -133,7 +136,9 @@ impl<'a> Invocation<'a> {
         if now == 0 && self.lean.is_some() {
             let [count, time_left] = words(rest)?;
             return self.lean_verdicts(count, time_left);
-        } else if self.meter.algorithm == Algorithm::SlidingLog {
+        }
+        self.skew.see(now, self.sent);
+        if self.meter.algorithm == Algorithm::SlidingLog {
             return self.log_verdicts(now, rest);
         } else if self.meter.algorithm == Algorithm::Concurrent {
             let verdict = |each| words(each).map(|[admitted, used, id]| slots::verdict(admitted == 1, used, id));

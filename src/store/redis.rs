@@ -34,13 +34,14 @@ use super::access::ConnectError;
 use super::url::RedisUrl;
 use super::vigil::{Occasion, Vigil, Watched, trial_operations};
 use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, StoreSettings};
-use crate::algorithm::script::{Invocation, WHICH_CLOCK};
+use crate::algorithm::script::{Invocation, Skew, WHICH_CLOCK};
 use crate::model::{Algorithm, Key, Operation, Verdicts};
 use crate::net::Pulse;
 
 pub(crate) struct RedisStore {
     router: Router,
     clock: Clock,
+    skew: Skew,
     vigil: Vigil,
     estimates: LoneEstimates,
 }
@@ -49,7 +50,8 @@ impl RedisStore {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings, clock: Clock) -> Result<Self, ConnectError> {
         let router = Router::start(url, settings, Greeter::new(url, settings)?)?;
-        Ok(Self { router, clock, vigil: Vigil::default(), estimates: LoneEstimates::default() })
+        let (skew, vigil, estimates) = Default::default();
+        Ok(Self { router, clock, skew, vigil, estimates })
     }
 
     /// Sends a plain command, whose only key is `key`, at most once.
@@ -64,7 +66,7 @@ impl RedisStore {
         {
             return Ok([verdict].into());
         }
-        let call = Invocation::new(key.meter(), operations, self.clock.now(), manual);
+        let call = Invocation::new(key.meter(), operations, self.clock.now(), manual, &self.skew);
         let send = |name: &'static str, script: &'static str| {
             let (call, head) = (&call, [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()]);
             let write = move |out: &mut Vec<u8>| {

@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{Rig, START, equivalence, holding, timelines};
-use crate::algorithm::script::Invocation;
+use crate::algorithm::script::{Invocation, Skew};
 use crate::model::{Algorithm, Key, Operation, Verdicts};
 use crate::servers::program;
 use crate::store::{Clock, Store, StoreError};
@@ -29,7 +29,8 @@ fn quoted(bytes: &[u8]) -> String {
 impl Store for Interpreter {
     fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         let (process, sent) = &mut *self.process.lock();
-        let invocation = Invocation::new(key.meter(), operations, self.clock.now(), false);
+        let skew = Skew::default();
+        let invocation = Invocation::new(key.meter(), operations, self.clock.now(), false, &skew);
         let script = invocation.script();
         let source = if sent.insert(&script.sha) { script.source } else { "" };
         let texts = [script.sha.as_bytes(), source.as_bytes(), key.as_bytes()];

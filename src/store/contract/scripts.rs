@@ -6,7 +6,7 @@ use redis::{Connection, RedisResult, Value};
 
 use super::START;
 use super::generate::{allowance, meter};
-use crate::algorithm::script::{Invocation, WHICH_CLOCK};
+use crate::algorithm::script::{Invocation, Skew, WHICH_CLOCK};
 use crate::model::{
     Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Verdict, Verdicts, Window,
 };
@@ -22,6 +22,7 @@ pub(super) struct Caller {
     prelude: &'static str,
     /// The calling process's clock, if it is not the real one.
     now: Option<Millis>,
+    skew: Skew,
 }
 
 pub(super) struct Called {
@@ -33,7 +34,7 @@ pub(super) struct Called {
 
 impl Caller {
     pub(super) fn new(redis: Redis) -> Self {
-        Self { connection: redis.connection().unwrap(), redis, prelude: "", now: None }
+        Self { connection: redis.connection().unwrap(), redis, prelude: "", now: None, skew: Skew::default() }
     }
 
     /// Logs in with the commands that the first release documented, less `denied`, and those that count commands.
@@ -51,7 +52,8 @@ impl Caller {
     }
 
     pub(super) fn try_call(&mut self, key: &str, meter: Meter, operations: &[Operation]) -> RedisResult<Called> {
-        let invocation = Invocation::new(meter, operations, self.now.unwrap_or_else(|| Clock::default().now()), false);
+        let now = self.now.unwrap_or_else(|| Clock::default().now());
+        let invocation = Invocation::new(meter, operations, now, false, &self.skew);
         let mut calls = redis::pipe();
         calls.cmd("CONFIG").arg("RESETSTAT").ignore();
         calls.cmd("EVAL").arg([self.prelude, invocation.script().source].concat()).arg(1).arg(key);
@@ -253,4 +255,22 @@ fn a_server_that_is_out_of_memory_still_denies() {
     caller.call("spent", year, &[one(Action::Charge, 5, 5)]);
     caller.redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
     assert!(!caller.call("spent", year, &[one(Action::Charge, 1, 5)]).verdicts[0].admitted);
+}
+
+#[test]
+fn a_clock_that_is_off_by_just_a_window_gives_nothing_back_to_the_wrong_one() {
+    const WINDOW: u64 = 600_000;
+    let (mut caller, budget) = (Caller::new(Redis::start()), meter(Algorithm::FixedWindow, WINDOW / 1000));
+    let left = WINDOW - Clock::default().now() % WINDOW;
+    std::thread::sleep(std::time::Duration::from_millis(if left < 20_000 { left } else { 0 }));
+    let mut call = |behind: u64, action, cost| {
+        caller.now = Some(Clock::default().now() - behind);
+        caller.call("budget", budget, &[one(action, cost, 100)])
+    };
+    let end = call(0, Action::Reserve, 50).verdicts[0].receipt;
+    assert!((0..10).any(|_| call(0, Action::Reserve, 1).commands == 2), "a window of minutes takes the lean path");
+    // Any call that reads the server's clock shows it, such as those that are tried on connecting.
+    let used = call(WINDOW, Action::DryRun, 1).verdicts[0].used;
+    assert_eq!(call(WINDOW, Action::GiveBack(end - WINDOW), 10).verdicts[0].used, used);
+    assert!(call(WINDOW, Action::Reserve, 1).verdicts[0].receipt.abs_diff(end) < RECEIPT_SLACK);
 }
