@@ -1,8 +1,8 @@
 //! The calling convention of the Lua scripts.
 //!
-//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time and the operations. `ARGV[2]` is for a lean
-//! path that may take the call. `ARGV[3]` has the ends of a time zone's windows. Tests add a manual clock's time as
-//! `ARGV[4]`. Empty arguments at the end are left off.
+//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time, the operations and any bounds of a lean
+//! path. `ARGV[2]` is set if a lean path may take the call. `ARGV[3]` has the ends of a time zone's windows. Tests add
+//! a manual clock's time as `ARGV[4]`. Empty arguments at the end are left off.
 //!
 //! A script applies the operations atomically, and replies with the time and the state that it found.
 //! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
@@ -67,7 +67,8 @@ pub(crate) struct Invocation<'a> {
 type Argument = SmallVec<[u8; 96]>;
 
 impl<'a> Invocation<'a> {
-    /// `now` counts only where the server refuses `TIME`, or if it is `manual`.
+    /// `now` is the script's time only where the server refuses `TIME`, or if it is `manual`. Otherwise it is a hint
+    /// at which window is open.
     pub(crate) fn new(meter: Meter, operations: &'a [Operation], now: Millis, manual: bool, skew: &'a Skew) -> Self {
         let mut packed = Argument::new();
         packed.push(match meter.window.align() {

@@ -40,7 +40,7 @@ impl LoneEstimates {
             Action::GiveBack(_) if self.has_getdel.get() != Some(&false) => {
                 let reply = router.attempt("GETDEL", key.as_str(), deadline).await;
                 // A timeout says nothing of the command, but a proxy may refuse one by hanging up.
-                if reply.is_ok() || !matches!(reply, Err(StoreError::NotApplied(_))) && Instant::now() < deadline {
+                if reply.is_ok() || (!matches!(reply, Err(StoreError::NotApplied(_))) && Instant::now() < deadline) {
                     self.has_getdel.get_or_init(|| reply.is_ok());
                 }
                 match reply {
