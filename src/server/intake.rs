@@ -41,6 +41,8 @@ pub(crate) struct Peer {
 struct Progress {
     /// When the oldest of the bytes that were last read reached the socket.
     arrived: Instant,
+    /// Whether the socket has been found empty since then.
+    was_empty: bool,
     has_asked: bool,
     /// The bytes so far of HTTP/2's preface or of an HTTP/1.1 request's head, while one may be on its way.
     head: Option<usize>,
@@ -52,6 +54,12 @@ impl Peer {
         let mut progress = self.progress.lock();
         (progress.has_asked, progress.head) = (true, None);
         progress.arrived
+    }
+
+    /// Since when the worker has not got to the end of what this client has sent.
+    pub(crate) fn unread_since(&self) -> Option<Instant> {
+        let progress = self.progress.lock();
+        (!progress.was_empty).then_some(progress.arrived)
     }
 
     /// For HTTP/1.1: whatever arrives next is a new request's head.

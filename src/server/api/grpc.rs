@@ -116,10 +116,12 @@ impl Services {
             return future::err(h2::Reason::REFUSED_STREAM.into()).right_future();
         }
         let (taken, call) = (TakenCall { services: self.clone(), timing: timed }, ArrivingBody::wrap(call, peer));
+        let peer = timing.map(|_| peer.clone());
         let answer = async move {
             let taken = taken;
             let services = &taken.services;
             timing.inspect(|&timing| services.backlog.lock().started(Instant::now(), timing));
+            let timing = timing.zip(peer.as_deref());
             let method = |headers: &_, asked| services.should_rate_limit(services.adapter.span(headers), asked, timing);
             Ok(unary::serve(call, method).await)
         };
@@ -130,9 +132,9 @@ impl Services {
         &self,
         span: Option<Span>,
         asked: RateLimitRequest,
-        timing: Option<Timing>,
+        timing: Option<(Timing, &Peer)>,
     ) -> Result<RateLimitResponse, Status> {
-        let deadline = timing.and_then(|timing| timing.arrived.checked_add(timeout::patience(timing.timeout)));
+        let deadline = timing.and_then(|(timing, _)| timing.arrived.checked_add(timeout::patience(timing.timeout)));
         let (response, outcome) = self.adapter.answer(span, asked, deadline).await.map_err(|refusal| {
             let code = if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable };
             Status::new(code, refusal.to_string())
@@ -140,12 +142,19 @@ impl Services {
         // The failure policy stands in for a slow store, not a slow worker: the store may have denied this call.
         if is_admitted_by_policy(&outcome)
             && deadline.is_some_and(|deadline| deadline <= Instant::now())
-            && timing.is_some_and(|timing| self.backlog.lock().has_delayed(timing))
+            && timing.is_some_and(|(timing, peer)| self.has_delayed(timing, peer))
         {
             self.count_dropped();
             return Err(Status::unavailable("weir is overloaded"));
         }
         Ok(response)
+    }
+
+    /// Calls that are still in the socket show that the worker is behind, before it has turned to any of them.
+    fn has_delayed(&self, timing: Timing, peer: &Peer) -> bool {
+        let mut backlog = self.backlog.lock();
+        peer.unread_since().inspect(|&arrived| backlog.started(Instant::now(), Timing { arrived, ..timing }));
+        backlog.has_delayed(timing)
     }
 
     /// A proxy that calls an older name of the service gets UNIMPLEMENTED, and by default limits nothing.

@@ -58,7 +58,8 @@ impl Seats {
     fn take_or_evict(&self) -> Option<Arc<Peer>> {
         let mut taken = self.taken.lock();
         if taken.len() < self.count {
-            let progress = Mutex::new(Progress { arrived: Instant::now(), has_asked: false, head: Some(0) });
+            let progress =
+                Mutex::new(Progress { arrived: Instant::now(), was_empty: true, has_asked: false, head: Some(0) });
             let (held, evicted) = Default::default();
             let peer = Arc::new(Peer { intake: self.intake.clone(), held, progress, evicted });
             taken.insert(Arc::as_ptr(&peer).addr(), peer.clone());

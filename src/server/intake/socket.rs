@@ -29,8 +29,6 @@ pub(crate) struct WatchedSocket<S> {
     doorbell: Arc<Doorbell>,
     /// Rings `doorbell`.
     waker: Waker,
-    /// Whether the last read found nothing.
-    was_empty: bool,
     read_in_turn: usize,
     is_resting: bool,
     unfinished: Option<Unfinished>,
@@ -60,7 +58,6 @@ impl<S> WatchedSocket<S> {
             is_http2,
             doorbell,
             waker,
-            was_empty: true,
             read_in_turn: 0,
             is_resting: false,
             unfinished: None,
@@ -70,7 +67,7 @@ impl<S> WatchedSocket<S> {
     fn note_read(&mut self, bytes: usize, rung: Option<Instant>) {
         self.read_in_turn += bytes;
         let mut progress = self.peer.progress.lock();
-        if std::mem::take(&mut self.was_empty) {
+        if std::mem::take(&mut progress.was_empty) {
             progress.arrived = rung.unwrap_or_else(Instant::now);
         }
         // After the preface, HTTP/2's pings find a client that has stalled.
@@ -79,9 +76,9 @@ impl<S> WatchedSocket<S> {
     }
 
     fn wait(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut progress = self.peer.progress.lock();
         // A task that has had its turn is told to wait too, although there may be more to read.
-        self.was_empty |= has_budget_remaining();
-        let progress = self.peer.progress.lock();
+        progress.was_empty |= has_budget_remaining();
         // Between requests, a connection may be idle.
         let Some(head) = progress.head.filter(|&head| head > 0 || !progress.has_asked) else {
             self.unfinished = None;
