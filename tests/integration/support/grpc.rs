@@ -68,6 +68,8 @@ impl Client {
         builder.max_concurrent_reset_streams(usize::MAX).reset_stream_duration(PATIENCE);
         // h2 otherwise takes a hundred small replies that a test has yet to read for an attack.
         builder.data_frame_budget(1 << 30);
+        // Nor may those fill the window, and keep out the reply that the test is waiting for.
+        builder.initial_connection_window_size(1 << 30);
         let (sender, connection) = builder.handshake(socket).await.map_err(broken)?;
         Ok(Self { sender, connection: Arc::new(tokio::spawn(connection)), headers: Vec::new() })
     }
