@@ -17,10 +17,17 @@ mod version {
     /// Sets `WEIR_VERSION_TEXT` to such as `0.1.0 (0123456789ab)`, or to the version alone.
     pub(crate) fn announce() {
         println!("cargo::rerun-if-env-changed=WEIR_COMMIT");
-        let given = std::env::var("WEIR_COMMIT").ok().filter(|commit| !commit.is_empty());
+        let given = std::env::var("WEIR_COMMIT")
+            .ok()
+            .filter(|commit| !commit.is_empty());
         let commit = given.or_else(of_package).or_else(of_checkout);
-        let suffix = commit.map(|commit| format!(" ({:.12})", commit.trim())).unwrap_or_default();
-        println!("cargo::rustc-env=WEIR_VERSION_TEXT={}{suffix}", env!("CARGO_PKG_VERSION"));
+        let suffix = commit
+            .map(|commit| format!(" ({:.12})", commit.trim()))
+            .unwrap_or_default();
+        println!(
+            "cargo::rustc-env=WEIR_VERSION_TEXT={}{suffix}",
+            env!("CARGO_PKG_VERSION")
+        );
     }
 
     /// `cargo package` notes the commit in this file.
@@ -32,13 +39,23 @@ mod version {
     /// Without a `.git` of its own, a vendored copy would get the commit of the repository around it.
     fn of_checkout() -> Option<String> {
         let git = |arguments: &[&str]| {
-            let output = Command::new("git").args(arguments).output().ok().filter(|output| output.status.success())?;
+            let output = Command::new("git")
+                .args(arguments)
+                .output()
+                .ok()
+                .filter(|output| output.status.success())?;
             Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
         };
-        let commit = Path::new(".git").exists().then(|| git(&["rev-parse", "HEAD"]))??;
+        let commit = Path::new(".git")
+            .exists()
+            .then(|| git(&["rev-parse", "HEAD"]))??;
         // The reflog grows whenever HEAD moves. A missing file would make cargo rebuild every time.
-        let watched = ["HEAD", "logs/HEAD"].into_iter().filter_map(|name| git(&["rev-parse", "--git-path", name]));
-        watched.filter(|path| Path::new(path).exists()).for_each(|path| println!("cargo::rerun-if-changed={path}"));
+        let watched = ["HEAD", "logs/HEAD"]
+            .into_iter()
+            .filter_map(|name| git(&["rev-parse", "--git-path", name]));
+        watched
+            .filter(|path| Path::new(path).exists())
+            .for_each(|path| println!("cargo::rerun-if-changed={path}"));
         Some(commit)
     }
 }
@@ -66,13 +83,23 @@ mod protos {
     pub(crate) fn compile() -> Result<(), Box<dyn Error>> {
         let out = PathBuf::from(std::env::var("OUT_DIR")?);
 
-        let services = ["envoy/service/ratelimit/v3/rls.proto", "envoy/service/rate_limit_quota/v3/rlqs.proto"];
+        let services = [
+            "envoy/service/ratelimit/v3/rls.proto",
+            "envoy/service/rate_limit_quota/v3/rlqs.proto",
+        ];
         let mut files = protox::compile(services, ["proto"])?;
         let mut reflected = files.clone();
-        reflected.file.iter_mut().for_each(|file| file.source_code_info = None);
+        reflected
+            .file
+            .iter_mut()
+            .for_each(|file| file.source_code_info = None);
         std::fs::write(out.join("rls.descriptors"), reflected.encode_to_vec())?;
 
-        files.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(retype);
+        files
+            .file
+            .iter_mut()
+            .flat_map(|file| &mut file.message_type)
+            .for_each(retype);
         tonic_prost_build::configure()
             .build_server(false)
             .bytes(".")
@@ -80,7 +107,10 @@ mod protos {
             .include_file("rls.rs")
             .compile_fds(files)?;
 
-        let xds = ["envoy/service/discovery/v3/ads.proto", "ratelimit/config/ratelimit/v3/rls_conf.proto"];
+        let xds = [
+            "envoy/service/discovery/v3/ads.proto",
+            "ratelimit/config/ratelimit/v3/rls_conf.proto",
+        ];
         std::fs::create_dir_all(out.join("xds"))?;
         tonic_prost_build::configure()
             .build_server(false)

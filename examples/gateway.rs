@@ -20,8 +20,15 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {
-    let argument = |index, default: &str| std::env::args().nth(index).unwrap_or_else(|| default.into());
-    let store = Store::builder(&argument(1, "memory://")).hash_values().timeout(Duration::from_secs(2)).open()?;
+    let argument = |index, default: &str| {
+        std::env::args()
+            .nth(index)
+            .unwrap_or_else(|| default.into())
+    };
+    let store = Store::builder(&argument(1, "memory://"))
+        .hash_values()
+        .timeout(Duration::from_secs(2))
+        .open()?;
 
     // Exactly five attempts in any minute for each address. Without the store nobody logs in, or guesses passwords.
     let logins = RateLimitLayer::by_peer(store.limiter("login", Limit::sliding_log(5, MINUTE))?)
@@ -40,5 +47,9 @@ async fn main() -> Result<(), Box<dyn Error>> {
 
     let listener = TcpListener::bind(argument(2, "127.0.0.1:3000")).await?;
     println!("http://{}", listener.local_addr()?);
-    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+    Ok(axum::serve(
+        listener,
+        app.into_make_service_with_connect_info::<SocketAddr>(),
+    )
+    .await?)
 }

@@ -29,7 +29,9 @@ use sliding_log::SlidingLog;
 use slots::Slots;
 use token_bucket::TokenBucket;
 
-use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft, Verdict, Verdicts, Window};
+use crate::model::{
+    Action, Algorithm, Allowance, Millis, Operation, Overdraft, Verdict, Verdicts, Window,
+};
 
 /// One counter.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,7 +64,11 @@ impl State {
 
     /// Applies an operation. One that records nothing leaves the state exactly as it was.
     pub(crate) fn step(&mut self, window: Window, operation: &Operation, now: Millis) -> Verdict {
-        let moment = Moment { window, allowance: operation.allowance, now };
+        let moment = Moment {
+            window,
+            allowance: operation.allowance,
+            now,
+        };
         match &mut self.0 {
             Kind::FixedWindow(ledger) => step(ledger, operation, moment),
             Kind::SlidingLog(ledger) => step(ledger, operation, moment),
@@ -75,15 +81,39 @@ impl State {
     }
 
     /// Applies the operations of one store call.
-    pub(crate) fn apply(&mut self, window: Window, operations: &[Operation], now: Millis) -> Verdicts {
-        let guard = operations.first().filter(|first| matches!(first.action, Action::Expect | Action::Carry(_)));
-        let Some(guard) = guard else { return operations.iter().map(|each| self.step(window, each, now)).collect() };
+    pub(crate) fn apply(
+        &mut self,
+        window: Window,
+        operations: &[Operation],
+        now: Millis,
+    ) -> Verdicts {
+        let guard = operations
+            .first()
+            .filter(|first| matches!(first.action, Action::Expect | Action::Carry(_)));
+        let Some(guard) = guard else {
+            return operations
+                .iter()
+                .map(|each| self.step(window, each, now))
+                .collect();
+        };
         match guard.action {
             _ if self.expires(window) > now => {}
-            Action::Carry(at) => _ = self.step(window, &Operation { action: Action::Late(at), ..*guard }, now),
+            Action::Carry(at) => {
+                _ = self.step(
+                    window,
+                    &Operation {
+                        action: Action::Late(at),
+                        ..*guard
+                    },
+                    now,
+                )
+            }
             _ => return operations.iter().map(|_| Verdict::default()).collect(),
         }
-        let verdicts = operations.iter().map(|each| self.step(window, each, now)).collect();
+        let verdicts = operations
+            .iter()
+            .map(|each| self.step(window, each, now))
+            .collect();
         if self.expires(window) <= now {
             self.0 = Kind::FixedWindow(FixedWindow::open(window, now));
         }
@@ -126,7 +156,11 @@ trait Ledger: Default {
 }
 
 fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict {
-    let Operation { action, cost, allowance } = *operation;
+    let Operation {
+        action,
+        cost,
+        allowance,
+    } = *operation;
     let capacity = allowance.capacity;
     let used = ledger.used(at);
     let fits = used + operation.need() <= capacity;
@@ -146,11 +180,16 @@ fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict
     match action {
         Action::Reset => *ledger = L::default(),
         _ if cost == 0 => {}
-        Action::Charge | Action::DryRun | Action::Hold(_) | Action::Lock | Action::Expect | Action::Carry(_) => {
-            _ = ledger.add(at, cost, 0)
-        }
+        Action::Charge
+        | Action::DryRun
+        | Action::Hold(_)
+        | Action::Lock
+        | Action::Expect
+        | Action::Carry(_) => _ = ledger.add(at, cost, 0),
         Action::Reserve | Action::Prepay | Action::Fetch => receipt = ledger.add(at, cost, 0),
-        Action::Late(time) | Action::Overdraw(time) => _ = ledger.add(at, cost, at.now.saturating_sub(time)),
+        Action::Late(time) | Action::Overdraw(time) => {
+            _ = ledger.add(at, cost, at.now.saturating_sub(time))
+        }
         Action::Refund => ledger.refund(at, cost),
         Action::GiveBack(receipt) | Action::Rebate(receipt) => ledger.give_back(at, cost, receipt),
     }
@@ -165,7 +204,13 @@ fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict
         Some(level) => ledger.wait(at, level),
         None => at.window.millis(),
     };
-    Verdict { admitted, used, reset, retry, receipt }
+    Verdict {
+        admitted,
+        used,
+        reset,
+        retry,
+        receipt,
+    }
 }
 
 /// `a * b / c` and its remainder, without overflow. The quotient saturates.
@@ -174,5 +219,8 @@ fn mul_div(a: u64, b: u64, c: u64) -> (u64, u64) {
         return (product / c, product % c);
     }
     let (product, c) = (u128::from(a) * u128::from(b), u128::from(c));
-    (u64::try_from(product / c).unwrap_or(u64::MAX), (product % c) as u64)
+    (
+        u64::try_from(product / c).unwrap_or(u64::MAX),
+        (product % c) as u64,
+    )
 }

@@ -18,7 +18,9 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
 use smallvec::SmallVec;
 
-use crate::model::{Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Verdict, Verdicts};
+use crate::model::{
+    Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Verdict, Verdicts,
+};
 pub(crate) use batch::{Ask, Batch, Waiter};
 pub(crate) use carry::LookUp;
 pub(crate) use local::Local;
@@ -69,8 +71,20 @@ struct Lane {
 
 impl Counters {
     pub(crate) fn new(local: Arc<Local>) -> Self {
-        let (lanes, ready, queued, denials, blocks, debts, closing, answers, tally) = Default::default();
-        Self { local, lanes, ready, queued, denials, blocks, debts, closing, answers, tally }
+        let (lanes, ready, queued, denials, blocks, debts, closing, answers, tally) =
+            Default::default();
+        Self {
+            local,
+            lanes,
+            ready,
+            queued,
+            denials,
+            blocks,
+            debts,
+            closing,
+            answers,
+            tally,
+        }
     }
 
     pub(crate) fn knows_denied(&self, key: &Key, operation: &Operation, now: Now) -> bool {
@@ -78,7 +92,12 @@ impl Counters {
     }
 
     /// `None` if the answer will be put in `answers`.
-    pub(crate) fn ask(&mut self, key: &Key, ask: Ask, now: Now) -> Option<Result<Answer, StoreError>> {
+    pub(crate) fn ask(
+        &mut self,
+        key: &Key,
+        ask: Ask,
+        now: Now,
+    ) -> Option<Result<Answer, StoreError>> {
         if let Some(answer) = answer_here(&mut self.denials, &mut self.blocks, key, &ask, now) {
             return Some(Ok(answer));
         }
@@ -87,7 +106,9 @@ impl Counters {
         let lane = self.lane(key);
         if lane.queue.len() >= MAX_QUEUED_PER_KEY || no_room && !lane.queue.is_empty() {
             self.tally.crowded_out += 1;
-            return Some(Err(StoreError::NotApplied("too many calls are waiting for it".into())));
+            return Some(Err(StoreError::NotApplied(
+                "too many calls are waiting for it".into(),
+            )));
         }
         lane.queue.push(ask);
         lane.ahead = ahead.or(lane.ahead);
@@ -117,7 +138,9 @@ impl Counters {
     pub(crate) fn next_batch(&mut self, now: Now) -> Option<Batch> {
         while self.answers.is_empty() {
             let key = self.ready.pop_front().or_else(|| {
-                let key = self.debts.next_due(now.steady, |key| self.lanes.contains_key(key))?;
+                let key = self
+                    .debts
+                    .next_due(now.steady, |key| self.lanes.contains_key(key))?;
                 self.lanes.insert(key.clone(), Lane::default());
                 Some(key)
             })?;
@@ -128,35 +151,80 @@ impl Counters {
         None
     }
 
-    pub(crate) fn complete(&mut self, mut batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) {
+    pub(crate) fn complete(
+        &mut self,
+        mut batch: Batch,
+        result: &Result<Verdicts, StoreError>,
+        now: Now,
+    ) {
         if batch.key.forerunner().is_some() {
-            let Some(applied) = self.carry_on(batch, result, now) else { return };
+            let Some(applied) = self.carry_on(batch, result, now) else {
+                return;
+            };
             batch = applied;
         }
         let first = batch.first_ask();
-        let Batch { key, operations, asks, sent, debts, .. } = batch;
+        let Batch {
+            key,
+            operations,
+            asks,
+            sent,
+            debts,
+            ..
+        } = batch;
         if let Some(debts) = debts {
-            self.debts.conclude(&key, *debts, result.as_ref().err(), sent, now, &mut self.tally);
+            self.debts.conclude(
+                &key,
+                *debts,
+                result.as_ref().err(),
+                sent,
+                now,
+                &mut self.tally,
+            );
         }
         let crowded = asks.len() > 1;
-        self.answers.extend(asks.iter().zip(first..).map(|(ask, index)| {
-            let answer = |verdicts: &Verdicts| Answer { verdict: verdicts[index], source: Source::Store, crowded };
-            (ask.waiter, result.as_ref().map(answer).map_err(StoreError::clone))
-        }));
+        self.answers
+            .extend(asks.iter().zip(first..).map(|(ask, index)| {
+                let answer = |verdicts: &Verdicts| Answer {
+                    verdict: verdicts[index],
+                    source: Source::Store,
+                    crowded,
+                };
+                (
+                    ask.waiter,
+                    result.as_ref().map(answer).map_err(StoreError::clone),
+                )
+            }));
         if let (Some(ask), Ok(verdicts)) = (asks.last(), result) {
             let last = first + asks.len() - 1;
-            let (verdict, ahead) = (verdicts[last], operations.get(last + 1).zip(verdicts.get(last + 1).copied()));
+            let (verdict, ahead) = (
+                verdicts[last],
+                operations
+                    .get(last + 1)
+                    .zip(verdicts.get(last + 1).copied()),
+            );
             if ask.terms.remember {
                 let used = ahead.map_or(verdict.used, |(_, ahead)| ahead.used);
-                self.local.remember(&key, ask.operation.allowance, &Verdict { used, ..verdict }, now.unix);
+                self.local.remember(
+                    &key,
+                    ask.operation.allowance,
+                    &Verdict { used, ..verdict },
+                    now.unix,
+                );
             }
-            let fetched = ahead.filter(|(ahead, _)| ahead.action == Action::Fetch).map(|(_, verdict)| verdict);
-            let prepaid = ahead.filter(|_| fetched.is_none()).map(|(prepay, verdict)| (prepay.cost, verdict.receipt));
+            let fetched = ahead
+                .filter(|(ahead, _)| ahead.action == Action::Fetch)
+                .map(|(_, verdict)| verdict);
+            let prepaid = ahead
+                .filter(|_| fetched.is_none())
+                .map(|(prepay, verdict)| (prepay.cost, verdict.receipt));
             if !verdict.admitted {
-                self.denials.learn(&key, ask, verdict, prepaid, sent, now.steady);
+                self.denials
+                    .learn(&key, ask, verdict, prepaid, sent, now.steady);
             }
             if ask.terms.prefetch {
-                self.blocks.learn(&key, &asks, verdict, fetched, sent, now.steady);
+                self.blocks
+                    .learn(&key, &asks, verdict, fetched, sent, now.steady);
             }
             if !verdict.admitted || ask.terms.prefetch {
                 self.answer_lane_here(&key, now);
@@ -164,7 +232,11 @@ impl Counters {
         }
         let due = result.is_ok() && self.debts.has(&key);
         if let EntryRef::Occupied(lane) = self.lanes.entry_ref(&key) {
-            if lane.get().queue.is_empty() && !due { drop(lane.remove()) } else { self.ready.push_back(key) }
+            if lane.get().queue.is_empty() && !due {
+                drop(lane.remove())
+            } else {
+                self.ready.push_back(key)
+            }
         }
     }
 
@@ -182,10 +254,14 @@ impl Counters {
 
     /// When `tick` or `next_batch` next has work that no event will bring.
     pub(crate) fn next_wake(&self, now: Now) -> Option<Micros> {
-        [self.denials.next_sweep(), self.blocks.next_sweep(), self.debts.next_retry(now.steady)]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.denials.next_sweep(),
+            self.blocks.next_sweep(),
+            self.debts.next_retry(now.steady),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// From now on nothing is kept back, so that the worker becomes idle as soon as the store allows.
@@ -196,7 +272,11 @@ impl Counters {
     pub(crate) fn is_idle(&self) -> bool {
         self.lanes.is_empty()
             && self.debts.keys() == 0
-            && self.denials.next_sweep().or(self.blocks.next_sweep()).is_none()
+            && self
+                .denials
+                .next_sweep()
+                .or(self.blocks.next_sweep())
+                .is_none()
     }
 
     pub(crate) fn keys_in_debt(&self) -> usize {
@@ -222,7 +302,8 @@ impl Counters {
     /// For the unused part of what was charged ahead.
     fn take_back(&mut self, key: &Key, unused: Option<Operation>, now: Now) {
         if let Some(unused) = unused {
-            self.debts.add(key, unused, unused.allowance.capacity, now, &mut self.tally);
+            self.debts
+                .add(key, unused, unused.allowance.capacity, now, &mut self.tally);
         }
     }
 
@@ -231,14 +312,22 @@ impl Counters {
         if self.closing || self.debts.frees_room(key) {
             self.retire(key, None, now);
         }
-        let Some(Lane { queue, .. }) = self.lanes.get_mut(key) else { return };
+        let Some(Lane { queue, .. }) = self.lanes.get_mut(key) else {
+            return;
+        };
         let before = self.answers.len();
         self.answers.extend(queue.iter().map_while(|ask| {
             if ask.deadline <= now.steady {
                 return Some((ask.waiter, Err(too_late())));
             }
             let answer = answer_here(&mut self.denials, &mut self.blocks, key, ask, now)?;
-            Some((ask.waiter, Ok(Answer { crowded: true, ..answer })))
+            Some((
+                ask.waiter,
+                Ok(Answer {
+                    crowded: true,
+                    ..answer
+                }),
+            ))
         }));
         self.queued -= queue.drain(..self.answers.len() - before).len();
         if let Some(next) = queue.first().copied() {
@@ -247,10 +336,19 @@ impl Counters {
     }
 
     fn fill(&mut self, key: Key, now: Now) -> Option<Batch> {
-        let Lane { queue, ahead, carry } = self.lanes.get_mut(&key)?;
+        let Lane {
+            queue,
+            ahead,
+            carry,
+        } = self.lanes.get_mut(&key)?;
         let is_late = |ask: &Ask| ask.deadline <= now.steady;
         if queue.iter().any(is_late) {
-            self.answers.extend(queue.iter().filter(|ask| is_late(ask)).map(|ask| (ask.waiter, Err(too_late()))));
+            self.answers.extend(
+                queue
+                    .iter()
+                    .filter(|ask| is_late(ask))
+                    .map(|ask| (ask.waiter, Err(too_late()))),
+            );
             self.queued -= self.answers.len();
             queue.retain(|ask| !is_late(ask));
             self.ready.push_front(key);
@@ -258,27 +356,63 @@ impl Counters {
         }
         if let Some(look_up) = carry.look_up(&key, &self.local.sightings, queue.first(), now) {
             let (look_up, (operations, asks)) = (Some(Box::new(look_up)), Default::default());
-            return Some(Batch { key, operations, asks, sent: now.steady, look_up, debts: None });
+            return Some(Batch {
+                key,
+                operations,
+                asks,
+                sent: now.steady,
+                look_up,
+                debts: None,
+            });
         }
         // Two places are kept, for a guard and for what is charged ahead.
         let debts = self.debts.take(&key, MAX_BATCH - 2, now);
-        let mut operations: SmallVec<_> = debts.iter().flat_map(|debts| debts.operations()).collect();
-        let asks: SmallVec<[Ask; 1]> = queue.drain(..queue.len().min(MAX_BATCH - 2 - operations.len())).collect();
+        let mut operations: SmallVec<_> =
+            debts.iter().flat_map(|debts| debts.operations()).collect();
+        let asks: SmallVec<[Ask; 1]> = queue
+            .drain(..queue.len().min(MAX_BATCH - 2 - operations.len()))
+            .collect();
         self.queued -= asks.len();
         operations.extend(asks.iter().map(|ask| ask.operation));
-        operations.extend(ahead.take().filter(|ahead| asks.last().is_some_and(|ask| ask.goes_with(ahead))));
+        operations.extend(
+            ahead
+                .take()
+                .filter(|ahead| asks.last().is_some_and(|ask| ask.goes_with(ahead))),
+        );
         let Some(&Operation { allowance, .. }) = operations.first() else {
             self.lanes.remove(&key);
             return None;
         };
-        carry.guard(&key, allowance).into_iter().for_each(|guard| operations.insert(0, guard));
-        Some(Batch { key, operations, asks, sent: now.steady, look_up: None, debts })
+        carry
+            .guard(&key, allowance)
+            .into_iter()
+            .for_each(|guard| operations.insert(0, guard));
+        Some(Batch {
+            key,
+            operations,
+            asks,
+            sent: now.steady,
+            look_up: None,
+            debts,
+        })
     }
 }
 
-fn answer_here(denials: &mut Denials, blocks: &mut Blocks, key: &Key, ask: &Ask, now: Now) -> Option<Answer> {
-    let denied = denials.answer(key, &ask.operation, now.steady).map(|verdict| Answer::new(verdict, Source::Cache));
-    denied.or_else(|| blocks.answer(key, ask, now.steady).map(|verdict| Answer::new(verdict, Source::Store)))
+fn answer_here(
+    denials: &mut Denials,
+    blocks: &mut Blocks,
+    key: &Key,
+    ask: &Ask,
+    now: Now,
+) -> Option<Answer> {
+    let denied = denials
+        .answer(key, &ask.operation, now.steady)
+        .map(|verdict| Answer::new(verdict, Source::Cache));
+    denied.or_else(|| {
+        blocks
+            .answer(key, ask, now.steady)
+            .map(|verdict| Answer::new(verdict, Source::Store))
+    })
 }
 
 fn too_late() -> StoreError {

@@ -45,8 +45,8 @@ mod servers;
 mod store;
 
 pub use library::{
-    Algorithm, BlockingLimiter, Decision, Error, ErrorKind, Hold, Limit, Limiter, RateLimitBody, RateLimitLayer,
-    RateLimitService, Rules, Store, StoreBuilder, Usage,
+    Algorithm, BlockingLimiter, Decision, Error, ErrorKind, Hold, Limit, Limiter, RateLimitBody,
+    RateLimitLayer, RateLimitService, Rules, Store, StoreBuilder, Usage,
 };
 #[cfg(feature = "server")]
 #[doc(hidden)]

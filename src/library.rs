@@ -26,5 +26,15 @@ pub use store::{Store, StoreBuilder};
 /// That a public type can be shared between threads is a promise too.
 const _: () = {
     const fn shareable<T: Clone + Send + Sync + 'static>() {}
-    shareable::<(Store, StoreBuilder, Rules, Limit, Limiter, BlockingLimiter, Decision, Error, RateLimitLayer)>();
+    shareable::<(
+        Store,
+        StoreBuilder,
+        Rules,
+        Limit,
+        Limiter,
+        BlockingLimiter,
+        Decision,
+        Error,
+        RateLimitLayer,
+    )>();
 };

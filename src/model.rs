@@ -16,9 +16,12 @@ pub(crate) use key::{Counted, CountedAs, Key, KeyFormat, KeyParts, KeyText};
 pub(crate) use limit::{
     Algorithm, Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit, Terms, narrow,
 };
-pub(crate) use operation::{Action, MAX_BATCH, MAX_COUNT, Operation, RECEIPT_SLACK, Verdict, Verdicts};
+pub(crate) use operation::{
+    Action, MAX_BATCH, MAX_COUNT, Operation, RECEIPT_SLACK, Verdict, Verdicts,
+};
 pub(crate) use request::{
-    Descriptor, Entry, HoldId, Intent, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_REQUEST_BYTES, Request, RequestedLimit,
+    Descriptor, Entry, HoldId, Intent, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_REQUEST_BYTES, Request,
+    RequestedLimit,
 };
 pub(crate) use time::{Micros, Now};
 pub(crate) use window::{Align, DEFAULT_MAX_HOLD, MAX_WINDOW_MS, Millis, Unit, Window};

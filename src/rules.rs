@@ -78,7 +78,10 @@ pub(crate) fn load_files<'a>(
         }
     }
     if let Some(name) = first_suite.filter(|_| domains.is_empty() && !problems.has_errors()) {
-        problems.error(Place::whole(name), "this is a file for `weir test`, and there are no rules beside it");
+        problems.error(
+            Place::whole(name),
+            "this is a file for `weir test`, and there are no rules beside it",
+        );
     }
     compile::compile_after(problems, domains, options).map(|loaded| loaded.read_from(digests))
 }

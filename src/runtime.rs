@@ -53,11 +53,20 @@ pub(crate) struct Worker {
 
 impl Worker {
     /// Store calls run on the runtime that this is called in, whoever asks for a decision.
-    pub(crate) fn new(engine: Arc<Engine>, main: Arc<dyn Store>, per_second: Option<Arc<dyn Store>>) -> Arc<Self> {
+    pub(crate) fn new(
+        engine: Arc<Engine>,
+        main: Arc<dyn Store>,
+        per_second: Option<Arc<dyn Store>>,
+    ) -> Arc<Self> {
         let (stores, metrics) = (Stores { main, per_second }, engine.metrics().add_worker());
         let remote = stores.all().any(|store| !store.is_in_process());
         let driver = remote.then(|| Driver::start(engine.clone(), stores.clone(), metrics.clone()));
-        Arc::new(Self { engine, stores, driver, metrics })
+        Arc::new(Self {
+            engine,
+            stores,
+            driver,
+            metrics,
+        })
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -82,10 +91,15 @@ impl Worker {
 
     /// What the store has not answered by `deadline` is answered by failure policy. Dropping the future takes
     /// nothing back: the call runs on without its caller.
-    pub(crate) async fn decide(&self, request: &Request, deadline: Option<Instant>) -> Result<Outcome, Refusal> {
+    pub(crate) async fn decide(
+        &self,
+        request: &Request,
+        deadline: Option<Instant>,
+    ) -> Result<Outcome, Refusal> {
         let started = Instant::now();
         let result = self.decide_by(request, started, deadline).await;
-        self.metrics.record_call(report::code(&result), started.elapsed());
+        self.metrics
+            .record_call(report::code(&result), started.elapsed());
         result
     }
 
@@ -99,10 +113,18 @@ impl Worker {
 
     /// The counters that a request would use, each with its limit. Nothing is asked or counted.
     pub(crate) fn counters(&self, request: &Request) -> Vec<(Key, RateLimit)> {
-        let Some(rules) = self.engine.rules() else { return Vec::new() };
+        let Some(rules) = self.engine.rules() else {
+            return Vec::new();
+        };
         let can_count = |limit: &RateLimit| self.check(limit).is_ok();
-        let call = self.planner(&rules, &can_count).plan(&rules.set().normalize(request), self.engine.clock.now());
-        call.checks.into_iter().filter(|check| check.is_limit()).map(|check| (check.key, check.limit)).collect()
+        let call = self
+            .planner(&rules, &can_count)
+            .plan(&rules.set().normalize(request), self.engine.clock.now());
+        call.checks
+            .into_iter()
+            .filter(|check| check.is_limit())
+            .map(|check| (check.key, check.limit))
+            .collect()
     }
 
     fn planner<'a>(
@@ -118,7 +140,12 @@ impl Worker {
         }
     }
 
-    async fn decide_by(&self, request: &Request, now: Instant, deadline: Option<Instant>) -> Result<Outcome, Refusal> {
+    async fn decide_by(
+        &self,
+        request: &Request,
+        now: Instant,
+        deadline: Option<Instant>,
+    ) -> Result<Outcome, Refusal> {
         if request.domain.is_empty() {
             return Err(Refusal::EmptyDomain);
         } else if request.descriptors.is_empty() {
@@ -141,7 +168,10 @@ impl Worker {
         let longest = now + 2 * engine.behaviour().store_timeout;
         let deadline = deadline.map_or(longest, |deadline| deadline.min(longest));
         let call = Box::new(planner.plan(request, engine.clock.now()));
-        let call = driver.decide(call, now, deadline).await.ok_or(Refusal::Stopping)?;
+        let call = driver
+            .decide(call, now, deadline)
+            .await
+            .ok_or(Refusal::Stopping)?;
         report::report(engine, &self.metrics, rules, request, &call, now)
     }
 }

@@ -38,7 +38,11 @@ pub(crate) type ForeignRead<'a> = BoxFuture<'a, Result<Option<Vec<u8>>, StoreErr
 
 pub(crate) trait Store: Send + Sync + 'static {
     /// Applies 1 to [`MAX_BATCH`](crate::model::MAX_BATCH) operations, at most once, and ends by the store's timeout.
-    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>>;
+    fn apply<'a>(
+        &'a self,
+        key: &'a Key,
+        operations: &'a [Operation],
+    ) -> BoxFuture<'a, Result<Verdicts, StoreError>>;
 
     /// Such a store answers `apply_now`, and needs no batching and no cache.
     fn is_in_process(&self) -> bool {
@@ -90,5 +94,9 @@ fn unanswered<L: Send + Sync + 'static>(breaker: &Breaker<L>, why: Unanswered) -
 
 /// For the failure of a read, which records nothing whatever became of it.
 fn unwritten(error: StoreError) -> StoreError {
-    if let StoreError::PerhapsApplied(cause) = error { StoreError::NotApplied(cause) } else { error }
+    if let StoreError::PerhapsApplied(cause) = error {
+        StoreError::NotApplied(cause)
+    } else {
+        error
+    }
 }

@@ -10,14 +10,20 @@ const BARS_START: usize = 160;
 const LONGEST_BAR: f64 = 520.0;
 
 pub(crate) fn draw(comparisons: &[Comparison]) -> String {
-    let fastest = comparisons.iter().flat_map(|group| &group.rates).map(|(_, rate)| *rate).fold(0.0, f64::max);
+    let fastest = comparisons
+        .iter()
+        .flat_map(|group| &group.rates)
+        .map(|(_, rate)| *rate)
+        .fold(0.0, f64::max);
     let mut y = MARGIN + ROW / 2;
     let mut parts = vec![format!(
         r#"<text x="{MARGIN}" y="{y}" font-size="16" font-weight="600">Thousand calls a second, on one Redis</text>"#
     )];
     for Comparison { title, rates } in comparisons {
         y += ROW * 3 / 2;
-        parts.push(format!(r#"<text x="{MARGIN}" y="{y}" font-weight="600">{title}</text>"#));
+        parts.push(format!(
+            r#"<text x="{MARGIN}" y="{y}" font-weight="600">{title}</text>"#
+        ));
         for (name, rate) in rates {
             y += ROW;
             let (label, colour) = match name.as_str() {

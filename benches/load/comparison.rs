@@ -33,8 +33,20 @@ struct Turn {
     resident_mib: f64,
 }
 
-pub(crate) fn compare(options: &Options, title: &str, workload: &Workload, services: Vec<Service>) -> Comparison {
-    compare_protocols(options, title, workload, services.into_iter().map(|service| (service, Protocol::Grpc)))
+pub(crate) fn compare(
+    options: &Options,
+    title: &str,
+    workload: &Workload,
+    services: Vec<Service>,
+) -> Comparison {
+    compare_protocols(
+        options,
+        title,
+        workload,
+        services
+            .into_iter()
+            .map(|service| (service, Protocol::Grpc)),
+    )
 }
 
 pub(crate) fn compare_protocols(
@@ -43,12 +55,20 @@ pub(crate) fn compare_protocols(
     workload: &Workload,
     contenders: impl IntoIterator<Item = (Service, Protocol)>,
 ) -> Comparison {
-    let contenders: Vec<_> = [(Service::floor(), Protocol::Grpc)].into_iter().chain(contenders).collect();
+    let contenders: Vec<_> = [(Service::floor(), Protocol::Grpc)]
+        .into_iter()
+        .chain(contenders)
+        .collect();
     let round = |duration| -> Vec<Turn> {
-        contenders.iter().map(|(service, protocol)| take_turn(service, *protocol, workload, duration)).collect()
+        contenders
+            .iter()
+            .map(|(service, protocol)| take_turn(service, *protocol, workload, duration))
+            .collect()
     };
     round(WARM_UP);
-    let rounds: Vec<_> = (0..options.rounds).map(|_| round(options.seconds)).collect();
+    let rounds: Vec<_> = (0..options.rounds)
+        .map(|_| round(options.seconds))
+        .collect();
 
     println!("\n### {title}\n");
     println!(
@@ -60,9 +80,17 @@ pub(crate) fn compare_protocols(
     for (index, (service, _)) in contenders.iter().enumerate() {
         let turns: Vec<_> = rounds.iter().map(|round| &round[index]).collect();
         let of = |figure: &dyn Fn(&Turn) -> f64| median(turns.iter().map(|turn| figure(turn)));
-        let ratio = |base: usize| median(rounds.iter().map(|round| round[index].rate / round[base].rate));
-        let [p50, p95, p99] = [0.5, 0.95, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
-        let nodes = (0..turns[0].node_cpu.len()).map(|node| format!("{:.2}", of(&|turn| turn.node_cpu[node])));
+        let ratio = |base: usize| {
+            median(
+                rounds
+                    .iter()
+                    .map(|round| round[index].rate / round[base].rate),
+            )
+        };
+        let [p50, p95, p99] =
+            [0.5, 0.95, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
+        let nodes = (0..turns[0].node_cpu.len())
+            .map(|node| format!("{:.2}", of(&|turn| turn.node_cpu[node])));
         let rate = of(&|turn| turn.rate);
         println!(
             "| {} | {rate:.0} | {:.2} | {:.2} | {p50:.0} | {p95:.0} | {p99:.0} | {:.2} | {} | {:.1} |",
@@ -77,10 +105,18 @@ pub(crate) fn compare_protocols(
         notes.extend(doubts(service, workload, &turns));
     }
     notes.iter().for_each(|note| println!("\n{note}"));
-    Comparison { title: title.into(), rates }
+    Comparison {
+        title: title.into(),
+        rates,
+    }
 }
 
-fn take_turn(service: &Service, protocol: Protocol, workload: &Workload, duration: Duration) -> Turn {
+fn take_turn(
+    service: &Service,
+    protocol: Protocol,
+    workload: &Workload,
+    duration: Duration,
+) -> Turn {
     let nodes = service.store.processes();
     let node_cpu_before: Vec<_> = nodes.iter().copied().map(cpu_us).collect();
     let (service_cpu_before, start) = (cpu_us(&service.process), Instant::now());
@@ -94,23 +130,37 @@ fn take_turn(service: &Service, protocol: Protocol, workload: &Workload, duratio
         rate: calls / start.elapsed().as_secs_f64(),
         tally,
         service_cpu: (cpu_us(&service.process) - service_cpu_before) / calls,
-        node_cpu: nodes.iter().zip(node_cpu_before).map(|(node, before)| (cpu_us(node) - before) / calls).collect(),
+        node_cpu: nodes
+            .iter()
+            .zip(node_cpu_before)
+            .map(|(node, before)| (cpu_us(node) - before) / calls)
+            .collect(),
         resident_mib: service.resident_mib(),
     }
 }
 
 /// A fast wrong answer is no result, and neither is one that never reached a rule or the store.
 fn doubts(service: &Service, workload: &Workload, turns: &[&Turn]) -> Vec<String> {
-    let total = |count: &dyn Fn(&Tally) -> u64| turns.iter().map(|turn| count(&turn.tally)).sum::<u64>() as f64;
+    let total = |count: &dyn Fn(&Tally) -> u64| {
+        turns.iter().map(|turn| count(&turn.tally)).sum::<u64>() as f64
+    };
     let denies = workload.over_limit && service.kind != Kind::Floor;
     let counts = [
         ("failed", total(&|tally| tally.errors)),
-        ("got the wrong verdict", total(&|tally| if denies { tally.allowed } else { tally.denied })),
-        ("were answered by the failure policy", service.metric("weir_policy_decisions_total")),
+        (
+            "got the wrong verdict",
+            total(&|tally| if denies { tally.allowed } else { tally.denied }),
+        ),
+        (
+            "were answered by the failure policy",
+            service.metric("weir_policy_decisions_total"),
+        ),
         ("matched no rule", service.metric("weir_unmatched_total")),
     ];
     let found = counts.into_iter().filter(|&(_, count)| count > 0.0);
-    found.map(|(what, count)| format!("**Warning** ({}): {count} calls {what}.", service.name)).collect()
+    found
+        .map(|(what, count)| format!("**Warning** ({}): {count} calls {what}.", service.name))
+        .collect()
 }
 
 pub(crate) fn median(values: impl Iterator<Item = f64>) -> f64 {

@@ -17,20 +17,33 @@ use crate::{Options, http};
 
 /// Its stand-in application is a second listener of the same Envoy.
 const TEMPLATE: &str = include_str!("../../deploy/envoy/envoy.yaml");
-const FILTERS: &str = "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config/http_filters";
+const FILTERS: &str =
+    "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config/http_filters";
 
 /// A limiter, and the HTTP filter by which Envoy asks it. The filter finds it as the cluster `ratelimit`.
 type Entrant = (Service, Value);
 
 fn entrants(options: &Options, workload: &Workload) -> Vec<Entrant> {
     let mut services = Service::all_limiters(options, Store::redis, workload);
-    services.insert(1, Service::weir_with(options, "weir, --prefetch", "--prefetch", &workload.rules(None)));
-    services.into_iter().map(|service| (service, rate_limit_filter(workload))).collect()
+    services.insert(
+        1,
+        Service::weir_with(
+            options,
+            "weir, --prefetch",
+            "--prefetch",
+            &workload.rules(None),
+        ),
+    );
+    services
+        .into_iter()
+        .map(|service| (service, rate_limit_filter(workload)))
+        .collect()
 }
 
 /// A failed call is a 500, so that it cannot pass for a fast answer.
 fn rate_limit_filter(workload: &Workload) -> Value {
-    let header = json!({ "header_name": http::VALUE_HEADER, "descriptor_key": workload.entry_keys[0] });
+    let header =
+        json!({ "header_name": http::VALUE_HEADER, "descriptor_key": workload.entry_keys[0] });
     json!({
         "name": "envoy.filters.http.ratelimit",
         "typed_config": {
@@ -49,21 +62,49 @@ fn rate_limit_filter(workload: &Workload) -> Value {
 
 /// The example's filter, with this benchmark's names.
 fn quota_filter(workload: &Workload) -> Value {
-    let example = include_str!("../../deploy/envoy/rlqs.yaml").replace("domain: demo", &format!("domain: {DOMAIN}"));
-    let example = example.replace("x-api-key", http::VALUE_HEADER).replace("api_key", workload.entry_keys[0]);
-    serde_saphyr::from_str::<Value>(&example).unwrap().pointer(FILTERS).unwrap()[0].clone()
+    let example = include_str!("../../deploy/envoy/rlqs.yaml")
+        .replace("domain: demo", &format!("domain: {DOMAIN}"));
+    let example = example
+        .replace("x-api-key", http::VALUE_HEADER)
+        .replace("api_key", workload.entry_keys[0]);
+    serde_saphyr::from_str::<Value>(&example)
+        .unwrap()
+        .pointer(FILTERS)
+        .unwrap()[0]
+        .clone()
 }
 
 pub(crate) fn envoy(options: &Options) {
-    compare(options, &SPREAD, options.seconds, &[("spread, 64 requests in flight", 64)], entrants);
+    compare(
+        options,
+        &SPREAD,
+        options.seconds,
+        &[("spread, 64 requests in flight", 64)],
+        entrants,
+    );
     // At Envoy's pace, each of spread's keys is seen about once a second, which is too seldom to prefetch for.
-    let loads = [("100 keys, 64 requests in flight", 64), ("100 keys, one request in flight", 1)];
-    compare(options, &Workload { values: Values::Random(100), ..SPREAD }, options.seconds, &loads, entrants);
+    let loads = [
+        ("100 keys, 64 requests in flight", 64),
+        ("100 keys, one request in flight", 1),
+    ];
+    compare(
+        options,
+        &Workload {
+            values: Values::Random(100),
+            ..SPREAD
+        },
+        options.seconds,
+        &loads,
+        entrants,
+    );
 }
 
 /// With fewer keys than spread, because Envoy copies all its buckets for each new one.
 pub(crate) fn envoy_quotas(options: &Options) {
-    let workload = Workload { values: Values::Random(1000), ..SPREAD };
+    let workload = Workload {
+        values: Values::Random(1000),
+        ..SPREAD
+    };
     // A turn that is as long as the time between reports has the cost of exactly one.
     compare(
         options,
@@ -72,7 +113,10 @@ pub(crate) fn envoy_quotas(options: &Options) {
         &[("1,000 keys, 64 requests in flight", 64)],
         |options, workload| {
             let weir = |name| Service::weir(options, name, Store::redis(), &workload.rules(None));
-            vec![(weir("ShouldRateLimit"), rate_limit_filter(workload)), (weir("RLQS"), quota_filter(workload))]
+            vec![
+                (weir("ShouldRateLimit"), rate_limit_filter(workload)),
+                (weir("RLQS"), quota_filter(workload)),
+            ]
         },
     );
 }
@@ -89,10 +133,23 @@ fn compare(
         return println!("\nLeaving out Envoy: it is not installed; tests/run installs it.");
     }
     let entrants = entrants(options, base).into_iter().map(Some);
-    let proxies: Vec<_> = [None].into_iter().chain(entrants).map(Proxy::start).collect();
+    let proxies: Vec<_> = [None]
+        .into_iter()
+        .chain(entrants)
+        .map(Proxy::start)
+        .collect();
     for &(title, in_flight) in loads {
-        let workload = Workload { connections: 1, in_flight, ..base.clone() };
-        let round = |duration| -> Vec<Turn> { proxies.iter().map(|proxy| proxy.turn(&workload, duration)).collect() };
+        let workload = Workload {
+            connections: 1,
+            in_flight,
+            ..base.clone()
+        };
+        let round = |duration| -> Vec<Turn> {
+            proxies
+                .iter()
+                .map(|proxy| proxy.turn(&workload, duration))
+                .collect()
+        };
         round(WARM_UP);
         let rounds: Vec<_> = (0..options.rounds).map(|_| round(turn)).collect();
 
@@ -103,29 +160,51 @@ fn compare(
         println!("| --- |{}", " ---: |".repeat(8));
         let mut warnings = String::new();
         for (index, proxy) in proxies.iter().enumerate() {
-            let of = |figure: &dyn Fn(&Turn) -> f64| median(rounds.iter().map(|round| figure(&round[index])));
-            let name = proxy.service.as_ref().map_or("no filter", |service| &service.name);
-            let [p50, p99] = [0.5, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
+            let of = |figure: &dyn Fn(&Turn) -> f64| {
+                median(rounds.iter().map(|round| figure(&round[index])))
+            };
+            let name = proxy
+                .service
+                .as_ref()
+                .map_or("no filter", |service| &service.name);
+            let [p50, p99] =
+                [0.5, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
             let [envoy, service, store] = [0, 1, 2].map(|part| of(&|turn| turn.cpu[part]));
             println!(
                 "| {name} | {:.0} | {:.2} | {p50:.0} | {p99:.0} | {envoy:.1} | {service:.1} | {store:.1} | {:.1} |",
                 of(&|turn| turn.rate),
                 median(rounds.iter().map(|round| round[index].rate / round[0].rate)),
-                median(rounds.iter().map(|round| round[index].cpu.iter().sum::<f64>() - round[0].cpu[0])),
+                median(
+                    rounds
+                        .iter()
+                        .map(|round| round[index].cpu.iter().sum::<f64>() - round[0].cpu[0])
+                ),
             );
-            let refused: u64 = rounds.iter().map(|round| round[index].tally.denied + round[index].tally.errors).sum();
-            let metric = |name| proxy.service.as_ref().map_or(0.0, |service| service.metric(name));
+            let refused: u64 = rounds
+                .iter()
+                .map(|round| round[index].tally.denied + round[index].tally.errors)
+                .sum();
+            let metric = |name| {
+                proxy
+                    .service
+                    .as_ref()
+                    .map_or(0.0, |service| service.metric(name))
+            };
             let uncounted = metric("weir_policy_decisions_total") + metric("weir_unmatched_total");
             let requests: f64 = rounds.iter().map(|round| round[index].tally.calls()).sum();
-            let is_weir = proxy.service.as_ref().is_some_and(|service| service.kind == Kind::Weir);
+            let is_weir = proxy
+                .service
+                .as_ref()
+                .is_some_and(|service| service.kind == Kind::Weir);
             // Over RLQS, the last report may be still to come.
             assert!(
                 !is_weir || options.rounds == 1 || metric("weir_decisions_total") >= requests / 2.0,
                 "{name} was not asked"
             );
             if refused > 0 || uncounted > 0.0 {
-                warnings +=
-                    &format!("\n**Warning** ({name}): {refused} requests failed, {uncounted} went uncounted.\n");
+                warnings += &format!(
+                    "\n**Warning** ({name}): {refused} requests failed, {uncounted} went uncounted.\n"
+                );
             }
         }
         print!("{warnings}");
@@ -163,22 +242,42 @@ impl Proxy {
             let pointer = format!("/static_resources/{part}/address/socket_address/port_value");
             *config.pointer_mut(&pointer).unwrap() = port.into();
         }
-        config.pointer_mut(FILTERS).and_then(Value::as_array_mut).unwrap().splice(..1, filter);
+        config
+            .pointer_mut(FILTERS)
+            .and_then(Value::as_array_mut)
+            .unwrap()
+            .splice(..1, filter);
         fs::write(folder.path().join("envoy.json"), config.to_string()).unwrap();
 
         let mut command = Command::new(find_program("envoy").unwrap());
-        command.args(["-c", "envoy.json", "--concurrency", "1", "--disable-hot-restart", "--log-level", "error"]);
+        command.args([
+            "-c",
+            "envoy.json",
+            "--concurrency",
+            "1",
+            "--disable-hot-restart",
+            "--log-level",
+            "error",
+        ]);
         let mut envoy = Process::spawn(command.current_dir(&folder).stdin(Stdio::null()));
         wait_until("Envoy listens", || {
             assert_eq!(envoy.exit_status(), None, "Envoy ended at its start");
             TcpStream::connect(("127.0.0.1", port)).is_ok()
         });
-        Self { envoy, port, service, _folder: folder }
+        Self {
+            envoy,
+            port,
+            service,
+            _folder: folder,
+        }
     }
 
     fn cpu(&self) -> [f64; 3] {
         let [service, store] = self.service.as_ref().map_or([0.0; 2], |service| {
-            [cpu_us(&service.process), service.store.processes().into_iter().map(cpu_us).sum()]
+            [
+                cpu_us(&service.process),
+                service.store.processes().into_iter().map(cpu_us).sum(),
+            ]
         });
         [cpu_us(&self.envoy), service, store]
     }
@@ -187,6 +286,10 @@ impl Proxy {
         let (before, start) = (self.cpu(), Instant::now());
         let tally = http::run(self.port, workload, duration, http::page);
         let (rate, after) = (tally.calls() / start.elapsed().as_secs_f64(), self.cpu());
-        Turn { rate, cpu: [0, 1, 2].map(|part| (after[part] - before[part]) / tally.calls()), tally }
+        Turn {
+            rate,
+            cpu: [0, 1, 2].map(|part| (after[part] - before[part]) / tally.calls()),
+            tally,
+        }
     }
 }

@@ -30,14 +30,26 @@ impl Service<http::Request<Body>> for Floor {
 
     fn call(&mut self, request: http::Request<Body>) -> Self::Future {
         let answer = tower::service_fn(|_: tonic::Request<Request>| async {
-            Ok(tonic::Response::new(Response { overall_code: OK, ..Response::default() }))
+            Ok(tonic::Response::new(Response {
+                overall_code: OK,
+                ..Response::default()
+            }))
         });
-        Box::pin(async move { Ok(Grpc::new(ProstCodec::default()).unary(answer, request).await) })
+        Box::pin(async move {
+            Ok(Grpc::new(ProstCodec::default())
+                .unary(answer, request)
+                .await)
+        })
     }
 }
 
 pub(crate) fn serve(port: u16) {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let server = tonic::transport::Server::builder().add_service(Floor);
-    runtime.block_on(server.serve(([127, 0, 0, 1], port).into())).unwrap();
+    runtime
+        .block_on(server.serve(([127, 0, 0, 1], port).into()))
+        .unwrap();
 }

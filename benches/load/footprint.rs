@@ -14,7 +14,14 @@ use crate::{Options, grpc};
 /// A small limit, so that a bucket takes minutes to be whole again and its key lasts until it is measured.
 const ADDRESSES: Workload = Workload {
     entry_keys: &["remote_address"],
-    spell: |number, text| write!(text, "{}", std::net::Ipv4Addr::from_bits((10 << 24) + number as u32)).unwrap(),
+    spell: |number, text| {
+        write!(
+            text,
+            "{}",
+            std::net::Ipv4Addr::from_bits((10 << 24) + number as u32)
+        )
+        .unwrap()
+    },
     limit: 100,
     ..SPREAD
 };
@@ -25,13 +32,23 @@ pub(crate) fn idle(options: &Options) {
         grpc::run(service.ports.grpc, &SPREAD, Duration::from_millis(200));
     }
     thread::sleep(Duration::from_secs(1));
-    let before: Vec<_> = services.iter().map(|service| cpu_us(&service.process)).collect();
+    let before: Vec<_> = services
+        .iter()
+        .map(|service| cpu_us(&service.process))
+        .collect();
     let rest = options.seconds * options.rounds.into();
     thread::sleep(rest);
-    println!("\n### At rest for {rest:?}\n\n| Contender | CPU, % of a core | MiB |\n| --- | ---: | ---: |");
+    println!(
+        "\n### At rest for {rest:?}\n\n| Contender | CPU, % of a core | MiB |\n| --- | ---: | ---: |"
+    );
     for (service, before) in services.iter().zip(before) {
         let share = (cpu_us(&service.process) - before) / rest.as_micros() as f64;
-        println!("| {} | {:.3} | {:.1} |", service.name, share * 100.0, service.resident_mib());
+        println!(
+            "| {} | {:.3} | {:.1} |",
+            service.name,
+            share * 100.0,
+            service.resident_mib()
+        );
     }
 }
 
@@ -40,22 +57,35 @@ pub(crate) fn key_bytes(options: &Options) {
     let sizes = [options.keys / 4, options.keys / 2, options.keys];
     println!("\n### Bytes per key, for IPv4 addresses\n");
     print!("| Algorithm | Redis, after a hit | Redis, after 100 hits |");
-    sizes.iter().for_each(|keys| print!(" Memory store, {keys} keys |"));
+    sizes
+        .iter()
+        .for_each(|keys| print!(" Memory store, {keys} keys |"));
     println!("\n| --- |{}", " ---: |".repeat(5));
     for algorithm in ALGORITHMS {
-        let start = |store| Service::weir(options, algorithm, store, &ADDRESSES.rules(Some(algorithm)));
+        let start =
+            |store| Service::weir(options, algorithm, store, &ADDRESSES.rules(Some(algorithm)));
         let once = redis_bytes_per_key(start(Store::redis()), options.keys / 10, 1);
         let full = redis_bytes_per_key(start(Store::redis()), options.keys / 500, 100);
         print!("| {algorithm} | {once:.0} | {full:.0} |");
 
         let weir = start(Store::Memory);
         // A run on one key first, so that connection buffers do not count as keys.
-        grpc::run(weir.ports.grpc, &Workload { values: Values::Random(1), ..ADDRESSES }, Duration::from_millis(200));
+        grpc::run(
+            weir.ports.grpc,
+            &Workload {
+                values: Values::Random(1),
+                ..ADDRESSES
+            },
+            Duration::from_millis(200),
+        );
         let (empty, mut filled) = (weir.resident_bytes(), 1);
         for size in sizes {
             hit_each(&weir, filled..size);
             filled = size;
-            print!(" {:.0} |", (weir.resident_bytes() - empty) / weir.metric("weir_memory_keys"));
+            print!(
+                " {:.0} |",
+                (weir.resident_bytes() - empty) / weir.metric("weir_memory_keys")
+            );
         }
         println!();
     }
@@ -66,7 +96,9 @@ fn redis_bytes_per_key(mut weir: Service, keys: u64, hits: usize) -> f64 {
     (0..hits).for_each(|_| hit_each(&weir, 0..keys));
     // Its connections have buffers that shrink over time.
     weir.process.kill();
-    let Store::Redis(redis) = &weir.store else { unreachable!("it was started on Redis") };
+    let Store::Redis(redis) = &weir.store else {
+        unreachable!("it was started on Redis")
+    };
     // Redis 7 would allocate a histogram at each command's first use. Older ones refuse the setting.
     _ = redis.try_query::<()>(&["CONFIG", "SET", "latency-tracking", "no"]);
     let used = || redis.info("used_memory").parse::<f64>().unwrap();
@@ -76,8 +108,19 @@ fn redis_bytes_per_key(mut weir: Service, keys: u64, hits: usize) -> f64 {
 }
 
 fn hit_each(weir: &Service, keys: Range<u64>) {
-    let tally = grpc::run(weir.ports.grpc, &Workload { values: Values::Each(keys), ..ADDRESSES }, Duration::MAX);
-    assert_eq!((tally.denied, tally.errors), (0, 0), "calls denied and failed");
+    let tally = grpc::run(
+        weir.ports.grpc,
+        &Workload {
+            values: Values::Each(keys),
+            ..ADDRESSES
+        },
+        Duration::MAX,
+    );
+    assert_eq!(
+        (tally.denied, tally.errors),
+        (0, 0),
+        "calls denied and failed"
+    );
 }
 
 pub(crate) fn soak(options: &Options) {
@@ -87,11 +130,24 @@ pub(crate) fn soak(options: &Options) {
 
 fn frozen_redis(options: &Options) {
     const STEPS: u32 = 12;
-    let workload = Workload { pace: Some(10_000), in_flight: 1024, ..SPREAD };
+    let workload = Workload {
+        pace: Some(10_000),
+        in_flight: 1024,
+        ..SPREAD
+    };
     let weir = Service::weir(options, "weir", Store::redis(), &workload.rules(None));
-    let (redis, port, step) = (weir.store.processes()[0], weir.ports.grpc, options.freeze / STEPS);
-    println!("\n### Redis frozen for {:?}, at 20,000 calls a second with a 20 ms deadline\n", options.freeze);
-    println!("| Seconds | Redis | MiB | Answered by failure policy so far |\n| ---: | --- | ---: | ---: |");
+    let (redis, port, step) = (
+        weir.store.processes()[0],
+        weir.ports.grpc,
+        options.freeze / STEPS,
+    );
+    println!(
+        "\n### Redis frozen for {:?}, at 20,000 calls a second with a 20 ms deadline\n",
+        options.freeze
+    );
+    println!(
+        "| Seconds | Redis | MiB | Answered by failure policy so far |\n| ---: | --- | ---: | ---: |"
+    );
     // One step before the freeze and two after it.
     let (start, duration) = (Instant::now(), step * (STEPS + 3));
     let tally = thread::scope(|scope| {
@@ -104,15 +160,24 @@ fn frozen_redis(options: &Options) {
                 redis.thaw()
             }
             thread::sleep((step * (index + 1)).saturating_sub(start.elapsed()));
-            let (seconds, state) = (start.elapsed().as_secs_f64(), if frozen { "frozen" } else { "up" });
+            let (seconds, state) = (
+                start.elapsed().as_secs_f64(),
+                if frozen { "frozen" } else { "up" },
+            );
             let by_policy = weir.metric("weir_policy_decisions_total");
-            println!("| {seconds:.1} | {state} | {:.1} | {by_policy} |", weir.resident_mib());
+            println!(
+                "| {seconds:.1} | {state} | {:.1} | {by_policy} |",
+                weir.resident_mib()
+            );
         }
         load.join().unwrap()
     });
     let [p50, p99, max] = [0.5, 0.99, 1.0].map(|quantile| tally.latency_us(quantile));
     let rate = tally.calls() / duration.as_secs_f64();
-    println!("\n{rate:.0} calls a second, {} failed; p50 {p50} µs, p99 {p99} µs, slowest {max} µs.", tally.errors);
+    println!(
+        "\n{rate:.0} calls a second, {} failed; p50 {p50} µs, p99 {p99} µs, slowest {max} µs.",
+        tally.errors
+    );
 }
 
 fn ever_new_keys(options: &Options) {
@@ -122,7 +187,12 @@ fn ever_new_keys(options: &Options) {
     for step in 0..10 {
         let keys = step * options.keys..(step + 1) * options.keys;
         hit_each(&weir, keys.clone());
-        let [held, evicted] = ["weir_memory_keys", "weir_memory_evictions_total"].map(|name| weir.metric(name));
-        println!("| {} | {held} | {evicted} | {:.1} |", keys.end, weir.resident_mib());
+        let [held, evicted] =
+            ["weir_memory_keys", "weir_memory_evictions_total"].map(|name| weir.metric(name));
+        println!(
+            "| {} | {held} | {evicted} | {:.1} |",
+            keys.end,
+            weir.resident_mib()
+        );
     }
 }

@@ -38,11 +38,22 @@ pub(crate) fn run_holds(port: u16, workload: &Workload, duration: Duration) -> T
 }
 
 fn run_with(port: u16, workload: &Workload, duration: Duration, holds: bool) -> Tally {
-    let open = || io::Result::Ok(Connection { holds: holds.then(Holds::default), ..Connection::open(port, workload)? });
+    let open = || {
+        io::Result::Ok(Connection {
+            holds: holds.then(Holds::default),
+            ..Connection::open(port, workload)?
+        })
+    };
     let drive = |index| open()?.drive(workload.numbers(index), duration);
     thread::scope(|scope| {
-        let threads: Vec<_> = (0..workload.connections).map(|index| scope.spawn(move || drive(index))).collect();
-        Tally::sum(threads.into_iter().map(|thread| thread.join().unwrap().expect("the connection failed")))
+        let threads: Vec<_> = (0..workload.connections)
+            .map(|index| scope.spawn(move || drive(index)))
+            .collect();
+        Tally::sum(
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap().expect("the connection failed")),
+        )
     })
 }
 
@@ -75,10 +86,18 @@ impl<'a> Connection<'a> {
     fn open(port: u16, workload: &'a Workload) -> io::Result<Self> {
         let socket = TcpStream::connect(("127.0.0.1", port))?;
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(workload.pace.map_or(SILENCE, |_| Duration::from_millis(1))))?;
+        socket.set_read_timeout(Some(
+            workload.pace.map_or(SILENCE, |_| Duration::from_millis(1)),
+        ))?;
         let mut output = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
         frame(&mut output, SETTINGS, 0, 0, &[]);
-        frame(&mut output, WINDOW_UPDATE, 0, 0, &(1u32 << 24).to_be_bytes());
+        frame(
+            &mut output,
+            WINDOW_UPDATE,
+            0,
+            0,
+            &(1u32 << 24).to_be_bytes(),
+        );
         let (open, tally, message, value) = Default::default();
         Ok(Self {
             workload,
@@ -96,7 +115,11 @@ impl<'a> Connection<'a> {
         })
     }
 
-    fn drive(mut self, numbers: impl Iterator<Item = u64>, duration: Duration) -> io::Result<Tally> {
+    fn drive(
+        mut self,
+        numbers: impl Iterator<Item = u64>,
+        duration: Duration,
+    ) -> io::Result<Tally> {
         let (start, mut numbers) = (Instant::now(), numbers.peekable());
         let (mut input, mut chunk, mut heard) = (Vec::new(), vec![0; 1 << 20], start);
         loop {
@@ -106,13 +129,28 @@ impl<'a> Connection<'a> {
             }
             let running = now - start < duration && numbers.peek().is_some();
             // A slot that a round left taken would slow its key in later rounds.
-            while !running && self.has_room() && self.holds.as_ref().is_some_and(|holds| !holds.answered.is_empty()) {
+            while !running
+                && self.has_room()
+                && self
+                    .holds
+                    .as_ref()
+                    .is_some_and(|holds| !holds.answered.is_empty())
+            {
                 self.send([0].into_iter(), now);
             }
-            if !running && self.open.is_empty() && self.holds.as_ref().is_none_or(|holds| holds.answered.is_empty()) {
+            if !running
+                && self.open.is_empty()
+                && self
+                    .holds
+                    .as_ref()
+                    .is_none_or(|holds| holds.answered.is_empty())
+            {
                 return Ok(self.tally);
             }
-            let due = self.workload.pace.map_or(u32::MAX, |pace| ((now - start) * pace).as_secs() as u32);
+            let due = self
+                .workload
+                .pace
+                .map_or(u32::MAX, |pace| ((now - start) * pace).as_secs() as u32);
             while running && self.sent < due && self.has_room() && numbers.peek().is_some() {
                 self.send(&mut numbers, now);
             }
@@ -121,7 +159,11 @@ impl<'a> Connection<'a> {
             match self.socket.read(&mut chunk) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => input.extend(&chunk[..count]),
-                Err(error) if error.kind() == ErrorKind::WouldBlock && heard.elapsed() < SILENCE => continue,
+                Err(error)
+                    if error.kind() == ErrorKind::WouldBlock && heard.elapsed() < SILENCE =>
+                {
+                    continue;
+                }
                 Err(error) => return Err(error),
             }
             heard = Instant::now();
@@ -131,9 +173,20 @@ impl<'a> Connection<'a> {
     }
 
     fn reset_late_calls(&mut self, now: Instant) {
-        while self.oldest < self.sent * 2 && self.open.get(&self.oldest).is_none_or(|call| now - call.0 > TIMEOUT) {
+        while self.oldest < self.sent * 2
+            && self
+                .open
+                .get(&self.oldest)
+                .is_none_or(|call| now - call.0 > TIMEOUT)
+        {
             if let Some((sent, _)) = self.open.remove(&self.oldest) {
-                frame(&mut self.output, RST_STREAM, 0, self.oldest, &INTERNAL_ERROR.to_be_bytes());
+                frame(
+                    &mut self.output,
+                    RST_STREAM,
+                    0,
+                    self.oldest,
+                    &INTERNAL_ERROR.to_be_bytes(),
+                );
                 self.tally.record(None, now - sent);
             }
             self.oldest += 2;
@@ -157,7 +210,10 @@ impl<'a> Connection<'a> {
                     None => (
                         "weir.hold",
                         3,
-                        *holds.by_stream.entry(self.sent * 2 + 1).or_insert((number, fastrand::u64(..))),
+                        *holds
+                            .by_stream
+                            .entry(self.sent * 2 + 1)
+                            .or_insert((number, fastrand::u64(..))),
                     ),
                 };
                 number = hold.0;
@@ -171,7 +227,13 @@ impl<'a> Connection<'a> {
             self.value.clear();
             (self.workload.spell)(number, &mut self.value);
             let entry = 4 + key.len() + self.value.len();
-            message.extend([field_head(2, entry + 2 + marker.len()), field_head(1, entry)].as_flattened());
+            message.extend(
+                [
+                    field_head(2, entry + 2 + marker.len()),
+                    field_head(1, entry),
+                ]
+                .as_flattened(),
+            );
             field(message, 1, key.as_bytes());
             field(message, 2, self.value.as_bytes());
             message.extend(marker);
@@ -182,9 +244,21 @@ impl<'a> Connection<'a> {
         let stream = self.sent * 2 + 1;
         let deadline = self.workload.pace.is_some();
         if self.sent == 0 {
-            frame(&mut self.output, HEADERS, END_HEADERS, stream, &first_headers(deadline));
+            frame(
+                &mut self.output,
+                HEADERS,
+                END_HEADERS,
+                stream,
+                &first_headers(deadline),
+            );
         } else {
-            frame(&mut self.output, HEADERS, END_HEADERS, stream, later_headers(deadline));
+            frame(
+                &mut self.output,
+                HEADERS,
+                END_HEADERS,
+                stream,
+                later_headers(deadline),
+            );
         }
         frame(&mut self.output, DATA, END_STREAM, stream, message);
         self.window -= message.len() as i64;
@@ -195,8 +269,10 @@ impl<'a> Connection<'a> {
     /// Handles the whole frames in `input`, and says how many bytes they took.
     fn receive(&mut self, input: &[u8], now: Instant) -> io::Result<usize> {
         let mut rest = input;
-        while let Some((&[a, b, c, kind, flags, stream @ ..], tail)) = rest.split_first_chunk::<FRAME_HEAD>()
-            && let Some((payload, tail)) = tail.split_at_checked(u32::from_be_bytes([0, a, b, c]) as usize)
+        while let Some((&[a, b, c, kind, flags, stream @ ..], tail)) =
+            rest.split_first_chunk::<FRAME_HEAD>()
+            && let Some((payload, tail)) =
+                tail.split_at_checked(u32::from_be_bytes([0, a, b, c]) as usize)
         {
             rest = tail;
             let stream = u32::from_be_bytes(stream);
@@ -204,8 +280,11 @@ impl<'a> Connection<'a> {
                 DATA => {
                     self.uncredited += payload.len() as u32;
                     // After gRPC's five bytes comes `overall_code`, since encoders write fields in order.
-                    if let (Some(call), Some(&[0x08, code])) = (self.open.get_mut(&stream), payload.get(5..7)) {
-                        call.1 = matches!(code.into(), OK | OVER_LIMIT).then_some(i32::from(code) == OK);
+                    if let (Some(call), Some(&[0x08, code])) =
+                        (self.open.get_mut(&stream), payload.get(5..7))
+                    {
+                        call.1 =
+                            matches!(code.into(), OK | OVER_LIMIT).then_some(i32::from(code) == OK);
                     }
                 }
                 HEADERS | RST_STREAM if kind == RST_STREAM || flags & END_STREAM != 0 => {
@@ -227,7 +306,13 @@ impl<'a> Connection<'a> {
             }
         }
         if self.uncredited > 1 << 20 {
-            frame(&mut self.output, WINDOW_UPDATE, 0, 0, &std::mem::take(&mut self.uncredited).to_be_bytes());
+            frame(
+                &mut self.output,
+                WINDOW_UPDATE,
+                0,
+                0,
+                &std::mem::take(&mut self.uncredited).to_be_bytes(),
+            );
         }
         Ok(input.len() - rest.len())
     }
@@ -241,7 +326,10 @@ fn frame(output: &mut Vec<u8>, kind: u8, flags: u8, stream: u32, payload: &[u8])
 }
 
 fn field_head(number: u8, length: usize) -> [u8; 2] {
-    assert!(length < 128, "a longer protobuf field needs a second length byte");
+    assert!(
+        length < 128,
+        "a longer protobuf field needs a second length byte"
+    );
     [number << 3 | 2, length as u8]
 }
 
@@ -267,5 +355,9 @@ fn first_headers(deadline: bool) -> Vec<u8> {
 }
 
 fn later_headers(deadline: bool) -> &'static [u8] {
-    if deadline { &[0x83, 0x86, 0xc2, 0xc1, 0xc0, 0xbf, 0xbe] } else { &[0x83, 0x86, 0xc1, 0xc0, 0xbf, 0xbe] }
+    if deadline {
+        &[0x83, 0x86, 0xc2, 0xc1, 0xc0, 0xbf, 0xbe]
+    } else {
+        &[0x83, 0x86, 0xc1, 0xc0, 0xbf, 0xbe]
+    }
 }

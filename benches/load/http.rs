@@ -17,7 +17,8 @@ pub(crate) const VALUE_HEADER: &str = "x-client";
 pub(crate) type Wording = fn(&str, &str) -> String;
 
 pub(crate) fn check(key: &str, value: &str) -> String {
-    let body = format!(r#"{{"domain":"{DOMAIN}","entries":[{{"key":"{key}","value":"{value}"}}]}}"#);
+    let body =
+        format!(r#"{{"domain":"{DOMAIN}","entries":[{{"key":"{key}","value":"{value}"}}]}}"#);
     format!(
         "POST /check HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
          content-length: {}\r\n\r\n{body}",
@@ -31,17 +32,30 @@ pub(crate) fn page(_key: &str, value: &str) -> String {
 }
 
 pub(crate) fn run(port: u16, workload: &Workload, duration: Duration, wording: Wording) -> Tally {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()
+        .unwrap();
     let end = Instant::now() + duration;
-    let connections =
-        (0..workload.connections * workload.in_flight as u64).map(|_| drive(port, workload, end, wording));
-    Tally::sum(runtime.block_on(try_join_all(connections)).expect("a connection failed"))
+    let connections = (0..workload.connections * workload.in_flight as u64)
+        .map(|_| drive(port, workload, end, wording));
+    Tally::sum(
+        runtime
+            .block_on(try_join_all(connections))
+            .expect("a connection failed"),
+    )
 }
 
-async fn drive(port: u16, workload: &Workload, end: Instant, wording: Wording) -> io::Result<Tally> {
+async fn drive(
+    port: u16,
+    workload: &Workload,
+    end: Instant,
+    wording: Wording,
+) -> io::Result<Tally> {
     let mut socket = TcpStream::connect(("127.0.0.1", port)).await?;
     socket.set_nodelay(true)?;
-    let (mut tally, mut value, mut reply) = (Tally::default(), String::new(), Vec::with_capacity(4096));
+    let (mut tally, mut value, mut reply) =
+        (Tally::default(), String::new(), Vec::with_capacity(4096));
     let key = workload.entry_keys[0];
     for number in workload.numbers(0) {
         value.clear();
@@ -71,6 +85,9 @@ async fn drive(port: u16, workload: &Workload, end: Instant, wording: Wording) -
 /// Head and body together, once the head has arrived.
 fn reply_length(reply: &[u8]) -> Option<usize> {
     let head = str::from_utf8(&reply[..memmem::find(reply, b"\r\n\r\n")? + 4]).unwrap();
-    let body = head.lines().find_map(|line| line.strip_prefix("content-length: ")).expect("a content-length");
+    let body = head
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: "))
+        .expect("a content-length");
     Some(head.len() + body.parse::<usize>().unwrap())
 }

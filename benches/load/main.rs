@@ -59,7 +59,12 @@ struct Options {
     #[arg(long, default_value = env!("CARGO_BIN_EXE_weir"), value_name = "PATH")]
     weir: PathBuf,
     /// More arguments for `weir serve`, such as "--workers 2"
-    #[arg(long, default_value = "", allow_hyphen_values = true, value_name = "FLAGS")]
+    #[arg(
+        long,
+        default_value = "",
+        allow_hyphen_values = true,
+        value_name = "FLAGS"
+    )]
     weir_flags: String,
     /// A second weir binary, as a contender in workloads, memory and latency
     #[arg(long, value_name = "PATH")]
@@ -141,7 +146,11 @@ fn main() {
         return floor::serve(port);
     }
     if options.sections.is_empty() {
-        options.sections.extend(Section::value_variants().iter().filter(|&&section| section != Section::Soak));
+        options.sections.extend(
+            Section::value_variants()
+                .iter()
+                .filter(|&&section| section != Section::Soak),
+        );
     }
     if options.chart.is_some() && !options.sections.contains(&Section::Workloads) {
         options.sections.push(Section::Workloads);
@@ -176,7 +185,9 @@ fn main() {
 
 fn describe_machine(options: &Options) {
     let processors = std::fs::read_to_string("/proc/cpuinfo").expect("the benchmark needs Linux");
-    let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = processors
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     println!(
         "{} cores ({}), Redis {}. Medians of {} rounds of {:?}.",
         std::thread::available_parallelism().unwrap(),

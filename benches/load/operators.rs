@@ -20,31 +20,66 @@ pub(crate) fn overrides(options: &Options) {
     let address = |number: u32| Ipv4Addr::from_bits(FIRST_ADDRESS + (number << 12));
     let kinds: [(&str, &dyn Fn(u32) -> Value); 3] = [
         ("values", &|n| json!([{"key": "user", "value": address(n)}])),
-        ("ranges of 13 lengths", &|n| json!([{"key": "user", "cidr": format!("{}/{}", address(n), 20 + n % 13)}])),
-        ("values, then any", &|n| json!([{"key": "user", "value": address(n)}, {"key": "path", "any": true}])),
+        (
+            "ranges of 13 lengths",
+            &|n| json!([{"key": "user", "cidr": format!("{}/{}", address(n), 20 + n % 13)}]),
+        ),
+        (
+            "values, then any",
+            &|n| json!([{"key": "user", "value": address(n)}, {"key": "path", "any": true}]),
+        ),
     ];
-    let spell = |number, text: &mut String| write!(text, "9.0.{}.{}", number / 100, number % 100).unwrap();
+    let spell =
+        |number, text: &mut String| write!(text, "9.0.{}.{}", number / 100, number % 100).unwrap();
     let workload = Workload { spell, ..SPREAD };
     let start = |name| Service::weir(options, name, Store::Memory, &workload.rules(None));
     let mut services = vec![start("no overrides")];
     crate::servers::cryptography();
-    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+    let client = reqwest::blocking::Client::builder()
+        .no_proxy()
+        .build()
+        .unwrap();
     for (name, entries) in kinds {
         let service = start(name);
         let url = format!("http://127.0.0.1:{}/config", service.ports.admin);
         for number in 0..count {
             let body = json!({"domain": DOMAIN, "entries": entries(number), "scale": 2});
-            client.post(&url).json(&body).send().unwrap().error_for_status().unwrap().bytes().unwrap();
+            client
+                .post(&url)
+                .json(&body)
+                .send()
+                .unwrap()
+                .error_for_status()
+                .unwrap()
+                .bytes()
+                .unwrap();
         }
         services.push(service);
     }
-    compare(options, &format!("{count} overrides of each kind, on the memory store"), &workload, services);
+    compare(
+        options,
+        &format!("{count} overrides of each kind, on the memory store"),
+        &workload,
+        services,
+    );
 }
 
 /// `weir compat` tracks its busiest subjects only if it has an admin token, since it serves `/top` only then.
 pub(crate) fn top(options: &Options) {
-    let workload = Workload { values: Values::Random(options.keys), ..SPREAD };
-    let contenders = [("without /top", &[][..]), ("with /top", &[("WEIR_ADMIN_TOKEN", "bench")])];
-    let services = contenders.map(|(name, variables)| Service::compat(options, name, variables, &workload.rules(None)));
-    compare(options, &format!("Tracking the busiest of {} keys", options.keys), &workload, services.into());
+    let workload = Workload {
+        values: Values::Random(options.keys),
+        ..SPREAD
+    };
+    let contenders = [
+        ("without /top", &[][..]),
+        ("with /top", &[("WEIR_ADMIN_TOKEN", "bench")]),
+    ];
+    let services = contenders
+        .map(|(name, variables)| Service::compat(options, name, variables, &workload.rules(None)));
+    compare(
+        options,
+        &format!("Tracking the busiest of {} keys", options.keys),
+        &workload,
+        services.into(),
+    );
 }

@@ -39,20 +39,33 @@ struct Trial {
 }
 
 pub(crate) fn overload(options: &Options) {
-    let many: Vec<_> = (0..41).map(|number| &*format!("user{number}").leak()).collect();
+    let many: Vec<_> = (0..41)
+        .map(|number| &*format!("user{number}").leak())
+        .collect();
     // Few values, so that batches leave Redis idle and the limit is weir's own CPU.
-    let many = Workload { entry_keys: many.leak(), values: Values::Random(2), ..HOT };
+    let many = Workload {
+        entry_keys: many.leak(),
+        values: Values::Random(2),
+        ..HOT
+    };
     for (title, workload) in [("1 descriptor", SPREAD), ("41 descriptors", many)] {
         let spent_rule = SPENT.rules(None);
         let rules = workload.rules(None) + spent_rule.split_once("descriptors:\n").unwrap().1;
         let service = Service::weir(options, "weir", Store::redis(), &rules);
         grpc::run(
             service.ports.grpc,
-            &Workload { values: Values::Each(0..1000), pace: None, gives_up: false, ..SPENT },
+            &Workload {
+                values: Values::Each(0..1000),
+                pace: None,
+                gives_up: false,
+                ..SPENT
+            },
             Duration::MAX,
         );
-        let rate =
-            |_| grpc::run(service.ports.grpc, &workload, options.seconds).calls() / options.seconds.as_secs_f64();
+        let rate = |_| {
+            grpc::run(service.ports.grpc, &workload, options.seconds).calls()
+                / options.seconds.as_secs_f64()
+        };
         let peak = median((0..options.rounds).map(rate));
 
         println!("\n### Overload, {title}: a peak of {peak:.0} calls a second\n");
@@ -61,8 +74,9 @@ pub(crate) fn overload(options: &Options) {
         );
         println!("|{}", " ---: |".repeat(8));
         for load in LOADS {
-            let trials: Vec<_> =
-                (0..options.rounds).map(|_| trial(&service, &workload, peak, load, options.seconds)).collect();
+            let trials: Vec<_> = (0..options.rounds)
+                .map(|_| trial(&service, &workload, peak, load, options.seconds))
+                .collect();
             let of = |figure: fn(&Trial) -> f64| median(trials.iter().map(figure));
             println!(
                 "| {:.2} | {:.2} | {:.3} | {:.3} | {} | {:.0} | {:.1} | {:.3} |",
@@ -71,7 +85,10 @@ pub(crate) fn overload(options: &Options) {
                 of(|trial| trial.dropped),
                 of(|trial| trial.by_policy),
                 trials.iter().map(|trial| trial.spent_admitted).sum::<f64>(),
-                trials.iter().map(|trial| trial.slowest_probe_ms).fold(0.0, f64::max),
+                trials
+                    .iter()
+                    .map(|trial| trial.slowest_probe_ms)
+                    .fold(0.0, f64::max),
                 of(|trial| trial.resident_mib),
                 of(|trial| trial.afterwards),
             );
@@ -79,18 +96,39 @@ pub(crate) fn overload(options: &Options) {
     }
 }
 
-fn trial(service: &Service, workload: &Workload, peak: f64, load: f64, duration: Duration) -> Trial {
+fn trial(
+    service: &Service,
+    workload: &Workload,
+    peak: f64,
+    load: f64,
+    duration: Duration,
+) -> Trial {
     let ports = service.ports;
     let offer = |load: f64, duration| {
         let pace = Some((peak * load) as u32 / workload.connections as u32);
-        grpc::run(ports.grpc, &Workload { pace, gives_up: true, in_flight: 16_000, ..workload.clone() }, duration)
+        grpc::run(
+            ports.grpc,
+            &Workload {
+                pace,
+                gives_up: true,
+                in_flight: 16_000,
+                ..workload.clone()
+            },
+            duration,
+        )
     };
-    let counters = || ["weir_dropped_calls_total", "weir_policy_decisions_total"].map(|name| service.metric(name));
+    let counters = || {
+        ["weir_dropped_calls_total", "weir_policy_decisions_total"].map(|name| service.metric(name))
+    };
     let before = counters();
     let (tally, spent, slowest_probe) = thread::scope(|scope| {
         let spent = scope.spawn(|| grpc::run(ports.grpc, &SPENT, duration));
         let probes = scope.spawn(|| slowest_probe(ports.http, duration));
-        (offer(load, duration), spent.join().unwrap(), probes.join().unwrap())
+        (
+            offer(load, duration),
+            spent.join().unwrap(),
+            probes.join().unwrap(),
+        )
     });
     let (resident_mib, after) = (service.resident_mib(), counters());
     let afterwards = offer(0.5, RECOVERY);
@@ -114,7 +152,9 @@ fn slowest_probe(port: u16, duration: Duration) -> Duration {
     while start.elapsed() < duration {
         let (sent, mut reply) = (Instant::now(), String::new());
         let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        socket.write_all(b"GET /healthcheck HTTP/1.0\r\n\r\n").unwrap();
+        socket
+            .write_all(b"GET /healthcheck HTTP/1.0\r\n\r\n")
+            .unwrap();
         socket.read_to_string(&mut reply).unwrap();
         assert!(reply.ends_with("OK"), "{reply}");
         slowest = slowest.max(sent.elapsed());

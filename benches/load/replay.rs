@@ -16,11 +16,17 @@ descriptors:
 
 pub(crate) fn replay(options: &Options) {
     let folder = tempfile::tempdir().unwrap();
-    let (rules, log) = (folder.path().join("rules.yaml"), folder.path().join("access.log"));
+    let (rules, log) = (
+        folder.path().join("rules.yaml"),
+        folder.path().join("access.log"),
+    );
     fs::write(&rules, RULES).unwrap();
     write_log(&log, options.keys);
     let mib = fs::metadata(&log).unwrap().len() >> 20;
-    println!("\n### `weir replay` on {} lines, {mib} MiB, of {CLIENTS} clients\n", options.keys);
+    println!(
+        "\n### `weir replay` on {} lines, {mib} MiB, of {CLIENTS} clients\n",
+        options.keys
+    );
     println!("| Flags | Seconds | Lines a second |\n| --- | ---: | ---: |");
     for against in [false, true] {
         let mut command = Command::new(&options.weir);
@@ -36,10 +42,18 @@ pub(crate) fn replay(options: &Options) {
         if against {
             command.arg("--against").arg(&rules);
         }
-        let mut seconds: Vec<f64> = (0..options.rounds).map(|_| time(&mut command, options.keys)).collect();
+        let mut seconds: Vec<f64> = (0..options.rounds)
+            .map(|_| time(&mut command, options.keys))
+            .collect();
         seconds.sort_by(f64::total_cmp);
-        let (flags, median) = (if against { "`--against`" } else { "None" }, seconds[seconds.len() / 2]);
-        println!("| {flags} | {median:.2} | {:.0} |", options.keys as f64 / median);
+        let (flags, median) = (
+            if against { "`--against`" } else { "None" },
+            seconds[seconds.len() / 2],
+        );
+        println!(
+            "| {flags} | {median:.2} | {:.0} |",
+            options.keys as f64 / median
+        );
     }
 }
 
@@ -47,17 +61,22 @@ fn time(command: &mut Command, lines: u64) -> f64 {
     let start = Instant::now();
     let output = command.output().unwrap();
     let seconds = start.elapsed().as_secs_f64();
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    let report: serde_json::Value =
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
     assert_eq!(report["calls"], lines);
     seconds
 }
 
 /// A thousand requests a second.
 fn write_log(path: &Path, lines: u64) {
-    let (mut log, mut random) = (BufWriter::new(File::create(path).unwrap()), fastrand::Rng::with_seed(1));
+    let (mut log, mut random) = (
+        BufWriter::new(File::create(path).unwrap()),
+        fastrand::Rng::with_seed(1),
+    );
     for line in 0..lines {
         let duration = random.u64(..60_000);
-        let start = jiff::Timestamp::from_millisecond((1_704_067_260_000 + line - duration) as i64).unwrap();
+        let start = jiff::Timestamp::from_millisecond((1_704_067_260_000 + line - duration) as i64)
+            .unwrap();
         let client = std::net::Ipv4Addr::from_bits((11 << 24) + random.u32(..CLIENTS));
         let (port, id) = (random.u16(1024..), random.u128(..));
         writeln!(

@@ -52,14 +52,22 @@ pub(crate) struct Ports {
 impl Service {
     pub(crate) fn floor() -> Self {
         let program = std::env::current_exe().unwrap();
-        Self::start("floor", Kind::Floor, &program, Store::Memory, "", |command, ports| {
-            command.args(["--bench", "--floor", &ports.grpc.to_string()]);
-        })
+        Self::start(
+            "floor",
+            Kind::Floor,
+            &program,
+            Store::Memory,
+            "",
+            |command, ports| {
+                command.args(["--bench", "--floor", &ports.grpc.to_string()]);
+            },
+        )
         .unwrap()
     }
 
     pub(crate) fn weir(options: &Options, name: &str, store: Store, rules: &str) -> Self {
-        Self::try_weir(options, name, store, rules).unwrap_or_else(|log| panic!("weir did not start:\n{log}"))
+        Self::try_weir(options, name, store, rules)
+            .unwrap_or_else(|log| panic!("weir did not start:\n{log}"))
     }
 
     /// On a Redis of its own, with more flags than the options give.
@@ -70,24 +78,51 @@ impl Service {
     }
 
     /// `weir compat` on a Redis of its own, with more variables.
-    pub(crate) fn compat(options: &Options, name: &str, variables: &[(&str, &str)], rules: &str) -> Self {
-        let service = Self::go(name, &options.weir, &["compat"], variables, Redis::start().into(), rules);
+    pub(crate) fn compat(
+        options: &Options,
+        name: &str,
+        variables: &[(&str, &str)],
+        rules: &str,
+    ) -> Self {
+        let service = Self::go(
+            name,
+            &options.weir,
+            &["compat"],
+            variables,
+            Redis::start().into(),
+            rules,
+        );
         service.unwrap_or_else(|log| panic!("weir did not start:\n{log}"))
     }
 
     /// Gives weir's log if it refuses to start.
-    pub(crate) fn try_weir(options: &Options, name: &str, store: Store, rules: &str) -> Result<Self, String> {
+    pub(crate) fn try_weir(
+        options: &Options,
+        name: &str,
+        store: Store,
+        rules: &str,
+    ) -> Result<Self, String> {
         Self::any_weir(name, &options.weir, &options.weir_flags, store, rules)
     }
 
     /// weir, then every other limiter that the options name and that can use this kind of store.
-    pub(crate) fn all_limiters(options: &Options, store: fn() -> Store, workload: &Workload) -> Vec<Self> {
+    pub(crate) fn all_limiters(
+        options: &Options,
+        store: fn() -> Store,
+        workload: &Workload,
+    ) -> Vec<Self> {
         let rules = workload.rules(None);
         let mut services = vec![Ok(Self::weir(options, "weir", store(), &rules))];
         if options.other_weir.is_some() || options.other_weir_flags.is_some() {
             let program = options.other_weir.as_ref().unwrap_or(&options.weir);
             let flags = options.other_weir_flags.as_deref().unwrap_or_default();
-            services.push(Self::any_weir("other weir", program, flags, store(), &rules));
+            services.push(Self::any_weir(
+                "other weir",
+                program,
+                flags,
+                store(),
+                &rules,
+            ));
         }
         for (name, tuning) in [("Go service", &[][..]), ("Go service, tuned", &GO_TUNING)] {
             if let Some(program) = &options.go
@@ -97,16 +132,35 @@ impl Service {
             }
         }
         if let Some(program) = &options.limitador {
-            services.push(Self::limitador(program, store(), &workload.limitador_rules()));
+            services.push(Self::limitador(
+                program,
+                store(),
+                &workload.limitador_rules(),
+            ));
         }
-        services.into_iter().map(|service| service.unwrap_or_else(|log| panic!("it did not start:\n{log}"))).collect()
+        services
+            .into_iter()
+            .map(|service| service.unwrap_or_else(|log| panic!("it did not start:\n{log}")))
+            .collect()
     }
 
-    fn any_weir(name: &str, program: &Path, flags: &str, store: Store, rules: &str) -> Result<Self, String> {
+    fn any_weir(
+        name: &str,
+        program: &Path,
+        flags: &str,
+        store: Store,
+        rules: &str,
+    ) -> Result<Self, String> {
         let url = store.url();
         Self::start(name, Kind::Weir, program, store, rules, |command, ports| {
-            command.args(["serve", "--rules", RULES, "--store", &url]).args(flags.split_whitespace());
-            for (listener, port) in [("grpc", ports.grpc), ("http", ports.http), ("admin", ports.admin)] {
+            command
+                .args(["serve", "--rules", RULES, "--store", &url])
+                .args(flags.split_whitespace());
+            for (listener, port) in [
+                ("grpc", ports.grpc),
+                ("http", ports.http),
+                ("admin", ports.admin),
+            ] {
                 command.arg(format!("--{listener}-addr=127.0.0.1:{port}"));
             }
         })
@@ -121,24 +175,66 @@ impl Service {
         rules: &str,
     ) -> Result<Self, String> {
         let address = redis.address();
-        Self::start(name, Kind::Peer, program, Store::Redis(redis), rules, |command, ports| {
-            let root = command.get_current_dir().unwrap().to_owned();
-            command.args(arguments).env("RUNTIME_ROOT", root).env("RUNTIME_SUBDIRECTORY", "ratelimit");
-            command.env("RUNTIME_WATCH_ROOT", "false").env("USE_STATSD", "false");
-            command.env("REDIS_SOCKET_TYPE", "tcp").env("REDIS_URL", address).envs(tuning.iter().copied());
-            for (prefix, port) in [("GRPC_", ports.grpc), ("", ports.http), ("DEBUG_", ports.admin)] {
-                command.env(format!("{prefix}HOST"), "127.0.0.1").env(format!("{prefix}PORT"), port.to_string());
-            }
-        })
+        Self::start(
+            name,
+            Kind::Peer,
+            program,
+            Store::Redis(redis),
+            rules,
+            |command, ports| {
+                let root = command.get_current_dir().unwrap().to_owned();
+                command
+                    .args(arguments)
+                    .env("RUNTIME_ROOT", root)
+                    .env("RUNTIME_SUBDIRECTORY", "ratelimit");
+                command
+                    .env("RUNTIME_WATCH_ROOT", "false")
+                    .env("USE_STATSD", "false");
+                command
+                    .env("REDIS_SOCKET_TYPE", "tcp")
+                    .env("REDIS_URL", address)
+                    .envs(tuning.iter().copied());
+                for (prefix, port) in [
+                    ("GRPC_", ports.grpc),
+                    ("", ports.http),
+                    ("DEBUG_", ports.admin),
+                ] {
+                    command
+                        .env(format!("{prefix}HOST"), "127.0.0.1")
+                        .env(format!("{prefix}PORT"), port.to_string());
+                }
+            },
+        )
     }
 
     fn limitador(program: &Path, store: Store, rules: &str) -> Result<Self, String> {
-        let storage = if let Store::Memory = store { vec!["memory".into()] } else { vec!["redis".into(), store.url()] };
-        Self::start("Limitador", Kind::Peer, program, store, rules, |command, ports| {
-            command.args(["--rls-ip", "127.0.0.1", "--rls-port", &ports.grpc.to_string()]);
-            command.args(["--http-ip", "127.0.0.1", "--http-port", &ports.http.to_string()]);
-            command.arg(RULES).args(storage);
-        })
+        let storage = if let Store::Memory = store {
+            vec!["memory".into()]
+        } else {
+            vec!["redis".into(), store.url()]
+        };
+        Self::start(
+            "Limitador",
+            Kind::Peer,
+            program,
+            store,
+            rules,
+            |command, ports| {
+                command.args([
+                    "--rls-ip",
+                    "127.0.0.1",
+                    "--rls-port",
+                    &ports.grpc.to_string(),
+                ]);
+                command.args([
+                    "--http-ip",
+                    "127.0.0.1",
+                    "--http-port",
+                    &ports.http.to_string(),
+                ]);
+                command.arg(RULES).args(storage);
+            },
+        )
     }
 
     fn start(
@@ -153,9 +249,16 @@ impl Service {
         let (rule_file, log) = (folder.path().join(RULES), folder.path().join("log"));
         fs::create_dir_all(rule_file.parent().unwrap()).unwrap();
         fs::write(rule_file, rules).unwrap();
-        let ports = Ports { grpc: free_port(), http: free_port(), admin: free_port() };
+        let ports = Ports {
+            grpc: free_port(),
+            http: free_port(),
+            admin: free_port(),
+        };
         let mut command = Command::new(std::path::absolute(program).unwrap());
-        command.current_dir(&folder).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+        command
+            .current_dir(&folder)
+            .stdout(Stdio::null())
+            .stderr(File::create(&log).unwrap());
         configure(&mut command, ports);
         let mut process = Process::spawn(&mut command);
         wait_until("the service listens", || {
@@ -164,7 +267,14 @@ impl Service {
         if process.exit_status().is_some() {
             return Err(fs::read_to_string(log).unwrap());
         }
-        Ok(Self { name: name.into(), process, store, ports, kind, _folder: folder })
+        Ok(Self {
+            name: name.into(),
+            process,
+            store,
+            ports,
+            kind,
+            _folder: folder,
+        })
     }
 
     /// The sum of one of weir's metrics over its series. 0 for other services.
@@ -173,16 +283,33 @@ impl Service {
             return 0.0;
         }
         crate::servers::cryptography();
-        let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
-        let text = client.get(format!("http://127.0.0.1:{}/metrics", self.ports.http)).send().unwrap().text().unwrap();
-        let samples = text.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '));
+        let client = reqwest::blocking::Client::builder()
+            .no_proxy()
+            .build()
+            .unwrap();
+        let text = client
+            .get(format!("http://127.0.0.1:{}/metrics", self.ports.http))
+            .send()
+            .unwrap()
+            .text()
+            .unwrap();
+        let samples = text
+            .lines()
+            .filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '));
         samples.fold(0.0, |sum, (_, value)| sum + value.parse::<f64>().unwrap())
     }
 
     pub(crate) fn resident_bytes(&self) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
-        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-        kibibytes.expect("the service is running").trim().parse::<f64>().unwrap() * 1024.0
+        let kibibytes = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        kibibytes
+            .expect("the service is running")
+            .trim()
+            .parse::<f64>()
+            .unwrap()
+            * 1024.0
     }
 
     pub(crate) fn resident_mib(&self) -> f64 {

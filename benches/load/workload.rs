@@ -46,21 +46,45 @@ pub(crate) const SPREAD: Workload = Workload {
     pace: None,
     gives_up: false,
 };
-pub(crate) const THREE: Workload = Workload { entry_keys: &["user", "user1", "user2"], ..SPREAD };
-pub(crate) const HOT: Workload = Workload { values: Values::Random(1), limit: 2_000_000_000, ..SPREAD };
-pub(crate) const FLOOD: Workload = Workload { values: Values::Random(10), limit: 1, over_limit: true, ..SPREAD };
+pub(crate) const THREE: Workload = Workload {
+    entry_keys: &["user", "user1", "user2"],
+    ..SPREAD
+};
+pub(crate) const HOT: Workload = Workload {
+    values: Values::Random(1),
+    limit: 2_000_000_000,
+    ..SPREAD
+};
+pub(crate) const FLOOD: Workload = Workload {
+    values: Values::Random(10),
+    limit: 1,
+    over_limit: true,
+    ..SPREAD
+};
 
 impl Workload {
     /// A rule file that the Go service reads too, unless it names an algorithm.
     pub(crate) fn rules(&self, algorithm: Option<&str>) -> String {
-        self.rule_file(self.entry_keys.iter().map(|key| format!("key: {key}")), algorithm)
+        self.rule_file(
+            self.entry_keys.iter().map(|key| format!("key: {key}")),
+            algorithm,
+        )
     }
 
     /// One rule for each selector, such as `key: user, value: u1`.
-    pub(crate) fn rule_file(&self, selectors: impl Iterator<Item = String>, algorithm: Option<&str>) -> String {
+    pub(crate) fn rule_file(
+        &self,
+        selectors: impl Iterator<Item = String>,
+        algorithm: Option<&str>,
+    ) -> String {
         let algorithm = algorithm.map_or(String::new(), |name| format!(", algorithm: {name}"));
-        let limit = format!("rate_limit: {{ unit: day, requests_per_unit: {}{algorithm} }}", self.limit);
-        let rules: Vec<_> = selectors.map(|selector| format!("  - {{ {selector}, {limit} }}\n")).collect();
+        let limit = format!(
+            "rate_limit: {{ unit: day, requests_per_unit: {}{algorithm} }}",
+            self.limit
+        );
+        let rules: Vec<_> = selectors
+            .map(|selector| format!("  - {{ {selector}, {limit} }}\n"))
+            .collect();
         format!("domain: {DOMAIN}\ndescriptors:\n{}", rules.concat())
     }
 
@@ -80,8 +104,13 @@ impl Workload {
     /// The numbers of the values that one connection sends.
     pub(crate) fn numbers(&self, connection: u64) -> Box<dyn Iterator<Item = u64>> {
         match self.values.clone() {
-            Values::Random(count) => Box::new(std::iter::repeat_with(move || fastrand::u64(..count))),
-            Values::Each(all) => Box::new(all.skip(connection as usize).step_by(self.connections as usize)),
+            Values::Random(count) => {
+                Box::new(std::iter::repeat_with(move || fastrand::u64(..count)))
+            }
+            Values::Each(all) => Box::new(
+                all.skip(connection as usize)
+                    .step_by(self.connections as usize),
+            ),
         }
     }
 }

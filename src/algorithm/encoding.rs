@@ -1,7 +1,9 @@
 //! A state as little-endian 64-bit words: its fields in order, or those of each hit, slot or estimate.
 //! Stores keep these bytes, so changing them means a new format version in the key.
 
-use super::{Estimates, FixedWindow, Kind, Lockout, SlidingCounter, SlidingLog, Slots, State, TokenBucket};
+use super::{
+    Estimates, FixedWindow, Kind, Lockout, SlidingCounter, SlidingLog, Slots, State, TokenBucket,
+};
 use crate::model::{Algorithm, MAX_COUNT, Meter};
 
 impl State {
@@ -11,8 +13,13 @@ impl State {
             Kind::FixedWindow(state) => put(&[state.count, state.end]),
             Kind::SlidingLog(state) => state.hits.iter().for_each(|hit| put(&[hit.time, hit.cost])),
             Kind::SlidingCounter(state) => put(&[state.start, state.previous, state.current]),
-            Kind::TokenBucket(state) => put(&[state.spent, state.fraction, state.as_of, state.expires]),
-            Kind::Slots(slots) => slots.by_lapse.iter().for_each(|&(lapse, id, _)| put(&[lapse, id])),
+            Kind::TokenBucket(state) => {
+                put(&[state.spent, state.fraction, state.as_of, state.expires])
+            }
+            Kind::Slots(slots) => slots
+                .by_lapse
+                .iter()
+                .for_each(|&(lapse, id, _)| put(&[lapse, id])),
             Kind::Estimates(estimates) => put(estimates.open.as_flattened()),
             Kind::Lockout(state) => put(&[state.violations, state.until, state.expires]),
         }
@@ -32,32 +39,52 @@ impl State {
             Algorithm::SlidingLog => {
                 let (mut log, mut newest, mut total) = (SlidingLog::default(), 0, 0);
                 for hit in bytes.chunks(16) {
-                    let [time, cost] = words(hit).filter(|&[time, cost]| time >= newest && cost > 0)?;
-                    (newest, total) = (time, Some(total + cost).filter(|&total| total <= MAX_COUNT)?);
+                    let [time, cost] =
+                        words(hit).filter(|&[time, cost]| time >= newest && cost > 0)?;
+                    (newest, total) = (
+                        time,
+                        Some(total + cost).filter(|&total| total <= MAX_COUNT)?,
+                    );
                     log.push(time, cost);
                 }
                 Kind::SlidingLog(log)
             }
             Algorithm::SlidingCounter => {
-                let [start, previous, current] = words(bytes).filter(|[start, _, _]| start % length == 0)?;
-                Kind::SlidingCounter(SlidingCounter { start, previous, current })
+                let [start, previous, current] =
+                    words(bytes).filter(|[start, _, _]| start % length == 0)?;
+                Kind::SlidingCounter(SlidingCounter {
+                    start,
+                    previous,
+                    current,
+                })
             }
             Algorithm::TokenBucket => {
                 let [spent, fraction, as_of, expires] =
                     words(bytes).filter(|&[_, fraction, _, _]| fraction < length)?;
-                Kind::TokenBucket(TokenBucket { spent, fraction, as_of, expires })
+                Kind::TokenBucket(TokenBucket {
+                    spent,
+                    fraction,
+                    as_of,
+                    expires,
+                })
             }
             Algorithm::Concurrent => {
                 let mut slots = Slots::default();
-                bytes.chunks(16).try_for_each(|slot| words(slot).map(|[lapse, id]| slots.take(id, lapse)))?;
+                bytes
+                    .chunks(16)
+                    .try_for_each(|slot| words(slot).map(|[lapse, id]| slots.take(id, lapse)))?;
                 Kind::Slots(Box::new(slots))
             }
-            Algorithm::Estimate => {
-                Kind::Estimates(Estimates { open: bytes.chunks(24).map(words).collect::<Option<_>>()? })
-            }
+            Algorithm::Estimate => Kind::Estimates(Estimates {
+                open: bytes.chunks(24).map(words).collect::<Option<_>>()?,
+            }),
             Algorithm::Lockout => {
                 let [violations, until, expires] = words(bytes)?;
-                Kind::Lockout(Lockout { violations, until, expires })
+                Kind::Lockout(Lockout {
+                    violations,
+                    until,
+                    expires,
+                })
             }
         }))
     }
@@ -65,7 +92,11 @@ impl State {
 
 /// Exactly `N` words, each small enough for the algorithms' arithmetic.
 pub(crate) fn words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
-    let (chunks, []) = bytes.as_chunks::<8>() else { return None };
-    let words = <[[u8; 8]; N]>::try_from(chunks).ok()?.map(u64::from_le_bytes);
+    let (chunks, []) = bytes.as_chunks::<8>() else {
+        return None;
+    };
+    let words = <[[u8; 8]; N]>::try_from(chunks)
+        .ok()?
+        .map(u64::from_le_bytes);
     words.iter().all(|&word| word <= MAX_COUNT).then_some(words)
 }

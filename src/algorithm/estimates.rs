@@ -16,12 +16,21 @@ impl Estimates {
     /// `GiveBack` ends the oldest hold, and reports its cost as `used`, with its receipt. Both are 0 if there is none.
     pub(super) fn step(&mut self, operation: &Operation, at: Moment) -> Verdict {
         self.open.retain(|&[lapse, ..]| lapse > at.now);
-        let mut verdict = Verdict { admitted: true, ..Verdict::default() };
+        let mut verdict = Verdict {
+            admitted: true,
+            ..Verdict::default()
+        };
         match operation.action {
             Action::Hold(receipt) if self.open.len() < MAX_REPEATS => {
-                self.open.push([self.expires().max(at.now + at.window.millis()), operation.cost, receipt]);
+                self.open.push([
+                    self.expires().max(at.now + at.window.millis()),
+                    operation.cost,
+                    receipt,
+                ]);
             }
-            Action::GiveBack(_) if !self.open.is_empty() => [_, verdict.used, verdict.receipt] = self.open.remove(0),
+            Action::GiveBack(_) if !self.open.is_empty() => {
+                [_, verdict.used, verdict.receipt] = self.open.remove(0)
+            }
             _ => {}
         }
         verdict

@@ -18,7 +18,10 @@ pub(super) struct FixedWindow {
 impl FixedWindow {
     /// With nothing spent. Only carry-over keeps such a state, as a sign that the window has had its count.
     pub(super) fn open(window: Window, now: Millis) -> Self {
-        Self { count: 0, end: end_of_window(window, now) }
+        Self {
+            count: 0,
+            end: end_of_window(window, now),
+        }
     }
 }
 
@@ -38,7 +41,11 @@ impl Ledger for FixedWindow {
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
         if ago > 0 || at.now >= self.end {
             let end = end_of_window(at.window, at.now - ago);
-            let slack = if at.window.align() == Align::FirstHit { 0 } else { SAME_WINDOW };
+            let slack = if at.window.align() == Align::FirstHit {
+                0
+            } else {
+                SAME_WINDOW
+            };
             // The cost's own window is over, or the open one began after it.
             if end <= at.now || end + slack < self.end {
                 return 0;
@@ -66,10 +73,14 @@ impl Ledger for FixedWindow {
 
 /// The end of the window that holds `now`.
 pub(crate) fn end_of_window(window: Window, now: Millis) -> Millis {
-    let Some(zone) = window.zone() else { return end_in_utc(window, now) };
+    let Some(zone) = window.zone() else {
+        return end_in_utc(window, now);
+    };
     let midnight = end_in_utc(window, zone.wall_clock(now));
     // Clocks that were put back across midnight have shown it once already.
-    Some(zone.time_of(midnight)).filter(|&end| end > now).unwrap_or_else(|| zone.time_of(end_in_utc(window, midnight)))
+    Some(zone.time_of(midnight))
+        .filter(|&end| end > now)
+        .unwrap_or_else(|| zone.time_of(end_in_utc(window, midnight)))
 }
 
 /// Lua has no time zones, so a script is told the ends of the windows around the process's time, in order.

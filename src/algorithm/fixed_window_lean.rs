@@ -4,7 +4,9 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::fixed_window::{SAME_WINDOW, end_of_window};
-use crate::model::{Action, Align, MAX_COUNT, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Window};
+use crate::model::{
+    Action, Align, MAX_COUNT, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Window,
+};
 
 /// Whether a server's clock has ever been far from the process's. One that is off by just a whole window would pass
 /// for the same, so no window is then told by its time left.
@@ -28,9 +30,19 @@ pub(super) struct Lean {
 }
 
 impl Lean {
-    pub(super) fn of(window: Window, operations: &[Operation], now: Millis, skew: &Skew) -> Option<Self> {
+    pub(super) fn of(
+        window: Window,
+        operations: &[Operation],
+        now: Millis,
+        skew: &Skew,
+    ) -> Option<Self> {
         let (mut added, mut taken, mut capacity, mut end) = (0, 0, None, None);
-        for operation @ &Operation { action, cost, allowance } in operations {
+        for operation @ &Operation {
+            action,
+            cost,
+            allowance,
+        } in operations
+        {
             match action {
                 Action::Charge if allowance.overdraft == Overdraft::Charge => added += cost,
                 Action::Charge | Action::Reserve if cost > 0 && operation.can_ever_fit() => {
@@ -38,7 +50,9 @@ impl Lean {
                     capacity = Some(allowance.capacity.min(capacity.unwrap_or(MAX_COUNT)));
                 }
                 Action::Late(time) if time >= now => added += cost,
-                Action::GiveBack(receipt) if receipt.abs_diff(expected_end(window, now)?) < SAME_WINDOW / 2 => {
+                Action::GiveBack(receipt)
+                    if receipt.abs_diff(expected_end(window, now)?) < SAME_WINDOW / 2 =>
+                {
                     taken += cost
                 }
                 _ => return None,
@@ -48,11 +62,23 @@ impl Lean {
             }
         }
         // In whatever order they come, every charge fits, and the count never falls to 0, which would close the window.
-        let (least, most) = (added + u64::from(taken > 0), capacity.unwrap_or(MAX_COUNT).checked_sub(taken)?);
-        let [soonest, latest] =
-            end.map_or([0, MAX_COUNT], |end| [(end - now).saturating_sub(RECEIPT_SLACK), end - now + RECEIPT_SLACK]);
-        let bounds = (capacity.is_some() || end.is_some()).then_some([least, most, soonest, latest]);
-        (added + taken > 0 && least <= most).then_some(Self { change: added as i64 - taken as i64, end, bounds })
+        let (least, most) = (
+            added + u64::from(taken > 0),
+            capacity.unwrap_or(MAX_COUNT).checked_sub(taken)?,
+        );
+        let [soonest, latest] = end.map_or([0, MAX_COUNT], |end| {
+            [
+                (end - now).saturating_sub(RECEIPT_SLACK),
+                end - now + RECEIPT_SLACK,
+            ]
+        });
+        let bounds =
+            (capacity.is_some() || end.is_some()).then_some([least, most, soonest, latest]);
+        (added + taken > 0 && least <= most).then_some(Self {
+            change: added as i64 - taken as i64,
+            end,
+            bounds,
+        })
     }
 }
 

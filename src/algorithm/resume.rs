@@ -5,11 +5,27 @@ use super::{FixedWindow, Kind, Ledger, Lockout, Moment, SlidingLog, State, Token
 use crate::model::{Allowance, Millis, Verdict, Window};
 
 impl State {
-    pub(crate) fn resume(&mut self, window: Window, allowance: Allowance, verdict: &Verdict, now: Millis) {
-        let (at, Verdict { used, reset, .. }) = (Moment { window, allowance, now }, *verdict);
+    pub(crate) fn resume(
+        &mut self,
+        window: Window,
+        allowance: Allowance,
+        verdict: &Verdict,
+        now: Millis,
+    ) {
+        let (at, Verdict { used, reset, .. }) = (
+            Moment {
+                window,
+                allowance,
+                now,
+            },
+            *verdict,
+        );
         match &mut self.0 {
             Kind::FixedWindow(ledger) => {
-                *ledger = FixedWindow { count: used, end: if used == 0 { 0 } else { now + reset } }
+                *ledger = FixedWindow {
+                    count: used,
+                    end: if used == 0 { 0 } else { now + reset },
+                }
             }
             Kind::SlidingLog(ledger) if used == 0 => *ledger = SlidingLog::default(),
             Kind::SlidingLog(ledger) => {

@@ -17,7 +17,9 @@ use super::fixed_window::ends_around;
 use super::fixed_window_lean::Lean;
 pub(crate) use super::fixed_window_lean::Skew;
 use super::{FixedWindow, Kind, State, slots};
-use crate::model::{Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts};
+use crate::model::{
+    Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts,
+};
 
 pub(crate) struct Script {
     pub source: &'static str,
@@ -33,8 +35,20 @@ macro_rules! lua {
 /// In the order of [`Algorithm`].
 pub(super) static SCRIPTS: LazyLock<[Script; 7]> = LazyLock::new(|| {
     [
-        lua!("fixed_window_lean", "clock", "fixed_window_lone", "step", "fixed_window"),
-        lua!("clock", "sliding_log_lean", "step", "expire_at", "sliding_log"),
+        lua!(
+            "fixed_window_lean",
+            "clock",
+            "fixed_window_lone",
+            "step",
+            "fixed_window"
+        ),
+        lua!(
+            "clock",
+            "sliding_log_lean",
+            "step",
+            "expire_at",
+            "sliding_log"
+        ),
         lua!("clock", "sliding_counter_lean", "step", "sliding_counter"),
         lua!("clock", "token_bucket_lean", "step", "token_bucket"),
         lua!("slots_lean", "clock", "expire_at", "slots"),
@@ -49,7 +63,10 @@ pub(crate) const WHICH_CLOCK: &str = "return redis.pcall('TIME')[1] and 1 or 0";
 
 impl Script {
     pub(super) fn new(source: &'static str) -> Self {
-        Self { source, sha: sha1_smol::Sha1::from(source).digest().to_string() }
+        Self {
+            source,
+            sha: sha1_smol::Sha1::from(source).digest().to_string(),
+        }
     }
 }
 
@@ -69,7 +86,13 @@ type Argument = SmallVec<[u8; 96]>;
 impl<'a> Invocation<'a> {
     /// `now` is the script's time only where the server refuses `TIME`, or if it is `manual`. Otherwise it is a hint
     /// at which window is open.
-    pub(crate) fn new(meter: Meter, operations: &'a [Operation], now: Millis, manual: bool, skew: &'a Skew) -> Self {
+    pub(crate) fn new(
+        meter: Meter,
+        operations: &'a [Operation],
+        now: Millis,
+        manual: bool,
+        skew: &'a Skew,
+    ) -> Self {
         let mut packed = Argument::new();
         packed.push(match meter.window.align() {
             _ if meter.window.zone().is_some() => 3,
@@ -85,17 +108,38 @@ impl<'a> Invocation<'a> {
         }
 
         // The lean path runs only in an open window, where a guard does nothing.
-        let guards = operations.iter().take_while(|it| matches!(it.action, Action::Expect | Action::Carry(_))).count();
+        let guards = operations
+            .iter()
+            .take_while(|it| matches!(it.action, Action::Expect | Action::Carry(_)))
+            .count();
         let is_fixed = meter.algorithm == Algorithm::FixedWindow;
-        let lean = is_fixed.then(|| Lean::of(meter.window, &operations[guards..], now, skew)).flatten();
+        let lean = is_fixed
+            .then(|| Lean::of(meter.window, &operations[guards..], now, skew))
+            .flatten();
         // A fixed window records charges that need no bounds whatever its count, so their sum leaves the same state.
         let sum = lean.as_ref().filter(|lean| lean.bounds.is_none());
-        match sum.map(|lean| Operation { cost: lean.change as u64, ..operations[guards] }) {
-            Some(sum) => operations[..guards].iter().chain([&sum]).for_each(|operation| pack(&mut packed, operation)),
-            None => operations.iter().for_each(|operation| pack(&mut packed, operation)),
+        match sum.map(|lean| Operation {
+            cost: lean.change as u64,
+            ..operations[guards]
+        }) {
+            Some(sum) => operations[..guards]
+                .iter()
+                .chain([&sum])
+                .for_each(|operation| pack(&mut packed, operation)),
+            None => operations
+                .iter()
+                .for_each(|operation| pack(&mut packed, operation)),
         }
-        if let Some(Lean { bounds: Some(bounds), .. }) = lean {
-            packed.extend_from_slice(bounds.map(|bound| (bound as f64).to_le_bytes()).as_flattened());
+        if let Some(Lean {
+            bounds: Some(bounds),
+            ..
+        }) = lean
+        {
+            packed.extend_from_slice(
+                bounds
+                    .map(|bound| (bound as f64).to_le_bytes())
+                    .as_flattened(),
+            );
         }
 
         let mut arguments = SmallVec::new();
@@ -110,12 +154,24 @@ impl<'a> Invocation<'a> {
             set(2, &id.to_le_bytes());
         }
         if meter.window.zone().is_some() {
-            set(3, ends_around(meter.window, now).map(u64::to_le_bytes).as_flattened());
+            set(
+                3,
+                ends_around(meter.window, now)
+                    .map(u64::to_le_bytes)
+                    .as_flattened(),
+            );
         }
         if manual {
             set(4, now.to_string().as_bytes());
         }
-        Self { meter, operations, sent: now, skew, lean, arguments }
+        Self {
+            meter,
+            operations,
+            sent: now,
+            skew,
+            lean,
+            arguments,
+        }
     }
 
     pub(crate) fn script(&self) -> &'static Script {
@@ -142,8 +198,11 @@ impl<'a> Invocation<'a> {
         if self.meter.algorithm == Algorithm::SlidingLog {
             return self.log_verdicts(now, rest);
         } else if self.meter.algorithm == Algorithm::Concurrent {
-            let verdict = |each| words(each).map(|[admitted, used, id]| slots::verdict(admitted == 1, used, id));
-            return (rest.len() == 24 * self.operations.len()).then(|| rest.chunks(24).map(verdict).collect())?;
+            let verdict = |each| {
+                words(each).map(|[admitted, used, id]| slots::verdict(admitted == 1, used, id))
+            };
+            return (rest.len() == 24 * self.operations.len())
+                .then(|| rest.chunks(24).map(verdict).collect())?;
         }
         let mut state = State::decode(self.meter, rest)
             .or_else(|| resets(self.operations).then(|| State::unused(self.meter.algorithm)))?;
@@ -163,8 +222,15 @@ impl<'a> Invocation<'a> {
     fn lean_verdicts(&self, count: u64, time_left: Millis) -> Option<Verdicts> {
         let Lean { change, end, .. } = *self.lean.as_ref()?;
         let end = end.unwrap_or(time_left);
-        let mut state = State(Kind::FixedWindow(FixedWindow { count: count.checked_add_signed(-change)?, end }));
-        Some(state.apply(self.meter.window, self.operations, end.checked_sub(time_left)?))
+        let mut state = State(Kind::FixedWindow(FixedWindow {
+            count: count.checked_add_signed(-change)?,
+            end,
+        }));
+        Some(state.apply(
+            self.meter.window,
+            self.operations,
+            end.checked_sub(time_left)?,
+        ))
     }
 
     fn log_verdicts(&self, now: Millis, reply: &[u8]) -> Option<Verdicts> {
@@ -175,7 +241,11 @@ impl<'a> Invocation<'a> {
             let [admitted, used, newest, blocker] = words(chunks.next()?)?;
             let admitted = admitted == 1;
             let reserved = admitted && operation.action == Action::Reserve && operation.cost > 0;
-            let retry = if operation.can_ever_fit() { expiry_of(blocker) } else { window };
+            let retry = if operation.can_ever_fit() {
+                expiry_of(blocker)
+            } else {
+                window
+            };
             Some(Verdict {
                 admitted,
                 used,
@@ -189,17 +259,35 @@ impl<'a> Invocation<'a> {
 }
 
 fn resets(operations: &[Operation]) -> bool {
-    operations.iter().any(|operation| operation.action == Action::Reset)
+    operations
+        .iter()
+        .any(|operation| operation.action == Action::Reset)
 }
 
 /// The id that a lone settle frees. Its eight bytes are the member of its newest slot.
 fn settled_slot(meter: Meter, operations: &[Operation]) -> Option<u64> {
-    let &[Operation { action: Action::GiveBack(id), cost: 1.., .. }] = operations else { return None };
+    let &[
+        Operation {
+            action: Action::GiveBack(id),
+            cost: 1..,
+            ..
+        },
+    ] = operations
+    else {
+        return None;
+    };
     (meter.algorithm == Algorithm::Concurrent).then_some(id)
 }
 
 /// The numbers are those of step.lua. An action with no time of its own gets one that never lies in the past.
-fn pack(out: &mut Argument, &Operation { action, cost, allowance }: &Operation) {
+fn pack(
+    out: &mut Argument,
+    &Operation {
+        action,
+        cost,
+        allowance,
+    }: &Operation,
+) {
     let (action, time) = match action {
         Action::Charge => (0, MAX_COUNT),
         Action::Reserve => (1, MAX_COUNT),

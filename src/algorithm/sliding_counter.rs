@@ -20,7 +20,15 @@ impl SlidingCounter {
         if start <= self.start {
             self
         } else {
-            Self { start, previous: if start == self.start + length { self.current } else { 0 }, current: 0 }
+            Self {
+                start,
+                previous: if start == self.start + length {
+                    self.current
+                } else {
+                    0
+                },
+                current: 0,
+            }
         }
     }
 
@@ -39,7 +47,11 @@ impl SlidingCounter {
 
 impl Ledger for SlidingCounter {
     fn used(&self, at: Moment) -> u64 {
-        let Self { start, previous, current } = self.rolled(at);
+        let Self {
+            start,
+            previous,
+            current,
+        } = self.rolled(at);
         let length = at.window.millis();
         let left = (start + length - at.now).min(length);
         (mul_div(previous, left, length).0 + current).min(MAX_COUNT)
@@ -50,12 +62,21 @@ impl Ledger for SlidingCounter {
     }
 
     fn expires(&self, window: Window) -> Millis {
-        if self.previous + self.current == 0 { 0 } else { self.falls_to(window, 0) }
+        if self.previous + self.current == 0 {
+            0
+        } else {
+            self.falls_to(window, 0)
+        }
     }
 
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
         // A count that has faded to less than a hit is dropped, as a store may have done already.
-        *self = if self.used(at) == 0 { Self::default() } else { *self }.rolled(at);
+        *self = if self.used(at) == 0 {
+            Self::default()
+        } else {
+            *self
+        }
+        .rolled(at);
         if ago == 0 || at.now - ago >= self.start {
             self.current = (self.current + cost).min(MAX_COUNT);
         } else if at.now - ago + at.window.millis() >= self.start {
@@ -66,7 +87,9 @@ impl Ledger for SlidingCounter {
 
     fn refund(&mut self, at: Moment, cost: u64) {
         *self = self.rolled(at);
-        self.previous = self.previous.saturating_sub(cost.saturating_sub(self.current));
+        self.previous = self
+            .previous
+            .saturating_sub(cost.saturating_sub(self.current));
         self.current = self.current.saturating_sub(cost);
     }
 

@@ -30,7 +30,9 @@ pub(super) struct Hit {
 impl SlidingLog {
     /// The running sum after the newest hit.
     fn top(&self) -> u64 {
-        self.hits.back().map_or(0, |hit| hit.before.wrapping_add(hit.cost))
+        self.hits
+            .back()
+            .map_or(0, |hit| hit.before.wrapping_add(hit.cost))
     }
 
     /// The costs of this hit and all later ones.
@@ -39,7 +41,8 @@ impl SlidingLog {
     }
 
     fn expired(&self, at: Moment) -> usize {
-        self.hits.partition_point(|hit| hit.time + at.window.millis() <= at.now)
+        self.hits
+            .partition_point(|hit| hit.time + at.window.millis() <= at.now)
     }
 
     fn trim(&mut self, at: Moment) {
@@ -54,7 +57,11 @@ impl SlidingLog {
         } else if self.hits.capacity() == 0 {
             self.hits.reserve_exact(1);
         }
-        self.hits.push_back(Hit { time, before: self.top(), cost });
+        self.hits.push_back(Hit {
+            time,
+            before: self.top(),
+            cost,
+        });
     }
 
     /// Lifts off the hits from `index` on, changes the rest, and puts them back.
@@ -69,22 +76,34 @@ impl SlidingLog {
         self.hits.drain(..index);
         let Hit { time, cost, .. } = self.hits[0];
         let newer = self.since(&self.hits[0]) - cost;
-        self.hits[0] = Hit { time, before: self.top().wrapping_sub(total), cost: total - newer };
+        self.hits[0] = Hit {
+            time,
+            before: self.top().wrapping_sub(total),
+            cost: total - newer,
+        };
     }
 }
 
 impl Ledger for SlidingLog {
     fn used(&self, at: Moment) -> u64 {
-        self.hits.get(self.expired(at)).map_or(0, |oldest| self.since(oldest))
+        self.hits
+            .get(self.expired(at))
+            .map_or(0, |oldest| self.since(oldest))
     }
 
     fn wait(&self, at: Moment, level: u64) -> Millis {
-        let last_to_go = self.hits.partition_point(|hit| self.since(hit) - hit.cost > level);
-        self.hits.get(last_to_go).map_or(0, |hit| hit.time + at.window.millis() - at.now)
+        let last_to_go = self
+            .hits
+            .partition_point(|hit| self.since(hit) - hit.cost > level);
+        self.hits
+            .get(last_to_go)
+            .map_or(0, |hit| hit.time + at.window.millis() - at.now)
     }
 
     fn expires(&self, window: Window) -> Millis {
-        self.hits.back().map_or(0, |newest| newest.time + window.millis())
+        self.hits
+            .back()
+            .map_or(0, |newest| newest.time + window.millis())
     }
 
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
@@ -92,10 +111,19 @@ impl Ledger for SlidingLog {
         let cost = cost.min(MAX_COUNT - self.used(at));
         if cost > 0 && ago < at.window.millis() {
             let (time, length) = (at.now - ago, self.hits.len());
-            let newer = if ago == 0 { length } else { self.hits.partition_point(|hit| hit.time <= time) };
-            self.beneath(newer.max(length.saturating_sub(REACH)), |log| log.push(time, cost));
+            let newer = if ago == 0 {
+                length
+            } else {
+                self.hits.partition_point(|hit| hit.time <= time)
+            };
+            self.beneath(newer.max(length.saturating_sub(REACH)), |log| {
+                log.push(time, cost)
+            });
             // While `rate + 1` hits are in the window the key is overdrawn, so older ones can merge with them.
-            let surplus = self.hits.len().saturating_sub(at.allowance.rate as usize + 1);
+            let surplus = self
+                .hits
+                .len()
+                .saturating_sub(at.allowance.rate as usize + 1);
             self.start_at(surplus, self.since(&self.hits[0]));
         }
         self.hits.back().map_or(0, |newest| newest.time)
@@ -115,13 +143,19 @@ impl Ledger for SlidingLog {
     /// at once, and room that they would have freed comes back later, never sooner.
     fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
         self.trim(at);
-        let Ok(index) = self.hits.binary_search_by_key(&receipt, |hit| hit.time) else { return };
+        let Ok(index) = self.hits.binary_search_by_key(&receipt, |hit| hit.time) else {
+            return;
+        };
         let cost = cost.min(self.hits[index].cost);
         if self.hits.len() - (index + 1) <= REACH {
             self.beneath(index + 1, |log| log.refund(at, cost));
         } else {
             let total = self.used(at) - cost;
-            self.start_at(self.hits.partition_point(|hit| self.since(hit) - hit.cost >= total), total);
+            self.start_at(
+                self.hits
+                    .partition_point(|hit| self.since(hit) - hit.cost >= total),
+                total,
+            );
         }
     }
 }

@@ -23,7 +23,8 @@ pub(super) struct Slots {
 
 impl Slots {
     pub(super) fn step(&mut self, operation: &Operation, at: Moment) -> Verdict {
-        while let Some(&(lapse, id, serial)) = self.by_lapse.first().filter(|slot| slot.0 <= at.now) {
+        while let Some(&(lapse, id, serial)) = self.by_lapse.first().filter(|slot| slot.0 <= at.now)
+        {
             self.free((id, lapse, serial));
         }
         let used = self.by_id.len() as u64;
@@ -31,16 +32,31 @@ impl Slots {
         match operation.action {
             Action::Charge | Action::Reserve | Action::Hold(_) | Action::DryRun => {
                 let made_up = ((at.now % (1 << 34)) << 17) + used + 1;
-                let id = if let Action::Hold(id) = operation.action { id } else { made_up };
+                let id = if let Action::Hold(id) = operation.action {
+                    id
+                } else {
+                    made_up
+                };
                 let takes = operation.action != Action::DryRun && operation.cost > 0;
-                admitted = used < at.allowance.capacity && !(takes && self.of(id).count() >= MAX_REPEATS);
+                admitted =
+                    used < at.allowance.capacity && !(takes && self.of(id).count() >= MAX_REPEATS);
                 if admitted && takes {
-                    self.take(id, self.of(id).last().map_or(0, |slot| slot.1).max(at.now + at.window.millis()));
+                    self.take(
+                        id,
+                        self.of(id)
+                            .last()
+                            .map_or(0, |slot| slot.1)
+                            .max(at.now + at.window.millis()),
+                    );
                     receipt = id;
                 }
             }
             Action::GiveBack(id) => {
-                for slot in self.of(id).take(operation.cost.min(MAX_REPEATS as u64) as usize).collect::<Vec<_>>() {
+                for slot in self
+                    .of(id)
+                    .take(operation.cost.min(MAX_REPEATS as u64) as usize)
+                    .collect::<Vec<_>>()
+                {
                     self.free(slot);
                     receipt = id;
                 }
@@ -68,11 +84,19 @@ impl Slots {
 
     /// Oldest first.
     fn of(&self, id: u64) -> impl Iterator<Item = (u64, Millis, u64)> {
-        self.by_id.range((id, 0, 0)..=(id, Millis::MAX, u64::MAX)).copied()
+        self.by_id
+            .range((id, 0, 0)..=(id, Millis::MAX, u64::MAX))
+            .copied()
     }
 }
 
 /// The receipt is the id whose slot was taken or freed.
 pub(super) fn verdict(admitted: bool, used: u64, receipt: u64) -> Verdict {
-    Verdict { admitted, used, reset: if used > 0 { WAIT } else { 0 }, retry: if admitted { 0 } else { WAIT }, receipt }
+    Verdict {
+        admitted,
+        used,
+        reset: if used > 0 { WAIT } else { 0 },
+        retry: if admitted { 0 } else { WAIT },
+        receipt,
+    }
 }

@@ -65,7 +65,9 @@ impl Table {
     pub(crate) fn new(keys: usize) -> Self {
         let random = RandomState::new();
         Self {
-            shards: (0..(keys / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS)).map(|_| Mutex::default()).collect(),
+            shards: (0..(keys / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS))
+                .map(|_| Mutex::default())
+                .collect(),
             hasher: SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1)),
             keeps_names: false,
             keys: AtomicUsize::new(0),
@@ -84,8 +86,14 @@ impl Table {
     }
 
     /// The keys in up to `count` slots from a shard and a slot on, and where to go on from.
-    pub(crate) fn names(&self, (shard, slot): (u64, u64), count: usize) -> (Vec<String>, Option<(u64, u64)>) {
-        let Some(locked) = self.shards.get(shard as usize).map(Mutex::lock) else { return (Vec::new(), None) };
+    pub(crate) fn names(
+        &self,
+        (shard, slot): (u64, u64),
+        count: usize,
+    ) -> (Vec<String>, Option<(u64, u64)>) {
+        let Some(locked) = self.shards.get(shard as usize).map(Mutex::lock) else {
+            return (Vec::new(), None);
+        };
         let (names, next) = locked.names(narrow(slot), narrow(count as u64));
         let next_shard = (shard + 1 < self.shards.len() as u64).then_some((shard + 1, 0));
         (names, next.map(|slot| (shard, slot.into())).or(next_shard))
@@ -121,7 +129,13 @@ impl Table {
         let expires = expiry(&state);
         if expires > 0 {
             self.make_room(&mut shard, room, now);
-            shard.insert(id, state, expires, rank, self.keeps_names.then(|| key.as_str()));
+            shard.insert(
+                id,
+                state,
+                expires,
+                rank,
+                self.keeps_names.then(|| key.as_str()),
+            );
         }
         result
     }
@@ -132,7 +146,9 @@ impl Table {
             if shard.remove_expired(now) {
                 self.keys.fetch_sub(1, Relaxed);
             }
-        } else if self.keys.fetch_add(1, Relaxed) >= room.max_keys && shard.evict(room.unspent_share) {
+        } else if self.keys.fetch_add(1, Relaxed) >= room.max_keys
+            && shard.evict(room.unspent_share)
+        {
             self.keys.fetch_sub(1, Relaxed);
             self.evictions.fetch_add((!room.is_copy).into(), Relaxed);
         }

@@ -31,10 +31,16 @@ impl TokenBucket {
     /// The bucket as of now. A clock that stepped back refills nothing.
     fn refilled(mut self, at: Moment) -> Self {
         if at.now >= self.expires {
-            return Self { as_of: at.now, ..Self::default() };
+            return Self {
+                as_of: at.now,
+                ..Self::default()
+            };
         }
         self.put_back(at, refill(at, at.now.saturating_sub(self.as_of)));
-        Self { as_of: self.as_of.max(at.now), ..self }
+        Self {
+            as_of: self.as_of.max(at.now),
+            ..self
+        }
     }
 
     /// Subtracts tokens and parts from what is missing. What a full bucket has no room for is lost.
@@ -50,12 +56,18 @@ impl TokenBucket {
     fn falls_to(self, at: Moment, level: u64) -> Millis {
         let rate = at.allowance.rate;
         let (time, parts) = mul_div(self.spent - level, at.window.millis(), rate);
-        self.as_of + time.saturating_add((parts + self.fraction).div_ceil(rate)).min(HORIZON)
+        self.as_of
+            + time
+                .saturating_add((parts + self.fraction).div_ceil(rate))
+                .min(HORIZON)
     }
 
     fn write(&mut self, at: Moment, bucket: Self) {
         let full = bucket.spent + bucket.fraction == 0;
-        *self = Self { expires: if full { 0 } else { bucket.falls_to(at, 0) }, ..bucket };
+        *self = Self {
+            expires: if full { 0 } else { bucket.falls_to(at, 0) },
+            ..bucket
+        };
     }
 }
 
@@ -66,7 +78,10 @@ fn refill(at: Moment, time: Millis) -> (u64, u64) {
 
 /// The tokens and parts of a cost that this much time cannot have brought back.
 fn outstanding(at: Moment, cost: u64, time: Millis) -> (u64, u64) {
-    let mut owed = TokenBucket { spent: cost, ..TokenBucket::default() };
+    let mut owed = TokenBucket {
+        spent: cost,
+        ..TokenBucket::default()
+    };
     owed.put_back(at, refill(at, time));
     (owed.spent, owed.fraction)
 }
@@ -89,8 +104,16 @@ impl Ledger for TokenBucket {
     fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
         // A late cost goes in as of its own time, so that it shares the refill since with what was missing then. The
         // bucket cannot go back past its last write, so up to that the cost is taken to have had the refill to itself.
-        let then = Moment { now: at.now.saturating_sub(ago), ..at };
-        let mut bucket = if at.now < self.expires { *self } else { Self::default() }.refilled(then);
+        let then = Moment {
+            now: at.now.saturating_sub(ago),
+            ..at
+        };
+        let mut bucket = if at.now < self.expires {
+            *self
+        } else {
+            Self::default()
+        }
+        .refilled(then);
         let ago = ago.min(bucket.as_of - then.now);
         let receipt = bucket.falls_to(at, 0).saturating_sub(1).max(bucket.as_of);
         let (tokens, parts) = outstanding(at, cost, ago);
@@ -98,7 +121,10 @@ impl Ledger for TokenBucket {
         bucket.spent += tokens + parts / at.window.millis();
         bucket.fraction = parts % at.window.millis();
         // An overdrawn bucket owes ten years of refill at most.
-        let most = refill(at, MAX_WINDOW_MS).0.saturating_add(at.allowance.capacity).min(MAX_COUNT);
+        let most = refill(at, MAX_WINDOW_MS)
+            .0
+            .saturating_add(at.allowance.capacity)
+            .min(MAX_COUNT);
         if bucket.spent >= most {
             (bucket.spent, bucket.fraction) = (most, 0);
         }
@@ -114,7 +140,10 @@ impl Ledger for TokenBucket {
     /// returns 2 tokens and 300 parts. Without the cost, the other 700 parts could have spilled from a full bucket.
     fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
         let mut bucket = self.refilled(at);
-        bucket.put_back(at, outstanding(at, cost, bucket.as_of.saturating_sub(receipt)));
+        bucket.put_back(
+            at,
+            outstanding(at, cost, bucket.as_of.saturating_sub(receipt)),
+        );
         self.write(at, bucket);
     }
 }

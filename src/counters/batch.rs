@@ -20,7 +20,11 @@ pub(crate) struct Ask {
 impl Ask {
     /// Whether a prepayment or a fetch that follows this would be kept for calls like it.
     pub(super) fn goes_with(&self, ahead: &Operation) -> bool {
-        let wanted = if ahead.action == Action::Fetch { self.may_prefetch() } else { self.may_prepay() };
+        let wanted = if ahead.action == Action::Fetch {
+            self.may_prefetch()
+        } else {
+            self.may_prepay()
+        };
         wanted && ahead.allowance == self.operation.allowance
     }
 
@@ -47,11 +51,13 @@ pub(crate) struct Batch {
 impl Batch {
     /// Whether its guard found no open window, so that nothing in it was applied.
     pub(crate) fn is_void(&self, result: &Result<Verdicts, StoreError>) -> bool {
-        self.key.forerunner().is_some() && result.as_ref().is_ok_and(|verdicts| !verdicts[0].admitted)
+        self.key.forerunner().is_some()
+            && result.as_ref().is_ok_and(|verdicts| !verdicts[0].admitted)
     }
 
     /// Where the operations of `asks` start.
     pub(crate) fn first_ask(&self) -> usize {
-        usize::from(self.key.forerunner().is_some()) + self.debts.as_ref().map_or(0, |debts| debts.len())
+        usize::from(self.key.forerunner().is_some())
+            + self.debts.as_ref().map_or(0, |debts| debts.len())
     }
 }

@@ -64,25 +64,50 @@ impl Blocks {
         sent: Micros,
         received: Micros,
     ) {
-        let Some(&Ask { operation: Operation { cost, allowance, .. }, .. }) =
-            asks.last().filter(|ask| ask.may_prefetch())
+        let Some(&Ask {
+            operation: Operation {
+                cost, allowance, ..
+            },
+            ..
+        }) = asks.last().filter(|ask| ask.may_prefetch())
         else {
             return;
         };
-        let Verdict { used, reset, receipt, .. } = fetched.unwrap_or(verdict);
+        let Verdict {
+            used,
+            reset,
+            receipt,
+            ..
+        } = fetched.unwrap_or(verdict);
         let left = used.saturating_sub(verdict.used);
         let worth_measuring = allowance.capacity.saturating_sub(used) / 100 >= cost;
         if left > 0 || worth_measuring && self.entries.len() < MAX_ENTRIES {
-            let served = asks.iter().fold(0, |sum: u64, ask| sum.saturating_add(ask.operation.cost));
+            let served = asks
+                .iter()
+                .fold(0, |sum: u64, ask| sum.saturating_add(ask.operation.cost));
             // The store's clock drops up to a millisecond.
             let ends = sent + 1000 * reset.saturating_sub(1);
-            let block = Block { allowance, left, receipt, used, served, sent, ends, reset, received };
+            let block = Block {
+                allowance,
+                left,
+                receipt,
+                used,
+                served,
+                sent,
+                ends,
+                reset,
+                received,
+            };
             self.entries.insert(key.clone(), block);
         }
     }
 
     pub(super) fn answer(&mut self, key: &Key, ask: &Ask, now: Micros) -> Option<Verdict> {
-        let Operation { action, cost, allowance } = Some(ask).filter(|ask| ask.may_prefetch())?.operation;
+        let Operation {
+            action,
+            cost,
+            allowance,
+        } = Some(ask).filter(|ask| ask.may_prefetch())?.operation;
         let block = self.entries.get_mut(key)?;
         if block.allowance != allowance || now >= block.lapses() {
             return None;
@@ -92,20 +117,39 @@ impl Blocks {
         Some(Verdict {
             admitted: true,
             used: block.used - block.left,
-            reset: block.reset.saturating_sub(now.saturating_sub(block.received) / 1000),
+            reset: block
+                .reset
+                .saturating_sub(now.saturating_sub(block.received) / 1000),
             retry: 0,
-            receipt: if action == Action::Reserve { block.receipt } else { 0 },
+            receipt: if action == Action::Reserve {
+                block.receipt
+            } else {
+                0
+            },
         })
     }
 
     /// Drops a key's block before `next` is sent. Returns the give-back of its rest, and the fetch of the next one.
-    pub(super) fn retire(&mut self, key: &Key, next: Option<&Ask>, now: Micros) -> [Option<Operation>; 2] {
-        let entry = if self.entries.is_empty() { None } else { self.entries.remove(key) };
+    pub(super) fn retire(
+        &mut self,
+        key: &Key,
+        next: Option<&Ask>,
+        now: Micros,
+    ) -> [Option<Operation>; 2] {
+        let entry = if self.entries.is_empty() {
+            None
+        } else {
+            self.entries.remove(key)
+        };
         let Some(block) = entry else { return [None; 2] };
-        let fetch = next.filter(|next| next.may_prefetch()).and_then(|Ask { operation, .. }| {
-            let size = block.served.saturating_mul(LASTS) / now.saturating_sub(block.sent).max(LASTS / MAX_GROWTH);
-            (size >= operation.cost).then(|| Operation::new(Action::Fetch, size, operation.allowance))
-        });
+        let fetch =
+            next.filter(|next| next.may_prefetch())
+                .and_then(|Ask { operation, .. }| {
+                    let size = block.served.saturating_mul(LASTS)
+                        / now.saturating_sub(block.sent).max(LASTS / MAX_GROWTH);
+                    (size >= operation.cost)
+                        .then(|| Operation::new(Action::Fetch, size, operation.allowance))
+                });
         [block.give_back(now), fetch]
     }
 
@@ -116,8 +160,12 @@ impl Blocks {
         }
         self.next_sweep = now + SWEEP_INTERVAL;
         // A block whose window has ended is kept a while, for its rate.
-        let lapsed = self.entries.extract_if(|_, block| all || block.sent + MAX_AGE <= now);
-        lapsed.filter_map(|(key, block)| Some((key, block.give_back(now)?))).collect()
+        let lapsed = self
+            .entries
+            .extract_if(|_, block| all || block.sent + MAX_AGE <= now);
+        lapsed
+            .filter_map(|(key, block)| Some((key, block.give_back(now)?)))
+            .collect()
     }
 
     pub(super) fn next_sweep(&self) -> Option<Micros> {

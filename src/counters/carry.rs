@@ -33,14 +33,17 @@ pub(super) struct Sightings {
 impl Sightings {
     fn is_first(&self, key: &Key, now: Millis) -> bool {
         let hash = FixedState::default().hash_one((key, end_of_window(key.meter().window, now)));
-        let marks = self.marks.get_or_init(|| (0..PLACES).map(|_| AtomicU16::new(0)).collect());
+        let marks = self
+            .marks
+            .get_or_init(|| (0..PLACES).map(|_| AtomicU16::new(0)).collect());
         let mark = (hash >> 48) as u16 | 1;
         marks[hash as usize % PLACES].swap(mark, Relaxed) != mark
     }
 
     fn learn(&self, was_new: bool) {
         let novelty = self.novelty.load(Relaxed) + if was_new { 1 } else { -1 };
-        self.novelty.store(novelty.clamp(-CONVICTION, CONVICTION - 1), Relaxed);
+        self.novelty
+            .store(novelty.clamp(-CONVICTION, CONVICTION - 1), Relaxed);
     }
 }
 
@@ -75,16 +78,28 @@ pub(crate) struct LookUp {
 
 impl Carry {
     /// What must be read before the next batch, if anything. `next` is the first in the lane.
-    pub(super) fn look_up(&mut self, key: &Key, sightings: &Sightings, next: Option<&Ask>, now: Now) -> Option<LookUp> {
+    pub(super) fn look_up(
+        &mut self,
+        key: &Key,
+        sightings: &Sightings,
+        next: Option<&Ask>,
+        now: Now,
+    ) -> Option<LookUp> {
         let (stem, at) = (key.forerunner()?, now.unix);
         if self.step == Step::NotNeeded && sightings.is_first(key, at) {
             self.is_guess = true;
-            self.step = if sightings.novelty.load(Relaxed) >= 0 { Step::Unread } else { Step::NotNeeded };
+            self.step = if sightings.novelty.load(Relaxed) >= 0 {
+                Step::Unread
+            } else {
+                Step::NotNeeded
+            };
         }
         (self.step == Step::Unread).then(|| LookUp {
             name: format!("{stem}{}", start_of_window(key.meter().window, at) / 1000),
             at,
-            patience: next.filter(|_| self.is_guess).map(|next| next.deadline - now.steady),
+            patience: next
+                .filter(|_| self.is_guess)
+                .map(|next| next.deadline - now.steady),
         })
     }
 
@@ -101,11 +116,19 @@ impl Carry {
 impl Counters {
     /// Takes the result of a batch with a guard, or of a read, which is one verdict with the count. Gives the batch
     /// back if its operations were applied or have failed. Otherwise they wait in the lane again.
-    pub(super) fn carry_on(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) -> Option<Batch> {
+    pub(super) fn carry_on(
+        &mut self,
+        batch: Batch,
+        result: &Result<Verdicts, StoreError>,
+        now: Now,
+    ) -> Option<Batch> {
         let lane = self.lanes.get_mut(&batch.key)?;
         let was_guess = lane.carry.is_guess;
         lane.carry.step = match (&batch.look_up, result) {
-            (Some(look_up), Ok(verdicts)) => Step::Read { count: verdicts[0].used, at: look_up.at },
+            (Some(look_up), Ok(verdicts)) => Step::Read {
+                count: verdicts[0].used,
+                at: look_up.at,
+            },
             // If the window is open, the count is not needed.
             (Some(_), Err(_)) if was_guess => {
                 self.local.sightings.learn(false);
@@ -116,7 +139,11 @@ impl Counters {
             (Some(_), Err(error)) => {
                 let error = StoreError::NotApplied(error.to_string().into());
                 self.queued -= lane.queue.len();
-                self.answers.extend(lane.queue.drain(..).map(|ask| (ask.waiter, Err(error.clone()))));
+                self.answers.extend(
+                    lane.queue
+                        .drain(..)
+                        .map(|ask| (ask.waiter, Err(error.clone()))),
+                );
                 self.lanes.remove(&batch.key);
                 self.debts.pause(now.steady);
                 return None;
@@ -125,7 +152,9 @@ impl Counters {
                 lane.carry.is_guess = false;
                 // A window that was open has had hits besides any count that was carried.
                 if let (true, Ok(verdicts)) = (was_guess, result) {
-                    self.local.sightings.learn(verdicts[0].used == batch.operations[0].cost);
+                    self.local
+                        .sightings
+                        .learn(verdicts[0].used == batch.operations[0].cost);
                 }
                 if !batch.is_void(result) {
                     return Some(batch);
@@ -133,8 +162,12 @@ impl Counters {
                 Step::Unread
             }
         };
-        let Batch { key, asks, debts, .. } = batch;
-        debts.into_iter().for_each(|debts| self.debts.put_back(&key, *debts));
+        let Batch {
+            key, asks, debts, ..
+        } = batch;
+        debts
+            .into_iter()
+            .for_each(|debts| self.debts.put_back(&key, *debts));
         self.queued += asks.len();
         lane.queue.insert_many(0, asks);
         self.ready.push_back(key);

@@ -9,7 +9,9 @@ use std::collections::VecDeque;
 use indexmap::IndexMap;
 
 use super::Tally;
-use crate::model::{Action, Algorithm, Align, Key, MAX_COUNT, Meter, Micros, Millis, Now, Operation, StoreError};
+use crate::model::{
+    Action, Algorithm, Align, Key, MAX_COUNT, Meter, Micros, Millis, Now, Operation, StoreError,
+};
 
 /// Past this many, the keys furthest from their limit are dropped, an eighth at a time.
 const MAX_DEBTS: usize = 65_536;
@@ -54,7 +56,8 @@ impl Owed {
     }
 
     fn cost(&self) -> u64 {
-        self.operations().fold(0, |sum, operation| sum.saturating_add(operation.cost))
+        self.operations()
+            .fold(0, |sum, operation| sum.saturating_add(operation.cost))
     }
 }
 
@@ -69,21 +72,39 @@ impl Debts {
 
     pub(super) fn frees_room(&self, key: &Key) -> bool {
         let frees = |operation: Operation| matches!(operation.action, Action::GiveBack(_));
-        self.by_key.get(key).is_some_and(|owed| owed.operations().any(frees))
+        self.by_key
+            .get(key)
+            .is_some_and(|owed| owed.operations().any(frees))
     }
 
-    pub(super) fn add(&mut self, key: &Key, operation: Operation, used: u64, now: Now, tally: &mut Tally) {
+    pub(super) fn add(
+        &mut self,
+        key: &Key,
+        operation: Operation,
+        used: u64,
+        now: Now,
+        tally: &mut Tally,
+    ) {
         if operation.action == Action::Refund {
             return self.refund(key, operation.cost);
         }
         let (meter, allowance) = (key.meter(), operation.allowance);
         let owed = self.by_key.entry(key.clone()).or_default();
         owed.fullness = used as f32 / allowance.capacity as f32;
-        let joins = |debt: &Operation| debt.allowance == allowance && can_join(meter, debt, operation.action);
+        let joins = |debt: &Operation| {
+            debt.allowance == allowance && can_join(meter, debt, operation.action)
+        };
         // Debts of two or three kinds can alternate, as give-backs and confirmations do in a burst.
         // A sliding counter's costs last for two windows, and a bucket's until it has refilled.
-        let over = now.unix + allowance.capacity.div_ceil(allowance.rate).max(2) * meter.window.millis();
-        if let Some((debt, until)) = owed.debts.iter_mut().rev().take(4).find(|(debt, _)| joins(debt)) {
+        let over =
+            now.unix + allowance.capacity.div_ceil(allowance.rate).max(2) * meter.window.millis();
+        if let Some((debt, until)) = owed
+            .debts
+            .iter_mut()
+            .rev()
+            .take(4)
+            .find(|(debt, _)| joins(debt))
+        {
             (debt.cost, *until) = ((debt.cost + operation.cost).min(MAX_COUNT), over);
             return;
         }
@@ -104,7 +125,13 @@ impl Debts {
         owed.debts.retain(|&(_, over)| over > now.unix);
         if owed.len() > most {
             self.count += owed.len() - most;
-            self.by_key.insert(key.clone(), Owed { debts: owed.debts.split_off(most), ..owed });
+            self.by_key.insert(
+                key.clone(),
+                Owed {
+                    debts: owed.debts.split_off(most),
+                    ..owed
+                },
+            );
         }
         self.in_flight += usize::from(owed.len() > 0);
         (owed.len() > 0).then(|| Box::new(owed))
@@ -127,14 +154,28 @@ impl Debts {
         }
         self.in_flight -= 1;
         let Some(error) = error else {
-            let late = owed.operations().filter(|operation| matches!(operation.action, Action::Late(_)));
-            tally.written_back = late.fold(tally.written_back, |sum, operation| sum.saturating_add(operation.cost));
+            let late = owed
+                .operations()
+                .filter(|operation| matches!(operation.action, Action::Late(_)));
+            tally.written_back = late.fold(tally.written_back, |sum, operation| {
+                sum.saturating_add(operation.cost)
+            });
             let took = now.steady - sent;
-            let quickest = *self.quickest.insert(self.quickest.map_or(took, |quickest| quickest.min(took)));
-            self.pace = if took > quickest + QUEUEING { self.pace * 7 / 8 } else { (self.pace + 1).min(MOST_PACE) };
+            let quickest = *self
+                .quickest
+                .insert(self.quickest.map_or(took, |quickest| quickest.min(took)));
+            self.pace = if took > quickest + QUEUEING {
+                self.pace * 7 / 8
+            } else {
+                (self.pace + 1).min(MOST_PACE)
+            };
             return;
         };
-        let lost = if let StoreError::Key(_) = error { &mut tally.debts_dropped } else { &mut tally.debts_in_doubt };
+        let lost = if let StoreError::Key(_) = error {
+            &mut tally.debts_dropped
+        } else {
+            &mut tally.debts_in_doubt
+        };
         *lost = lost.saturating_add(owed.cost());
     }
 
@@ -144,7 +185,10 @@ impl Debts {
         self.count += owed.len();
         let newer = self.by_key.entry(key.clone()).or_default();
         owed.debts.append(&mut newer.debts);
-        *newer = Owed { fullness: owed.fullness.max(newer.fullness), ..owed };
+        *newer = Owed {
+            fullness: owed.fullness.max(newer.fullness),
+            ..owed
+        };
     }
 
     /// The store has failed, so quiet keys wait, and then start slowly.
@@ -156,7 +200,8 @@ impl Debts {
     }
 
     pub(super) fn try_soon(&mut self, key: Key) {
-        self.untried.extend((self.untried.len() < MAX_DEBTS).then_some(key));
+        self.untried
+            .extend((self.untried.len() < MAX_DEBTS).then_some(key));
     }
 
     /// A key whose debts should go now. A busy key's go with its next store call.
@@ -175,7 +220,11 @@ impl Debts {
         let keys = self.by_key.len();
         (0..keys.min(MOST_PACE)).find_map(|_| {
             self.cursor = (self.cursor + 1) % keys;
-            self.by_key.get_index(self.cursor).map(|(key, _)| key).filter(|key| !is_busy(key)).cloned()
+            self.by_key
+                .get_index(self.cursor)
+                .map(|(key, _)| key)
+                .filter(|key| !is_busy(key))
+                .cloned()
         })
     }
 
@@ -185,9 +234,18 @@ impl Debts {
 
     /// A refund names no window, so it is never sent late. It only comes off the costs that are still owed.
     fn refund(&mut self, key: &Key, mut cost: u64) {
-        let Some(Owed { debts, .. }) = self.by_key.get_mut(key) else { return };
-        for (debt, _) in debts.iter_mut().rev().filter(|(debt, _)| matches!(debt.action, Action::Late(_))) {
-            (debt.cost, cost) = (debt.cost.saturating_sub(cost), cost.saturating_sub(debt.cost));
+        let Some(Owed { debts, .. }) = self.by_key.get_mut(key) else {
+            return;
+        };
+        for (debt, _) in debts
+            .iter_mut()
+            .rev()
+            .filter(|(debt, _)| matches!(debt.action, Action::Late(_)))
+        {
+            (debt.cost, cost) = (
+                debt.cost.saturating_sub(cost),
+                cost.saturating_sub(debt.cost),
+            );
         }
         self.count -= debts.extract_if(.., |(debt, _)| debt.cost == 0).count();
     }
@@ -213,8 +271,8 @@ impl Debts {
 /// Whether one debt can carry the costs of both.
 fn can_join(meter: Meter, debt: &Operation, later: Action) -> bool {
     let earlier = debt.action;
-    let ((Action::Late(earlier), Action::Late(later)) | (Action::Overdraw(earlier), Action::Overdraw(later))) =
-        (earlier, later)
+    let ((Action::Late(earlier), Action::Late(later))
+    | (Action::Overdraw(earlier), Action::Overdraw(later))) = (earlier, later)
     else {
         return earlier == later;
     };
@@ -226,9 +284,10 @@ fn can_join(meter: Meter, debt: &Operation, later: Action) -> bool {
         _ => meter.window.millis() / 64,
     };
     // Until a bucket has refilled a cost, a later one that is dated like it leaves the bucket just the same.
-    let refill_time = u128::from(debt.cost) * u128::from(meter.window.millis()) / u128::from(debt.allowance.rate);
-    let is_refilling =
-        meter.algorithm == Algorithm::TokenBucket && u128::from(later.saturating_sub(earlier)) <= refill_time;
+    let refill_time =
+        u128::from(debt.cost) * u128::from(meter.window.millis()) / u128::from(debt.allowance.rate);
+    let is_refilling = meter.algorithm == Algorithm::TokenBucket
+        && u128::from(later.saturating_sub(earlier)) <= refill_time;
     is_refilling || earlier / grain == later / grain
 }
 
@@ -239,7 +298,10 @@ mod tests {
     use crate::store::contract::START;
     use crate::store::contract::generate::{allowance, meter};
 
-    const NOW: Now = Now { steady: 0, unix: START };
+    const NOW: Now = Now {
+        steady: 0,
+        unix: START,
+    };
 
     fn key(name: usize) -> Key {
         let entries = [(&b"k"[..], Counted::Value(&name.to_le_bytes()))];
@@ -247,15 +309,31 @@ mod tests {
     }
 
     fn owe(debts: &mut Debts, name: usize, action: Action, used: u64, tally: &mut Tally) {
-        debts.add(&key(name), Operation::new(action, 2, allowance(100, Overdraft::Refuse)), used, NOW, tally);
+        debts.add(
+            &key(name),
+            Operation::new(action, 2, allowance(100, Overdraft::Refuse)),
+            used,
+            NOW,
+            tally,
+        );
     }
 
     #[test]
     fn past_the_bound_the_keys_furthest_from_their_limit_are_dropped_and_counted() {
         let (mut debts, mut tally) = <(Debts, Tally)>::default();
         let used = |name: usize| if name.is_multiple_of(4) { 99 } else { 2 };
-        (0..100_000).for_each(|name| owe(&mut debts, name, Action::Late(START), used(name), &mut tally));
-        assert!(debts.keys() <= MAX_DEBTS && (0..100_000).step_by(4).all(|name| debts.has(&key(name))));
+        (0..100_000).for_each(|name| {
+            owe(
+                &mut debts,
+                name,
+                Action::Late(START),
+                used(name),
+                &mut tally,
+            )
+        });
+        assert!(
+            debts.keys() <= MAX_DEBTS && (0..100_000).step_by(4).all(|name| debts.has(&key(name)))
+        );
         assert_eq!(tally.debts_dropped, 2 * (100_000 - debts.keys() as u64));
     }
 
@@ -263,12 +341,20 @@ mod tests {
     fn costs_are_summed_by_window_and_a_refund_comes_off_the_newest() {
         let (mut debts, mut tally) = <(Debts, Tally)>::default();
         let late = |offset| Action::Late(START + offset);
-        for action in [late(0), late(59_999), late(60_000), late(60_001), Action::Refund] {
+        for action in [
+            late(0),
+            late(59_999),
+            late(60_000),
+            late(60_001),
+            Action::Refund,
+        ] {
             owe(&mut debts, 0, action, 0, &mut tally);
         }
         let owed = debts.take(&key(0), 10, NOW).unwrap();
         assert_eq!(
-            owed.operations().map(|it| (it.action, it.cost)).collect::<Vec<_>>(),
+            owed.operations()
+                .map(|it| (it.action, it.cost))
+                .collect::<Vec<_>>(),
             [(late(0), 4), (late(60_000), 2)]
         );
     }
@@ -279,7 +365,10 @@ mod tests {
         (0..1000).for_each(|name| owe(&mut debts, name, Action::Late(START), 0, &mut tally));
         debts.pause(0);
         debts.try_soon(key(500));
-        assert_eq!([(); 2].map(|()| debts.next_due(1, |_| false)), [Some(key(500)), None]);
+        assert_eq!(
+            [(); 2].map(|()| debts.next_due(1, |_| false)),
+            [Some(key(500)), None]
+        );
     }
 
     /// The store takes `service` for each call, one at a time, and is `round_trip` away.
@@ -290,9 +379,16 @@ mod tests {
         loop {
             while let Some(key) = debts.next_due(now.steady, |_| false) {
                 free_at = now.steady.max(free_at) + service;
-                flights.push_back((debts.take(&key, 10, now).unwrap(), key, now.steady, free_at + round_trip));
+                flights.push_back((
+                    debts.take(&key, 10, now).unwrap(),
+                    key,
+                    now.steady,
+                    free_at + round_trip,
+                ));
             }
-            let Some((owed, key, sent, done)) = flights.pop_front() else { return (now.steady, longest) };
+            let Some((owed, key, sent, done)) = flights.pop_front() else {
+                return (now.steady, longest);
+            };
             (now.steady, longest) = (done, longest.max(done - sent));
             debts.conclude(&key, *owed, None, sent, now, &mut tally);
         }

@@ -44,7 +44,8 @@ struct Denial {
 impl Denial {
     fn is_for(&self, operation: &Operation) -> bool {
         operation.is_charge()
-            && (operation.cost, operation.allowance) == (self.operation.cost, self.operation.allowance)
+            && (operation.cost, operation.allowance)
+                == (self.operation.cost, self.operation.allowance)
     }
 
     fn covers(&self, operation: &Operation, now: Micros) -> bool {
@@ -54,7 +55,11 @@ impl Denial {
 
     fn rebate(&self) -> Option<Operation> {
         let unused = Some(self.prepaid - self.used).filter(|&unused| unused > 0)?;
-        Some(Operation::new(Action::Rebate(self.receipt), unused, self.operation.allowance))
+        Some(Operation::new(
+            Action::Rebate(self.receipt),
+            unused,
+            self.operation.allowance,
+        ))
     }
 }
 
@@ -70,23 +75,58 @@ impl Denials {
         received: Micros,
     ) {
         let operation = ask.operation;
-        let (prepaid, receipt) = prepaid.filter(|&(_, receipt)| receipt > 0).unwrap_or_default();
-        let age = if prepaid > 0 { MAX_PREPAID_AGE } else { MAX_AGE };
+        let (prepaid, receipt) = prepaid
+            .filter(|&(_, receipt)| receipt > 0)
+            .unwrap_or_default();
+        let age = if prepaid > 0 {
+            MAX_PREPAID_AGE
+        } else {
+            MAX_AGE
+        };
         // The store's clock drops up to a millisecond. A cost that can never fit reports no real wait.
-        let until = sent + 1000 * if operation.can_ever_fit() { verdict.retry.saturating_sub(1).min(age) } else { 0 };
-        let useful = operation.is_charge() && (ask.may_prepay() || !operation.records_a_denial()) && until > received;
+        let until = sent
+            + 1000
+                * if operation.can_ever_fit() {
+                    verdict.retry.saturating_sub(1).min(age)
+                } else {
+                    0
+                };
+        let useful = operation.is_charge()
+            && (ask.may_prepay() || !operation.records_a_denial())
+            && until > received;
         // Whatever was charged ahead needs an entry, for its rebate.
         if prepaid > 0 || useful && self.entries.len() < MAX_ENTRIES {
-            self.entries.insert(key.clone(), Denial { operation, verdict, received, until, prepaid, receipt, used: 0 });
+            self.entries.insert(
+                key.clone(),
+                Denial {
+                    operation,
+                    verdict,
+                    received,
+                    until,
+                    prepaid,
+                    receipt,
+                    used: 0,
+                },
+            );
         }
     }
 
     pub(super) fn covers(&self, key: &Key, operation: &Operation, now: Micros) -> bool {
-        self.entries.get(key).is_some_and(|denial| denial.covers(operation, now))
+        self.entries
+            .get(key)
+            .is_some_and(|denial| denial.covers(operation, now))
     }
 
-    pub(super) fn answer(&mut self, key: &Key, operation: &Operation, now: Micros) -> Option<Verdict> {
-        let denial = self.entries.get_mut(key).filter(|denial| denial.covers(operation, now))?;
+    pub(super) fn answer(
+        &mut self,
+        key: &Key,
+        operation: &Operation,
+        now: Micros,
+    ) -> Option<Verdict> {
+        let denial = self
+            .entries
+            .get_mut(key)
+            .filter(|denial| denial.covers(operation, now))?;
         if operation.records_a_denial() {
             denial.used += operation.cost;
         }
@@ -100,18 +140,34 @@ impl Denials {
     }
 
     /// Drops a key's entry before `next` is sent. Returns its rebate, and a prepayment if `next` goes on with the flood.
-    pub(super) fn retire(&mut self, key: &Key, next: Option<&Ask>, now: Micros) -> [Option<Operation>; 2] {
+    pub(super) fn retire(
+        &mut self,
+        key: &Key,
+        next: Option<&Ask>,
+        now: Micros,
+    ) -> [Option<Operation>; 2] {
         if next.is_some_and(|next| next.operation.action == Action::Refund) {
             self.no_prepaying_until = now + REFUND_MEMORY;
         }
-        let entry = if self.entries.is_empty() { None } else { self.entries.remove(key) };
-        let Some(denial) = entry else { return [None; 2] };
-        let Operation { cost, allowance, .. } = denial.operation;
+        let entry = if self.entries.is_empty() {
+            None
+        } else {
+            self.entries.remove(key)
+        };
+        let Some(denial) = entry else {
+            return [None; 2];
+        };
+        let Operation {
+            cost, allowance, ..
+        } = denial.operation;
         let goes_on = next.is_some_and(|next| next.may_prepay() && denial.is_for(&next.operation));
         let total = 2 * (denial.used + cost);
         // A count that reached its ceiling could not be taken back exactly.
         let prepays = goes_on && now >= self.no_prepaying_until && total < MAX_COUNT >> 12;
-        [denial.rebate(), prepays.then(|| Operation::new(Action::Prepay, total, allowance))]
+        [
+            denial.rebate(),
+            prepays.then(|| Operation::new(Action::Prepay, total, allowance)),
+        ]
     }
 
     /// Drops lapsed entries, or all of them, and returns their rebates.
@@ -120,8 +176,12 @@ impl Denials {
             return Vec::new();
         }
         self.next_sweep = now + SWEEP_INTERVAL;
-        let lapsed = self.entries.extract_if(|_, denial| all || denial.until <= now);
-        lapsed.filter_map(|(key, denial)| Some((key, denial.rebate()?))).collect()
+        let lapsed = self
+            .entries
+            .extract_if(|_, denial| all || denial.until <= now);
+        lapsed
+            .filter_map(|(key, denial)| Some((key, denial.rebate()?)))
+            .collect()
     }
 
     pub(super) fn next_sweep(&self) -> Option<Micros> {

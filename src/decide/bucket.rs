@@ -7,8 +7,8 @@ use super::call::{Call, Scope, Stage};
 use super::check::{Check, Record, Role};
 use super::plan::Planner;
 use crate::model::{
-    Action, Algorithm, Allowance, FailurePolicy, Key, MAX_COUNT, Millis, Operation, Overdraft, RateLimit, Request,
-    Terms,
+    Action, Algorithm, Allowance, FailurePolicy, Key, MAX_COUNT, Millis, Operation, Overdraft,
+    RateLimit, Request, Terms,
 };
 
 impl Planner<'_> {
@@ -16,13 +16,20 @@ impl Planner<'_> {
     pub(crate) fn plan_spent(&self, request: &Request, elapsed: Millis, at: Millis) -> Call {
         let mut call = self.plan(request, at);
         // A report tells of neither single requests nor their ends, so only rates apply. It has one descriptor.
-        call.checks.retain(|check| check.key.meter().algorithm.is_rate());
-        call.parts.iter_mut().for_each(|part| part.checks = 0..call.checks.len());
+        call.checks
+            .retain(|check| check.key.meter().algorithm.is_rate());
+        call.parts
+            .iter_mut()
+            .for_each(|part| part.checks = 0..call.checks.len());
         for check in &mut call.checks {
             // Five seconds of requests do not all count against a limit of one second: only the last second's do.
             let memory = check.limit.seconds_to_refill() * 1000.0;
             let cost = check.operation.cost as f64 * (memory / elapsed as f64).min(1.0);
-            check.operation = Operation::new(Action::Late(at), cost.ceil() as u64, check.operation.allowance);
+            check.operation = Operation::new(
+                Action::Late(at),
+                cost.ceil() as u64,
+                check.operation.allowance,
+            );
             (check.reversible, check.terms.prefetch) = (false, false);
         }
         call
@@ -33,14 +40,26 @@ impl Call {
     /// Adds to numbers in the store that are no limits. Each check's verdict has its number as `used`.
     pub(crate) fn adding(changes: impl IntoIterator<Item = (Key, i64)>, at: Millis) -> Self {
         let checks = changes.into_iter().map(|(key, change)| {
-            let allowance = Allowance { rate: MAX_COUNT, capacity: MAX_COUNT, overdraft: Overdraft::Refuse };
-            let action = if change < 0 { Action::Refund } else { Action::Charge };
+            let allowance = Allowance {
+                rate: MAX_COUNT,
+                capacity: MAX_COUNT,
+                overdraft: Overdraft::Refuse,
+            };
+            let action = if change < 0 {
+                Action::Refund
+            } else {
+                Action::Charge
+            };
             Check {
                 limit: RateLimit::new(Algorithm::FixedWindow, MAX_COUNT, key.meter().window),
                 name: Bytes::new(),
                 key,
                 operation: Operation::new(action, change.unsigned_abs(), allowance),
-                terms: Terms { prepay: false, prefetch: false, remember: false },
+                terms: Terms {
+                    prepay: false,
+                    prefetch: false,
+                    remember: false,
+                },
                 told: None,
                 record: Record::Unasked,
                 policy: FailurePolicy::Error,
@@ -50,6 +69,14 @@ impl Call {
             }
         });
         let (parts, checks) = (SmallVec::new(), checks.collect());
-        Self { parts, checks, scope: Scope::Nothing, stage: Stage::Reserve, awaited: 0, outstanding: 0, at }
+        Self {
+            parts,
+            checks,
+            scope: Scope::Nothing,
+            stage: Stage::Reserve,
+            awaited: 0,
+            outstanding: 0,
+            at,
+        }
     }
 }

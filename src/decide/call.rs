@@ -16,7 +16,12 @@ pub(crate) trait Counting {
     fn knows_denied(&self, check: &Check) -> bool;
 
     /// `None` if the answer comes later, through [`Call::hear`] with this `index`.
-    fn ask(&mut self, index: usize, check: &Check, operation: Operation) -> Option<Result<Answer, StoreError>>;
+    fn ask(
+        &mut self,
+        index: usize,
+        check: &Check,
+        operation: Operation,
+    ) -> Option<Result<Answer, StoreError>>;
 
     /// Has the store apply an operation that no caller waits for, ahead of whatever is asked of the key later.
     /// `used` is the count as last seen.
@@ -100,7 +105,12 @@ impl Call {
     }
 
     /// Takes the answer to an operation for which [`Counting::ask`] had none.
-    pub(crate) fn hear(&mut self, index: usize, result: Result<Answer, StoreError>, counting: &mut impl Counting) {
+    pub(crate) fn hear(
+        &mut self,
+        index: usize,
+        result: Result<Answer, StoreError>,
+        counting: &mut impl Counting,
+    ) {
         self.outstanding -= 1;
         let check = &mut self.checks[index];
         if check.record == Record::Returning {
@@ -125,8 +135,13 @@ impl Call {
     /// The deadline has come: the failure policy answers for whatever the store has not.
     pub(crate) fn expire(&mut self, counting: &mut impl Counting) {
         if self.stage == Stage::Reserve {
-            let late = StoreError::PerhapsApplied("it did not answer before the caller's deadline".into());
-            for check in self.checks.iter_mut().filter(|check| check.record == Record::Asked) {
+            let late =
+                StoreError::PerhapsApplied("it did not answer before the caller's deadline".into());
+            for check in self
+                .checks
+                .iter_mut()
+                .filter(|check| check.record == Record::Asked)
+            {
                 check.answer_by_policy(late.clone(), counting);
             }
             self.settle(false, counting);
@@ -145,32 +160,47 @@ impl Call {
 
     /// Whether a descriptor is denied, shadow mode aside.
     pub(super) fn is_denied(&self, part: &Part) -> bool {
-        self.checks[part.checks.clone()].iter().any(Check::is_denied)
+        self.checks[part.checks.clone()]
+            .iter()
+            .any(Check::is_denied)
     }
 
     /// Any ordinary descriptor is denied, or there are `quota_mode` descriptors and all of them are. No further
     /// answer can make a true result false.
     pub(crate) fn is_over_limit(&self) -> bool {
         let over = |part: &Part| !part.shadow && self.is_denied(part);
-        let mut quotas = self.parts.iter().filter(|part| part.quota && part.target != Target::Unlimited).peekable();
-        self.parts.iter().any(|part| !part.quota && over(part)) || quotas.peek().is_some() && quotas.all(over)
+        let mut quotas = self
+            .parts
+            .iter()
+            .filter(|part| part.quota && part.target != Target::Unlimited)
+            .peekable();
+        self.parts.iter().any(|part| !part.quota && over(part))
+            || quotas.peek().is_some() && quotas.all(over)
     }
 
     /// A reservation takes room from other callers until it is given back. So the denials that need no store are
     /// taken first, and the limits that they would make give back are only read.
     fn spare_if_doomed(&mut self, counting: &mut impl Counting) {
         if !self.checks.iter().all(|check| {
-            check.operation.is_charge() || matches!(check.role, Role::Hold) || check.record == Record::Deferred
+            check.operation.is_charge()
+                || matches!(check.role, Role::Hold)
+                || check.record == Record::Deferred
         }) {
             return;
         }
         for index in 0..self.checks.len() {
-            if self.checks[index].operation.allowance.rate == 0 || counting.knows_denied(&self.checks[index]) {
+            if self.checks[index].operation.allowance.rate == 0
+                || counting.knows_denied(&self.checks[index])
+            {
                 self.ask(index, counting);
             }
         }
         self.mark_what_gives_back();
-        for check in self.checks.iter_mut().filter(|check| check.gives_back && check.record == Record::Unasked) {
+        for check in self
+            .checks
+            .iter_mut()
+            .filter(|check| check.gives_back && check.record == Record::Unasked)
+        {
             check.operation.action = Action::DryRun;
         }
     }

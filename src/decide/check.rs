@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::Counting;
 use crate::model::{
-    Action, Answer, FailurePolicy, Key, Millis, Operation, RateLimit, Source, StoreError, Terms, Verdict,
+    Action, Answer, FailurePolicy, Key, Millis, Operation, RateLimit, Source, StoreError, Terms,
+    Verdict,
 };
 
 /// The wait that the policy `deny` reports: the store may be back by then.
@@ -70,7 +71,9 @@ pub(super) enum Record {
 impl Record {
     pub(super) fn of(result: &Result<Answer, StoreError>) -> Self {
         match result {
-            Ok(Answer { verdict, .. }) if verdict.admitted => Self::Admitted { receipt: verdict.receipt },
+            Ok(Answer { verdict, .. }) if verdict.admitted => Self::Admitted {
+                receipt: verdict.receipt,
+            },
             Ok(_) => Self::Denied,
             Err(StoreError::NotApplied(_)) => Self::Missing,
             Err(StoreError::PerhapsApplied(_) | StoreError::Key(_)) => Self::Closed,
@@ -91,7 +94,13 @@ impl Check {
     /// It admits the call, unless it is asked after all.
     pub(super) fn defer(&mut self) {
         self.record = Record::Deferred;
-        self.told = Some(Ok(Answer::new(Verdict { admitted: true, ..Verdict::default() }, Source::Policy)));
+        self.told = Some(Ok(Answer::new(
+            Verdict {
+                admitted: true,
+                ..Verdict::default()
+            },
+            Source::Policy,
+        )));
     }
 
     pub(super) fn is_denied(&self) -> bool {
@@ -99,13 +108,27 @@ impl Check {
     }
 
     /// Sends the operation. Returns its result, unless that is still to come.
-    pub(super) fn ask(&mut self, index: usize, counting: &mut impl Counting) -> Option<Result<Answer, StoreError>> {
+    pub(super) fn ask(
+        &mut self,
+        index: usize,
+        counting: &mut impl Counting,
+    ) -> Option<Result<Answer, StoreError>> {
         if self.operation.allowance.rate == 0 {
             let admitted = self.operation.action == Action::Refund;
-            let wait =
-                if self.limit.meter.algorithm.is_rate() { self.limit.meter.window.millis() } else { POLICY_RETRY };
+            let wait = if self.limit.meter.algorithm.is_rate() {
+                self.limit.meter.window.millis()
+            } else {
+                POLICY_RETRY
+            };
             let retry = if admitted { 0 } else { wait };
-            self.told = Some(Ok(Answer::new(Verdict { admitted, retry, ..Verdict::default() }, Source::Store)));
+            self.told = Some(Ok(Answer::new(
+                Verdict {
+                    admitted,
+                    retry,
+                    ..Verdict::default()
+                },
+                Source::Store,
+            )));
             self.record = Record::Closed;
             return self.told.clone();
         }
@@ -113,11 +136,17 @@ impl Check {
             counting.locally(&self.key, &self.operation);
         }
         self.record = Record::Asked;
-        counting.ask(index, self, self.operation).inspect(|result| self.conclude(result.clone(), counting))
+        counting
+            .ask(index, self, self.operation)
+            .inspect(|result| self.conclude(result.clone(), counting))
     }
 
     /// Takes a result that came in time.
-    pub(super) fn conclude(&mut self, result: Result<Answer, StoreError>, counting: &mut impl Counting) {
+    pub(super) fn conclude(
+        &mut self,
+        result: Result<Answer, StoreError>,
+        counting: &mut impl Counting,
+    ) {
         self.record = Record::of(&result);
         match result {
             Ok(answer) => self.told = Some(Ok(answer)),
@@ -131,10 +160,23 @@ impl Check {
         self.told = Some(match (self.policy, action) {
             // No policy can stand in for a reset that did not happen.
             (FailurePolicy::Error, _) | (_, Action::Reset) => Err(error),
-            (FailurePolicy::Local, _) => Ok(Answer::new(counting.locally(&self.key, &self.operation), Source::Local)),
-            (_, Action::Refund) => uncounted(Verdict { admitted: true, ..Verdict::default() }),
-            (FailurePolicy::Allow, _) => uncounted(Verdict { admitted: true, used: cost, ..Verdict::default() }),
-            (FailurePolicy::Deny, _) => uncounted(Verdict { retry: POLICY_RETRY, ..Verdict::default() }),
+            (FailurePolicy::Local, _) => Ok(Answer::new(
+                counting.locally(&self.key, &self.operation),
+                Source::Local,
+            )),
+            (_, Action::Refund) => uncounted(Verdict {
+                admitted: true,
+                ..Verdict::default()
+            }),
+            (FailurePolicy::Allow, _) => uncounted(Verdict {
+                admitted: true,
+                used: cost,
+                ..Verdict::default()
+            }),
+            (FailurePolicy::Deny, _) => uncounted(Verdict {
+                retry: POLICY_RETRY,
+                ..Verdict::default()
+            }),
         });
     }
 }

@@ -17,7 +17,9 @@ const MAX_INTEGER: u64 = 999_999_999_999_999;
 const NOT_IN_A_STRING: &AsciiSet = &CONTROLS.add(b'"').add(b'\\');
 
 /// Both headers, by their names in lower case. There are none without a limit.
-pub(crate) fn ietf_headers<'r>(readings: impl Iterator<Item = &'r Reading>) -> Option<[(&'static str, String); 2]> {
+pub(crate) fn ietf_headers<'r>(
+    readings: impl Iterator<Item = &'r Reading>,
+) -> Option<[(&'static str, String); 2]> {
     let mut readings: Vec<&Reading> = readings.collect();
     if readings.len() > MAX_ITEMS {
         readings.sort_by_key(|reading| reading.remaining());
@@ -27,17 +29,30 @@ pub(crate) fn ietf_headers<'r>(readings: impl Iterator<Item = &'r Reading>) -> O
     for reading in readings {
         let own = utf8_percent_encode(&reading.public_name(), NOT_IN_A_STRING).to_string();
         let numbered = (2..).map(|number| format!("{own}-{number}"));
-        let name = std::iter::once(own.clone()).chain(numbered).find(|name| !names.contains(name))?;
+        let name = std::iter::once(own.clone())
+            .chain(numbered)
+            .find(|name| !names.contains(name))?;
         let quota = reading.limit.requests_per_unit.min(MAX_INTEGER);
         // A bucket's burst can hold more than its rate.
         let left = reading.remaining().min(quota);
         let comma = if names.is_empty() { "" } else { ", " };
         // Writing to a `String` cannot fail.
         _ = match reading.window() {
-            Some(window) => write!(policies, "{comma}\"{name}\";q={quota};w={}", window.seconds()),
-            None => write!(policies, "{comma}\"{name}\";q={quota};qu=\"concurrent-requests\""),
+            Some(window) => write!(
+                policies,
+                "{comma}\"{name}\";q={quota};w={}",
+                window.seconds()
+            ),
+            None => write!(
+                policies,
+                "{comma}\"{name}\";q={quota};qu=\"concurrent-requests\""
+            ),
         };
-        _ = write!(standings, "{comma}\"{name}\";r={left};t={}", reading.wait().div_ceil(1000));
+        _ = write!(
+            standings,
+            "{comma}\"{name}\";r={left};t={}",
+            reading.wait().div_ceil(1000)
+        );
         names.push(name);
     }
     (!names.is_empty()).then_some([("ratelimit-policy", policies), ("ratelimit", standings)])

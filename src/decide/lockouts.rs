@@ -10,7 +10,9 @@ use smallvec::SmallVec;
 use super::call::Call;
 use super::check::{Check, Role};
 use super::{Counting, Planner};
-use crate::model::{Action, Algorithm, FailurePolicy, Intent, Meter, Millis, Operation, Overdraft, Source, Window};
+use crate::model::{
+    Action, Algorithm, FailurePolicy, Intent, Meter, Millis, Operation, Overdraft, Source, Window,
+};
 
 impl Planner<'_> {
     /// Adds the check of a lockout for the counter at `counter`.
@@ -22,8 +24,18 @@ impl Planner<'_> {
         waits: &Arc<[Millis]>,
     ) {
         let check = &mut checks[counter];
-        let mut lockout = self.beside(check, Meter { algorithm: Algorithm::Lockout, window: Window::DAY }, 0);
-        (lockout.role, lockout.terms.remember) = (Role::Lockout(waits.clone()), check.policy == FailurePolicy::Local);
+        let mut lockout = self.beside(
+            check,
+            Meter {
+                algorithm: Algorithm::Lockout,
+                window: Window::DAY,
+            },
+            0,
+        );
+        (lockout.role, lockout.terms.remember) = (
+            Role::Lockout(waits.clone()),
+            check.policy == FailurePolicy::Local,
+        );
         lockout.operation.action = match intent {
             Intent::Charge | Intent::Hold(_) => Action::Charge,
             Intent::DryRun => Action::DryRun,
@@ -46,15 +58,20 @@ impl Call {
         sole_denier: bool,
         counting: &mut impl Counting,
     ) -> Option<Operation> {
-        let counter = self.checks[..index].iter().rfind(|check| check.is_limit())?;
+        let counter = self.checks[..index]
+            .iter()
+            .rfind(|check| check.is_limit())?;
         // A denial from the cache repeats one that was a violation already. A limit of 0 cannot be kept to.
         // In a burst that another limit denies too, the counter may be full only of costs that are on their way back.
         let counted = counter.answer().is_some_and(|answer| {
-            matches!(answer.source, Source::Store | Source::Local) && (sole_denier || !answer.crowded)
+            matches!(answer.source, Source::Store | Source::Local)
+                && (sole_denier || !answer.crowded)
         });
         let broken = counted && counter.is_denied() && counter.operation.allowance.rate > 0;
         let lockout = &mut self.checks[index];
-        let (Role::Lockout(waits), Some(Ok(told))) = (&lockout.role, &mut lockout.told) else { return None };
+        let (Role::Lockout(waits), Some(Ok(told))) = (&lockout.role, &mut lockout.told) else {
+            return None;
+        };
         if !broken
             || !told.verdict.admitted
             || told.source == Source::Policy

@@ -54,7 +54,13 @@ pub(crate) struct Overrides {
 impl Default for Overrides {
     fn default() -> Self {
         let (wide, respelled, exact_count, wide_count) = Default::default();
-        Self { pages: (0..PAGES).map(|_| ArcSwapOption::empty()).collect(), wide, respelled, exact_count, wide_count }
+        Self {
+            pages: (0..PAGES).map(|_| ArcSwapOption::empty()).collect(),
+            wide,
+            respelled,
+            exact_count,
+            wide_count,
+        }
     }
 }
 
@@ -73,21 +79,37 @@ impl Overrides {
         if self.count() == 0 {
             return None;
         }
-        let canonical = rule.map_or(asked.entries[..].into(), |rule| rule.canonical(&asked.entries));
+        let canonical = rule.map_or(asked.entries[..].into(), |rule| {
+            rule.canonical(&asked.entries)
+        });
         let is_live = |found: &Override| found.expires_at.is_none_or(|expiry| now < expiry);
         let live = |id| self.by_id(id).filter(|found| is_live(found));
         let exact = || {
             let (id, sent) = (SubjectId::of(domain, &canonical), asked.as_sent());
-            let as_sent = || if *canonical == *sent { None } else { live(SubjectId::of(domain, sent)) };
-            live(id).or_else(as_sent).or_else(|| self.respelled.find(id, live))
+            let as_sent = || {
+                if *canonical == *sent {
+                    None
+                } else {
+                    live(SubjectId::of(domain, sent))
+                }
+            };
+            live(id)
+                .or_else(as_sent)
+                .or_else(|| self.respelled.find(id, live))
         };
-        let clues = canonical.iter().map(|entry| (&entry.key[..], Clue::Text(&entry.value)));
-        (self.exact_count.load(Relaxed) > 0).then(exact).flatten().or_else(|| self.covering(domain, clues, is_live))
+        let clues = canonical
+            .iter()
+            .map(|entry| (&entry.key[..], Clue::Text(&entry.value)));
+        (self.exact_count.load(Relaxed) > 0)
+            .then(exact)
+            .flatten()
+            .or_else(|| self.covering(domain, clues, is_live))
     }
 
     /// The override of just one subject, lapsed or not, by the id of its canonical spelling.
     pub(crate) fn of_subject(&self, id: SubjectId) -> Option<Arc<Override>> {
-        self.by_id(id).or_else(|| self.respelled.find(id, |stored| self.by_id(stored)))
+        self.by_id(id)
+            .or_else(|| self.respelled.find(id, |stored| self.by_id(stored)))
     }
 
     fn by_id(&self, id: SubjectId) -> Option<Arc<Override>> {
@@ -113,12 +135,21 @@ impl Overrides {
 
     /// Calls for one page must not overlap.
     pub(crate) fn replace(&self, number: usize, overrides: impl IntoIterator<Item = Override>) {
-        let new: Arc<ById> = Arc::new(overrides.into_iter().map(|each| (each.id, Arc::new(each))).collect());
-        let old = self.pages[number].swap((!new.is_empty()).then(|| new.clone())).unwrap_or_default();
-        let [old_wide, new_wide] = [&old, &new].map(|page| page.values().filter(|each| each.wide.is_some()).count());
+        let new: Arc<ById> = Arc::new(
+            overrides
+                .into_iter()
+                .map(|each| (each.id, Arc::new(each)))
+                .collect(),
+        );
+        let old = self.pages[number]
+            .swap((!new.is_empty()).then(|| new.clone()))
+            .unwrap_or_default();
+        let [old_wide, new_wide] =
+            [&old, &new].map(|page| page.values().filter(|each| each.wide.is_some()).count());
         if old_wide + new_wide > 0 {
             let changed = |id: &SubjectId| old.get(id) != new.get(id);
-            let [gone, added] = [&old, &new].map(|page| Vec::from_iter(page.values().filter(|each| changed(&each.id))));
+            let [gone, added] = [&old, &new]
+                .map(|page| Vec::from_iter(page.values().filter(|each| changed(&each.id))));
             let mut table = self.wide.write();
             gone.into_iter().for_each(|each| table.remove(each));
             added.into_iter().for_each(|each| table.insert(each));

@@ -56,17 +56,29 @@ pub(crate) struct Reading {
 impl Reading {
     /// `None` for a `concurrent` limit.
     pub(crate) fn window(&self) -> Option<Window> {
-        self.limit.meter.algorithm.is_rate().then_some(self.limit.meter.window)
+        self.limit
+            .meter
+            .algorithm
+            .is_rate()
+            .then_some(self.limit.meter.window)
     }
 
     /// 0 for a denial, even if a smaller cost would fit: Envoy's headers report the lowest.
     pub(crate) fn remaining(&self) -> u64 {
-        if self.verdict.admitted { self.limit.capacity().saturating_sub(self.verdict.used) } else { 0 }
+        if self.verdict.admitted {
+            self.limit.capacity().saturating_sub(self.verdict.used)
+        } else {
+            0
+        }
     }
 
     /// Until the whole limit is back or, for a denial, until the same call would pass.
     pub(crate) fn wait(&self) -> Millis {
-        if self.verdict.admitted { self.verdict.reset } else { self.verdict.retry }
+        if self.verdict.admitted {
+            self.verdict.reset
+        } else {
+            self.verdict.retry
+        }
     }
 
     /// A denial's wait in whole seconds, rounded up so that a client that waits this long is not early.
@@ -77,8 +89,15 @@ impl Reading {
     /// The name that clients are told: the limit's own, or else one such as `100-per-60s`.
     pub(crate) fn public_name(&self) -> Cow<'_, str> {
         match &self.name[..] {
-            [] if self.window().is_none() => format!("{}-in-flight", self.limit.requests_per_unit).into(),
-            [] => format!("{}-per-{}s", self.limit.requests_per_unit, self.limit.meter.window.seconds()).into(),
+            [] if self.window().is_none() => {
+                format!("{}-in-flight", self.limit.requests_per_unit).into()
+            }
+            [] => format!(
+                "{}-per-{}s",
+                self.limit.requests_per_unit,
+                self.limit.meter.window.seconds()
+            )
+            .into(),
             name => String::from_utf8_lossy(name),
         }
     }
@@ -86,57 +105,106 @@ impl Reading {
 
 impl Call {
     pub(crate) fn status(&self, part: &Part) -> Status {
-        let telling = self
-            .readings(part)
-            .min_by_key(|each| (each.verdict.admitted, Reverse(each.verdict.retry), each.remaining()));
-        let unlimited = if part.target == Target::Unlimited { Standing::Unlimited } else { Standing::NoLimit };
+        let telling = self.readings(part).min_by_key(|each| {
+            (
+                each.verdict.admitted,
+                Reverse(each.verdict.retry),
+                each.remaining(),
+            )
+        });
+        let unlimited = if part.target == Target::Unlimited {
+            Standing::Unlimited
+        } else {
+            Standing::NoLimit
+        };
         Status {
             over_limit: !part.shadow && self.is_denied(part),
             standing: telling.map_or(unlimited, Standing::Limited),
-            rule: part.matched.filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
+            rule: part
+                .matched
+                .filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
             matched: part.matched,
-            several: if part.checks.len() > 1 { self.readings(part).collect() } else { Box::default() },
+            several: if part.checks.len() > 1 {
+                self.readings(part).collect()
+            } else {
+                Box::default()
+            },
         }
     }
 
     /// One for each limit of a descriptor that has an answer, in the rule's order.
     pub(crate) fn readings(&self, part: &Part) -> impl Iterator<Item = Reading> {
         let checks = &self.checks[part.checks.clone()];
-        checks.iter().enumerate().filter(|(_, check)| check.is_limit()).filter_map(|(index, check)| {
-            let &Answer { mut verdict, source, .. } = check.answer()?;
-            let mut beside = checks[index + 1..].iter().take_while(|next| !next.is_limit());
-            let lockout = beside.find(|next| next.is_denied()).and_then(Check::answer);
-            if let Some(lockout) = lockout {
-                verdict.admitted = false;
-                verdict.retry = verdict.retry.max(lockout.verdict.retry);
-                verdict.reset = verdict.reset.max(lockout.verdict.retry);
-            }
-            let locked_out = lockout.is_some_and(|lockout| lockout.source != Source::Policy);
-            let overridden = part.in_force.as_ref().is_some_and(|in_force| in_force.effect.bears_on(&check.name));
-            Some(Reading { limit: check.limit, name: check.name.clone(), verdict, source, locked_out, overridden })
-        })
+        checks
+            .iter()
+            .enumerate()
+            .filter(|(_, check)| check.is_limit())
+            .filter_map(|(index, check)| {
+                let &Answer {
+                    mut verdict,
+                    source,
+                    ..
+                } = check.answer()?;
+                let mut beside = checks[index + 1..]
+                    .iter()
+                    .take_while(|next| !next.is_limit());
+                let lockout = beside.find(|next| next.is_denied()).and_then(Check::answer);
+                if let Some(lockout) = lockout {
+                    verdict.admitted = false;
+                    verdict.retry = verdict.retry.max(lockout.verdict.retry);
+                    verdict.reset = verdict.reset.max(lockout.verdict.retry);
+                }
+                let locked_out = lockout.is_some_and(|lockout| lockout.source != Source::Policy);
+                let overridden = part
+                    .in_force
+                    .as_ref()
+                    .is_some_and(|in_force| in_force.effect.bears_on(&check.name));
+                Some(Reading {
+                    limit: check.limit,
+                    name: check.name.clone(),
+                    verdict,
+                    source,
+                    locked_out,
+                    overridden,
+                })
+            })
     }
 
     /// For a descriptor that ends a hold, whether there was one.
     pub(crate) fn found_hold(&self, part: &Part) -> bool {
-        self.checks[part.checks.clone()].iter().any(|check| check.role == Role::Settle { found: Some(true) })
+        self.checks[part.checks.clone()]
+            .iter()
+            .any(|check| check.role == Role::Settle { found: Some(true) })
     }
 
     /// Whether a descriptor was the violation that started a lockout.
     pub(crate) fn started_lockout(&self, part: &Part) -> bool {
-        let started = |check: &Check| check.answer().is_some_and(|answer| answer.verdict.receipt > 0);
-        self.checks[part.checks.clone()].iter().any(|check| check.operation.action == Action::Lock && started(check))
+        let started = |check: &Check| {
+            check
+                .answer()
+                .is_some_and(|answer| answer.verdict.receipt > 0)
+        };
+        self.checks[part.checks.clone()]
+            .iter()
+            .any(|check| check.operation.action == Action::Lock && started(check))
     }
 
     /// Whether a failure policy answered, or failed, any limit of a descriptor.
     pub(crate) fn met_policy(&self, part: &Part) -> bool {
-        let by_store =
-            |check: &Check| check.answer().is_some_and(|it| matches!(it.source, Source::Store | Source::Cache));
-        !self.checks[part.checks.clone()].iter().all(|check| by_store(check) || check.role == Role::Estimate)
+        let by_store = |check: &Check| {
+            check
+                .answer()
+                .is_some_and(|it| matches!(it.source, Source::Store | Source::Cache))
+        };
+        !self.checks[part.checks.clone()]
+            .iter()
+            .all(|check| by_store(check) || check.role == Role::Estimate)
     }
 
     /// The first failure that no policy answered for.
     pub(crate) fn failure(&self) -> Option<&StoreError> {
-        self.checks.iter().find_map(|check| check.told.as_ref()?.as_ref().err())
+        self.checks
+            .iter()
+            .find_map(|check| check.told.as_ref()?.as_ref().err())
     }
 }

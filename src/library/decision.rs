@@ -53,11 +53,18 @@ impl Decision {
 
     /// Of a request with one descriptor.
     pub(super) fn new(decision: &Outcome) -> Self {
-        let Some(Standing::Limited(usage)) = decision.statuses.first().map(|status| &status.standing) else {
-            return Self { retry_after: None, usage: None };
+        let Some(Standing::Limited(usage)) =
+            decision.statuses.first().map(|status| &status.standing)
+        else {
+            return Self {
+                retry_after: None,
+                usage: None,
+            };
         };
         Self {
-            retry_after: decision.over_limit.then(|| Duration::from_millis(usage.verdict.retry)),
+            retry_after: decision
+                .over_limit
+                .then(|| Duration::from_millis(usage.verdict.retry)),
             usage: Some(Usage {
                 algorithm: Algorithm::of(&usage.limit),
                 limit: narrow(usage.limit.requests_per_unit),

@@ -29,7 +29,10 @@ impl Error {
     }
 
     pub(super) fn new(kind: ErrorKind, cause: impl Display) -> Self {
-        Self { kind, message: cause.to_string() }
+        Self {
+            kind,
+            message: cause.to_string(),
+        }
     }
 
     pub(super) fn configuration(cause: impl Display) -> Self {

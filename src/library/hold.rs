@@ -49,7 +49,10 @@ impl Limiter {
     pub async fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
         let key = key.as_ref().to_vec();
         let (outcome, open) = OpenHold::take(self, key, estimate).await?;
-        Ok(Hold { decision: Decision::new(&outcome), open })
+        Ok(Hold {
+            decision: Decision::new(&outcome),
+            open,
+        })
     }
 }
 
@@ -80,7 +83,14 @@ impl Hold {
         let Some((id, open)) = self.open.and_then(|mut open| Some((open.id.take()?, open))) else {
             return Ok(self.decision.usage().cloned());
         };
-        Ok(Decision::new(&open.limiter.outcome(&open.key, Intent::Settle(id), cost).await?).usage().cloned())
+        Ok(Decision::new(
+            &open
+                .limiter
+                .outcome(&open.key, Intent::Settle(id), cost)
+                .await?,
+        )
+        .usage()
+        .cloned())
     }
 
     /// As [`settle`](Self::settle), for code that is not async.
@@ -91,10 +101,20 @@ impl Hold {
 
 impl OpenHold {
     /// The guard is made before the store is asked, so a caller that leaves, or an answer that is lost, keeps no slot.
-    pub(super) async fn take(limiter: &Limiter, key: Vec<u8>, estimate: u64) -> Result<(Outcome, Option<Self>), Error> {
+    pub(super) async fn take(
+        limiter: &Limiter,
+        key: Vec<u8>,
+        estimate: u64,
+    ) -> Result<(Outcome, Option<Self>), Error> {
         let id = HoldId(fastrand::u64(1..MAX_COUNT));
-        let mut open = Self { limiter: limiter.clone(), key, id: Some(id) };
-        let outcome = limiter.outcome(&open.key, Intent::Hold(id), estimate).await?;
+        let mut open = Self {
+            limiter: limiter.clone(),
+            key,
+            id: Some(id),
+        };
+        let outcome = limiter
+            .outcome(&open.key, Intent::Hold(id), estimate)
+            .await?;
         open.id = open.id.filter(|_| !outcome.over_limit);
         Ok((outcome, open.id.is_some().then_some(open)))
     }
@@ -104,7 +124,12 @@ impl Drop for OpenHold {
     fn drop(&mut self) {
         if let Some(id) = self.id {
             // The first poll hands the call to the worker, where it runs on without its caller.
-            tokio::task::coop::unconstrained(self.limiter.outcome(&self.key, Intent::Release(id), 0)).now_or_never();
+            tokio::task::coop::unconstrained(self.limiter.outcome(
+                &self.key,
+                Intent::Release(id),
+                0,
+            ))
+            .now_or_never();
         }
     }
 }
@@ -112,6 +137,8 @@ impl Drop for OpenHold {
 /// Without the key, which may be a secret.
 impl std::fmt::Debug for OpenHold {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("OpenHold").field("limiter", &self.limiter).finish_non_exhaustive()
+        f.debug_struct("OpenHold")
+            .field("limiter", &self.limiter)
+            .finish_non_exhaustive()
     }
 }

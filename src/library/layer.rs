@@ -100,7 +100,10 @@ impl RateLimitLayer {
         F: Fn(&Parts) -> Option<K> + Send + Sync + 'static,
         K: Into<Vec<u8>>,
     {
-        Self::new(limiter, KeySource::Function(Arc::new(move |request| key(request).map(Into::into))))
+        Self::new(
+            limiter,
+            KeySource::Function(Arc::new(move |request| key(request).map(Into::into))),
+        )
     }
 
     /// Lets the requests that `exempt` picks through, uncounted. They need no key.
@@ -125,7 +128,10 @@ impl RateLimitLayer {
     /// Makes the response to a denied HTTP request. gRPC calls still get `RESOURCE_EXHAUSTED`.
     ///
     /// The layer adds its headers, and turns the status 200, which a new response has, into 429.
-    pub fn on_denied(mut self, respond: impl Fn(&Decision) -> Response<String> + Send + Sync + 'static) -> Self {
+    pub fn on_denied(
+        mut self,
+        respond: impl Fn(&Decision) -> Response<String> + Send + Sync + 'static,
+    ) -> Self {
         self.on_denied = Some(Arc::new(respond));
         self
     }
@@ -166,10 +172,12 @@ impl RateLimitLayer {
         }
         let key = key?;
         let outcome = if self.has_slots {
-            OpenHold::take(&self.limiter, key, 1).await.map(|(outcome, open)| {
-                *slot = open;
-                outcome
-            })
+            OpenHold::take(&self.limiter, key, 1)
+                .await
+                .map(|(outcome, open)| {
+                    *slot = open;
+                    outcome
+                })
         } else {
             self.limiter.outcome(key, Intent::Charge, 1).await
         };
@@ -181,7 +189,11 @@ impl RateLimitLayer {
             Ok(decision) => Err(Rejection::Denied(decision)),
             Err(error) => {
                 self.report(&error);
-                if self.fail_open { Ok(None) } else { Err(Rejection::StoreFailed) }
+                if self.fail_open {
+                    Ok(None)
+                } else {
+                    Err(Rejection::StoreFailed)
+                }
             }
         }
     }
@@ -196,7 +208,10 @@ impl RateLimitLayer {
 impl fmt::Debug for RateLimitLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut layer = f.debug_struct("RateLimitLayer");
-        layer.field("limiter", &self.limiter).field("fail_open", &self.fail_open).finish_non_exhaustive()
+        layer
+            .field("limiter", &self.limiter)
+            .field("fail_open", &self.fail_open)
+            .finish_non_exhaustive()
     }
 }
 
@@ -204,7 +219,10 @@ impl<S> Layer<S> for RateLimitLayer {
     type Service = RateLimitService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        RateLimitService { inner, layer: Arc::new(self.clone()) }
+        RateLimitService {
+            inner,
+            layer: Arc::new(self.clone()),
+        }
     }
 }
 
@@ -240,12 +258,19 @@ where
             let mut response = match layer.judge(&head, &mut extra, &mut slot).await {
                 Ok(usage) => {
                     let mut response = ready.call(Request::from_parts(head, body)).await?;
-                    usage.iter().for_each(|usage| reply::describe_if_tighter(response.headers_mut(), usage));
+                    usage.iter().for_each(|usage| {
+                        reply::describe_if_tighter(response.headers_mut(), usage)
+                    });
                     response.map(|body| RateLimitBody::inner(body, slot))
                 }
-                Err(rejection) => rejection.response(&head, layer.on_denied.as_ref()).map(RateLimitBody::text),
+                Err(rejection) => rejection
+                    .response(&head, layer.on_denied.as_ref())
+                    .map(RateLimitBody::text),
             };
-            for (name, value) in extra.into_iter().filter_map(|(name, value)| Some((name, value.try_into().ok()?))) {
+            for (name, value) in extra
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value.try_into().ok()?)))
+            {
                 response.headers_mut().append(name, value);
             }
             Ok(response)

@@ -67,28 +67,78 @@ impl Limiter {
     }
 
     pub(super) fn new(rules: Rules, domain: &str, leading: Vec<Entry>, last_key: &str) -> Self {
-        let [domain, last_key] = [domain, last_key].map(|text| Bytes::copy_from_slice(text.as_bytes()));
-        Self(Arc::new(PartialDescriptor { rules, domain, leading, last_key }))
+        let [domain, last_key] =
+            [domain, last_key].map(|text| Bytes::copy_from_slice(text.as_bytes()));
+        Self(Arc::new(PartialDescriptor {
+            rules,
+            domain,
+            leading,
+            last_key,
+        }))
     }
 
     /// Whether any rule that this limiter may reach has a `concurrent` limit.
     pub(super) fn has_slots(&self) -> bool {
-        let PartialDescriptor { rules, domain, last_key, .. } = &*self.0;
-        let may_reach =
-            |rule: &&Rule| *domain == *rule.domain && rule.path.last().is_some_and(|it| *last_key == it.key);
+        let PartialDescriptor {
+            rules,
+            domain,
+            last_key,
+            ..
+        } = &*self.0;
+        let may_reach = |rule: &&Rule| {
+            *domain == *rule.domain && rule.path.last().is_some_and(|it| *last_key == it.key)
+        };
         let active = rules.worker.engine().rules();
-        active.is_some_and(|active| active.set().rules().iter().filter(may_reach).any(Rule::has_slots))
+        active.is_some_and(|active| {
+            active
+                .set()
+                .rules()
+                .iter()
+                .filter(may_reach)
+                .any(Rule::has_slots)
+        })
     }
 
-    async fn ask(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Decision, Error> {
+    async fn ask(
+        &self,
+        key: impl AsRef<[u8]>,
+        intent: Intent,
+        cost: u64,
+    ) -> Result<Decision, Error> {
         Ok(Decision::new(&self.outcome(key, intent, cost).await?))
     }
 
-    pub(super) async fn outcome(&self, key: impl AsRef<[u8]>, intent: Intent, cost: u64) -> Result<Outcome, Error> {
-        let PartialDescriptor { rules, domain, leading, last_key } = &*self.0;
-        let last = Entry { key: last_key.clone(), value: Bytes::copy_from_slice(key.as_ref()) };
-        let descriptor = Descriptor::new(leading.iter().cloned().chain([last]).collect(), intent, cost);
-        rules.store.decide(&rules.worker, &Request { domain: domain.clone(), descriptors: vec![descriptor] }).await
+    pub(super) async fn outcome(
+        &self,
+        key: impl AsRef<[u8]>,
+        intent: Intent,
+        cost: u64,
+    ) -> Result<Outcome, Error> {
+        let PartialDescriptor {
+            rules,
+            domain,
+            leading,
+            last_key,
+        } = &*self.0;
+        let last = Entry {
+            key: last_key.clone(),
+            value: Bytes::copy_from_slice(key.as_ref()),
+        };
+        let descriptor = Descriptor::new(
+            leading.iter().cloned().chain([last]).collect(),
+            intent,
+            cost,
+        );
+        rules
+            .store
+            .decide(
+                &rules.worker,
+                &Request {
+                    domain: domain.clone(),
+                    descriptors: vec![descriptor],
+                },
+            )
+            .await
     }
 }
 
@@ -139,6 +189,8 @@ pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Limiter").field("domain", &self.0.domain).finish_non_exhaustive()
+        f.debug_struct("Limiter")
+            .field("domain", &self.0.domain)
+            .finish_non_exhaustive()
     }
 }

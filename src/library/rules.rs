@@ -45,11 +45,26 @@ impl Rules {
     /// # Errors
     ///
     /// If the rules have no such domain.
-    pub fn limiter(&self, domain: &str, leading: &[(&str, &str)], key: &str) -> Result<Limiter, Error> {
-        if self.worker.engine().rules().is_none_or(|rules| rules.set().domain(domain.as_bytes()).is_none()) {
-            return Err(Error::configuration(format!("the rules have no domain {domain:?}")));
+    pub fn limiter(
+        &self,
+        domain: &str,
+        leading: &[(&str, &str)],
+        key: &str,
+    ) -> Result<Limiter, Error> {
+        if self
+            .worker
+            .engine()
+            .rules()
+            .is_none_or(|rules| rules.set().domain(domain.as_bytes()).is_none())
+        {
+            return Err(Error::configuration(format!(
+                "the rules have no domain {domain:?}"
+            )));
         }
-        let leading = leading.iter().map(|(key, value)| Entry::new(key, value)).collect();
+        let leading = leading
+            .iter()
+            .map(|(key, value)| Entry::new(key, value))
+            .collect();
         Ok(Limiter::new(self.clone(), domain, leading, key))
     }
 }

@@ -88,9 +88,20 @@ impl Store {
             return Err(Error::configuration("a limiter's name must not be empty"));
         }
         let place = Place::whole(format!("the limit of {name}"));
-        let rate_limit = Some(LimitSpec { place, ..limit.spec()? });
-        let descriptor = DescriptorSpec { key: ENTRY.into(), rate_limit, ..DescriptorSpec::default() };
-        let domain = DomainSpec { name: name.into(), descriptors: vec![descriptor], ..DomainSpec::default() };
+        let rate_limit = Some(LimitSpec {
+            place,
+            ..limit.spec()?
+        });
+        let descriptor = DescriptorSpec {
+            key: ENTRY.into(),
+            rate_limit,
+            ..DescriptorSpec::default()
+        };
+        let domain = DomainSpec {
+            name: name.into(),
+            descriptors: vec![descriptor],
+            ..DomainSpec::default()
+        };
         let loaded = rules::compile(vec![domain], &self.options()).map_err(Error::configuration)?;
         self.with(loaded).limiter(name, &[], ENTRY)
     }
@@ -102,28 +113,49 @@ impl Store {
     /// If `weir validate` would refuse the text, or the store cannot count one of its limits. The message lists every
     /// problem with its line and column.
     pub fn rules(&self, yaml: &str) -> Result<Rules, Error> {
-        Ok(self.with(rules::load_text("rules", yaml, &self.options()).map_err(Error::configuration)?))
+        Ok(self
+            .with(rules::load_text("rules", yaml, &self.options()).map_err(Error::configuration)?))
     }
 
     fn options(&self) -> Options {
         let store = self.0.store.clone();
-        Options { check: Some(Arc::new(move |limit| store.check(limit))), ..Options::default() }
+        Options {
+            check: Some(Arc::new(move |limit| store.check(limit))),
+            ..Options::default()
+        }
     }
 
     fn with(&self, loaded: Loaded) -> Rules {
-        loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        loaded
+            .warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         let engine = Engine::new(self.0.behaviour.clone(), self.0.memory.clone());
         engine.set_rules(loaded.rules);
-        Rules { worker: self.0.thread.enter(|| Worker::new(engine, self.0.store.clone(), None)), store: self.clone() }
+        Rules {
+            worker: self
+                .0
+                .thread
+                .enter(|| Worker::new(engine, self.0.store.clone(), None)),
+            store: self.clone(),
+        }
     }
 
     /// Runs on the caller's thread, so the memory store answers without a switch of threads.
-    pub(super) async fn decide(&self, worker: &Arc<Worker>, request: &Request) -> Result<Outcome, Error> {
+    pub(super) async fn decide(
+        &self,
+        worker: &Arc<Worker>,
+        request: &Request,
+    ) -> Result<Outcome, Error> {
         let mut decision = pin!(async {
-            self.0.tried.get_or_init(|| async { _ = timeout(STARTUP_WAIT, self.0.store.started()).await }).await;
+            self.0
+                .tried
+                .get_or_init(|| async { _ = timeout(STARTUP_WAIT, self.0.store.started()).await })
+                .await;
             worker.decide(request, None).await
         });
-        let decision = poll_fn(|context| self.0.thread.enter(|| decision.as_mut().poll(context))).await;
+        let decision =
+            poll_fn(|context| self.0.thread.enter(|| decision.as_mut().poll(context))).await;
         decision.map_err(|refusal| Error::new(ErrorKind::Store, refusal))
     }
 }
@@ -162,25 +194,41 @@ impl StoreBuilder {
     ///
     /// As there, or if a setting is out of range.
     pub fn open(self) -> Result<Store, Error> {
-        let settings = StoreSettings { url: self.url.parse().map_err(Error::configuration)?, ..self.settings };
+        let settings = StoreSettings {
+            url: self.url.parse().map_err(Error::configuration)?,
+            ..self.settings
+        };
         if !StoreSettings::TIMEOUTS.contains(&settings.timeout) {
-            return Err(Error::configuration("the timeout must be from 1 ms to 1 hour"));
+            return Err(Error::configuration(
+                "the timeout must be from 1 ms to 1 hour",
+            ));
         } else if settings.max_keys == 0 {
             return Err(Error::configuration("max_keys must be at least 1"));
         }
         let behaviour = Behaviour {
-            keys: KeyFormat::new(&self.key_prefix, self.hash_values).map_err(Error::configuration)?,
+            keys: KeyFormat::new(&self.key_prefix, self.hash_values)
+                .map_err(Error::configuration)?,
             on_store_failure: FailurePolicy::Error,
             store_timeout: settings.timeout,
             ..Behaviour::default()
         };
-        let thread = WorkerThread::start(0)
-            .map_err(|error| Error::new(ErrorKind::Store, format!("cannot start the store's thread: {error}")))?;
+        let thread = WorkerThread::start(0).map_err(|error| {
+            Error::new(
+                ErrorKind::Store,
+                format!("cannot start the store's thread: {error}"),
+            )
+        })?;
         let memory = Arc::new(MemoryStore::new(settings.max_keys, Clock::default()));
         let store = thread
             .enter(|| store::open(&settings, &memory, Clock::default(), &behaviour.keys))
             .map_err(Error::configuration)?;
-        Ok(Store(Arc::new(OpenStore { store, memory, behaviour, tried: OnceCell::new(), thread })))
+        Ok(Store(Arc::new(OpenStore {
+            store,
+            memory,
+            behaviour,
+            tried: OnceCell::new(),
+            thread,
+        })))
     }
 }
 
@@ -193,6 +241,8 @@ impl fmt::Debug for Store {
 /// Without the URL, which may hold a password.
 impl fmt::Debug for StoreBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StoreBuilder").field("key_prefix", &self.key_prefix).finish_non_exhaustive()
+        f.debug_struct("StoreBuilder")
+            .field("key_prefix", &self.key_prefix)
+            .finish_non_exhaustive()
     }
 }

@@ -34,13 +34,23 @@ pub(crate) struct Busy<'a> {
 
 impl<'a> Busy<'a> {
     pub(crate) fn new(domain: &'a [u8], entries: &'a [Entry], rule: Option<&'a Rule>) -> Self {
-        Self { domain, entries, rule }
+        Self {
+            domain,
+            entries,
+            rule,
+        }
     }
 
     fn each_entry(&self, mut visit: impl FnMut(&[u8], Counted)) {
         match self.rule {
-            Some(rule) => rule.clients(self.entries).for_each(|(key, counted)| visit(key, counted)),
-            None => self.entries.iter().take(MAX_ENTRIES).for_each(|it| visit(&it.key, Counted::Value(&it.value))),
+            Some(rule) => rule
+                .clients(self.entries)
+                .for_each(|(key, counted)| visit(key, counted)),
+            None => self
+                .entries
+                .iter()
+                .take(MAX_ENTRIES)
+                .for_each(|it| visit(&it.key, Counted::Value(&it.value))),
         }
     }
 
@@ -55,7 +65,9 @@ impl<'a> Busy<'a> {
                 Counted::Network(one) if one.prefix_len() == one.max_prefix_len() => {
                     push(&mut label, Form::Whole, one.addr().to_string().as_bytes());
                 }
-                Counted::Network(network) => push(&mut label, Form::Network, network.to_string().as_bytes()),
+                Counted::Network(network) => {
+                    push(&mut label, Form::Network, network.to_string().as_bytes())
+                }
             }
         });
         label[..].into()
@@ -67,7 +79,10 @@ impl<'a> Busy<'a> {
             let (&[form, low, high], rest) = label.split_first_chunk()?;
             let text;
             (text, label) = rest.split_at_checked(u16::from_le_bytes([low, high]).into())?;
-            Some((*[Form::Whole, Form::Network, Form::Digest].get(usize::from(form))?, text))
+            Some((
+                *[Form::Whole, Form::Network, Form::Digest].get(usize::from(form))?,
+                text,
+            ))
         })
     }
 }

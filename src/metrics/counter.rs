@@ -28,8 +28,8 @@ impl Counter {
 
 /// Upper bounds in microseconds. One is Envoy's default timeout of 20 ms.
 const BOUNDS: [u64; 17] = [
-    100, 250, 500, 1_000, 2_500, 5_000, 10_000, 20_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
-    2_500_000, 5_000_000, 10_000_000,
+    100, 250, 500, 1_000, 2_500, 5_000, 10_000, 20_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000, 5_000_000, 10_000_000,
 ];
 
 #[derive(Debug, Default)]
@@ -51,19 +51,33 @@ pub(crate) struct HistogramSnapshot {
 impl Histogram {
     pub(crate) fn observe(&self, duration: Duration) {
         let nanoseconds = duration.as_nanos() as u64;
-        self.buckets[BOUNDS.iter().take_while(|&&bound| bound * 1000 < nanoseconds).count()].add(1);
+        self.buckets[BOUNDS
+            .iter()
+            .take_while(|&&bound| bound * 1000 < nanoseconds)
+            .count()]
+        .add(1);
         self.nanoseconds.add(nanoseconds);
     }
 
     pub(super) fn total<'a>(parts: impl Iterator<Item = &'a Self> + Clone) -> HistogramSnapshot {
         let mut count = 0;
         let mut cumulative = |index: usize| {
-            count += parts.clone().map(|part| part.buckets[index].get()).sum::<u64>();
+            count += parts
+                .clone()
+                .map(|part| part.buckets[index].get())
+                .sum::<u64>();
             count
         };
-        let buckets =
-            BOUNDS.iter().enumerate().map(|(index, &bound)| (bound as f64 / 1e6, cumulative(index))).collect();
+        let buckets = BOUNDS
+            .iter()
+            .enumerate()
+            .map(|(index, &bound)| (bound as f64 / 1e6, cumulative(index)))
+            .collect();
         let count = cumulative(BOUNDS.len());
-        HistogramSnapshot { buckets, count, sum: parts.map(|part| part.nanoseconds.get() as f64 / 1e9).sum() }
+        HistogramSnapshot {
+            buckets,
+            count,
+            sum: parts.map(|part| part.nanoseconds.get() as f64 / 1e9).sum(),
+        }
     }
 }

@@ -111,18 +111,27 @@ impl Metrics {
     }
 
     pub(crate) fn add_worker(&self) -> Arc<WorkerMetrics> {
-        let worker =
-            Arc::new(WorkerMetrics { store_error_logs: self.store_error_logs.clone(), ..WorkerMetrics::default() });
+        let worker = Arc::new(WorkerMetrics {
+            store_error_logs: self.store_error_logs.clone(),
+            ..WorkerMetrics::default()
+        });
         self.workers.lock().push(worker.clone());
         worker
     }
 
     /// One of the workers' counters, summed over them.
     pub(crate) fn total(&self, counter: impl Fn(&WorkerMetrics) -> &Counter) -> u64 {
-        self.workers.lock().iter().map(|worker| counter(worker).get()).sum()
+        self.workers
+            .lock()
+            .iter()
+            .map(|worker| counter(worker).get())
+            .sum()
     }
 
-    pub(crate) fn histogram(&self, histogram: impl Fn(&WorkerMetrics) -> &Histogram) -> HistogramSnapshot {
+    pub(crate) fn histogram(
+        &self,
+        histogram: impl Fn(&WorkerMetrics) -> &Histogram,
+    ) -> HistogramSnapshot {
         Histogram::total(self.workers.lock().iter().map(|worker| histogram(worker)))
     }
 
@@ -133,8 +142,16 @@ impl Metrics {
     }
 
     pub(crate) fn record_reload(&self, error: Option<String>) {
-        (if error.is_some() { &self.failed_reloads } else { &self.reloads }).add(1);
-        *self.last_reload.lock() = Some(Reload { at: SystemTime::now(), error });
+        (if error.is_some() {
+            &self.failed_reloads
+        } else {
+            &self.reloads
+        })
+        .add(1);
+        *self.last_reload.lock() = Some(Reload {
+            at: SystemTime::now(),
+            error,
+        });
     }
 
     pub(crate) fn last_reload(&self) -> Option<Reload> {

@@ -78,10 +78,18 @@ impl Series {
     }
 
     pub(crate) fn record(&self, judged: Judged) {
-        let Judged { verdict: Verdict { admitted, used, .. }, capacity, .. } = judged;
+        let Judged {
+            verdict: Verdict { admitted, used, .. },
+            capacity,
+            ..
+        } = judged;
         let cost = judged.cost.min(MAX_COUNT);
         // A denial that is within the limit, or on it, was not recorded.
-        let after = if admitted || used > capacity { used } else { used + cost };
+        let after = if admitted || used > capacity {
+            used
+        } else {
+            used + cost
+        };
         let before = after.saturating_sub(cost);
         let mark = (capacity as f64 * judged.near_ratio) as u64;
         let near = after.min(capacity).saturating_sub(before.max(mark));
@@ -96,7 +104,12 @@ impl Series {
             }
             return;
         }
-        (if judged.shadow || judged.shadow_everything { &self.shadow } else { &self.denied }).add(1);
+        (if judged.shadow || judged.shadow_everything {
+            &self.shadow
+        } else {
+            &self.denied
+        })
+        .add(1);
         let over = after.saturating_sub(before.max(capacity));
         self.hits.denied.add(cost);
         self.hits.over_limit.add(over);
@@ -139,7 +152,8 @@ impl AllSeries {
     }
 
     pub(crate) fn of_unknown_domain(&self, domain: &[u8]) -> Arc<Series> {
-        self.made_of_values((text(domain), String::new()), "").unwrap_or_else(|| self.of_domain(OTHER_DOMAINS))
+        self.made_of_values((text(domain), String::new()), "")
+            .unwrap_or_else(|| self.of_domain(OTHER_DOMAINS))
     }
 
     /// For overrides of descriptors that reach no rule.
@@ -149,12 +163,27 @@ impl AllSeries {
 
     /// A series named after every entry of a descriptor, or `None` to use `own`.
     pub(crate) fn of_descriptor(&self, own: &Series, entries: &[Entry]) -> Option<Arc<Series>> {
-        let name = join(entries.iter().map(|entry| (text(&entry.key), text(&entry.value))));
-        self.made_of_values((own.domain.clone(), Some(name).filter(|name| !name.is_empty())?), &own.rule)
+        let name = join(
+            entries
+                .iter()
+                .map(|entry| (text(&entry.key), text(&entry.value))),
+        );
+        self.made_of_values(
+            (
+                own.domain.clone(),
+                Some(name).filter(|name| !name.is_empty())?,
+            ),
+            &own.rule,
+        )
     }
 
     /// The series that `detailed_metric` or `value_to_metric` ask for, or `None` to use `own`.
-    pub(crate) fn of_values(&self, own: &Series, rule: &Rule, entries: &[Entry]) -> Option<Arc<Series>> {
+    pub(crate) fn of_values(
+        &self,
+        own: &Series,
+        rule: &Rule,
+        entries: &[Entry],
+    ) -> Option<Arc<Series>> {
         if !rule.detailed_metric && !rule.path.iter().any(|step| step.value_to_metric) {
             return None;
         }
@@ -162,31 +191,57 @@ impl AllSeries {
             let by_value = (rule.detailed_metric || step.value_to_metric)
                 && !step.share_threshold
                 && !matches!(step.selector, Selector::Exact(_));
-            (&step.key, if by_value { text(&entry.value) } else { step.selector.text().into() })
+            (
+                &step.key,
+                if by_value {
+                    text(&entry.value)
+                } else {
+                    step.selector.text().into()
+                },
+            )
         }));
         self.made_of_values((own.domain.clone(), name), &own.rule)
     }
 
     /// Drops the series of rules that are gone. The rest keep their counts.
     pub(crate) fn keep_only(&self, rules: &RuleSet) {
-        let names: HashSet<_> = rules.rules().iter().map(|rule| (&*rule.domain, rule_name(rule))).collect();
+        let names: HashSet<_> = rules
+            .rules()
+            .iter()
+            .map(|rule| (&*rule.domain, rule_name(rule)))
+            .collect();
         let mut gone = self.snapshot();
-        gone.retain(|series| match series.folds_into.as_ref().unwrap_or(&series.rule).as_str() {
-            "" | OVERRIDE => series.folds_into.is_none() && rules.domain(series.domain.as_bytes()).is_none(),
-            owner => !names.contains(&(series.domain.as_str(), owner.into())),
-        });
+        gone.retain(
+            |series| match series.folds_into.as_ref().unwrap_or(&series.rule).as_str() {
+                "" | OVERRIDE => {
+                    series.folds_into.is_none() && rules.domain(series.domain.as_bytes()).is_none()
+                }
+                owner => !names.contains(&(series.domain.as_str(), owner.into())),
+            },
+        );
         for series in gone {
             let mut table = self.table.write();
-            table.series.remove(&(series.domain.clone(), series.rule.clone()));
+            table
+                .series
+                .remove(&(series.domain.clone(), series.rule.clone()));
             table.from_values -= usize::from(series.folds_into.is_some());
         }
     }
 
     fn named(&self, name: Name) -> Arc<Series> {
-        let found = self.table.read().series.get(&name).filter(|series| series.folds_into.is_none()).cloned();
+        let found = self
+            .table
+            .read()
+            .series
+            .get(&name)
+            .filter(|series| series.folds_into.is_none())
+            .cloned();
         found.unwrap_or_else(|| {
             let table = &mut *self.table.write();
-            let series = table.series.entry(name).or_insert_with_key(|name| new_series(name, None));
+            let series = table
+                .series
+                .entry(name)
+                .or_insert_with_key(|name| new_series(name, None));
             // A rule now has a name that a value had. It must not go when that value's rule does.
             if series.folds_into.is_some() {
                 *series = new_series(&(series.domain.clone(), series.rule.clone()), None);
@@ -203,8 +258,14 @@ impl AllSeries {
         }
         let full = table.from_values >= MAX_VALUE_SERIES;
         drop(table);
-        let mut table = (!full).then(|| self.table.write()).filter(|table| table.from_values < MAX_VALUE_SERIES);
-        let Some(Table { series, from_values }) = table.as_deref_mut() else {
+        let mut table = (!full)
+            .then(|| self.table.write())
+            .filter(|table| table.from_values < MAX_VALUE_SERIES);
+        let Some(Table {
+            series,
+            from_values,
+        }) = table.as_deref_mut()
+        else {
             self.folded.add(1);
             return None;
         };
@@ -217,11 +278,20 @@ impl AllSeries {
 }
 
 fn new_series((domain, rule): &Name, folds_into: Option<String>) -> Arc<Series> {
-    Arc::new(Series { domain: domain.clone(), rule: rule.clone(), folds_into, ..Series::default() })
+    Arc::new(Series {
+        domain: domain.clone(),
+        rule: rule.clone(),
+        folds_into,
+        ..Series::default()
+    })
 }
 
 pub(crate) fn rule_name(rule: &Rule) -> String {
-    join(rule.path.iter().map(|step| (&step.key, step.selector.text())))
+    join(
+        rule.path
+            .iter()
+            .map(|step| (&step.key, step.selector.text())),
+    )
 }
 
 fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> String {
@@ -231,11 +301,15 @@ fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Stri
             break;
         }
         name.extend([if index == 0 { "" } else { "." }, key.as_ref()]);
-        name.extend([if value.as_ref().is_empty() { "" } else { "_" }, value.as_ref()]);
+        name.extend([
+            if value.as_ref().is_empty() { "" } else { "_" },
+            value.as_ref(),
+        ]);
     }
     name
 }
 
 fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_TEXT_BYTES)]).replace(char::is_control, "\u{fffd}")
+    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_TEXT_BYTES)])
+        .replace(char::is_control, "\u{fffd}")
 }

@@ -12,7 +12,10 @@ pub(crate) struct Throttle {
 impl Throttle {
     /// True at most once in `interval`. It never blocks.
     pub(crate) fn admits(&self, interval: Duration) -> bool {
-        let due = self.last.try_lock().filter(|last| last.is_none_or(|at| at.elapsed() >= interval));
+        let due = self
+            .last
+            .try_lock()
+            .filter(|last| last.is_none_or(|at| at.elapsed() >= interval));
         due.map(|mut last| *last = Some(Instant::now())).is_some()
     }
 }

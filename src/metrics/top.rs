@@ -66,7 +66,13 @@ pub(crate) struct Activity {
 
 impl Top {
     /// `label` is called at most once for each seat. Its length must be bounded.
-    pub(crate) fn record(&self, now: Instant, subject: impl Hash, denied: bool, label: impl Fn() -> Arc<[u8]>) {
+    pub(crate) fn record(
+        &self,
+        now: Instant,
+        subject: impl Hash,
+        denied: bool,
+        label: impl Fn() -> Arc<[u8]>,
+    ) {
         self.add(now, subject, [1, denied.into()], label);
     }
 
@@ -94,19 +100,34 @@ impl Top {
     }
 
     /// The subjects of several workers, in no order.
-    pub(crate) fn merge<'a>(parts: impl IntoIterator<Item = &'a Self>, now: Instant) -> Vec<Activity> {
+    pub(crate) fn merge<'a>(
+        parts: impl IntoIterator<Item = &'a Self>,
+        now: Instant,
+    ) -> Vec<Activity> {
         let mut tallies = HashMap::<u64, Activity>::default();
         for part in parts {
             let periods: Vec<_> = {
                 let Periods { current, past } = &*part.0.lock();
-                past.iter().cloned().chain(current.clone().map(Arc::new)).collect()
+                past.iter()
+                    .cloned()
+                    .chain(current.clone().map(Arc::new))
+                    .collect()
             };
             for period in periods.iter().filter(|period| period.is_recent(now)) {
                 let (calls, denials) = (&period.calls.seats, &period.denials.seats);
-                for (id, seat) in calls.iter().chain(denials.iter().filter(|(id, _)| !calls.contains_key(id))) {
+                for (id, seat) in calls
+                    .iter()
+                    .chain(denials.iter().filter(|(id, _)| !calls.contains_key(id)))
+                {
                     let denial = denials.get(id);
-                    let Some(label) = seat.label.as_ref().or_else(|| denial?.label.as_ref()) else { continue };
-                    let tally = tallies.entry(*id).or_insert(Activity { label: label.clone(), calls: 0, denied: 0 });
+                    let Some(label) = seat.label.as_ref().or_else(|| denial?.label.as_ref()) else {
+                        continue;
+                    };
+                    let tally = tallies.entry(*id).or_insert(Activity {
+                        label: label.clone(),
+                        calls: 0,
+                        denied: 0,
+                    });
                     let denied = denial.map_or(0, |seat| seat.seen);
                     tally.calls += seat.seen.max(denied);
                     tally.denied += denied;
@@ -134,10 +155,24 @@ impl Summary {
             seat.label.get_or_insert_with(label);
         } else if self.seats.len() < SEATS {
             let label = (calls > 1 || !self.was_full).then(label);
-            self.seats.insert(id, Seat { credit: calls, seen: calls, label });
+            self.seats.insert(
+                id,
+                Seat {
+                    credit: calls,
+                    seen: calls,
+                    label,
+                },
+            );
         } else {
             self.was_full = true;
-            let taken = if calls == 1 { 1 } else { self.seats.values().map(|seat| seat.credit).fold(calls, u64::min) };
+            let taken = if calls == 1 {
+                1
+            } else {
+                self.seats
+                    .values()
+                    .map(|seat| seat.credit)
+                    .fold(calls, u64::min)
+            };
             self.seats.retain(|_, seat| {
                 seat.credit -= taken;
                 seat.credit > 0
@@ -157,7 +192,9 @@ mod tests {
 
     fn tally(parts: &[Top], now: Instant, subject: u32) -> Option<(u64, u64)> {
         let all = Top::merge(parts, now);
-        all.iter().find(|tally| *tally.label == subject.to_be_bytes()).map(|tally| (tally.calls, tally.denied))
+        all.iter()
+            .find(|tally| *tally.label == subject.to_be_bytes())
+            .map(|tally| (tally.calls, tally.denied))
     }
 
     #[test]
@@ -178,7 +215,10 @@ mod tests {
         }
         let end = at(1_000_000);
         let (calls, denied) = tally(&workers, end, 0).unwrap();
-        assert!(calls <= busy && calls > busy - 1000 && denied == 0, "{calls} of {busy}");
+        assert!(
+            calls <= busy && calls > busy - 1000 && denied == 0,
+            "{calls} of {busy}"
+        );
         assert_eq!(tally(&workers, end, 1), Some((10, 10)));
         assert!(Top::merge(&workers, end).len() == 2);
     }
@@ -190,7 +230,10 @@ mod tests {
         for second in 0..300 {
             record(&top[0], at(second), 0, second % 2 == 0);
             let (calls, _) = tally(&top, at(second), 0).unwrap();
-            assert!((60.min(second + 1)..=80).contains(&calls), "{calls} at {second}");
+            assert!(
+                (60.min(second + 1)..=80).contains(&calls),
+                "{calls} at {second}"
+            );
         }
         assert_eq!(top[0].0.lock().past.len(), 3);
         assert_eq!(tally(&top, at(380), 0), None);

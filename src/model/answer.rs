@@ -14,7 +14,11 @@ pub(crate) struct Answer {
 
 impl Answer {
     pub(crate) fn new(verdict: Verdict, source: Source) -> Self {
-        Self { verdict, source, crowded: false }
+        Self {
+            verdict,
+            source,
+            crowded: false,
+        }
     }
 }
 

@@ -10,7 +10,11 @@ pub(crate) struct ValueDigest(u128);
 
 impl ValueDigest {
     pub(crate) fn of(text: &[u8]) -> Self {
-        Self(Sha256::digest(text)[..16].iter().fold(0, |half, byte| half << 8 | u128::from(*byte)))
+        Self(
+            Sha256::digest(text)[..16]
+                .iter()
+                .fold(0, |half, byte| half << 8 | u128::from(*byte)),
+        )
     }
 
     pub(crate) fn short(self) -> u64 {
@@ -18,7 +22,9 @@ impl ValueDigest {
     }
 
     pub(crate) fn parse(written: &str) -> Option<Self> {
-        let digits = written.strip_prefix('#').filter(|digits| digits.len() == 32)?;
+        let digits = written
+            .strip_prefix('#')
+            .filter(|digits| digits.len() == 32)?;
         u128::from_str_radix(digits, 16).ok().map(Self)
     }
 }

@@ -24,8 +24,16 @@ const MAX_PREFIX_BYTES: usize = 128;
 /// Longer text is replaced by its digest.
 const MAX_TEXT_BYTES: usize = 96;
 
-const ESCAPED: &AsciiSet =
-    &CONTROLS.add(b' ').add(b'%').add(b'|').add(b'=').add(b'~').add(b'#').add(b'{').add(b'}').add(b'"');
+const ESCAPED: &AsciiSet = &CONTROLS
+    .add(b' ')
+    .add(b'%')
+    .add(b'|')
+    .add(b'=')
+    .add(b'~')
+    .add(b'#')
+    .add(b'{')
+    .add(b'}')
+    .add(b'"');
 
 /// Printable ASCII, shorter than 250 bytes.
 #[derive(Clone, Debug, Eq)]
@@ -89,7 +97,11 @@ pub(crate) struct KeyFormat {
 
 impl Default for KeyFormat {
     fn default() -> Self {
-        Self { namespace: format!("weir:{FORMAT_VERSION}:"), hash_values: false, carry_over: None }
+        Self {
+            namespace: format!("weir:{FORMAT_VERSION}:"),
+            hash_values: false,
+            carry_over: None,
+        }
     }
 }
 
@@ -97,9 +109,16 @@ impl KeyFormat {
     pub(crate) fn new(prefix: &str, hash_values: bool) -> Result<Self, String> {
         let prefix = percent_encode(prefix.as_bytes(), ESCAPED).to_string();
         if prefix.len() > MAX_PREFIX_BYTES {
-            return Err(format!("the key prefix takes {} bytes; the limit is {MAX_PREFIX_BYTES}", prefix.len()));
+            return Err(format!(
+                "the key prefix takes {} bytes; the limit is {MAX_PREFIX_BYTES}",
+                prefix.len()
+            ));
         }
-        Ok(Self { namespace: format!("{prefix}:{FORMAT_VERSION}:"), hash_values, carry_over: None })
+        Ok(Self {
+            namespace: format!("{prefix}:{FORMAT_VERSION}:"),
+            hash_values,
+            carry_over: None,
+        })
     }
 
     pub(crate) fn hashes_values(&self) -> bool {
@@ -116,7 +135,14 @@ impl KeyFormat {
         let mut text = format!("{}demand:{period}:", self.namespace);
         push_digest(&mut text, counter.as_bytes());
         let window = super::Window::of_seconds(20, Align::FirstHit).unwrap_or(counter.meter.window);
-        Key { text: text.into(), meter: Meter { algorithm: Algorithm::FixedWindow, window }, forerunner: None }
+        Key {
+            text: text.into(),
+            meter: Meter {
+                algorithm: Algorithm::FixedWindow,
+                window,
+            },
+            forerunner: None,
+        }
     }
 
     pub(crate) fn key<'a>(
@@ -143,7 +169,10 @@ impl KeyFormat {
                     text.push_str("~@");
                     push_text(&mut text, network.to_string().as_bytes(), self.hash_values);
                 }
-                Counted::Pattern { kind, text: pattern } => {
+                Counted::Pattern {
+                    kind,
+                    text: pattern,
+                } => {
                     text.push('~');
                     text.push(kind);
                     push_text(&mut text, pattern.as_bytes(), false);
@@ -156,7 +185,11 @@ impl KeyFormat {
             text.truncate(MAX_KEY_BYTES - tail.len());
             text.push_str(&tail);
         }
-        Key { text: text.into(), meter, forerunner: forerunner.finish() }
+        Key {
+            text: text.into(),
+            meter,
+            forerunner: forerunner.finish(),
+        }
     }
 
     /// The name of state that belongs to a counter but is kept apart from it: its lockout, or the estimate of a hold.
@@ -165,7 +198,11 @@ impl KeyFormat {
         text.push_str(&self.namespace);
         push_meter(&mut text, meter);
         push_digest(&mut text, &[counter.as_bytes(), &id.to_le_bytes()].concat());
-        Key { text: text.into(), meter, forerunner: None }
+        Key {
+            text: text.into(),
+            meter,
+            forerunner: None,
+        }
     }
 }
 
@@ -185,11 +222,19 @@ fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
         (None, Align::Epoch) => (window.seconds(), ""),
         (None, Align::FirstHit) => (window.seconds(), "f"),
         // Seven days start on a Thursday, and a week on a Monday.
-        (None, Align::Calendar) => (window.seconds(), if window.unit() == Unit::Day { "d" } else { "c" }),
+        (None, Align::Calendar) => (
+            window.seconds(),
+            if window.unit() == Unit::Day { "d" } else { "c" },
+        ),
     };
     text.push_str(itoa::Buffer::new().format(length));
     text.push_str(suffix);
-    text.extend(window.zone().into_iter().flat_map(|zone| ["@", zone.name()]));
+    text.extend(
+        window
+            .zone()
+            .into_iter()
+            .flat_map(|zone| ["@", zone.name()]),
+    );
     text.push(':');
 }
 
@@ -219,24 +264,42 @@ mod tests {
 
     #[test]
     fn keys_of_format_1_stay_as_they_are() {
-        let window =
-            |unit, align| Meter { algorithm: Algorithm::FixedWindow, window: Window::new(unit, 2, align).unwrap() };
+        let window = |unit, align| Meter {
+            algorithm: Algorithm::FixedWindow,
+            window: Window::new(unit, 2, align).unwrap(),
+        };
         let network = Counted::Network("2001:db8::/64".parse().unwrap());
         let tokyo = Zone::named("asia/tokyo").unwrap();
         let days = window(Unit::Day, Align::Calendar);
         let cases = [
             (
                 false,
-                Meter { window: days.window.in_zone(tokyo).unwrap(), ..days },
+                Meter {
+                    window: days.window.in_zone(tokyo).unwrap(),
+                    ..days
+                },
                 network,
                 "fw:172800d@Asia/Tokyo:d|k~@2001:db8::/64",
             ),
-            (false, meter(Algorithm::TokenBucket, 60), Counted::Value(b"a{b}\xff"), "tb:60:d|k=a%7Bb%7D%FF"),
-            (false, window(Unit::Hour, Align::FirstHit), network, "fw:7200f:d|k~@2001:db8::/64"),
+            (
+                false,
+                meter(Algorithm::TokenBucket, 60),
+                Counted::Value(b"a{b}\xff"),
+                "tb:60:d|k=a%7Bb%7D%FF",
+            ),
+            (
+                false,
+                window(Unit::Hour, Align::FirstHit),
+                network,
+                "fw:7200f:d|k~@2001:db8::/64",
+            ),
             (
                 false,
                 window(Unit::Week, Align::Calendar),
-                Counted::Pattern { kind: '*', text: "/a*" },
+                Counted::Pattern {
+                    kind: '*',
+                    text: "/a*",
+                },
                 "fw:1209600c:d|k~*/a*",
             ),
             (
@@ -247,7 +310,11 @@ mod tests {
             ),
         ];
         for (hash_values, meter, counted, expected) in cases {
-            let key = KeyFormat::new("weir", hash_values).unwrap().key(meter, b"d", [(&b"k"[..], counted)]);
+            let key = KeyFormat::new("weir", hash_values).unwrap().key(
+                meter,
+                b"d",
+                [(&b"k"[..], counted)],
+            );
             assert_eq!(key.as_str(), format!("weir:1:{expected}"));
         }
     }
@@ -255,21 +322,45 @@ mod tests {
     #[test]
     fn distinct_descriptors_get_distinct_short_plain_keys() {
         let long = "x".repeat(95);
-        let pieces = ["a", "|", "=", "~", "#", ":", "%", "%7C", "{", " ", "\n", "é", &long].map(String::from);
-        let text =
-            || prop::collection::vec(prop::sample::select(pieces.to_vec()), 0..3).prop_map(|parts| parts.concat());
+        let pieces = [
+            "a", "|", "=", "~", "#", ":", "%", "%7C", "{", " ", "\n", "é", &long,
+        ]
+        .map(String::from);
+        let text = || {
+            prop::collection::vec(prop::sample::select(pieces.to_vec()), 0..3)
+                .prop_map(|parts| parts.concat())
+        };
         let descriptors = (text(), prop::collection::vec((text(), text()), 0..3));
         let (mut runner, mut seen) = (runner(1), HashMap::new());
         for _ in 0..20_000 {
             let descriptor = descriptors.new_tree(&mut runner).unwrap().current();
-            let entries = descriptor.1.iter().map(|(key, value)| (key.as_bytes(), Counted::Value(value.as_bytes())));
-            let key = KeyFormat::default().key(meter(Algorithm::FixedWindow, 1), descriptor.0.as_bytes(), entries);
-            assert!(key.text.len() < 250 && key.text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'{'));
+            let entries = descriptor
+                .1
+                .iter()
+                .map(|(key, value)| (key.as_bytes(), Counted::Value(value.as_bytes())));
+            let key = KeyFormat::default().key(
+                meter(Algorithm::FixedWindow, 1),
+                descriptor.0.as_bytes(),
+                entries,
+            );
+            assert!(
+                key.text.len() < 250
+                    && key
+                        .text
+                        .bytes()
+                        .all(|byte| byte.is_ascii_graphic() && byte != b'{')
+            );
             if let Some(parts) = KeyFormat::default().read(&key.text) {
-                let texts = parts.entries.iter().flat_map(|(key, _, value)| [key, value]);
+                let texts = parts
+                    .entries
+                    .iter()
+                    .flat_map(|(key, _, value)| [key, value]);
                 let originals = descriptor.1.iter().flat_map(|(key, value)| [key, value]);
                 let forms = |text: &String| {
-                    [KeyText::Clear(text.clone().into()), KeyText::Digest(ValueDigest::of(text.as_bytes()))]
+                    [
+                        KeyText::Clear(text.clone().into()),
+                        KeyText::Digest(ValueDigest::of(text.as_bytes())),
+                    ]
                 };
                 assert!(
                     texts
@@ -280,7 +371,10 @@ mod tests {
             } else {
                 assert_eq!(key.text.len(), MAX_KEY_BYTES);
             }
-            assert_eq!(*seen.entry(key.text).or_insert(descriptor.clone()), descriptor);
+            assert_eq!(
+                *seen.entry(key.text).or_insert(descriptor.clone()),
+                descriptor
+            );
         }
     }
 }

@@ -22,7 +22,12 @@ pub(crate) enum Algorithm {
 
 impl Algorithm {
     /// Those that count a rate, and that `algorithm` can name.
-    pub(crate) const ALL: [Self; 4] = [Self::FixedWindow, Self::SlidingLog, Self::SlidingCounter, Self::TokenBucket];
+    pub(crate) const ALL: [Self; 4] = [
+        Self::FixedWindow,
+        Self::SlidingLog,
+        Self::SlidingCounter,
+        Self::TokenBucket,
+    ];
 
     /// The name that rule files use, such as `token_bucket`.
     pub(crate) const fn name(self) -> &'static str {
@@ -78,8 +83,10 @@ impl Meter {
         self.algorithm == other.algorithm
             && self.window.align() == other.window.align()
             && self.window.zone() == other.window.zone()
-            && (self.window.zone().is_none() || (self.window.unit() == Unit::Day) == (other.window.unit() == Unit::Day))
-            && (length(self.window) == length(other.window) || self.algorithm == Algorithm::Concurrent)
+            && (self.window.zone().is_none()
+                || (self.window.unit() == Unit::Day) == (other.window.unit() == Unit::Day))
+            && (length(self.window) == length(other.window)
+                || self.algorithm == Algorithm::Concurrent)
     }
 }
 
@@ -121,16 +128,28 @@ pub(crate) struct RateLimit {
 impl RateLimit {
     pub(crate) fn new(algorithm: Algorithm, requests_per_unit: u64, window: Window) -> Self {
         let meter = Meter { algorithm, window };
-        Self { meter, requests_per_unit, burst: None, overdraft: None, on_store_failure: None, prefetch: None }
+        Self {
+            meter,
+            requests_per_unit,
+            burst: None,
+            overdraft: None,
+            on_store_failure: None,
+            prefetch: None,
+        }
     }
 
     pub(crate) fn capacity(&self) -> u64 {
-        if self.requests_per_unit == 0 { 0 } else { self.burst.unwrap_or(self.requests_per_unit) }
+        if self.requests_per_unit == 0 {
+            0
+        } else {
+            self.burst.unwrap_or(self.requests_per_unit)
+        }
     }
 
     /// How long a limit that is used up takes to be whole again, at most.
     pub(crate) fn seconds_to_refill(&self) -> f64 {
-        self.capacity() as f64 * self.meter.window.seconds() as f64 / self.requests_per_unit.max(1) as f64
+        self.capacity() as f64 * self.meter.window.seconds() as f64
+            / self.requests_per_unit.max(1) as f64
     }
 
     /// Why no store can count this limit, if so.
@@ -138,21 +157,35 @@ impl RateLimit {
         let Meter { algorithm, window } = self.meter;
         let refill_ms = u128::from(self.capacity()) * u128::from(window.millis());
         if algorithm == Algorithm::SlidingLog && self.requests_per_unit > MAX_LOG_LIMIT {
-            Err(format!("a sliding_log limit is at most {MAX_LOG_LIMIT}; use sliding_counter for more"))
+            Err(format!(
+                "a sliding_log limit is at most {MAX_LOG_LIMIT}; use sliding_counter for more"
+            ))
         } else if algorithm == Algorithm::Concurrent && self.requests_per_unit > MAX_LOG_LIMIT {
             Err(format!("`concurrent` is at most {MAX_LOG_LIMIT}"))
         } else if self.requests_per_unit.max(self.capacity()) > MAX_COUNT {
             Err(format!("a limit or a burst is at most {MAX_COUNT}"))
         } else if algorithm != Algorithm::FixedWindow && window.align() != Align::Epoch {
-            Err(format!("`align` applies only to fixed_window, not to {}", algorithm.name()))
+            Err(format!(
+                "`align` applies only to fixed_window, not to {}",
+                algorithm.name()
+            ))
         } else if algorithm != Algorithm::TokenBucket && self.burst.is_some() {
-            Err(format!("`burst` applies only to token_bucket, not to {}", algorithm.name()))
+            Err(format!(
+                "`burst` applies only to token_bucket, not to {}",
+                algorithm.name()
+            ))
         } else if algorithm != Algorithm::FixedWindow && self.prefetch == Some(true) {
-            Err(format!("`prefetch` applies only to fixed_window, not to {}", algorithm.name()))
+            Err(format!(
+                "`prefetch` applies only to fixed_window, not to {}",
+                algorithm.name()
+            ))
         } else if self.burst == Some(0) {
             Err("`burst` must be at least 1; a limit of 0 denies everything".into())
         } else if refill_ms > u128::from(MAX_WINDOW_MS) * u128::from(self.requests_per_unit) {
-            Err("at this rate the bucket would take more than 10 years to refill; lower `burst`".into())
+            Err(
+                "at this rate the bucket would take more than 10 years to refill; lower `burst`"
+                    .into(),
+            )
         } else {
             Ok(())
         }

@@ -57,13 +57,18 @@ pub(crate) struct Operation {
 
 impl Operation {
     pub(crate) fn new(action: Action, cost: u64, allowance: Allowance) -> Self {
-        Self { action, cost: cost.min(MAX_COUNT), allowance }
+        Self {
+            action,
+            cost: cost.min(MAX_COUNT),
+            allowance,
+        }
     }
 
     /// The room that must be left for the operation to pass. A cost of zero asks "is anything left?" under
     /// `refuse` and "is it overdrawn?" under `charge`.
     pub(crate) fn need(&self) -> u64 {
-        self.cost.max(u64::from(self.allowance.overdraft == Overdraft::Refuse))
+        self.cost
+            .max(u64::from(self.allowance.overdraft == Overdraft::Refuse))
     }
 
     pub(crate) fn is_charge(&self) -> bool {
@@ -72,7 +77,9 @@ impl Operation {
 
     /// Whether the count rises even if the operation is denied.
     pub(crate) fn records_a_denial(&self) -> bool {
-        self.action == Action::Charge && self.allowance.overdraft == Overdraft::Charge && self.cost > 0
+        self.action == Action::Charge
+            && self.allowance.overdraft == Overdraft::Charge
+            && self.cost > 0
     }
 
     /// Whether its receipt lets the operation be given back.

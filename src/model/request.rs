@@ -28,11 +28,20 @@ pub(crate) struct Descriptor {
 
 impl Descriptor {
     pub(crate) fn new(entries: Vec<Entry>, intent: Intent, cost: u64) -> Self {
-        Self { entries, cost, intent, limit: None, sent: None }
+        Self {
+            entries,
+            cost,
+            intent,
+            limit: None,
+            sent: None,
+        }
     }
 
     pub(crate) fn as_sent(&self) -> &[Entry] {
-        self.sent.as_ref().and_then(|sent| sent.get(..self.entries.len())).unwrap_or(&self.entries)
+        self.sent
+            .as_ref()
+            .and_then(|sent| sent.get(..self.entries.len()))
+            .unwrap_or(&self.entries)
     }
 }
 
@@ -44,7 +53,10 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub(crate) fn new(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        Self { key: Bytes::copy_from_slice(key.as_ref()), value: Bytes::copy_from_slice(value.as_ref()) }
+        Self {
+            key: Bytes::copy_from_slice(key.as_ref()),
+            value: Bytes::copy_from_slice(value.as_ref()),
+        }
     }
 }
 
@@ -79,7 +91,9 @@ pub(crate) struct HoldId(pub u64);
 
 impl HoldId {
     pub(crate) fn of(text: &[u8]) -> Self {
-        let digest = Sha256::digest(text)[..8].iter().fold(0, |word, byte| word << 8 | u64::from(*byte));
+        let digest = Sha256::digest(text)[..8]
+            .iter()
+            .fold(0, |word, byte| word << 8 | u64::from(*byte));
         Self((digest >> 12).max(1))
     }
 }

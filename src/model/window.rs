@@ -21,8 +21,15 @@ pub(crate) enum Unit {
 
 impl Unit {
     /// Shortest first.
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Second, Self::Minute, Self::Hour, Self::Day, Self::Week, Self::Month, Self::Year];
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Second,
+        Self::Minute,
+        Self::Hour,
+        Self::Day,
+        Self::Week,
+        Self::Month,
+        Self::Year,
+    ];
 
     pub(crate) const fn seconds(self) -> u64 {
         match self {
@@ -60,8 +67,12 @@ pub(crate) enum Align {
 }
 
 /// How long a hold lasts if it is never settled, where its limit does not say.
-pub(crate) const DEFAULT_MAX_HOLD: Window =
-    Window { unit: Unit::Minute, multiplier: 10, align: Align::Epoch, zone: None };
+pub(crate) const DEFAULT_MAX_HOLD: Window = Window {
+    unit: Unit::Minute,
+    multiplier: 10,
+    align: Align::Epoch,
+    zone: None,
+};
 
 /// Between one second and [`MAX_WINDOW_MS`] long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,25 +84,52 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub(crate) const DAY: Self = Self { unit: Unit::Day, multiplier: 1, align: Align::Epoch, zone: None };
+    pub(crate) const DAY: Self = Self {
+        unit: Unit::Day,
+        multiplier: 1,
+        align: Align::Epoch,
+        zone: None,
+    };
 
     /// `None` if the window would be empty or longer than ten years.
     pub(crate) fn new(unit: Unit, multiplier: u32, align: Align) -> Option<Self> {
         let shorter_than_a_week = unit.seconds() < Unit::Week.seconds();
-        let align = if align == Align::Calendar && shorter_than_a_week { Align::Epoch } else { align };
-        let window = Self { unit, multiplier, align, zone: None };
-        (1..=MAX_WINDOW_MS / 1000).contains(&window.seconds()).then_some(window)
+        let align = if align == Align::Calendar && shorter_than_a_week {
+            Align::Epoch
+        } else {
+            align
+        };
+        let window = Self {
+            unit,
+            multiplier,
+            align,
+            zone: None,
+        };
+        (1..=MAX_WINDOW_MS / 1000)
+            .contains(&window.seconds())
+            .then_some(window)
     }
 
     /// A window of this length, in the largest unit that divides it.
     pub(crate) fn of_seconds(seconds: u64, align: Align) -> Option<Self> {
-        let unit = Unit::ALL.into_iter().rev().find(|unit| seconds.is_multiple_of(unit.seconds()))?;
+        let unit = Unit::ALL
+            .into_iter()
+            .rev()
+            .find(|unit| seconds.is_multiple_of(unit.seconds()))?;
         Self::new(unit, u32::try_from(seconds / unit.seconds()).ok()?, align)
     }
 
     /// This window, by the calendar of a time zone. `None` for a unit shorter than a day.
     pub(crate) fn in_zone(self, zone: Zone) -> Option<Self> {
-        let zoned = if zone.name() == "UTC" { self } else { Self { align: Align::Calendar, zone: Some(zone), ..self } };
+        let zoned = if zone.name() == "UTC" {
+            self
+        } else {
+            Self {
+                align: Align::Calendar,
+                zone: Some(zone),
+                ..self
+            }
+        };
         (self.unit.seconds() >= Unit::Day.seconds()).then_some(zoned)
     }
 

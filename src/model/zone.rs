@@ -9,8 +9,12 @@ use jiff::tz::{Offset, TimeZone, TimeZoneDatabase};
 use super::Millis;
 
 /// Each zone's name, and its rules once they are needed.
-static ZONES: LazyLock<Vec<(String, OnceLock<TimeZone>)>> =
-    LazyLock::new(|| TimeZoneDatabase::bundled().available().map(|name| (name.to_string(), OnceLock::new())).collect());
+static ZONES: LazyLock<Vec<(String, OnceLock<TimeZone>)>> = LazyLock::new(|| {
+    TimeZoneDatabase::bundled()
+        .available()
+        .map(|name| (name.to_string(), OnceLock::new()))
+        .collect()
+});
 
 /// A place in [`ZONES`], from 1, so that a window stays small and can be copied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +34,11 @@ impl Zone {
     /// The name that ends in this city.
     pub(crate) fn of_city(city: &str) -> Option<&'static str> {
         let city = city.replace(' ', "_");
-        Self::names().find(|name| name.rsplit('/').next().is_some_and(|last| last.eq_ignore_ascii_case(&city)))
+        Self::names().find(|name| {
+            name.rsplit('/')
+                .next()
+                .is_some_and(|last| last.eq_ignore_ascii_case(&city))
+        })
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -39,17 +47,25 @@ impl Zone {
 
     fn rules(self) -> &'static TimeZone {
         let (name, rules) = &ZONES[usize::from(self.0.get()) - 1];
-        rules.get_or_init(|| TimeZoneDatabase::bundled().get(name).unwrap_or(TimeZone::UTC))
+        rules.get_or_init(|| {
+            TimeZoneDatabase::bundled()
+                .get(name)
+                .unwrap_or(TimeZone::UTC)
+        })
     }
 
     /// What the zone's clocks show at a time, as the time at which UTC shows the same.
     pub(crate) fn wall_clock(self, time: Millis) -> Millis {
-        time.saturating_add_signed(i64::from(self.rules().to_offset(timestamp(time)).seconds()) * 1000)
+        time.saturating_add_signed(
+            i64::from(self.rules().to_offset(timestamp(time)).seconds()) * 1000,
+        )
     }
 
     /// When the zone's clocks first show this, or jump past it.
     pub(crate) fn time_of(self, wall_clock: Millis) -> Millis {
-        let time = self.rules().to_timestamp(Offset::UTC.to_datetime(timestamp(wall_clock)));
+        let time = self
+            .rules()
+            .to_timestamp(Offset::UTC.to_datetime(timestamp(wall_clock)));
         time.map_or(wall_clock, |time| time.as_millisecond().max(0) as Millis)
     }
 }

@@ -31,7 +31,10 @@ impl Address {
 
 impl From<SocketAddr> for Address {
     fn from(socket: SocketAddr) -> Self {
-        Self::Tcp(HostPort { host: socket.ip().to_string(), port: socket.port() })
+        Self::Tcp(HostPort {
+            host: socket.ip().to_string(),
+            port: socket.port(),
+        })
     }
 }
 
@@ -41,11 +44,21 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         if let Some(path) = text.strip_prefix("unix:") {
             let path = path.strip_prefix("//").unwrap_or(path);
-            return if path.is_empty() { Err("give a path after `unix:`") } else { Ok(Self::Unix(path.into())) };
+            return if path.is_empty() {
+                Err("give a path after `unix:`")
+            } else {
+                Ok(Self::Unix(path.into()))
+            };
         }
-        match text.rsplit_once(':').map(|(host, port)| (host.trim_matches(['[', ']']), port.parse())) {
+        match text
+            .rsplit_once(':')
+            .map(|(host, port)| (host.trim_matches(['[', ']']), port.parse()))
+        {
             Some((host, Ok(port))) if !host.is_empty() && !host.contains('/') => {
-                Ok(Self::Tcp(HostPort { host: host.into(), port }))
+                Ok(Self::Tcp(HostPort {
+                    host: host.into(),
+                    port,
+                }))
             }
             _ => Err("expected HOST:PORT, such as 0.0.0.0:8081 or [::1]:8081, or unix:PATH"),
         }
@@ -64,6 +77,10 @@ impl fmt::Display for Address {
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }

@@ -81,20 +81,41 @@ impl<L: Send + Sync + 'static> Breaker<L> {
         patience: Duration,
     ) -> Self {
         let pulse = Arc::new(Pulse::new(kind, address));
-        let keeper = Arc::new(Keeper { pulse, reach: watch::Sender::new(None), suspect: Notify::new() });
+        let keeper = Arc::new(Keeper {
+            pulse,
+            reach: watch::Sender::new(None),
+            suspect: Notify::new(),
+        });
         let task = AbortOnDropHandle::new(tokio::spawn(keeper.clone().keep(server, patience)));
-        Self { keeper, places: Semaphore::new(MAX_WAITING), _task: task }
+        Self {
+            keeper,
+            places: Semaphore::new(MAX_WAITING),
+            _task: task,
+        }
     }
 
     /// The link, once any dial that calls wait for has ended, or why the server is down.
     pub(crate) async fn link(&self) -> Result<Arc<L>, Arc<str>> {
-        let reach = self.keeper.reach.subscribe().wait_for(Option::is_some).await.ok().and_then(|reach| reach.clone());
+        let reach = self
+            .keeper
+            .reach
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|reach| reach.clone());
         reach.unwrap_or_else(|| Err(self.says("its worker has stopped")))
     }
 
     /// The link for one call, and that call's place among the [`MAX_WAITING`].
-    pub(crate) async fn admit(&self, deadline: Instant) -> Result<(Arc<L>, SemaphorePermit<'_>), Arc<str>> {
-        let place = self.places.try_acquire().map_err(|_| self.says("too many calls are waiting"))?;
+    pub(crate) async fn admit(
+        &self,
+        deadline: Instant,
+    ) -> Result<(Arc<L>, SemaphorePermit<'_>), Arc<str>> {
+        let place = self
+            .places
+            .try_acquire()
+            .map_err(|_| self.says("too many calls are waiting"))?;
         let reach = self.keeper.reach.borrow().clone();
         let link = match reach {
             Some(link) => link,
@@ -116,9 +137,19 @@ impl<L: Send + Sync + 'static> Breaker<L> {
 
     pub(crate) fn health(&self) -> NodeHealth {
         let down = self.keeper.reach.borrow().clone().and_then(Result::err);
-        let refusal = self.pulse().refusal.lock().clone().filter(|_| down.is_none());
+        let refusal = self
+            .pulse()
+            .refusal
+            .lock()
+            .clone()
+            .filter(|_| down.is_none());
         let (refusing, error) = (refusal.is_some(), down.or(refusal));
-        NodeHealth { address: self.pulse().address.clone(), up: error.is_none(), refusing, error }
+        NodeHealth {
+            address: self.pulse().address.clone(),
+            up: error.is_none(),
+            refusing,
+            error,
+        }
     }
 
     pub(crate) fn pulse(&self) -> &Arc<Pulse> {
@@ -159,7 +190,12 @@ impl<L> Keeper<L> {
         }
     }
 
-    async fn first_failed_ping(&self, server: &impl Server<Link = L>, link: &L, patience: Duration) -> String {
+    async fn first_failed_ping(
+        &self,
+        server: &impl Server<Link = L>,
+        link: &L,
+        patience: Duration,
+    ) -> String {
         loop {
             _ = timeout(PING_PERIOD, self.suspect.notified()).await;
             let answer = patiently(patience, server.ping(link)).await;

@@ -30,7 +30,8 @@ pub(crate) struct Dialled {
     pub peer: Option<SocketAddr>,
 }
 
-pub(crate) type Resolver = Arc<dyn Fn(HostPort) -> BoxFuture<'static, io::Result<Vec<SocketAddr>>> + Send + Sync>;
+pub(crate) type Resolver =
+    Arc<dyn Fn(HostPort) -> BoxFuture<'static, io::Result<Vec<SocketAddr>>> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Dialer {
@@ -52,7 +53,14 @@ impl Dialer {
             Box::pin(async move { Ok(tokio::net::lookup_host((host, port)).await?.collect()) })
         });
         let limit = limit.max(LEAST_DIAL_LIMIT);
-        Self { resolver, tls: tls.map(Arc::new), tls_name: None, alpn: &[], shuffle: false, limit }
+        Self {
+            resolver,
+            tls: tls.map(Arc::new),
+            tls_name: None,
+            alpn: &[],
+            shuffle: false,
+            limit,
+        }
     }
 
     pub(crate) async fn resolve(&self, host: &HostPort) -> Result<Vec<SocketAddr>, String> {
@@ -63,7 +71,11 @@ impl Dialer {
     }
 
     /// Tries each of the name's addresses until `greet` accepts one, and gives what `greet` made of it.
-    pub(crate) async fn dial<T, F>(&self, address: &Address, greet: impl Fn(Dialled) -> F) -> Result<T, String>
+    pub(crate) async fn dial<T, F>(
+        &self,
+        address: &Address,
+        greet: impl Fn(Dialled) -> F,
+    ) -> Result<T, String>
     where
         F: Future<Output = Result<T, String>>,
     {
@@ -77,7 +89,10 @@ impl Dialer {
         let mut cause = "its name has no address".into();
         for peer in peers {
             let attempt = async {
-                let stream = self.open(address, peer).await.map_err(|error| format!("cannot connect: {error}"))?;
+                let stream = self
+                    .open(address, peer)
+                    .await
+                    .map_err(|error| format!("cannot connect: {error}"))?;
                 greet(Dialled { stream, peer }).await
             };
             cause = match patiently(self.limit, attempt).await {
@@ -90,14 +105,23 @@ impl Dialer {
         Err(cause)
     }
 
-    async fn open(&self, address: &Address, peer: Option<SocketAddr>) -> io::Result<Box<dyn Stream>> {
+    async fn open(
+        &self,
+        address: &Address,
+        peer: Option<SocketAddr>,
+    ) -> io::Result<Box<dyn Stream>> {
         let (host, stream) = match address {
             Address::Unix(path) => return Ok(Box::new(UnixStream::connect(path).await?)),
-            Address::Tcp(HostPort { host, .. }) => (host, TcpStream::connect(peer.as_slice()).await?),
+            Address::Tcp(HostPort { host, .. }) => {
+                (host, TcpStream::connect(peer.as_slice()).await?)
+            }
         };
         stream.set_nodelay(true)?;
         Ok(match &self.tls {
-            Some(tls) => Box::new(tls.connect(self.tls_name.as_ref().unwrap_or(host), self.alpn, stream).await?),
+            Some(tls) => Box::new(
+                tls.connect(self.tls_name.as_ref().unwrap_or(host), self.alpn, stream)
+                    .await?,
+            ),
             None => Box::new(stream),
         })
     }

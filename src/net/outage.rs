@@ -20,12 +20,20 @@ pub(crate) struct Outage {
 
 impl Outage {
     pub(crate) fn of(kind: &'static str, subject: String) -> Self {
-        Self { kind, subject: (["is down", "is back"], subject), down: false }
+        Self {
+            kind,
+            subject: (["is down", "is back"], subject),
+            down: false,
+        }
     }
 
     /// For a server that answers, but does not count.
     pub(crate) fn of_counting(kind: &'static str, subject: String) -> Self {
-        Self { kind, subject: (["refuses to count", "counts again"], subject), down: false }
+        Self {
+            kind,
+            subject: (["refuses to count", "counts again"], subject),
+            down: false,
+        }
     }
 
     pub(crate) fn begin(&mut self, cause: &str) {
@@ -34,18 +42,32 @@ impl Outage {
         }
         let workers = {
             let mut outages = OUTAGES.lock();
-            let (_, workers) = outages.entry(self.subject.clone()).or_insert((Instant::now(), 0));
+            let (_, workers) = outages
+                .entry(self.subject.clone())
+                .or_insert((Instant::now(), 0));
             *workers += 1;
             *workers
         };
         if workers == 1 {
-            tracing::warn!(node = self.subject.1, cause, "{} {}", self.kind, self.subject.0[0]);
+            tracing::warn!(
+                node = self.subject.1,
+                cause,
+                "{} {}",
+                self.kind,
+                self.subject.0[0]
+            );
         }
     }
 
     pub(crate) fn end(&mut self) {
         if let Some(lasted_ms) = self.leave() {
-            tracing::info!(node = self.subject.1, lasted_ms, "{} {}", self.kind, self.subject.0[1]);
+            tracing::info!(
+                node = self.subject.1,
+                lasted_ms,
+                "{} {}",
+                self.kind,
+                self.subject.0[1]
+            );
         }
     }
 
@@ -57,14 +79,23 @@ impl Outage {
         let mut outages = OUTAGES.lock();
         let (_, workers) = outages.get_mut(&self.subject)?;
         *workers -= 1;
-        if *workers > 0 { None } else { Some(outages.remove(&self.subject)?.0.elapsed().as_millis() as u64) }
+        if *workers > 0 {
+            None
+        } else {
+            Some(outages.remove(&self.subject)?.0.elapsed().as_millis() as u64)
+        }
     }
 }
 
 impl Drop for Outage {
     fn drop(&mut self) {
         if let Some(lasted_ms) = self.leave() {
-            tracing::info!(node = self.subject.1, lasted_ms, "this {} is no longer used", self.kind);
+            tracing::info!(
+                node = self.subject.1,
+                lasted_ms,
+                "this {} is no longer used",
+                self.kind
+            );
         }
     }
 }

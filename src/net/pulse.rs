@@ -28,7 +28,13 @@ pub(crate) struct Pulse {
 
 impl Pulse {
     pub(super) fn new(kind: &'static str, address: String) -> Self {
-        Self { kind, address, refusal: Mutex::default(), rebuff: Mutex::default(), link: AtomicU64::new(0) }
+        Self {
+            kind,
+            address,
+            refusal: Mutex::default(),
+            rebuff: Mutex::default(),
+            link: AtomicU64::new(0),
+        }
     }
 
     /// A number that no other link of this process has, or `None` while there is no link.
@@ -37,14 +43,24 @@ impl Pulse {
     }
 
     pub(super) fn set_linked(&self, linked: bool) {
-        self.link.store(if linked { LINKS.fetch_add(1, Relaxed) } else { 0 }, Relaxed);
+        self.link.store(
+            if linked {
+                LINKS.fetch_add(1, Relaxed)
+            } else {
+                0
+            },
+            Relaxed,
+        );
     }
 
     /// Notes an error reply, and gives its cause with the server's name.
     pub(crate) fn rebuffed(&self, cause: impl Display, certain: bool) -> Arc<str> {
         let mut noted = self.rebuff.lock();
         if certain || !noted.as_ref().is_some_and(|noted| noted.certain) {
-            *noted = Some(Rebuff { cause: cause.to_string(), certain });
+            *noted = Some(Rebuff {
+                cause: cause.to_string(),
+                certain,
+            });
         }
         self.says(cause)
     }

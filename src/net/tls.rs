@@ -22,7 +22,11 @@ pub(crate) enum TlsError {
     #[error(transparent)]
     File(#[from] FileError),
     #[error("{} does not go with {}: {cause}", key.display(), cert.display())]
-    Pair { cert: PathBuf, key: PathBuf, cause: rustls::Error },
+    Pair {
+        cert: PathBuf,
+        key: PathBuf,
+        cause: rustls::Error,
+    },
     #[error("{0}")]
     Settings(&'static str),
     #[error(transparent)]

@@ -16,7 +16,11 @@ struct Carrier {
 }
 
 const fn carrier(first_bits: u128, length: u8, bits_after: u8, inverted: bool) -> Carrier {
-    Carrier { range: Ipv6Net::new_assert(Ipv6Addr::from_bits(first_bits), length), bits_after, inverted }
+    Carrier {
+        range: Ipv6Net::new_assert(Ipv6Addr::from_bits(first_bits), length),
+        bits_after,
+        inverted,
+    }
 }
 
 /// Besides `::ffff:0:0/96`, which is only how a dual-stack socket spells IPv4.
@@ -39,7 +43,11 @@ pub(crate) fn client_network(value: &[u8]) -> Option<IpNet> {
 /// The one text of the client that a value names. Only a network has a length in it.
 pub(crate) fn canonical_address(value: &[u8]) -> Option<String> {
     let client = client_network(value)?;
-    Some(if client.prefix_len() == client.max_prefix_len() { client.addr().to_string() } else { client.to_string() })
+    Some(if client.prefix_len() == client.max_prefix_len() {
+        client.addr().to_string()
+    } else {
+        client.to_string()
+    })
 }
 
 /// Reads a value without looking inside an IPv6 tunnel's address.
@@ -53,15 +61,29 @@ pub(super) fn as_written(value: &[u8]) -> Option<IpNet> {
     if text.contains('/') {
         return parse_network(text).map(|network| network.trunc());
     }
-    let without_port = text.rsplit_once(':').filter(|(_, port)| is_port(port)).map(|(host, _)| host);
+    let without_port = text
+        .rsplit_once(':')
+        .filter(|(_, port)| is_port(port))
+        .map(|(host, _)| host);
     // The whole text comes first: in `2001:db8::1:443`, the last group is not a port.
-    Some(host(text).or_else(|| host(without_port?))?.to_canonical().into())
+    Some(
+        host(text)
+            .or_else(|| host(without_port?))?
+            .to_canonical()
+            .into(),
+    )
 }
 
 /// An address, perhaps in brackets, perhaps with a zone.
 fn host(text: &str) -> Option<IpAddr> {
-    let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    let address = text.split_once('%').filter(|(_, zone)| is_name(zone)).map_or(text, |(address, _)| address);
+    let text = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'))
+        .unwrap_or(text);
+    let address = text
+        .split_once('%')
+        .filter(|(_, zone)| is_name(zone))
+        .map_or(text, |(address, _)| address);
     address.parse().ok()
 }
 
@@ -71,24 +93,36 @@ fn is_port(text: &str) -> bool {
 }
 
 fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+    !text.is_empty()
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 /// The IPv4 client inside an IPv6 address. Tunnels carry only public addresses, so a private one is left as IPv6:
 /// otherwise `2002:a00:1::` would pass for a host of an exempt 10.0.0.0/8.
 pub(super) fn carried(written: IpNet) -> Option<IpNet> {
-    let IpNet::V6(written) = written else { return None };
-    let carrier = CARRIERS.iter().find(|carrier| carrier.range.contains(&written))?;
+    let IpNet::V6(written) = written else {
+        return None;
+    };
+    let carrier = CARRIERS
+        .iter()
+        .find(|carrier| carrier.range.contains(&written))?;
     let bits = (written.addr().to_bits() >> carrier.bits_after) as u32;
     let inner = Ipv4Addr::from_bits(if carrier.inverted { !bits } else { bits });
     let is_whole = written.prefix_len() >= 128 - carrier.bits_after;
-    let is_local = inner.is_private() || inner.is_loopback() || inner.is_link_local() || inner.octets()[0] == 0;
+    let is_local = inner.is_private()
+        || inner.is_loopback()
+        || inner.is_link_local()
+        || inner.octets()[0] == 0;
     (is_whole && !is_local).then(|| IpAddr::V4(inner).into())
 }
 
 /// A range as an operator types it, or a single address. An IPv4-mapped range is IPv4, as the addresses in it are.
 pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
-    let (address, length) = text.split_once('/').map_or((text, None), |(address, length)| (address, Some(length)));
+    let (address, length) = text
+        .split_once('/')
+        .map_or((text, None), |(address, length)| (address, Some(length)));
     let address: IpAddr = address.parse().ok()?;
     let network = match length {
         Some(length) => IpNet::new(address, length.parse().ok()?).ok()?,

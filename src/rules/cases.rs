@@ -8,15 +8,33 @@ use crate::model::Millis;
 /// 2024-01-01T00:00Z: a Monday, and the start of a month and a year.
 pub(super) const DEFAULT_START: Millis = 1_704_067_200_000;
 
-pub(super) const SUITE: Shape =
-    Shape { location: "at the top of the file", fields: &["rules", "tests", "start", "domain"] };
-pub(super) const CASE: Shape =
-    Shape { location: "on a test, beside `name`", fields: &["name", "calls", "start", "domain"] };
+pub(super) const SUITE: Shape = Shape {
+    location: "at the top of the file",
+    fields: &["rules", "tests", "start", "domain"],
+};
+pub(super) const CASE: Shape = Shape {
+    location: "on a test, beside `name`",
+    fields: &["name", "calls", "start", "domain"],
+};
 pub(super) const CALL: Shape = Shape {
     location: "on a call",
-    fields: &["descriptors", "at", "domain", "cost", "hold", "settle", "times", "expect", "remaining", "retry_after"],
+    fields: &[
+        "descriptors",
+        "at",
+        "domain",
+        "cost",
+        "hold",
+        "settle",
+        "times",
+        "expect",
+        "remaining",
+        "retry_after",
+    ],
 };
-pub(super) const TESTS: Grammar = Grammar { shapes: &[&CALL, &CASE, &SUITE], tolerated: &[] };
+pub(super) const TESTS: Grammar = Grammar {
+    shapes: &[&CALL, &CASE, &SUITE],
+    tolerated: &[],
+};
 
 #[derive(Debug)]
 pub(crate) struct Suite {
@@ -62,12 +80,21 @@ pub(crate) enum Expectation {
 
 impl Choice for Expectation {
     fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
-        [("allowed", Self::Allowed), ("denied", Self::Denied), ("no_rule", Self::NoRule)]
+        [
+            ("allowed", Self::Allowed),
+            ("denied", Self::Denied),
+            ("no_rule", Self::NoRule),
+        ]
     }
 }
 
 /// A date and time as ISO 8601 writes it, in UTC unless it has an offset. `None` also before 1970.
 pub(crate) fn parse_time(text: &str) -> Option<Millis> {
     let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse().ok()?).ok();
-    text.parse::<jiff::Timestamp>().ok().or_else(in_utc)?.as_millisecond().try_into().ok()
+    text.parse::<jiff::Timestamp>()
+        .ok()
+        .or_else(in_utc)?
+        .as_millisecond()
+        .try_into()
+        .ok()
 }

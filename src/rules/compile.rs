@@ -17,7 +17,9 @@ use super::normalize::Normalizer;
 use super::spec::{DescriptorSpec, DomainSpec, Located};
 use super::tree::{Level, Node};
 use super::wording::quoted;
-use super::{Domain, MAX_LEVELS, MAX_RULES, OnDeny, Place, Problem, Problems, Rule, RuleSet, Selector, Step};
+use super::{
+    Domain, MAX_LEVELS, MAX_RULES, OnDeny, Place, Problem, Problems, Rule, RuleSet, Selector, Step,
+};
 use crate::model::{RateLimit, ValueDigest};
 pub(crate) use limits::LimitDefaults;
 
@@ -41,7 +43,10 @@ impl Loaded {
     pub(crate) fn read_from(mut self, sources: Vec<ValueDigest>) -> Self {
         let mut sources: Vec<_> = sources.iter().map(ValueDigest::to_string).collect();
         sources.sort_unstable();
-        self.rules.digest = format!("{:016x}", ValueDigest::of(sources.concat().as_bytes()).short());
+        self.rules.digest = format!(
+            "{:016x}",
+            ValueDigest::of(sources.concat().as_bytes()).short()
+        );
         self
     }
 }
@@ -51,20 +56,45 @@ pub(crate) fn compile(domains: Vec<DomainSpec>, options: &Options) -> Result<Loa
 }
 
 /// Adds to the problems that reading the specs has found.
-pub(super) fn compile_after(problems: Problems, specs: Vec<DomainSpec>, options: &Options) -> Result<Loaded, Problems> {
-    let mut set = RuleSet { defaults: options.defaults, ..RuleSet::default() };
+pub(super) fn compile_after(
+    problems: Problems,
+    specs: Vec<DomainSpec>,
+    options: &Options,
+) -> Result<Loaded, Problems> {
+    let mut set = RuleSet {
+        defaults: options.defaults,
+        ..RuleSet::default()
+    };
     let mut by_name: IndexMap<Box<[u8]>, Vec<DomainSpec>> = IndexMap::new();
     for spec in specs {
-        by_name.entry(spec.name.as_bytes().into()).or_default().push(spec);
+        by_name
+            .entry(spec.name.as_bytes().into())
+            .or_default()
+            .push(spec);
     }
-    let mut compiler = Compiler { options, problems, rules: Vec::new(), regex_bytes: 0, domain: Draft::default() };
-    set.domains = by_name.into_iter().map(|(name, documents)| (name, compiler.domain(documents))).collect();
-    set.normalizes = set.domains.values().any(|domain| !domain.normalizers.is_empty());
+    let mut compiler = Compiler {
+        options,
+        problems,
+        rules: Vec::new(),
+        regex_bytes: 0,
+        domain: Draft::default(),
+    };
+    set.domains = by_name
+        .into_iter()
+        .map(|(name, documents)| (name, compiler.domain(documents)))
+        .collect();
+    set.normalizes = set
+        .domains
+        .values()
+        .any(|domain| !domain.normalizers.is_empty());
     set.rules = compiler.rules;
     if compiler.problems.has_errors() {
         return Err(compiler.problems);
     }
-    Ok(Loaded { rules: set, warnings: compiler.problems.iter().cloned().collect() })
+    Ok(Loaded {
+        rules: set,
+        warnings: compiler.problems.iter().cloned().collect(),
+    })
 }
 
 struct Compiler<'o> {
@@ -97,21 +127,41 @@ impl Compiler<'_> {
         let (mut descriptors, mut first_on_deny) = (Vec::new(), None);
         for document in &mut documents {
             let on_deny = document.on_deny.as_ref().map(|spec| self.on_deny(spec));
-            descriptors.extend(document.descriptors.drain(..).map(|spec| (spec, on_deny.clone())));
+            descriptors.extend(
+                document
+                    .descriptors
+                    .drain(..)
+                    .map(|spec| (spec, on_deny.clone())),
+            );
             first_on_deny = first_on_deny.or(on_deny);
         }
         if let Some(first) = documents.first() {
             if first.name.is_empty() {
-                self.problems.error(first.place.clone(), "`domain` is missing or empty");
+                self.problems
+                    .error(first.place.clone(), "`domain` is missing or empty");
             }
             self.domain.name = first.name.as_str().into();
         }
-        let normalize: Vec<_> = documents.iter().flat_map(|document| &document.normalize).collect();
+        let normalize: Vec<_> = documents
+            .iter()
+            .flat_map(|document| &document.normalize)
+            .collect();
         self.gather_normalizers(&normalize);
         let top = self.level(descriptors);
         self.lint_names(&normalize);
-        let Draft { name, nodes, normalizers, .. } = mem::take(&mut self.domain);
-        Domain { name, top, nodes, normalizers, on_deny: first_on_deny }
+        let Draft {
+            name,
+            nodes,
+            normalizers,
+            ..
+        } = mem::take(&mut self.domain);
+        Domain {
+            name,
+            top,
+            nodes,
+            normalizers,
+            on_deny: first_on_deny,
+        }
     }
 
     fn level(&mut self, descriptors: Vec<InDocument>) -> Level {
@@ -122,27 +172,45 @@ impl Compiler<'_> {
                 break;
             }
             if self.domain.path.len() == MAX_LEVELS {
-                self.problems.error(spec.place, format!("descriptors may have at most {MAX_LEVELS} levels"));
+                self.problems.error(
+                    spec.place,
+                    format!("descriptors may have at most {MAX_LEVELS} levels"),
+                );
                 break;
             }
             let (step, matcher) = self.step(&spec);
             let step = Arc::new(step);
             let id = self.domain.nodes.len();
             if let Some(matcher) = matcher {
-                match seen.insert((step.key.clone(), step.selector.clone()), spec.place.clone()) {
+                match seen.insert(
+                    (step.key.clone(), step.selector.clone()),
+                    spec.place.clone(),
+                ) {
                     Some(first) => {
                         self.problems.error(
                             spec.place.clone(),
                             format!("{} is already defined at {first}", quoted(step.to_string())),
                         );
                     }
-                    None => matcher.add_to(level.entry(step.key.as_bytes().into()).or_default(), &step, id),
+                    None => matcher.add_to(
+                        level.entry(step.key.as_bytes().into()).or_default(),
+                        &step,
+                        id,
+                    ),
                 }
             }
             self.domain.path.push(step.clone());
             let rule = self.rule(&mut spec, on_deny.as_ref());
-            self.domain.nodes.push(Node { step, place: spec.place, rule, below: Level::default() });
-            let below = spec.descriptors.into_iter().map(|spec| (spec, on_deny.clone()));
+            self.domain.nodes.push(Node {
+                step,
+                place: spec.place,
+                rule,
+                below: Level::default(),
+            });
+            let below = spec
+                .descriptors
+                .into_iter()
+                .map(|spec| (spec, on_deny.clone()));
             self.domain.nodes[id].below = self.level(below.collect());
             self.domain.path.pop();
         }
@@ -156,7 +224,11 @@ impl Compiler<'_> {
         level
     }
 
-    fn rule(&mut self, spec: &mut DescriptorSpec, of_document: Option<&Arc<OnDeny>>) -> Option<usize> {
+    fn rule(
+        &mut self,
+        spec: &mut DescriptorSpec,
+        of_document: Option<&Arc<OnDeny>>,
+    ) -> Option<usize> {
         let on_deny = spec.on_deny.as_ref().map(|own| self.on_deny(own));
         if spec.rate_limit.is_none() && spec.rate_limits.is_empty() {
             self.lint_unused_modes(spec);
@@ -164,7 +236,10 @@ impl Compiler<'_> {
         }
         let id = self.rules.len();
         if id == MAX_RULES {
-            self.problems.error(spec.place.clone(), format!("there may be at most {MAX_RULES} rules"));
+            self.problems.error(
+                spec.place.clone(),
+                format!("there may be at most {MAX_RULES} rules"),
+            );
         }
         let rule = Rule {
             id,

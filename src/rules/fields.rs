@@ -9,8 +9,10 @@ pub(super) struct Shape {
     pub fields: &'static [&'static str],
 }
 
-pub(super) const DOCUMENT: Shape =
-    Shape { location: "at the top of the file", fields: &["domain", "descriptors", "normalize", "on_deny"] };
+pub(super) const DOCUMENT: Shape = Shape {
+    location: "at the top of the file",
+    fields: &["domain", "descriptors", "normalize", "on_deny"],
+};
 
 pub(super) const DESCRIPTOR: Shape = Shape {
     location: "on a descriptor, beside `key`",
@@ -55,9 +57,18 @@ pub(super) const LIMIT: Shape = Shape {
     ],
 };
 
-pub(super) const REPLACED: Shape = Shape { location: "in an item of `replaces`", fields: &["name"] };
-pub(super) const IP_PREFIX: Shape = Shape { location: "inside `ip_prefix`", fields: &["v4", "v6"] };
-pub(super) const ON_DENY: Shape = Shape { location: "inside `on_deny`", fields: &["body", "headers"] };
+pub(super) const REPLACED: Shape = Shape {
+    location: "in an item of `replaces`",
+    fields: &["name"],
+};
+pub(super) const IP_PREFIX: Shape = Shape {
+    location: "inside `ip_prefix`",
+    fields: &["v4", "v6"],
+};
+pub(super) const ON_DENY: Shape = Shape {
+    location: "inside `on_deny`",
+    fields: &["body", "headers"],
+};
 
 /// A kind of file.
 pub(super) struct Grammar {
@@ -66,12 +77,18 @@ pub(super) struct Grammar {
     pub tolerated: &'static [&'static str],
 }
 
-pub(super) const RULES: Grammar =
-    Grammar { shapes: &[&DESCRIPTOR, &LIMIT, &DOCUMENT, &IP_PREFIX, &ON_DENY], tolerated: &TOLERATED_ANYWHERE };
+pub(super) const RULES: Grammar = Grammar {
+    shapes: &[&DESCRIPTOR, &LIMIT, &DOCUMENT, &IP_PREFIX, &ON_DENY],
+    tolerated: &TOLERATED_ANYWHERE,
+};
 
 /// Where a field belongs, if anywhere.
 pub(super) fn home(field: &str, grammar: &Grammar) -> Option<&'static Shape> {
-    grammar.shapes.iter().copied().find(|shape| shape.fields.contains(&field))
+    grammar
+        .shapes
+        .iter()
+        .copied()
+        .find(|shape| shape.fields.contains(&field))
 }
 
 /// The Go service accepts these in any mapping, and ignores them where they mean nothing.
@@ -100,7 +117,10 @@ pub(crate) trait Choice: Copy + PartialEq {
     fn choices() -> impl IntoIterator<Item = (&'static str, Self)>;
 
     fn word(self) -> &'static str {
-        Self::choices().into_iter().find(|&(_, choice)| choice == self).map_or("", |(word, _)| word)
+        Self::choices()
+            .into_iter()
+            .find(|&(_, choice)| choice == self)
+            .map_or("", |(word, _)| word)
     }
 
     fn words() -> impl Iterator<Item = &'static str> {
@@ -108,7 +128,10 @@ pub(crate) trait Choice: Copy + PartialEq {
     }
 
     fn from_word(typed: &str) -> Option<Self> {
-        Self::choices().into_iter().find(|(word, _)| word.eq_ignore_ascii_case(typed)).map(|(_, choice)| choice)
+        Self::choices()
+            .into_iter()
+            .find(|(word, _)| word.eq_ignore_ascii_case(typed))
+            .map(|(_, choice)| choice)
     }
 }
 
@@ -119,7 +142,9 @@ impl Choice for Unit {
 
     fn from_word(typed: &str) -> Option<Self> {
         let singular = typed.strip_suffix(['s', 'S']).unwrap_or(typed);
-        Self::ALL.into_iter().find(|unit| unit.name().eq_ignore_ascii_case(singular))
+        Self::ALL
+            .into_iter()
+            .find(|unit| unit.name().eq_ignore_ascii_case(singular))
     }
 }
 
@@ -131,7 +156,11 @@ impl Choice for Algorithm {
 
 impl Choice for Align {
     fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
-        [("epoch", Self::Epoch), ("first_hit", Self::FirstHit), ("calendar", Self::Calendar)]
+        [
+            ("epoch", Self::Epoch),
+            ("first_hit", Self::FirstHit),
+            ("calendar", Self::Calendar),
+        ]
     }
 }
 
@@ -143,6 +172,11 @@ impl Choice for Overdraft {
 
 impl Choice for FailurePolicy {
     fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
-        [("local", Self::Local), ("allow", Self::Allow), ("deny", Self::Deny), ("error", Self::Error)]
+        [
+            ("local", Self::Local),
+            ("allow", Self::Allow),
+            ("deny", Self::Deny),
+            ("error", Self::Error),
+        ]
     }
 }

@@ -16,8 +16,9 @@ impl RuleSet {
             if !entries.last().is_some_and(is_marker) {
                 continue;
             }
-            let Some(intent) =
-                self.domain(&request.domain).and_then(|domain| domain.marked(&domain.normalize(entries)))
+            let Some(intent) = self
+                .domain(&request.domain)
+                .and_then(|domain| domain.marked(&domain.normalize(entries)))
             else {
                 continue;
             };
@@ -38,8 +39,16 @@ impl Domain {
     /// What the last entry asks for, unless a rule has its key at that level.
     pub(super) fn marked(&self, entries: &[Entry]) -> Option<Intent> {
         let (last, subject) = entries.split_last().filter(|(last, _)| is_marker(last))?;
-        let level = subject.iter().try_fold(&self.top, |level, entry| Some(&self.child(level, entry)?.below));
-        let intent = if last.key == HOLD { Intent::Hold } else { Intent::Settle };
-        level.is_none_or(|level| !level.contains_key(&last.key[..])).then(|| intent(HoldId::of(&last.value)))
+        let level = subject.iter().try_fold(&self.top, |level, entry| {
+            Some(&self.child(level, entry)?.below)
+        });
+        let intent = if last.key == HOLD {
+            Intent::Hold
+        } else {
+            Intent::Settle
+        };
+        level
+            .is_none_or(|level| !level.contains_key(&last.key[..]))
+            .then(|| intent(HoldId::of(&last.value)))
     }
 }

@@ -19,7 +19,8 @@ impl Networks {
     /// `network` must have no host bits.
     pub(super) fn insert(&mut self, network: IpNet, node: usize) {
         self.nodes.insert(network, node);
-        self.prefixes.insert((network.addr().is_ipv4(), Reverse(network.prefix_len())));
+        self.prefixes
+            .insert((network.addr().is_ipv4(), Reverse(network.prefix_len())));
     }
 
     pub(super) fn nodes(&self) -> impl Iterator<Item = usize> {
@@ -32,13 +33,21 @@ impl Networks {
             return None;
         }
         let written = address::as_written(value)?;
-        address::carried(written).and_then(|client| self.holding(client)).or_else(|| self.holding(written))
+        address::carried(written)
+            .and_then(|client| self.holding(client))
+            .or_else(|| self.holding(written))
     }
 
     fn holding(&self, client: IpNet) -> Option<usize> {
         let (address, longest) = (client.addr(), client.prefix_len());
-        let mut prefixes =
-            self.prefixes.iter().filter(|(v4, Reverse(length))| *v4 == address.is_ipv4() && *length <= longest);
-        prefixes.find_map(|(_, Reverse(length))| self.nodes.get(&IpNet::new(address, *length).ok()?.trunc()).copied())
+        let mut prefixes = self
+            .prefixes
+            .iter()
+            .filter(|(v4, Reverse(length))| *v4 == address.is_ipv4() && *length <= longest);
+        prefixes.find_map(|(_, Reverse(length))| {
+            self.nodes
+                .get(&IpNet::new(address, *length).ok()?.trunc())
+                .copied()
+        })
     }
 }

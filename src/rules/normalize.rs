@@ -28,7 +28,12 @@ pub(crate) enum Normalizer {
 
 impl Choice for Normalizer {
     fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
-        [("trim", Self::Trim), ("lowercase", Self::Lowercase), ("path", Self::Path), ("address", Self::Address)]
+        [
+            ("trim", Self::Trim),
+            ("lowercase", Self::Lowercase),
+            ("path", Self::Path),
+            ("address", Self::Address),
+        ]
     }
 }
 
@@ -37,7 +42,13 @@ impl RuleSet {
     pub(crate) fn normalize<'r>(&self, request: &'r Request) -> Cow<'r, Request> {
         let mut normal = Cow::Borrowed(request);
         self.take_off_holds(&mut normal);
-        let Some(domain) = self.normalizes.then(|| self.domain(&request.domain)).flatten() else { return normal };
+        let Some(domain) = self
+            .normalizes
+            .then(|| self.domain(&request.domain))
+            .flatten()
+        else {
+            return normal;
+        };
         for index in 0..normal.descriptors.len() {
             if let Cow::Owned(entries) = domain.normalize(&normal.descriptors[index].entries) {
                 let changed = &mut normal.to_mut().descriptors[index];
@@ -49,9 +60,14 @@ impl RuleSet {
 
     /// The one spelling of a subject: normalised, and with the canonical text of each address that its rule reads.
     pub(crate) fn subject(&self, domain: &[u8], entries: &[Entry]) -> Vec<Entry> {
-        let Some(domain) = self.domain(domain) else { return entries.to_vec() };
+        let Some(domain) = self.domain(domain) else {
+            return entries.to_vec();
+        };
         let entries = domain.normalize(entries);
-        domain.find(&entries).map_or_else(|| entries.to_vec(), |id| self.rules[id].canonical(&entries).into_owned())
+        domain.find(&entries).map_or_else(
+            || entries.to_vec(),
+            |id| self.rules[id].canonical(&entries).into_owned(),
+        )
     }
 }
 
@@ -59,7 +75,9 @@ impl Domain {
     pub(crate) fn normalize<'e>(&self, entries: &'e [Entry]) -> Cow<'e, [Entry]> {
         let mut normal = Cow::Borrowed(entries);
         for (index, entry) in entries.iter().enumerate() {
-            let Some(steps) = self.normalizers.get(&entry.key[..]) else { continue };
+            let Some(steps) = self.normalizers.get(&entry.key[..]) else {
+                continue;
+            };
             let value = normal_form(steps, &entry.value);
             if value != entry.value {
                 normal.to_mut()[index].value = value;
@@ -72,7 +90,9 @@ impl Domain {
 pub(super) fn normal_form(steps: &[Normalizer], value: &Bytes) -> Bytes {
     let mut value = value.clone();
     for _ in 0..MAX_PASSES {
-        let next = steps.iter().fold(value.clone(), |value, step| step.apply(value));
+        let next = steps
+            .iter()
+            .fold(value.clone(), |value, step| step.apply(value));
         if next == value {
             break;
         }
@@ -84,13 +104,26 @@ pub(super) fn normal_form(steps: &[Normalizer], value: &Bytes) -> Bytes {
 impl Normalizer {
     /// `[trim, lowercase]`
     pub(super) fn listed(steps: &[Self]) -> String {
-        format!("[{}]", steps.iter().map(|step| step.word()).collect::<Vec<_>>().join(", "))
+        format!(
+            "[{}]",
+            steps
+                .iter()
+                .map(|step| step.word())
+                .collect::<Vec<_>>()
+                .join(", ")
+        )
     }
 
     fn apply(self, value: Bytes) -> Bytes {
         match self {
             Self::Trim => value.slice_ref(trim(&value)),
-            Self::Lowercase if value.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) => value,
+            Self::Lowercase
+                if value
+                    .iter()
+                    .all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) =>
+            {
+                value
+            }
             Self::Lowercase => fold_case(&value).into(),
             Self::Path => path(&value).into(),
             Self::Address => address::canonical_address(&value).map_or(value, Bytes::from),
@@ -102,7 +135,11 @@ impl Normalizer {
 fn trim(value: &[u8]) -> &[u8] {
     let first = value.utf8_chunks().next().map_or("", |chunk| chunk.valid());
     let value = &value[first.len() - first.trim_start().len()..];
-    let last = value.utf8_chunks().last().filter(|chunk| chunk.invalid().is_empty()).map_or("", |chunk| chunk.valid());
+    let last = value
+        .utf8_chunks()
+        .last()
+        .filter(|chunk| chunk.invalid().is_empty())
+        .map_or("", |chunk| chunk.valid());
     &value[..value.len() - (last.len() - last.trim_end().len())]
 }
 
@@ -138,11 +175,18 @@ fn path(value: &[u8]) -> String {
 /// An escape is needed for what would end the segment, start another escape, or not be visible text.
 fn push_segment(path: &mut String, decoded: &[u8]) {
     // Writing to a `String` cannot fail.
-    let escape = |path: &mut String, bytes: &[u8]| bytes.iter().for_each(|byte| _ = write!(path, "%{byte:02X}"));
+    let escape = |path: &mut String, bytes: &[u8]| {
+        bytes
+            .iter()
+            .for_each(|byte| _ = write!(path, "%{byte:02X}"))
+    };
     path.push('/');
     for chunk in decoded.utf8_chunks() {
         for character in chunk.valid().chars() {
-            if matches!(character, '/' | '?' | '#' | '%') || character.is_control() || character.is_whitespace() {
+            if matches!(character, '/' | '?' | '#' | '%')
+                || character.is_control()
+                || character.is_whitespace()
+            {
                 escape(path, character.encode_utf8(&mut [0; 4]).as_bytes());
             } else {
                 path.push(character);

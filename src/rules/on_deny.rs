@@ -10,7 +10,13 @@ use super::wording::{quoted, suggestion};
 const PLACEHOLDERS: [&str; 3] = ["retry_after", "limit", "name"];
 
 /// What would end an item or a link in a header. Bytes that are not ASCII are always encoded.
-const IN_HEADERS: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b'<').add(b'>').add(b',').add(b';');
+const IN_HEADERS: &AsciiSet = &CONTROLS
+    .add(b'"')
+    .add(b'\\')
+    .add(b'<')
+    .add(b'>')
+    .add(b',')
+    .add(b';');
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct OnDeny {
@@ -47,30 +53,69 @@ impl OnDeny {
                 quoted[1..quoted.len() - 1].to_owned()
             }
             BodyFormat::Markup => {
-                let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
-                entities.iter().fold(blanks.name.to_owned(), |name, (plain, entity)| name.replace(*plain, entity))
+                let entities = [
+                    ('&', "&amp;"),
+                    ('<', "&lt;"),
+                    ('>', "&gt;"),
+                    ('"', "&#34;"),
+                    ('\'', "&#39;"),
+                ];
+                entities
+                    .iter()
+                    .fold(blanks.name.to_owned(), |name, (plain, entity)| {
+                        name.replace(*plain, entity)
+                    })
             }
         };
-        fill(&self.body, Blanks { name: &name, ..blanks })
+        fill(
+            &self.body,
+            Blanks {
+                name: &name,
+                ..blanks
+            },
+        )
     }
 
     pub(crate) fn headers(&self, blanks: Blanks) -> impl Iterator<Item = (String, String)> {
         let name = utf8_percent_encode(blanks.name, IN_HEADERS).to_string();
-        self.headers.iter().map(move |(header, value)| (header.clone(), fill(value, Blanks { name: &name, ..blanks })))
+        self.headers.iter().map(move |(header, value)| {
+            (
+                header.clone(),
+                fill(
+                    value,
+                    Blanks {
+                        name: &name,
+                        ..blanks
+                    },
+                ),
+            )
+        })
     }
 
     /// What it sets, in a few words.
     pub(crate) fn summary(&self) -> String {
         let body = (!self.body.is_empty()).then(|| format!("the body {}", quoted(&self.body)));
-        let headers = self.headers.iter().map(|(name, _)| format!("the header {}", quoted(name)));
+        let headers = self
+            .headers
+            .iter()
+            .map(|(name, _)| format!("the header {}", quoted(name)));
         let parts: Vec<String> = body.into_iter().chain(headers).collect();
-        if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
+        if parts.is_empty() {
+            "nothing".into()
+        } else {
+            parts.join(", ")
+        }
     }
 }
 
 impl BodyFormat {
     pub(super) fn of(content_type: &str) -> Self {
-        let essence = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+        let essence = content_type
+            .split(';')
+            .next()
+            .unwrap_or_default()
+            .trim()
+            .to_ascii_lowercase();
         match essence.rsplit(['/', '+']).next() {
             Some("json") => Self::Json,
             Some("html" | "xml") => Self::Markup,
@@ -83,7 +128,8 @@ impl BodyFormat {
 fn placeholders(template: &str) -> impl Iterator<Item = (usize, &str)> {
     template.match_indices('{').filter_map(|(start, _)| {
         let rest = &template[start + 1..];
-        let (word, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphabetic() && c != '_' && c != '-')?);
+        let (word, after) =
+            rest.split_at(rest.find(|c: char| !c.is_ascii_alphabetic() && c != '_' && c != '-')?);
         (!word.is_empty() && after.starts_with('}')).then_some((start, word))
     })
 }
@@ -104,7 +150,15 @@ fn fill(template: &str, blanks: Blanks) -> String {
 
 /// Refuses a word in braces that is no placeholder.
 pub(super) fn check_placeholders(template: &str) -> Result<(), String> {
-    let Some((_, word)) = placeholders(template).find(|(_, word)| !PLACEHOLDERS.contains(word)) else { return Ok(()) };
-    let (typed, hint) = (quoted(format!("{{{word}}}")), suggestion(word, PLACEHOLDERS));
-    Err(format!("{typed} cannot be filled in; only {{retry_after}}, {{limit}} and {{name}} can{hint}"))
+    let Some((_, word)) = placeholders(template).find(|(_, word)| !PLACEHOLDERS.contains(word))
+    else {
+        return Ok(());
+    };
+    let (typed, hint) = (
+        quoted(format!("{{{word}}}")),
+        suggestion(word, PLACEHOLDERS),
+    );
+    Err(format!(
+        "{typed} cannot be filled in; only {{retry_after}}, {{limit}} and {{name}} can{hint}"
+    ))
 }

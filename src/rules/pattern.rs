@@ -25,13 +25,21 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub(super) fn wildcard(text: &str) -> Self {
-        Self { pieces: text.split('*').map(Vec::from).collect(), regex: None, caseless: Vec::new() }
+        Self {
+            pieces: text.split('*').map(Vec::from).collect(),
+            regex: None,
+            caseless: Vec::new(),
+        }
     }
 
     /// The error is the cause, for the user.
     pub(super) fn regex(text: &str) -> Result<Self, String> {
         let hir = parse(text)?;
-        let mut pattern = Self { pieces: vec![Vec::new()], regex: None, caseless: Vec::new() };
+        let mut pattern = Self {
+            pieces: vec![Vec::new()],
+            regex: None,
+            caseless: Vec::new(),
+        };
         if !pattern.add_pieces(without_anchors(&hir)) {
             pattern.caseless.push(Vec::new());
             add_caseless(&mut pattern.caseless, parts_of(&hir));
@@ -44,7 +52,8 @@ impl Pattern {
                 .onepass(false)
                 .dfa(false);
             let regex = Regex::builder().configure(config).build_from_hir(&whole);
-            pattern.regex = Some(regex.map_err(|_| "it compiles to more than 1 MiB; lower its repeat counts")?);
+            pattern.regex =
+                Some(regex.map_err(|_| "it compiles to more than 1 MiB; lower its repeat counts")?);
         }
         Ok(pattern)
     }
@@ -55,7 +64,9 @@ impl Pattern {
         for part in parts {
             match (part.kind(), self.pieces.last_mut()) {
                 // A `*` in a piece would read as a gap in the outline.
-                (HirKind::Literal(literal), Some(piece)) if !literal.0.contains(&b'*') => piece.extend(&literal.0),
+                (HirKind::Literal(literal), Some(piece)) if !literal.0.contains(&b'*') => {
+                    piece.extend(&literal.0)
+                }
                 (HirKind::Capture(group), _) => exact &= self.add_pieces(parts_of(&group.sub)),
                 (kind, _) => {
                     self.pieces.push(Vec::new());
@@ -68,20 +79,38 @@ impl Pattern {
     }
 
     pub(super) fn matches(&self, value: &[u8]) -> bool {
-        self.pieces_match(value) && self.regex.as_ref().is_none_or(|regex| regex.is_match(value))
+        self.pieces_match(value)
+            && self
+                .regex
+                .as_ref()
+                .is_none_or(|regex| regex.is_match(value))
     }
 
     fn pieces_match(&self, value: &[u8]) -> bool {
-        let [first, middle @ .., last] = &self.pieces[..] else { return self.pieces.iter().any(|only| only == value) };
-        let between = value.strip_prefix(&first[..]).and_then(|rest| rest.strip_suffix(&last[..]));
-        let after = |rest: &[u8], piece: &Vec<u8>| memmem::find(rest, piece).map(|start| start + piece.len());
-        between
-            .is_some_and(|rest| middle.iter().try_fold(rest, |rest, piece| rest.get(after(rest, piece)?..)).is_some())
+        let [first, middle @ .., last] = &self.pieces[..] else {
+            return self.pieces.iter().any(|only| only == value);
+        };
+        let between = value
+            .strip_prefix(&first[..])
+            .and_then(|rest| rest.strip_suffix(&last[..]));
+        let after = |rest: &[u8], piece: &Vec<u8>| {
+            memmem::find(rest, piece).map(|start| start + piece.len())
+        };
+        between.is_some_and(|rest| {
+            middle
+                .iter()
+                .try_fold(rest, |rest, piece| rest.get(after(rest, piece)?..))
+                .is_some()
+        })
     }
 
     /// Text that every match contains, if ASCII case is ignored.
     pub(super) fn required(&self) -> &[Vec<u8>] {
-        if self.regex.is_some() { &self.caseless } else { &self.pieces }
+        if self.regex.is_some() {
+            &self.caseless
+        } else {
+            &self.pieces
+        }
     }
 
     /// A wildcard that matches at least what this pattern does.
@@ -104,10 +133,16 @@ fn parse(text: &str) -> Result<Hir, String> {
     if text.len() > MAX_REGEX_BYTES {
         return Err(format!("it is longer than {} KiB", MAX_REGEX_BYTES >> 10));
     }
-    let mut parser = ParserBuilder::new().unicode(false).utf8(false).dot_matches_new_line(true).build();
+    let mut parser = ParserBuilder::new()
+        .unicode(false)
+        .utf8(false)
+        .dot_matches_new_line(true)
+        .build();
     parser.parse(text).map_err(|error| match &error {
         regex_syntax::Error::Parse(error) => error.kind().to_string(),
-        regex_syntax::Error::Translate(error) if *error.kind() == hir::ErrorKind::UnicodeNotAllowed => {
+        regex_syntax::Error::Translate(error)
+            if *error.kind() == hir::ErrorKind::UnicodeNotAllowed =>
+        {
             "a class of non-ASCII characters needs `(?u)` at the start".into()
         }
         regex_syntax::Error::Translate(error) => error.kind().to_string(),
@@ -141,6 +176,8 @@ fn parts_of(hir: &Hir) -> &[Hir] {
 
 fn without_anchors(hir: &Hir) -> &[Hir] {
     let parts = parts_of(hir);
-    let parts = parts.strip_prefix(&[Hir::look(Look::Start)]).unwrap_or(parts);
+    let parts = parts
+        .strip_prefix(&[Hir::look(Look::Start)])
+        .unwrap_or(parts);
     parts.strip_suffix(&[Hir::look(Look::End)]).unwrap_or(parts)
 }

@@ -43,13 +43,19 @@ impl PatternList {
             return;
         }
         let mut uses: HashMap<&[u8], usize> = HashMap::new();
-        for literal in self.patterns.iter().flat_map(|(pattern, _)| literals(pattern)) {
+        for literal in self
+            .patterns
+            .iter()
+            .flat_map(|(pattern, _)| literals(pattern))
+        {
             *uses.entry(literal).or_default() += 1;
         }
         let mut groups: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
         self.unfiled.clear();
         for (position, (pattern, _)) in self.patterns.iter().enumerate() {
-            match literals(pattern).min_by_key(|literal| (uses.get(literal), LITERAL_BYTES - literal.len())) {
+            match literals(pattern)
+                .min_by_key(|literal| (uses.get(literal), LITERAL_BYTES - literal.len()))
+            {
                 Some(literal) => groups.entry(literal).or_default().push(position),
                 None => self.unfiled.push(position),
             }
@@ -83,13 +89,22 @@ impl PatternList {
 
     fn first(&self, text: &[u8], test: impl Fn(&Pattern, &[u8]) -> bool) -> Option<usize> {
         let improve = |best: usize, positions: &[usize]| {
-            let mut earlier = positions.iter().copied().take_while(|&position| position < best);
-            earlier.find(|&position| test(&self.patterns[position].0, text)).unwrap_or(best)
+            let mut earlier = positions
+                .iter()
+                .copied()
+                .take_while(|&position| position < best);
+            earlier
+                .find(|&position| test(&self.patterns[position].0, text))
+                .unwrap_or(best)
         };
         let mut best = usize::MAX;
         for index in &self.indexes {
             let mut seen = [0_u64; LITERALS_PER_INDEX / 64];
-            for literal in index.literals.find_overlapping_iter(text).map(|found| found.pattern().as_usize()) {
+            for literal in index
+                .literals
+                .find_overlapping_iter(text)
+                .map(|found| found.pattern().as_usize())
+            {
                 let (word, bit) = (&mut seen[literal / 64], 1 << (literal % 64));
                 if *word & bit == 0 {
                     *word |= bit;
@@ -97,12 +112,17 @@ impl PatternList {
                 }
             }
         }
-        self.patterns.get(improve(best, &self.unfiled)).map(|(_, node)| *node)
+        self.patterns
+            .get(improve(best, &self.unfiled))
+            .map(|(_, node)| *node)
     }
 }
 
 fn literals(pattern: &Pattern) -> impl Iterator<Item = &[u8]> {
-    pattern.required().iter().flat_map(|piece| piece.chunks(LITERAL_BYTES))
+    pattern
+        .required()
+        .iter()
+        .flat_map(|piece| piece.chunks(LITERAL_BYTES))
 }
 
 #[cfg(test)]
@@ -114,12 +134,16 @@ mod tests {
         let mut list = PatternList::default();
         for n in 0..20 {
             list.push(Pattern::regex(&format!(r"Bot{n}/\d+")).unwrap(), 2 * n);
-            list.push(Pattern::regex(&format!("(?i).*(bot{n})/.+")).unwrap(), 2 * n + 1);
+            list.push(
+                Pattern::regex(&format!("(?i).*(bot{n})/.+")).unwrap(),
+                2 * n + 1,
+            );
         }
         list.push(Pattern::regex("(?i)crawler").unwrap(), 40);
         list.build_index();
         assert!(list.unfiled.is_empty());
-        let found = ["Bot7/1", "bot7/1", "a BOT19/x", "CrAwLeR", "bot7"].map(|value| list.find(value.as_bytes()));
+        let found = ["Bot7/1", "bot7/1", "a BOT19/x", "CrAwLeR", "bot7"]
+            .map(|value| list.find(value.as_bytes()));
         assert_eq!(found, [Some(14), Some(15), Some(39), Some(40), None]);
     }
 }

@@ -50,11 +50,19 @@ impl Problems {
     }
 
     pub(crate) fn error(&mut self, place: Place, message: impl Into<String>) {
-        self.add(Problem { place, severity: Severity::Error, message: message.into() });
+        self.add(Problem {
+            place,
+            severity: Severity::Error,
+            message: message.into(),
+        });
     }
 
     pub(crate) fn warn(&mut self, place: Place, message: impl Into<String>) {
-        self.add(Problem { place, severity: Severity::Warning, message: message.into() });
+        self.add(Problem {
+            place,
+            severity: Severity::Warning,
+            message: message.into(),
+        });
     }
 
     fn add(&mut self, mut problem: Problem) {
@@ -66,7 +74,8 @@ impl Problems {
             return;
         }
         if *count == MAX_REPORTED {
-            problem.message = format!("there are more than {MAX_REPORTED} of these; the rest are not shown");
+            problem.message =
+                format!("there are more than {MAX_REPORTED} of these; the rest are not shown");
         }
         *count += 1;
         self.found.insert(problem);
@@ -83,7 +92,13 @@ impl Problems {
 
 impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))
+        f.write_str(
+            &self
+                .iter()
+                .map(Problem::to_string)
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )
     }
 }
 

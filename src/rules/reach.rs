@@ -26,8 +26,13 @@ impl Domain {
     pub(crate) fn reached_by(&self, entries: &[(&[u8], Values)]) -> Vec<usize> {
         let mut reached = vec![(&self.top, None)];
         for &(key, values) in entries {
-            let nodes = reached.iter().filter_map(|(level, _)| level.get(key)).flat_map(|each| self.take(each, values));
-            reached = nodes.map(|node| (&self.nodes[node].below, self.nodes[node].rule)).collect();
+            let nodes = reached
+                .iter()
+                .filter_map(|(level, _)| level.get(key))
+                .flat_map(|each| self.take(each, values));
+            reached = nodes
+                .map(|node| (&self.nodes[node].below, self.nodes[node].rule))
+                .collect();
         }
         reached.into_iter().filter_map(|(_, rule)| rule).collect()
     }
@@ -36,29 +41,59 @@ impl Domain {
     fn take(&self, branches: &Branches, values: Values) -> Vec<usize> {
         let text = |node: usize| self.nodes[node].step.selector.text();
         let patterned = branches.patterned.iter();
-        let regexes = patterned.clone().flat_map(|each| each.regexes.iter().map(|(_, node)| node));
+        let regexes = patterned
+            .clone()
+            .flat_map(|each| each.regexes.iter().map(|(_, node)| node));
         match values {
             Values::One(value) => Vec::from_iter(branches.find(value)),
-            Values::All => branches.any.into_iter().chain(without(branches.nodes(), branches.any)).collect(),
+            Values::All => branches
+                .any
+                .into_iter()
+                .chain(without(branches.nodes(), branches.any))
+                .collect(),
             Values::Range(range) => {
                 let whole = branches.find(range.to_string().as_bytes());
-                let inside =
-                    |&node: &usize| client_network(text(node).as_bytes()).is_some_and(|it| range.contains(&it));
-                whole.into_iter().chain(without(branches.nodes(), whole).filter(inside)).collect()
+                let inside = |&node: &usize| {
+                    client_network(text(node).as_bytes()).is_some_and(|it| range.contains(&it))
+                };
+                whole
+                    .into_iter()
+                    .chain(without(branches.nodes(), whole).filter(inside))
+                    .collect()
             }
             Values::Unknown => {
-                let others =
-                    patterned.flat_map(|each| each.wildcards.iter().map(|(_, node)| node).chain(each.networks.nodes()));
-                branches.any.into_iter().chain(others).chain(regexes).take(MAX_GUESSES).collect()
+                let others = patterned.flat_map(|each| {
+                    each.wildcards
+                        .iter()
+                        .map(|(_, node)| node)
+                        .chain(each.networks.nodes())
+                });
+                branches
+                    .any
+                    .into_iter()
+                    .chain(others)
+                    .chain(regexes)
+                    .take(MAX_GUESSES)
+                    .collect()
             }
             Values::Sharing(pattern) => {
-                let mut nodes = branches.find(pattern.as_bytes()).into_iter().chain(branches.any).chain(regexes);
-                Vec::from_iter(nodes.find(|&node| self.nodes[node].step.share_threshold && text(node) == pattern))
+                let mut nodes = branches
+                    .find(pattern.as_bytes())
+                    .into_iter()
+                    .chain(branches.any)
+                    .chain(regexes);
+                Vec::from_iter(
+                    nodes.find(|&node| {
+                        self.nodes[node].step.share_threshold && text(node) == pattern
+                    }),
+                )
             }
         }
     }
 }
 
 fn without(nodes: Vec<usize>, left_out: Option<usize>) -> impl Iterator<Item = usize> {
-    nodes.into_iter().filter(move |&node| Some(node) != left_out)
+    nodes
+        .into_iter()
+        .filter(move |&node| Some(node) != left_out)
 }

@@ -26,8 +26,15 @@ pub(super) fn file(
     budget: &mut Budget,
     problems: &mut Problems,
 ) -> Option<Vec<DomainSpec>> {
-    let mut reader = Reader { file: name.into(), grammar: &RULES, embedding: Embedding::None, problems };
-    let Some(text) = reader.decode(content) else { return Some(Vec::new()) };
+    let mut reader = Reader {
+        file: name.into(),
+        grammar: &RULES,
+        embedding: Embedding::None,
+        problems,
+    };
+    let Some(text) = reader.decode(content) else {
+        return Some(Vec::new());
+    };
     let documents = reader.documents(&text, budget, "a `domain`");
     if !documents.is_empty() && documents.iter().all(foreign::is_suite) {
         return None;
@@ -43,7 +50,10 @@ pub(super) fn file(
         }
     }
     if !holds_rules {
-        reader.error(START, "no ConfigMap in this manifest has an entry with a `domain` and `descriptors`");
+        reader.error(
+            START,
+            "no ConfigMap in this manifest has an entry with a `domain` and `descriptors`",
+        );
     }
     Some(domains)
 }
@@ -71,22 +81,33 @@ impl Reader<'_> {
         if !malformed {
             return Some(text);
         }
-        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let before = text
+            .split(char::REPLACEMENT_CHARACTER)
+            .next()
+            .unwrap_or_default();
         let count = |n: usize| u32::try_from(n + 1).unwrap_or(u32::MAX);
         let line = count(before.matches('\n').count());
         let column = count(before.chars().rev().take_while(|&c| c != '\n').count());
-        self.error(Position { line, column }, "this is not UTF-8; save the file as UTF-8");
+        self.error(
+            Position { line, column },
+            "this is not UTF-8; save the file as UTF-8",
+        );
         None
     }
 
     /// Those that are not empty. If there are none, it has said why.
     fn documents<'t>(&mut self, text: &'t str, budget: &mut Budget, needed: &str) -> Vec<Node<'t>> {
-        let Ok(mut documents) = yaml::parse(text, budget).map_err(|(at, cause)| self.error(at, cause)) else {
+        let Ok(mut documents) =
+            yaml::parse(text, budget).map_err(|(at, cause)| self.error(at, cause))
+        else {
             return Vec::new();
         };
         documents.retain(|document| !document.is_null());
         if documents.is_empty() {
-            self.error(START, format!("the file is empty; it needs at least {needed}"));
+            self.error(
+                START,
+                format!("the file is empty; it needs at least {needed}"),
+            );
         }
         documents
     }
@@ -97,7 +118,11 @@ impl Reader<'_> {
             Embedding::Block(origin) => (origin.line + at.line - 1, origin.column + at.column - 1),
             Embedding::Quoted(origin) => (origin.line, origin.column),
         };
-        Place { file: self.file.clone(), line, column }
+        Place {
+            file: self.file.clone(),
+            line,
+            column,
+        }
     }
 
     fn error(&mut self, at: Position, message: impl Into<String>) {

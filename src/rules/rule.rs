@@ -85,7 +85,11 @@ pub(crate) struct IpPrefix {
 
 impl IpPrefix {
     pub(super) fn length_for(self, network: &IpNet) -> u8 {
-        if network.addr().is_ipv4() { self.v4 } else { self.v6 }
+        if network.addr().is_ipv4() {
+            self.v4
+        } else {
+            self.v6
+        }
     }
 }
 
@@ -100,7 +104,11 @@ pub(crate) struct Place {
 impl Place {
     /// The whole of a file or resource.
     pub(crate) fn whole(file: impl Into<Arc<str>>) -> Self {
-        Self { file: file.into(), line: 0, column: 0 }
+        Self {
+            file: file.into(),
+            line: 0,
+            column: 0,
+        }
     }
 }
 
@@ -117,24 +125,40 @@ impl fmt::Display for Place {
 impl Rule {
     /// Whether it has a `concurrent` limit.
     pub(crate) fn has_slots(&self) -> bool {
-        self.limits.iter().any(|named| !named.limit.meter.algorithm.is_rate())
+        self.limits
+            .iter()
+            .any(|named| !named.limit.meter.algorithm.is_rate())
     }
 
     /// What each entry of a descriptor that reached this rule is counted by.
-    pub(crate) fn counted<'a>(&'a self, entries: &'a [Entry]) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
-        self.path.iter().zip(entries).map(|(step, entry)| (&entry.key[..], step.counted(&entry.value)))
+    pub(crate) fn counted<'a>(
+        &'a self,
+        entries: &'a [Entry],
+    ) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
+        self.path
+            .iter()
+            .zip(entries)
+            .map(|(step, entry)| (&entry.key[..], step.counted(&entry.value)))
     }
 
     /// The same, but for `share_threshold`: what tells one client from another.
-    pub(crate) fn clients<'a>(&'a self, entries: &'a [Entry]) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
-        self.path.iter().zip(entries).map(|(step, entry)| (&entry.key[..], step.client(&entry.value)))
+    pub(crate) fn clients<'a>(
+        &'a self,
+        entries: &'a [Entry],
+    ) -> impl Iterator<Item = (&'a [u8], Counted<'a>)> {
+        self.path
+            .iter()
+            .zip(entries)
+            .map(|(step, entry)| (&entry.key[..], step.client(&entry.value)))
     }
 
     /// The entries of a descriptor that reached this rule, with one text for each address that the rule reads.
     pub(crate) fn canonical<'e>(&self, entries: &'e [Entry]) -> Cow<'e, [Entry]> {
         let mut canonical = Cow::Borrowed(entries);
         for (index, (step, entry)) in self.path.iter().zip(entries).enumerate() {
-            let text = step.address_prefix().and_then(|_| address::canonical_address(&entry.value));
+            let text = step
+                .address_prefix()
+                .and_then(|_| address::canonical_address(&entry.value));
             if let Some(text) = text.filter(|text| *text != entry.value) {
                 canonical.to_mut()[index].value = text.into();
             }
@@ -151,7 +175,10 @@ impl Step {
                 Selector::Regex(_) => 'r',
                 Selector::Any | Selector::Exact(_) | Selector::Wildcard(_) => '*',
             };
-            return Counted::Pattern { kind, text: self.selector.text() };
+            return Counted::Pattern {
+                kind,
+                text: self.selector.text(),
+            };
         }
         self.client(value)
     }
@@ -159,14 +186,21 @@ impl Step {
     fn client<'a>(&self, value: &'a [u8]) -> Counted<'a> {
         let network = self.address_prefix().and_then(|prefix| {
             let client = address::client_network(value)?;
-            IpNet::new(client.addr(), prefix.length_for(&client).min(client.prefix_len())).ok()
+            IpNet::new(
+                client.addr(),
+                prefix.length_for(&client).min(client.prefix_len()),
+            )
+            .ok()
         });
-        network.map_or(Counted::Value(value), |network| Counted::Network(network.trunc()))
+        network.map_or(Counted::Value(value), |network| {
+            Counted::Network(network.trunc())
+        })
     }
 
     /// `None` unless this step reads its values as addresses. In a range, each whole address is one client.
     fn address_prefix(&self) -> Option<IpPrefix> {
-        self.ip_prefix.or(matches!(self.selector, Selector::Cidr(_)).then_some(IpPrefix { v4: 32, v6: 128 }))
+        self.ip_prefix
+            .or(matches!(self.selector, Selector::Cidr(_)).then_some(IpPrefix { v4: 32, v6: 128 }))
     }
 }
 

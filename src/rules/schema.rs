@@ -15,12 +15,15 @@ use super::{Options, load_text};
 use crate::model::{Algorithm, Align, FailurePolicy, MAX_COUNT, MAX_LOG_LIMIT, Overdraft, Unit};
 
 fn schema() -> Value {
-    let set =
-        |field: &str| json!({ "required": [field], "properties": { field: { "not": { "enum": [null, "", []] } } } });
-    let excluded = [["value", "cidr"], ["value", "regex"], ["cidr", "regex"], ["rate_limit", "rate_limits"]];
+    let set = |field: &str| json!({ "required": [field], "properties": { field: { "not": { "enum": [null, "", []] } } } });
+    let excluded = [
+        ["value", "cidr"],
+        ["value", "regex"],
+        ["cidr", "regex"],
+        ["rate_limit", "rate_limits"],
+    ];
     let excluded = excluded.map(|pair| json!({ "type": "object", "allOf": pair.map(set) }));
-    let unlimited =
-        json!({ "required": ["unlimited"], "properties": { "unlimited": { "not": { "enum": [false, null] } } } });
+    let unlimited = json!({ "required": ["unlimited"], "properties": { "unlimited": { "not": { "enum": [false, null] } } } });
     let truth = ["true", "false", "yes", "no", "on", "off", "y", "n"];
     let definitions = json!({
         "descriptor": with(object(&DESCRIPTOR), json!({ "required": ["key"], "not": { "anyOf": excluded } })),
@@ -39,62 +42,158 @@ fn schema() -> Value {
 
 fn field(name: &str) -> Value {
     let (form, description) = match name {
-        "domain" => (defined("text"), "The domain that Envoy's rate limit filter names."),
-        "descriptors" => (list(defined("descriptor")), "The descriptors that match the next entry."),
+        "domain" => (
+            defined("text"),
+            "The domain that Envoy's rate limit filter names.",
+        ),
+        "descriptors" => (
+            list(defined("descriptor")),
+            "The descriptors that match the next entry.",
+        ),
         "normalize" => {
-            let steps = json!({ "anyOf": [list(choice::<Normalizer>("")), choice::<Normalizer>("")] });
-            (mapping_of(steps), "For each key, the steps that give its values one spelling.")
+            let steps =
+                json!({ "anyOf": [list(choice::<Normalizer>("")), choice::<Normalizer>("")] });
+            (
+                mapping_of(steps),
+                "For each key, the steps that give its values one spelling.",
+            )
         }
         "on_deny" => (object(&ON_DENY), "The body and headers of Envoy's 429."),
-        "body" => (defined("text"), "The body, in which {retry_after}, {limit} and {name} are filled in."),
-        "headers" => (mapping_of(defined("text")), "Headers by name, with the same placeholders as the body."),
+        "body" => (
+            defined("text"),
+            "The body, in which {retry_after}, {limit} and {name} are filled in.",
+        ),
+        "headers" => (
+            mapping_of(defined("text")),
+            "Headers by name, with the same placeholders as the body.",
+        ),
         "key" => (defined("text"), "The entry's key."),
-        "value" => (defined("text"), "The entry's value, in which * stands for any text. Leave it out to match all."),
-        "cidr" => (json!({ "type": ["string", "null"] }), "In place of value: an address range, such as 10.0.0.0/8."),
-        "regex" => (defined("text"), "In place of value: a regular expression for the whole value."),
+        "value" => (
+            defined("text"),
+            "The entry's value, in which * stands for any text. Leave it out to match all.",
+        ),
+        "cidr" => (
+            json!({ "type": ["string", "null"] }),
+            "In place of value: an address range, such as 10.0.0.0/8.",
+        ),
+        "regex" => (
+            defined("text"),
+            "In place of value: a regular expression for the whole value.",
+        ),
         "ip_prefix" => (object(&IP_PREFIX), "Count addresses by their network."),
-        "v4" => (count(0, 32), "The prefix length for IPv4 addresses. Default: 32."),
-        "v6" => (count(0, 128), "The prefix length for IPv6 addresses. Default: 128."),
+        "v4" => (
+            count(0, 32),
+            "The prefix length for IPv4 addresses. Default: 32.",
+        ),
+        "v6" => (
+            count(0, 128),
+            "The prefix length for IPv6 addresses. Default: 128.",
+        ),
         "rate_limit" => (defined("limit"), "The limit for descriptors that end here."),
-        "rate_limits" => (list(defined("limit")), "Several limits, which must all admit a request."),
+        "rate_limits" => (
+            list(defined("limit")),
+            "Several limits, which must all admit a request.",
+        ),
         "shadow_mode" => (defined("flag"), "Count and report denials, but answer OK."),
-        "quota_mode" => {
-            (defined("flag"), "Deny a call only when all its quota_mode descriptors are over their limits.")
-        }
-        "detailed_metric" => (defined("flag"), "Put every entry's value into the rule's metrics."),
-        "value_to_metric" => (defined("flag"), "Put this entry's value into the rule's metrics."),
-        "share_threshold" => (defined("flag"), "Count all values of a wildcard, cidr or regex together."),
-        "metadata" => (json!({ "type": ["object", "null"] }), "Free-form data for Envoy's dynamic metadata."),
-        "unit" => (choice::<Unit>("[sS]?"), "The window's unit. A month is 30 days and a year 365."),
-        "requests_per_unit" => (count(0, MAX_COUNT), "Hits for each window. 0 denies everything."),
+        "quota_mode" => (
+            defined("flag"),
+            "Deny a call only when all its quota_mode descriptors are over their limits.",
+        ),
+        "detailed_metric" => (
+            defined("flag"),
+            "Put every entry's value into the rule's metrics.",
+        ),
+        "value_to_metric" => (
+            defined("flag"),
+            "Put this entry's value into the rule's metrics.",
+        ),
+        "share_threshold" => (
+            defined("flag"),
+            "Count all values of a wildcard, cidr or regex together.",
+        ),
+        "metadata" => (
+            json!({ "type": ["object", "null"] }),
+            "Free-form data for Envoy's dynamic metadata.",
+        ),
+        "unit" => (
+            choice::<Unit>("[sS]?"),
+            "The window's unit. A month is 30 days and a year 365.",
+        ),
+        "requests_per_unit" => (
+            count(0, MAX_COUNT),
+            "Hits for each window. 0 denies everything.",
+        ),
         "unlimited" => (defined("flag"), "Admit everything without counting."),
-        "name" => (defined("text"), "The limit's name, for replies and for replaces."),
-        "replaces" => {
-            (list(with(object(&REPLACED), json!({ "required": ["name"] }))), "Limits to switch off in the same call.")
-        }
-        "unit_multiplier" => (count(1, u32::MAX.into()), "The window's length in units. Default: 1."),
-        "algorithm" => (choice::<Algorithm>(""), "How hits are counted. Default: fixed_window."),
-        "align" => (choice::<Align>(""), "Where a fixed_window starts. Default: epoch."),
-        "timezone" => (defined("text"), "The IANA time zone of align: calendar, such as Asia/Tokyo. Default: UTC."),
-        "burst" => (count(1, MAX_COUNT), "What a token_bucket holds. Default: requests_per_unit."),
-        "concurrent" => (count(0, MAX_LOG_LIMIT), "The most calls in flight, in place of a rate."),
-        "max_hold" => (duration(), "How long a hold lasts if it is never settled, such as 2m. Default: 10m."),
-        "lockout" => (list(duration()), "How long a key stays denied after its first, second and later violations."),
-        "overdraft" => (choice::<Overdraft>(""), "Whether a cost that does not fit is recorded."),
-        "prefetch" => (defined("flag"), "Admit from blocks of a fixed_window charged ahead. Overrides the flag."),
-        "on_store_failure" => (choice::<FailurePolicy>(""), "Who answers when the store fails. Overrides the flag."),
+        "name" => (
+            defined("text"),
+            "The limit's name, for replies and for replaces.",
+        ),
+        "replaces" => (
+            list(with(object(&REPLACED), json!({ "required": ["name"] }))),
+            "Limits to switch off in the same call.",
+        ),
+        "unit_multiplier" => (
+            count(1, u32::MAX.into()),
+            "The window's length in units. Default: 1.",
+        ),
+        "algorithm" => (
+            choice::<Algorithm>(""),
+            "How hits are counted. Default: fixed_window.",
+        ),
+        "align" => (
+            choice::<Align>(""),
+            "Where a fixed_window starts. Default: epoch.",
+        ),
+        "timezone" => (
+            defined("text"),
+            "The IANA time zone of align: calendar, such as Asia/Tokyo. Default: UTC.",
+        ),
+        "burst" => (
+            count(1, MAX_COUNT),
+            "What a token_bucket holds. Default: requests_per_unit.",
+        ),
+        "concurrent" => (
+            count(0, MAX_LOG_LIMIT),
+            "The most calls in flight, in place of a rate.",
+        ),
+        "max_hold" => (
+            duration(),
+            "How long a hold lasts if it is never settled, such as 2m. Default: 10m.",
+        ),
+        "lockout" => (
+            list(duration()),
+            "How long a key stays denied after its first, second and later violations.",
+        ),
+        "overdraft" => (
+            choice::<Overdraft>(""),
+            "Whether a cost that does not fit is recorded.",
+        ),
+        "prefetch" => (
+            defined("flag"),
+            "Admit from blocks of a fixed_window charged ahead. Overrides the flag.",
+        ),
+        "on_store_failure" => (
+            choice::<FailurePolicy>(""),
+            "Who answers when the store fails. Overrides the flag.",
+        ),
         _ => panic!("the schema does not describe `{name}`"),
     };
     with(form, json!({ "description": description }))
 }
 
 fn with(mut base: Value, more: Value) -> Value {
-    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base.as_object_mut()
+        .unwrap()
+        .extend(more.as_object().unwrap().clone());
     base
 }
 
 fn object(shape: &Shape) -> Value {
-    let properties: Value = shape.fields.iter().map(|&name| (name, field(name))).collect();
+    let properties: Value = shape
+        .fields
+        .iter()
+        .map(|&name| (name, field(name)))
+        .collect();
     json!({ "type": ["object", "null"], "properties": properties, "additionalProperties": false })
 }
 
@@ -126,8 +225,16 @@ fn choice<T: Choice>(suffix: &str) -> Value {
 }
 
 fn any_case(words: impl Iterator<Item = &'static str>, suffix: &str) -> String {
-    let either = |c: char| if c == '_' { c.to_string() } else { format!("[{c}{}]", c.to_ascii_uppercase()) };
-    let words: Vec<String> = words.map(|word| word.chars().map(either).collect()).collect();
+    let either = |c: char| {
+        if c == '_' {
+            c.to_string()
+        } else {
+            format!("[{c}{}]", c.to_ascii_uppercase())
+        }
+    };
+    let words: Vec<String> = words
+        .map(|word| word.chars().map(either).collect())
+        .collect();
     format!("^({}){suffix}$", words.join("|"))
 }
 
@@ -139,7 +246,9 @@ fn accepted_by(schema: Value, text: &str) -> bool {
     let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
     compiler.add_resource("urn:rules", schema).unwrap();
     let index = compiler.compile("urn:rules", &mut schemas).unwrap();
-    schemas.validate(&serde_saphyr::from_str(text).unwrap(), index).is_ok()
+    schemas
+        .validate(&serde_saphyr::from_str(text).unwrap(), index)
+        .is_ok()
 }
 
 #[track_caller]
@@ -149,7 +258,10 @@ fn assert_committed(name: &str, schema: &Value) {
         fs::write(&path, format!("{schema:#}\n")).unwrap();
     }
     let committed: Value = serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap();
-    assert!(committed == *schema, "run: UPDATE_SCHEMA=1 cargo test --lib schema");
+    assert!(
+        committed == *schema,
+        "run: UPDATE_SCHEMA=1 cargo test --lib schema"
+    );
 }
 
 #[test]
@@ -166,7 +278,10 @@ fn the_schema_accepts_files_that_load() {
         include_str!("../../tests/fixtures/rules/helm.yaml"),
         include_str!("../../tests/fixtures/rules/spelling.yaml"),
     ] {
-        assert_eq!(load_text("f", text, &Options::default()).unwrap().warnings, []);
+        assert_eq!(
+            load_text("f", text, &Options::default()).unwrap().warnings,
+            []
+        );
         assert!(accepts(text), "{text}");
     }
 }
@@ -193,9 +308,11 @@ fn the_schema_rejects_what_the_loader_rejects() {
         "{key: k, rate_limit: {unlimited: true}, rate_limits: [{unit: day, requests_per_unit: 1}]}",
     ];
     let files = descriptors.map(|descriptor| format!("{{domain: d, descriptors: [{descriptor}]}}"));
-    for text in
-        files.iter().map(String::as_str).chain(["descriptors: []", "[]", "{domain: d, normalize: {k: [upper]}}"])
-    {
+    for text in files.iter().map(String::as_str).chain([
+        "descriptors: []",
+        "[]",
+        "{domain: d, normalize: {k: [upper]}}",
+    ]) {
         assert!(load_text("f", text, &Options::default()).is_err(), "{text}");
         assert!(!accepts(text), "{text}");
     }

@@ -15,7 +15,9 @@ const EVERY_FIELD: &str = include_str!("../../tests/fixtures/rules/every-field.y
 
 /// A file of the domain `d`, with the first descriptor on line 3. `LIMIT` stands for some limit.
 fn file<S: AsRef<str>>(descriptors: impl IntoIterator<Item = S>) -> String {
-    let lines = descriptors.into_iter().map(|fields| format!("- {{{}}}\n", fields.as_ref()));
+    let lines = descriptors
+        .into_iter()
+        .map(|fields| format!("- {{{}}}\n", fields.as_ref()));
     let text = "domain: d\ndescriptors:\n".to_owned() + &lines.collect::<String>();
     text.replace("LIMIT", "rate_limit: {unit: day, requests_per_unit: 1}")
 }
@@ -27,18 +29,27 @@ fn load(text: &str) -> Loaded {
 
 #[track_caller]
 fn refusal(text: &str) -> String {
-    load_text("f", text, &Options::default()).map(|_| ()).expect_err("it loaded").to_string()
+    load_text("f", text, &Options::default())
+        .map(|_| ())
+        .expect_err("it loaded")
+        .to_string()
 }
 
 /// From `key=value,key=value`.
 fn entries(descriptor: &str) -> Vec<Entry> {
-    descriptor.split(',').filter_map(|entry| entry.split_once('=')).map(|(key, value)| Entry::new(key, value)).collect()
+    descriptor
+        .split(',')
+        .filter_map(|entry| entry.split_once('='))
+        .map(|(key, value)| Entry::new(key, value))
+        .collect()
 }
 
 /// In the first domain.
 fn reach<'r>(rules: &'r RuleSet, entries: &[Entry]) -> Option<&'r Rule> {
     let domain = rules.domains().next()?;
-    domain.find(&domain.normalize(entries)).map(|id| &rules.rules()[id])
+    domain
+        .find(&domain.normalize(entries))
+        .map(|id| &rules.rules()[id])
 }
 
 fn line(rules: &RuleSet, descriptor: &str) -> Option<u32> {

@@ -82,11 +82,15 @@ impl Domain {
     /// The nodes that the entries match, up to the first that matches none.
     pub(super) fn walk(&self, entries: &[Entry]) -> Vec<&Node> {
         let mut level = &self.top;
-        entries.iter().map_while(|entry| self.child(level, entry).inspect(|node| level = &node.below)).collect()
+        entries
+            .iter()
+            .map_while(|entry| self.child(level, entry).inspect(|node| level = &node.below))
+            .collect()
     }
 
     pub(super) fn child(&self, level: &Level, entry: &Entry) -> Option<&Node> {
-        self.nodes.get(level.get(&entry.key[..])?.find(&entry.value)?)
+        self.nodes
+            .get(level.get(&entry.key[..])?.find(&entry.value)?)
     }
 }
 
@@ -120,14 +124,23 @@ pub(super) struct Patterned {
 
 impl Branches {
     pub(super) fn find(&self, value: &[u8]) -> Option<usize> {
-        self.exact.get(value).copied().or_else(|| self.patterned.as_ref()?.find(value)).or(self.any)
+        self.exact
+            .get(value)
+            .copied()
+            .or_else(|| self.patterned.as_ref()?.find(value))
+            .or(self.any)
     }
 
     /// Every node, in file order.
     pub(super) fn nodes(&self) -> Vec<usize> {
         let mut nodes: Vec<usize> = self.exact.values().copied().chain(self.any).collect();
         if let Some(patterned) = &self.patterned {
-            nodes.extend(patterned.networks.nodes().chain(patterned.regexes.iter().map(|(_, node)| node)));
+            nodes.extend(
+                patterned
+                    .networks
+                    .nodes()
+                    .chain(patterned.regexes.iter().map(|(_, node)| node)),
+            );
         }
         nodes.sort_unstable();
         nodes
@@ -136,6 +149,9 @@ impl Branches {
 
 impl Patterned {
     fn find(&self, value: &[u8]) -> Option<usize> {
-        self.wildcards.find(value).or_else(|| self.networks.find(value)).or_else(|| self.regexes.find(value))
+        self.wildcards
+            .find(value)
+            .or_else(|| self.networks.find(value))
+            .or_else(|| self.regexes.find(value))
     }
 }

@@ -17,7 +17,11 @@ impl Domain {
 
     /// `unused` has a bit for each entry that is not on the way to `level`. No node is visited twice.
     fn search(&self, level: &Level, entries: &[Entry], unused: u32, found: &mut Vec<usize>) {
-        for (index, entry) in entries.iter().enumerate().filter(|(index, _)| unused & 1 << index != 0) {
+        for (index, entry) in entries
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| unused & 1 << index != 0)
+        {
             match (self.child(level, entry), unused & !(1 << index)) {
                 (Some(node), 0) => found.extend(node.rule),
                 (Some(node), unused) => self.search(&node.below, entries, unused, found),
@@ -30,6 +34,10 @@ impl Domain {
 impl Rule {
     /// Puts entries that reach this rule in the order of its path.
     pub(crate) fn arrange(&self, entries: &mut [Entry]) {
-        entries.sort_by_key(|entry| self.path.iter().position(|step| step.key.as_bytes() == entry.key));
+        entries.sort_by_key(|entry| {
+            self.path
+                .iter()
+                .position(|step| step.key.as_bytes() == entry.key)
+        });
     }
 }

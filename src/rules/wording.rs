@@ -28,7 +28,11 @@ pub(crate) fn escape(bytes: &[u8]) -> String {
 /// Escaped, and cut if it is long.
 pub(crate) fn shown(text: impl AsRef<[u8]>) -> String {
     let bytes = text.as_ref();
-    if bytes.len() > MAX_SHOWN_BYTES { escape(&bytes[..MAX_SHOWN_BYTES]) + "..." } else { escape(bytes) }
+    if bytes.len() > MAX_SHOWN_BYTES {
+        escape(&bytes[..MAX_SHOWN_BYTES]) + "..."
+    } else {
+        escape(bytes)
+    }
 }
 
 pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
@@ -37,13 +41,23 @@ pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
 
 /// "a, b or c"
 pub(super) fn alternatives<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
-    let mut names: Vec<String> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
+    let mut names: Vec<String> = names
+        .into_iter()
+        .map(|name| name.as_ref().to_owned())
+        .collect();
     let last = names.pop().unwrap_or_default();
-    if names.is_empty() { last } else { format!("{} or {last}", names.join(", ")) }
+    if names.is_empty() {
+        last
+    } else {
+        format!("{} or {last}", names.join(", "))
+    }
 }
 
 /// The name that `typed` most resembles, if it is near: a slip of the fingers away, or much the same from the start.
-pub(super) fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub(super) fn nearest<'a>(
+    typed: &str,
+    names: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
     let typed = (typed.len() <= MAX_COMPARED_BYTES).then(|| typed.to_lowercase())?;
     let likeness = |name: &str| {
         let name = name.to_lowercase();
@@ -54,10 +68,13 @@ pub(super) fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>)
         .into_iter()
         .filter(|name| name.len() <= MAX_COMPARED_BYTES)
         .filter_map(|name| Some((name, likeness(name)?)));
-    near.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(name, _)| name)
+    near.max_by(|a, b| a.1.total_cmp(&b.1))
+        .map(|(name, _)| name)
 }
 
 /// "; did you mean `name`?" if a name is near `typed`, otherwise nothing.
 pub(crate) fn suggestion<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> String {
-    nearest(typed, names).map(|name| format!("; did you mean {}?", quoted(name))).unwrap_or_default()
+    nearest(typed, names)
+        .map(|name| format!("; did you mean {}?", quoted(name)))
+        .unwrap_or_default()
 }

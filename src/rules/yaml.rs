@@ -28,7 +28,10 @@ pub(super) struct Position {
 impl From<&Marker> for Position {
     fn from(marker: &Marker) -> Self {
         let clamp = |n: usize| u32::try_from(n).unwrap_or(u32::MAX);
-        Self { line: clamp(marker.line()), column: clamp(marker.col() + 1) }
+        Self {
+            line: clamp(marker.line()),
+            column: clamp(marker.col() + 1),
+        }
     }
 }
 
@@ -79,20 +82,37 @@ impl Node<'_> {
 
     /// A list's items, or else this node alone.
     pub(super) fn one_or_many(&self) -> &[Self] {
-        if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }
+        if let Value::List(items) = &self.value {
+            items
+        } else {
+            std::slice::from_ref(self)
+        }
     }
 
     /// A mapping's pairs with merge keys resolved. Of two with the same key, the later one counts.
     pub(super) fn pairs(&self) -> Option<Vec<Pair<'_>>> {
-        let Value::Map(nodes) = &self.value else { return None };
+        let Value::Map(nodes) = &self.value else {
+            return None;
+        };
         let (mut merged, mut own) = (Vec::new(), Vec::new());
         for [key, value] in nodes.as_chunks().0 {
             let sources = value.one_or_many();
-            if key.text() == Some("<<") && sources.iter().all(|source| matches!(source.value, Value::Map(_))) {
+            if key.text() == Some("<<")
+                && sources
+                    .iter()
+                    .all(|source| matches!(source.value, Value::Map(_)))
+            {
                 let pairs = sources.iter().rev().filter_map(Node::pairs).flatten();
-                merged.extend(pairs.map(|pair| Pair { merged_at: Some(key.at), ..pair }));
+                merged.extend(pairs.map(|pair| Pair {
+                    merged_at: Some(key.at),
+                    ..pair
+                }));
             } else {
-                own.push(Pair { key, value, merged_at: None });
+                own.push(Pair {
+                    key,
+                    value,
+                    merged_at: None,
+                });
             }
         }
         merged.append(&mut own);
@@ -100,7 +120,10 @@ impl Node<'_> {
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Node<'_>> {
-        self.pairs()?.into_iter().rfind(|pair| pair.key.text() == Some(name)).map(|pair| pair.value)
+        self.pairs()?
+            .into_iter()
+            .rfind(|pair| pair.key.text() == Some(name))
+            .map(|pair| pair.value)
     }
 }
 
@@ -128,9 +151,14 @@ struct Open<'a> {
 }
 
 /// The documents of `text`, or the position and cause of the first error.
-pub(super) fn parse<'a>(text: &'a str, budget: &mut Budget) -> Result<Vec<Node<'a>>, (Position, String)> {
-    let options = granit_parser::options! { emit_comments: false, block_scalar_eof_without_line_feed: true };
-    let too_deep = || format!("this is nested too deeply; descriptors may have {MAX_LEVELS} levels");
+pub(super) fn parse<'a>(
+    text: &'a str,
+    budget: &mut Budget,
+) -> Result<Vec<Node<'a>>, (Position, String)> {
+    let options =
+        granit_parser::options! { emit_comments: false, block_scalar_eof_without_line_feed: true };
+    let too_deep =
+        || format!("this is nested too deeply; descriptors may have {MAX_LEVELS} levels");
     let mut documents = Vec::new();
     let mut stack: Vec<Open> = Vec::new();
     let mut anchors: HashMap<usize, Measured> = HashMap::new();
@@ -141,24 +169,54 @@ pub(super) fn parse<'a>(text: &'a str, budget: &mut Budget) -> Result<Vec<Node<'
                 ErrorKind::UnknownAnchor | ErrorKind::MissingAnchorOrAliasName => {
                     "this alias names no anchor; a value that starts with `*` needs quotes".into()
                 }
-                _ => format!("invalid YAML: {}{}", shown(error.info()), pasting_hint(text, error.marker().line())),
+                _ => format!(
+                    "invalid YAML: {}{}",
+                    shown(error.info()),
+                    pasting_hint(text, error.marker().line())
+                ),
             };
             (error.marker().into(), cause)
         })?;
         let at = Position::from(&span.start);
         let (finished, anchor) = match event {
             Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
-                stack.push(Open { at, anchor: anchor_id, children: Vec::new(), spent_before: budget.spent, depth: 0 });
+                stack.push(Open {
+                    at,
+                    anchor: anchor_id,
+                    children: Vec::new(),
+                    spent_before: budget.spent,
+                    depth: 0,
+                });
                 continue;
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
                 let Some(open) = stack.pop() else { continue };
-                let wrap = if matches!(event, Event::MappingEnd { .. }) { Value::Map } else { Value::List };
+                let wrap = if matches!(event, Event::MappingEnd { .. }) {
+                    Value::Map
+                } else {
+                    Value::List
+                };
                 budget.spent += NODE_BYTES;
-                let node = Node { at: open.at, value: wrap(open.children.into()) };
-                (Measured { node, bytes: budget.spent - open.spent_before, depth: open.depth + 1 }, open.anchor)
+                let node = Node {
+                    at: open.at,
+                    value: wrap(open.children.into()),
+                };
+                (
+                    Measured {
+                        node,
+                        bytes: budget.spent - open.spent_before,
+                        depth: open.depth + 1,
+                    },
+                    open.anchor,
+                )
             }
-            Event::Scalar { value, style, anchor_id, tag, .. } => {
+            Event::Scalar {
+                value,
+                style,
+                anchor_id,
+                tag,
+                ..
+            } => {
                 let style = match (style, tag.as_ref().map(|tag| tag.core_suffix())) {
                     (_, Some(None)) => Style::Tagged,
                     (ScalarStyle::Literal { .. }, _) => Style::Block,
@@ -167,17 +225,35 @@ pub(super) fn parse<'a>(text: &'a str, budget: &mut Budget) -> Result<Vec<Node<'
                 };
                 let bytes = NODE_BYTES + value.len();
                 budget.spent += bytes;
-                (Measured { node: Node { at, value: Value::Scalar(value, style) }, bytes, depth: 0 }, anchor_id)
+                (
+                    Measured {
+                        node: Node {
+                            at,
+                            value: Value::Scalar(value, style),
+                        },
+                        bytes,
+                        depth: 0,
+                    },
+                    anchor_id,
+                )
             }
             Event::Alias { anchor_id, .. } => {
-                let target = anchors.get(&anchor_id).ok_or((at, "this alias is inside its own anchor".to_owned()))?;
+                let target = anchors
+                    .get(&anchor_id)
+                    .ok_or((at, "this alias is inside its own anchor".to_owned()))?;
                 budget.spent += target.bytes;
                 (target.clone(), 0)
             }
             _ => continue,
         };
         if budget.spent > MAX_EXPANDED_BYTES {
-            return Err((at, format!("with aliases expanded, the rules pass {} MiB", MAX_EXPANDED_BYTES >> 20)));
+            return Err((
+                at,
+                format!(
+                    "with aliases expanded, the rules pass {} MiB",
+                    MAX_EXPANDED_BYTES >> 20
+                ),
+            ));
         }
         if stack.len() + finished.depth > MAX_DEPTH {
             return Err((at, too_deep()));
@@ -198,12 +274,20 @@ pub(super) fn parse<'a>(text: &'a str, budget: &mut Budget) -> Result<Vec<Node<'
 
 /// The parser notices these mistakes only on the following line, and then blames something else.
 fn pasting_hint(text: &str, error_line: usize) -> String {
-    let nearby = text.lines().take(error_line).skip(error_line.saturating_sub(3));
+    let nearby = text
+        .lines()
+        .take(error_line)
+        .skip(error_line.saturating_sub(3));
     let mut hints = nearby.filter_map(|line| {
         if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
-            Some(format!("; retype the non-breaking space in `{}`", shown(line.trim_ascii())))
+            Some(format!(
+                "; retype the non-breaking space in `{}`",
+                shown(line.trim_ascii())
+            ))
         } else {
-            line.trim_start().starts_with("//").then(|| "; a comment starts with `#`, not `//`".to_owned())
+            line.trim_start()
+                .starts_with("//")
+                .then(|| "; a comment starts with `#`, not `//`".to_owned())
         }
     });
     hints.next().unwrap_or_default()

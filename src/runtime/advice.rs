@@ -24,12 +24,16 @@ impl Advice {
             return;
         }
         for reading in status.readings() {
-            if reading.limit.meter.algorithm == Algorithm::Concurrent && self.first(WARNED_OF_SLOTS) {
+            if reading.limit.meter.algorithm == Algorithm::Concurrent && self.first(WARNED_OF_SLOTS)
+            {
                 tracing::warn!(
                     rule = name(rule), place = %rule.place,
                     "a call to a `concurrent` limit has no `weir.hold` entry, so its slot is not freed until `max_hold`"
                 );
-            } else if dropped_its_cost(reading) && self.has(CHECKED_FOR_FREE) && self.first(WARNED_OF_BUDGET) {
+            } else if dropped_its_cost(reading)
+                && self.has(CHECKED_FOR_FREE)
+                && self.first(WARNED_OF_BUDGET)
+            {
                 tracing::warn!(
                     rule = name(rule), place = %rule.place,
                     "this budget is checked at a cost of 0, but a cost that does not fit is not recorded, so the \
@@ -41,7 +45,8 @@ impl Advice {
 
     /// A proxy has reported the use of a bucket, over RLQS.
     pub(super) fn observe_bucket(&self, rule: &Rule) {
-        let needs_calls = |named: &NamedLimit| named.lockout.is_some() || !named.limit.meter.algorithm.is_rate();
+        let needs_calls =
+            |named: &NamedLimit| named.lockout.is_some() || !named.limit.meter.algorithm.is_rate();
         if rule.limits.iter().any(needs_calls) && self.first(WARNED_OF_RLQS) {
             tracing::warn!(
                 rule = name(rule), place = %rule.place,
@@ -61,7 +66,13 @@ impl Advice {
 }
 
 fn name(rule: &Rule) -> String {
-    shown(rule.path.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
+    shown(
+        rule.path
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(", "),
+    )
 }
 
 /// The limit denied a cost and still has room, so it did not record it.

@@ -34,8 +34,17 @@ pub(crate) struct BucketOutcome {
 }
 
 impl Worker {
-    pub(crate) async fn record_bucket(&self, report: BucketReport) -> Result<BucketOutcome, Refusal> {
-        let BucketReport { domain, mut entries, allowed, denied, elapsed } = report;
+    pub(crate) async fn record_bucket(
+        &self,
+        report: BucketReport,
+    ) -> Result<BucketOutcome, Refusal> {
+        let BucketReport {
+            domain,
+            mut entries,
+            allowed,
+            denied,
+            elapsed,
+        } = report;
         let engine = &*self.engine;
         let rules = engine.rules().ok_or(Refusal::NoRules)?;
         let mut matched = Vec::new();
@@ -43,48 +52,95 @@ impl Worker {
             entries = domain.normalize(&entries).into_owned();
             matched = domain.find_unordered(&entries);
         }
-        matched.first().inspect(|&&id| rules.set().rules()[id].arrange(&mut entries));
-        let request = Request { domain, descriptors: vec![Descriptor::new(entries, Intent::Charge, allowed)] };
+        matched
+            .first()
+            .inspect(|&&id| rules.set().rules()[id].arrange(&mut entries));
+        let request = Request {
+            domain,
+            descriptors: vec![Descriptor::new(entries, Intent::Charge, allowed)],
+        };
         let can_count = |limit: &RateLimit| self.check(limit).is_ok();
-        let call = self.planner(&rules, &can_count).plan_spent(&request, elapsed, engine.clock.now());
+        let call =
+            self.planner(&rules, &can_count)
+                .plan_spent(&request, elapsed, engine.clock.now());
         let call = self.run(call).await?;
 
         let (part, first) = (&call.parts[0], call.checks.first());
-        part.matched.inspect(|&id| rules.advice[id].observe_bucket(&rules.set().rules()[id]));
+        part.matched
+            .inspect(|&id| rules.advice[id].observe_bucket(&rules.set().rules()[id]));
         let is_shadow = part.shadow || engine.behaviour().shadow_mode;
         // In shadow mode the proxy admits everything, so the counters tell which part it would have denied.
-        let excesses = call.checks.iter().filter(|_| is_shadow).filter_map(|check| {
-            let (used, cost) = (check.answer()?.verdict.used, check.operation.cost);
-            let over = used.saturating_sub(check.limit.capacity()).min(cost);
-            if check.limit.capacity() == 0 { Some(allowed) } else { (allowed * over).checked_div(cost) }
-        });
+        let excesses = call
+            .checks
+            .iter()
+            .filter(|_| is_shadow)
+            .filter_map(|check| {
+                let (used, cost) = (check.answer()?.verdict.used, check.operation.cost);
+                let over = used.saturating_sub(check.limit.capacity()).min(cost);
+                if check.limit.capacity() == 0 {
+                    Some(allowed)
+                } else {
+                    (allowed * over).checked_div(cost)
+                }
+            });
         let shadowed = excesses.max().unwrap_or(0);
         if allowed + denied > 0 {
-            report::count_in_series(engine, &rules, &request, &request.descriptors[0], part, |series| {
-                series.record_reported(allowed - shadowed, denied, shadowed);
-                series.by_policy.add(if call.met_policy(part) { allowed + denied } else { 0 });
-            });
+            report::count_in_series(
+                engine,
+                &rules,
+                &request,
+                &request.descriptors[0],
+                part,
+                |series| {
+                    series.record_reported(allowed - shadowed, denied, shadowed);
+                    series.by_policy.add(if call.met_policy(part) {
+                        allowed + denied
+                    } else {
+                        0
+                    });
+                },
+            );
         }
         if engine.behaviour().track_busiest {
             let rule = part.matched.map(|id| &rules.set().rules()[id]);
             let busy = Busy::new(&request.domain, &request.descriptors[0].entries, rule);
-            self.metrics
-                .top
-                .add(Instant::now().into_std(), &busy, [allowed + denied, denied + shadowed], || busy.label());
+            self.metrics.top.add(
+                Instant::now().into_std(),
+                &busy,
+                [allowed + denied, denied + shadowed],
+                || busy.label(),
+            );
         }
         let readings: SmallVec<[_; 1]> = call.readings(part).collect();
-        let limits = call
-            .checks
-            .iter()
-            .filter(|_| !is_shadow)
-            .map(|check| (check.limit, readings.iter().find(|reading| reading.limit == check.limit).cloned()));
-        Ok(BucketOutcome { limits: limits.collect(), counter: first.map(|check| check.key.clone()), matched, rules })
+        let limits = call.checks.iter().filter(|_| !is_shadow).map(|check| {
+            (
+                check.limit,
+                readings
+                    .iter()
+                    .find(|reading| reading.limit == check.limit)
+                    .cloned(),
+            )
+        });
+        Ok(BucketOutcome {
+            limits: limits.collect(),
+            counter: first.map(|check| check.key.clone()),
+            matched,
+            rules,
+        })
     }
 
     /// Changes a counter's tallies, each named by its period. Gives their new values, where the store answered.
-    pub(crate) async fn tally<const N: usize>(&self, counter: &Key, changes: [(u64, i64); N]) -> [Option<u64>; N] {
-        let changes = changes.map(|(period, change)| (self.engine.behaviour().keys.tally(counter, period), change));
-        let call = self.run(Call::adding(changes, self.engine.clock.now())).await.ok();
+    pub(crate) async fn tally<const N: usize>(
+        &self,
+        counter: &Key,
+        changes: [(u64, i64); N],
+    ) -> [Option<u64>; N] {
+        let changes = changes
+            .map(|(period, change)| (self.engine.behaviour().keys.tally(counter, period), change));
+        let call = self
+            .run(Call::adding(changes, self.engine.clock.now()))
+            .await
+            .ok();
         std::array::from_fn(|index| {
             let verdict = call.as_ref()?.checks[index].answer()?.verdict;
             verdict.admitted.then_some(verdict.used)
@@ -98,7 +154,11 @@ impl Worker {
         };
         let now = Instant::now();
         driver
-            .decide(Box::new(call), now, now + 2 * self.engine.behaviour().store_timeout)
+            .decide(
+                Box::new(call),
+                now,
+                now + 2 * self.engine.behaviour().store_timeout,
+            )
             .await
             .ok_or(Refusal::Stopping)
     }

@@ -28,7 +28,12 @@ struct Open<T> {
 
 impl<T> Core<T> {
     pub(super) fn new(local: Arc<Local>) -> Self {
-        Self { calls: Slab::new(), deadlines: BTreeSet::new(), counters: Counters::new(local), decided: Vec::new() }
+        Self {
+            calls: Slab::new(),
+            deadlines: BTreeSet::new(),
+            counters: Counters::new(local),
+            decided: Vec::new(),
+        }
     }
 
     /// Returns the call if it needed no store. Otherwise it will be put in `decided`, by `deadline`.
@@ -40,11 +45,20 @@ impl<T> Core<T> {
         caller: impl FnOnce(usize) -> T,
     ) -> Option<Box<Call>> {
         let id = self.calls.vacant_key();
-        call.start(&mut Turn { counters: &mut self.counters, id, deadline, now });
+        call.start(&mut Turn {
+            counters: &mut self.counters,
+            id,
+            deadline,
+            now,
+        });
         if call.is_over() {
             return Some(call);
         }
-        self.calls.insert(Open { call, deadline, caller: Some(caller(id)) });
+        self.calls.insert(Open {
+            call,
+            deadline,
+            caller: Some(caller(id)),
+        });
         self.deadlines.insert((deadline, id));
         None
     }
@@ -58,21 +72,35 @@ impl<T> Core<T> {
         }
     }
 
-    pub(super) fn complete(&mut self, batch: Batch, result: &Result<Verdicts, StoreError>, now: Now) {
+    pub(super) fn complete(
+        &mut self,
+        batch: Batch,
+        result: &Result<Verdicts, StoreError>,
+        now: Now,
+    ) {
         self.counters.complete(batch, result, now);
         self.deliver(now);
     }
 
     /// Does what the passing of time calls for.
     pub(super) fn tick(&mut self, now: Now) {
-        while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now.steady) {
+        while let Some(&(_, id)) = self
+            .deadlines
+            .first()
+            .filter(|(deadline, _)| *deadline <= now.steady)
+        {
             self.advance(id, now, |call, turn| call.expire(turn));
         }
         self.counters.tick(now);
     }
 
     pub(super) fn next_wake(&self, now: Now) -> Option<Micros> {
-        self.deadlines.first().map(|(deadline, _)| *deadline).into_iter().chain(self.counters.next_wake(now)).min()
+        self.deadlines
+            .first()
+            .map(|(deadline, _)| *deadline)
+            .into_iter()
+            .chain(self.counters.next_wake(now))
+            .min()
     }
 
     /// Whether there were any answers.
@@ -85,8 +113,20 @@ impl<T> Core<T> {
     }
 
     fn advance(&mut self, id: usize, now: Now, event: impl FnOnce(&mut Call, &mut Turn)) {
-        let Open { call, deadline, caller } = &mut self.calls[id];
-        event(call, &mut Turn { counters: &mut self.counters, id, deadline: *deadline, now });
+        let Open {
+            call,
+            deadline,
+            caller,
+        } = &mut self.calls[id];
+        event(
+            call,
+            &mut Turn {
+                counters: &mut self.counters,
+                id,
+                deadline: *deadline,
+                now,
+            },
+        );
         let caller = caller.take_if(|_| call.can_report());
         if caller.is_some() {
             self.deadlines.remove(&(*deadline, id));
@@ -95,7 +135,8 @@ impl<T> Core<T> {
             let call = self.calls.remove(id).call;
             self.decided.extend(caller.map(|caller| (caller, call)));
         } else {
-            self.decided.extend(caller.map(|caller| (caller, call.clone())));
+            self.decided
+                .extend(caller.map(|caller| (caller, call.clone())));
         }
     }
 }
@@ -110,11 +151,22 @@ struct Turn<'a> {
 
 impl Counting for Turn<'_> {
     fn knows_denied(&self, check: &Check) -> bool {
-        self.counters.knows_denied(&check.key, &check.operation, self.now)
+        self.counters
+            .knows_denied(&check.key, &check.operation, self.now)
     }
 
-    fn ask(&mut self, index: usize, check: &Check, operation: Operation) -> Option<Result<Answer, StoreError>> {
-        let ask = Ask { operation, waiter: (self.id, index), deadline: self.deadline, terms: check.terms };
+    fn ask(
+        &mut self,
+        index: usize,
+        check: &Check,
+        operation: Operation,
+    ) -> Option<Result<Answer, StoreError>> {
+        let ask = Ask {
+            operation,
+            waiter: (self.id, index),
+            deadline: self.deadline,
+            terms: check.terms,
+        };
         self.counters.ask(&check.key, ask, self.now)
     }
 

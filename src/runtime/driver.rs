@@ -50,33 +50,71 @@ struct Ending<'a>(&'a Driver);
 
 impl Drop for Ending<'_> {
     fn drop(&mut self) {
-        *self.0.desk.lock() = Desk { core: Core::new(self.0.engine.local.clone()), waker: None, has_ended: true };
+        *self.0.desk.lock() = Desk {
+            core: Core::new(self.0.engine.local.clone()),
+            waker: None,
+            has_ended: true,
+        };
         self.0.ended.cancel();
     }
 }
 
 impl Driver {
     /// Spawns the task on the current runtime.
-    pub(super) fn start(engine: Arc<Engine>, stores: Stores, metrics: Arc<WorkerMetrics>) -> Arc<Self> {
-        let desk = Mutex::new(Desk { core: Core::new(engine.local.clone()), waker: None, has_ended: false });
+    pub(super) fn start(
+        engine: Arc<Engine>,
+        stores: Stores,
+        metrics: Arc<WorkerMetrics>,
+    ) -> Arc<Self> {
+        let desk = Mutex::new(Desk {
+            core: Core::new(engine.local.clone()),
+            waker: None,
+            has_ended: false,
+        });
         let (closing, ended) = Default::default();
-        let driver = Arc::new(Self { desk, engine, stores, metrics, epoch: Instant::now(), closing, ended });
+        let driver = Arc::new(Self {
+            desk,
+            engine,
+            stores,
+            metrics,
+            epoch: Instant::now(),
+            closing,
+            ended,
+        });
         tokio::spawn(tokio::task::coop::unconstrained(driver.clone().run()));
         driver
     }
 
     /// `None` if the task has ended.
-    pub(super) async fn decide(&self, call: Box<Call>, started: Instant, deadline: Instant) -> Option<Box<Call>> {
+    pub(super) async fn decide(
+        &self,
+        call: Box<Call>,
+        started: Instant,
+        deadline: Instant,
+    ) -> Option<Box<Call>> {
         let mut decided = None;
         let at_once = {
-            let Desk { core, waker, has_ended: false } = &mut *self.desk.lock() else { return None };
-            let now = Now { steady: self.steady(started), unix: call.at };
+            let Desk {
+                core,
+                waker,
+                has_ended: false,
+            } = &mut *self.desk.lock()
+            else {
+                return None;
+            };
+            let now = Now {
+                steady: self.steady(started),
+                unix: call.at,
+            };
             let at_once = core.start(call, self.steady(deadline), now, |_| {
                 let (caller, receiver) = oneshot::channel();
                 decided = Some(receiver);
                 caller
             });
-            waker.take_if(|_| at_once.is_none() || core.counters.has_batch()).into_iter().for_each(Waker::wake);
+            waker
+                .take_if(|_| at_once.is_none() || core.counters.has_batch())
+                .into_iter()
+                .for_each(Waker::wake);
             at_once
         };
         match decided {
@@ -97,8 +135,11 @@ impl Driver {
     async fn run(self: Arc<Self>) {
         let _ending = Ending(&self);
         let (mut flights, mut timer) = (FuturesUnordered::new(), pin!(sleep_until(self.epoch)));
-        let mut turn =
-            |context: &mut Context| self.turn(context, &mut flights, timer.as_mut(), |batch| self.send(batch));
+        let mut turn = |context: &mut Context| {
+            self.turn(context, &mut flights, timer.as_mut(), |batch| {
+                self.send(batch)
+            })
+        };
         let serving = poll_fn(|context| {
             turn(context);
             Poll::<()>::Pending
@@ -106,7 +147,13 @@ impl Driver {
         self.closing.run_until_cancelled(serving).await;
 
         self.desk.lock().core.counters.close();
-        let settled = poll_fn(|context| if turn(context) { Poll::Ready(()) } else { Poll::Pending });
+        let settled = poll_fn(|context| {
+            if turn(context) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        });
         let patience = self.engine.behaviour().store_timeout.min(CLOSING_GRACE) + CLOSING_GRACE;
         if tokio::time::timeout(patience, settled).await.is_err() {
             let keys = self.desk.lock().core.counters.keys_in_debt();
@@ -114,7 +161,10 @@ impl Driver {
         }
     }
 
-    #[allow(clippy::manual_async_fn, reason = "an async fn would hold the batch twice, and this future is boxed")]
+    #[allow(
+        clippy::manual_async_fn,
+        reason = "an async fn would hold the batch twice, and this future is boxed"
+    )]
     fn send(&self, batch: Batch) -> impl Future<Output = (Batch, Result<Verdicts, StoreError>)> {
         async move {
             let result = self.stores.send(&batch).await;
@@ -131,12 +181,21 @@ impl Driver {
         send: impl Fn(Batch) -> F,
     ) -> bool {
         let Desk { core, waker, .. } = &mut *self.desk.lock();
-        let now = Now { steady: self.steady(Instant::now()), unix: self.engine.clock.now() };
+        let now = Now {
+            steady: self.steady(Instant::now()),
+            unix: self.engine.clock.now(),
+        };
         loop {
             // Results come before deadlines: an answer that is here counts, even if this task is late.
             while let Poll::Ready(Some((batch, result))) = flights.poll_next_unpin(context) {
-                self.metrics.store_calls.observe(Duration::from_micros(now.steady - batch.sent));
-                result.as_ref().err().into_iter().for_each(|error| self.note(error, 1));
+                self.metrics
+                    .store_calls
+                    .observe(Duration::from_micros(now.steady - batch.sent));
+                result
+                    .as_ref()
+                    .err()
+                    .into_iter()
+                    .for_each(|error| self.note(error, 1));
                 core.complete(batch, &result, now);
             }
             core.tick(now);
@@ -146,13 +205,22 @@ impl Driver {
                 break;
             }
         }
-        core.decided.drain(..).for_each(|(caller, call)| _ = caller.send(call));
+        core.decided
+            .drain(..)
+            .for_each(|(caller, call)| _ = caller.send(call));
         self.count(std::mem::take(&mut core.counters.tally));
-        self.metrics.keys_in_debt.set(core.counters.keys_in_debt() as u64);
+        self.metrics
+            .keys_in_debt
+            .set(core.counters.keys_in_debt() as u64);
 
         // A timer that is set too early only costs one turn, which is less than moving it for every call.
-        if let Some(wake) = core.next_wake(now).map(|wake| self.epoch + Duration::from_micros(wake)) {
-            if wake < timer.deadline() || timer.deadline() <= self.epoch + Duration::from_micros(now.steady) {
+        if let Some(wake) = core
+            .next_wake(now)
+            .map(|wake| self.epoch + Duration::from_micros(wake))
+        {
+            if wake < timer.deadline()
+                || timer.deadline() <= self.epoch + Duration::from_micros(now.steady)
+            {
                 timer.as_mut().reset(wake);
             }
             if timer.poll(context).is_ready() {
@@ -171,7 +239,9 @@ impl Driver {
         self.metrics.debts_dropped.add(tally.debts_dropped);
         self.metrics.debts_in_doubt.add(tally.debts_in_doubt);
         if tally.debts_dropped > 0 && self.metrics.debt_logs.admits(ERROR_LOG_INTERVAL) {
-            tracing::warn!("some of what is owed to the store is dropped, so its counts will be too low");
+            tracing::warn!(
+                "some of what is owed to the store is dropped, so its counts will be too low"
+            );
         }
         if tally.crowded_out > 0 {
             self.note(&"too many calls are waiting for it", tally.crowded_out);
@@ -181,7 +251,9 @@ impl Driver {
     /// An outage logs its own start and end. Other failures, such as slowness, have neither.
     fn note(&self, cause: &dyn ToString, count: u64) {
         self.metrics.store_errors.add(count);
-        if self.metrics.store_error_logs.admits(ERROR_LOG_INTERVAL) && self.stores.nodes().iter().all(|node| node.up) {
+        if self.metrics.store_error_logs.admits(ERROR_LOG_INTERVAL)
+            && self.stores.nodes().iter().all(|node| node.up)
+        {
             tracing::warn!(cause = cause.to_string(), "the store is failing calls");
         }
     }

@@ -34,7 +34,16 @@ impl Engine {
     pub(crate) fn new(behaviour: Behaviour, memory: Arc<MemoryStore>) -> Arc<Self> {
         let local = Arc::new(Local::new(memory.max_keys(), behaviour.replicas));
         let (rules, overrides, metrics, unmatched) = Default::default();
-        Arc::new(Self { behaviour, rules, overrides, metrics, clock: memory.clock().clone(), memory, local, unmatched })
+        Arc::new(Self {
+            behaviour,
+            rules,
+            overrides,
+            metrics,
+            clock: memory.clock().clone(),
+            memory,
+            local,
+            unmatched,
+        })
     }
 
     pub(crate) fn behaviour(&self) -> &Behaviour {
@@ -67,11 +76,18 @@ impl Engine {
         let active = ActiveRules {
             series: set.rules().iter().map(|_| OnceLock::new()).collect(),
             advice: set.rules().iter().map(|_| Advice::default()).collect(),
-            domains: set.domains().map(|each| (each.name().as_bytes().into(), series.of_domain(each.name()))).collect(),
+            domains: set
+                .domains()
+                .map(|each| (each.name().as_bytes().into(), series.of_domain(each.name())))
+                .collect(),
             set,
         };
         if active.series.len() <= MAX_EAGER_SERIES {
-            active.set.rules().iter().for_each(|rule| _ = active.series_of(rule, &self.metrics));
+            active
+                .set
+                .rules()
+                .iter()
+                .for_each(|rule| _ = active.series_of(rule, &self.metrics));
         }
         self.rules.swap(Some(Arc::new(active)))
     }

@@ -11,8 +11,16 @@ impl Counting for InProcess<'_> {
         false
     }
 
-    fn ask(&mut self, _index: usize, check: &Check, operation: Operation) -> Option<Result<Answer, StoreError>> {
-        Some(Ok(Answer::new(self.locally(&check.key, &operation), Source::Store)))
+    fn ask(
+        &mut self,
+        _index: usize,
+        check: &Check,
+        operation: Operation,
+    ) -> Option<Result<Answer, StoreError>> {
+        Some(Ok(Answer::new(
+            self.locally(&check.key, &operation),
+            Source::Store,
+        )))
     }
 
     fn owe(&mut self, key: &Key, operation: Operation, _used: u64) {
@@ -20,6 +28,9 @@ impl Counting for InProcess<'_> {
     }
 
     fn locally(&mut self, key: &Key, operation: &Operation) -> Verdict {
-        self.0.of(key.meter()).apply_now(key, operation).unwrap_or_default()
+        self.0
+            .of(key.meter())
+            .apply_now(key, operation)
+            .unwrap_or_default()
     }
 }

@@ -36,10 +36,15 @@ impl Outcome {
 
     /// For a denied call, the descriptor with the longest wait, the first of equals, and the limit that makes it wait.
     pub(crate) fn longest_denial(&self) -> Option<(&Status, &Reading)> {
-        let denials = self.statuses.iter().filter_map(|status| match &status.standing {
-            Standing::Limited(reading) if self.over_limit && status.over_limit => Some((status, reading)),
-            _ => None,
-        });
+        let denials = self
+            .statuses
+            .iter()
+            .filter_map(|status| match &status.standing {
+                Standing::Limited(reading) if self.over_limit && status.over_limit => {
+                    Some((status, reading))
+                }
+                _ => None,
+            });
         denials.rev().max_by_key(|(_, reading)| reading.wait())
     }
 
@@ -72,6 +77,9 @@ pub(crate) enum Refusal {
 impl Refusal {
     /// Whether the request is at fault, not the service.
     pub(crate) fn is_invalid(&self) -> bool {
-        matches!(self, Self::EmptyDomain | Self::NoDescriptors | Self::TooManyDescriptors)
+        matches!(
+            self,
+            Self::EmptyDomain | Self::NoDescriptors | Self::TooManyDescriptors
+        )
     }
 }

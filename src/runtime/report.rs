@@ -31,7 +31,11 @@ pub(super) fn report(
     let mut statuses = SmallVec::with_capacity(call.parts.len());
     for (part, descriptor) in call.parts.iter().zip(&request.descriptors) {
         let status = call.status(part);
-        let reading = if let Standing::Limited(reading) = &status.standing { Some(reading) } else { None };
+        let reading = if let Standing::Limited(reading) = &status.standing {
+            Some(reading)
+        } else {
+            None
+        };
         let adjusts = matches!(descriptor.intent, Intent::Refund | Intent::Settle(_));
         if descriptor.intent.spends() || adjusts && reading.is_some() {
             record(engine, &rules, request, descriptor, part, reading, call);
@@ -40,8 +44,17 @@ pub(super) fn report(
             rules.advice[id].observe(&rules.set().rules()[id], descriptor, &status);
         }
         if descriptor.intent.spends() && engine.behaviour().track_busiest {
-            let busy = Busy::new(&request.domain, &descriptor.entries, part.matched.map(|id| &rules.set().rules()[id]));
-            metrics.top.record(now.into_std(), &busy, reading.is_some_and(|it| !it.verdict.admitted), || busy.label());
+            let busy = Busy::new(
+                &request.domain,
+                &descriptor.entries,
+                part.matched.map(|id| &rules.set().rules()[id]),
+            );
+            metrics.top.record(
+                now.into_std(),
+                &busy,
+                reading.is_some_and(|it| !it.verdict.admitted),
+                || busy.label(),
+            );
         }
         if reading.is_some_and(|reading| reading.source == Source::Cache) {
             metrics.cache_hits.add(1);
@@ -59,7 +72,12 @@ pub(super) fn report(
         metrics.failed_calls.add(1);
         return Err(Refusal::Store(error.clone()));
     }
-    Ok(Outcome { over_limit, statuses, rules, domain: request.domain.clone() })
+    Ok(Outcome {
+        over_limit,
+        statuses,
+        rules,
+        domain: request.domain.clone(),
+    })
 }
 
 fn record(
@@ -81,7 +99,9 @@ fn record(
         }
         if matches!(descriptor.intent, Intent::Settle(_)) {
             return series.settles[usize::from(call.found_hold(part))].add(1);
-        } else if reading.is_some_and(|reading| !reading.verdict.admitted) && call.started_lockout(part) {
+        } else if reading.is_some_and(|reading| !reading.verdict.admitted)
+            && call.started_lockout(part)
+        {
             series.lockouts.add(1);
         }
         match reading {
@@ -119,7 +139,12 @@ pub(super) fn count_in_series(
                 None => all.of_unknown_domain(&request.domain).unknown_domain.add(1),
             }
             if behaviour.log_unmatched {
-                engine.unmatched.offer(rules, &request.domain, &descriptor.entries, behaviour.keys.hashes_values());
+                engine.unmatched.offer(
+                    rules,
+                    &request.domain,
+                    &descriptor.entries,
+                    behaviour.keys.hashes_values(),
+                );
             }
         }
         (Target::Substitute(_), rule) => {
@@ -127,12 +152,18 @@ pub(super) fn count_in_series(
                 || all.of_overrides(&request.domain),
                 |rule| rules.series_of(rule, engine.metrics()).clone(),
             );
-            let detailed = behaviour.detailed_override_metrics.then(|| all.of_descriptor(&own, &descriptor.entries));
+            let detailed = behaviour
+                .detailed_override_metrics
+                .then(|| all.of_descriptor(&own, &descriptor.entries));
             count(&detailed.flatten().unwrap_or(own));
         }
         (Target::Rule | Target::Unlimited, Some(rule)) => {
             let own = rules.series_of(rule, engine.metrics());
-            count(all.of_values(own, rule, &descriptor.entries).as_ref().unwrap_or(own));
+            count(
+                all.of_values(own, rule, &descriptor.entries)
+                    .as_ref()
+                    .unwrap_or(own),
+            );
         }
         (Target::Rule | Target::Unlimited, None) => {}
     }

@@ -18,7 +18,11 @@ pub(super) struct Stores {
 
 impl Stores {
     pub(super) fn of(&self, meter: Meter) -> &dyn Store {
-        &**self.per_second.as_ref().filter(|_| meter.window.seconds() == 1).unwrap_or(&self.main)
+        &**self
+            .per_second
+            .as_ref()
+            .filter(|_| meter.window.seconds() == 1)
+            .unwrap_or(&self.main)
     }
 
     pub(super) async fn send(&self, batch: &Batch) -> Result<Verdicts, StoreError> {
@@ -39,9 +43,21 @@ impl Stores {
 }
 
 /// The count of envoyproxy/ratelimit, as one verdict.
-async fn count(store: &dyn Store, LookUp { name, patience, .. }: &LookUp) -> Result<Verdicts, StoreError> {
-    let value = match timeout(patience.map_or(Duration::MAX, Duration::from_micros), store.read(name)).await {
-        Err(_) => return Err(StoreError::NotApplied("it did not answer a read for carry-over in time".into())),
+async fn count(
+    store: &dyn Store,
+    LookUp { name, patience, .. }: &LookUp,
+) -> Result<Verdicts, StoreError> {
+    let value = match timeout(
+        patience.map_or(Duration::MAX, Duration::from_micros),
+        store.read(name),
+    )
+    .await
+    {
+        Err(_) => {
+            return Err(StoreError::NotApplied(
+                "it did not answer a read for carry-over in time".into(),
+            ));
+        }
         Ok(Err(StoreError::Key(cause))) => {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| tracing::warn!(%cause, "the counts of envoyproxy/ratelimit cannot be carried over"));
@@ -51,5 +67,9 @@ async fn count(store: &dyn Store, LookUp { name, patience, .. }: &LookUp) -> Res
     };
     // Memcached pads a number that has shrunk with spaces.
     let count = value.and_then(|value| str::from_utf8(&value).ok()?.trim_end().parse::<u64>().ok());
-    Ok([Verdict { used: count.unwrap_or(0).min(MAX_COUNT), ..Verdict::default() }].into())
+    Ok([Verdict {
+        used: count.unwrap_or(0).min(MAX_COUNT),
+        ..Verdict::default()
+    }]
+    .into())
 }

@@ -33,13 +33,18 @@ struct Remote {
 }
 
 impl Store for Remote {
-    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(
+        &'a self,
+        key: &'a Key,
+        operations: &'a [Operation],
+    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         Box::pin(async move {
             if self.broken.load(Relaxed) {
                 return Err(StoreError::NotApplied("broken".into()));
             }
             self.calls.lock().push(operations.len());
-            self.clock.set(START + self.since.elapsed().as_millis() as u64);
+            self.clock
+                .set(START + self.since.elapsed().as_millis() as u64);
             let verdicts = self.memory.apply(key, operations).await;
             match self.reply_delay_ms.load(Relaxed) {
                 0 => tokio::task::yield_now().await,
@@ -51,9 +56,16 @@ impl Store for Remote {
 }
 
 fn limiter_over(store: Arc<dyn Store>, rules: &str, behaviour: Behaviour) -> Arc<Worker> {
-    let engine = Engine::new(behaviour, Arc::new(MemoryStore::new(100, Clock::manual(START))));
+    let engine = Engine::new(
+        behaviour,
+        Arc::new(MemoryStore::new(100, Clock::manual(START))),
+    );
     let text = format!("domain: test\ndescriptors:\n{rules}");
-    engine.set_rules(rules::load_text("test", &text, &Options::default()).unwrap_or_else(|bad| panic!("{bad}")).rules);
+    engine.set_rules(
+        rules::load_text("test", &text, &Options::default())
+            .unwrap_or_else(|bad| panic!("{bad}"))
+            .rules,
+    );
     Worker::new(engine, store, None)
 }
 
@@ -61,7 +73,14 @@ fn remote_limiter(rules: &str, behaviour: Behaviour) -> (Arc<Worker>, Arc<Remote
     let clock = Clock::manual(START);
     let (calls, reply_delay_ms, broken) = Default::default();
     let memory = MemoryStore::new(1_000_000, clock.clone());
-    let remote = Arc::new(Remote { memory, clock, since: Instant::now(), calls, reply_delay_ms, broken });
+    let remote = Arc::new(Remote {
+        memory,
+        clock,
+        since: Instant::now(),
+        calls,
+        reply_delay_ms,
+        broken,
+    });
     (limiter_over(remote.clone(), rules, behaviour), remote)
 }
 
@@ -71,18 +90,34 @@ fn request(pairs: &[&str], intent: Intent, cost: u64) -> Request {
         let (key, value) = pair.split_once('=').unwrap();
         Descriptor::new(vec![Entry::new(key, value)], intent, cost)
     };
-    Request { domain: "test".into(), descriptors: pairs.iter().map(descriptor).collect() }
+    Request {
+        domain: "test".into(),
+        descriptors: pairs.iter().map(descriptor).collect(),
+    }
 }
 
 async fn hit(worker: &Arc<Worker>, pairs: &[&str]) -> Outcome {
-    worker.decide(&request(pairs, Intent::Charge, 1), None).await.unwrap()
+    worker
+        .decide(&request(pairs, Intent::Charge, 1), None)
+        .await
+        .unwrap()
 }
 
 async fn used(worker: &Arc<Worker>, pair: &str) -> u64 {
-    usage(&worker.decide(&request(&[pair], Intent::DryRun, 0), None).await.unwrap(), 0).verdict.used
+    usage(
+        &worker
+            .decide(&request(&[pair], Intent::DryRun, 0), None)
+            .await
+            .unwrap(),
+        0,
+    )
+    .verdict
+    .used
 }
 
 fn usage(decision: &Outcome, index: usize) -> Reading {
-    let Standing::Limited(usage) = &decision.statuses[index].standing else { panic!("no limit applied") };
+    let Standing::Limited(usage) = &decision.statuses[index].standing else {
+        panic!("no limit applied")
+    };
     usage.clone()
 }

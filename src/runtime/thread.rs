@@ -18,15 +18,23 @@ pub(crate) struct WorkerThread {
 
 impl WorkerThread {
     pub(crate) fn start(index: usize) -> io::Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().thread_name("blocking").build()?;
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .thread_name("blocking")
+            .build()?;
         let (alive, dropped) = oneshot::channel();
-        let worker = Self { handle: runtime.handle().clone(), _alive: alive };
-        std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
-            runtime.block_on(async {
-                _ = dropped.await;
-                _ = timeout(LINGER, tasks_ended()).await;
-            });
-        })?;
+        let worker = Self {
+            handle: runtime.handle().clone(),
+            _alive: alive,
+        };
+        std::thread::Builder::new()
+            .name(format!("worker-{index}"))
+            .spawn(move || {
+                runtime.block_on(async {
+                    _ = dropped.await;
+                    _ = timeout(LINGER, tasks_ended()).await;
+                });
+            })?;
         Ok(worker)
     }
 

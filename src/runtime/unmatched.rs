@@ -31,7 +31,11 @@ impl Sampler {
         // Explaining searches the rules for near misses, which is too slow for a worker.
         tokio::task::spawn_blocking(move || {
             if secret_values {
-                let keys: Vec<_> = entries.iter().take(24).map(|entry| escape(&entry.key).to_string()).collect();
+                let keys: Vec<_> = entries
+                    .iter()
+                    .take(24)
+                    .map(|entry| escape(&entry.key).to_string())
+                    .collect();
                 tracing::info!(domain = %escape(&domain), keys = keys.join(","), "a descriptor matched no rule");
             } else {
                 let explanation = rules.set().explain(&domain, &entries).to_string();

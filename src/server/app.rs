@@ -37,7 +37,9 @@ pub(crate) type StartError = tower::BoxError;
 
 /// Serves until a signal says to stop.
 pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(serve(settings));
     runtime.shutdown_background();
     result
@@ -46,7 +48,8 @@ pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
 async fn serve(mut settings: Settings) -> Result<(), StartError> {
     settings.replies.all_are_quotas = settings.counting.quota_mode;
     let mut signals = Signals::new()?;
-    let traces = Traces::start(&settings.traces).map_err(|error| format!("cannot export traces: {error}"))?;
+    let traces = Traces::start(&settings.traces)
+        .map_err(|error| format!("cannot export traces: {error}"))?;
     let traces = traces.map(Arc::new);
 
     let store = settings.stores.main();
@@ -56,8 +59,12 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
     behaviour.track_busiest = settings.admin.serves_own_routes();
     let engine = Engine::new(behaviour, memory.clone());
     let grpc_options = GrpcOptions::new(&settings.listeners, engine.metrics())?;
-    let threads = (0..settings.workers()).map(WorkerThread::start).collect::<Result<Vec<_>, _>>()?;
-    let workers = threads.iter().map(|thread| thread.enter(|| worker(&settings, &engine, &memory)));
+    let threads = (0..settings.workers())
+        .map(WorkerThread::start)
+        .collect::<Result<Vec<_>, _>>()?;
+    let workers = threads
+        .iter()
+        .map(|thread| thread.enter(|| worker(&settings, &engine, &memory)));
     let workers = workers.collect::<Result<Vec<_>, _>>()?;
     let needs = HealthNeeds {
         rules: settings.health_needs_rules,
@@ -73,7 +80,10 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
             _ = until_stopped(&mut signals, &rules) => return Ok(()),
         }
     }
-    let stores_tried = timeout(STARTUP_WAIT, join_all(workers.iter().map(|worker| worker.started())));
+    let stores_tried = timeout(
+        STARTUP_WAIT,
+        join_all(workers.iter().map(|worker| worker.started())),
+    );
     let book = tokio::join!(overrides::start(&settings, &workers[0]), stores_tried).0?;
     health.publish().await;
     if needs.store {
@@ -92,14 +102,21 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
         scrape: scrape.clone(),
     };
     let contexts: Vec<_> = workers.iter().cloned().map(context).collect();
-    let admin = Admin { context: contexts[0].clone(), book, store: lister };
+    let admin = Admin {
+        context: contexts[0].clone(),
+        book,
+        store: lister,
+    };
     let connections = listen(&settings, grpc_options, &threads, &contexts, admin).await?;
 
     let signal = until_stopped(&mut signals, &rules).await;
     health.start_draining().await;
     if signal == Signal::Terminate {
         tracing::info!(drain = %humantime::format_duration(settings.listeners.drain), "draining");
-        _ = timeout(settings.listeners.drain, async { while signals.next().await == Signal::Reload {} }).await;
+        _ = timeout(settings.listeners.drain, async {
+            while signals.next().await == Signal::Reload {}
+        })
+        .await;
     }
     connections.close(2 * store.timeout).await;
     join_all(workers.iter().map(|worker| worker.drain())).await;
@@ -122,10 +139,19 @@ async fn until_stopped(signals: &mut Signals, rules: &RuleSource) -> Signal {
     }
 }
 
-fn worker(settings: &Settings, engine: &Arc<Engine>, memory: &Arc<MemoryStore>) -> Result<Arc<Worker>, StartError> {
+fn worker(
+    settings: &Settings,
+    engine: &Arc<Engine>,
+    memory: &Arc<MemoryStore>,
+) -> Result<Arc<Worker>, StartError> {
     let per_second = settings.stores.per_second()?;
-    let open = |store: &_| crate::store::open(store, memory, Clock::default(), &engine.behaviour().keys);
-    Ok(Worker::new(engine.clone(), open(&settings.stores.main())?, per_second.as_ref().map(open).transpose()?))
+    let open =
+        |store: &_| crate::store::open(store, memory, Clock::default(), &engine.behaviour().keys);
+    Ok(Worker::new(
+        engine.clone(),
+        open(&settings.stores.main())?,
+        per_second.as_ref().map(open).transpose()?,
+    ))
 }
 
 async fn listen(
@@ -138,24 +164,34 @@ async fn listen(
     let grpc = Listener::bind(&settings.listeners.grpc_addr, "--grpc-addr").await?;
     let http = Listener::bind(&settings.listeners.http_addr, "--http-addr").await?;
     let admin = Listener::bind(&settings.listeners.admin_addr, "--admin-addr").await?;
-    let admin_routes = api::admin::router(for_admin, &settings.admin, admin.is_local(), http.address())?;
+    let admin_routes =
+        api::admin::router(for_admin, &settings.admin, admin.is_local(), http.address())?;
 
     let (mut grpc_destinations, mut http_destinations) = (Vec::new(), Vec::new());
     for (thread, context) in threads.iter().zip(contexts) {
         let services = api::grpc::Services::new(context, &settings.replies)?;
-        grpc_destinations
-            .push(Destination::new(thread.handle(), Protocol::Grpc(services, grpc_options.clone().into())));
-        let routes = api::http::router(context).merge(api::go::http_router(context, &settings.replies));
+        grpc_destinations.push(Destination::new(
+            thread.handle(),
+            Protocol::Grpc(services, grpc_options.clone().into()),
+        ));
+        let routes =
+            api::http::router(context).merge(api::go::http_router(context, &settings.replies));
         http_destinations.push(Destination::new(thread.handle(), Protocol::Http(routes)));
     }
     let connections = Connections::new(contexts[0].worker.engine().metrics())?;
     if let Some(address) = &settings.listeners.metrics_addr {
         let listener = Listener::bind(address, "--metrics-addr").await?;
         tracing::info!(address = %listener.address(), "serving metrics and health");
-        connections.accept(listener, vec![Destination::here(api::http::observing_router(&contexts[0]))]);
+        connections.accept(
+            listener,
+            vec![Destination::here(api::http::observing_router(&contexts[0]))],
+        );
     }
     if let Some(address) = &settings.stats.go_metrics_addr {
-        let exporter = Exporter::new(contexts[0].worker.engine().metrics().clone(), &settings.stats)?;
+        let exporter = Exporter::new(
+            contexts[0].worker.engine().metrics().clone(),
+            &settings.stats,
+        )?;
         let listener = Listener::bind(address, "--go-metrics-addr").await?;
         tracing::info!(address = %listener.address(), "serving the metrics of envoyproxy/ratelimit");
         let routes = api::go::metrics_router(exporter, settings.stats.go_metrics_path.clone());

@@ -46,9 +46,13 @@ enum Subcommand {
 
 /// Runs the `weir` program with this process's arguments.
 pub fn main() -> ExitCode {
-    let invoked_as_go = std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("ratelimit"));
+    let invoked_as_go = std::env::args_os()
+        .next()
+        .is_some_and(|name| Path::new(&name).ends_with("ratelimit"));
     let command = if invoked_as_go {
-        Subcommand::Compat { _arguments: Vec::new() }
+        Subcommand::Compat {
+            _arguments: Vec::new(),
+        }
     } else {
         flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit())
     };

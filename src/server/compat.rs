@@ -22,7 +22,8 @@ use variables::Variables;
 /// Starts logging too, since what it has to say about the variables goes there.
 pub(crate) fn settings() -> Result<Settings, String> {
     let lossy = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let variables = Variables::new(std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))));
+    let variables =
+        Variables::new(std::env::vars_os().map(|(name, value)| (lossy(name), lossy(value))));
     let settings = translate(&variables)?;
     logs::init(&settings.logs);
     for remark in variables.remarks() {
@@ -32,7 +33,10 @@ pub(crate) fn settings() -> Result<Settings, String> {
 }
 
 fn translate(variables: &Variables) -> Result<Settings, String> {
-    let mut flags = CommandLine { variables, words: vec!["weir".into()] };
+    let mut flags = CommandLine {
+        variables,
+        words: vec!["weir".into()],
+    };
     listeners::add_flags(variables, &mut flags)?;
     add_decision_flags(variables, &mut flags)?;
     add_log_flags(variables, &mut flags)?;
@@ -42,7 +46,8 @@ fn translate(variables: &Variables) -> Result<Settings, String> {
     let mut settings = flags.parse()?;
     settings.select = select;
     settings.wait_for_rules = !variables.is_on("FORCE_START_WITHOUT_INITIAL_CONFIG", false)?;
-    settings.health_needs_rules = variables.is_on("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED", false)?;
+    settings.health_needs_rules =
+        variables.is_on("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED", false)?;
     settings.unnamed_health_ignores_store = !variables.has_flag("health-needs-store");
     settings.counting.detailed_override_metrics = !settings.counting.hash_values;
     settings.counting.carry_over |= !variables.has_flag("carry-over");
@@ -62,7 +67,10 @@ fn add_decision_flags(variables: &Variables, flags: &mut CommandLine) -> Result<
     flags.switch("calendar-months", "USE_CALENDAR_MONTH_RATE_LIMIT")?;
     flags.switch("response-metadata", "RESPONSE_DYNAMIC_METADATA")?;
     if !variables.has_flag("all-or-nothing") {
-        flags.switch("stop-increment-when-over-limit", "STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?;
+        flags.switch(
+            "stop-increment-when-over-limit",
+            "STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT",
+        )?;
     }
     if let Some(ratio) = variables.parse::<f64>("NEAR_LIMIT_RATIO", "a number")? {
         flags.set("near-limit-ratio", ratio.clamp(0.0, 1.0));
@@ -76,14 +84,19 @@ fn add_decision_flags(variables: &Variables, flags: &mut CommandLine) -> Result<
 }
 
 fn add_log_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
-    let levels = ["warn", "warning", "panic", "fatal", "error", "info", "debug", "trace"];
+    let levels = [
+        "warn", "warning", "panic", "fatal", "error", "info", "debug", "trace",
+    ];
     let level = match variables.choice("LOG_LEVEL", &levels)? {
         "panic" | "fatal" => "error",
         "warning" => "warn",
         level => level,
     };
     flags.set("log-level", level);
-    if variables.text("LOG_FORMAT").is_some_and(|format| format.eq_ignore_ascii_case("json")) {
+    if variables
+        .text("LOG_FORMAT")
+        .is_some_and(|format| format.eq_ignore_ascii_case("json"))
+    {
         flags.set("log-format", "json");
     }
     Ok(())
@@ -95,15 +108,32 @@ fn traces(variables: &Variables) -> Result<TraceSettings, String> {
     }
     let instance = variables.text("TRACING_SERVICE_INSTANCE_ID");
     let mut attributes = vec![
-        ("service.name", variables.text("TRACING_SERVICE_NAME").unwrap_or("RateLimit").into()),
-        ("service.instance.id", instance.map_or_else(|| format!("{:032x}", fastrand::u128(..)), Into::into)),
+        (
+            "service.name",
+            variables
+                .text("TRACING_SERVICE_NAME")
+                .unwrap_or("RateLimit")
+                .into(),
+        ),
+        (
+            "service.instance.id",
+            instance.map_or_else(|| format!("{:032x}", fastrand::u128(..)), Into::into),
+        ),
     ];
-    attributes.extend(variables.text("TRACING_SERVICE_NAMESPACE").map(|name| ("service.namespace", name.into())));
+    attributes.extend(
+        variables
+            .text("TRACING_SERVICE_NAMESPACE")
+            .map(|name| ("service.namespace", name.into())),
+    );
     Ok(TraceSettings {
         enabled: true,
         over_grpc: variables.choice("TRACING_EXPORTER_PROTOCOL", &["http", "grpc"])? == "grpc",
         attributes,
-        sample_ratio: Some(variables.parse("TRACING_SAMPLING_RATE", "a number")?.unwrap_or(1.0)),
+        sample_ratio: Some(
+            variables
+                .parse("TRACING_SAMPLING_RATE", "a number")?
+                .unwrap_or(1.0),
+        ),
     })
 }
 
@@ -146,7 +176,11 @@ impl CommandLine<'_> {
         flags::parse(self.words).map_err(|error| {
             // The rest is advice about a command line that the user never typed.
             let text = error.to_string();
-            text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default().into()
+            text.trim_start_matches("error: ")
+                .split("\n\n")
+                .next()
+                .unwrap_or_default()
+                .into()
         })
     }
 }

@@ -68,15 +68,30 @@ pub(crate) enum ChangeError {
 }
 
 impl Book {
-    pub(crate) fn new(engine: Arc<Engine>, shelf: Result<Box<dyn Shelf>, &'static str>) -> Arc<Self> {
-        let sync_error = Mutex::new(shelf.is_ok().then(|| "the overrides are still being read".into()));
+    pub(crate) fn new(
+        engine: Arc<Engine>,
+        shelf: Result<Box<dyn Shelf>, &'static str>,
+    ) -> Arc<Self> {
+        let sync_error = Mutex::new(
+            shelf
+                .is_ok()
+                .then(|| "the overrides are still being read".into()),
+        );
         let pages = (0..PAGES).map(|_| Page::default()).collect();
-        Arc::new(Self { engine, shelf, pages, arriving: AtomicUsize::new(0), sync_error })
+        Arc::new(Self {
+            engine,
+            shelf,
+            pages,
+            arriving: AtomicUsize::new(0),
+            sync_error,
+        })
     }
 
     /// Why an override would not outlast this process, if so.
     pub(crate) fn impermanence(&self) -> Option<&'static str> {
-        self.shelf.as_ref().map_or_else(|reason| Some(*reason), |shelf| shelf.impermanence())
+        self.shelf
+            .as_ref()
+            .map_or_else(|reason| Some(*reason), |shelf| shelf.impermanence())
     }
 
     pub(crate) fn sync_error(&self) -> Option<String> {
@@ -93,21 +108,38 @@ impl Book {
 
     /// In the order of their ids.
     pub(crate) fn list(&self, after: Option<SubjectId>) -> impl Iterator<Item = Arc<Record>> {
-        let records = (after.map_or(0, SubjectId::page)..PAGES).flat_map(|number| self.live_on(number));
+        let records =
+            (after.map_or(0, SubjectId::page)..PAGES).flat_map(|number| self.live_on(number));
         records.filter(move |record| Some(record.id) > after)
     }
 
     fn live_on(&self, number: usize) -> impl Iterator<Item = Arc<Record>> + use<> {
         let now = now();
-        self.pages[number].known.lock().records.clone().into_iter().filter(move |record| record.is_live(now))
+        self.pages[number]
+            .known
+            .lock()
+            .records
+            .clone()
+            .into_iter()
+            .filter(move |record| record.is_live(now))
     }
 
     /// Sets a subject's override, or with `None` removes it, and returns the one that it had. The change applies in
     /// this process by then. The future must be run to its end.
-    pub(crate) async fn change(&self, id: SubjectId, new: Option<Record>) -> Result<Option<Arc<Record>>, ChangeError> {
-        let shelf = self.shelf.as_deref().map_err(|reason| ChangeError::Unsupported(reason))?;
+    pub(crate) async fn change(
+        &self,
+        id: SubjectId,
+        new: Option<Record>,
+    ) -> Result<Option<Arc<Record>>, ChangeError> {
+        let shelf = self
+            .shelf
+            .as_deref()
+            .map_err(|reason| ChangeError::Unsupported(reason))?;
         let _turn = self.pages[id.page()].turn.lock().await;
-        let contents = self.read(shelf, id.page()).await.map_err(ChangeError::NotMade)?;
+        let contents = self
+            .read(shelf, id.page())
+            .await
+            .map_err(ChangeError::NotMade)?;
         let old = contents.live().find(|record| record.id == id).cloned();
         if old.is_none() && new.is_none() {
             return Ok(None);
@@ -121,7 +153,9 @@ impl Book {
         };
         self.arriving.fetch_sub(arriving, Relaxed);
         outcome?;
-        self.announce(shelf, id.page()).await.map_err(ChangeError::PerhapsMade)?;
+        self.announce(shelf, id.page())
+            .await
+            .map_err(ChangeError::PerhapsMade)?;
         Ok(old)
     }
 
@@ -135,12 +169,29 @@ impl Book {
         let number = id.page();
         // If the index is out of reach, no other replica could learn of the change, so it is better not made.
         shelf.announce(number).await.map_err(ChangeError::NotMade)?;
-        let new = new.map(|record| Record { revision: contents.next_revision(id), ..record });
-        if let Err(error) = shelf.edit(number, new.as_ref().map(Record::encode), contents.obsolete(Some(id))).await {
+        let new = new.map(|record| Record {
+            revision: contents.next_revision(id),
+            ..record
+        });
+        if let Err(error) = shelf
+            .edit(
+                number,
+                new.as_ref().map(Record::encode),
+                contents.obsolete(Some(id)),
+            )
+            .await
+        {
             self.pages[number].known.lock().unannounced = true;
             return Err(ChangeError::PerhapsMade(error));
         }
-        self.install(number, contents.live().filter(|record| record.id != id).cloned().chain(new.map(Arc::new)));
+        self.install(
+            number,
+            contents
+                .live()
+                .filter(|record| record.id != id)
+                .cloned()
+                .chain(new.map(Arc::new)),
+        );
         Ok(())
     }
 
@@ -162,7 +213,9 @@ impl Book {
         let mut records: Vec<_> = records.collect();
         records.sort_unstable_by_key(|record| record.id);
         let mut known = self.pages[number].known.lock();
-        self.engine.overrides().replace(number, records.iter().map(|record| record.applied()));
+        self.engine
+            .overrides()
+            .replace(number, records.iter().map(|record| record.applied()));
         known.first_expiry = records.iter().filter_map(|record| record.expires_at).min();
         known.records = records;
         self.respell(&mut known);
@@ -170,9 +223,18 @@ impl Book {
 
     /// Notes which of a page's overrides the present rules spell otherwise.
     fn respell(&self, known: &mut Known) {
-        let Some(rules) = self.engine.rules() else { return };
-        let respellings: Vec<_> = known.records.iter().filter_map(|record| record.respelling(rules.set())).collect();
-        self.engine.overrides().respelled.replace(&known.respellings, &respellings);
+        let Some(rules) = self.engine.rules() else {
+            return;
+        };
+        let respellings: Vec<_> = known
+            .records
+            .iter()
+            .filter_map(|record| record.respelling(rules.set()))
+            .collect();
+        self.engine
+            .overrides()
+            .respelled
+            .replace(&known.respellings, &respellings);
         known.respellings = respellings;
     }
 }

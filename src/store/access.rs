@@ -16,20 +16,40 @@ pub(super) fn dialer(
     tls_scheme: &'static str,
     hosts: &[HostPort],
 ) -> Result<Dialer, ConnectError> {
-    let StoreSettings { store_tls_ca: ca, store_tls_cert: cert, store_tls_key: key, .. } = settings.clone();
+    let StoreSettings {
+        store_tls_ca: ca,
+        store_tls_cert: cert,
+        store_tls_key: key,
+        ..
+    } = settings.clone();
     if !tls && (ca.is_some() || cert.is_some()) {
-        return Err(format!("TLS files are given for the store, but its URL does not start with {tls_scheme}").into());
+        return Err(format!(
+            "TLS files are given for the store, but its URL does not start with {tls_scheme}"
+        )
+        .into());
     }
     let names = ServerNames::DialledOr(hosts.iter().map(|host| host.host.clone()).collect());
-    let names = if settings.store_tls_skip_hostname { ServerNames::Any } else { names };
-    Ok(Dialer::new(tls.then(|| ClientTls::new(ca, cert, key, names)).transpose()?, patience(settings.timeout)))
+    let names = if settings.store_tls_skip_hostname {
+        ServerNames::Any
+    } else {
+        names
+    };
+    Ok(Dialer::new(
+        tls.then(|| ClientTls::new(ca, cert, key, names))
+            .transpose()?,
+        patience(settings.timeout),
+    ))
 }
 
 pub(super) type Password = Reloading<Option<String>, FileError, 1>;
 
 /// What `file` holds each time that it is asked for, or without a file `fixed`.
-pub(super) fn password(file: Option<PathBuf>, fixed: Option<String>) -> Result<Password, FileError> {
+pub(super) fn password(
+    file: Option<PathBuf>,
+    fixed: Option<String>,
+) -> Result<Password, FileError> {
     Reloading::new([file], move |[file]| {
-        file.as_ref().map_or(Ok(fixed.clone()), |file| Ok(Some(file.password()?.into())))
+        file.as_ref()
+            .map_or(Ok(fixed.clone()), |file| Ok(Some(file.password()?.into())))
     })
 }

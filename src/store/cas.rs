@@ -36,10 +36,19 @@ pub(crate) struct CasStore {
 
 impl CasStore {
     pub(crate) fn new(items: Items, clock: Clock) -> Self {
-        Self { items, clock, vigil: Vigil::default() }
+        Self {
+            items,
+            clock,
+            vigil: Vigil::default(),
+        }
     }
 
-    fn step(&self, meter: Meter, operations: &[Operation], found: Found) -> Result<(Write, Verdicts), StoreError> {
+    fn step(
+        &self,
+        meter: Meter,
+        operations: &[Operation],
+        found: Found,
+    ) -> Result<(Write, Verdicts), StoreError> {
         let (now, allowance) = match found.now.filter(|_| self.clock.manual_now().is_none()) {
             Some(server_time) => (server_time, Duration::ZERO),
             None => (self.clock.now(), SKEW_ALLOWANCE),
@@ -51,8 +60,14 @@ impl CasStore {
             Some(_) => None,
         };
         // A reset is the way to clear a value that weir did not write.
-        let resets = || operations.iter().any(|operation| operation.action == Action::Reset);
-        let mut state = state.or_else(|| resets().then(unused)).ok_or_else(foreign_value)?;
+        let resets = || {
+            operations
+                .iter()
+                .any(|operation| operation.action == Action::Reset)
+        };
+        let mut state = state
+            .or_else(|| resets().then(unused))
+            .ok_or_else(foreign_value)?;
         let verdicts = state.apply(meter.window, operations, now);
 
         let write = match state.expires(meter.window) {
@@ -60,13 +75,17 @@ impl CasStore {
             // The stored state had run out, and the operations recorded nothing.
             expires if expires <= now => Write::Nothing,
             expires => {
-                let mut value = Vec::with_capacity(found.value.map_or(HIT_BYTES + 1, <[u8]>::len) + HIT_BYTES);
+                let mut value =
+                    Vec::with_capacity(found.value.map_or(HIT_BYTES + 1, <[u8]>::len) + HIT_BYTES);
                 value.push(FORMAT_VERSION);
                 state.encode(&mut value);
                 if found.value == Some(&value) {
                     Write::Nothing
                 } else {
-                    Write::Put { value, lifetime: Some(Duration::from_millis(expires - now) + allowance) }
+                    Write::Put {
+                        value,
+                        lifetime: Some(Duration::from_millis(expires - now) + allowance),
+                    }
                 }
             }
         };
@@ -75,9 +94,18 @@ impl CasStore {
 }
 
 impl Store for CasStore {
-    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(
+        &'a self,
+        key: &'a Key,
+        operations: &'a [Operation],
+    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         Box::pin(async move {
-            let verdicts = self.items.update(key.as_str(), |found| self.step(key.meter(), operations, found)).await;
+            let verdicts = self
+                .items
+                .update(key.as_str(), |found| {
+                    self.step(key.meter(), operations, found)
+                })
+                .await;
             verdicts.inspect(|verdicts| self.vigil.saw(key, operations, verdicts))
         })
     }
@@ -87,7 +115,9 @@ impl Store for CasStore {
     }
 
     fn read<'a>(&'a self, name: &'a str) -> ForeignRead<'a> {
-        self.items.backend.read(name, tokio::time::Instant::now() + self.items.timeout)
+        self.items
+            .backend
+            .read(name, tokio::time::Instant::now() + self.items.timeout)
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
@@ -108,9 +138,9 @@ impl Store for CasStore {
                 "on {kind}, a sliding_log limit is at most {most}, because the log must fit in one item; \
                  use sliding_counter for more"
             )),
-            Algorithm::Concurrent => {
-                Err(format!("on {kind}, `concurrent` is at most {most}, because the slots must fit in one item"))
-            }
+            Algorithm::Concurrent => Err(format!(
+                "on {kind}, `concurrent` is at most {most}, because the slots must fit in one item"
+            )),
             _ => Ok(()),
         }
     }
@@ -131,8 +161,11 @@ impl Watched for CasStore {
 
     /// To the server, every algorithm is the same, so one key is enough.
     async fn trial(&self, keys: &[Key], occasion: Occasion) -> Result<(), StoreError> {
-        let is_due = occasion == Occasion::Doubt || (occasion == Occasion::NewLink && !self.items.backend.evicts());
-        let Some(key) = keys.first().filter(|_| is_due) else { return Ok(()) };
+        let is_due = occasion == Occasion::Doubt
+            || (occasion == Occasion::NewLink && !self.items.backend.evicts());
+        let Some(key) = keys.first().filter(|_| is_due) else {
+            return Ok(());
+        };
         for operation in trial_operations() {
             self.apply(key, &[operation]).await?;
         }

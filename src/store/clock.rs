@@ -29,7 +29,11 @@ impl Clock {
     }
 
     pub(crate) fn now(&self) -> Millis {
-        let real = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis);
+        let real = || {
+            SystemTime::UNIX_EPOCH
+                .elapsed()
+                .map_or(0, |since| since.as_millis() as Millis)
+        };
         self.manual_now().unwrap_or_else(real)
     }
 }

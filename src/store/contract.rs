@@ -15,7 +15,9 @@ use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 
 use super::{Clock, MemoryStore, Store, StoreSettings};
-use crate::model::{Action, Algorithm, Counted, Key, KeyFormat, Meter, Millis, Operation, Overdraft, Verdicts};
+use crate::model::{
+    Action, Algorithm, Counted, Key, KeyFormat, Meter, Millis, Operation, Overdraft, Verdicts,
+};
 use crate::servers::{Cluster, Redis};
 
 /// Friday, 1 January 2100. It lies ahead of real time, so no server expires a key during a test.
@@ -32,20 +34,48 @@ pub(crate) fn holds(url: &str) {
 fn holds_on_redis(url: &str, nodes: &[Redis]) {
     let rig = Rig::open(url);
     timelines::all(&rig);
-    let connections = parking_lot::Mutex::new(nodes.iter().map(|node| node.connection().unwrap()).collect::<Vec<_>>());
+    let connections = parking_lot::Mutex::new(
+        nodes
+            .iter()
+            .map(|node| node.connection().unwrap())
+            .collect::<Vec<_>>(),
+    );
     let expiry = |key: &Key| {
-        let script = concat!(include_str!("../algorithm/tests/manual_clock.lua"), "return expiry(KEYS[1])");
+        let script = concat!(
+            include_str!("../algorithm/tests/manual_clock.lua"),
+            "return expiry(KEYS[1])"
+        );
         let ask = |node: &mut redis::Connection| {
-            redis::cmd("EVAL").arg(&[script, "1", key.as_str(), "0"]).query::<i64>(node).ok()
+            redis::cmd("EVAL")
+                .arg(&[script, "1", key.as_str(), "0"])
+                .query::<i64>(node)
+                .ok()
         };
         let found = connections.lock().iter_mut().find_map(ask).unwrap();
-        if found == -2 { 0 } else { Millis::try_from(found).expect("an expiry") }
+        if found == -2 {
+            0
+        } else {
+            Millis::try_from(found).expect("an expiry")
+        }
     };
-    equivalence::check(&rig, &Algorithm::ALL, |key, expires| assert_eq!(expiry(key), expires, "{}", key.as_str()));
+    equivalence::check(&rig, &Algorithm::ALL, |key, expires| {
+        assert_eq!(expiry(key), expires, "{}", key.as_str())
+    });
     // Freeing the newest slot does not bring the key's expiry forward.
     holding::check(&rig, |key, expires| {
-        let (found, slack) = (expiry(key), if key.meter().algorithm == Algorithm::Concurrent { 60_000 } else { 0 });
-        assert!((expires..=expires + slack).contains(&found), "{}: {found}, not {expires}", key.as_str());
+        let (found, slack) = (
+            expiry(key),
+            if key.meter().algorithm == Algorithm::Concurrent {
+                60_000
+            } else {
+                0
+            },
+        );
+        assert!(
+            (expires..=expires + slack).contains(&found),
+            "{}: {found}, not {expires}",
+            key.as_str()
+        );
     });
 }
 
@@ -63,34 +93,59 @@ impl Rig {
 
     fn on_clock(url: &str, clock: Clock) -> Self {
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let settings =
-            StoreSettings { url: url.parse().unwrap(), timeout: Duration::from_secs(30), ..Default::default() };
+        let settings = StoreSettings {
+            url: url.parse().unwrap(),
+            timeout: Duration::from_secs(30),
+            ..Default::default()
+        };
         let memory = Arc::new(MemoryStore::new(settings.max_keys, clock.clone()));
-        let store = runtime
-            .block_on(async { crate::store::open(&settings, &memory, clock.clone(), &KeyFormat::default()).unwrap() });
-        let rig = Self { store, clock, runtime, keys: AtomicU64::new(0) };
+        let store = runtime.block_on(async {
+            crate::store::open(&settings, &memory, clock.clone(), &KeyFormat::default()).unwrap()
+        });
+        let rig = Self {
+            store,
+            clock,
+            runtime,
+            keys: AtomicU64::new(0),
+        };
         rig.runtime.block_on(rig.wait_until_it_answers());
         rig
     }
 
     async fn wait_until_it_answers(&self) {
         let key = self.new_key(generate::meter(Algorithm::FixedWindow, 1));
-        let read = [Operation::new(Action::DryRun, 0, generate::allowance(1, Overdraft::Refuse))];
+        let read = [Operation::new(
+            Action::DryRun,
+            0,
+            generate::allowance(1, Overdraft::Refuse),
+        )];
         let deadline = Instant::now() + Duration::from_secs(60);
-        while self.store.apply(&key, &read).await.is_err() || !self.store.nodes().iter().all(|node| node.up) {
-            assert!(Instant::now() < deadline, "the store is not up: {:?}", self.store.nodes());
+        while self.store.apply(&key, &read).await.is_err()
+            || !self.store.nodes().iter().all(|node| node.up)
+        {
+            assert!(
+                Instant::now() < deadline,
+                "the store is not up: {:?}",
+                self.store.nodes()
+            );
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
 
     fn new_key(&self, meter: Meter) -> Key {
         let name = self.keys.fetch_add(1, Relaxed).to_string();
-        KeyFormat::default().key(meter, b"contract", [(&b"case"[..], Counted::Value(name.as_bytes()))])
+        KeyFormat::default().key(
+            meter,
+            b"contract",
+            [(&b"case"[..], Counted::Value(name.as_bytes()))],
+        )
     }
 
     fn apply(&self, key: &Key, now: Millis, operations: &[Operation]) -> Verdicts {
         self.clock.set(now);
-        self.runtime.block_on(self.store.apply(key, operations)).unwrap()
+        self.runtime
+            .block_on(self.store.apply(key, operations))
+            .unwrap()
     }
 }
 
@@ -145,22 +200,54 @@ fn holds_on_a_cluster() {
 fn counters_of_format_1_are_read_from_redis() {
     let redis = Redis::start();
     let rig = Rig::open(&redis.url());
-    let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
-    let hit = [&START.to_le_bytes()[..6], &[9, 0, 0, 0, 0, 0, 0], &[3, 0, 0, 0, 0, 0, 0]].concat();
+    let words = |words: &[u64]| {
+        words
+            .iter()
+            .flat_map(|word| word.to_le_bytes())
+            .collect::<Vec<_>>()
+    };
+    let hit = [
+        &START.to_le_bytes()[..6],
+        &[9, 0, 0, 0, 0, 0, 0],
+        &[3, 0, 0, 0, 0, 0, 0],
+    ]
+    .concat();
     let stored = [
         (Algorithm::FixedWindow, "fw", "SET", b"3".to_vec()),
         (Algorithm::SlidingLog, "sl", "RPUSH", hit),
-        (Algorithm::SlidingCounter, "sc", "SET", words(&[START, 1, 2])),
-        (Algorithm::TokenBucket, "tb", "SET", words(&[2, 30_000, START, START + 15_000])),
+        (
+            Algorithm::SlidingCounter,
+            "sc",
+            "SET",
+            words(&[START, 1, 2]),
+        ),
+        (
+            Algorithm::TokenBucket,
+            "tb",
+            "SET",
+            words(&[2, 30_000, START, START + 15_000]),
+        ),
     ];
     for (algorithm, tag, command, bytes) in stored {
         let name = format!("weir:1:{tag}:60:shop|user=al%20ice");
         let mut connection = redis.connection().unwrap();
-        redis::cmd(command).arg(&name).arg(bytes).exec(&mut connection).unwrap();
-        redis::cmd("PEXPIREAT").arg(&name).arg(START + 60_000).exec(&mut connection).unwrap();
+        redis::cmd(command)
+            .arg(&name)
+            .arg(bytes)
+            .exec(&mut connection)
+            .unwrap();
+        redis::cmd("PEXPIREAT")
+            .arg(&name)
+            .arg(START + 60_000)
+            .exec(&mut connection)
+            .unwrap();
         let entries = [(&b"user"[..], Counted::Value(b"al ice"))];
         let key = KeyFormat::default().key(generate::meter(algorithm, 60), b"shop", entries);
-        let charge = Operation::new(Action::Charge, 1, generate::allowance(10, Overdraft::Refuse));
+        let charge = Operation::new(
+            Action::Charge,
+            1,
+            generate::allowance(10, Overdraft::Refuse),
+        );
         assert_eq!(rig.apply(&key, START, &[charge])[0].used, 4, "{name}");
     }
 }

@@ -35,8 +35,13 @@ pub(crate) type KeyStep<'a> = BoxFuture<'a, Result<KeyPage, ListError>>;
 impl KeyWalk<'_> {
     /// For a store in several parts: which part the walk is in, and where.
     pub(super) fn position(&self) -> Result<Option<(u64, u64)>, ListError> {
-        let read = |text: &str| text.split_once('-').and_then(|(part, at)| part.parse().ok().zip(at.parse().ok()));
-        self.after.map(|text| read(text).ok_or(ListError::Cursor)).transpose()
+        let read = |text: &str| {
+            text.split_once('-')
+                .and_then(|(part, at)| part.parse().ok().zip(at.parse().ok()))
+        };
+        self.after
+            .map(|text| read(text).ok_or(ListError::Cursor))
+            .transpose()
     }
 }
 

@@ -15,8 +15,8 @@ use super::access::{self, ConnectError};
 use super::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
 use super::url::MemcachedUrl;
 use super::{
-    Clock, ForeignRead, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered,
-    unwritten,
+    Clock, ForeignRead, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings,
+    foreign_value, unanswered, unwritten,
 };
 use crate::net::{Address, Breaker, Dialer, Pipe, Pulse, Server, Unanswered, patience};
 
@@ -33,7 +33,10 @@ pub(crate) struct Memcached {
 
 impl Memcached {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
-    pub(crate) fn connect(url: &MemcachedUrl, settings: &StoreSettings) -> Result<Items, ConnectError> {
+    pub(crate) fn connect(
+        url: &MemcachedUrl,
+        settings: &StoreSettings,
+    ) -> Result<Items, ConnectError> {
         if settings.store_password_file.is_some() {
             return Err("weir does not log in to Memcached; use a TLS client certificate".into());
         }
@@ -47,13 +50,33 @@ impl Memcached {
         let listed = addresses.clone();
         addresses.sort_by_key(Address::label);
         addresses.dedup();
-        let as_listed = listed.iter().filter_map(|one| addresses.iter().position(|other| other == one)).collect();
+        let as_listed = listed
+            .iter()
+            .filter_map(|one| addresses.iter().position(|other| other == one))
+            .collect();
         let start = |address: Address| {
-            let (label, server) = (address.label(), MemcachedServer { address, dialer: dialer.clone() });
-            (scorer(&label), Breaker::start(KIND, label, server, patience(settings.timeout)))
+            let (label, server) = (
+                address.label(),
+                MemcachedServer {
+                    address,
+                    dialer: dialer.clone(),
+                },
+            );
+            (
+                scorer(&label),
+                Breaker::start(KIND, label, server, patience(settings.timeout)),
+            )
         };
-        let backend = Box::new(Self { servers: addresses.into_iter().map(start).collect(), as_listed });
-        Ok(Items { backend, kind: KIND, max_value: MAX_VALUE, timeout: settings.timeout })
+        let backend = Box::new(Self {
+            servers: addresses.into_iter().map(start).collect(),
+            as_listed,
+        });
+        Ok(Items {
+            backend,
+            kind: KIND,
+            max_value: MAX_VALUE,
+            timeout: settings.timeout,
+        })
     }
 }
 
@@ -66,7 +89,10 @@ fn scorer(address: &str) -> SipHasher13 {
 fn place<'a, T>(servers: &'a [(SipHasher13, T)], key: &str) -> Option<&'a T> {
     match servers {
         [(_, only)] => Some(only),
-        _ => servers.iter().max_by_key(|(scorer, _)| scorer.hash(key.as_bytes())).map(|(_, server)| server),
+        _ => servers
+            .iter()
+            .max_by_key(|(scorer, _)| scorer.hash(key.as_bytes()))
+            .map(|(_, server)| server),
     }
 }
 
@@ -74,7 +100,8 @@ impl Backend for Memcached {
     fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a> {
         Box::pin(async move {
             let server = place(&self.servers, key).filter(|_| protocol::is_key(key));
-            let server = server.ok_or_else(|| StoreError::Key("Memcached cannot hold such a key".into()))?;
+            let server =
+                server.ok_or_else(|| StoreError::Key("Memcached cannot hold such a key".into()))?;
             swap(server, key, change, deadline).await
         })
     }
@@ -82,7 +109,9 @@ impl Backend for Memcached {
     fn read<'a>(&'a self, name: &'a str, deadline: Instant) -> ForeignRead<'a> {
         Box::pin(async move {
             let place = crc32fast::hash(name.as_bytes()) as usize % self.as_listed.len().max(1);
-            let Some(&index) = self.as_listed.get(place).filter(|_| protocol::is_key(name)) else { return Ok(None) };
+            let Some(&index) = self.as_listed.get(place).filter(|_| protocol::is_key(name)) else {
+                return Ok(None);
+            };
             let mut value = None;
             let mut copy = |found: Found| {
                 value = found.value.map(<[u8]>::to_vec);
@@ -103,7 +132,9 @@ impl Backend for Memcached {
 
     fn keys<'a>(&'a self, _walk: KeyWalk<'a>) -> KeyStep<'a> {
         Box::pin(async {
-            Err(ListError::Unsupported("Memcached cannot list its keys; `/top` has the busiest subjects"))
+            Err(ListError::Unsupported(
+                "Memcached cannot list its keys; `/top` has the busiest subjects",
+            ))
         })
     }
 
@@ -112,21 +143,36 @@ impl Backend for Memcached {
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
-        self.servers.iter().map(|(_, server)| server.health()).collect()
+        self.servers
+            .iter()
+            .map(|(_, server)| server.health())
+            .collect()
     }
 }
 
 /// Both commands go over one connection, because a restarted server gives out the same versions again.
-async fn swap(server: &Breaker<Pipe>, key: &str, change: Change<'_>, deadline: Instant) -> Result<Swap, StoreError> {
-    let (pipe, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
-    let found = pipe.ask(|out| protocol::gets(out, key), 1, Some(deadline)).await;
+async fn swap(
+    server: &Breaker<Pipe>,
+    key: &str,
+    change: Change<'_>,
+    deadline: Instant,
+) -> Result<Swap, StoreError> {
+    let (pipe, _place) = server
+        .admit(deadline)
+        .await
+        .map_err(StoreError::NotApplied)?;
+    let found = pipe
+        .ask(|out| protocol::gets(out, key), 1, Some(deadline))
+        .await;
     let found = found.map_err(|why| unwritten(unanswered(server, why)))?;
     let (value, version) = match reply(&found) {
         Some(MemcachedReply::Item { version: 0, .. }) => {
             let cause = "it runs with -C, which turns compare-and-swap off; start it without";
             return Err(StoreError::NotApplied(server.pulse().rebuffed(cause, true)));
         }
-        Some(MemcachedReply::Item { value, .. }) if value.len() > MAX_VALUE => return Err(foreign_value()),
+        Some(MemcachedReply::Item { value, .. }) if value.len() > MAX_VALUE => {
+            return Err(foreign_value());
+        }
         Some(MemcachedReply::Item { value, version }) => (Some(value), Some(version)),
         Some(MemcachedReply::Miss) => (None, None),
         reply => return Err(unwritten(unwelcome(server, reply))),
@@ -135,9 +181,18 @@ async fn swap(server: &Breaker<Pipe>, key: &str, change: Change<'_>, deadline: I
         Write::Nothing => return Ok(Swap::Done),
         // Memcached's `delete` takes no version, so the item is replaced by one that has expired.
         Write::Delete => (Vec::new(), protocol::EXPIRED),
-        Write::Put { value, lifetime } => (value, protocol::expiry(lifetime, || Clock::default().now() / 1000)),
+        Write::Put { value, lifetime } => (
+            value,
+            protocol::expiry(lifetime, || Clock::default().now() / 1000),
+        ),
     };
-    let stored = pipe.ask(|out| protocol::store(out, key, &value, expiry, version), 1, Some(deadline)).await;
+    let stored = pipe
+        .ask(
+            |out| protocol::store(out, key, &value, expiry, version),
+            1,
+            Some(deadline),
+        )
+        .await;
     match reply(&stored.map_err(|why| unanswered(server, why))?) {
         Some(MemcachedReply::Stored) => Ok(Swap::Done),
         Some(MemcachedReply::Conflict) => Ok(Swap::Conflict),
@@ -155,14 +210,20 @@ fn unwelcome(server: &Breaker<Pipe>, reply: Option<MemcachedReply>) -> StoreErro
         Some(MemcachedReply::ServerError(text)) if text.starts_with("object too large") => {
             StoreError::Key("the value is larger than Memcached's item size (-I)".into())
         }
-        Some(MemcachedReply::ServerError(text)) if text.starts_with("out of memory") => StoreError::NotApplied(
-            server.pulse().rebuffed("it is out of memory; raise -m, or start it without -M", true),
-        ),
+        Some(MemcachedReply::ServerError(text)) if text.starts_with("out of memory") => {
+            StoreError::NotApplied(server.pulse().rebuffed(
+                "it is out of memory; raise -m, or start it without -M",
+                true,
+            ))
+        }
         // A proxy says so when the server behind it timed out.
         Some(MemcachedReply::ServerError(_)) => {
             StoreError::PerhapsApplied(server.pulse().rebuffed("it answered SERVER_ERROR", false))
         }
-        _ => unanswered(server, Unanswered::Sent("its reply does not fit the command")),
+        _ => unanswered(
+            server,
+            Unanswered::Sent("its reply does not fit the command"),
+        ),
     }
 }
 
@@ -177,17 +238,24 @@ impl Server for MemcachedServer {
     async fn dial(&self) -> Result<Pipe, String> {
         let greet = |dialled| async {
             let pipe = Pipe::new(dialled, protocol::frame);
-            self.ping(&pipe)
-                .await
-                .map_err(|cause| format!("{cause}; it may want TLS, a client certificate or a login"))?;
+            self.ping(&pipe).await.map_err(|cause| {
+                format!("{cause}; it may want TLS, a client certificate or a login")
+            })?;
             Ok(pipe)
         };
         self.dialer.dial(&self.address, greet).await
     }
 
     async fn ping(&self, pipe: &Pipe) -> Result<(), String> {
-        let version = pipe.ask(protocol::version, 1, None).await.map_err(|why| why.to_string())?;
-        if reply(&version) == Some(MemcachedReply::Version) { Ok(()) } else { Err("it refused `version`".into()) }
+        let version = pipe
+            .ask(protocol::version, 1, None)
+            .await
+            .map_err(|why| why.to_string())?;
+        if reply(&version) == Some(MemcachedReply::Version) {
+            Ok(())
+        } else {
+            Err("it refused `version`".into())
+        }
     }
 
     async fn outlived(&self, pipe: &Pipe) -> Option<Pipe> {
@@ -203,7 +271,9 @@ mod tests {
     fn placement(ports: &[u16]) -> Vec<u16> {
         let server = |&port| (scorer(&format!("cache:{port}")), port);
         let servers: Vec<_> = ports.iter().map(server).collect();
-        (0..3000).map(|user| *place(&servers, &format!("weir:1:fw:60:shop|user={user}")).unwrap()).collect()
+        (0..3000)
+            .map(|user| *place(&servers, &format!("weir:1:fw:60:shop|user={user}")).unwrap())
+            .collect()
     }
 
     #[test]
@@ -214,11 +284,19 @@ mod tests {
             let share = three.iter().filter(|&&placed| placed == port).count();
             assert!((900..1100).contains(&share), "{share}");
         }
-        assert!(three.iter().zip(placement(&[1, 3])).all(|(&before, after)| before == 2 || before == after));
+        assert!(
+            three
+                .iter()
+                .zip(placement(&[1, 3]))
+                .all(|(&before, after)| before == 2 || before == after)
+        );
     }
 
     #[test]
     fn placement_is_the_same_in_every_release() {
-        assert_eq!(placement(&[1, 2, 3])[..12], [3, 3, 1, 2, 1, 3, 1, 3, 1, 1, 3, 1]);
+        assert_eq!(
+            placement(&[1, 2, 3])[..12],
+            [3, 3, 1, 2, 1, 3, 1, 3, 1, 1, 3, 1]
+        );
     }
 }

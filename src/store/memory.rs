@@ -15,7 +15,15 @@ pub(crate) struct MemoryStore {
 
 impl MemoryStore {
     pub(crate) fn new(max_keys: usize, clock: Clock) -> Self {
-        Self { table: Table::new(max_keys), room: Room { max_keys, unspent_share: 16, is_copy: false }, clock }
+        Self {
+            table: Table::new(max_keys),
+            room: Room {
+                max_keys,
+                unspent_share: 16,
+                is_copy: false,
+            },
+            clock,
+        }
     }
 
     /// Keeps each counter's key, so that they can be listed. It takes about half as much memory again.
@@ -40,22 +48,34 @@ impl MemoryStore {
         let (window, now) = (key.meter().window, self.clock.now());
         self.table.update(key, self.room, now, |state| {
             let verdicts = state.apply(window, operations, now);
-            let rank = verdicts.last().zip(operations.last()).map(|(verdict, last)| Rank::of(verdict, last.allowance));
+            let rank = verdicts
+                .last()
+                .zip(operations.last())
+                .map(|(verdict, last)| Rank::of(verdict, last.allowance));
             (verdicts, rank.unwrap_or(Rank::HasRoom))
         })
     }
 }
 
 impl Store for MemoryStore {
-    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(
+        &'a self,
+        key: &'a Key,
+        operations: &'a [Operation],
+    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         Box::pin(async move { Ok(self.step(key, operations)) })
     }
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
         Box::pin(async move {
-            let (mut keys, next) = self.table.names(walk.position()?.unwrap_or_default(), walk.count);
+            let (mut keys, next) = self
+                .table
+                .names(walk.position()?.unwrap_or_default(), walk.count);
             keys.retain(|key| key.starts_with(walk.prefix));
-            Ok(KeyPage { keys, next: next.map(cursor) })
+            Ok(KeyPage {
+                keys,
+                next: next.map(cursor),
+            })
         })
     }
 
@@ -71,15 +91,29 @@ impl Store for MemoryStore {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Action, Algorithm, Align, Allowance, Counted, KeyFormat, Meter, Overdraft, Window};
+    use crate::model::{
+        Action, Algorithm, Align, Allowance, Counted, KeyFormat, Meter, Overdraft, Window,
+    };
 
     fn used_after(store: &MemoryStore, action: Action, name: &str, seconds: u64) -> u64 {
         let window = Window::of_seconds(seconds, Align::FirstHit).unwrap();
         let entries = [(&b"k"[..], Counted::Value(name.as_bytes()))];
-        let meter = Meter { algorithm: Algorithm::FixedWindow, window };
-        let key = KeyFormat::new("t", false).unwrap().key(meter, b"d", entries);
-        let allowance = Allowance { rate: 9, capacity: 9, overdraft: Overdraft::Charge };
-        store.apply_now(&key, &Operation::new(action, 1, allowance)).unwrap().used
+        let meter = Meter {
+            algorithm: Algorithm::FixedWindow,
+            window,
+        };
+        let key = KeyFormat::new("t", false)
+            .unwrap()
+            .key(meter, b"d", entries);
+        let allowance = Allowance {
+            rate: 9,
+            capacity: 9,
+            overdraft: Overdraft::Charge,
+        };
+        store
+            .apply_now(&key, &Operation::new(action, 1, allowance))
+            .unwrap()
+            .used
     }
 
     #[test]
@@ -96,22 +130,33 @@ mod tests {
         assert_eq!(used_after(&store, Action::Charge, "old", 60), 2);
         used_after(&store, Action::Charge, "fifth", 60);
         assert_eq!((store.table.keys(), store.table.evictions()), (3, 1));
-        let used = ["old", "busy", "fourth", "fifth"].map(|name| used_after(&store, Action::DryRun, name, 60));
+        let used = ["old", "busy", "fourth", "fifth"]
+            .map(|name| used_after(&store, Action::DryRun, name, 60));
         assert_eq!(used, [2, 0, 1, 1]);
     }
 
     #[test]
     fn a_flood_of_new_values_frees_no_spent_key_and_spent_keys_leave_room_for_new_ones() {
         let store = MemoryStore::new(32, Clock::manual(1000));
-        let spend = |name: &str, hits| (0..hits).map(|_| used_after(&store, Action::Charge, name, 60)).last();
+        let spend = |name: &str, hits| {
+            (0..hits)
+                .map(|_| used_after(&store, Action::Charge, name, 60))
+                .last()
+        };
         spend("denied", 10);
         spend("spent", 9);
         (0..100).for_each(|name| _ = spend(&format!("new {name}"), 1));
-        assert_eq!(["denied", "spent"].map(|name| used_after(&store, Action::DryRun, name, 60)), [10, 9]);
+        assert_eq!(
+            ["denied", "spent"].map(|name| used_after(&store, Action::DryRun, name, 60)),
+            [10, 9]
+        );
 
         (0..100).for_each(|name| _ = spend(&format!("spent at once {name}"), 9));
         assert_eq!(used_after(&store, Action::DryRun, "denied", 60), 10);
-        assert_eq!(["a", "b", "a", "b"].map(|name| spend(name, 1)), [1, 1, 2, 2].map(Some));
+        assert_eq!(
+            ["a", "b", "a", "b"].map(|name| spend(name, 1)),
+            [1, 1, 2, 2].map(Some)
+        );
     }
 
     #[test]

@@ -21,7 +21,8 @@ use super::access::ConnectError;
 use super::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
 use super::url::Secret;
 use super::{
-    KeyPage, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value, unanswered, unwritten,
+    KeyPage, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value,
+    unanswered, unwritten,
 };
 use crate::net::{Breaker, Pulse, Unanswered, patience};
 
@@ -37,9 +38,19 @@ impl Mongodb {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
     pub(crate) fn connect(url: &Secret, settings: &StoreSettings) -> Result<Items, ConnectError> {
         let deployment = Deployment::new(url, settings)?;
-        let server = Breaker::start(KIND, deployment.address(), deployment, patience(settings.timeout));
+        let server = Breaker::start(
+            KIND,
+            deployment.address(),
+            deployment,
+            patience(settings.timeout),
+        );
         let backend = Box::new(Self(server, settings.timeout));
-        Ok(Items { backend, kind: KIND, max_value: MAX_VALUE, timeout: settings.timeout })
+        Ok(Items {
+            backend,
+            kind: KIND,
+            max_value: MAX_VALUE,
+            timeout: settings.timeout,
+        })
     }
 }
 
@@ -68,28 +79,41 @@ impl Backend for Mongodb {
 
 async fn swap(call: Call<'_>, key: &str, change: Change<'_>) -> Result<Swap, StoreError> {
     let (items, filter) = (call.link.items.clone(), doc! { "_id": key });
-    let document = call.finish(async move { items.find_one(filter).await }).await.map_err(unwritten)?;
+    let document = call
+        .finish(async move { items.find_one(filter).await })
+        .await
+        .map_err(unwritten)?;
 
     let now = call.link.clock.now();
     let (value, version) = match &document {
         Some(document) => read(document, now).ok_or_else(foreign_value)?,
         None => (None, None),
     };
-    let replacement = match change(Found { value, now: Some(now) }) {
+    let replacement = match change(Found {
+        value,
+        now: Some(now),
+    }) {
         Write::Nothing => return Ok(Swap::Done),
         Write::Delete => None,
         Write::Put { value, lifetime } => {
-            let value = Binary { subtype: BinarySubtype::Generic, bytes: value };
+            let value = Binary {
+                subtype: BinarySubtype::Generic,
+                bytes: value,
+            };
             let mut document = doc! { "_id": key, "version": fastrand::i64(..), "value": value };
             if let Some(lifetime) = lifetime {
-                let expires = i64::try_from(u128::from(now) + lifetime.as_millis()).unwrap_or(i64::MAX);
+                let expires =
+                    i64::try_from(u128::from(now) + lifetime.as_millis()).unwrap_or(i64::MAX);
                 document.insert("expires", DateTime::from_millis(expires));
             }
             Some(document)
         }
     };
 
-    let (items, unchanged) = (call.link.items.clone(), version.map(|version| doc! { "_id": key, "version": version }));
+    let (items, unchanged) = (
+        call.link.items.clone(),
+        version.map(|version| doc! { "_id": key, "version": version }),
+    );
     let write = async move {
         Ok(match (unchanged, replacement) {
             (None, None) => true,
@@ -98,33 +122,60 @@ async fn swap(call: Call<'_>, key: &str, change: Change<'_>) -> Result<Swap, Sto
                 inserted => inserted.map(|_| true)?,
             },
             (Some(unchanged), None) => items.delete_one(unchanged).await?.deleted_count == 1,
-            (Some(unchanged), Some(document)) => items.replace_one(unchanged, document).await?.matched_count == 1,
+            (Some(unchanged), Some(document)) => {
+                items.replace_one(unchanged, document).await?.matched_count == 1
+            }
         })
     };
-    Ok(if call.finish(write).await? { Swap::Done } else { Swap::Conflict })
+    Ok(if call.finish(write).await? {
+        Swap::Done
+    } else {
+        Swap::Conflict
+    })
 }
 
 /// In the order of their names, so the last name of a step is where the next starts.
 async fn keys(call: Call<'_>, walk: KeyWalk<'_>) -> Result<KeyPage, ListError> {
     // In hex, as a key has characters that mean something in a query. Keys are ASCII, so none sorts after DEL.
-    let after = walk.after.map_or(Some(walk.prefix.into()), |hex| String::from_utf8(hex::decode(hex).ok()?).ok());
-    let after = after.filter(|after| after.starts_with(walk.prefix)).ok_or(ListError::Cursor)?;
-    let (items, range) =
-        (call.link.items.clone(), doc! { "_id": { "$gt": after, "$lt": format!("{}\x7f", walk.prefix) } });
+    let after = walk.after.map_or(Some(walk.prefix.into()), |hex| {
+        String::from_utf8(hex::decode(hex).ok()?).ok()
+    });
+    let after = after
+        .filter(|after| after.starts_with(walk.prefix))
+        .ok_or(ListError::Cursor)?;
+    let (items, range) = (
+        call.link.items.clone(),
+        doc! { "_id": { "$gt": after, "$lt": format!("{}\x7f", walk.prefix) } },
+    );
     let count = walk.count;
     let find = async move {
-        let found = items.find(range).projection(doc! { "_id": 1 }).sort(doc! { "_id": 1 }).limit(count as i64);
+        let found = items
+            .find(range)
+            .projection(doc! { "_id": 1 })
+            .sort(doc! { "_id": 1 })
+            .limit(count as i64);
         found.await?.try_collect::<Vec<_>>().await
     };
     let documents = call.finish(find).await?;
-    let keys: Vec<_> = documents.iter().filter_map(|document| Some(document.get_str("_id").ok()?.to_owned())).collect();
-    Ok(KeyPage { next: keys.last().filter(|_| keys.len() == count).map(hex::encode), keys })
+    let keys: Vec<_> = documents
+        .iter()
+        .filter_map(|document| Some(document.get_str("_id").ok()?.to_owned()))
+        .collect();
+    Ok(KeyPage {
+        next: keys.last().filter(|_| keys.len() == count).map(hex::encode),
+        keys,
+    })
 }
 
 /// The value and the version. The server deletes expired documents only once a minute, so their values are hidden.
 fn read(document: &Document, now: u64) -> Option<(Option<&[u8]>, Option<i64>)> {
-    let (value, version) = (document.get_binary_generic("value").ok()?, document.get_i64("version").ok()?);
-    let expired = document.get_datetime("expires").is_ok_and(|expires| expires.timestamp_millis() <= now.cast_signed());
+    let (value, version) = (
+        document.get_binary_generic("value").ok()?,
+        document.get_i64("version").ok()?,
+    );
+    let expired = document
+        .get_datetime("expires")
+        .is_ok_and(|expires| expires.timestamp_millis() <= now.cast_signed());
     Some(((!expired).then_some(value), Some(version)))
 }
 
@@ -139,11 +190,23 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     async fn begin(server: &'a Breaker<MongoLink>, deadline: Instant) -> Result<Self, StoreError> {
-        let (link, _place) = server.admit(deadline).await.map_err(StoreError::NotApplied)?;
+        let (link, _place) = server
+            .admit(deadline)
+            .await
+            .map_err(StoreError::NotApplied)?;
         let Ok(Ok(seat)) = timeout_at(deadline, link.seats.clone().acquire_owned()).await else {
-            return Err(unanswered(server, Unanswered::Unsent("no connection within the store timeout")));
+            return Err(unanswered(
+                server,
+                Unanswered::Unsent("no connection within the store timeout"),
+            ));
         };
-        Ok(Self { server, link, seat: Arc::new(seat), deadline, _place })
+        Ok(Self {
+            server,
+            link,
+            seat: Arc::new(seat),
+            deadline,
+            _place,
+        })
     }
 
     /// The driver's futures must not be dropped halfway while their client is in use. So each is a task, which keeps
@@ -159,7 +222,10 @@ impl<'a> Call<'a> {
         });
         match timeout_at(self.deadline, task).await {
             Ok(Ok(Some(outcome))) => outcome.map_err(|error| classify(self.server, &error)),
-            _ => Err(unanswered(self.server, Unanswered::Sent("no answer within the store timeout"))),
+            _ => Err(unanswered(
+                self.server,
+                Unanswered::Sent("no answer within the store timeout"),
+            )),
         }
     }
 }
@@ -176,13 +242,22 @@ fn classify(server: &Breaker<MongoLink>, error: &Error) -> StoreError {
             StoreError::NotApplied(rebuffed("; give the user the readWrite role", true))
         }
         ErrorKind::Write(WriteFailure::WriteError(_)) => StoreError::NotApplied(rebuffed("", true)),
-        ErrorKind::Command(_) | ErrorKind::Write(_) => StoreError::PerhapsApplied(rebuffed("", false)),
+        ErrorKind::Command(_) | ErrorKind::Write(_) => {
+            StoreError::PerhapsApplied(rebuffed("", false))
+        }
         kind => {
             server.suspect();
             // The driver had no connection on which to send the command.
-            let unsent = matches!(kind, ErrorKind::ServerSelection { .. } | ErrorKind::Authentication { .. });
+            let unsent = matches!(
+                kind,
+                ErrorKind::ServerSelection { .. } | ErrorKind::Authentication { .. }
+            );
             let cause = server.says(describe(error));
-            if unsent { StoreError::NotApplied(cause) } else { StoreError::PerhapsApplied(cause) }
+            if unsent {
+                StoreError::NotApplied(cause)
+            } else {
+                StoreError::PerhapsApplied(cause)
+            }
         }
     }
 }

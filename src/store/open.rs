@@ -19,7 +19,9 @@ pub(crate) fn open(
 ) -> Result<Arc<dyn Store>, ConnectError> {
     Ok(match &settings.url {
         StoreUrl::Memory => memory.clone(),
-        StoreUrl::Redis(url) if url.scripts => vigil::keep(RedisStore::connect(url, settings, clock)?, keys.clone()),
+        StoreUrl::Redis(url) if url.scripts => {
+            vigil::keep(RedisStore::connect(url, settings, clock)?, keys.clone())
+        }
         _ => vigil::keep(CasStore::new(items(settings)?, clock), keys.clone()),
     })
 }
@@ -34,9 +36,11 @@ pub(crate) fn items(settings: &StoreSettings) -> Result<Items, ConnectError> {
         StoreUrl::Mongodb(url) => super::mongodb::Mongodb::connect(url, settings)?,
         #[cfg(not(feature = "mongodb"))]
         StoreUrl::Mongodb(_) => {
-            return Err("this weir was built without MongoDB; use the container image, or build it with \
+            return Err(
+                "this weir was built without MongoDB; use the container image, or build it with \
                         `cargo install --path . --features mongodb`"
-                .into());
+                    .into(),
+            );
         }
     })
 }

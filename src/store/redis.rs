@@ -48,29 +48,63 @@ pub(crate) struct RedisStore {
 
 impl RedisStore {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
-    pub(crate) fn connect(url: &RedisUrl, settings: &StoreSettings, clock: Clock) -> Result<Self, ConnectError> {
+    pub(crate) fn connect(
+        url: &RedisUrl,
+        settings: &StoreSettings,
+        clock: Clock,
+    ) -> Result<Self, ConnectError> {
         let router = Router::start(url, settings, Greeter::new(url, settings)?)?;
         let (skew, vigil, estimates) = Default::default();
-        Ok(Self { router, clock, skew, vigil, estimates })
+        Ok(Self {
+            router,
+            clock,
+            skew,
+            vigil,
+            estimates,
+        })
     }
 
     /// Sends a plain command, whose only key is `key`, at most once.
     pub(crate) async fn send(&self, key: &str, command: &Cmd) -> Result<Value, StoreError> {
-        Ok(self.router.send(key, |out| command.write_packed_command(out), self.router.deadline()).await?)
+        Ok(self
+            .router
+            .send(
+                key,
+                |out| command.write_packed_command(out),
+                self.router.deadline(),
+            )
+            .await?)
     }
 
     async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
         let (deadline, manual) = (self.router.deadline(), self.clock.manual_now().is_some());
-        if let ([operation], Algorithm::Estimate, false) = (operations, key.meter().algorithm, manual)
-            && let Some(verdict) = self.estimates.apply(&self.router, key, operation, deadline).await?
+        if let ([operation], Algorithm::Estimate, false) =
+            (operations, key.meter().algorithm, manual)
+            && let Some(verdict) = self
+                .estimates
+                .apply(&self.router, key, operation, deadline)
+                .await?
         {
             return Ok([verdict].into());
         }
-        let call = Invocation::new(key.meter(), operations, self.clock.now(), manual, &self.skew);
+        let call = Invocation::new(
+            key.meter(),
+            operations,
+            self.clock.now(),
+            manual,
+            &self.skew,
+        );
         let send = |name: &'static str, script: &'static str| {
-            let (call, head) = (&call, [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()]);
+            let (call, head) = (
+                &call,
+                [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()],
+            );
             let write = move |out: &mut Vec<u8>| {
-                pack(out, head.len() + call.arguments().len(), head.into_iter().chain(call.arguments()))
+                pack(
+                    out,
+                    head.len() + call.arguments().len(),
+                    head.into_iter().chain(call.arguments()),
+                )
             };
             self.router.send(key.as_str(), write, deadline)
         };
@@ -90,7 +124,11 @@ impl RedisStore {
 }
 
 impl Store for RedisStore {
-    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(
+        &'a self,
+        key: &'a Key,
+        operations: &'a [Operation],
+    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         Box::pin(self.run(key, operations))
     }
 
@@ -125,18 +163,32 @@ impl Watched for RedisStore {
     }
 
     async fn trial(&self, keys: &[Key], occasion: Occasion) -> Result<(), StoreError> {
-        let Some(first) = keys.first().map(Key::as_str) else { return Ok(()) };
+        let Some(first) = keys.first().map(Key::as_str) else {
+            return Ok(());
+        };
         if occasion == Occasion::Routine {
             // The key is not there, so this writes nothing. Yet whatever refuses writes refuses it.
-            return self.send(first, cmd("SET").arg(first).arg(0).arg("XX").arg("PX").arg(1)).await.map(drop);
+            return self
+                .send(
+                    first,
+                    cmd("SET").arg(first).arg(0).arg("XX").arg("PX").arg(1),
+                )
+                .await
+                .map(drop);
         }
         // They are sent together, so each key is gone again before another client is served.
-        let calls =
-            keys.iter().flat_map(|key| trial_operations().map(|each| async move { self.run(key, &[each]).await }));
-        join_all(calls).await.into_iter().try_for_each(|verdicts| verdicts.map(drop))?;
-        if let (Value::Int(0), Some(pulse)) =
-            (self.send(first, cmd("EVAL").arg(WHICH_CLOCK).arg(1).arg(first)).await?, self.pulse(first))
-        {
+        let calls = keys.iter().flat_map(|key| {
+            trial_operations().map(|each| async move { self.run(key, &[each]).await })
+        });
+        join_all(calls)
+            .await
+            .into_iter()
+            .try_for_each(|verdicts| verdicts.map(drop))?;
+        if let (Value::Int(0), Some(pulse)) = (
+            self.send(first, cmd("EVAL").arg(WHICH_CLOCK).arg(1).arg(first))
+                .await?,
+            self.pulse(first),
+        ) {
             tell_of_own_clock(&pulse.address);
         }
         Ok(())

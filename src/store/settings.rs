@@ -23,7 +23,8 @@ pub(crate) struct StoreSettings {
 }
 
 impl StoreSettings {
-    pub(crate) const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(3600);
+    pub(crate) const TIMEOUTS: RangeInclusive<Duration> =
+        Duration::from_millis(1)..=Duration::from_secs(3600);
 }
 
 impl Default for StoreSettings {

@@ -67,7 +67,9 @@ pub(crate) enum UrlError {
          redis+sentinel://, rediss+sentinel://, memcached://, memcached+tls://, mongodb:// or mongodb+srv://"
     )]
     Scheme,
-    #[error("a host is missing or is not a name or address; write IPv6 in brackets, as in [::1]:6379")]
+    #[error(
+        "a host is missing or is not a name or address; write IPv6 in brackets, as in [::1]:6379"
+    )]
     Host,
     #[error("a port is not a number from 1 to 65535")]
     Port,
@@ -81,7 +83,9 @@ pub(crate) enum UrlError {
     MasterName,
     #[error("the socket's path must be absolute, as in redis+unix:///run/redis.sock")]
     SocketPath,
-    #[error("the options of a Redis URL are scripts=on, scripts=off, db=NUMBER, username=NAME and password=PASSWORD")]
+    #[error(
+        "the options of a Redis URL are scripts=on, scripts=off, db=NUMBER, username=NAME and password=PASSWORD"
+    )]
     Option,
     #[error("percent-encoded text is not UTF-8; write a percent sign as %25")]
     Encoding,
@@ -122,7 +126,11 @@ fn memcached(rest: &str, tls: bool) -> Result<StoreUrl, UrlError> {
         path if path.starts_with(['/', '.']) => Ok(Address::Unix(decode(path)?.into())),
         host => host_port(host, 11211).map(Address::Tcp),
     };
-    let servers = rest.trim_end_matches('/').split(',').map(server).collect::<Result<_, _>>()?;
+    let servers = rest
+        .trim_end_matches('/')
+        .split(',')
+        .map(server)
+        .collect::<Result<_, _>>()?;
     Ok(StoreUrl::Memcached(MemcachedUrl { servers, tls }))
 }
 
@@ -132,11 +140,16 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
         None => (false, scheme.strip_prefix("redis").ok_or(UrlError::Scheme)?),
     };
     // The last `@` ends the password, which therefore needs no escapes but for `%`. A login option may hold one too.
-    let login_option =
-        ["?password=", "&password=", "?username=", "&username="].iter().filter_map(|name| rest.find(name));
-    let at = rest[..login_option.min().unwrap_or(rest.len())].rfind('@').filter(|_| !rest.starts_with('/'));
+    let login_option = ["?password=", "&password=", "?username=", "&username="]
+        .iter()
+        .filter_map(|name| rest.find(name));
+    let at = rest[..login_option.min().unwrap_or(rest.len())]
+        .rfind('@')
+        .filter(|_| !rest.starts_with('/'));
     let (login, rest) = at.map_or(("", rest), |at| (&rest[..at], &rest[at + 1..]));
-    let (user, password) = login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
+    let (user, password) = login
+        .split_once(':')
+        .map_or((login, None), |(user, password)| (user, Some(password)));
     let (place, options) = rest.split_once('?').unwrap_or((rest, ""));
     let (authority, path) = place.split_once('/').unwrap_or((place, ""));
     let (servers, mut database) = match kind {
@@ -145,9 +158,13 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
         "+cluster" => (RedisServers::Cluster(hosts(authority, 6379)?), path),
         "+sentinel" => match path.split_once('/').unwrap_or((path, "")) {
             ("", _) => return Err(UrlError::MasterName),
-            (master, database) => {
-                (RedisServers::Sentinel { sentinels: hosts(authority, 26379)?, master: decode(master)? }, database)
-            }
+            (master, database) => (
+                RedisServers::Sentinel {
+                    sentinels: hosts(authority, 26379)?,
+                    master: decode(master)?,
+                },
+                database,
+            ),
         },
         "+unix" if tls => return Err(UrlError::Scheme),
         "+unix" if !authority.is_empty() || path.is_empty() => return Err(UrlError::SocketPath),
@@ -156,8 +173,10 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
     };
     let (mut scripts, mut option_user, mut option_password) = (true, None, None);
     // As in any URL's query, `+` stands for a space.
-    let option_secret =
-        |text: &str| decode(&text.replace('+', " ")).map(|text| Some(Secret(text)).filter(|text| !text.0.is_empty()));
+    let option_secret = |text: &str| {
+        decode(&text.replace('+', " "))
+            .map(|text| Some(Secret(text)).filter(|text| !text.0.is_empty()))
+    };
     for option in options.split('&').filter(|option| !option.is_empty()) {
         match option.split_once('=') {
             Some(("scripts", "on")) => scripts = true,
@@ -168,7 +187,11 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
             _ => return Err(UrlError::Option),
         }
     }
-    let database = if database.is_empty() { 0 } else { database.parse().map_err(|_| UrlError::Database)? };
+    let database = if database.is_empty() {
+        0
+    } else {
+        database.parse().map_err(|_| UrlError::Database)?
+    };
     if database != 0 && matches!(servers, RedisServers::Cluster(_)) {
         return Err(UrlError::ClusterDatabase);
     }
@@ -176,16 +199,31 @@ fn redis(scheme: &str, rest: &str) -> Result<RedisUrl, UrlError> {
     let password = password.filter(|_| login != ":");
     let user = Some(user).filter(|user| !user.is_empty());
     let secret = |text: Option<&str>| text.map(|text| decode(text).map(Secret)).transpose();
-    let (user, password) = (secret(user)?.or(option_user), secret(password)?.or(option_password));
-    Ok(RedisUrl { servers, tls, user, password, database, scripts })
+    let (user, password) = (
+        secret(user)?.or(option_user),
+        secret(password)?.or(option_password),
+    );
+    Ok(RedisUrl {
+        servers,
+        tls,
+        user,
+        password,
+        database,
+        scripts,
+    })
 }
 
 fn decode(text: &str) -> Result<String, UrlError> {
-    percent_decode_str(text).decode_utf8().map(Into::into).map_err(|_| UrlError::Encoding)
+    percent_decode_str(text)
+        .decode_utf8()
+        .map(Into::into)
+        .map_err(|_| UrlError::Encoding)
 }
 
 fn hosts(list: &str, default_port: u16) -> Result<Vec<HostPort>, UrlError> {
-    list.split(',').map(|text| host_port(text.trim(), default_port)).collect()
+    list.split(',')
+        .map(|text| host_port(text.trim(), default_port))
+        .collect()
 }
 
 fn host_port(text: &str, default_port: u16) -> Result<HostPort, UrlError> {
@@ -193,17 +231,30 @@ fn host_port(text: &str, default_port: u16) -> Result<HostPort, UrlError> {
         Some((host, port)) => (host, port.parse().ok().filter(|&port| port != 0)),
         None => (text, Some(default_port)),
     };
-    let is_name = !host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-    let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+    let is_name = !host.is_empty()
+        && host
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+    let host = match host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'))
+    {
         Some(address) if address.parse::<Ipv6Addr>().is_ok() => address,
         None if is_name => host,
         _ => return Err(UrlError::Host),
     };
-    Ok(HostPort { host: host.to_owned(), port: port.ok_or(UrlError::Port)? })
+    Ok(HostPort {
+        host: host.to_owned(),
+        port: port.ok_or(UrlError::Port)?,
+    })
 }
 
 fn list(hosts: &[HostPort]) -> String {
-    hosts.iter().map(HostPort::to_string).collect::<Vec<_>>().join(",")
+    hosts
+        .iter()
+        .map(HostPort::to_string)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 impl fmt::Display for StoreUrl {
@@ -213,7 +264,12 @@ impl fmt::Display for StoreUrl {
             Self::Redis(url) => url.fmt(f),
             Self::Memcached(MemcachedUrl { servers, tls }) => {
                 let servers: Vec<_> = servers.iter().map(Address::label).collect();
-                write!(f, "memcached{}://{}", if *tls { "+tls" } else { "" }, servers.join(","))
+                write!(
+                    f,
+                    "memcached{}://{}",
+                    if *tls { "+tls" } else { "" },
+                    servers.join(",")
+                )
             }
             // Its options can hold secrets too.
             Self::Mongodb(_) => f.write_str("mongodb://..."),
@@ -228,7 +284,9 @@ impl fmt::Display for RedisUrl {
             RedisServers::Single(host) => write!(f, "://{host}"),
             RedisServers::Unix(path) => write!(f, "+unix://{}", path.display()),
             RedisServers::Cluster(hosts) => write!(f, "+cluster://{}", list(hosts)),
-            RedisServers::Sentinel { sentinels, master } => write!(f, "+sentinel://{}/{master}", list(sentinels)),
+            RedisServers::Sentinel { sentinels, master } => {
+                write!(f, "+sentinel://{}/{master}", list(sentinels))
+            }
         }?;
         match (self.database, self.scripts) {
             (0, true) => Ok(()),

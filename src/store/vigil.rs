@@ -17,7 +17,8 @@ use tokio_util::sync::CancellationToken;
 use self::witnesses::Witnesses;
 use super::{Store, StoreError};
 use crate::model::{
-    Action, Algorithm, Align, Allowance, Counted, Key, KeyFormat, Meter, Operation, Overdraft, Verdicts, Window,
+    Action, Algorithm, Align, Allowance, Counted, Key, KeyFormat, Meter, Operation, Overdraft,
+    Verdicts, Window,
 };
 use crate::net::{Outage, Pulse, patiently};
 
@@ -50,13 +51,22 @@ pub(super) trait Watched: Store {
     fn pulse(&self, key: &str) -> Option<Arc<Pulse>>;
 
     /// Applies each of [`trial_operations`] in a call of its own. `keys` has one key for each algorithm.
-    fn trial(&self, keys: &[Key], occasion: Occasion) -> impl Future<Output = Result<(), StoreError>> + Send;
+    fn trial(
+        &self,
+        keys: &[Key],
+        occasion: Occasion,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send;
 }
 
 /// They open a counter, add to it, and leave nothing behind.
 pub(super) fn trial_operations() -> [Operation; 3] {
-    let allowance = Allowance { rate: 10, capacity: 10, overdraft: Overdraft::Charge };
-    [Action::Charge, Action::Charge, Action::Reset].map(|action| Operation::new(action, 1, allowance))
+    let allowance = Allowance {
+        rate: 10,
+        capacity: 10,
+        overdraft: Overdraft::Charge,
+    };
+    [Action::Charge, Action::Charge, Action::Reset]
+        .map(|action| Operation::new(action, 1, allowance))
 }
 
 /// It does nothing until it is given to [`keep`].
@@ -83,7 +93,14 @@ impl Vigil {
 /// Watches `store` on the current runtime until it is dropped. Trial keys are made by `format`, as an ACL may demand.
 pub(super) fn keep<S: Watched>(store: S, format: KeyFormat) -> Arc<S> {
     let store = Arc::new(store);
-    let mut first_round = Some(store.vigil().first_round.get_or_init(CancellationToken::new).clone().drop_guard());
+    let mut first_round = Some(
+        store
+            .vigil()
+            .first_round
+            .get_or_init(CancellationToken::new)
+            .clone()
+            .drop_guard(),
+    );
     let (weak, mut posts) = (Arc::downgrade(&store), HashMap::<String, Post>::new());
     tokio::spawn(async move {
         while let Some(store) = weak.upgrade() {
@@ -95,7 +112,9 @@ pub(super) fn keep<S: Watched>(store: S, format: KeyFormat) -> Arc<S> {
             for node in nodes.into_iter().filter(|node| node.up || node.refusing) {
                 posts.entry(node.address).or_default();
             }
-            let rounds = posts.iter_mut().map(|(address, post)| post.round(&*store, address, &format));
+            let rounds = posts
+                .iter_mut()
+                .map(|(address, post)| post.round(&*store, address, &format));
             patiently(ROUND_LIMIT, join_all(rounds)).await;
             store.vigil().witnesses.want_more();
             drop((store, first_round.take()));
@@ -119,14 +138,26 @@ struct Post {
 
 impl Post {
     async fn round(&mut self, store: &impl Watched, address: &str, format: &KeyFormat) {
-        let pulse_here = |key: &Key| store.pulse(key.as_str()).filter(|pulse| pulse.address == address);
+        let pulse_here = |key: &Key| {
+            store
+                .pulse(key.as_str())
+                .filter(|pulse| pulse.address == address)
+        };
         if self.keys.is_empty() || !self.keys.iter().all(|key| pulse_here(key).is_some()) {
-            let here = |algorithm| trial_keys(format, algorithm).find(|key| pulse_here(key).is_some());
+            let here =
+                |algorithm| trial_keys(format, algorithm).find(|key| pulse_here(key).is_some());
             self.keys = Algorithm::ALL.into_iter().map_while(here).collect();
         }
-        let Some(pulse) = self.keys.first().and_then(pulse_here) else { return };
+        let Some(pulse) = self.keys.first().and_then(pulse_here) else {
+            return;
+        };
         let link @ Some(_) = pulse.link() else { return };
-        if self.heard_link != link && store.vigil().witnesses.hear(store, &pulse, |key| pulse_here(key).is_some()).await
+        if self.heard_link != link
+            && store
+                .vigil()
+                .witnesses
+                .hear(store, &pulse, |key| pulse_here(key).is_some())
+                .await
         {
             self.heard_link = link;
         }
@@ -149,7 +180,9 @@ impl Post {
         match (outcome, pulse.take_rebuff()) {
             (Err(_), Some(rebuff)) => self.refuses(&pulse, &rebuff.cause),
             (Ok(()), Some(rebuff)) if rebuff.certain => self.refuses(&pulse, &rebuff.cause),
-            (Err(StoreError::Key(_)), None) => self.refuses(&pulse, "it does not give back what weir has just written"),
+            (Err(StoreError::Key(_)), None) => {
+                self.refuses(&pulse, "it does not give back what weir has just written")
+            }
             (Err(_), None) => return,
             (Ok(()), _) => {
                 *pulse.refusal.lock() = None;
@@ -164,7 +197,9 @@ impl Post {
     fn refuses(&mut self, pulse: &Pulse, cause: &str) {
         self.refused_at = Some(Instant::now());
         *pulse.refusal.lock() = Some(pulse.says(cause));
-        self.outage.get_or_insert_with(|| Outage::of_counting(pulse.kind, pulse.address.clone())).begin(cause);
+        self.outage
+            .get_or_insert_with(|| Outage::of_counting(pulse.kind, pulse.address.clone()))
+            .begin(cause);
     }
 }
 
@@ -172,7 +207,14 @@ impl Post {
 fn trial_keys(format: &KeyFormat, algorithm: Algorithm) -> impl Iterator<Item = Key> {
     let meter = Window::of_seconds(10, Align::Epoch).map(|window| Meter { algorithm, window });
     let key = move |_| {
-        Some(format.key(meter?, b"", [(&b"trial"[..], Counted::Value(fastrand::u32(..).to_string().as_bytes()))]))
+        Some(format.key(
+            meter?,
+            b"",
+            [(
+                &b"trial"[..],
+                Counted::Value(fastrand::u32(..).to_string().as_bytes()),
+            )],
+        ))
     };
     (0..KEYS_SEARCHED).map_while(key)
 }

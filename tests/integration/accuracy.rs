@@ -31,20 +31,34 @@ descriptors:
 const STOP_INCREMENT: &str = "--stop-increment-when-over-limit";
 
 fn weir_on(address: &str) -> Launch {
-    Weir::serve(RULES).store(&format!("redis://{address}")).flag("--workers", "1").flag("--drain", "0s")
+    Weir::serve(RULES)
+        .store(&format!("redis://{address}"))
+        .flag("--workers", "1")
+        .flag("--drain", "0s")
 }
 
 fn stored(redis: &Redis, counter: &str) -> u64 {
-    redis.query::<Option<u64>>(&["GET", &format!("weir:1:fw:31536000:test|{counter}")]).unwrap_or(0)
+    redis
+        .query::<Option<u64>>(&["GET", &format!("weir:1:fw:31536000:test|{counter}")])
+        .unwrap_or(0)
 }
 
 /// Sends all before it reads any reply, and counts those that are admitted.
 fn at_once(client: &Client, requests: impl IntoIterator<Item = Request>) -> u64 {
-    let calls: Vec<_> = requests.into_iter().map(|request| client.send(&request).unwrap()).collect();
-    calls.into_iter().map(|call| u64::from(call.answer().unwrap().allowed())).sum()
+    let calls: Vec<_> = requests
+        .into_iter()
+        .map(|request| client.send(&request).unwrap())
+        .collect();
+    calls
+        .into_iter()
+        .map(|call| u64::from(call.answer().unwrap().allowed()))
+        .sum()
 }
 
-fn times<const N: usize>(count: usize, descriptors: [Descriptor; N]) -> impl Iterator<Item = Request> {
+fn times<const N: usize>(
+    count: usize,
+    descriptors: [Descriptor; N],
+) -> impl Iterator<Item = Request> {
     std::iter::repeat_n(request("test", descriptors), count)
 }
 
@@ -61,19 +75,40 @@ fn a_burst_on_a_list_costs_redis_work_in_proportion_and_charges_only_what_is_adm
     redis.run(&["CONFIG", "RESETSTAT"]);
     // All the calls are then in weir before the first is answered.
     redis.process.freeze();
-    let calls: Vec<_> = times(1000, [descriptor("listed", "a")]).map(|call| client.send(&call).unwrap()).collect();
+    let calls: Vec<_> = times(1000, [descriptor("listed", "a")])
+        .map(|call| client.send(&call).unwrap())
+        .collect();
     client.hit("test", descriptor("no rule", "a"));
     redis.process.thaw();
-    assert_eq!(calls.into_iter().map(|call| call.answer().unwrap()).filter(|reply| reply.allowed()).count(), 10);
+    assert_eq!(
+        calls
+            .into_iter()
+            .map(|call| call.answer().unwrap())
+            .filter(|reply| reply.allowed())
+            .count(),
+        10
+    );
 
     let commands: u64 = redis.info("total_commands_processed").parse().unwrap();
     assert!(commands < 10_000, "{commands} commands for 1,000 calls");
     weir.write(
         "rules/rules.yaml",
-        RULES.replace("      - { unit: hour, requests_per_unit: 10, align: first_hit }\n", ""),
+        RULES.replace(
+            "      - { unit: hour, requests_per_unit: 10, align: first_hit }\n",
+            "",
+        ),
     );
-    eventually("only the day's limit is left", || client.hit("test", descriptor("listed", "a").cost(0)).allowed());
-    assert_eq!(client.hit("test", descriptor("listed", "a").cost(0)).verdict(), (true, 9990));
+    eventually("only the day's limit is left", || {
+        client
+            .hit("test", descriptor("listed", "a").cost(0))
+            .allowed()
+    });
+    assert_eq!(
+        client
+            .hit("test", descriptor("listed", "a").cost(0))
+            .verdict(),
+        (true, 9990)
+    );
 }
 
 #[test]
@@ -81,14 +116,36 @@ fn a_denial_stands_when_there_is_time_for_only_one_round_trip() {
     let redis = Redis::start();
     let distant = Distant::of(redis.port);
     let weir = weir_on(&distant.address).arg(STOP_INCREMENT).start();
-    let calls = || (0..50).map(|user| request("test", [descriptor("team", "t"), descriptor("user", user.to_string())]));
-    assert_eq!(at_once(&weir_on(&redis.address()).start().client(), calls()), 50);
+    let calls = || {
+        (0..50).map(|user| {
+            request(
+                "test",
+                [
+                    descriptor("team", "t"),
+                    descriptor("user", user.to_string()),
+                ],
+            )
+        })
+    };
+    assert_eq!(
+        at_once(&weir_on(&redis.address()).start().client(), calls()),
+        50
+    );
 
     distant.set_round_trip(Duration::from_secs(2));
-    assert_eq!(at_once(&weir.client().with_timeout(Duration::from_millis(4200)), calls()), 0);
+    assert_eq!(
+        at_once(
+            &weir.client().with_timeout(Duration::from_millis(4200)),
+            calls()
+        ),
+        0
+    );
     distant.set_round_trip(Duration::ZERO);
     stop(weir);
-    assert_eq!((stored(&redis, "team=t"), stored(&redis, "user=7")), (50, 2));
+    assert_eq!(
+        (stored(&redis, "team=t"), stored(&redis, "user=7")),
+        (50, 2)
+    );
 }
 
 #[test]
@@ -101,11 +158,21 @@ fn a_call_that_is_admitted_as_a_window_ends_is_charged_to_all_its_limits() {
     // Each user is spent soon after a second starts, and some user's call is on its way whenever one ends.
     let user = |user: u64| {
         sleep(Duration::from_millis(20 * user));
-        let call = || client.ask("test", [descriptor("team", "t"), descriptor("brief", user.to_string())]);
+        let call = || {
+            client.ask(
+                "test",
+                [
+                    descriptor("team", "t"),
+                    descriptor("brief", user.to_string()),
+                ],
+            )
+        };
         (0..8).filter(|_| call().allowed()).count() as u64
     };
     let admitted: u64 = std::thread::scope(|scope| {
-        let users: Vec<_> = (0..20).map(|number| scope.spawn(move || user(number))).collect();
+        let users: Vec<_> = (0..20)
+            .map(|number| scope.spawn(move || user(number)))
+            .collect();
         users.into_iter().map(|user| user.join().unwrap()).sum()
     });
     stop(weir);
@@ -119,7 +186,16 @@ fn a_spent_users_burst_does_not_use_up_the_team() {
     let weir = weir_on(&redis.address()).arg(STOP_INCREMENT).start();
     let client = weir.client();
     client.hit("test", descriptor("user", "a"));
-    assert_eq!(at_once(&client, times(500, [descriptor("small_team", "t"), descriptor("user", "a")])), 0);
+    assert_eq!(
+        at_once(
+            &client,
+            times(
+                500,
+                [descriptor("small_team", "t"), descriptor("user", "a")]
+            )
+        ),
+        0
+    );
     stop(weir);
     assert_eq!(stored(&redis, "small_team=t"), 0);
 }
@@ -127,17 +203,26 @@ fn a_spent_users_burst_does_not_use_up_the_team() {
 #[test]
 fn refunds_of_denied_calls_at_another_replica_erase_no_other_hits() {
     let redis = Redis::start();
-    let (denying, refunding) = (weir_on(&redis.address()).start(), weir_on(&redis.address()).start());
+    let (denying, refunding) = (
+        weir_on(&redis.address()).start(),
+        weir_on(&redis.address()).start(),
+    );
     let (denier, refunder) = (denying.client(), refunding.client());
     for rule in ["billed", "usual"] {
         let key = || descriptor(rule, "a");
         assert!(denier.hit("test", key().cost(10)).allowed());
-        assert_eq!([(); 9].map(|()| denier.hit("test", key()).allowed()), [false; 9]);
+        assert_eq!(
+            [(); 9].map(|()| denier.hit("test", key()).allowed()),
+            [false; 9]
+        );
         (0..9).for_each(|_| _ = refunder.hit("test", key().refund(1)));
         assert!(!refunder.hit("test", key()).allowed(), "{rule}");
     }
     stop(denying);
-    assert_eq!([stored(&redis, "billed=a"), stored(&redis, "usual=a")], [11; 2]);
+    assert_eq!(
+        [stored(&redis, "billed=a"), stored(&redis, "usual=a")],
+        [11; 2]
+    );
 }
 
 #[test]
@@ -150,13 +235,20 @@ fn calls_that_were_answered_without_a_distant_redis_are_not_charged_to_a_later_w
     // The first is sent while its caller waits, so it may count whenever it arrives. The rest queue behind it.
     hasty.hit("test", descriptor("hot", "a").cost(0));
     assert_eq!(at_once(&hasty, times(600, [descriptor("hot", "a")])), 600);
-    let second = |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs();
+    let second = |time: SystemTime| {
+        time.duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap()
+            .as_secs()
+    };
     let spent_in = second(SystemTime::now());
     distant.set_round_trip(Duration::ZERO);
     while second(SystemTime::now()) == spent_in {
         sleep(Duration::from_millis(10));
     }
-    assert_eq!(weir.client().hit("test", descriptor("hot", "a")).verdict(), (true, 999_999));
+    assert_eq!(
+        weir.client().hit("test", descriptor("hot", "a")).verdict(),
+        (true, 999_999)
+    );
 }
 
 #[test]
@@ -172,8 +264,27 @@ fn what_is_owed_reaches_redis_before_the_process_exits() {
 
     // `user` can never fit a cost of 2, so even the failure policy denies these, before Redis has answered.
     distant.set_round_trip(Duration::from_millis(400));
-    let call = |team: usize| request("test", [descriptor("team", team.to_string()), descriptor("user", "a").cost(2)]);
-    assert_eq!(at_once(&weir.client().with_timeout(Duration::from_millis(150)), (0..50).map(call)), 0);
+    let call = |team: usize| {
+        request(
+            "test",
+            [
+                descriptor("team", team.to_string()),
+                descriptor("user", "a").cost(2),
+            ],
+        )
+    };
+    assert_eq!(
+        at_once(
+            &weir.client().with_timeout(Duration::from_millis(150)),
+            (0..50).map(call)
+        ),
+        0
+    );
     stop(weir);
-    assert_eq!((0..50).map(|team| stored(&redis, &format!("team={team}"))).sum::<u64>(), 0);
+    assert_eq!(
+        (0..50)
+            .map(|team| stored(&redis, &format!("team={team}")))
+            .sum::<u64>(),
+        0
+    );
 }

@@ -13,27 +13,43 @@ use crate::support::wire::descriptor;
 
 /// With this policy, a reply can only have come from the store.
 fn serve(store: &str, limit: u32) -> Launch {
-    Weir::serve(&rule_per_algorithm(limit)).store(store).flag("--on-store-failure", "error")
+    Weir::serve(&rule_per_algorithm(limit))
+        .store(store)
+        .flag("--on-store-failure", "error")
 }
 
 /// Whether a call by this user was allowed, and what is then left.
 fn hit(weir: &Weir, user: &str) -> (bool, u32) {
-    weir.client().hit("test", descriptor("fixed_window", user)).verdict()
+    weir.client()
+        .hit("test", descriptor("fixed_window", user))
+        .verdict()
 }
 
 /// `fault` stops the server when it is given true, and brings it back when it is given false.
 fn the_policy_answers_during_an_outage(store: &str, kind: &str, mut fault: impl FnMut(bool)) {
-    let launch = Weir::serve(&rule_per_algorithm(60_000)).store(store).flag("--on-store-failure", "deny");
-    let weir = launch.flag("--store-timeout", "2s").flag("--workers", "2").start();
+    let launch = Weir::serve(&rule_per_algorithm(60_000))
+        .store(store)
+        .flag("--on-store-failure", "deny");
+    let weir = launch
+        .flag("--store-timeout", "2s")
+        .flag("--workers", "2")
+        .start();
     let clients = [weir.client(), weir.client()];
     let load = Load::start(4, move |number| {
-        clients[number % 2].hit("test", descriptor(ALGORITHMS[number % 4], (number % 7).to_string())).allowed()
+        clients[number % 2]
+            .hit(
+                "test",
+                descriptor(ALGORITHMS[number % 4], (number % 7).to_string()),
+            )
+            .allowed()
     });
     load.until("the store answers", 50, |&allowed| allowed);
 
     fault(true);
     load.until("the policy answers", 100, |&allowed| !allowed);
-    eventually("health says that it is down", || weir.get("/health").status == 503);
+    eventually("health says that it is down", || {
+        weir.get("/health").status == 503
+    });
     assert_eq!(weir.get("/healthcheck").status, 200);
     assert_eq!(weir.metric("weir_store_node_up", &[]), 0.0);
     assert!(weir.metric("weir_policy_decisions_total", &[]) >= 100.0);
@@ -41,7 +57,9 @@ fn the_policy_answers_during_an_outage(store: &str, kind: &str, mut fault: impl 
     fault(false);
     load.until("the store answers again", 50, |&allowed| allowed);
     weir.wait_for_log(&format!("{kind} is back"));
-    eventually("health says that it is up", || weir.get("/health").json()["status"] == "ok");
+    eventually("health says that it is up", || {
+        weir.get("/health").json()["status"] == "ok"
+    });
     load.stop();
     assert_eq!(weir.logs().matches(&format!("{kind} is down")).count(), 1);
 }
@@ -50,5 +68,8 @@ fn the_policy_answers_during_an_outage(store: &str, kind: &str, mut fault: impl 
 #[test]
 fn without_its_feature_a_mongodb_url_says_how_to_get_it() {
     let log = serve("mongodb://weir:hunter2@127.0.0.1:1/limits", 1).refused();
-    assert!(log.contains("--features mongodb") && !log.contains("hunter2"), "{log}");
+    assert!(
+        log.contains("--features mongodb") && !log.contains("hunter2"),
+        "{log}"
+    );
 }

@@ -37,16 +37,18 @@ trait GoLaunch {
 
 impl GoLaunch for Launch {
     fn variables(self, text: &str) -> Self {
-        let pairs = text.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+        let pairs = text
+            .split_whitespace()
+            .map(|pair| pair.split_once('=').unwrap());
         pairs.fold(self, |launch, (name, value)| launch.env(name, value))
     }
 }
 
 /// `ratelimit`, with nothing but its listeners changed.
 fn ratelimit() -> Launch {
-    Weir::command(&[])
-        .invoked_as("ratelimit")
-        .variables("HOST=127.0.0.1 PORT=0 GRPC_HOST=127.0.0.1 GRPC_PORT=0 DEBUG_HOST=127.0.0.1 DEBUG_PORT=0")
+    Weir::command(&[]).invoked_as("ratelimit").variables(
+        "HOST=127.0.0.1 PORT=0 GRPC_HOST=127.0.0.1 GRPC_PORT=0 DEBUG_HOST=127.0.0.1 DEBUG_PORT=0",
+    )
 }
 
 /// With the variables that nearly every deployment has. The caller names a store.
@@ -68,6 +70,9 @@ pub(crate) fn shop_on(redis: &Redis) -> Launch {
 /// The URL of the listener for the Go service's Prometheus names.
 fn go_metrics_url(weir: &Weir, path: &str) -> String {
     let logs = weir.logs();
-    let rest = logs.split_once("serving the metrics of envoyproxy/ratelimit address=").expect("that listener").1;
+    let rest = logs
+        .split_once("serving the metrics of envoyproxy/ratelimit address=")
+        .expect("that listener")
+        .1;
     format!("http://{}{path}", rest.lines().next().unwrap())
 }

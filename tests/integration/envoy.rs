@@ -18,7 +18,10 @@ fn hourly(limit: u32) -> String {
 
 fn on_a_cluster(rules: &str) -> (Cluster, Weir) {
     let cluster = Cluster::start(3, 0);
-    let weir = Weir::serve(rules).store(&cluster.url()).flag("--on-store-failure", "error").start();
+    let weir = Weir::serve(rules)
+        .store(&cluster.url())
+        .flag("--on-store-failure", "error")
+        .start();
     (cluster, weir)
 }
 
@@ -38,45 +41,80 @@ fn clients_get_200_200_429_with_headers_from_a_cluster() {
     for user in 0..12 {
         for (status, remaining) in [(200, 1), (200, 0), (429, 0)] {
             let reply = as_user(&envoy, &format!("user{user}"));
-            assert_eq!((reply.status, number(&reply, "x-ratelimit-remaining")), (status, remaining));
+            assert_eq!(
+                (reply.status, number(&reply, "x-ratelimit-remaining")),
+                (status, remaining)
+            );
             assert_eq!(reply.header("x-ratelimit-limit"), Some("2, 2;w=3600"));
-            assert!((3500..=3600).contains(&number(&reply, "x-ratelimit-reset")), "{reply:?}");
-            assert_eq!(reply.header("retry-after"), reply.header("x-ratelimit-reset").filter(|_| status == 429));
+            assert!(
+                (3500..=3600).contains(&number(&reply, "x-ratelimit-reset")),
+                "{reply:?}"
+            );
+            assert_eq!(
+                reply.header("retry-after"),
+                reply.header("x-ratelimit-reset").filter(|_| status == 429)
+            );
             assert_eq!(reply.body == "hello\n", status == 200);
         }
     }
     let keys: Vec<_> = cluster.nodes.iter().map(|node| node.keys().len()).collect();
-    assert!(keys.iter().sum::<usize>() == 12 && !keys.contains(&0), "keys on each master: {keys:?}");
+    assert!(
+        keys.iter().sum::<usize>() == 12 && !keys.contains(&0),
+        "keys on each master: {keys:?}"
+    );
 }
 
 #[test]
 fn every_algorithm_limits_through_envoy() {
     let rule = |name| {
-        let limit = format!("{{ unit: year, unit_multiplier: 2, requests_per_unit: 2, algorithm: {name} }}");
+        let limit = format!(
+            "{{ unit: year, unit_multiplier: 2, requests_per_unit: 2, algorithm: {name} }}"
+        );
         format!("  - {{ key: api_key, value: {name}, rate_limit: {limit} }}\n")
     };
-    let (_cluster, weir) = on_a_cluster(&format!("domain: demo\ndescriptors:\n{}", ALGORITHMS.map(rule).concat()));
+    let (_cluster, weir) = on_a_cluster(&format!(
+        "domain: demo\ndescriptors:\n{}",
+        ALGORITHMS.map(rule).concat()
+    ));
     let envoy = Envoy::in_front_of(&[&weir.grpc]).start();
     for algorithm in ALGORITHMS {
         let replies = [(); 3].map(|()| as_user(&envoy, algorithm));
-        assert_eq!(replies.each_ref().map(|reply| reply.status), [200, 200, 429], "{algorithm}");
-        assert_eq!(replies[2].header("x-ratelimit-limit"), Some("2, 2;w=63072000"));
+        assert_eq!(
+            replies.each_ref().map(|reply| reply.status),
+            [200, 200, 429],
+            "{algorithm}"
+        );
+        assert_eq!(
+            replies[2].header("x-ratelimit-limit"),
+            Some("2, 2;w=63072000")
+        );
         assert!(number(&replies[2], "retry-after") > 1, "{algorithm}");
     }
     let unmatched = as_user(&envoy, "no rule");
-    assert_eq!((unmatched.status, unmatched.header("x-ratelimit-limit")), (200, None));
+    assert_eq!(
+        (unmatched.status, unmatched.header("x-ratelimit-limit")),
+        (200, None)
+    );
 }
 
 #[test]
 fn an_edited_limit_applies_to_what_is_already_spent() {
     let (_cluster, weir) = on_a_cluster(&hourly(2));
     let envoy = Envoy::in_front_of(&[&weir.grpc]).start();
-    assert_eq!([(); 3].map(|()| as_user(&envoy, "alice").status), [200, 200, 429]);
+    assert_eq!(
+        [(); 3].map(|()| as_user(&envoy, "alice").status),
+        [200, 200, 429]
+    );
 
     std::fs::write(weir.path("rules/rules.yaml"), hourly(5)).unwrap();
-    eventually("the new limit holds", || as_user(&envoy, "bob").header("x-ratelimit-limit") == Some("5, 5;w=3600"));
+    eventually("the new limit holds", || {
+        as_user(&envoy, "bob").header("x-ratelimit-limit") == Some("5, 5;w=3600")
+    });
     // A fixed window records the denied hit too, so three of the five are gone.
-    assert_eq!([(); 3].map(|()| as_user(&envoy, "alice").status), [200, 200, 429]);
+    assert_eq!(
+        [(); 3].map(|()| as_user(&envoy, "alice").status),
+        [200, 200, 429]
+    );
 }
 
 #[test]
@@ -103,9 +141,17 @@ typed_per_filter_config:
     let mut budget = (true, 1000);
     for (tokens, after) in [("600", (true, 400)), ("700", (false, 0))] {
         let reply = envoy.get("/", &[("x-api-key", "alice"), ("x-tokens", tokens)]);
-        assert_eq!((reply.status, number(&reply, "x-ratelimit-remaining")), (200, budget.1.into()));
+        assert_eq!(
+            (reply.status, number(&reply, "x-ratelimit-remaining")),
+            (200, budget.1.into())
+        );
         budget = eventually_some("the tokens are charged", || {
-            Some(client.hit("demo", descriptor("api_key", "alice").cost(0)).verdict()).filter(|now| *now != budget)
+            Some(
+                client
+                    .hit("demo", descriptor("api_key", "alice").cost(0))
+                    .verdict(),
+            )
+            .filter(|now| *now != budget)
         });
         assert_eq!(budget, after);
     }
@@ -117,8 +163,17 @@ typed_per_filter_config:
 fn odd_bytes_and_sizes_in_a_value_are_limited_like_any_other() {
     let (_cluster, weir) = on_a_cluster(&hourly(2));
     let actions = "[{ query_parameters: { query_parameter_name: k, descriptor_key: api_key } }]";
-    let envoy = Envoy::in_front_of(&[&weir.grpc]).filter(&format!("rate_limits: [{{ actions: {actions} }}]")).start();
-    for value in ["%FF", "%FE", "%00", "a%0D%0Ax-evil:1", "", &"x".repeat(50_000)] {
+    let envoy = Envoy::in_front_of(&[&weir.grpc])
+        .filter(&format!("rate_limits: [{{ actions: {actions} }}]"))
+        .start();
+    for value in [
+        "%FF",
+        "%FE",
+        "%00",
+        "a%0D%0Ax-evil:1",
+        "",
+        &"x".repeat(50_000),
+    ] {
         let statuses = [(); 3].map(|()| envoy.get(&format!("/?k={value}"), &[]).status);
         assert_eq!(statuses, [200, 200, 429], "{value:.20}");
     }
@@ -126,16 +181,28 @@ fn odd_bytes_and_sizes_in_a_value_are_limited_like_any_other() {
 
 #[test]
 fn envoy_reaches_weir_over_a_unix_socket() {
-    let weir = Weir::serve(&hourly(2)).flag("--grpc-addr", "unix:weir.sock").start();
-    let envoy = Envoy::in_front_of(&[&format!("unix:{}", weir.path("weir.sock").display())]).start();
-    assert_eq!([(); 3].map(|()| as_user(&envoy, "alice").status), [200, 200, 429]);
+    let weir = Weir::serve(&hourly(2))
+        .flag("--grpc-addr", "unix:weir.sock")
+        .start();
+    let envoy =
+        Envoy::in_front_of(&[&format!("unix:{}", weir.path("weir.sock").display())]).start();
+    assert_eq!(
+        [(); 3].map(|()| as_user(&envoy, "alice").status),
+        [200, 200, 429]
+    );
 }
 
 #[test]
 fn the_error_policy_leaves_the_decision_to_envoy() {
     let absent = format!("redis://127.0.0.1:{}", free_port());
-    let weir = Weir::serve(&hourly(2)).store(&absent).flag("--on-store-failure", "error").start();
-    for (filter, status) in [("failure_mode_deny: true", 500), ("failure_mode_deny: false", 200)] {
+    let weir = Weir::serve(&hourly(2))
+        .store(&absent)
+        .flag("--on-store-failure", "error")
+        .start();
+    for (filter, status) in [
+        ("failure_mode_deny: true", 500),
+        ("failure_mode_deny: false", 200),
+    ] {
         let envoy = Envoy::in_front_of(&[&weir.grpc]).filter(filter).start();
         assert_eq!(as_user(&envoy, "alice").status, status);
     }
@@ -144,7 +211,11 @@ fn the_error_policy_leaves_the_decision_to_envoy() {
 #[test]
 fn envoys_connection_outlives_a_stall_in_which_it_gives_up_on_every_call() {
     let weir = Weir::serve(&hourly(2)).start();
-    let envoy = Arc::new(Envoy::in_front_of(&[&weir.grpc]).filter("timeout: 0.02s").start());
+    let envoy = Arc::new(
+        Envoy::in_front_of(&[&weir.grpc])
+            .filter("timeout: 0.02s")
+            .start(),
+    );
     let load = Load::start(32, {
         let envoy = envoy.clone();
         move |call| as_user(&envoy, &call.to_string()).status

@@ -35,7 +35,10 @@ const POLICIES: [(&str, [Outcome; 3]); 4] = [
 ];
 
 fn outcome(client: &Client, descriptor: Descriptor) -> Outcome {
-    client.call(&request("test", [descriptor])).map(|reply| reply.allowed()).map_err(|status| status.code())
+    client
+        .call(&request("test", [descriptor]))
+        .map(|reply| reply.allowed())
+        .map_err(|status| status.code())
 }
 
 fn three_calls(client: &Client, descriptor: Descriptor) -> [Outcome; 3] {
@@ -46,103 +49,187 @@ fn three_calls(client: &Client, descriptor: Descriptor) -> [Outcome; 3] {
 fn the_flag_chooses_the_failure_policy_and_local_is_the_default() {
     let mut redis = Redis::start();
     let serve = || Weir::serve(RULES).store(&redis.url());
-    let mut weirs = Vec::from(POLICIES.map(|(name, expected)| (serve().flag("--on-store-failure", name), expected)));
+    let mut weirs = Vec::from(
+        POLICIES.map(|(name, expected)| (serve().flag("--on-store-failure", name), expected)),
+    );
     weirs.push((serve(), POLICIES[0].1));
     weirs.push((serve().env("WEIR_ON_STORE_FAILURE", "deny"), POLICIES[2].1));
-    let weirs: Vec<_> = weirs.into_iter().map(|(launch, expected)| (launch.start(), expected)).collect();
+    let weirs: Vec<_> = weirs
+        .into_iter()
+        .map(|(launch, expected)| (launch.start(), expected))
+        .collect();
     redis.process.kill();
     for (weir, expected) in weirs {
-        assert_eq!(three_calls(&weir.client(), descriptor("user", "a")), expected);
+        assert_eq!(
+            three_calls(&weir.client(), descriptor("user", "a")),
+            expected
+        );
         // A store that answered would give what `local` gives.
-        assert_eq!(weir.metric("weir_policy_decisions_total", &[("rule", "user")]), 3.0);
-        assert_eq!(outcome(&weir.client(), descriptor("free", "a")), Ok(true), "it needs no store");
+        assert_eq!(
+            weir.metric("weir_policy_decisions_total", &[("rule", "user")]),
+            3.0
+        );
+        assert_eq!(
+            outcome(&weir.client(), descriptor("free", "a")),
+            Ok(true),
+            "it needs no store"
+        );
     }
 }
 
 #[test]
 fn a_rules_own_policy_beats_the_flag_and_outlasts_an_override() {
     let mut redis = Redis::start();
-    let weirs = ["allow", "error"].map(|flag| Weir::serve(RULES).store(&redis.url()).flag("--on-store-failure", flag));
+    let weirs = ["allow", "error"].map(|flag| {
+        Weir::serve(RULES)
+            .store(&redis.url())
+            .flag("--on-store-failure", flag)
+    });
     let weirs = weirs.map(|launch| launch.start());
-    for (weir, (policy, _)) in weirs.iter().flat_map(|weir| POLICIES.map(|policy| (weir, policy))) {
+    for (weir, (policy, _)) in weirs
+        .iter()
+        .flat_map(|weir| POLICIES.map(|policy| (weir, policy)))
+    {
         let entries = [json!({"key": policy, "value": "c"})];
-        let body = json!({"domain": "test", "entries": entries, "limit": 1, "window_seconds": 86_400_000});
-        assert_eq!(http::send(http::build("POST", &weir.admin_url("/config")).json(&body)).status, 200);
+        let body =
+            json!({"domain": "test", "entries": entries, "limit": 1, "window_seconds": 86_400_000});
+        assert_eq!(
+            http::send(http::build("POST", &weir.admin_url("/config")).json(&body)).status,
+            200
+        );
     }
     redis.process.kill();
     for weir in weirs {
         for (policy, expected) in POLICIES {
-            assert_eq!(three_calls(&weir.client(), descriptor(policy, "a")), expected, "{policy}");
-            assert_eq!(weir.metric("weir_policy_decisions_total", &[("rule", policy)]), 3.0, "{policy}");
+            assert_eq!(
+                three_calls(&weir.client(), descriptor(policy, "a")),
+                expected,
+                "{policy}"
+            );
+            assert_eq!(
+                weir.metric("weir_policy_decisions_total", &[("rule", policy)]),
+                3.0,
+                "{policy}"
+            );
             // A limit of one, from the request and from an override, shows that the rule's two no longer apply.
             let expected = [expected[0], expected[2], expected[2]];
-            assert_eq!(three_calls(&weir.client(), descriptor(policy, "b").overridden(1, YEAR)), expected, "{policy}");
-            assert_eq!(three_calls(&weir.client(), descriptor(policy, "c")), expected, "{policy}");
+            assert_eq!(
+                three_calls(&weir.client(), descriptor(policy, "b").overridden(1, YEAR)),
+                expected,
+                "{policy}"
+            );
+            assert_eq!(
+                three_calls(&weir.client(), descriptor(policy, "c")),
+                expected,
+                "{policy}"
+            );
         }
-        assert_eq!(weir.metric("weir_calls_total", &[("code", "unavailable")]), 9.0);
+        assert_eq!(
+            weir.metric("weir_calls_total", &[("code", "unavailable")]),
+            9.0
+        );
     }
 }
 
 #[test]
 fn a_frozen_redis_is_answered_for_by_the_callers_deadline() {
     let redis = Redis::start();
-    let weir = Weir::serve(RULES).store(&redis.url()).flag("--store-timeout", "10m").start();
+    let weir = Weir::serve(RULES)
+        .store(&redis.url())
+        .flag("--store-timeout", "10m")
+        .start();
     let deadline = Duration::from_millis(20);
     let client = weir.client().with_timeout(deadline);
     redis.process.freeze();
     for (policy, expected) in POLICIES {
         let sent = Instant::now();
-        assert_eq!(three_calls(&client, descriptor(policy, "a")), expected, "{policy}");
-        assert!(policy == "local" || sent.elapsed() > 3 * deadline / 2, "each call gives Redis most of its time");
+        assert_eq!(
+            three_calls(&client, descriptor(policy, "a")),
+            expected,
+            "{policy}"
+        );
+        assert!(
+            policy == "local" || sent.elapsed() > 3 * deadline / 2,
+            "each call gives Redis most of its time"
+        );
     }
     // A busy machine may delay any one reply. A weir that waited out the whole deadline would delay them all.
     eventually("a reply beats its deadline", || {
         let sent = Instant::now();
         outcome(&client, descriptor("allow", "a")) == Ok(true) && sent.elapsed() < deadline
     });
-    assert_eq!(weir.metric("weir_store_node_up", &[]), 1.0, "it was not the breaker that answered");
+    assert_eq!(
+        weir.metric("weir_store_node_up", &[]),
+        1.0,
+        "it was not the breaker that answered"
+    );
 }
 
 #[test]
 fn the_deadline_runs_from_the_headers() {
     let redis = Redis::start();
-    let weir = Weir::serve(RULES).store(&redis.url()).flag("--store-timeout", "10m").start();
+    let weir = Weir::serve(RULES)
+        .store(&redis.url())
+        .flag("--store-timeout", "10m")
+        .start();
     redis.process.freeze();
-    let mut call = weir.client().with_timeout(Duration::from_secs(2)).open(SHOULD_RATE_LIMIT).unwrap();
+    let mut call = weir
+        .client()
+        .with_timeout(Duration::from_secs(2))
+        .open(SHOULD_RATE_LIMIT)
+        .unwrap();
     // Of two seconds, weir keeps half a second in hand and waits for the rest.
     let patience = Duration::from_millis(1500);
     std::thread::sleep(patience);
     let sent = Instant::now();
     call.write(framed(&request("test", [descriptor("allow", "a")])), true);
     assert!(call.answer().unwrap().allowed());
-    assert!(sent.elapsed() < patience, "the wait began again with the body");
+    assert!(
+        sent.elapsed() < patience,
+        "the wait began again with the body"
+    );
 }
 
 #[test]
 fn the_store_timeout_answers_a_caller_without_a_deadline() {
     let redis = Redis::start();
-    let weir = Weir::serve(RULES).store(&redis.url()).flag("--store-timeout", "600ms").start();
+    let weir = Weir::serve(RULES)
+        .store(&redis.url())
+        .flag("--store-timeout", "600ms")
+        .start();
     let client = weir.client();
     assert_eq!(outcome(&client, descriptor("roomy", "a")), Ok(true));
     redis.process.freeze();
     let sent = Instant::now();
     assert_eq!(outcome(&client, descriptor("roomy", "a")), Ok(false));
-    assert!(sent.elapsed() >= Duration::from_millis(600), "the flag sets the wait, not its default");
+    assert!(
+        sent.elapsed() >= Duration::from_millis(600),
+        "the flag sets the wait, not its default"
+    );
     eventually("the breaker opens", || {
         assert_eq!(outcome(&client, descriptor("roomy", "a")), Ok(false));
         weir.metric("weir_store_node_up", &[]) == 0.0
     });
     assert!(weir.metric("weir_store_errors_total", &[]) > 0.0);
     redis.process.thaw();
-    eventually("Redis answers again", || outcome(&client, descriptor("roomy", "a")) == Ok(true));
+    eventually("Redis answers again", || {
+        outcome(&client, descriptor("roomy", "a")) == Ok(true)
+    });
     assert_eq!(weir.metric("weir_store_node_up", &[]), 1.0);
 }
 
 #[test]
 fn short_deadlines_and_reset_streams_neither_trip_the_breaker_nor_strand_others() {
     let redis = Redis::start();
-    let weir = Weir::serve(RULES).store(&redis.url()).flag("--store-timeout", "10m").flag("--workers", "1").start();
-    let (client, hasty) = (weir.client(), weir.client().with_timeout(Duration::from_millis(5)));
+    let weir = Weir::serve(RULES)
+        .store(&redis.url())
+        .flag("--store-timeout", "10m")
+        .flag("--workers", "1")
+        .start();
+    let (client, hasty) = (
+        weir.client(),
+        weir.client().with_timeout(Duration::from_millis(5)),
+    );
     let call = request("test", [descriptor("roomy", "shared")]);
     redis.process.freeze();
 
@@ -150,17 +237,35 @@ fn short_deadlines_and_reset_streams_neither_trip_the_breaker_nor_strand_others(
     let mut patient = Vec::new();
     for _ in 0..40 {
         let leaving = client.send(&call).unwrap();
-        assert_eq!(outcome(&client, descriptor("free", "a")), Ok(true), "weir has read the call before it");
+        assert_eq!(
+            outcome(&client, descriptor("free", "a")),
+            Ok(true),
+            "weir has read the call before it"
+        );
         patient.push(client.send(&call).unwrap());
         leaving.reset();
-        assert!(!hasty.call(&call).unwrap().allowed(), "the failure policy answers");
+        assert!(
+            !hasty.call(&call).unwrap().allowed(),
+            "the failure policy answers"
+        );
     }
     assert_eq!(weir.metric("weir_store_node_up", &[]), 1.0);
 
     redis.process.thaw();
-    assert!(patient.into_iter().all(|call| call.answer().unwrap().allowed()), "Redis answers");
+    assert!(
+        patient
+            .into_iter()
+            .all(|call| call.answer().unwrap().allowed()),
+        "Redis answers"
+    );
     assert_eq!(weir.metric("weir_store_errors_total", &[]), 0.0);
-    assert_eq!(weir.metric("weir_policy_decisions_total", &[]), 40.0, "only the hasty calls went without Redis");
-    let (_, left) = client.hit("test", descriptor("roomy", "shared").cost(0)).verdict();
+    assert_eq!(
+        weir.metric("weir_policy_decisions_total", &[]),
+        40.0,
+        "only the hasty calls went without Redis"
+    );
+    let (_, left) = client
+        .hit("test", descriptor("roomy", "shared").cost(0))
+        .verdict();
     assert!((40..=120).contains(&(100_000 - left)), "{left} left");
 }

@@ -45,7 +45,9 @@ fn client(id: &str) -> Value {
 }
 
 fn with(mut body: Value, more: Value) -> Value {
-    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    body.as_object_mut()
+        .unwrap()
+        .extend(more.as_object().unwrap().clone());
     body
 }
 
@@ -66,7 +68,10 @@ fn delete(weir: &Weir, path: &str) -> Reply {
 }
 
 fn yearly(user: &str, limit: u32) -> Value {
-    with(shop("user", user), json!({"limit": limit, "window_seconds": YEAR_SECONDS}))
+    with(
+        shop("user", user),
+        json!({"limit": limit, "window_seconds": YEAR_SECONDS}),
+    )
 }
 
 /// The body of a 200.
@@ -83,16 +88,32 @@ fn assert_has(body: &Value, expected: Value) {
 
 #[track_caller]
 fn assert_names(reply: &Reply, field: &str) {
-    assert_eq!((reply.status, reply.json()["field"].as_str()), (400, Some(field)), "{}", reply.body);
-    assert!(reply.json()["error"].as_str().unwrap().contains(field), "{}", reply.body);
+    assert_eq!(
+        (reply.status, reply.json()["field"].as_str()),
+        (400, Some(field)),
+        "{}",
+        reply.body
+    );
+    assert!(
+        reply.json()["error"].as_str().unwrap().contains(field),
+        "{}",
+        reply.body
+    );
 }
 
 /// The limit that gRPC reports for a user. It spends nothing.
 fn grpc_limit(weir: &Weir, user: &str) -> u32 {
-    weir.client().hit("shop", descriptor("user", user).cost(0)).status().limit().unwrap().0
+    weir.client()
+        .hit("shop", descriptor("user", user).cost(0))
+        .status()
+        .limit()
+        .unwrap()
+        .0
 }
 
 #[track_caller]
 fn wait_for_limit(weir: &Weir, user: &str, limit: u32) {
-    eventually(&format!("{user} has the limit {limit}"), || grpc_limit(weir, user) == limit);
+    eventually(&format!("{user} has the limit {limit}"), || {
+        grpc_limit(weir, user) == limit
+    });
 }

@@ -17,8 +17,11 @@ use crate::support::wire::{Request, descriptor, request};
 const LIMIT: usize = 1_000_000;
 
 fn serve(redis: &Redis) -> Launch {
-    let rule = format!("{{ key: api_key, rate_limit: {{ unit: year, requests_per_unit: {LIMIT} }} }}");
-    Weir::serve(&format!("domain: demo\ndescriptors: [{rule}]")).store(&redis.url()).flag("--on-store-failure", "error")
+    let rule =
+        format!("{{ key: api_key, rate_limit: {{ unit: year, requests_per_unit: {LIMIT} }} }}");
+    Weir::serve(&format!("domain: demo\ndescriptors: [{rule}]"))
+        .store(&redis.url())
+        .flag("--on-store-failure", "error")
 }
 
 fn hit() -> Request {
@@ -27,13 +30,22 @@ fn hit() -> Request {
 
 fn hits_counted(redis: &Redis) -> usize {
     let weir = serve(redis).start();
-    LIMIT - weir.client().hit("demo", descriptor("api_key", "alice").cost(0)).verdict().1 as usize
+    LIMIT
+        - weir
+            .client()
+            .hit("demo", descriptor("api_key", "alice").cost(0))
+            .verdict()
+            .1 as usize
 }
 
 /// The two gRPC names, then `/healthcheck`.
 fn health(weir: &Weir) -> [bool; 3] {
     let client = weir.client();
-    [client.serving("").unwrap(), client.serving("ratelimit").unwrap(), weir.get("/healthcheck").status == 200]
+    [
+        client.serving("").unwrap(),
+        client.serving("ratelimit").unwrap(),
+        weir.get("/healthcheck").status == 200,
+    ]
 }
 
 #[test]
@@ -41,14 +53,25 @@ fn health_checks_ignore_the_store_and_health_reports_it() {
     let mut redis = Redis::start();
     let weir = serve(&redis).start();
     assert_eq!(health(&weir), [true; 3]);
-    assert_eq!(weir.client().serving("other").unwrap_err().code(), Code::NotFound);
+    assert_eq!(
+        weir.client().serving("other").unwrap_err().code(),
+        Code::NotFound
+    );
     let report = weir.get("/health");
-    assert_eq!((report.status, &report.json()["status"]), (200, &"ok".into()));
+    assert_eq!(
+        (report.status, &report.json()["status"]),
+        (200, &"ok".into())
+    );
 
     redis.process.kill();
-    eventually("/health fails, with no call to prompt it", || weir.get("/health").status == 503);
+    eventually("/health fails, with no call to prompt it", || {
+        weir.get("/health").status == 503
+    });
     let report = weir.get("/health").json();
-    assert_eq!((&report["status"], &report["nodes"][0]["up"]), (&"down".into(), &false.into()));
+    assert_eq!(
+        (&report["status"], &report["nodes"][0]["up"]),
+        (&"down".into(), &false.into())
+    );
     assert_eq!(report["nodes"][0]["address"], redis.address());
     assert!(report["nodes"][0]["error"].is_string(), "{report}");
     assert_eq!(health(&weir), [true; 3]);
@@ -94,16 +117,24 @@ fn sigterm_under_load_answers_every_call_that_it_took() {
     let redis = Redis::start();
     let mut weir = serve(&redis).flag("--drain", "1s").start();
     let client = weir.client();
-    let load = Load::start(8, move |_| client.call(&hit()).map_err(|status| status.code()));
+    let load = Load::start(8, move |_| {
+        client.call(&hit()).map_err(|status| status.code())
+    });
     load.run(50);
     let closing = Instant::now() + Duration::from_secs(1);
     weir.signal(SIGTERM);
     assert!(weir.wait().success());
 
     // The load goes on after weir has closed the connection. Only those calls may fail, and none of them counted.
-    let (answered, failed): (Vec<_>, Vec<_>) = load.stop().into_iter().partition(|call| call.outcome.is_ok());
+    let (answered, failed): (Vec<_>, Vec<_>) = load
+        .stop()
+        .into_iter()
+        .partition(|call| call.outcome.is_ok());
     for call in failed {
-        assert!(call.answered >= closing && call.outcome == Err(Code::Unknown), "{call:?}");
+        assert!(
+            call.answered >= closing && call.outcome == Err(Code::Unknown),
+            "{call:?}"
+        );
     }
     assert_eq!(hits_counted(&redis), answered.len());
 }
@@ -115,9 +146,14 @@ fn a_call_in_flight_at_the_end_of_the_drain_is_answered() {
     let client = weir.client();
     redis.process.freeze();
     let waiting = client.send(&hit()).unwrap();
-    assert!(client.serving("").unwrap(), "weir has read the call before this one");
+    assert!(
+        client.serving("").unwrap(),
+        "weir has read the call before this one"
+    );
     weir.signal(SIGTERM);
-    eventually("the listener closes", || Client::try_connect(&weir.grpc).is_err());
+    eventually("the listener closes", || {
+        Client::try_connect(&weir.grpc).is_err()
+    });
     redis.process.thaw();
     assert!(waiting.answer().unwrap().allowed());
     assert!(weir.wait().success());
@@ -131,7 +167,11 @@ fn a_rolling_restart_behind_envoy_fails_no_request() {
     let mut replicas = addresses.each_ref().map(start);
     let checks = "health_checks: [{ grpc_health_check: {}, timeout: 10s, interval: 0.1s, no_traffic_interval: 0.1s, \
                   unhealthy_threshold: 1, healthy_threshold: 1 }]";
-    let envoy = Arc::new(Envoy::in_front_of(&[&addresses[0], &addresses[1]]).cluster(checks).start());
+    let envoy = Arc::new(
+        Envoy::in_front_of(&[&addresses[0], &addresses[1]])
+            .cluster(checks)
+            .start(),
+    );
     let healthy = || envoy.stat("cluster.ratelimit.membership_healthy");
     eventually("Envoy has both replicas", || healthy() == 2);
 
@@ -144,10 +184,20 @@ fn a_rolling_restart_behind_envoy_fails_no_request() {
         replica.signal(SIGTERM);
         assert!(replica.wait().success());
         *replica = start(address);
-        eventually("Envoy calls the new replica", || replica.metric("weir_calls_total", &[]) > 0.0);
+        eventually("Envoy calls the new replica", || {
+            replica.metric("weir_calls_total", &[]) > 0.0
+        });
     }
     load.run(40);
     let requests = load.stop();
-    assert_eq!(requests.iter().filter(|request| request.outcome != 200).count(), 0, "of {}", requests.len());
+    assert_eq!(
+        requests
+            .iter()
+            .filter(|request| request.outcome != 200)
+            .count(),
+        0,
+        "of {}",
+        requests.len()
+    );
     assert_eq!(hits_counted(&redis), requests.len());
 }

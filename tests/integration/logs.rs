@@ -15,44 +15,76 @@ const RULES: &str = "domain: test\ndescriptors: [{ key: user, rate_limit: { unit
 #[test]
 fn a_value_cannot_forge_a_log_line_in_either_format() {
     for format in ["text", "json"] {
-        let weir = Weir::serve(RULES).flag("--log-format", format).arg("--log-unmatched").start();
-        weir.client().hit("test", descriptor("missing\nFORGED", b"a\"}\r\nFORGED \x1b[31m\xff"));
+        let weir = Weir::serve(RULES)
+            .flag("--log-format", format)
+            .arg("--log-unmatched")
+            .start();
+        weir.client().hit(
+            "test",
+            descriptor("missing\nFORGED", b"a\"}\r\nFORGED \x1b[31m\xff"),
+        );
         weir.wait_for_log("missing");
         weir.write("rules/rules.yaml", "domain: test\nunknown_field: 1\n");
         weir.wait_for_log("unknown_field");
         let logs = weir.logs();
-        assert!(!logs.contains(['\x1b', '\r']) && !logs.contains("\nFORGED"), "{logs}");
+        assert!(
+            !logs.contains(['\x1b', '\r']) && !logs.contains("\nFORGED"),
+            "{logs}"
+        );
         if format == "text" {
-            let listening = format!("listening grpc={} http={} admin={}", weir.grpc, weir.http, weir.admin);
+            let listening = format!(
+                "listening grpc={} http={} admin={}",
+                weir.grpc, weir.http, weir.admin
+            );
             assert!(logs.contains(&listening), "{logs}");
             continue;
         }
         for line in logs.lines() {
             let line: Value = serde_json::from_str(line).expect(line);
-            assert!(line["timestamp"].is_string() && line["level"].is_string(), "{line}");
+            assert!(
+                line["timestamp"].is_string() && line["level"].is_string(),
+                "{line}"
+            );
         }
     }
 }
 
 #[test]
 fn unmatched_descriptors_are_sampled_and_private_values_stay_out() {
-    let weir = Weir::serve(RULES).arg("--log-unmatched").arg("--hash-values").start();
+    let weir = Weir::serve(RULES)
+        .arg("--log-unmatched")
+        .arg("--hash-values")
+        .start();
     let (client, start) = (weir.client(), std::time::Instant::now());
     (0..300).for_each(|_| assert!(client.hit("test", descriptor("User", "private")).allowed()));
     weir.wait_for_log("keys=\"User\"");
     let logs = weir.logs();
-    assert!(logs.matches("matched no rule").count() as u64 <= 1 + start.elapsed().as_secs(), "{logs}");
+    assert!(
+        logs.matches("matched no rule").count() as u64 <= 1 + start.elapsed().as_secs(),
+        "{logs}"
+    );
     assert!(!logs.contains("private"), "{logs}");
 }
 
 #[test]
 fn an_outage_logs_its_start_and_end_but_not_its_calls() {
     let mut redis = Redis::start();
-    let weir =
-        Weir::serve(RULES).store(&redis.url()).flag("--on-store-failure", "error").flag("--workers", "2").start();
+    let weir = Weir::serve(RULES)
+        .store(&redis.url())
+        .flag("--on-store-failure", "error")
+        .flag("--workers", "2")
+        .start();
     let clients = [weir.client(), weir.client()];
     let call = request("test", [descriptor("user", "a")]);
-    let calls = |succeed| assert!(clients.iter().cycle().take(200).all(|c| c.call(&call).is_ok() == succeed));
+    let calls = |succeed| {
+        assert!(
+            clients
+                .iter()
+                .cycle()
+                .take(200)
+                .all(|c| c.call(&call).is_ok() == succeed)
+        )
+    };
     let lines = || weir.logs().lines().count();
 
     let at_start = lines();
@@ -63,10 +95,17 @@ fn an_outage_logs_its_start_and_end_but_not_its_calls() {
     calls(false);
     eventually("the outage is logged", || lines() > at_start);
     let in_outage = lines();
-    assert!(weir.logs().lines().skip(at_start).any(|line| line.contains("WARN") && line.contains(&redis.address())));
+    assert!(
+        weir.logs()
+            .lines()
+            .skip(at_start)
+            .any(|line| line.contains("WARN") && line.contains(&redis.address()))
+    );
 
     redis.restart();
-    eventually("both workers are back", || clients.iter().all(|client| client.call(&call).is_ok()));
+    eventually("both workers are back", || {
+        clients.iter().all(|client| client.call(&call).is_ok())
+    });
     eventually("the recovery is logged", || lines() > in_outage);
     assert!(lines() <= at_start + 4, "each worker may say both once");
 }
@@ -74,13 +113,20 @@ fn an_outage_logs_its_start_and_end_but_not_its_calls() {
 #[test]
 fn a_password_reaches_no_log_and_no_reply() {
     let mut redis = Redis::start_with("redis-server", &["--requirepass", "right-secret"]);
-    let serve = || Weir::serve(RULES).flag("--log-level", "trace").flag("--on-store-failure", "error");
+    let serve = || {
+        Weir::serve(RULES)
+            .flag("--log-level", "trace")
+            .flag("--on-store-failure", "error")
+    };
     let url = |password| format!("redis://default:{password}@{}", redis.address());
     let weirs = [
         (serve().store(&url("right-secret")), true),
         (serve().store(&url("wrong-secret")), false),
         (
-            serve().store(&redis.url()).file("password", "right-secret\n").flag("--store-password-file", "password"),
+            serve()
+                .store(&redis.url())
+                .file("password", "right-secret\n")
+                .flag("--store-password-file", "password"),
             true,
         ),
     ];
@@ -97,12 +143,18 @@ fn a_password_reaches_no_log_and_no_reply() {
         seen.extend([http::get(&weir.admin_url("/rlconfig")).body, weir.logs()]);
     }
     let address = redis.address();
-    for url in [format!("redis://:bad-secret@{address}x"), format!("rediz://:bad-secret@{address}")] {
+    for url in [
+        format!("redis://:bad-secret@{address}x"),
+        format!("rediz://:bad-secret@{address}"),
+    ] {
         seen.push(serve().store(&url).refused());
     }
     let mut help = Command::new(BINARY);
-    let help =
-        help.args(["serve", "--help"]).env("WEIR_STORE", format!("redis://:env-secret@{address}")).output().unwrap();
+    let help = help
+        .args(["serve", "--help"])
+        .env("WEIR_STORE", format!("redis://:env-secret@{address}"))
+        .output()
+        .unwrap();
     seen.push(String::from_utf8(help.stdout).unwrap());
     for text in seen {
         assert!(!text.contains("-secret"), "{text}");

@@ -20,10 +20,17 @@ struct Fleet {
 fn client(algorithm: &str, row: usize) -> Descriptor {
     let tag: String = algorithm.split('_').map(|word| &word[..1]).collect();
     let slot = |name: &String| {
-        crc16::State::<crc16::XMODEM>::calculate(format!("weir:1:{tag}:86400:test|{algorithm}={name}").as_bytes())
-            % 16_384
+        crc16::State::<crc16::XMODEM>::calculate(
+            format!("weir:1:{tag}:86400:test|{algorithm}={name}").as_bytes(),
+        ) % 16_384
     };
-    descriptor(algorithm, (0..).map(|number| format!("{row}-{number}")).find(|name| slot(name) < 16_384 / 3).unwrap())
+    descriptor(
+        algorithm,
+        (0..)
+            .map(|number| format!("{row}-{number}"))
+            .find(|name| slot(name) < 16_384 / 3)
+            .unwrap(),
+    )
 }
 
 fn left(weir: &Weir, client: Descriptor) -> u32 {
@@ -35,13 +42,26 @@ impl Fleet {
         room_in_window(Duration::from_secs(86_400), Duration::from_secs(120));
         let rules = rule_per_algorithm(100).replace("unit: year", "unit: day");
         let weir = |replicas| {
-            let launch = Weir::serve(&rules).store(url).flag("--store-timeout", "2s").flag("--workers", "1");
+            let launch = Weir::serve(&rules)
+                .store(url)
+                .flag("--store-timeout", "2s")
+                .flag("--workers", "1");
             launch.flag("--replicas", replicas).start()
         };
-        let fleet = Self { alone: [weir("1")], pair: [weir("2"), weir("2")] };
-        fleet.until_all("they reach the store", |weir| weir.get("/health").json()["status"] == "ok");
+        let fleet = Self {
+            alone: [weir("1")],
+            pair: [weir("2"), weir("2")],
+        };
+        fleet.until_all("they reach the store", |weir| {
+            weir.get("/health").json()["status"] == "ok"
+        });
         fleet.each_row(|weirs, client, _| {
-            assert!(weirs[0].client().hit("test", client.clone().cost(90)).allowed());
+            assert!(
+                weirs[0]
+                    .client()
+                    .hit("test", client.clone().cost(90))
+                    .allowed()
+            );
             assert!(weirs.iter().all(|weir| left(weir, client.clone()) == 10));
         });
         fleet
@@ -50,7 +70,11 @@ impl Fleet {
     fn each_row(&self, test: impl Fn(&[Weir], Descriptor, (usize, usize, u32))) {
         for algorithm in ALGORITHMS {
             for (number, row) in TABLE.into_iter().enumerate() {
-                test(if row.0 == 1 { &self.alone } else { &self.pair }, client(algorithm, number), row);
+                test(
+                    if row.0 == 1 { &self.alone } else { &self.pair },
+                    client(algorithm, number),
+                    row,
+                );
             }
         }
     }
@@ -60,26 +84,52 @@ impl Fleet {
     }
 
     fn calls_without_the_store(&self) {
-        self.until_all("they miss the store", |weir| weir.get("/health").json()["status"] != "ok");
+        self.until_all("they miss the store", |weir| {
+            weir.get("/health").json()["status"] != "ok"
+        });
         self.each_row(|weirs, client, (_, calls, admitted)| {
             let passing = |weir: &Weir| {
                 let connection = weir.client();
-                (0..calls).filter(|_| connection.hit("test", client.clone()).allowed()).count() as u32
+                (0..calls)
+                    .filter(|_| connection.hit("test", client.clone()).allowed())
+                    .count() as u32
             };
-            assert_eq!(weirs.iter().map(passing).sum::<u32>(), admitted, "{client:?}");
+            assert_eq!(
+                weirs.iter().map(passing).sum::<u32>(),
+                admitted,
+                "{client:?}"
+            );
         });
     }
 
     /// `kept` is how many of the first 90 the store still has.
     fn is_written_back(&self, url: &str, kept: u32) {
         let written = |weir: &Weir| weir.metric("weir_write_back_total", &[("outcome", "written")]);
-        eventually("all is written back", || self.alone.iter().chain(&self.pair).map(written).sum::<f64>() == 96.0);
-        self.until_all("nothing is owed", |weir| weir.metric("weir_write_back_keys", &[]) == 0.0);
+        eventually("all is written back", || {
+            self.alone
+                .iter()
+                .chain(&self.pair)
+                .map(written)
+                .sum::<f64>()
+                == 96.0
+        });
+        self.until_all("nothing is owed", |weir| {
+            weir.metric("weir_write_back_keys", &[]) == 0.0
+        });
         let rules = rule_per_algorithm(100).replace("unit: year", "unit: day");
-        let newcomer = Weir::serve(&rules).store(url).flag("--on-store-failure", "error").start();
-        eventually("it reaches the store", || newcomer.get("/health").json()["status"] == "ok");
+        let newcomer = Weir::serve(&rules)
+            .store(url)
+            .flag("--on-store-failure", "error")
+            .start();
+        eventually("it reaches the store", || {
+            newcomer.get("/health").json()["status"] == "ok"
+        });
         self.each_row(|_, client, (_, _, admitted)| {
-            assert_eq!(left(&newcomer, client.clone()), 100 - kept - admitted, "{client:?}");
+            assert_eq!(
+                left(&newcomer, client.clone()),
+                100 - kept - admitted,
+                "{client:?}"
+            );
         });
     }
 }
@@ -87,7 +137,10 @@ impl Fleet {
 /// Its nodes do not give up on each other, so the others go on, and the first resumes as it was.
 fn patient_cluster() -> Cluster {
     let cluster = Cluster::start(3, 0);
-    cluster.nodes.iter().for_each(|node| node.run(&["CONFIG", "SET", "cluster-node-timeout", "600000"]));
+    cluster
+        .nodes
+        .iter()
+        .for_each(|node| node.run(&["CONFIG", "SET", "cluster-node-timeout", "600000"]));
     cluster
 }
 
@@ -118,7 +171,12 @@ fn through_a_failover_of_a_cluster_master() {
     cluster.nodes[3].run(&["CONFIG", "SET", "cluster-replica-no-failover", "yes"]);
     let fleet = Fleet::with_90_spent(&cluster.url());
     eventually("the replica has the counters", || {
-        cluster.nodes[3].keys().iter().filter(|key| key.contains(":86400:test|")).count() == 12
+        cluster.nodes[3]
+            .keys()
+            .iter()
+            .filter(|key| key.contains(":86400:test|"))
+            .count()
+            == 12
     });
     cluster.nodes[0].process.kill();
     fleet.calls_without_the_store();
@@ -163,9 +221,20 @@ fn through_a_kill_on_mongodb() {
 #[test]
 fn a_stall_gives_a_spent_client_nothing() {
     let redis = Redis::start();
-    let weir = Weir::serve(&rule_per_algorithm(5)).store(&redis.url()).flag("--workers", "2").start();
-    let (one, other) = (weir.client(), weir.client().with_timeout(Duration::from_millis(20)));
-    ALGORITHMS.iter().for_each(|algorithm| assert!(one.hit("test", descriptor(algorithm, "a").cost(5)).allowed()));
+    let weir = Weir::serve(&rule_per_algorithm(5))
+        .store(&redis.url())
+        .flag("--workers", "2")
+        .start();
+    let (one, other) = (
+        weir.client(),
+        weir.client().with_timeout(Duration::from_millis(20)),
+    );
+    ALGORITHMS.iter().for_each(|algorithm| {
+        assert!(
+            one.hit("test", descriptor(algorithm, "a").cost(5))
+                .allowed()
+        )
+    });
     redis.process.freeze();
     for algorithm in ALGORITHMS {
         assert_eq!(
@@ -179,17 +248,31 @@ fn a_stall_gives_a_spent_client_nothing() {
 #[test]
 fn ten_thousand_keys_are_each_written_back_once() {
     let mut redis = Redis::start();
-    let weir = Weir::serve(&rule_per_algorithm(5)).store(&redis.url()).flag("--workers", "1").start();
+    let weir = Weir::serve(&rule_per_algorithm(5))
+        .store(&redis.url())
+        .flag("--workers", "1")
+        .start();
     redis.process.kill();
     eventually("it misses Redis", || weir.get("/health").status == 503);
     for thousand in 0..10 {
-        let users = (0..1000).map(|user| descriptor("fixed_window", format!("{thousand}-{user}")).cost(2));
+        let users =
+            (0..1000).map(|user| descriptor("fixed_window", format!("{thousand}-{user}")).cost(2));
         assert!(weir.client().ask("test", users).allowed());
     }
     redis.restart();
-    eventually("all is written", || weir.metric("weir_write_back_total", &[("outcome", "written")]) == 20_000.0);
-    let counters = redis.keys().into_iter().filter(|key| key.contains(":test|")).collect::<Vec<_>>();
-    let counts: Vec<u64> =
-        redis.query(&["MGET"].into_iter().chain(counters.iter().map(String::as_str)).collect::<Vec<_>>());
+    eventually("all is written", || {
+        weir.metric("weir_write_back_total", &[("outcome", "written")]) == 20_000.0
+    });
+    let counters = redis
+        .keys()
+        .into_iter()
+        .filter(|key| key.contains(":test|"))
+        .collect::<Vec<_>>();
+    let counts: Vec<u64> = redis.query(
+        &["MGET"]
+            .into_iter()
+            .chain(counters.iter().map(String::as_str))
+            .collect::<Vec<_>>(),
+    );
     assert_eq!(counts, [2; 10_000]);
 }

@@ -18,7 +18,11 @@ descriptors:
 ";
 
 fn weir_on(url: &str) -> Launch {
-    Weir::serve(RULES).store(url).flag("--on-store-failure", "error").flag("--workers", "1").flag("--drain", "0s")
+    Weir::serve(RULES)
+        .store(url)
+        .flag("--on-store-failure", "error")
+        .flag("--workers", "1")
+        .flag("--drain", "0s")
 }
 
 fn stored(redis: &Redis, rule: &str) -> u32 {
@@ -27,7 +31,9 @@ fn stored(redis: &Redis, rule: &str) -> u32 {
 
 /// How many store calls this many hits take, one after another.
 fn store_calls(weir: &Weir, rule: &str, hits: usize) -> usize {
-    let (client, count) = (weir.client(), || weir.metric("weir_store_call_duration_seconds_count", &[]));
+    let (client, count) = (weir.client(), || {
+        weir.metric("weir_store_call_duration_seconds_count", &[])
+    });
     let before = count();
     (0..hits).for_each(|_| assert!(client.hit("test", descriptor(rule, "a")).allowed()));
     (count() - before) as usize
@@ -37,10 +43,20 @@ fn store_calls(weir: &Weir, rule: &str, hits: usize) -> usize {
 fn a_busy_key_takes_few_store_calls_unless_its_limit_is_small_or_its_rule_says_no() {
     let (redis, memcached) = (Redis::start(), Memcached::start());
     for url in [redis.url(), memcached.url()] {
-        let (flagged, plain) = (weir_on(&url).arg("--prefetch").start(), weir_on(&url).start());
-        assert!(store_calls(&flagged, "large", 300) < 30 && store_calls(&plain, "always", 300) < 30, "{url}");
+        let (flagged, plain) = (
+            weir_on(&url).arg("--prefetch").start(),
+            weir_on(&url).start(),
+        );
+        assert!(
+            store_calls(&flagged, "large", 300) < 30 && store_calls(&plain, "always", 300) < 30,
+            "{url}"
+        );
         let exact = [(&flagged, "small"), (&flagged, "never"), (&plain, "large")];
-        assert_eq!(exact.map(|(weir, rule)| store_calls(weir, rule, 40)), [40; 3], "{url}");
+        assert_eq!(
+            exact.map(|(weir, rule)| store_calls(weir, rule, 40)),
+            [40; 3],
+            "{url}"
+        );
     }
 }
 
@@ -52,9 +68,15 @@ fn a_key_seen_once_takes_its_cost_and_the_rest_of_a_block_goes_back_when_idle_an
     assert_eq!(stored(&redis, "large"), 1);
     let client = weir.client();
     for left in (999_900..999_999).rev() {
-        assert_eq!(client.hit("test", descriptor("large", "a")).verdict(), (true, left));
+        assert_eq!(
+            client.hit("test", descriptor("large", "a")).verdict(),
+            (true, left)
+        );
     }
-    assert!((100..=10_100).contains(&stored(&redis, "large")), "at most a hundredth is held");
+    assert!(
+        (100..=10_100).contains(&stored(&redis, "large")),
+        "at most a hundredth is held"
+    );
     eventually("the block is back", || stored(&redis, "large") == 100);
 
     store_calls(&weir, "always", 100);
@@ -69,7 +91,11 @@ fn two_replicas_admit_exactly_the_limit() {
     let weirs = [(); 2].map(|()| weir_on(&redis.url()).arg("--prefetch").start());
     let admitted: usize = std::thread::scope(|scope| {
         let passing = |client: crate::support::grpc::Client| {
-            move || (0..1600).filter(|_| client.hit("test", descriptor("medium", "a")).allowed()).count()
+            move || {
+                (0..1600)
+                    .filter(|_| client.hit("test", descriptor("medium", "a")).allowed())
+                    .count()
+            }
         };
         weirs
             .each_ref()
@@ -86,7 +112,16 @@ fn a_limit_of_zero_applies_at_once_to_a_worker_that_holds_a_block() {
     let redis = Redis::start();
     let weir = weir_on(&redis.url()).arg("--prefetch").start();
     store_calls(&weir, "large", 50);
-    let hit = |limit| weir.client().hit("test", descriptor("large", "a").overridden(limit, crate::support::wire::YEAR));
+    let hit = |limit| {
+        weir.client().hit(
+            "test",
+            descriptor("large", "a").overridden(limit, crate::support::wire::YEAR),
+        )
+    };
     assert!(!hit(0).allowed());
-    assert_eq!(hit(60).verdict(), (true, 9), "the block is given back before a lowered limit is judged");
+    assert_eq!(
+        hit(60).verdict(),
+        (true, 9),
+        "the block is given back before a lowered limit is judged"
+    );
 }

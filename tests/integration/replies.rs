@@ -7,8 +7,8 @@ use tonic::Code;
 use crate::support::grpc::{SHOULD_RATE_LIMIT, framed};
 use crate::support::weir::Weir;
 use crate::support::wire::{
-    DAY, Descriptor, DescriptorStatus, HOUR, Limit, MINUTE, MONTH, OK, OVER_LIMIT, SECOND, WEEK, YEAR, descriptor,
-    request,
+    DAY, Descriptor, DescriptorStatus, HOUR, Limit, MINUTE, MONTH, OK, OVER_LIMIT, SECOND, WEEK,
+    YEAR, descriptor, request,
 };
 
 const RULES: &str = "
@@ -25,13 +25,20 @@ descriptors:
 ";
 
 fn bare(limit_remaining: u32) -> DescriptorStatus {
-    DescriptorStatus { code: OK, limit_remaining, ..DescriptorStatus::default() }
+    DescriptorStatus {
+        code: OK,
+        limit_remaining,
+        ..DescriptorStatus::default()
+    }
 }
 
 /// The real clock runs between calls, so a wait may have shrunk a little.
 #[track_caller]
 fn assert_resets_in(status: &DescriptorStatus, seconds: i64) {
-    assert!((seconds - 60..=seconds).contains(&status.reset_seconds()), "{status:?} should reset in {seconds} s");
+    assert!(
+        (seconds - 60..=seconds).contains(&status.reset_seconds()),
+        "{status:?} should reset in {seconds} s"
+    );
 }
 
 #[test]
@@ -49,20 +56,33 @@ fn a_descriptor_without_a_limit_gets_a_bare_ok() {
     let reply = client.ask("test", unmatched);
     assert_eq!((reply.overall_code, reply.statuses), (OK, vec![bare(0); 6]));
     for domain in [&b"unknown"[..], b"TEST", b"\xff"] {
-        let reply = client.call(&request(domain, [descriptor("user", "a")])).unwrap();
+        let reply = client
+            .call(&request(domain, [descriptor("user", "a")]))
+            .unwrap();
         assert_eq!((reply.overall_code, reply.statuses), (OK, vec![bare(0)]));
     }
-    assert_eq!(client.hit("test", descriptor("free", "a")).statuses, [bare(u32::MAX)]);
+    assert_eq!(
+        client.hit("test", descriptor("free", "a")).statuses,
+        [bare(u32::MAX)]
+    );
 }
 
 #[test]
 fn a_limited_descriptor_reports_its_limit_what_is_left_and_the_reset() {
     let weir = Weir::serve(RULES).start();
     let client = weir.client();
-    let hourly = Limit { requests_per_unit: 2, unit: HOUR, name: "hourly".into(), unit_multiplier: None };
+    let hourly = Limit {
+        requests_per_unit: 2,
+        unit: HOUR,
+        name: "hourly".into(),
+        unit_multiplier: None,
+    };
     for (code, left) in [(OK, 1), (OK, 0), (OVER_LIMIT, 0)] {
         let reply = client.hit("test", descriptor("user", "a"));
-        assert_eq!((reply.overall_code, reply.verdicts()), (code, vec![(code, left)]));
+        assert_eq!(
+            (reply.overall_code, reply.verdicts()),
+            (code, vec![(code, left)])
+        );
         assert_eq!(reply.status().current_limit.as_ref(), Some(&hourly));
         assert_resets_in(reply.status(), 3600);
     }
@@ -72,10 +92,20 @@ fn a_limited_descriptor_reports_its_limit_what_is_left_and_the_reset() {
 fn the_reset_is_until_whole_when_admitted_and_until_a_retry_passes_when_denied() {
     let weir = Weir::serve(RULES).start();
     let client = weir.client();
-    for (cost, verdict, tokens_to_wait) in [(4, (true, 1), 4), (3, (false, 0), 2), (6, (false, 0), 1)] {
+    for (cost, verdict, tokens_to_wait) in
+        [(4, (true, 1), 4), (3, (false, 0), 2), (6, (false, 0), 1)]
+    {
         let reply = client.hit("test", descriptor("bucket", "a").cost(cost));
         assert_eq!(reply.verdict(), verdict);
-        assert_eq!(reply.status().current_limit.as_ref().unwrap().unit_multiplier, Some(15));
+        assert_eq!(
+            reply
+                .status()
+                .current_limit
+                .as_ref()
+                .unwrap()
+                .unit_multiplier,
+            Some(15)
+        );
         assert_resets_in(reply.status(), tokens_to_wait * 900);
     }
 }
@@ -84,14 +114,32 @@ fn the_reset_is_until_whole_when_admitted_and_until_a_retry_passes_when_denied()
 fn every_unit_has_envoys_number() {
     let names = ["second", "minute", "hour", "day", "week", "month", "year"];
     let rule = |unit| {
-        format!("  - {{ key: {unit}, rate_limit: {{ unit: {unit}, requests_per_unit: 9, align: first_hit }} }}\n")
+        format!(
+            "  - {{ key: {unit}, rate_limit: {{ unit: {unit}, requests_per_unit: 9, align: first_hit }} }}\n"
+        )
     };
-    let weir = Weir::serve(&format!("domain: test\ndescriptors:\n{}", names.map(rule).concat())).start();
-    let reply = weir.client().ask("test", names.map(|unit| descriptor(unit, "a")));
-    let units: Vec<_> =
-        reply.statuses.iter().map(|status| (status.limit().unwrap().1, status.reset_seconds())).collect();
+    let weir = Weir::serve(&format!(
+        "domain: test\ndescriptors:\n{}",
+        names.map(rule).concat()
+    ))
+    .start();
+    let reply = weir
+        .client()
+        .ask("test", names.map(|unit| descriptor(unit, "a")));
+    let units: Vec<_> = reply
+        .statuses
+        .iter()
+        .map(|status| (status.limit().unwrap().1, status.reset_seconds()))
+        .collect();
     let seconds = [1, 60, 3600, 86_400, 7 * 86_400, 30 * 86_400, 365 * 86_400];
-    assert_eq!(units, Vec::from_iter([SECOND, MINUTE, HOUR, DAY, WEEK, MONTH, YEAR].into_iter().zip(seconds)));
+    assert_eq!(
+        units,
+        Vec::from_iter(
+            [SECOND, MINUTE, HOUR, DAY, WEEK, MONTH, YEAR]
+                .into_iter()
+                .zip(seconds)
+        )
+    );
 }
 
 #[test]
@@ -104,7 +152,10 @@ fn a_shadow_rule_counts_and_reports_but_never_denies() {
         assert_eq!(reply.status().limit(), Some((1, HOUR)));
         assert_resets_in(reply.status(), 3600);
     }
-    assert_eq!(weir.metric("weir_decisions_total", &[("outcome", "shadow")]), 2.0);
+    assert_eq!(
+        weir.metric("weir_decisions_total", &[("outcome", "shadow")]),
+        2.0
+    );
 }
 
 #[test]
@@ -119,41 +170,91 @@ fn the_shadow_mode_flag_lets_every_call_through() {
 
 #[test]
 fn quota_descriptors_deny_only_when_all_of_them_are_spent() {
-    let (by_rule, by_flag) = (Weir::serve(RULES).start(), Weir::serve(RULES).arg("--quota-mode").start());
+    let (by_rule, by_flag) = (
+        Weir::serve(RULES).start(),
+        Weir::serve(RULES).arg("--quota-mode").start(),
+    );
     let ask = |weir: &Weir, descriptors: [Descriptor; 2]| {
         let reply = weir.client().ask("test", descriptors);
-        (reply.overall_code, [reply.statuses[0].code, reply.statuses[1].code])
+        (
+            reply.overall_code,
+            [reply.statuses[0].code, reply.statuses[1].code],
+        )
     };
-    let (quota, user) = (|name| descriptor("quota", name), |name| descriptor("user", name));
-    assert_eq!(ask(&by_rule, [quota("a").cost(2), quota("b")]), (OK, [OVER_LIMIT, OK]));
-    assert_eq!(ask(&by_rule, [quota("a"), quota("b")]), (OVER_LIMIT, [OVER_LIMIT, OVER_LIMIT]));
-    assert_eq!(ask(&by_rule, [quota("a"), user("a")]), (OVER_LIMIT, [OVER_LIMIT, OK]));
-    assert_eq!(ask(&by_rule, [quota("c"), user("b").cost(3)]), (OVER_LIMIT, [OK, OVER_LIMIT]));
-    assert_eq!(ask(&by_flag, [user("a"), user("b").cost(3)]), (OK, [OK, OVER_LIMIT]));
+    let (quota, user) = (
+        |name| descriptor("quota", name),
+        |name| descriptor("user", name),
+    );
+    assert_eq!(
+        ask(&by_rule, [quota("a").cost(2), quota("b")]),
+        (OK, [OVER_LIMIT, OK])
+    );
+    assert_eq!(
+        ask(&by_rule, [quota("a"), quota("b")]),
+        (OVER_LIMIT, [OVER_LIMIT, OVER_LIMIT])
+    );
+    assert_eq!(
+        ask(&by_rule, [quota("a"), user("a")]),
+        (OVER_LIMIT, [OVER_LIMIT, OK])
+    );
+    assert_eq!(
+        ask(&by_rule, [quota("c"), user("b").cost(3)]),
+        (OVER_LIMIT, [OK, OVER_LIMIT])
+    );
+    assert_eq!(
+        ask(&by_flag, [user("a"), user("b").cost(3)]),
+        (OK, [OK, OVER_LIMIT])
+    );
 }
 
 #[test]
 fn an_empty_domain_or_no_descriptor_is_an_invalid_argument() {
     let weir = Weir::serve(RULES).start();
     let client = weir.client();
-    for (call, cause) in [(request("", [descriptor("user", "a")]), "domain"), (request("test", []), "descriptor")] {
+    for (call, cause) in [
+        (request("", [descriptor("user", "a")]), "domain"),
+        (request("test", []), "descriptor"),
+    ] {
         let status = client.call(&call).unwrap_err();
-        assert!(status.code() == Code::InvalidArgument && status.message().contains(cause), "{status}");
+        assert!(
+            status.code() == Code::InvalidArgument && status.message().contains(cause),
+            "{status}"
+        );
     }
     assert_eq!(weir.metric("weir_calls_total", &[("code", "invalid")]), 2.0);
-    let unknown_method = client.send_to("/envoy.service.ratelimit.v3.RateLimitService/Other", &()).unwrap();
-    assert_eq!(unknown_method.answer().unwrap_err().code(), Code::Unimplemented);
-    assert_eq!(client.hit("test", descriptor("user", "a")).verdict(), (true, 1));
+    let unknown_method = client
+        .send_to("/envoy.service.ratelimit.v3.RateLimitService/Other", &())
+        .unwrap();
+    assert_eq!(
+        unknown_method.answer().unwrap_err().code(),
+        Code::Unimplemented
+    );
+    assert_eq!(
+        client.hit("test", descriptor("user", "a")).verdict(),
+        (true, 1)
+    );
 }
 
 #[test]
 fn a_request_may_have_1024_descriptors() {
     let weir = Weir::serve(RULES).start();
     let client = weir.client();
-    let users = |count| request("test", (0..count).map(|user: u32| descriptor("user", user.to_string())));
+    let users = |count| {
+        request(
+            "test",
+            (0..count).map(|user: u32| descriptor("user", user.to_string())),
+        )
+    };
     let status = client.call(&users(1025)).unwrap_err();
-    assert!(status.code() == Code::InvalidArgument && status.message().replace(',', "").contains("1024"), "{status}");
-    assert_eq!(client.call(&users(1024)).unwrap().verdicts(), [(OK, 1); 1024]);
+    assert!(
+        status.code() == Code::InvalidArgument
+            && status.message().replace(',', "").contains("1024"),
+        "{status}"
+    );
+    assert_eq!(
+        client.call(&users(1024)).unwrap().verdicts(),
+        [(OK, 1); 1024]
+    );
 }
 
 #[test]
@@ -167,8 +268,14 @@ fn a_request_may_take_4_mib() {
     let weir = Weir::serve(RULES).start();
     let client = weir.client();
     let status = client.call(&of_size(LIMIT + 1)).unwrap_err();
-    assert!(matches!(status.code(), Code::ResourceExhausted | Code::OutOfRange), "{status}");
-    assert_eq!([(); 3].map(|()| client.call(&of_size(LIMIT)).unwrap().allowed()), [true, true, false]);
+    assert!(
+        matches!(status.code(), Code::ResourceExhausted | Code::OutOfRange),
+        "{status}"
+    );
+    assert_eq!(
+        [(); 3].map(|()| client.call(&of_size(LIMIT)).unwrap().allowed()),
+        [true, true, false]
+    );
 }
 
 #[test]
@@ -180,7 +287,9 @@ fn a_call_gets_the_same_answer_and_count_however_it_is_cut_into_frames() {
         for (number, frame) in (1..).zip(frames) {
             call.write(Bytes::copy_from_slice(frame), number == frames.len());
         }
-        call.answer().map(|answer| answer.verdict()).map_err(|status| status.code())
+        call.answer()
+            .map(|answer| answer.verdict())
+            .map_err(|status| status.code())
     };
     type Cut = fn(&[u8]) -> Vec<&[u8]>;
     let cuts: [Cut; 5] = [
@@ -198,9 +307,21 @@ fn a_call_gets_the_same_answer_and_count_however_it_is_cut_into_frames() {
             [&body[..5], &vec![0xff; body.len() - 5]].concat(),
             body.repeat(2),
         ];
-        assert_eq!(broken.map(|body| send(&cut(&body))), [Err(Code::Internal); 4], "cut {user}");
-        assert_eq!(send(&[cut(&body), cut(&body)].concat()), Err(Code::Internal), "cut {user}");
+        assert_eq!(
+            broken.map(|body| send(&cut(&body))),
+            [Err(Code::Internal); 4],
+            "cut {user}"
+        );
+        assert_eq!(
+            send(&[cut(&body), cut(&body)].concat()),
+            Err(Code::Internal),
+            "cut {user}"
+        );
         let answers = [(); 3].map(|()| send(&cut(&body)));
-        assert_eq!(answers, [(true, 1), (true, 0), (false, 0)].map(Ok), "cut {user}");
+        assert_eq!(
+            answers,
+            [(true, 1), (true, 0), (false, 0)].map(Ok),
+            "cut {user}"
+        );
     }
 }

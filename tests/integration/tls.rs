@@ -13,20 +13,31 @@ const RULES: &str = "domain: demo\ndescriptors: [{ key: api_key, rate_limit: { u
 
 fn with_tls(authority: &Authority) -> Launch {
     let Identity { certificate, key } = authority.issue(&["localhost"]);
-    let launch = Weir::serve(RULES).file("tls.crt", certificate).file("tls.key", key);
-    launch.flag("--grpc-tls-cert", "tls.crt").flag("--grpc-tls-key", "tls.key")
+    let launch = Weir::serve(RULES)
+        .file("tls.crt", certificate)
+        .file("tls.key", key);
+    launch
+        .flag("--grpc-tls-cert", "tls.crt")
+        .flag("--grpc-tls-key", "tls.key")
 }
 
 fn with_mutual_tls(authority: &Authority) -> Launch {
-    with_tls(authority).file("ca.crt", authority.pem()).flag("--grpc-tls-client-ca", "ca.crt")
+    with_tls(authority)
+        .file("ca.crt", authority.pem())
+        .flag("--grpc-tls-client-ca", "ca.crt")
 }
 
 fn answers(client: Result<Client, tonic::Status>) -> bool {
-    client.and_then(|client| client.call(&request("demo", [descriptor("no rule", "a")]))).is_ok()
+    client
+        .and_then(|client| client.call(&request("demo", [descriptor("no rule", "a")])))
+        .is_ok()
 }
 
 fn admits(weir: &Weir, trusted: &Authority, identity: Option<&Identity>) -> bool {
-    answers(Client::connect_tls(&weir.grpc, trusted.client_config(identity)))
+    answers(Client::connect_tls(
+        &weir.grpc,
+        trusted.client_config(identity),
+    ))
 }
 
 #[test]
@@ -53,8 +64,15 @@ fn refused_handshakes_are_all_counted_and_seldom_logged() {
     let weir = with_mutual_tls(&authority).start();
     drop(std::net::TcpStream::connect(&weir.grpc).unwrap());
     assert!((0..3).all(|_| !admits(&weir, &authority, None)));
-    eventually("they are counted", || weir.get("/metrics").body.contains("weir_tls_handshake_failures_total 3\n"));
-    assert_eq!(weir.logs().matches("a TLS handshake was refused").count(), 1);
+    eventually("they are counted", || {
+        weir.get("/metrics")
+            .body
+            .contains("weir_tls_handshake_failures_total 3\n")
+    });
+    assert_eq!(
+        weir.logs().matches("a TLS handshake was refused").count(),
+        1
+    );
 }
 
 #[test]
@@ -66,10 +84,18 @@ fn the_san_check_admits_only_the_named_clients() {
     let admitted = |names: &[&str]| admits(&weir, &ours, Some(&ours.issue(names)));
     assert!(admitted(&["other.example.test", "envoy.example.test"]));
     assert!(admitted(&[spiffe]));
-    for name in ["other.example.test", "envoy.example.test.evil.test", &format!("{spiffe}2")] {
+    for name in [
+        "other.example.test",
+        "envoy.example.test.evil.test",
+        &format!("{spiffe}2"),
+    ] {
         assert!(!admitted(&[name]), "{name}");
     }
-    assert!(!admits(&weir, &ours, Some(&theirs.issue(&["envoy.example.test"]))));
+    assert!(!admits(
+        &weir,
+        &ours,
+        Some(&theirs.issue(&["envoy.example.test"]))
+    ));
 }
 
 #[test]
@@ -82,10 +108,15 @@ fn replaced_files_serve_new_connections_and_leave_old_ones_open() {
 
     let server = new.issue(&["localhost"]);
     weir.write("tls.crt", server.certificate);
-    assert!(admits(&weir, &old, Some(&old_client)), "a certificate without its key must not be used");
+    assert!(
+        admits(&weir, &old, Some(&old_client)),
+        "a certificate without its key must not be used"
+    );
     weir.write("tls.key", server.key);
     weir.write("ca.crt", new.pem());
-    eventually("the new files are in use", || admits(&weir, &new, Some(&new_client)));
+    eventually("the new files are in use", || {
+        admits(&weir, &new, Some(&new_client))
+    });
     assert!(!admits(&weir, &new, Some(&old_client)));
     assert!(answers(established));
 }
@@ -94,11 +125,22 @@ fn replaced_files_serve_new_connections_and_leave_old_ones_open() {
 fn tls_settings_that_cannot_work_stop_the_start() {
     let authority = Authority::new("ours");
     let refusals = [
-        (with_tls(&authority).file("tls.key", authority.issue(&["localhost"]).key), "tls.key"),
+        (
+            with_tls(&authority).file("tls.key", authority.issue(&["localhost"]).key),
+            "tls.key",
+        ),
         (with_tls(&authority).file("tls.crt", "not PEM"), "tls.crt"),
         (with_mutual_tls(&authority).file("ca.crt", ""), "ca.crt"),
-        (with_tls(&authority).flag("--grpc-tls-client-san", "envoy"), "--grpc-tls-client-ca"),
-        (Weir::serve(RULES).file("ca.crt", authority.pem()).flag("--grpc-tls-client-ca", "ca.crt"), "--grpc-tls-cert"),
+        (
+            with_tls(&authority).flag("--grpc-tls-client-san", "envoy"),
+            "--grpc-tls-client-ca",
+        ),
+        (
+            Weir::serve(RULES)
+                .file("ca.crt", authority.pem())
+                .flag("--grpc-tls-client-ca", "ca.crt"),
+            "--grpc-tls-cert",
+        ),
     ];
     for (launch, cause) in refusals {
         let log = launch.refused();
@@ -109,7 +151,9 @@ fn tls_settings_that_cannot_work_stop_the_start() {
 #[test]
 fn envoy_connects_with_mutual_tls() {
     let authority = Authority::new("ours");
-    let weir = with_mutual_tls(&authority).flag("--grpc-tls-client-san", "envoy").start();
+    let weir = with_mutual_tls(&authority)
+        .flag("--grpc-tls-client-san", "envoy")
+        .start();
     let Identity { certificate, key } = authority.issue(&["envoy"]);
     let context = json!({
         "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
@@ -121,6 +165,11 @@ fn envoy_connects_with_mutual_tls() {
         },
     });
     let cluster = json!({ "transport_socket": { "name": "tls", "typed_config": context } });
-    let envoy = Envoy::in_front_of(&[&weir.grpc]).cluster(&cluster.to_string()).start();
-    assert_eq!([(); 3].map(|()| envoy.get("/", &[("x-api-key", "alice")]).status), [200, 200, 429]);
+    let envoy = Envoy::in_front_of(&[&weir.grpc])
+        .cluster(&cluster.to_string())
+        .start();
+    assert_eq!(
+        [(); 3].map(|()| envoy.get("/", &[("x-api-key", "alice")]).status),
+        [200, 200, 429]
+    );
 }

@@ -17,15 +17,32 @@ impl Cluster {
         Self::start_with("redis-server", &[], masters, replicas_each)
     }
 
-    pub(crate) fn start_with(name: &str, arguments: &[&str], masters: usize, replicas_each: usize) -> Self {
-        let arguments = arguments.iter().map(|&argument| argument.to_owned()).collect();
-        let mut cluster = Self { nodes: Vec::new(), name: name.to_owned(), arguments };
+    pub(crate) fn start_with(
+        name: &str,
+        arguments: &[&str],
+        masters: usize,
+        replicas_each: usize,
+    ) -> Self {
+        let arguments = arguments
+            .iter()
+            .map(|&argument| argument.to_owned())
+            .collect();
+        let mut cluster = Self {
+            nodes: Vec::new(),
+            name: name.to_owned(),
+            arguments,
+        };
         for index in 0..masters * (1 + replicas_each) {
             let node = cluster.start_node();
             node.run(&["CLUSTER", "SET-CONFIG-EPOCH", &(index + 1).to_string()]);
             if index < masters {
                 let slots = index * SLOTS / masters..(index + 1) * SLOTS / masters;
-                node.run(&["CLUSTER", "ADDSLOTSRANGE", &slots.start.to_string(), &(slots.end - 1).to_string()]);
+                node.run(&[
+                    "CLUSTER",
+                    "ADDSLOTSRANGE",
+                    &slots.start.to_string(),
+                    &(slots.end - 1).to_string(),
+                ]);
             }
             cluster.introduce(node);
         }
@@ -38,7 +55,10 @@ impl Cluster {
         // A master votes only for a node that it knows to be a replica.
         for node in &cluster.nodes {
             wait_until("every node knows the replicas", || {
-                node.query::<String>(&["CLUSTER", "NODES"]).matches("slave").count() == replicas.len()
+                node.query::<String>(&["CLUSTER", "NODES"])
+                    .matches("slave")
+                    .count()
+                    == replicas.len()
             });
         }
         cluster
@@ -85,12 +105,21 @@ impl Cluster {
     /// Takes a node that has no slots out of the cluster, and stops it.
     pub(crate) fn remove_node(&mut self, index: usize) {
         let id = id(&self.nodes.remove(index));
-        self.nodes.iter().for_each(|node| node.run(&["CLUSTER", "FORGET", &id]));
+        self.nodes
+            .iter()
+            .for_each(|node| node.run(&["CLUSTER", "FORGET", &id]));
     }
 
     /// For `--store`. It lists every node.
     pub(crate) fn url(&self) -> String {
-        format!("redis+cluster://{}", self.nodes.iter().map(Redis::address).collect::<Vec<_>>().join(","))
+        format!(
+            "redis+cluster://{}",
+            self.nodes
+                .iter()
+                .map(Redis::address)
+                .collect::<Vec<_>>()
+                .join(",")
+        )
     }
 
     /// Moves a slot between masters as `redis-cli --cluster reshard` does. `midway` runs when its keys have
@@ -100,7 +129,14 @@ impl Cluster {
         target.run(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &id(source)]);
         source.run(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &id(target)]);
         for key in source.query::<Vec<String>>(&["CLUSTER", "GETKEYSINSLOT", &slot, "1000000"]) {
-            source.run(&["MIGRATE", "127.0.0.1", &target.port.to_string(), &key, "0", "30000"]);
+            source.run(&[
+                "MIGRATE",
+                "127.0.0.1",
+                &target.port.to_string(),
+                &key,
+                "0",
+                "30000",
+            ]);
         }
         midway();
         for node in [target, source] {

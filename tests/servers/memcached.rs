@@ -23,7 +23,11 @@ impl Memcached {
     /// `arguments` are as on its command line.
     pub(crate) fn start_with(arguments: &[&str]) -> Self {
         let (port, plain_port) = (free_port(), free_port());
-        let plain = if arguments.contains(&"--enable-ssl") { "notls:" } else { "" };
+        let plain = if arguments.contains(&"--enable-ssl") {
+            "notls:"
+        } else {
+            ""
+        };
         let mut command = Command::new(program("memcached"));
         // It will not run as root unless it is told to. Other users stay who they are.
         command.args([
@@ -32,7 +36,12 @@ impl Memcached {
             &format!("--listen=127.0.0.1:{port},{plain}127.0.0.1:{plain_port}"),
         ]);
         command.args(arguments).stdin(Stdio::null());
-        let mut memcached = Self { process: Process::spawn(&mut command), port, plain_port, command };
+        let mut memcached = Self {
+            process: Process::spawn(&mut command),
+            port,
+            plain_port,
+            command,
+        };
         memcached.wait_for_start();
         memcached
     }
@@ -77,12 +86,17 @@ impl Memcached {
     #[track_caller]
     pub(crate) fn stat(&self, name: &str) -> u64 {
         let prefix = format!("STAT {name} ");
-        self.ask("stats").iter().find_map(|line| line.strip_prefix(&prefix)?.parse().ok()).unwrap()
+        self.ask("stats")
+            .iter()
+            .find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
+            .unwrap()
     }
 
     /// The seconds that an item has left: -1 if it never expires, and `None` if there is no such item.
     #[track_caller]
     pub(crate) fn ttl(&self, key: &str) -> Option<i64> {
-        self.ask(&format!("mg {key} t"))[0].strip_prefix("HD t").map(|seconds| seconds.parse().unwrap())
+        self.ask(&format!("mg {key} t"))[0]
+            .strip_prefix("HD t")
+            .map(|seconds| seconds.parse().unwrap())
     }
 }

@@ -24,11 +24,30 @@ impl Mongodb {
     pub(crate) fn start_with(arguments: &[&str]) -> Self {
         let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
         let mut command = Command::new(program("mongod"));
-        command.args(["--bind_ip=127.0.0.1", &format!("--port={port}"), "--nounixsocket", "--dbpath=."]);
-        command.args(["--logpath=mongod.log", "--logappend", "--wiredTigerCacheSizeGB=0.25"]).args(arguments);
+        command.args([
+            "--bind_ip=127.0.0.1",
+            &format!("--port={port}"),
+            "--nounixsocket",
+            "--dbpath=.",
+        ]);
+        command
+            .args([
+                "--logpath=mongod.log",
+                "--logappend",
+                "--wiredTigerCacheSizeGB=0.25",
+            ])
+            .args(arguments);
         command.args(["--setParameter", "diagnosticDataCollectionEnabled=false"]);
-        command.current_dir(&folder).stdin(Stdio::null()).stdout(Stdio::null());
-        let mut mongodb = Self { process: Process::spawn(&mut command), port, command, folder };
+        command
+            .current_dir(&folder)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
+        let mut mongodb = Self {
+            process: Process::spawn(&mut command),
+            port,
+            command,
+            folder,
+        };
         mongodb.wait_for_start();
         mongodb
     }
@@ -44,7 +63,10 @@ impl Mongodb {
     fn wait_for_start(&mut self) {
         wait_until("MongoDB listens", || {
             let log = fs::read_to_string(self.folder.path().join("mongod.log")).unwrap_or_default();
-            assert!(self.process.exit_status().is_none(), "MongoDB ended:\n{log}");
+            assert!(
+                self.process.exit_status().is_none(),
+                "MongoDB ended:\n{log}"
+            );
             log.contains("Waiting for connections") && TcpStream::connect(self.address()).is_ok()
         });
     }

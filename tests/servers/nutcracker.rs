@@ -18,14 +18,30 @@ impl Nutcracker {
     pub(crate) fn start(servers: &[Redis], password: Option<&str>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let socket = folder.path().join("proxy.sock");
-        let mut config = format!("pool:\n  listen: {} 0600\n  redis: true\n  hash: murmur\n", socket.display());
+        let mut config = format!(
+            "pool:\n  listen: {} 0600\n  redis: true\n  hash: murmur\n",
+            socket.display()
+        );
         config.extend(password.map(|password| format!("  redis_auth: {password}\n")));
         config.push_str("  servers:\n");
-        config
-            .extend(servers.iter().enumerate().map(|(name, server)| format!("   - {}:1 s{name}\n", server.address())));
+        config.extend(
+            servers
+                .iter()
+                .enumerate()
+                .map(|(name, server)| format!("   - {}:1 s{name}\n", server.address())),
+        );
         fs::write(folder.path().join("proxy.yml"), config).unwrap();
         let mut command = Command::new(program("nutcracker"));
-        command.args(["-c", "proxy.yml", "-o", "proxy.log", "-a", "127.0.0.1", "-s", &free_port().to_string()]);
+        command.args([
+            "-c",
+            "proxy.yml",
+            "-o",
+            "proxy.log",
+            "-a",
+            "127.0.0.1",
+            "-s",
+            &free_port().to_string(),
+        ]);
         let mut process = Process::spawn(command.current_dir(&folder));
         wait_until("nutcracker listens", || {
             assert_eq!(process.exit_status(), None, "nutcracker ended");
@@ -36,6 +52,9 @@ impl Nutcracker {
 
     /// For `--store`.
     pub(crate) fn url(&self) -> String {
-        format!("redis+unix://{}", self.folder.path().join("proxy.sock").display())
+        format!(
+            "redis+unix://{}",
+            self.folder.path().join("proxy.sock").display()
+        )
     }
 }

@@ -15,7 +15,10 @@ struct Owned {
     unused: Range<u16>,
 }
 
-static OWNED: Mutex<Owned> = Mutex::new(Owned { claims: Vec::new(), unused: 0..0 });
+static OWNED: Mutex<Owned> = Mutex::new(Owned {
+    claims: Vec::new(),
+    unused: 0..0,
+});
 
 /// A loopback port that nothing listens on, and that no other test is given.
 pub(crate) fn free_port() -> u16 {
@@ -27,8 +30,10 @@ pub(crate) fn free_port() -> u16 {
         if let Some(port) = owned.unused.find(|&port| listen(port).is_some()) {
             return port;
         }
-        let (first, claim) =
-            PORTS.step_by(BLOCK.into()).find_map(|first| Some((first, listen(first)?))).expect("a free block of ports");
+        let (first, claim) = PORTS
+            .step_by(BLOCK.into())
+            .find_map(|first| Some((first, listen(first)?)))
+            .expect("a free block of ports");
         owned.claims.push(claim);
         owned.unused = first + 1..first + BLOCK;
     }

@@ -9,12 +9,19 @@ use nix::unistd::Pid;
 
 /// Finds a program in `$WEIR_TEST_TOOLS/bin` (by default `target/tools/bin`), else on the `PATH`.
 pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
-    let tools = env::var_os("WEIR_TEST_TOOLS")
-        .map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools"), PathBuf::from);
+    let tools = env::var_os("WEIR_TEST_TOOLS").map_or_else(
+        || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools"),
+        PathBuf::from,
+    );
     let path = env::var_os("PATH").unwrap_or_default();
     // Debian puts some servers in /usr/sbin, which is not on an ordinary user's PATH.
-    let folders = [tools.join("bin")].into_iter().chain(env::split_paths(&path)).chain(["/usr/sbin".into()]);
-    folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+    let folders = [tools.join("bin")]
+        .into_iter()
+        .chain(env::split_paths(&path))
+        .chain(["/usr/sbin".into()]);
+    folders
+        .map(|folder| folder.join(name))
+        .find(|file| file.is_file())
 }
 
 #[track_caller]
@@ -31,9 +38,15 @@ pub(crate) struct Process {
 impl Process {
     #[track_caller]
     pub(crate) fn spawn(command: &mut Command) -> Self {
-        let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         let watchdog = Command::new("sh")
-            .args(["-c", r#"trap '' INT TERM; read -r _; kill -KILL "$0""#, &child.id().to_string()])
+            .args([
+                "-c",
+                r#"trap '' INT TERM; read -r _; kill -KILL "$0""#,
+                &child.id().to_string(),
+            ])
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())

@@ -41,8 +41,18 @@ impl Redis {
         );
         fs::write(&file, defaults + config).unwrap();
         let mut command = Command::new(program(name));
-        command.arg(file).args(arguments).current_dir(&folder).stdin(Stdio::null());
-        let mut redis = Self { process: Process::spawn(&mut command), port, password: None, command, folder };
+        command
+            .arg(file)
+            .args(arguments)
+            .current_dir(&folder)
+            .stdin(Stdio::null());
+        let mut redis = Self {
+            process: Process::spawn(&mut command),
+            port,
+            password: None,
+            command,
+            folder,
+        };
         redis.wait_for_start();
         redis
     }
@@ -56,9 +66,15 @@ impl Redis {
 
     fn wait_for_start(&mut self) {
         wait_until("Redis answers", || {
-            assert!(self.process.exit_status().is_none(), "Redis ended:\n{}", self.log());
+            assert!(
+                self.process.exit_status().is_none(),
+                "Redis ended:\n{}",
+                self.log()
+            );
             // A refusal, such as NOAUTH, is an answer too.
-            self.try_query::<()>(&["PING"]).err().is_none_or(|error| !error.is_io_error())
+            self.try_query::<()>(&["PING"])
+                .err()
+                .is_none_or(|error| !error.is_io_error())
         });
     }
 
@@ -82,7 +98,8 @@ impl Redis {
 
     pub(crate) fn connection(&self) -> RedisResult<Connection> {
         let mut connection =
-            redis::Client::open(format!("redis+unix://{}", self.socket().display()))?.get_connection()?;
+            redis::Client::open(format!("redis+unix://{}", self.socket().display()))?
+                .get_connection()?;
         connection.set_read_timeout(Some(Duration::from_secs(30)))?;
         if let Some(password) = &self.password {
             redis::cmd("AUTH").arg(password).exec(&mut connection)?;
@@ -116,12 +133,16 @@ impl Redis {
     /// One field of `INFO`, or nothing if it has none of that name.
     pub(crate) fn info(&self, field: &str) -> String {
         let info: String = self.query(&["INFO", "everything"]);
-        info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap_or_default().to_owned()
+        info.lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+            .unwrap_or_default()
+            .to_owned()
     }
 
     /// False too if the question is cut off: Sentinel disconnects all clients of the server that it promotes.
     pub(crate) fn is_master(&self) -> bool {
-        self.try_query::<String>(&["INFO", "replication"]).is_ok_and(|info| info.contains("role:master"))
+        self.try_query::<String>(&["INFO", "replication"])
+            .is_ok_and(|info| info.contains("role:master"))
     }
 
     /// Waits until this replica has its master's data and follows its writes.

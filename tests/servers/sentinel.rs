@@ -13,22 +13,36 @@ pub(crate) struct Sentinels {
 impl Sentinels {
     pub(crate) fn start() -> Self {
         let master = Redis::start();
-        let replica = Redis::start_with("redis-server", &["--replicaof", "127.0.0.1", &master.port.to_string()]);
+        let replica = Redis::start_with(
+            "redis-server",
+            &["--replicaof", "127.0.0.1", &master.port.to_string()],
+        );
         replica.wait_for_sync();
         let sentinels = [(); 3].map(|()| Redis::sentinel(&master, ""));
         for sentinel in &sentinels {
             wait_until("the Sentinels know each other and the replica", || {
-                let master: HashMap<String, String> = sentinel.query(&["SENTINEL", "MASTER", "main"]);
-                let replicas: Vec<HashMap<String, String>> = sentinel.query(&["SENTINEL", "REPLICAS", "main"]);
-                master["num-other-sentinels"] == "2" && replicas.iter().any(|state| state["master-link-status"] == "ok")
+                let master: HashMap<String, String> =
+                    sentinel.query(&["SENTINEL", "MASTER", "main"]);
+                let replicas: Vec<HashMap<String, String>> =
+                    sentinel.query(&["SENTINEL", "REPLICAS", "main"]);
+                master["num-other-sentinels"] == "2"
+                    && replicas
+                        .iter()
+                        .any(|state| state["master-link-status"] == "ok")
             });
         }
-        Self { servers: [master, replica], sentinels }
+        Self {
+            servers: [master, replica],
+            sentinels,
+        }
     }
 
     /// For `--store`.
     pub(crate) fn url(&self) -> String {
-        format!("redis+sentinel://{}/main", self.sentinels.each_ref().map(Redis::address).join(","))
+        format!(
+            "redis+sentinel://{}/main",
+            self.sentinels.each_ref().map(Redis::address).join(",")
+        )
     }
 }
 

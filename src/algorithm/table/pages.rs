@@ -15,7 +15,10 @@ impl<T> Pages<T> {
     const PER_PAGE: usize = PAGE_BYTES / size_of::<T>();
 
     pub(super) fn new() -> Self {
-        Self { pages: Vec::new(), len: 0 }
+        Self {
+            pages: Vec::new(),
+            len: 0,
+        }
     }
 
     pub(super) fn len(&self) -> u32 {

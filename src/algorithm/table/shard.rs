@@ -40,7 +40,13 @@ struct Slot {
 impl Slot {
     /// It is linked only to `index`.
     fn vacant(index: u32) -> Self {
-        Self { id: [0; 2], state: State::unused(Algorithm::default()), expiry_and_rank: 0, older: index, newer: index }
+        Self {
+            id: [0; 2],
+            state: State::unused(Algorithm::default()),
+            expiry_and_rank: 0,
+            older: index,
+            newer: index,
+        }
     }
 
     fn expires(&self) -> Millis {
@@ -55,7 +61,9 @@ impl Slot {
 impl Default for Shard {
     fn default() -> Self {
         let mut slots = Pages::new();
-        RANKS.into_iter().for_each(|rank| _ = slots.push(Slot::vacant(rank as u32)));
+        RANKS
+            .into_iter()
+            .for_each(|rank| _ = slots.push(Slot::vacant(rank as u32)));
         Self {
             slots,
             names: Pages::new(),
@@ -81,14 +89,37 @@ impl Shard {
             self.by_expiry.insert((expires, slot));
         }
         self.unlink(slot);
-        self.link_as_newest(slot, expires, if rank == Rank::HasRoom { rank } else { rank.max(ranked) });
+        self.link_as_newest(
+            slot,
+            expires,
+            if rank == Rank::HasRoom {
+                rank
+            } else {
+                rank.max(ranked)
+            },
+        );
     }
 
-    pub(super) fn insert(&mut self, id: Id, state: State, expires: Millis, rank: Rank, name: Option<&str>) {
-        let slot = self.free.pop().unwrap_or_else(|| self.slots.push(Slot::vacant(0)));
-        self.slots[slot] = Slot { id, state, ..Slot::vacant(slot) };
+    pub(super) fn insert(
+        &mut self,
+        id: Id,
+        state: State,
+        expires: Millis,
+        rank: Rank,
+        name: Option<&str>,
+    ) {
+        let slot = self
+            .free
+            .pop()
+            .unwrap_or_else(|| self.slots.push(Slot::vacant(0)));
+        self.slots[slot] = Slot {
+            id,
+            state,
+            ..Slot::vacant(slot)
+        };
         self.link_as_newest(slot, expires, rank);
-        self.by_id.insert_unique(id[0], slot, |&slot| self.slots[slot].id[0]);
+        self.by_id
+            .insert_unique(id[0], slot, |&slot| self.slots[slot].id[0]);
         self.by_expiry.insert((expires, slot));
         if let Some(name) = name {
             (self.names.len()..=slot).for_each(|_| _ = self.names.push(Box::default()));
@@ -99,8 +130,13 @@ impl Shard {
     /// The keys in up to `count` slots, and the slot after those if there is one. A counter never changes slots.
     pub(super) fn names(&self, from: u32, count: u32) -> (Vec<String>, Option<u32>) {
         let end = from.saturating_add(count).min(self.names.len());
-        let names = (from..end).map(|slot| &*self.names[slot]).filter(|name| !name.is_empty());
-        (names.map(String::from).collect(), (end < self.names.len()).then_some(end))
+        let names = (from..end)
+            .map(|slot| &*self.names[slot])
+            .filter(|name| !name.is_empty());
+        (
+            names.map(String::from).collect(),
+            (end < self.names.len()).then_some(end),
+        )
     }
 
     pub(super) fn remove(&mut self, slot: u32) {
@@ -118,15 +154,22 @@ impl Shard {
 
     /// Removes one expired counter, if there is one.
     pub(super) fn remove_expired(&mut self, now: Millis) -> bool {
-        let first = self.by_expiry.first().copied().filter(|&(expires, _)| expires <= now);
+        let first = self
+            .by_expiry
+            .first()
+            .copied()
+            .filter(|&(expires, _)| expires <= now);
         first.map(|(_, slot)| self.remove(slot)).is_some()
     }
 
     /// Removes the least recently used counter of the lowest rank, but leaves the lower ranks their shares.
     pub(super) fn evict(&mut self, unspent_share: usize) -> bool {
         let kept = [self.by_id.len() / unspent_share, self.by_id.len() / 16, 0];
-        let rank = RANKS.into_iter().find(|&rank| self.lengths[rank as usize] > kept[rank as usize]);
-        rank.map(|rank| self.remove(self.slots[rank as u32].newer)).is_some()
+        let rank = RANKS
+            .into_iter()
+            .find(|&rank| self.lengths[rank as usize] > kept[rank as usize]);
+        rank.map(|rank| self.remove(self.slots[rank as u32].newer))
+            .is_some()
     }
 
     fn unlink(&mut self, slot: u32) {
@@ -140,7 +183,8 @@ impl Shard {
         let newest = std::mem::replace(&mut self.slots[rank as u32].older, slot);
         self.slots[newest].newer = slot;
         let linked = &mut self.slots[slot];
-        (linked.older, linked.newer, linked.expiry_and_rank) = (newest, rank as u32, expires << 2 | rank as u64);
+        (linked.older, linked.newer, linked.expiry_and_rank) =
+            (newest, rank as u32, expires << 2 | rank as u64);
         self.lengths[rank as usize] += 1;
     }
 }

@@ -20,7 +20,11 @@ pub(crate) enum Cover<V> {
 
 impl<V> Cover<V> {
     pub(crate) fn value(&self) -> Option<&V> {
-        if let Self::Value(value) = self { Some(value) } else { None }
+        if let Self::Value(value) = self {
+            Some(value)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn map<W>(&self, convert: impl FnOnce(&V) -> W) -> Cover<W> {
@@ -65,7 +69,11 @@ pub(crate) struct SubjectId(u128);
 impl SubjectId {
     pub(crate) fn of(domain: &[u8], entries: &[Entry]) -> Self {
         let mut hasher = Sha256::new();
-        for text in std::iter::once(domain).chain(entries.iter().flat_map(|entry| [&entry.key[..], &entry.value])) {
+        for text in std::iter::once(domain).chain(
+            entries
+                .iter()
+                .flat_map(|entry| [&entry.key[..], &entry.value]),
+        ) {
             add_text(&mut hasher, text);
         }
         Self(first_half(hasher))
@@ -87,7 +95,11 @@ impl FromStr for SubjectId {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        u128::from_str_radix(text, 16).ok().filter(|_| text.len() == 32).map(Self).ok_or("must be 32 hex digits")
+        u128::from_str_radix(text, 16)
+            .ok()
+            .filter(|_| text.len() == 32)
+            .map(Self)
+            .ok_or("must be 32 hex digits")
     }
 }
 
@@ -98,5 +110,7 @@ fn add_text(hasher: &mut Sha256, text: &[u8]) {
 }
 
 fn first_half(hasher: Sha256) -> u128 {
-    hasher.finalize()[..16].iter().fold(0, |half, byte| half << 8 | u128::from(*byte))
+    hasher.finalize()[..16]
+        .iter()
+        .fold(0, |half, byte| half << 8 | u128::from(*byte))
 }

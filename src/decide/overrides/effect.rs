@@ -45,14 +45,23 @@ impl Effect {
             _ => return Ok(named.limit),
         };
         let moved = !changed.meter.shares_counter_with(named.limit.meter);
-        if moved && rule.limits.iter().any(|other| other.limit.meter.shares_counter_with(changed.meter)) {
+        if moved
+            && rule
+                .limits
+                .iter()
+                .any(|other| other.limit.meter.shares_counter_with(changed.meter))
+        {
             return Err("another limit of the rule has that algorithm and window".into());
         }
         changed.check().map(|()| changed)
     }
 
     /// The limit that takes the place of the rule's, if any does. `requested` is the request's own `limit`.
-    pub(crate) fn substitute(&self, requested: Option<RateLimit>, rule: Option<&Rule>) -> Option<RateLimit> {
+    pub(crate) fn substitute(
+        &self,
+        requested: Option<RateLimit>,
+        rule: Option<&Rule>,
+    ) -> Option<RateLimit> {
         match self {
             Self::Replace(limit) => Some(fitted(*limit, rule)),
             Self::Amend(_) => None,
@@ -64,24 +73,41 @@ impl Effect {
 
 /// A limit that replaces a rule's keeps its `overdraft` and, where it can go on with the rule's count, its `align`.
 pub(crate) fn fitted(set: RateLimit, rule: Option<&Rule>) -> RateLimit {
-    let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(|named| named.limit);
+    let mut limits = rule
+        .into_iter()
+        .flat_map(|rule| &rule.limits)
+        .map(|named| named.limit);
     let shape = |limit: &RateLimit| (limit.meter.algorithm, limit.meter.window.seconds());
     match limits.clone().find(|limit| shape(limit) == shape(&set)) {
-        Some(RateLimit { meter, overdraft, .. }) => RateLimit { meter, overdraft, ..set },
-        None => RateLimit { overdraft: limits.next().and_then(|limit| limit.overdraft), ..set },
+        Some(RateLimit {
+            meter, overdraft, ..
+        }) => RateLimit {
+            meter,
+            overdraft,
+            ..set
+        },
+        None => RateLimit {
+            overdraft: limits.next().and_then(|limit| limit.overdraft),
+            ..set
+        },
     }
 }
 
 impl Amendment {
     fn on(&self, limit: RateLimit) -> RateLimit {
         let Meter { algorithm, window } = limit.meter;
-        let meter = Meter { algorithm: self.algorithm.unwrap_or(algorithm), window: self.window.unwrap_or(window) };
+        let meter = Meter {
+            algorithm: self.algorithm.unwrap_or(algorithm),
+            window: self.window.unwrap_or(window),
+        };
         // The rule's window also has its `align`, which a length in seconds cannot say.
         let stays = meter.algorithm == algorithm && meter.window.seconds() == window.seconds();
         RateLimit {
             meter: if stays { limit.meter } else { meter },
             requests_per_unit: self.requests_per_unit,
-            burst: self.burst.or(limit.burst.filter(|_| meter.algorithm == algorithm)),
+            burst: self
+                .burst
+                .or(limit.burst.filter(|_| meter.algorithm == algorithm)),
             ..limit
         }
     }
@@ -89,13 +115,24 @@ impl Amendment {
 
 /// To the nearest whole number, from 1 to the most that the algorithm counts: only a factor of 0 blocks.
 fn scaled(limit: RateLimit, factor: f64) -> RateLimit {
-    let most = if matches!(limit.meter.algorithm, Algorithm::SlidingLog | Algorithm::Concurrent) {
+    let most = if matches!(
+        limit.meter.algorithm,
+        Algorithm::SlidingLog | Algorithm::Concurrent
+    ) {
         MAX_LOG_LIMIT
     } else {
         MAX_COUNT
     };
     let times = |amount: u64| ((amount as f64 * factor).round() as u64).clamp(1, most);
     let blocks = factor == 0.0 || limit.requests_per_unit == 0;
-    let requests_per_unit = if blocks { 0 } else { times(limit.requests_per_unit) };
-    RateLimit { requests_per_unit, burst: limit.burst.map(times), ..limit }
+    let requests_per_unit = if blocks {
+        0
+    } else {
+        times(limit.requests_per_unit)
+    };
+    RateLimit {
+        requests_per_unit,
+        burst: limit.burst.map(times),
+        ..limit
+    }
 }

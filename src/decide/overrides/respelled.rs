@@ -20,12 +20,18 @@ pub(crate) struct Respelled {
 
 impl Respelled {
     /// The first answer of `find` for the stored ids that mean this subject. Every replica tries them in one order.
-    pub(crate) fn find<T>(&self, today: SubjectId, find: impl Fn(SubjectId) -> Option<T>) -> Option<T> {
+    pub(crate) fn find<T>(
+        &self,
+        today: SubjectId,
+        find: impl Fn(SubjectId) -> Option<T>,
+    ) -> Option<T> {
         if !self.any.load(Relaxed) {
             return None;
         }
         let pairs = self.pairs.read();
-        let of_subject = pairs.range((today, SubjectId::default())..).take_while(|(id, _)| *id == today);
+        let of_subject = pairs
+            .range((today, SubjectId::default())..)
+            .take_while(|(id, _)| *id == today);
         of_subject.map(|&(_, stored)| stored).find_map(find)
     }
 

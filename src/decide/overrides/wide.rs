@@ -60,7 +60,10 @@ impl Way {
     fn of(cover: &Cover<ValueDigest>) -> Self {
         match cover {
             Cover::Value(_) => Self::Value,
-            Cover::Range(range) => Self::Range { v4: range.addr().is_ipv4(), length: Reverse(range.prefix_len()) },
+            Cover::Range(range) => Self::Range {
+                v4: range.addr().is_ipv4(),
+                length: Reverse(range.prefix_len()),
+            },
             Cover::Any => Self::Any,
         }
     }
@@ -79,14 +82,20 @@ pub(super) struct WideTable {
 impl Default for WideTable {
     fn default() -> Self {
         let (random, (forks, ends)) = (RandomState::new(), Default::default());
-        Self { hasher: SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1)), forks, ends }
+        Self {
+            hasher: SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1)),
+            forks,
+            ends,
+        }
     }
 }
 
 impl WideTable {
     /// No other override in the table may cover the same. One that is not wide is passed over.
     pub(super) fn insert(&mut self, added: &Arc<Override>) {
-        let Some((turns, end)) = added.wide.as_ref().map(|coverage| self.route(coverage)) else { return };
+        let Some((turns, end)) = added.wide.as_ref().map(|coverage| self.route(coverage)) else {
+            return;
+        };
         for (spot, way) in turns {
             let fork = self.forks.entry(spot).or_default();
             match fork.binary_search_by_key(&way, |(way, _)| *way) {
@@ -98,7 +107,9 @@ impl WideTable {
     }
 
     pub(super) fn remove(&mut self, gone: &Override) {
-        let Some((turns, end)) = gone.wide.as_ref().map(|coverage| self.route(coverage)) else { return };
+        let Some((turns, end)) = gone.wide.as_ref().map(|coverage| self.route(coverage)) else {
+            return;
+        };
         for (spot, way) in turns {
             let fork = self.forks.entry(spot).or_default();
             fork.retain_mut(|(each, users)| {
@@ -128,14 +139,21 @@ impl WideTable {
         mut entries: impl Iterator<Item = (&'a [u8], Clue<'a>)> + Clone,
         is_live: &impl Fn(&Override) -> bool,
     ) -> Option<&Arc<Override>> {
-        let Some((key, clue)) = entries.next() else { return self.ends.get(&at).filter(|found| is_live(found)) };
+        let Some((key, clue)) = entries.next() else {
+            return self.ends.get(&at).filter(|found| is_live(found));
+        };
         let at = self.after(at, key);
         let addresses = std::cell::LazyCell::new(|| clue.addresses());
         self.forks.get(&at)?.iter().find_map(|&(way, _)| {
             let cover = match way {
                 Way::Value => Cover::Value(clue.digest()?),
-                Way::Range { v4, length: Reverse(length) } => {
-                    let within = addresses.filter(|each| each.addr().is_ipv4() == v4 && each.prefix_len() >= length)?;
+                Way::Range {
+                    v4,
+                    length: Reverse(length),
+                } => {
+                    let within = addresses.filter(|each| {
+                        each.addr().is_ipv4() == v4 && each.prefix_len() >= length
+                    })?;
                     Cover::Range(IpNet::new(within.addr(), length).ok()?.trunc())
                 }
                 Way::Any => Cover::Any,

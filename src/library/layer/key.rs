@@ -25,12 +25,14 @@ pub(super) enum KeySource {
 impl KeySource {
     pub(super) fn of(&self, request: &Parts) -> Result<Vec<u8>, Rejection> {
         match self {
-            Self::Peer => {
-                peer(&request.extensions).map(|peer| client(peer).to_string().into()).ok_or(Rejection::NoPeer)
-            }
+            Self::Peer => peer(&request.extensions)
+                .map(|peer| client(peer).to_string().into())
+                .ok_or(Rejection::NoPeer),
             Self::Header(name) => {
                 let value = request.headers.get(name).filter(|value| !value.is_empty());
-                value.map(|value| value.as_bytes().into()).ok_or_else(|| Rejection::MissingHeader(name.clone()))
+                value
+                    .map(|value| value.as_bytes().into())
+                    .ok_or_else(|| Rejection::MissingHeader(name.clone()))
             }
             Self::Function(key) => key(request).ok_or(Rejection::NoKey),
         }
@@ -40,9 +42,18 @@ impl KeySource {
 fn peer(extensions: &Extensions) -> Option<SocketAddr> {
     let given = extensions.get::<SocketAddr>().copied();
     given
-        .or_else(|| extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0))
+        .or_else(|| {
+            extensions
+                .get::<ConnectInfo<SocketAddr>>()
+                .map(|info| info.0)
+        })
         .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr())
-        .or_else(|| extensions.get::<TlsConnectInfo<TcpConnectInfo>>()?.get_ref().remote_addr())
+        .or_else(|| {
+            extensions
+                .get::<TlsConnectInfo<TcpConnectInfo>>()?
+                .get_ref()
+                .remote_addr()
+        })
 }
 
 /// An IPv6 client can pick any address of its /64. The result is still an address, so `cidr` rules match it.

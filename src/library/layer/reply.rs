@@ -21,14 +21,26 @@ pub(super) enum Rejection {
 }
 
 impl Rejection {
-    pub(super) fn response(&self, request: &Parts, on_denied: Option<&DeniedHook>) -> Response<String> {
+    pub(super) fn response(
+        &self,
+        request: &Parts,
+        on_denied: Option<&DeniedHook>,
+    ) -> Response<String> {
         let (status, code, message) = self.meaning();
-        let grpc = request.headers.get(CONTENT_TYPE).filter(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+        let grpc = request
+            .headers
+            .get(CONTENT_TYPE)
+            .filter(|kind| kind.as_bytes().starts_with(b"application/grpc"));
         let mut response = match (grpc, self, on_denied) {
             // A gRPC client would read HTTP's 429 as UNAVAILABLE. This is the protocol's "trailers-only" response.
-            (Some(kind), ..) => with_type(tonic::Status::new(code, message).into_http(), kind.clone()),
+            (Some(kind), ..) => {
+                with_type(tonic::Status::new(code, message).into_http(), kind.clone())
+            }
             (None, Self::Denied(decision), Some(respond)) => respond(decision),
-            (None, ..) => with_type(Response::new(message + "\n"), HeaderValue::from_static("text/plain")),
+            (None, ..) => with_type(
+                Response::new(message + "\n"),
+                HeaderValue::from_static("text/plain"),
+            ),
         };
         if grpc.is_none() && response.status() == StatusCode::OK {
             *response.status_mut() = status;
@@ -41,7 +53,9 @@ impl Rejection {
             if grpc.is_some() {
                 // Clients that have a retry policy wait this long in place of their own backoff.
                 let millis = i32::try_from(wait.as_millis()).unwrap_or(i32::MAX);
-                response.headers_mut().insert("grpc-retry-pushback-ms", millis.into());
+                response
+                    .headers_mut()
+                    .insert("grpc-retry-pushback-ms", millis.into());
             }
         }
         response
@@ -49,19 +63,31 @@ impl Rejection {
 
     fn meaning(&self) -> (StatusCode, Code, String) {
         match self {
-            Self::Denied(_) => (StatusCode::TOO_MANY_REQUESTS, Code::ResourceExhausted, "rate limit exceeded".into()),
-            Self::StoreFailed => {
-                (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable, "the rate limit cannot be checked".into())
-            }
-            Self::MissingHeader(name) => {
-                (StatusCode::BAD_REQUEST, Code::InvalidArgument, format!("the header {name} is required"))
-            }
-            Self::NoKey => {
-                (StatusCode::BAD_REQUEST, Code::InvalidArgument, "the request does not identify its client".into())
-            }
-            Self::NoPeer => {
-                (StatusCode::INTERNAL_SERVER_ERROR, Code::Internal, "the rate limiter has no peer address".into())
-            }
+            Self::Denied(_) => (
+                StatusCode::TOO_MANY_REQUESTS,
+                Code::ResourceExhausted,
+                "rate limit exceeded".into(),
+            ),
+            Self::StoreFailed => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                Code::Unavailable,
+                "the rate limit cannot be checked".into(),
+            ),
+            Self::MissingHeader(name) => (
+                StatusCode::BAD_REQUEST,
+                Code::InvalidArgument,
+                format!("the header {name} is required"),
+            ),
+            Self::NoKey => (
+                StatusCode::BAD_REQUEST,
+                Code::InvalidArgument,
+                "the request does not identify its client".into(),
+            ),
+            Self::NoPeer => (
+                StatusCode::INTERNAL_SERVER_ERROR,
+                Code::Internal,
+                "the rate limiter has no peer address".into(),
+            ),
         }
     }
 }
@@ -73,7 +99,9 @@ fn with_type(mut response: Response<String>, kind: HeaderValue) -> Response<Stri
 
 /// Leaves the headers of an inner layer that has no more left than this one, as one that denied has not.
 pub(super) fn describe_if_tighter(headers: &mut HeaderMap, usage: &Usage) {
-    let inner = headers.get(REMAINING).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    let inner = headers
+        .get(REMAINING)
+        .and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
     if inner.is_none_or(|inner| usage.remaining < inner) {
         describe(headers, usage);
     }
@@ -83,7 +111,10 @@ fn describe(headers: &mut HeaderMap, usage: &Usage) {
     headers.insert("x-ratelimit-limit", usage.limit.into());
     headers.insert(REMAINING, usage.remaining.into());
     headers.insert("x-ratelimit-reset", seconds(usage.reset_after));
-    headers.insert("x-ratelimit-algorithm", HeaderValue::from_static(usage.algorithm.name()));
+    headers.insert(
+        "x-ratelimit-algorithm",
+        HeaderValue::from_static(usage.algorithm.name()),
+    );
 }
 
 /// Rounded up, so that a client that waits this long is not early.

@@ -14,16 +14,25 @@ pub(super) struct Forerunner(Option<Vec<u8>>);
 
 impl Forerunner {
     /// Only for a window of an hour or more that the other service has too.
-    pub(super) fn new(prefix: Option<&str>, Meter { algorithm, window }: Meter, domain: &[u8]) -> Self {
+    pub(super) fn new(
+        prefix: Option<&str>,
+        Meter { algorithm, window }: Meter,
+        domain: &[u8],
+    ) -> Self {
         let is_shared = || {
-            let is_utc_month =
-                window.align() == Align::Calendar && window.unit() == Unit::Month && window.zone().is_none();
+            let is_utc_month = window.align() == Align::Calendar
+                && window.unit() == Unit::Month
+                && window.zone().is_none();
             algorithm == Algorithm::FixedWindow
                 && window.multiplier() == 1
                 && window.seconds() >= Unit::Hour.seconds()
                 && (window.align() == Align::Epoch || is_utc_month)
         };
-        Self(prefix.filter(|_| is_shared()).map(|prefix| [prefix.as_bytes(), domain, b"_"].concat()))
+        Self(
+            prefix
+                .filter(|_| is_shared())
+                .map(|prefix| [prefix.as_bytes(), domain, b"_"].concat()),
+        )
     }
 
     pub(super) fn push(&mut self, key: &[u8], counted: Counted) {
@@ -36,7 +45,9 @@ impl Forerunner {
         if name.len() + key.len() + value.len() > MAX_BYTES {
             return self.0 = None;
         }
-        [key, b"_", value, b"_"].into_iter().for_each(|part| name.extend_from_slice(part));
+        [key, b"_", value, b"_"]
+            .into_iter()
+            .for_each(|part| name.extend_from_slice(part));
     }
 
     /// The other service refuses a request that is not UTF-8, so it has no count for one.

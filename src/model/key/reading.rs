@@ -33,13 +33,18 @@ impl KeyFormat {
     /// Whether a stored name is that of a counter, whole or cut. Only those have entries, and only the
     /// trials of a store have no domain.
     pub(crate) fn is_counter(&self, name: &str) -> bool {
-        name.strip_prefix(&self.namespace)
-            .is_some_and(|rest| rest.split_once('|').is_some_and(|(head, _)| !is_trial(head)))
+        name.strip_prefix(&self.namespace).is_some_and(|rest| {
+            rest.split_once('|')
+                .is_some_and(|(head, _)| !is_trial(head))
+        })
     }
 
     /// `None` for a name that is not a counter's, or that was too long and has lost its end.
     pub(crate) fn read<'a>(&self, name: &'a str) -> Option<KeyParts<'a>> {
-        let mut parts = name.strip_prefix(&self.namespace).filter(|_| name.len() != super::MAX_KEY_BYTES)?.split('|');
+        let mut parts = name
+            .strip_prefix(&self.namespace)
+            .filter(|_| name.len() != super::MAX_KEY_BYTES)?
+            .split('|');
         let head = parts.next()?;
         let (meter, domain) = head.split_at(head.match_indices(':').nth(1)?.0 + 1);
         let entries = parts.map(|part| {
@@ -51,7 +56,12 @@ impl KeyFormat {
             };
             Some((text(key)?, counted_as, text(value)?))
         });
-        Some(KeyParts { whole: name, meter, domain: text(domain)?, entries: entries.collect::<Option<_>>()? })
+        Some(KeyParts {
+            whole: name,
+            meter,
+            domain: text(domain)?,
+            entries: entries.collect::<Option<_>>()?,
+        })
     }
 }
 
@@ -60,7 +70,11 @@ impl KeyParts<'_> {
     pub(crate) fn key(&self, meter: Meter) -> Option<Key> {
         let mut written = String::new();
         push_meter(&mut written, meter);
-        (written == self.meter).then(|| Key { text: self.whole.into(), meter, forerunner: None })
+        (written == self.meter).then(|| Key {
+            text: self.whole.into(),
+            meter,
+            forerunner: None,
+        })
     }
 }
 

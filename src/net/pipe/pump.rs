@@ -79,7 +79,18 @@ pub(super) struct Pump {
 impl Pump {
     pub(super) fn new(stream: Box<dyn Stream>, framing: Framing) -> Self {
         let (outbox, unsent, writing, sent, inbox, alarm) = Default::default();
-        Self { stream, framing, outbox, unsent, writing, sent, inbox, alarm, task: Waker::noop().clone(), woken: true }
+        Self {
+            stream,
+            framing,
+            outbox,
+            unsent,
+            writing,
+            sent,
+            inbox,
+            alarm,
+            task: Waker::noop().clone(),
+            woken: true,
+        }
     }
 
     pub(super) fn push(
@@ -94,7 +105,12 @@ impl Pump {
             return Err(Unanswered::Unsent("too many commands are waiting"));
         }
         write(&mut self.outbox);
-        self.unsent.push(Asker { length: self.outbox.len() - start, replies, deadline, reply: Some(reply) });
+        self.unsent.push(Asker {
+            length: self.outbox.len() - start,
+            replies,
+            deadline,
+            reply: Some(reply),
+        });
         self.alarm = self.alarm.into_iter().chain(deadline).min();
         if self.unsent.len() == WRITE_AT {
             // The task's turn follows, and meets any error again.
@@ -118,7 +134,9 @@ impl Pump {
     }
 
     pub(super) fn close(self) {
-        self.unsent.into_iter().for_each(|mut asker| asker.tell(Err(Unanswered::Unsent(BROKE))));
+        self.unsent
+            .into_iter()
+            .for_each(|mut asker| asker.tell(Err(Unanswered::Unsent(BROKE))));
     }
 
     fn send(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
@@ -149,7 +167,9 @@ impl Pump {
         let (mut from, mut to) = (0, 0);
         self.unsent.retain_mut(|asker| {
             if asker.is_late(now) {
-                asker.tell(Err(Unanswered::Unsent("weir could not send the call within the store timeout")));
+                asker.tell(Err(Unanswered::Unsent(
+                    "weir could not send the call within the store timeout",
+                )));
             } else {
                 if from != to {
                     self.outbox.copy_within(from..from + asker.length, to);
@@ -171,7 +191,10 @@ impl Pump {
             while let Some(length) = self.next_replies()? {
                 let replies = Replies::from_slice(&self.inbox[..length]);
                 self.inbox.advance(length);
-                _ = self.sent.pop_front().map(|mut asker| asker.tell(Ok(replies)));
+                _ = self
+                    .sent
+                    .pop_front()
+                    .map(|mut asker| asker.tell(Ok(replies)));
             }
         }
     }
@@ -184,7 +207,9 @@ impl Pump {
         let mut end = 0;
         // Bytes that nobody asked for would put every later reply out of step.
         for _ in 0..self.sent.front().ok_or(io::ErrorKind::InvalidData)?.replies {
-            let Some(length) = (self.framing)(&self.inbox[end..])? else { return Ok(None) };
+            let Some(length) = (self.framing)(&self.inbox[end..])? else {
+                return Ok(None);
+            };
             end += length;
         }
         Ok(Some(end))
@@ -203,7 +228,12 @@ impl Pump {
             for asker in self.sent.iter_mut().filter(|asker| asker.is_late(now)) {
                 asker.tell(Err(Unanswered::Sent("no answer within the store timeout")));
             }
-            self.alarm = self.sent.iter().chain(&self.unsent).filter_map(|asker| asker.deadline).min();
+            self.alarm = self
+                .sent
+                .iter()
+                .chain(&self.unsent)
+                .filter_map(|asker| asker.deadline)
+                .min();
         }
     }
 }

@@ -10,7 +10,8 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_t
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, OtherError, RootCertStore, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, OtherError, RootCertStore,
+    SignatureScheme,
 };
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -54,29 +55,51 @@ impl ClientTls {
         stream: TcpStream,
     ) -> io::Result<TlsStream<TcpStream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        let alpn = alpn.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
-        TlsConnector::from(self.0.current()).with_alpn(alpn).connect(name, stream).await
+        let alpn = alpn
+            .iter()
+            .map(|protocol| protocol.as_bytes().to_vec())
+            .collect();
+        TlsConnector::from(self.0.current())
+            .with_alpn(alpn)
+            .connect(name, stream)
+            .await
     }
 }
 
-fn config([ca, cert, key]: &[Option<FileSnapshot>; 3], names: ServerNames) -> Result<Arc<ClientConfig>, TlsError> {
+fn config(
+    [ca, cert, key]: &[Option<FileSnapshot>; 3],
+    names: ServerNames,
+) -> Result<Arc<ClientConfig>, TlsError> {
     let roots = match ca {
         Some(file) => Arc::new(pem::roots(file)?),
         None if SYSTEM_ROOTS.is_empty() => {
-            return Err(TlsError::Settings("this system has no root certificates, so TLS needs a CA file"));
+            return Err(TlsError::Settings(
+                "this system has no root certificates, so TLS needs a CA file",
+            ));
         }
         None => SYSTEM_ROOTS.clone(),
     };
-    let pinned = ca.as_ref().map(pem::certificates).transpose()?.unwrap_or_default();
-    let verifier = Verifier { roots, pinned, names, algorithms: provider().signature_verification_algorithms };
+    let pinned = ca
+        .as_ref()
+        .map(pem::certificates)
+        .transpose()?
+        .unwrap_or_default();
+    let verifier = Verifier {
+        roots,
+        pinned,
+        names,
+        algorithms: provider().signature_verification_algorithms,
+    };
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
-    Ok(Arc::new(match pem::identity(cert.as_ref(), key.as_ref())? {
-        Some(identity) => builder.with_client_cert_resolver(identity),
-        None => builder.with_no_client_auth(),
-    }))
+    Ok(Arc::new(
+        match pem::identity(cert.as_ref(), key.as_ref())? {
+            Some(identity) => builder.with_client_cert_resolver(identity),
+            None => builder.with_no_client_auth(),
+        },
+    ))
 }
 
 /// The usual checks of rustls, with a choice of names.
@@ -100,14 +123,23 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let pinned = self.pinned.contains(leaf);
         let leaf = ParsedCertificate::try_from(leaf)?;
-        match verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, self.algorithms.all) {
+        match verify_server_cert_signed_by_trust_anchor(
+            &leaf,
+            &self.roots,
+            intermediates,
+            now,
+            self.algorithms.all,
+        ) {
             // webpki has checked its dates by then.
             Err(Error::InvalidCertificate(CertificateError::Other(OtherError(cause))))
-                if pinned && matches!(cause.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) => {}
+                if pinned
+                    && matches!(cause.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity)) => {}
             chain => chain?,
         }
         if let ServerNames::DialledOr(others) = &self.names {
-            let mut others = others.iter().filter_map(|name| ServerName::try_from(name.as_str()).ok());
+            let mut others = others
+                .iter()
+                .filter_map(|name| ServerName::try_from(name.as_str()).ok());
             if !others.any(|name| verify_server_name(&leaf, &name).is_ok()) {
                 verify_server_name(&leaf, dialled)?;
             }

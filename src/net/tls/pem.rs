@@ -21,7 +21,11 @@ pub(super) fn certificates(file: &FileSnapshot) -> Result<Vec<CertificateDer<'st
 pub(super) fn roots(file: &FileSnapshot) -> Result<RootCertStore, FileError> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates(file)?);
-    if roots.is_empty() { Err(file.error("holds no valid CA certificate")) } else { Ok(roots) }
+    if roots.is_empty() {
+        Err(file.error("holds no valid CA certificate"))
+    } else {
+        Ok(roots)
+    }
 }
 
 /// A certificate chain and its key, if either is given.
@@ -32,16 +36,26 @@ pub(super) fn identity(
     let (cert, key) = match (cert, key) {
         (Some(cert), Some(key)) => (cert, key),
         (None, None) => return Ok(None),
-        _ => return Err(TlsError::Settings("a TLS certificate and its key must be given together")),
+        _ => {
+            return Err(TlsError::Settings(
+                "a TLS certificate and its key must be given together",
+            ));
+        }
     };
     let chain = certificates(cert)?;
-    let secret =
-        PrivateKeyDer::from_pem_slice(key.bytes()?).map_err(|_| key.error("holds no unencrypted PEM private key"))?;
+    let secret = PrivateKeyDer::from_pem_slice(key.bytes()?)
+        .map_err(|_| key.error("holds no unencrypted PEM private key"))?;
     match CertifiedKey::from_der(chain, secret, &provider()) {
         Ok(identity) => Ok(Some(Arc::new(identity.into()))),
-        Err(rustls::Error::InvalidCertificate(cause)) => {
-            Err(cert.error(format!("is not a usable X.509 version 3 certificate: {cause}")).into())
-        }
-        Err(cause) => Err(TlsError::Pair { cert: cert.path.clone(), key: key.path.clone(), cause }),
+        Err(rustls::Error::InvalidCertificate(cause)) => Err(cert
+            .error(format!(
+                "is not a usable X.509 version 3 certificate: {cause}"
+            ))
+            .into()),
+        Err(cause) => Err(TlsError::Pair {
+            cert: cert.path.clone(),
+            key: key.path.clone(),
+            cause,
+        }),
     }
 }

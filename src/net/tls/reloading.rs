@@ -26,7 +26,10 @@ pub(crate) struct FileSnapshot {
 impl FileSnapshot {
     /// Without the byte order mark that Windows editors add.
     pub(crate) fn bytes(&self) -> Result<&[u8], FileError> {
-        let bytes = self.content.as_deref().map_err(|kind| self.error(format!("cannot be read: {kind}")))?;
+        let bytes = self
+            .content
+            .as_deref()
+            .map_err(|kind| self.error(format!("cannot be read: {kind}")))?;
         Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
     }
 
@@ -40,7 +43,10 @@ impl FileSnapshot {
     }
 
     pub(crate) fn error(&self, cause: impl Display) -> FileError {
-        FileError { path: self.path.clone(), cause: cause.to_string() }
+        FileError {
+            path: self.path.clone(),
+            cause: cause.to_string(),
+        }
     }
 }
 
@@ -62,7 +68,11 @@ impl<T: Clone, E: Display, const N: usize> Reloading<T, E, N> {
     ) -> Result<Self, E> {
         let files = read(&paths);
         let value = make(&files)?;
-        Ok(Self { paths, make: Box::new(make), last: Mutex::new((files, value)) })
+        Ok(Self {
+            paths,
+            make: Box::new(make),
+            last: Mutex::new((files, value)),
+        })
     }
 
     pub(crate) fn current(&self) -> T {
@@ -82,6 +92,9 @@ impl<T: Clone, E: Display, const N: usize> Reloading<T, E, N> {
 }
 
 fn read<const N: usize>(paths: &[Option<PathBuf>; N]) -> Snapshots<N> {
-    let read = |path: PathBuf| FileSnapshot { content: fs::read(&path).map_err(|error| error.kind()), path };
+    let read = |path: PathBuf| FileSnapshot {
+        content: fs::read(&path).map_err(|error| error.kind()),
+        path,
+    };
     paths.clone().map(|path| path.map(read))
 }

@@ -30,16 +30,28 @@ impl ServerTls {
         client_sans: Vec<String>,
     ) -> Result<Self, TlsError> {
         if client_ca.is_none() && !client_sans.is_empty() {
-            return Err(TlsError::Settings("a client's SAN can be checked only if a client CA is given"));
+            return Err(TlsError::Settings(
+                "a client's SAN can be checked only if a client CA is given",
+            ));
         }
-        Ok(Self { config: Reloading::new([Some(cert), Some(key), client_ca], config)?, client_sans })
+        Ok(Self {
+            config: Reloading::new([Some(cert), Some(key), client_ca], config)?,
+            client_sans,
+        })
     }
 
     /// It waits for as long as the client does, so the caller sets a time limit.
     pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream> {
-        let stream = TlsAcceptor::from(self.config.current()).accept(stream).await?;
-        let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        if self.client_sans.is_empty() || leaf.is_some_and(|leaf| self.client_sans.iter().any(|san| is_for(leaf, san)))
+        let stream = TlsAcceptor::from(self.config.current())
+            .accept(stream)
+            .await?;
+        let leaf = stream
+            .get_ref()
+            .1
+            .peer_certificates()
+            .and_then(<[_]>::first);
+        if self.client_sans.is_empty()
+            || leaf.is_some_and(|leaf| self.client_sans.iter().any(|san| is_for(leaf, san)))
         {
             Ok(stream)
         } else {
@@ -51,13 +63,17 @@ impl ServerTls {
     }
 }
 
-fn config([cert, key, client_ca]: &[Option<FileSnapshot>; 3]) -> Result<Arc<ServerConfig>, TlsError> {
+fn config(
+    [cert, key, client_ca]: &[Option<FileSnapshot>; 3],
+) -> Result<Arc<ServerConfig>, TlsError> {
     let identity = pem::identity(cert.as_ref(), key.as_ref())?;
     let identity = identity.ok_or(TlsError::Settings("a TLS server needs a certificate"))?;
     let verifier = match client_ca {
-        Some(file) => WebPkiClientVerifier::builder_with_provider(pem::roots(file)?.into(), provider())
-            .build()
-            .map_err(|cause| file.error(cause))?,
+        Some(file) => {
+            WebPkiClientVerifier::builder_with_provider(pem::roots(file)?.into(), provider())
+                .build()
+                .map_err(|cause| file.error(cause))?
+        }
         None => WebPkiClientVerifier::no_client_auth(),
     };
     let mut config = ServerConfig::builder_with_provider(provider())
@@ -71,6 +87,7 @@ fn config([cert, key, client_ca]: &[Option<FileSnapshot>; 3]) -> Result<Arc<Serv
 fn is_for(certificate: &CertificateDer, san: &str) -> bool {
     webpki::EndEntityCert::try_from(certificate).is_ok_and(|certificate| {
         certificate.valid_uri_names().any(|uri| uri == san)
-            || ServerName::try_from(san).is_ok_and(|name| certificate.verify_is_valid_for_subject_name(&name).is_ok())
+            || ServerName::try_from(san)
+                .is_ok_and(|name| certificate.verify_is_valid_for_subject_name(&name).is_ok())
     })
 }

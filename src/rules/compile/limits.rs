@@ -33,8 +33,13 @@ impl LimitDefaults {
     }
 
     pub(crate) fn align_for(self, unit: Unit, algorithm: Algorithm) -> Align {
-        let calendar = self.calendar_months && unit == Unit::Month && algorithm == Algorithm::FixedWindow;
-        if calendar { Align::Calendar } else { Align::Epoch }
+        let calendar =
+            self.calendar_months && unit == Unit::Month && algorithm == Algorithm::FixedWindow;
+        if calendar {
+            Align::Calendar
+        } else {
+            Align::Epoch
+        }
     }
 }
 
@@ -42,34 +47,58 @@ impl Compiler<'_> {
     pub(super) fn limits(&mut self, descriptor: &DescriptorSpec) -> Vec<NamedLimit> {
         let listed = &descriptor.rate_limits;
         if let (Some(single), false) = (&descriptor.rate_limit, listed.is_empty()) {
-            self.problems.error(single.place.clone(), "move this `rate_limit` into the descriptor's `rate_limits`");
+            self.problems.error(
+                single.place.clone(),
+                "move this `rate_limit` into the descriptor's `rate_limits`",
+            );
             return Vec::new();
         }
         if let Some(extra) = listed.get(MAX_LISTED) {
-            self.problems.error(extra.place.clone(), format!("`rate_limits` may hold at most {MAX_LISTED} limits"));
+            self.problems.error(
+                extra.place.clone(),
+                format!("`rate_limits` may hold at most {MAX_LISTED} limits"),
+            );
             return Vec::new();
         }
         let mut limits: Vec<(NamedLimit, &LimitSpec)> = Vec::new();
         for spec in descriptor.rate_limit.iter().chain(listed) {
             let name = self.name(spec);
-            let checked =
-                if spec.unlimited { self.unlimited(spec, !listed.is_empty()) } else { self.limit(spec).map(Some) };
+            let checked = if spec.unlimited {
+                self.unlimited(spec, !listed.is_empty())
+            } else {
+                self.limit(spec).map(Some)
+            };
             match checked {
                 Ok(None) => {}
                 Ok(Some(limit)) => {
-                    let twin = limits.iter().find(|(other, _)| other.limit.meter.shares_counter_with(limit.meter));
+                    let twin = limits
+                        .iter()
+                        .find(|(other, _)| other.limit.meter.shares_counter_with(limit.meter));
                     if let Some((_, twin)) = twin {
                         let rates = limit.meter.algorithm.is_rate();
-                        let cause =
-                            if rates { "they have the same algorithm and window" } else { "both are `concurrent`" };
-                        let message =
-                            format!("this limit would share a counter with the one at {}: {cause}", twin.place);
+                        let cause = if rates {
+                            "they have the same algorithm and window"
+                        } else {
+                            "both are `concurrent`"
+                        };
+                        let message = format!(
+                            "this limit would share a counter with the one at {}: {cause}",
+                            twin.place
+                        );
                         self.problems.error(spec.place.clone(), message);
                     }
-                    let lockout =
-                        (!spec.lockout.is_empty()).then(|| spec.lockout.iter().map(|it| it.millis()).collect());
+                    let lockout = (!spec.lockout.is_empty())
+                        .then(|| spec.lockout.iter().map(|it| it.millis()).collect());
                     let max_hold = spec.max_hold.unwrap_or(DEFAULT_MAX_HOLD);
-                    limits.push((NamedLimit { limit, name, max_hold, lockout }, spec));
+                    limits.push((
+                        NamedLimit {
+                            limit,
+                            name,
+                            max_hold,
+                            lockout,
+                        },
+                        spec,
+                    ));
                 }
                 Err(cause) => self.problems.error(spec.place.clone(), cause),
             }
@@ -79,35 +108,59 @@ impl Compiler<'_> {
 
     fn limit(&mut self, spec: &LimitSpec) -> Result<RateLimit, String> {
         if spec.lockout.len() > MAX_LISTED {
-            return Err(format!("`lockout` may hold at most {MAX_LISTED} durations; the last one repeats"));
+            return Err(format!(
+                "`lockout` may hold at most {MAX_LISTED} durations; the last one repeats"
+            ));
         } else if !spec.lockout.is_empty() && spec.prefetch == Some(true) {
             return Err("`lockout` contradicts `prefetch: true`: each call must ask the store for the lockout".into());
         } else if !spec.lockout.is_empty() && spec.overdraft == Some(Overdraft::Charge) {
-            return Err("`lockout` contradicts `overdraft: charge`: calls during a lockout do not count".into());
+            return Err(
+                "`lockout` contradicts `overdraft: charge`: calls during a lockout do not count"
+                    .into(),
+            );
         } else if let Some(slots) = spec.concurrent {
             return self.concurrent(spec, slots);
         }
-        let unit = spec.unit.ok_or_else(|| format!("`unit` is missing; it may be {}", alternatives(Unit::words())))?;
+        let unit = spec.unit.ok_or_else(|| {
+            format!(
+                "`unit` is missing; it may be {}",
+                alternatives(Unit::words())
+            )
+        })?;
         let defaults = self.options.defaults;
         // To set `align` is to ask for a fixed window.
-        let algorithm =
-            spec.algorithm.or(spec.align.map(|_| Algorithm::FixedWindow)).unwrap_or(defaults.algorithm_for(unit));
-        if spec.align.is_some_and(|align| align != Align::Epoch) && algorithm != Algorithm::FixedWindow {
-            return Err(format!("`align` applies only to fixed_window, not to {}", algorithm.name()));
+        let algorithm = spec
+            .algorithm
+            .or(spec.align.map(|_| Algorithm::FixedWindow))
+            .unwrap_or(defaults.algorithm_for(unit));
+        if spec.align.is_some_and(|align| align != Align::Epoch)
+            && algorithm != Algorithm::FixedWindow
+        {
+            return Err(format!(
+                "`align` applies only to fixed_window, not to {}",
+                algorithm.name()
+            ));
         }
         let align = spec.align.unwrap_or(defaults.align_for(unit, algorithm));
         let window = match spec.unit_multiplier.unwrap_or(1) {
             0 => return Err("`unit_multiplier` must be at least 1".into()),
-            multiplier => Window::new(unit, multiplier, align).ok_or("a window may be at most 10 years long")?,
+            multiplier => Window::new(unit, multiplier, align)
+                .ok_or("a window may be at most 10 years long")?,
         };
         let window = match spec.timezone {
             None => window,
-            Some(_) if align != Align::Calendar => return Err("`timezone` needs `align: calendar`".into()),
-            Some(zone) => window.in_zone(zone).ok_or("`timezone` needs a `unit` of day, week, month or year")?,
+            Some(_) if align != Align::Calendar => {
+                return Err("`timezone` needs `align: calendar`".into());
+            }
+            Some(zone) => window
+                .in_zone(zone)
+                .ok_or("`timezone` needs a `unit` of day, week, month or year")?,
         };
         if spec.requests_per_unit.is_none() {
-            self.problems
-                .warn(spec.place.clone(), "`requests_per_unit` is missing, which means 0: this denies every request");
+            self.problems.warn(
+                spec.place.clone(),
+                "`requests_per_unit` is missing, which means 0: this denies every request",
+            );
         }
         let mut limit = RateLimit {
             burst: spec.burst,
@@ -117,7 +170,10 @@ impl Compiler<'_> {
             ..RateLimit::new(algorithm, spec.requests_per_unit.unwrap_or(0), window)
         };
         // A default must not make rules fail to load that load without it.
-        if spec.algorithm.is_none() && algorithm == Algorithm::SlidingLog && self.countable(&limit).is_err() {
+        if spec.algorithm.is_none()
+            && algorithm == Algorithm::SlidingLog
+            && self.countable(&limit).is_err()
+        {
             limit.meter.algorithm = Algorithm::SlidingCounter;
         }
         self.countable(&limit).map(|()| limit)
@@ -126,21 +182,35 @@ impl Compiler<'_> {
     fn concurrent(&self, spec: &LimitSpec, slots: u32) -> Result<RateLimit, String> {
         let count = spec.requests_per_unit.map(|_| "requests_per_unit");
         if let Some(field) = count.or_else(|| setting_of_a_rate(spec)) {
-            return Err(format!("`{field}` belongs to a rate, not to `concurrent`; list the two in `rate_limits`"));
+            return Err(format!(
+                "`{field}` belongs to a rate, not to `concurrent`; list the two in `rate_limits`"
+            ));
         }
-        let limit = RateLimit::new(Algorithm::Concurrent, slots.into(), spec.max_hold.unwrap_or(DEFAULT_MAX_HOLD));
-        let limit = RateLimit { on_store_failure: spec.on_store_failure, ..limit };
+        let limit = RateLimit::new(
+            Algorithm::Concurrent,
+            slots.into(),
+            spec.max_hold.unwrap_or(DEFAULT_MAX_HOLD),
+        );
+        let limit = RateLimit {
+            on_store_failure: spec.on_store_failure,
+            ..limit
+        };
         self.countable(&limit).map(|()| limit)
     }
 
     fn countable(&self, limit: &RateLimit) -> Result<(), String> {
         limit.check()?;
-        self.options.check.as_ref().map_or(Ok(()), |check| check(limit))
+        self.options
+            .check
+            .as_ref()
+            .map_or(Ok(()), |check| check(limit))
     }
 
     fn unlimited(&mut self, spec: &LimitSpec, listed: bool) -> Result<Option<RateLimit>, String> {
         if listed {
-            return Err("`unlimited` cannot be one of several `rate_limits`; use `rate_limit`".into());
+            return Err(
+                "`unlimited` cannot be one of several `rate_limits`; use `rate_limit`".into(),
+            );
         }
         let settings = [
             ("concurrent", spec.concurrent.is_some()),
@@ -150,10 +220,15 @@ impl Compiler<'_> {
             ("prefetch", spec.prefetch.is_some()),
         ];
         if let Some(field) = setting_of_a_rate(spec).or_else(|| first_set(settings)) {
-            return Err(format!("`{field}` contradicts `unlimited: true`; keep only one"));
+            return Err(format!(
+                "`{field}` contradicts `unlimited: true`; keep only one"
+            ));
         }
         if spec.requests_per_unit.is_some_and(|count| count > 0) {
-            self.problems.warn(spec.place.clone(), "`requests_per_unit` is ignored beside `unlimited`");
+            self.problems.warn(
+                spec.place.clone(),
+                "`requests_per_unit` is ignored beside `unlimited`",
+            );
         }
         Ok(None)
     }
@@ -161,8 +236,11 @@ impl Compiler<'_> {
     fn name(&mut self, spec: &LimitSpec) -> Bytes {
         let name = header_safe(&spec.name);
         if name != spec.name {
-            let message =
-                format!("a header cannot carry the name {}, so replies say {}", quoted(&spec.name), quoted(&name));
+            let message = format!(
+                "a header cannot carry the name {}, so replies say {}",
+                quoted(&spec.name),
+                quoted(&name)
+            );
             self.problems.warn(spec.place.clone(), message);
         }
         self.domain.limit_names.insert(name.clone());
@@ -170,19 +248,31 @@ impl Compiler<'_> {
     }
 
     pub(super) fn replaces(&mut self, descriptor: &DescriptorSpec) -> Vec<Bytes> {
-        let limits = || descriptor.rate_limit.iter().chain(descriptor.rate_limits.iter().take(MAX_LISTED));
+        let limits = || {
+            descriptor
+                .rate_limit
+                .iter()
+                .chain(descriptor.rate_limits.iter().take(MAX_LISTED))
+        };
         let mut names = Vec::new();
         for Located { place, value } in limits().flat_map(|limit| &limit.replaces) {
             if value.is_empty() {
-                self.problems.error(place.clone(), "this item of `replaces` has no `name`");
+                self.problems
+                    .error(place.clone(), "this item of `replaces` has no `name`");
             } else if limits().any(|limit| limit.name == *value) {
                 self.problems.error(
                     place.clone(),
-                    format!("{} is this rule's own name; it cannot replace itself", quoted(value)),
+                    format!(
+                        "{} is this rule's own name; it cannot replace itself",
+                        quoted(value)
+                    ),
                 );
             } else {
                 let name = header_safe(value);
-                self.domain.replaced.push(Located { place: place.clone(), value: name.clone() });
+                self.domain.replaced.push(Located {
+                    place: place.clone(),
+                    value: name.clone(),
+                });
                 names.push(name.into());
             }
         }
@@ -205,7 +295,9 @@ fn setting_of_a_rate(spec: &LimitSpec) -> Option<&'static str> {
 }
 
 fn first_set(fields: impl IntoIterator<Item = (&'static str, bool)>) -> Option<&'static str> {
-    fields.into_iter().find_map(|(field, set)| set.then_some(field))
+    fields
+        .into_iter()
+        .find_map(|(field, set)| set.then_some(field))
 }
 
 /// Percent-encodes what would end or break a quoted header value.

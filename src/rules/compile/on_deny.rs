@@ -36,13 +36,21 @@ impl Compiler<'_> {
                 self.problems.error(name.place.clone(), cause);
             }
         }
-        let Some(Located { place, value }) = &spec.body else { return Arc::new(on_deny) };
+        let Some(Located { place, value }) = &spec.body else {
+            return Arc::new(on_deny);
+        };
         on_deny.body.clone_from(value);
-        let content_type = on_deny.headers.iter().find(|(name, _)| name == "content-type");
+        let content_type = on_deny
+            .headers
+            .iter()
+            .find(|(name, _)| name == "content-type");
         on_deny.format = content_type.map_or(BodyFormat::Text, |(_, value)| BodyFormat::of(value));
         if let Err(cause) = check_body(&on_deny) {
             self.problems.error(place.clone(), cause);
-        } else if content_type.is_none() && value.trim_start().starts_with('{') && parse_json(&on_deny).is_ok() {
+        } else if content_type.is_none()
+            && value.trim_start().starts_with('{')
+            && parse_json(&on_deny).is_ok()
+        {
             let message = "Envoy sends this JSON as text/plain; add `content-type: application/json` to `headers`";
             self.problems.warn(place.clone(), message);
         }
@@ -52,7 +60,11 @@ impl Compiler<'_> {
 
 fn add_header(on_deny: &mut OnDeny, typed: &str, value: &str) -> Result<(), String> {
     let name = typed.to_ascii_lowercase();
-    let bytes: usize = on_deny.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+    let bytes: usize = on_deny
+        .headers
+        .iter()
+        .map(|(name, value)| name.len() + value.len())
+        .sum();
     if on_deny.headers.len() == MAX_HEADERS || bytes + name.len() + value.len() > MAX_HEADER_BYTES {
         return Err(format!(
             "`on_deny` may have at most {MAX_HEADERS} headers, of {} KiB in all",
@@ -63,11 +75,19 @@ fn add_header(on_deny: &mut OnDeny, typed: &str, value: &str) -> Result<(), Stri
     } else if FRAMING.contains(&&*name) {
         return Err(format!("the header `{name}` is for Envoy to set"));
     } else if on_deny.headers.iter().any(|(earlier, _)| *earlier == name) {
-        return Err(format!("the header `{name}` is set twice; join its values with a comma"));
+        return Err(format!(
+            "the header `{name}` is set twice; join its values with a comma"
+        ));
     }
     let value = value.trim_ascii();
-    if let Some(bad) = value.chars().find(|character| !matches!(character, ' '..='~' | '\t')) {
-        return Err(format!("the header `{name}` has {}, but must be one line of ASCII", quoted(bad.to_string())));
+    if let Some(bad) = value
+        .chars()
+        .find(|character| !matches!(character, ' '..='~' | '\t'))
+    {
+        return Err(format!(
+            "the header `{name}` has {}, but must be one line of ASCII",
+            quoted(bad.to_string())
+        ));
     }
     check_placeholders(value)?;
     on_deny.headers.push((name, value.into()));
@@ -76,15 +96,24 @@ fn add_header(on_deny: &mut OnDeny, typed: &str, value: &str) -> Result<(), Stri
 
 fn check_body(on_deny: &OnDeny) -> Result<(), String> {
     if on_deny.body.len() > MAX_BODY_BYTES {
-        return Err(format!("`body` may hold at most {} KiB", MAX_BODY_BYTES >> 10));
+        return Err(format!(
+            "`body` may hold at most {} KiB",
+            MAX_BODY_BYTES >> 10
+        ));
     }
     check_placeholders(&on_deny.body)?;
     match (on_deny.format, parse_json(on_deny)) {
-        (BodyFormat::Json, Err(cause)) => Err(format!("`body` is not the JSON that its content-type says: {cause}")),
+        (BodyFormat::Json, Err(cause)) => Err(format!(
+            "`body` is not the JSON that its content-type says: {cause}"
+        )),
         _ => Ok(()),
     }
 }
 
 fn parse_json(on_deny: &OnDeny) -> serde_json::Result<IgnoredAny> {
-    serde_json::from_str(&on_deny.body(Blanks { retry_after: 1, limit: 1, name: "some name" }))
+    serde_json::from_str(&on_deny.body(Blanks {
+        retry_after: 1,
+        limit: 1,
+        name: "some name",
+    }))
 }

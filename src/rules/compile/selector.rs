@@ -32,9 +32,21 @@ impl Matcher {
         match self {
             Self::Any => branches.any = Some(node),
             Self::Exact => {}
-            Self::Wildcard => branches.patterned.get_or_insert_default().wildcards.push(Pattern::wildcard(text), node),
-            Self::Cidr(network) => branches.patterned.get_or_insert_default().networks.insert(network, node),
-            Self::Regex(pattern) => branches.patterned.get_or_insert_default().regexes.push(pattern, node),
+            Self::Wildcard => branches
+                .patterned
+                .get_or_insert_default()
+                .wildcards
+                .push(Pattern::wildcard(text), node),
+            Self::Cidr(network) => branches
+                .patterned
+                .get_or_insert_default()
+                .networks
+                .insert(network, node),
+            Self::Regex(pattern) => branches
+                .patterned
+                .get_or_insert_default()
+                .regexes
+                .push(pattern, node),
         }
     }
 }
@@ -46,13 +58,20 @@ impl Compiler<'_> {
         let starred_key = spec.key.contains('*');
         // Envoy Gateway makes such pairs from a route's host, and sends them as they are.
         if starred_key && spec.value != spec.key {
-            let message =
-                format!("the `*` in the key {} is not a wildcard; only a `value` has those", quoted(&spec.key));
+            let message = format!(
+                "the `*` in the key {} is not a wildcard; only a `value` has those",
+                quoted(&spec.key)
+            );
             self.problems.warn(spec.place.clone(), message);
         }
-        if spec.share_threshold && !starred_key && matches!(matcher, Some(Matcher::Any | Matcher::Exact)) {
-            self.problems
-                .error(spec.place.clone(), "`share_threshold` needs a `value` with `*`, a `cidr` or a `regex`");
+        if spec.share_threshold
+            && !starred_key
+            && matches!(matcher, Some(Matcher::Any | Matcher::Exact))
+        {
+            self.problems.error(
+                spec.place.clone(),
+                "`share_threshold` needs a `value` with `*`, a `cidr` or a `regex`",
+            );
         }
         let step = Step {
             key: spec.key.clone(),
@@ -67,7 +86,9 @@ impl Compiler<'_> {
     fn selector(&mut self, spec: &DescriptorSpec) -> Option<(Selector, Matcher)> {
         let value = self.normal_value(spec);
         let (place, message) = match (value, &spec.cidr, &spec.regex) {
-            _ if spec.key.is_empty() => (&spec.place, "this descriptor's `key` is missing or empty"),
+            _ if spec.key.is_empty() => {
+                (&spec.place, "this descriptor's `key` is missing or empty")
+            }
             (None, None, None) => return Some((Selector::Any, Matcher::Any)),
             // A `*` that was typed as `%2A` is no wildcard.
             (Some(value), None, None) if value.contains('*') && spec.value.contains('*') => {
@@ -76,9 +97,18 @@ impl Compiler<'_> {
             (Some(value), None, None) => return Some((Selector::Exact(value), Matcher::Exact)),
             (None, Some(cidr), None) => return self.cidr(cidr),
             (None, None, Some(regex)) => return self.regex(regex, &spec.key),
-            (Some(_), Some(cidr), _) => (&cidr.place, "`cidr` stands in place of `value`; keep only one"),
-            (Some(_), _, Some(regex)) => (&regex.place, "`regex` stands in place of `value`; keep only one"),
-            (None, Some(_), Some(regex)) => (&regex.place, "`regex` and `cidr` exclude each other; keep only one"),
+            (Some(_), Some(cidr), _) => (
+                &cidr.place,
+                "`cidr` stands in place of `value`; keep only one",
+            ),
+            (Some(_), _, Some(regex)) => (
+                &regex.place,
+                "`regex` stands in place of `value`; keep only one",
+            ),
+            (None, Some(_), Some(regex)) => (
+                &regex.place,
+                "`regex` and `cidr` exclude each other; keep only one",
+            ),
         };
         self.problems.error(place.clone(), message);
         None
@@ -86,36 +116,62 @@ impl Compiler<'_> {
 
     fn cidr(&mut self, Located { place, value }: &Located<String>) -> Option<(Selector, Matcher)> {
         let Some(typed) = parse_network(value.trim()) else {
-            let message = format!("`cidr` is {}, but must be one range such as 10.0.0.0/8 or fd00::/8", quoted(value));
+            let message = format!(
+                "`cidr` is {}, but must be one range such as 10.0.0.0/8 or fd00::/8",
+                quoted(value)
+            );
             self.problems.error(place.clone(), message);
             return None;
         };
         let network = typed.trunc();
         if network != typed {
-            self.problems.warn(place.clone(), format!("{typed} has host bits set, and matches all of {network}"));
+            self.problems.warn(
+                place.clone(),
+                format!("{typed} has host bits set, and matches all of {network}"),
+            );
         }
         Some((Selector::Cidr(network.to_string()), Matcher::Cidr(network)))
     }
 
-    fn regex(&mut self, Located { place, value }: &Located<String>, key: &str) -> Option<(Selector, Matcher)> {
+    fn regex(
+        &mut self,
+        Located { place, value }: &Located<String>,
+        key: &str,
+    ) -> Option<(Selector, Matcher)> {
         if self.regex_bytes > MAX_REGEX_BYTES {
             return None;
         }
         // A capital letter would never match a value that has been folded.
-        let folded = self.normalizers_of(key).contains(&Normalizer::Lowercase) && value.contains(char::is_uppercase);
-        let pattern = Pattern::regex(&if folded { format!("(?i){value}") } else { value.clone() })
-            .map_err(|cause| self.problems.error(place.clone(), format!("invalid `regex` {}: {cause}", quoted(value))))
-            .ok()?;
+        let folded = self.normalizers_of(key).contains(&Normalizer::Lowercase)
+            && value.contains(char::is_uppercase);
+        let pattern = Pattern::regex(&if folded {
+            format!("(?i){value}")
+        } else {
+            value.clone()
+        })
+        .map_err(|cause| {
+            self.problems.error(
+                place.clone(),
+                format!("invalid `regex` {}: {cause}", quoted(value)),
+            )
+        })
+        .ok()?;
         self.regex_bytes += pattern.compiled_bytes();
         if self.regex_bytes > MAX_REGEX_BYTES {
-            let message = format!("the regular expressions compile to more than {} MiB in all", MAX_REGEX_BYTES >> 20);
+            let message = format!(
+                "the regular expressions compile to more than {} MiB in all",
+                MAX_REGEX_BYTES >> 20
+            );
             self.problems.error(place.clone(), message);
         }
         Some((Selector::Regex(value.clone()), Matcher::Regex(pattern)))
     }
 
     fn ip_prefix(&mut self, spec: &DescriptorSpec, matcher: Option<&Matcher>) -> Option<IpPrefix> {
-        let Located { place, value: prefix } = spec.ip_prefix.as_ref()?;
+        let Located {
+            place,
+            value: prefix,
+        } = spec.ip_prefix.as_ref()?;
         let message = match matcher {
             _ if prefix.v4 > 32 || prefix.v6 > 128 => {
                 "`ip_prefix` takes a `v4` of at most 32 and a `v6` of at most 128"
@@ -123,7 +179,9 @@ impl Compiler<'_> {
             _ if spec.share_threshold => {
                 "`ip_prefix` counts each network and `share_threshold` all as one; keep only one"
             }
-            Some(Matcher::Exact) => "`ip_prefix` does nothing for one exact `value`; use `cidr` for a range",
+            Some(Matcher::Exact) => {
+                "`ip_prefix` does nothing for one exact `value`; use `cidr` for a range"
+            }
             Some(Matcher::Cidr(range)) if range.prefix_len() > prefix.length_for(range) => {
                 "`ip_prefix` is wider than the `cidr`; to count the range as one, use `share_threshold`"
             }

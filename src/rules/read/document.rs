@@ -21,17 +21,32 @@ impl Reader<'_> {
         let fields = &mut self.mapping(node, &DOCUMENT, "a document")?;
         let name = self.string(fields, "domain");
         let descriptors = self.descriptors(fields);
-        let normalize = fields.get("normalize").map(|node| self.normalize(node)).unwrap_or_default();
+        let normalize = fields
+            .get("normalize")
+            .map(|node| self.normalize(node))
+            .unwrap_or_default();
         let on_deny = fields.get("on_deny").and_then(|node| self.on_deny(node));
         if !fields.flawed && fields.get("descriptors").is_none() && normalize.is_empty() {
-            self.warn(node.at, "this document has no `descriptors`, so it limits nothing");
+            self.warn(
+                node.at,
+                "this document has no `descriptors`, so it limits nothing",
+            );
         }
         let place = self.place(fields.key("domain").unwrap_or(node).at);
-        (!fields.flawed || !name.is_empty()).then_some(DomainSpec { place, name, normalize, on_deny, descriptors })
+        (!fields.flawed || !name.is_empty()).then_some(DomainSpec {
+            place,
+            name,
+            normalize,
+            on_deny,
+            descriptors,
+        })
     }
 
     fn descriptors(&mut self, parent: &mut Mapping) -> Vec<DescriptorSpec> {
-        self.items(parent, "descriptors").into_iter().filter_map(|item| self.descriptor(item)).collect()
+        self.items(parent, "descriptors")
+            .into_iter()
+            .filter_map(|item| self.descriptor(item))
+            .collect()
     }
 
     fn descriptor(&mut self, node: &Node) -> Option<DescriptorSpec> {
@@ -44,9 +59,15 @@ impl Reader<'_> {
             value: self.string(fields, "value"),
             cidr: self.text(fields, "cidr"),
             regex: self.text(fields, "regex"),
-            ip_prefix: fields.get("ip_prefix").and_then(|node| self.ip_prefix(node)),
-            rate_limit: rate_limit.and_then(|(node, key)| self.limit(node, key, fields.overridden_limit)),
-            rate_limits: listed.into_iter().filter_map(|node| self.limit(node, node, None)).collect(),
+            ip_prefix: fields
+                .get("ip_prefix")
+                .and_then(|node| self.ip_prefix(node)),
+            rate_limit: rate_limit
+                .and_then(|(node, key)| self.limit(node, key, fields.overridden_limit)),
+            rate_limits: listed
+                .into_iter()
+                .filter_map(|node| self.limit(node, node, None))
+                .collect(),
             shadow_mode: self.flag(fields, "shadow_mode"),
             quota_mode: self.flag(fields, "quota_mode"),
             detailed_metric: self.flag(fields, "detailed_metric"),
@@ -60,7 +81,11 @@ impl Reader<'_> {
         let has_selector = !spec.value.is_empty() || spec.cidr.is_some() || spec.regex.is_some();
         for name in ["cidr", "regex"] {
             if let Some(key) = fields.key(name).filter(|_| !has_selector) {
-                self.reject_once(fields, key.at, format!("`{name}` is empty; to match every value, leave it out"));
+                self.reject_once(
+                    fields,
+                    key.at,
+                    format!("`{name}` is empty; to match every value, leave it out"),
+                );
             }
         }
         (!fields.flawed).then_some(spec)
@@ -68,10 +93,19 @@ impl Reader<'_> {
 
     fn ip_prefix(&mut self, node: &Node) -> Option<Located<IpPrefix>> {
         let fields = &mut self.mapping(node, &IP_PREFIX, "`ip_prefix`")?;
-        let mut length = |name| self.number(fields, name).map(|bits| u8::try_from(bits).unwrap_or(u8::MAX));
+        let mut length = |name| {
+            self.number(fields, name)
+                .map(|bits| u8::try_from(bits).unwrap_or(u8::MAX))
+        };
         // A missing length means the whole address.
-        let value = IpPrefix { v4: length("v4").unwrap_or(32), v6: length("v6").unwrap_or(128) };
-        Some(Located { place: self.place(node.at), value })
+        let value = IpPrefix {
+            v4: length("v4").unwrap_or(32),
+            v6: length("v6").unwrap_or(128),
+        };
+        Some(Located {
+            place: self.place(node.at),
+            value,
+        })
     }
 
     fn metadata(&mut self, node: &Node) -> Option<serde_json::Map<String, serde_json::Value>> {
@@ -83,7 +117,12 @@ impl Reader<'_> {
     }
 
     /// The limit is placed at `label`, which for an alias is where it is used and not where it is defined.
-    fn limit<'n>(&mut self, node: &'n Node, label: &Node, overridden: Option<&'n Node>) -> Option<LimitSpec> {
+    fn limit<'n>(
+        &mut self,
+        node: &'n Node,
+        label: &Node,
+        overridden: Option<&'n Node>,
+    ) -> Option<LimitSpec> {
         let fields = &mut self.mapping(node, &LIMIT, "a rate limit")?;
         let unlimited = self.flag(fields, "unlimited");
         if let Some(overridden) = overridden.filter(|_| !unlimited) {
@@ -92,11 +131,18 @@ impl Reader<'_> {
         let replaced = self.items(fields, "replaces");
         let spec = LimitSpec {
             place: self.place(label.at),
-            unit: if unlimited { self.unit_of_unlimited(fields) } else { self.choice(fields, "unit") },
+            unit: if unlimited {
+                self.unit_of_unlimited(fields)
+            } else {
+                self.choice(fields, "unit")
+            },
             requests_per_unit: self.number_up_to(fields, "requests_per_unit", MAX_COUNT),
             unlimited,
             name: self.string(fields, "name"),
-            replaces: replaced.into_iter().filter_map(|node| self.replaced(node)).collect(),
+            replaces: replaced
+                .into_iter()
+                .filter_map(|node| self.replaced(node))
+                .collect(),
             unit_multiplier: self.number(fields, "unit_multiplier"),
             algorithm: self.choice(fields, "algorithm"),
             align: self.choice(fields, "align"),
@@ -115,9 +161,15 @@ impl Reader<'_> {
     /// The Go service reads an overriding `rate_limit` on top of the overridden one, so files may rely on that.
     fn inherit<'n>(&mut self, fields: &mut Mapping<'n>, label: &Node, overridden: &'n Node) {
         for pair in overridden.pairs().into_iter().flatten().rev() {
-            let Some(name @ ("unit" | "requests_per_unit" | "name" | "replaces")) = pair.key.text() else { continue };
+            let Some(name @ ("unit" | "requests_per_unit" | "name" | "replaces")) = pair.key.text()
+            else {
+                continue;
+            };
             if fields.inherit(pair) {
-                self.warn(label.at, format!("`{name}` is taken from the `rate_limit` that this one overrides"));
+                self.warn(
+                    label.at,
+                    format!("`{name}` is taken from the `rate_limit` that this one overrides"),
+                );
             }
         }
     }
@@ -125,9 +177,17 @@ impl Reader<'_> {
     /// Beside `unlimited`, the Go service refuses a unit that it knows and ignores any other text.
     fn unit_of_unlimited(&mut self, fields: &mut Mapping) -> Option<Unit> {
         let text = self.text(fields, "unit")?;
-        let unit = Unit::ALL.into_iter().find(|unit| unit.name().eq_ignore_ascii_case(&text.value));
+        let unit = Unit::ALL
+            .into_iter()
+            .find(|unit| unit.name().eq_ignore_ascii_case(&text.value));
         if unit.is_none() && !text.value.eq_ignore_ascii_case("unknown") {
-            self.problems.warn(text.place, format!("the unit {} is ignored beside `unlimited`", quoted(text.value)));
+            self.problems.warn(
+                text.place,
+                format!(
+                    "the unit {} is ignored beside `unlimited`",
+                    quoted(text.value)
+                ),
+            );
         }
         unit
     }
@@ -135,6 +195,9 @@ impl Reader<'_> {
     fn replaced(&mut self, node: &Node) -> Option<Located<String>> {
         let fields = &mut self.mapping(node, &REPLACED, "an item of `replaces`")?;
         let value = self.string(fields, "name");
-        (!fields.flawed).then(|| Located { place: self.place(node.at), value })
+        (!fields.flawed).then(|| Located {
+            place: self.place(node.at),
+            value,
+        })
     }
 }

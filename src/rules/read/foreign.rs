@@ -30,7 +30,8 @@ impl Reader<'_> {
         let pairs = document.pairs()?;
         let names = || pairs.iter().filter_map(|pair| pair.key.text());
         let is_ours = |name: &str| {
-            fields::home(name, &RULES).is_some() || nearest(name, DOCUMENT.fields.iter().copied()).is_some()
+            fields::home(name, &RULES).is_some()
+                || nearest(name, DOCUMENT.fields.iter().copied()).is_some()
         };
         let has_helm_field = names().any(|name| HELM_FIELDS.contains(&name));
         let strangers = names().filter(|name| !is_ours(name)).count();
@@ -40,13 +41,18 @@ impl Reader<'_> {
         } else if has_helm_field || strangers > 0 && nested_rules(document).is_some() {
             Some(self.helm_values(document))
         } else {
-            (strangers > 1).then(|| "this is not a rule file: it has neither `domain` nor `descriptors`".into())
+            (strangers > 1).then(|| {
+                "this is not a rule file: it has neither `domain` nor `descriptors`".into()
+            })
         }
     }
 
     fn helm_values(&self, document: &Node) -> String {
         let advice = match nested_rules(document) {
-            Some(at) => format!("the rules on line {} can go in a file of their own", self.place(at).line),
+            Some(at) => format!(
+                "the rules on line {} can go in a file of their own",
+                self.place(at).line
+            ),
             None => "to check a chart: helm template CHART | weir validate /dev/stdin".into(),
         };
         format!("this looks like a Helm values file, not like rules; {advice}")
@@ -55,9 +61,17 @@ impl Reader<'_> {
 
 /// Where rules sit inside a document, as a mapping or as text.
 fn nested_rules(node: &Node) -> Option<Position> {
-    let (Value::List(children) | Value::Map(children)) = &node.value else { return None };
+    let (Value::List(children) | Value::Map(children)) = &node.value else {
+        return None;
+    };
     children.iter().find_map(|child| {
-        let as_text = child.text().is_some_and(|text| text.lines().any(|line| line.starts_with("descriptors:")));
-        if as_text || child.get("descriptors").is_some() { Some(child.at) } else { nested_rules(child) }
+        let as_text = child
+            .text()
+            .is_some_and(|text| text.lines().any(|line| line.starts_with("descriptors:")));
+        if as_text || child.get("descriptors").is_some() {
+            Some(child.at)
+        } else {
+            nested_rules(child)
+        }
     })
 }

@@ -12,18 +12,31 @@ impl Reader<'_> {
         let mut specs = Vec::new();
         let listed = self.named(node, "normalize", "user: [trim, lowercase]");
         for (key, steps) in listed.into_iter().filter(|(_, steps)| !steps.is_null()) {
-            let mut spec = NormalizeSpec { place: key.place, key: key.value, steps: Vec::new() };
+            let mut spec = NormalizeSpec {
+                place: key.place,
+                key: key.value,
+                steps: Vec::new(),
+            };
             for item in steps.one_or_many() {
-                match item.text().and_then(|word| Normalizer::from_word(word.trim())) {
+                match item
+                    .text()
+                    .and_then(|word| Normalizer::from_word(word.trim()))
+                {
                     Some(step) if spec.steps.contains(&step) => {
                         self.error(item.at, format!("`{}` is listed twice", step.word()))
                     }
                     Some(step) => spec.steps.push(step),
                     None => {
-                        let (found, words) = (item.text().map_or("nested".into(), quoted), Normalizer::words());
+                        let (found, words) = (
+                            item.text().map_or("nested".into(), quoted),
+                            Normalizer::words(),
+                        );
                         self.error(
                             item.at,
-                            format!("a step of `normalize` is {found}, but must be {}", alternatives(words)),
+                            format!(
+                                "a step of `normalize` is {found}, but must be {}",
+                                alternatives(words)
+                            ),
                         );
                     }
                 }
@@ -35,9 +48,18 @@ impl Reader<'_> {
 
     pub(super) fn on_deny(&mut self, node: &Node) -> Option<OnDenySpec> {
         let fields = &mut self.mapping(node, &ON_DENY, "`on_deny`")?;
-        let mut spec = OnDenySpec { body: self.text(fields, "body"), headers: Vec::new() };
-        let headers = fields.get("headers").map(|node| self.named(node, "headers", "content-type: application/json"));
-        for (name, value) in headers.into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        let mut spec = OnDenySpec {
+            body: self.text(fields, "body"),
+            headers: Vec::new(),
+        };
+        let headers = fields
+            .get("headers")
+            .map(|node| self.named(node, "headers", "content-type: application/json"));
+        for (name, value) in headers
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
+        {
             match value.text() {
                 Some(text) => spec.headers.push((name, text.into())),
                 None => self
@@ -48,9 +70,17 @@ impl Reader<'_> {
     }
 
     /// The pairs of a mapping. One that came through `<<` gives way to a later one of the same name.
-    fn named<'n>(&mut self, node: &'n Node, field: &str, example: &str) -> Vec<(Located<String>, &'n Node<'n>)> {
+    fn named<'n>(
+        &mut self,
+        node: &'n Node,
+        field: &str,
+        example: &str,
+    ) -> Vec<(Located<String>, &'n Node<'n>)> {
         let Some(pairs) = node.pairs() else {
-            self.error(node.at, format!("`{field}` must be a mapping such as `{example}`"));
+            self.error(
+                node.at,
+                format!("`{field}` must be a mapping such as `{example}`"),
+            );
             return Vec::new();
         };
         let mut later = hashbrown::HashSet::new();
@@ -58,7 +88,13 @@ impl Reader<'_> {
         for pair in pairs.iter().rev() {
             match pair.key.text().filter(|name| !name.is_empty()) {
                 Some(name) if !later.insert(name) && pair.merged_at.is_some() => {}
-                Some(name) => named.push((Located { place: self.place(pair.key.at), value: name.into() }, pair.value)),
+                Some(name) => named.push((
+                    Located {
+                        place: self.place(pair.key.at),
+                        value: name.into(),
+                    },
+                    pair.value,
+                )),
                 None => self.error(pair.key.at, format!("each name in `{field}` must be text")),
             }
         }

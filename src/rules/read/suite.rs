@@ -3,7 +3,9 @@
 use super::mapping::Mapping;
 use super::{Embedding, Reader, scalar};
 use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis};
-use crate::rules::cases::{CALL, CASE, CallSpec, Case, DEFAULT_START, SUITE, Suite, TESTS, parse_time};
+use crate::rules::cases::{
+    CALL, CASE, CallSpec, Case, DEFAULT_START, SUITE, Suite, TESTS, parse_time,
+};
 use crate::rules::spec::Located;
 use crate::rules::yaml::{Budget, Node, Style, Value};
 use crate::rules::{MAX_BYTES, Place, Problems};
@@ -21,10 +23,18 @@ struct Inherited {
 /// Loads a file of `weir test`, and gives its warnings too.
 pub(crate) fn load_suite(name: &str, content: &[u8]) -> Result<(Suite, Problems), Problems> {
     if content.len() > MAX_BYTES {
-        return Err(Problems::of(Place::whole(name), format!("a test file may hold at most {} MiB", MAX_BYTES >> 20)));
+        return Err(Problems::of(
+            Place::whole(name),
+            format!("a test file may hold at most {} MiB", MAX_BYTES >> 20),
+        ));
     }
     let mut problems = Problems::default();
-    let mut reader = Reader { file: name.into(), grammar: &TESTS, embedding: Embedding::None, problems: &mut problems };
+    let mut reader = Reader {
+        file: name.into(),
+        grammar: &TESTS,
+        embedding: Embedding::None,
+        problems: &mut problems,
+    };
     match reader.suite(content) {
         Some(suite) if !problems.has_errors() => Ok((suite, problems)),
         _ => Err(problems),
@@ -36,34 +46,68 @@ impl Reader<'_> {
         let text = self.decode(content)?;
         let documents = self.documents(&text, &mut Budget::default(), "`rules` and `tests`");
         if let Some(second) = documents.get(1) {
-            self.error(second.at, "a test file has one document; put these tests in the first, or in another file");
+            self.error(
+                second.at,
+                "a test file has one document; put these tests in the first, or in another file",
+            );
         }
         let node = documents.first()?;
         if node.get("descriptors").is_some() && node.get("tests").is_none() {
-            self.error(node.at, "these are rules, not tests; a test file has `rules` and `tests`");
+            self.error(
+                node.at,
+                "these are rules, not tests; a test file has `rules` and `tests`",
+            );
             return None;
         }
         let fields = &mut self.mapping(node, &SUITE, "a test file")?;
-        let inherited = self.inherited(fields, &Inherited { start: DEFAULT_START, domain: String::new() });
+        let inherited = self.inherited(
+            fields,
+            &Inherited {
+                start: DEFAULT_START,
+                domain: String::new(),
+            },
+        );
         let (rules, tests) = (self.text(fields, "rules"), self.items(fields, "tests"));
-        self.require(fields, rules.is_some(), "`rules` is missing; give their path from this file");
+        self.require(
+            fields,
+            rules.is_some(),
+            "`rules` is missing; give their path from this file",
+        );
         self.require(fields, !tests.is_empty(), "`tests` is missing or empty");
-        let cases = (1..).zip(tests).filter_map(|(number, test)| self.case(test, number, &inherited)).collect();
-        Some(Suite { rules: rules?, cases })
+        let cases = (1..)
+            .zip(tests)
+            .filter_map(|(number, test)| self.case(test, number, &inherited))
+            .collect();
+        Some(Suite {
+            rules: rules?,
+            cases,
+        })
     }
 
     fn case(&mut self, node: &Node, number: usize, of_file: &Inherited) -> Option<Case> {
         let fields = &mut self.mapping(node, &CASE, "a test")?;
         let inherited = self.inherited(fields, of_file);
-        let name = self.text(fields, "name").map_or_else(|| format!("test {number}"), |name| name.value);
+        let name = self
+            .text(fields, "name")
+            .map_or_else(|| format!("test {number}"), |name| name.value);
         let mut calls: Vec<CallSpec> = Vec::new();
         for item in self.items(fields, "calls") {
-            let call = self.call(item, &inherited, calls.last().map_or(inherited.start, |last| last.at));
+            let call = self.call(
+                item,
+                &inherited,
+                calls.last().map_or(inherited.start, |last| last.at),
+            );
             fields.flawed |= call.is_none();
             calls.extend(call);
         }
-        let asserts = |call: &CallSpec| call.expect.is_some() || call.remaining.or(call.retry_after).is_some();
-        self.require(fields, calls.iter().any(asserts), "this test cannot fail: none of its `calls` has `expect`");
+        let asserts = |call: &CallSpec| {
+            call.expect.is_some() || call.remaining.or(call.retry_after).is_some()
+        };
+        self.require(
+            fields,
+            calls.iter().any(asserts),
+            "this test cannot fail: none of its `calls` has `expect`",
+        );
         Some(Case { name, calls })
     }
 
@@ -72,13 +116,18 @@ impl Reader<'_> {
         let at = self.scalar(fields, "at", |text| {
             let after_start = duration(text).map(|offset| of_test.start + offset);
             match after_start.or_else(|| parse_time(text.trim())) {
-                Some(at) if at < previous => Err("no earlier than the start and the call before it".into()),
-                at => at.ok_or_else(|| format!("a duration since the start, such as 90s, or {A_TIME}")),
+                Some(at) if at < previous => {
+                    Err("no earlier than the start and the call before it".into())
+                }
+                at => at
+                    .ok_or_else(|| format!("a duration since the start, such as 90s, or {A_TIME}")),
             }
         });
         let times = self.scalar(fields, "times", |text| {
             let times = scalar::count(text, MAX_TIMES).ok();
-            times.filter(|&times| times > 0).ok_or_else(|| format!("from 1 to {MAX_TIMES}"))
+            times
+                .filter(|&times| times > 0)
+                .ok_or_else(|| format!("from 1 to {MAX_TIMES}"))
         });
         let call = CallSpec {
             place: self.place(node.at),
@@ -92,35 +141,68 @@ impl Reader<'_> {
             expect: self.choice(fields, "expect"),
             remaining: self.number_up_to(fields, "remaining", MAX_COUNT),
             retry_after: self.scalar(fields, "retry_after", |text| {
-                let seconds = text.trim().parse().ok().or_else(|| Some(duration(text)?.div_ceil(1000)));
+                let seconds = text
+                    .trim()
+                    .parse()
+                    .ok()
+                    .or_else(|| Some(duration(text)?.div_ceil(1000)));
                 seconds.ok_or_else(|| "a number of seconds, or a duration such as 15m".into())
             }),
         };
-        self.require(fields, !call.domain.is_empty(), "`domain` is missing; set it here, on the test or the file");
-        self.require(fields, !call.descriptors.is_empty(), "`descriptors` is missing or empty");
-        self.require(fields, call.hold.is_none() || call.settle.is_none(), "keep only one of `hold` and `settle`");
+        self.require(
+            fields,
+            !call.domain.is_empty(),
+            "`domain` is missing; set it here, on the test or the file",
+        );
+        self.require(
+            fields,
+            !call.descriptors.is_empty(),
+            "`descriptors` is missing or empty",
+        );
+        self.require(
+            fields,
+            call.hold.is_none() || call.settle.is_none(),
+            "keep only one of `hold` and `settle`",
+        );
         (!fields.flawed).then_some(call)
     }
 
     fn inherited(&mut self, fields: &mut Mapping, outer: &Inherited) -> Inherited {
-        let start = self.scalar(fields, "start", |text| parse_time(text.trim()).ok_or_else(|| A_TIME.into()));
-        let domain = self.text(fields, "domain").map_or_else(|| outer.domain.clone(), |domain| domain.value);
-        Inherited { start: start.unwrap_or(outer.start), domain }
+        let start = self.scalar(fields, "start", |text| {
+            parse_time(text.trim()).ok_or_else(|| A_TIME.into())
+        });
+        let domain = self
+            .text(fields, "domain")
+            .map_or_else(|| outer.domain.clone(), |domain| domain.value);
+        Inherited {
+            start: start.unwrap_or(outer.start),
+            domain,
+        }
     }
 
     /// A list of texts, or one text.
     fn descriptor_texts(&mut self, fields: &mut Mapping) -> Vec<Located<String>> {
-        let Some(node) = fields.get("descriptors") else { return Vec::new() };
+        let Some(node) = fields.get("descriptors") else {
+            return Vec::new();
+        };
         let (items, mut texts) = (node.one_or_many(), Vec::new());
         for (index, item) in items.iter().enumerate() {
             match item.text() {
-                None => self.reject_once(fields, item.at, r#"a descriptor must be text, such as "path=/,user=a""#),
+                None => self.reject_once(
+                    fields,
+                    item.at,
+                    r#"a descriptor must be text, such as "path=/,user=a""#,
+                ),
                 // YAML reads `[a=1,b=2]` as two descriptors, where its author almost surely meant one.
                 Some(_) if index > 0 && are_joined(&items[index - 1], item) => {
-                    let message = "put quotes around a descriptor that has a comma, or a space between two";
+                    let message =
+                        "put quotes around a descriptor that has a comma, or a space between two";
                     self.reject_once(fields, item.at, message);
                 }
-                Some(text) => texts.push(Located { place: self.place(item.at), value: text.into() }),
+                Some(text) => texts.push(Located {
+                    place: self.place(item.at),
+                    value: text.into(),
+                }),
             }
         }
         texts
@@ -135,13 +217,19 @@ impl Reader<'_> {
 
 /// Whether only a comma parts two unquoted items.
 fn are_joined(first: &Node, second: &Node) -> bool {
-    let (Value::Scalar(text, Style::Plain), Value::Scalar(_, Style::Plain)) = (&first.value, &second.value) else {
+    let (Value::Scalar(text, Style::Plain), Value::Scalar(_, Style::Plain)) =
+        (&first.value, &second.value)
+    else {
         return false;
     };
-    first.at.line == second.at.line && first.at.column as usize + text.chars().count() + 1 == second.at.column as usize
+    first.at.line == second.at.line
+        && first.at.column as usize + text.chars().count() + 1 == second.at.column as usize
 }
 
 fn duration(text: &str) -> Option<Millis> {
     let millis = humantime::parse_duration(text.trim()).ok()?.as_millis();
-    millis.try_into().ok().filter(|&millis| millis <= 10 * MAX_WINDOW_MS)
+    millis
+        .try_into()
+        .ok()
+        .filter(|&millis| millis <= 10 * MAX_WINDOW_MS)
 }

@@ -9,7 +9,8 @@ use crate::rules::fields::Shape;
 use crate::rules::load_suite;
 
 fn schema() -> Value {
-    let head = json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "weir tests" });
+    let head =
+        json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "weir tests" });
     with(object(&SUITE, &["rules", "tests"]), head)
 }
 
@@ -18,28 +19,62 @@ fn field(name: &str) -> Value {
     let some = |item| json!({ "type": "array", "minItems": 1, "items": item });
     let descriptor = json!({ "type": "string", "pattern": "=" });
     let (form, description) = match name {
-        "rules" => (text, "A rule file or a folder of them, relative to this file."),
-        "tests" => (some(object(&CASE, &["calls"])), "Each starts with empty counters."),
+        "rules" => (
+            text,
+            "A rule file or a folder of them, relative to this file.",
+        ),
+        "tests" => (
+            some(object(&CASE, &["calls"])),
+            "Each starts with empty counters.",
+        ),
         "name" => (text, "Shown when the test fails."),
-        "start" => (json!({ "type": "string" }), "When the clock starts. Default: 2024-01-01T00:00Z, a Monday."),
+        "start" => (
+            json!({ "type": "string" }),
+            "When the clock starts. Default: 2024-01-01T00:00Z, a Monday.",
+        ),
         "domain" => (text, "The domain of the calls."),
-        "calls" => (some(object(&CALL, &["descriptors"])), "In the order of their times."),
-        "at" => (text, "A duration since the start, such as 90s, or a time. Default: that of the call before."),
-        "descriptors" => (json!({ "anyOf": [some(descriptor.clone()), descriptor] }), "Each as key=value,key=value."),
-        "cost" => (count(0, MAX_COUNT), "The cost of each descriptor. Default: 1."),
+        "calls" => (
+            some(object(&CALL, &["descriptors"])),
+            "In the order of their times.",
+        ),
+        "at" => (
+            text,
+            "A duration since the start, such as 90s, or a time. Default: that of the call before.",
+        ),
+        "descriptors" => (
+            json!({ "anyOf": [some(descriptor.clone()), descriptor] }),
+            "Each as key=value,key=value.",
+        ),
+        "cost" => (
+            count(0, MAX_COUNT),
+            "The cost of each descriptor. Default: 1.",
+        ),
         "hold" => (text, "Makes the call a hold with this id."),
         "settle" => (text, "Settles the hold with this id."),
-        "times" => (count(1, 10_000_000), "How often the call is made, all at one time. Default: 1."),
+        "times" => (
+            count(1, 10_000_000),
+            "How often the call is made, all at one time. Default: 1.",
+        ),
         "expect" => (choice::<Expectation>(""), "The answer, each time."),
-        "remaining" => (count(0, MAX_COUNT), "What the tightest limit has left afterwards."),
-        "retry_after" => (text, "The wait that the last denial reports, in seconds or as a duration."),
+        "remaining" => (
+            count(0, MAX_COUNT),
+            "What the tightest limit has left afterwards.",
+        ),
+        "retry_after" => (
+            text,
+            "The wait that the last denial reports, in seconds or as a duration.",
+        ),
         _ => panic!("the schema does not describe `{name}`"),
     };
     with(form, json!({ "description": description }))
 }
 
 fn object(shape: &Shape, required: &[&str]) -> Value {
-    let properties: Value = shape.fields.iter().map(|&name| (name, field(name))).collect();
+    let properties: Value = shape
+        .fields
+        .iter()
+        .map(|&name| (name, field(name)))
+        .collect();
     json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false })
 }
 
@@ -50,12 +85,20 @@ fn the_committed_schema_is_current() {
 
 #[test]
 fn the_schema_and_the_reader_agree() {
-    let verdicts = |text: &str| [load_suite("f", text.as_bytes()).is_ok(), accepted_by(schema(), text)];
+    let verdicts = |text: &str| {
+        [
+            load_suite("f", text.as_bytes()).is_ok(),
+            accepted_by(schema(), text),
+        ]
+    };
     let example = include_str!("../../../config/example.test.yaml");
     assert_eq!(verdicts(example), [true; 2]);
-    for (good, bad) in
-        [("rules:", "rule:"), ("expect: denied", "expect: no"), ("times: 5", "times: 0"), ("calls", "call")]
-    {
+    for (good, bad) in [
+        ("rules:", "rule:"),
+        ("expect: denied", "expect: no"),
+        ("times: 5", "times: 0"),
+        ("calls", "call"),
+    ] {
         assert_eq!(verdicts(&example.replace(good, bad)), [false; 2], "{bad}");
     }
 }

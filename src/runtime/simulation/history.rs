@@ -9,8 +9,8 @@ use crate::store::contract::START;
 
 /// A run that uses none of these proves nothing about it.
 pub(super) const MECHANISMS: &[&str] = &[
-    "Charge", "Reserve", "Refund", "Reset", "GiveBack", "Late", "Overdraw", "Prepay", "Rebate", "Fetch", "Carry",
-    "Cache", "Local",
+    "Charge", "Reserve", "Refund", "Reset", "GiveBack", "Late", "Overdraw", "Prepay", "Rebate",
+    "Fetch", "Carry", "Cache", "Local",
 ];
 
 pub(super) struct History {
@@ -106,24 +106,62 @@ impl Claim {
 
 impl History {
     pub(super) fn mechanisms(&self) -> impl Iterator<Item = String> {
-        let actions = self.journal.iter().map(|applied| format!("{:?}", applied.operation.action));
-        let sources = self.claims.iter().filter_map(Claim::answer).map(|answer| format!("{:?}", answer.source));
-        actions.chain(sources).map(|name| name.split('(').next().unwrap().to_owned())
+        let actions = self
+            .journal
+            .iter()
+            .map(|applied| format!("{:?}", applied.operation.action));
+        let sources = self
+            .claims
+            .iter()
+            .filter_map(Claim::answer)
+            .map(|answer| format!("{:?}", answer.source));
+        actions
+            .chain(sources)
+            .map(|name| name.split('(').next().unwrap().to_owned())
     }
 }
 
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for (number, Claim { key, operation, arrived, reply, cached, .. }) in self.claims.iter().enumerate() {
+        for (
+            number,
+            Claim {
+                key,
+                operation,
+                arrived,
+                reply,
+                cached,
+                ..
+            },
+        ) in self.claims.iter().enumerate()
+        {
             let Operation { action, cost, .. } = operation;
-            writeln!(f, "claim {number}: {arrived} µs {} {action:?} {cost}: {reply:?} {cached:?}", key.as_str())?;
+            writeln!(
+                f,
+                "claim {number}: {arrived} µs {} {action:?} {cost}: {reply:?} {cached:?}",
+                key.as_str()
+            )?;
         }
-        for (number, Applied { at, worker, key, operation, claim, verdict, lost, .. }) in
-            self.journal.iter().enumerate()
+        for (
+            number,
+            Applied {
+                at,
+                worker,
+                key,
+                operation,
+                claim,
+                verdict,
+                lost,
+                ..
+            },
+        ) in self.journal.iter().enumerate()
         {
             let Operation { action, cost, .. } = operation;
             let what = format!("{} {action:?} {cost} of claim {claim:?}", key.as_str());
-            writeln!(f, "store {number}: {at} µs worker {worker} {what}: {verdict:?}, lost: {lost}")?;
+            writeln!(
+                f,
+                "store {number}: {at} µs worker {worker} {what}: {verdict:?}, lost: {lost}"
+            )?;
         }
         Ok(())
     }

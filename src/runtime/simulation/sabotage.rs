@@ -3,7 +3,9 @@
 use super::scenario::{MS, Scenario};
 use crate::algorithm::State;
 use crate::counters::Batch;
-use crate::model::{Action, Micros, Millis, Operation, Overdraft, StoreError, Verdict, Verdicts, Window};
+use crate::model::{
+    Action, Micros, Millis, Operation, Overdraft, StoreError, Verdict, Verdicts, Window,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Sabotage {
@@ -60,7 +62,11 @@ impl Sabotage {
             _ => state.step(window, operation, now),
         };
         let recorded = match operation.action {
-            Action::Charge if verdict.admitted || operation.allowance.overdraft == Overdraft::Charge => operation.cost,
+            Action::Charge
+                if verdict.admitted || operation.allowance.overdraft == Overdraft::Charge =>
+            {
+                operation.cost
+            }
             Action::Reserve if verdict.admitted => operation.cost,
             Action::Prepay | Action::Fetch | Action::Carry(_) => verdict.used - before,
             _ => 0,
@@ -69,15 +75,26 @@ impl Sabotage {
     }
 
     pub(super) fn garble(self, batch: &Batch, result: &mut Result<Verdicts, StoreError>) {
-        let denied =
-            |(operation, verdict): (&Operation, &Verdict)| operation.action == Action::Reserve && !verdict.admitted;
-        if self == Self::OverturnDenials && batch.operations.iter().zip(result.iter().flatten()).any(denied) {
+        let denied = |(operation, verdict): (&Operation, &Verdict)| {
+            operation.action == Action::Reserve && !verdict.admitted
+        };
+        if self == Self::OverturnDenials
+            && batch
+                .operations
+                .iter()
+                .zip(result.iter().flatten())
+                .any(denied)
+        {
             *result = Err(StoreError::PerhapsApplied("timed out".into()));
         }
     }
 
     /// How much later than the core says a batch really leaves.
     pub(super) fn holds_back(self, batch: &Batch) -> Micros {
-        if self == Self::QueueForEver && batch.asks.len() > 1 { 1000 * MS } else { 0 }
+        if self == Self::QueueForEver && batch.asks.len() > 1 {
+            1000 * MS
+        } else {
+            0
+        }
     }
 }

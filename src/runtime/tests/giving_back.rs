@@ -18,7 +18,13 @@ const RULES: &str = "
 ";
 
 fn with(atomicity: Atomicity) -> (Arc<Worker>, Arc<Remote>) {
-    remote_limiter(RULES, Behaviour { atomicity, ..Behaviour::default() })
+    remote_limiter(
+        RULES,
+        Behaviour {
+            atomicity,
+            ..Behaviour::default()
+        },
+    )
 }
 
 /// Sends five calls, and returns what each of their descriptors has used.
@@ -33,23 +39,45 @@ async fn used_after_five(atomicity: Atomicity, pairs: &[&str]) -> Vec<u64> {
 #[tokio::test(start_paused = true)]
 async fn each_mode_keeps_what_it_says() {
     let pairs = ["shared=x", "user=a", "billed=x"];
-    assert_eq!(used_after_five(Atomicity::Independent, &pairs).await, [5, 5, 5]);
-    assert_eq!(used_after_five(Atomicity::AllOrNothing, &pairs).await, [3, 3, 5]);
-    assert_eq!(used_after_five(Atomicity::OthersGiveBack, &pairs).await, [3, 5, 5]);
+    assert_eq!(
+        used_after_five(Atomicity::Independent, &pairs).await,
+        [5, 5, 5]
+    );
+    assert_eq!(
+        used_after_five(Atomicity::AllOrNothing, &pairs).await,
+        [3, 3, 5]
+    );
+    assert_eq!(
+        used_after_five(Atomicity::OthersGiveBack, &pairs).await,
+        [3, 5, 5]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_a_call_that_is_really_denied_gives_back() {
-    assert_eq!(used_after_five(Atomicity::AllOrNothing, &["shared=x", "trial=a"]).await, [5, 1]);
-    assert_eq!(used_after_five(Atomicity::AllOrNothing, &["shared=x", "plan=a", "spare=a"]).await, [3, 1, 3]);
+    assert_eq!(
+        used_after_five(Atomicity::AllOrNothing, &["shared=x", "trial=a"]).await,
+        [5, 1]
+    );
+    assert_eq!(
+        used_after_five(Atomicity::AllOrNothing, &["shared=x", "plan=a", "spare=a"]).await,
+        [3, 1, 3]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_reply_reports_what_is_left_after_the_give_back() {
     for denier in ["banned=a", "narrow=a"] {
         let denied = request(&["shared=x", denier], Intent::Charge, 2);
-        let decision = with(Atomicity::AllOrNothing).0.decide(&denied, None).await.unwrap();
-        assert_eq!((decision.over_limit, usage(&decision, 0).remaining()), (true, 10));
+        let decision = with(Atomicity::AllOrNothing)
+            .0
+            .decide(&denied, None)
+            .await
+            .unwrap();
+        assert_eq!(
+            (decision.over_limit, usage(&decision, 0).remaining()),
+            (true, 10)
+        );
     }
 }
 
@@ -86,9 +114,22 @@ async fn a_list_gives_back_within_itself_and_reports_its_tightest_limit() {
     for wait in [0, 0, 0, 1, 0] {
         sleep(Duration::from_secs(wait)).await;
         let usage = usage(&hit(&worker, &["list=a", "shared=x"]).await, 0);
-        seen.push((usage.verdict.admitted, usage.limit.requests_per_unit, usage.wait()));
+        seen.push((
+            usage.verdict.admitted,
+            usage.limit.requests_per_unit,
+            usage.wait(),
+        ));
     }
-    assert_eq!(seen, [(true, 2, 1000), (true, 2, 1000), (false, 2, 1000), (true, 3, 59_000), (false, 3, 59_000)]);
+    assert_eq!(
+        seen,
+        [
+            (true, 2, 1000),
+            (true, 2, 1000),
+            (false, 2, 1000),
+            (true, 3, 59_000),
+            (false, 3, 59_000)
+        ]
+    );
     assert_eq!(used(&worker, "shared=x").await, 5);
 }
 
@@ -97,8 +138,18 @@ async fn a_give_back_outlives_its_caller_and_its_deadline() {
     let (worker, remote) = with(Atomicity::AllOrNothing);
     let denied = request(&["shared=x", "narrow=a"], Intent::Charge, 2);
     remote.reply_delay_ms.store(50, Relaxed);
-    assert!(tokio::time::timeout(Duration::from_millis(1), worker.decide(&denied, None)).await.is_err());
-    assert!(worker.decide(&denied, Some(Instant::now() + Duration::from_millis(15))).await.unwrap().over_limit);
+    assert!(
+        tokio::time::timeout(Duration::from_millis(1), worker.decide(&denied, None))
+            .await
+            .is_err()
+    );
+    assert!(
+        worker
+            .decide(&denied, Some(Instant::now() + Duration::from_millis(15)))
+            .await
+            .unwrap()
+            .over_limit
+    );
     sleep(Duration::from_secs(1)).await;
     assert_eq!(used(&worker, "shared=x").await, 0);
 
@@ -110,7 +161,10 @@ async fn a_give_back_outlives_its_caller_and_its_deadline() {
 #[tokio::test(start_paused = true)]
 async fn a_burst_that_another_limit_denies_starts_no_lockout() {
     let limits = "[{unit: minute, requests_per_unit: 5, lockout: [1h]}, {unit: second, requests_per_unit: 1}]";
-    let (worker, _) = remote_limiter(&format!("- {{key: k, rate_limits: {limits}}}"), Behaviour::default());
+    let (worker, _) = remote_limiter(
+        &format!("- {{key: k, rate_limits: {limits}}}"),
+        Behaviour::default(),
+    );
     join_all((0..10).map(|_| hit(&worker, &["k=a"]))).await;
     sleep(Duration::from_secs(1)).await;
     assert!(!hit(&worker, &["k=a"]).await.over_limit);

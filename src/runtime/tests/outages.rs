@@ -5,13 +5,19 @@ use crate::model::HoldId;
 use crate::runtime::Refusal;
 
 fn worker_on(limit: &str) -> (Arc<Worker>, Arc<Remote>) {
-    remote_limiter(&format!("- {{key: k, rate_limit: {{{limit}}}}}"), Behaviour::default())
+    remote_limiter(
+        &format!("- {{key: k, rate_limit: {{{limit}}}}}"),
+        Behaviour::default(),
+    )
 }
 
 /// The worker's own clock moves only here.
 async fn pass(worker: &Worker, remote: &Remote, seconds: u64) {
     sleep(Duration::from_secs(seconds)).await;
-    worker.engine().clock.set(START + remote.since.elapsed().as_millis() as u64);
+    worker
+        .engine()
+        .clock
+        .set(START + remote.since.elapsed().as_millis() as u64);
 }
 
 #[tokio::test(start_paused = true)]
@@ -19,7 +25,13 @@ async fn a_bucket_is_credited_its_refill_only_once() {
     let (worker, remote) = worker_on("unit: hour, requests_per_unit: 100, algorithm: token_bucket");
     remote.broken.store(true, Relaxed);
     for _ in 0..10 {
-        assert!(!worker.decide(&request(&["k=a"], Intent::Charge, 10), None).await.unwrap().over_limit);
+        assert!(
+            !worker
+                .decide(&request(&["k=a"], Intent::Charge, 10), None)
+                .await
+                .unwrap()
+                .over_limit
+        );
         pass(&worker, &remote, 60).await;
     }
     remote.broken.store(false, Relaxed);
@@ -46,7 +58,11 @@ async fn a_settle_frees_the_slot_that_local_took_while_the_store_was_slow() {
     let (worker, remote) = worker_on("concurrent: 1");
     let ask = async |intent, patience| {
         let deadline = Instant::now() + Duration::from_millis(patience);
-        !worker.decide(&request(&["k=a"], intent, 1), Some(deadline)).await.unwrap().over_limit
+        !worker
+            .decide(&request(&["k=a"], intent, 1), Some(deadline))
+            .await
+            .unwrap()
+            .over_limit
     };
     remote.reply_delay_ms.store(50, Relaxed);
     assert!(ask(Intent::Hold(HoldId(1)), 15).await && ask(Intent::Settle(HoldId(1)), 200).await);
@@ -58,5 +74,11 @@ async fn a_settle_frees_the_slot_that_local_took_while_the_store_was_slow() {
 async fn a_call_after_the_drain_is_refused_and_does_not_wait() {
     let (worker, _) = worker_on("unit: minute, requests_per_unit: 1");
     worker.drain().await;
-    assert_eq!(worker.decide(&request(&["k=a"], Intent::Charge, 1), None).await.err(), Some(Refusal::Stopping));
+    assert_eq!(
+        worker
+            .decide(&request(&["k=a"], Intent::Charge, 1), None)
+            .await
+            .err(),
+        Some(Refusal::Stopping)
+    );
 }

@@ -15,8 +15,17 @@ const RULES: &str = "
 fn set(worker: &Worker, key: &str, limit: Option<(Algorithm, u64, u64)>) {
     let id = SubjectId::of(b"test", &[Entry::new(key, "a")]);
     let limit = limit.map(|(algorithm, hits, seconds)| {
-        let limit = RateLimit::new(algorithm, hits, Window::of_seconds(seconds, Align::Epoch).unwrap());
-        Override { id, wide: None, effect: Effect::Replace(limit), expires_at: None }
+        let limit = RateLimit::new(
+            algorithm,
+            hits,
+            Window::of_seconds(seconds, Align::Epoch).unwrap(),
+        );
+        Override {
+            id,
+            wide: None,
+            effect: Effect::Replace(limit),
+            expires_at: None,
+        }
     });
     worker.engine().overrides().replace(id.page(), limit);
 }
@@ -24,8 +33,15 @@ fn set(worker: &Worker, key: &str, limit: Option<(Algorithm, u64, u64)>) {
 #[tokio::test(start_paused = true)]
 async fn a_late_charge_is_still_recorded() {
     let (worker, _) = remote_limiter(RULES, Behaviour::default());
-    set(&worker, "tokens", Some((Algorithm::TokenBucket, 100, 86_400)));
-    worker.decide(&request(&["tokens=a"], Intent::Charge, 120), None).await.unwrap();
+    set(
+        &worker,
+        "tokens",
+        Some((Algorithm::TokenBucket, 100, 86_400)),
+    );
+    worker
+        .decide(&request(&["tokens=a"], Intent::Charge, 120), None)
+        .await
+        .unwrap();
     assert_eq!(used(&worker, "tokens=a").await, 120);
 }
 
@@ -34,25 +50,41 @@ async fn replaced_rules_stay_off() {
     let (worker, _) = remote_limiter(RULES, Behaviour::default());
     set(&worker, "vip", Some((Algorithm::FixedWindow, 50, 60)));
     let decision = hit(&worker, &["vip=a", "anyone=a"]).await;
-    assert_eq!((usage(&decision, 0).remaining(), &decision.statuses[1].standing), (49, &Standing::NoLimit));
+    assert_eq!(
+        (
+            usage(&decision, 0).remaining(),
+            &decision.statuses[1].standing
+        ),
+        (49, &Standing::NoLimit)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_calendar_month_goes_on() {
     let (worker, _) = remote_limiter(RULES, Behaviour::default());
     let before = usage(&hit(&worker, &["monthly=a"]).await, 0);
-    set(&worker, "monthly", Some((Algorithm::FixedWindow, 50, 30 * 86_400)));
+    set(
+        &worker,
+        "monthly",
+        Some((Algorithm::FixedWindow, 50, 30 * 86_400)),
+    );
     let after = usage(&hit(&worker, &["monthly=a"]).await, 0);
     assert_eq!((after.remaining(), after.wait()), (48, before.wait()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_reset_clears_the_rules_counter_too() {
-    for limit in [(Algorithm::SlidingLog, 9, 60), (Algorithm::FixedWindow, 0, 60)] {
+    for limit in [
+        (Algorithm::SlidingLog, 9, 60),
+        (Algorithm::FixedWindow, 0, 60),
+    ] {
         let (worker, _) = remote_limiter(RULES, Behaviour::default());
         hit(&worker, &["vip=a"]).await;
         set(&worker, "vip", Some(limit));
-        let reset = worker.decide(&request(&["vip=a"], Intent::Reset, 0), None).await.unwrap();
+        let reset = worker
+            .decide(&request(&["vip=a"], Intent::Reset, 0), None)
+            .await
+            .unwrap();
         assert_eq!(usage(&reset, 0).remaining(), limit.1);
         set(&worker, "vip", None);
         assert_eq!(used(&worker, "vip=a").await, 0);

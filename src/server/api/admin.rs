@@ -36,15 +36,32 @@ use token::Token;
 #[command(next_help_heading = "Admin")]
 pub(crate) struct AdminSettings {
     /// Require this bearer token on the admin listener. Without one, only a loopback listener accepts changes
-    #[arg(long, env = "WEIR_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        env = "WEIR_ADMIN_TOKEN",
+        hide_env_values = true,
+        value_name = "TOKEN",
+        allow_hyphen_values = true
+    )]
     pub admin_token: Option<Secret>,
 
     /// A file that holds that token, read again for each request
-    #[arg(long, env = "WEIR_ADMIN_TOKEN_FILE", value_name = "FILE", conflicts_with = "admin_token")]
+    #[arg(
+        long,
+        env = "WEIR_ADMIN_TOKEN_FILE",
+        value_name = "FILE",
+        conflicts_with = "admin_token"
+    )]
     pub admin_token_file: Option<PathBuf>,
 
     /// Who may read /rlconfig and /stats
-    #[arg(long, env = "WEIR_DEBUG_ROUTES", value_name = "ACCESS", default_value = "open", ignore_case = true)]
+    #[arg(
+        long,
+        env = "WEIR_DEBUG_ROUTES",
+        value_name = "ACCESS",
+        default_value = "open",
+        ignore_case = true
+    )]
     pub debug_routes: DebugRoutes,
 
     /// Set by `weir compat`, whose debug port is open to the network.
@@ -64,7 +81,9 @@ pub(crate) enum DebugRoutes {
 impl AdminSettings {
     /// Whether more is served than the Go service's routes.
     pub(crate) fn serves_own_routes(&self) -> bool {
-        !self.only_go_routes_without_token || self.admin_token.is_some() || self.admin_token_file.is_some()
+        !self.only_go_routes_without_token
+            || self.admin_token.is_some()
+            || self.admin_token_file.is_some()
     }
 }
 
@@ -79,7 +98,8 @@ pub(crate) struct Admin {
 
 impl Admin {
     async fn store(&self) -> Result<Arc<dyn Store>, ApiError> {
-        let store = (self.store)().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
+        let store = (self.store)()
+            .map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?;
         store.started().await;
         Ok(store)
     }
@@ -89,12 +109,22 @@ impl Admin {
 pub(crate) type LazyStore = Arc<dyn Fn() -> Result<Arc<dyn Store>, String> + Send + Sync>;
 
 /// `local` says whether the listener is on loopback or a unix socket, and `http` where the HTTP port listens.
-pub(crate) fn router(admin: Admin, settings: &AdminSettings, local: bool, http: &Address) -> Result<Router, String> {
-    let guard = Arc::new(Guard { token: Token::new(settings)?, local });
+pub(crate) fn router(
+    admin: Admin,
+    settings: &AdminSettings,
+    local: bool,
+    http: &Address,
+) -> Result<Router, String> {
+    let guard = Arc::new(Guard {
+        token: Token::new(settings)?,
+        local,
+    });
     let needing = |need| from_fn_with_state((guard.clone(), need), guard::admit);
     let go_routes = super::go::debug_router(&admin.context);
     if guard.token.is_some() && settings.debug_routes == DebugRoutes::Open {
-        tracing::warn!("/rlconfig and /stats show the rules without the admin token; --debug-routes token closes them");
+        tracing::warn!(
+            "/rlconfig and /stats show the rules without the admin token; --debug-routes token closes them"
+        );
     }
     let go_routes = match settings.debug_routes {
         DebugRoutes::Token => go_routes.route_layer(needing(Need::Change)),
@@ -115,23 +145,36 @@ pub(crate) fn router(admin: Admin, settings: &AdminSettings, local: bool, http: 
         .route_layer(needing(Need::Read));
     let changes = Router::new()
         .route("/reset", post(counters::reset))
-        .route("/config", post(config::set).put(config::restore).delete(config::remove))
+        .route(
+            "/config",
+            post(config::set)
+                .put(config::restore)
+                .delete(config::remove),
+        )
         .with_state(admin)
         .route_layer(needing(Need::Change));
     let http = http.clone();
-    let pages = console::pages().route("/openapi.json", get(async move || openapi::document(&http)));
-    Ok(pages.merge(reads).merge(changes).fallback_service(go_routes))
+    let pages =
+        console::pages().route("/openapi.json", get(async move || openapi::document(&http)));
+    Ok(pages
+        .merge(reads)
+        .merge(changes)
+        .fallback_service(go_routes))
 }
 
 /// For work that grows with the rules or the overrides: this listener's thread also accepts every connection.
 async fn in_background<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(interrupted)?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(interrupted)?
 }
 
 /// For a change: a caller who hangs up must not leave it half made, or out of the audit log.
-async fn to_its_end<T: Send + 'static>(change: impl Future<Output = T> + Send + 'static) -> Result<T, ApiError> {
+async fn to_its_end<T: Send + 'static>(
+    change: impl Future<Output = T> + Send + 'static,
+) -> Result<T, ApiError> {
     tokio::spawn(change).await.map_err(interrupted)
 }
 

@@ -23,14 +23,22 @@ const TEXT: &str = "text/plain; charset=utf-8";
 
 /// For the HTTP listener.
 pub(crate) fn http_router(context: &Context, replies: &ReplySettings) -> Router {
-    Router::new().route("/json", any(json::answer)).with_state(Adapter::new(context, replies))
+    Router::new()
+        .route("/json", any(json::answer))
+        .with_state(Adapter::new(context, replies))
 }
 
 /// For the admin listener.
 pub(crate) fn debug_router(context: &Context) -> Router {
     let engine = context.worker.engine().clone();
     let stats = Arc::new(Stats::new(engine.metrics().clone(), true));
-    let list = move || stats.counters().iter().map(|(name, value)| format!("{name}: {value}\n")).collect();
+    let list = move || {
+        stats
+            .counters()
+            .iter()
+            .map(|(name, value)| format!("{name}: {value}\n"))
+            .collect()
+    };
     Router::new()
         .route("/rlconfig", get(move || page(TEXT, move || dump(&engine))))
         .route("/stats", get(move || page(TEXT, list)))
@@ -46,7 +54,9 @@ pub(crate) fn metrics_router(exporter: Exporter, path: String) -> Router {
 }
 
 fn dump(engine: &Engine) -> String {
-    engine.rules().map_or(String::new(), |rules| rules.set().rules().iter().map(lines).collect())
+    engine.rules().map_or(String::new(), |rules| {
+        rules.set().rules().iter().map(lines).collect()
+    })
 }
 
 /// One for each limit. What the Go service lacks comes last, and only if the rule uses it.
@@ -54,23 +64,39 @@ fn lines(rule: &Rule) -> String {
     let mut name = rule.domain.to_string();
     for step in &rule.path {
         let value = step.selector.text();
-        name.extend([".", &step.key, if value.is_empty() { "" } else { "_" }, value]);
+        name.extend([
+            ".",
+            &step.key,
+            if value.is_empty() { "" } else { "_" },
+            value,
+        ]);
     }
     let name = escape(name.as_bytes());
-    let modes = format!("shadow_mode: {}, quota_mode: {}", rule.shadow_mode, rule.quota_mode);
+    let modes = format!(
+        "shadow_mode: {}, quota_mode: {}",
+        rule.shadow_mode, rule.quota_mode
+    );
     if rule.limits.is_empty() {
         return format!("{name}: unit=UNKNOWN requests_per_unit=0, {modes}\n");
     }
     let lines = rule.limits.iter().map(|named| {
         let (limit, meter) = (named.limit, named.limit.meter);
         let additions = [
-            (meter.window.multiplier() != 1).then(|| format!(", unit_multiplier: {}", meter.window.multiplier())),
-            (meter.algorithm != Algorithm::FixedWindow).then(|| format!(", algorithm: {}", meter.algorithm.name())),
+            (meter.window.multiplier() != 1)
+                .then(|| format!(", unit_multiplier: {}", meter.window.multiplier())),
+            (meter.algorithm != Algorithm::FixedWindow)
+                .then(|| format!(", algorithm: {}", meter.algorithm.name())),
             limit.burst.map(|burst| format!(", burst: {burst}")),
         ];
-        let (unit, additions) = (meter.window.unit().name().to_uppercase(), additions.into_iter().flatten());
+        let (unit, additions) = (
+            meter.window.unit().name().to_uppercase(),
+            additions.into_iter().flatten(),
+        );
         let count = limit.requests_per_unit;
-        format!("{name}: unit={unit} requests_per_unit={count}, {modes}{}\n", additions.collect::<String>())
+        format!(
+            "{name}: unit={unit} requests_per_unit={count}, {modes}{}\n",
+            additions.collect::<String>()
+        )
     });
     lines.collect()
 }

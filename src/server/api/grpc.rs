@@ -59,7 +59,10 @@ struct TakenCall {
 impl Drop for TakenCall {
     fn drop(&mut self) {
         if let Some((timing, taken)) = self.timing {
-            self.services.backlog.lock().ended(Instant::now(), taken, timing.timeout);
+            self.services
+                .backlog
+                .lock()
+                .ended(Instant::now(), taken, timing.timeout);
         }
     }
 }
@@ -74,9 +77,14 @@ impl Services {
                 .register_encoded_file_descriptor_set(wire::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let others = Routes::new(context.health.grpc_service().accept_compressed(CompressionEncoding::Gzip))
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?);
+        let others = Routes::new(
+            context
+                .health
+                .grpc_service()
+                .accept_compressed(CompressionEncoding::Gzip),
+        )
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
         Ok(Arc::new(Self {
             adapter: Adapter::new(context, replies),
             quotas: QuotaService::new(context.worker.clone(), context.health.draining.clone()),
@@ -104,9 +112,19 @@ impl Services {
                 self.count_unknown(call.uri().path());
             }
             let call = ArrivingBody::wrap(call, peer);
-            let call = if is_stream { call.map(ArrivingBody::into_stream) } else { call };
+            let call = if is_stream {
+                call.map(ArrivingBody::into_stream)
+            } else {
+                call
+            };
             // A router is always ready.
-            return self.others.clone().call(call).map_err(|never| match never {}).boxed().left_future();
+            return self
+                .others
+                .clone()
+                .call(call)
+                .map_err(|never| match never {})
+                .boxed()
+                .left_future();
         }
         // A caller without a timeout wants its answer however late.
         let timing = timeout::of(call.headers()).map(|timeout| Timing { arrived, timeout });
@@ -115,14 +133,22 @@ impl Services {
             self.count_dropped();
             return future::err(h2::Reason::REFUSED_STREAM.into()).right_future();
         }
-        let (taken, call) = (TakenCall { services: self.clone(), timing: timed }, ArrivingBody::wrap(call, peer));
+        let (taken, call) = (
+            TakenCall {
+                services: self.clone(),
+                timing: timed,
+            },
+            ArrivingBody::wrap(call, peer),
+        );
         let peer = timing.map(|_| peer.clone());
         let answer = async move {
             let taken = taken;
             let services = &taken.services;
             timing.inspect(|&timing| services.backlog.lock().started(Instant::now(), timing));
             let timing = timing.zip(peer.as_deref());
-            let method = |headers: &_, asked| services.should_rate_limit(services.adapter.span(headers), asked, timing);
+            let method = |headers: &_, asked| {
+                services.should_rate_limit(services.adapter.span(headers), asked, timing)
+            };
             Ok(unary::serve(call, method).await)
         };
         answer.boxed().left_future()
@@ -134,11 +160,23 @@ impl Services {
         asked: RateLimitRequest,
         timing: Option<(Timing, &Peer)>,
     ) -> Result<RateLimitResponse, Status> {
-        let deadline = timing.and_then(|(timing, _)| timing.arrived.checked_add(timeout::patience(timing.timeout)));
-        let (response, outcome) = self.adapter.answer(span, asked, deadline).await.map_err(|refusal| {
-            let code = if refusal.is_invalid() { Code::InvalidArgument } else { Code::Unavailable };
-            Status::new(code, refusal.to_string())
-        })?;
+        let deadline = timing.and_then(|(timing, _)| {
+            timing
+                .arrived
+                .checked_add(timeout::patience(timing.timeout))
+        });
+        let (response, outcome) =
+            self.adapter
+                .answer(span, asked, deadline)
+                .await
+                .map_err(|refusal| {
+                    let code = if refusal.is_invalid() {
+                        Code::InvalidArgument
+                    } else {
+                        Code::Unavailable
+                    };
+                    Status::new(code, refusal.to_string())
+                })?;
         // The failure policy stands in for a slow store, not a slow worker: the store may have denied this call.
         if is_admitted_by_policy(&outcome)
             && deadline.is_some_and(|deadline| deadline <= Instant::now())
@@ -153,7 +191,8 @@ impl Services {
     /// Calls that are still in the socket show that the worker is behind, before it has turned to any of them.
     fn has_delayed(&self, timing: Timing, peer: &Peer) -> bool {
         let mut backlog = self.backlog.lock();
-        peer.unread_since().inspect(|&arrived| backlog.started(Instant::now(), Timing { arrived, ..timing }));
+        peer.unread_since()
+            .inspect(|&arrived| backlog.started(Instant::now(), Timing { arrived, ..timing }));
         backlog.has_delayed(timing)
     }
 
@@ -171,15 +210,22 @@ impl Services {
         dropped.add(1);
         // Even a look at the clock is much of the cost of a drop.
         if dropped.get() % 64 == 1 && self.overload_logs.admits(LOG_INTERVAL) {
-            tracing::warn!("dropping calls that cannot be answered in time; weir needs more CPU or more replicas");
+            tracing::warn!(
+                "dropping calls that cannot be answered in time; weir needs more CPU or more replicas"
+            );
         }
     }
 }
 
 fn is_admitted_by_policy(outcome: &Outcome) -> bool {
     !outcome.over_limit
-        && outcome.statuses.iter().any(|status| match &status.standing {
-            Standing::Limited(reading) => matches!(reading.source, Source::Local | Source::Policy),
-            Standing::NoLimit | Standing::Unlimited => false,
-        })
+        && outcome
+            .statuses
+            .iter()
+            .any(|status| match &status.standing {
+                Standing::Limited(reading) => {
+                    matches!(reading.source, Source::Local | Source::Policy)
+                }
+                Standing::NoLimit | Standing::Unlimited => false,
+            })
 }

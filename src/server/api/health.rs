@@ -13,7 +13,11 @@ use crate::runtime::Worker;
 use crate::store::NodeHealth;
 
 /// Envoy asks about the first; the Go service's users about the second.
-const GRPC_NAMES: [&str; 3] = ["", "ratelimit", "envoy.service.ratelimit.v3.RateLimitService"];
+const GRPC_NAMES: [&str; 3] = [
+    "",
+    "ratelimit",
+    "envoy.service.ratelimit.v3.RateLimitService",
+];
 
 /// What must hold for the process to be healthy, besides not draining.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +55,13 @@ pub(crate) struct StoreHealth {
 impl Health {
     pub(crate) fn new(needs: HealthNeeds, workers: Vec<Arc<Worker>>) -> Arc<Self> {
         let (draining, published) = Default::default();
-        Arc::new(Self { needs, workers, draining, reporter: HealthReporter::new(), published })
+        Arc::new(Self {
+            needs,
+            workers,
+            draining,
+            reporter: HealthReporter::new(),
+            published,
+        })
     }
 
     /// Why the process should get no traffic, if so.
@@ -60,7 +70,12 @@ impl Health {
     }
 
     fn problem_needing(&self, store: bool) -> Option<&'static str> {
-        let has_rules = |worker: &Arc<Worker>| worker.engine().rules().is_some_and(|rules| !rules.set().is_empty());
+        let has_rules = |worker: &Arc<Worker>| {
+            worker
+                .engine()
+                .rules()
+                .is_some_and(|rules| !rules.set().is_empty())
+        };
         if self.draining.is_cancelled() {
             Some("draining")
         } else if self.needs.rules && !self.workers.iter().all(has_rules) {
@@ -99,9 +114,15 @@ impl Health {
         let mut published = self.published.lock().await;
         for (name, published) in GRPC_NAMES.into_iter().zip(&mut *published) {
             let ignores_store = name.is_empty() && self.needs.unnamed_ignores_store;
-            let serving = self.problem_needing(self.needs.store && !ignores_store).is_none();
+            let serving = self
+                .problem_needing(self.needs.store && !ignores_store)
+                .is_none();
             if published.replace(serving) != Some(serving) {
-                let status = if serving { ServingStatus::Serving } else { ServingStatus::NotServing };
+                let status = if serving {
+                    ServingStatus::Serving
+                } else {
+                    ServingStatus::NotServing
+                };
                 self.reporter.set_service_status(name, status).await;
             }
         }

@@ -26,12 +26,21 @@ pub(crate) fn observing_router(context: &Context) -> Router {
 }
 
 async fn healthcheck(State(context): State<Context>) -> (StatusCode, &'static str) {
-    context.health.problem().map_or((StatusCode::OK, "OK"), |problem| (StatusCode::SERVICE_UNAVAILABLE, problem))
+    context
+        .health
+        .problem()
+        .map_or((StatusCode::OK, "OK"), |problem| {
+            (StatusCode::SERVICE_UNAVAILABLE, problem)
+        })
 }
 
 async fn store_health(State(context): State<Context>) -> Response {
     let store = context.health.store();
-    let code = if store.status == StoreState::Down { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK };
+    let code = if store.status == StoreState::Down {
+        StatusCode::SERVICE_UNAVAILABLE
+    } else {
+        StatusCode::OK
+    };
     (code, Json(store)).into_response()
 }
 
@@ -40,8 +49,14 @@ async fn metrics(State(context): State<Context>) -> Response {
 }
 
 /// A long page would hold up the calls or connections of this thread.
-pub(super) async fn page(content_type: &'static str, render: impl FnOnce() -> String + Send + 'static) -> Response {
-    let headers = [(header::CONTENT_TYPE, content_type), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+pub(super) async fn page(
+    content_type: &'static str,
+    render: impl FnOnce() -> String + Send + 'static,
+) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
     match tokio::task::spawn_blocking(render).await {
         Ok(text) => (headers, text).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),

@@ -16,8 +16,13 @@ pub(super) fn check_protobuf(request: &[u8]) -> Result<(), BoxError> {
     if request.len() <= 2 * MAX_DESCRIPTORS {
         return Ok(());
     }
-    check_descriptors(repeated(request, DESCRIPTORS).take(MAX_DESCRIPTORS + 1).count())?;
-    let entries = repeated(request, DESCRIPTORS).flat_map(|descriptor| repeated(descriptor, ENTRIES));
+    check_descriptors(
+        repeated(request, DESCRIPTORS)
+            .take(MAX_DESCRIPTORS + 1)
+            .count(),
+    )?;
+    let entries =
+        repeated(request, DESCRIPTORS).flat_map(|descriptor| repeated(descriptor, ENTRIES));
     check_entries(entries.take(MAX_ENTRIES + 1).count())
 }
 
@@ -29,14 +34,26 @@ pub(super) fn check_json(request: &[u8]) -> Result<(), BoxError> {
     }
     let descriptors = serde_json::from_slice::<RequestOutline<IgnoredAny>>(request)?.descriptors;
     check_descriptors(descriptors.map_or(0, |descriptors| descriptors.len()))?;
-    let descriptors = serde_json::from_slice::<RequestOutline<EntriesOutline>>(request)?.descriptors;
-    check_entries(descriptors.iter().flatten().map(EntriesOutline::count).sum())
+    let descriptors =
+        serde_json::from_slice::<RequestOutline<EntriesOutline>>(request)?.descriptors;
+    check_entries(
+        descriptors
+            .iter()
+            .flatten()
+            .map(EntriesOutline::count)
+            .sum(),
+    )
 }
 
 /// A JSON object with `entries`. One that cannot be read is left to its own parser, which explains better.
 pub(super) fn check_subject(body: &[u8]) -> Result<(), BoxError> {
-    let outline = (body.len() > 2 * MAX_ENTRIES).then(|| serde_json::from_slice::<EntriesOutline>(body));
-    check_entries(outline.and_then(Result::ok).map_or(0, |outline| outline.count()))
+    let outline =
+        (body.len() > 2 * MAX_ENTRIES).then(|| serde_json::from_slice::<EntriesOutline>(body));
+    check_entries(
+        outline
+            .and_then(Result::ok)
+            .map_or(0, |outline| outline.count()),
+    )
 }
 
 /// A list of ignored items takes no memory.
@@ -52,11 +69,19 @@ impl EntriesOutline {
 }
 
 fn check_descriptors(count: usize) -> Result<(), BoxError> {
-    if count > MAX_DESCRIPTORS { Err(Refusal::TooManyDescriptors.into()) } else { Ok(()) }
+    if count > MAX_DESCRIPTORS {
+        Err(Refusal::TooManyDescriptors.into())
+    } else {
+        Ok(())
+    }
 }
 
 fn check_entries(count: usize) -> Result<(), BoxError> {
-    if count > MAX_ENTRIES { Err(format!("a request may have at most {MAX_ENTRIES} entries").into()) } else { Ok(()) }
+    if count > MAX_ENTRIES {
+        Err(format!("a request may have at most {MAX_ENTRIES} entries").into())
+    } else {
+        Ok(())
+    }
 }
 
 /// The bytes of each message in a field, up to the first fault, where decoding will stop too.

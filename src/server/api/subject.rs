@@ -42,12 +42,19 @@ pub(crate) struct Subject {
 impl Subject {
     pub(crate) fn new(domain: String, entries: Vec<TextEntry>) -> Self {
         let (client_id, endpoint) = match &entries[..] {
-            [first, second] if domain == DEFAULT_DOMAIN && first.key == CLIENT_ID && second.key == ENDPOINT => {
+            [first, second]
+                if domain == DEFAULT_DOMAIN && first.key == CLIENT_ID && second.key == ENDPOINT =>
+            {
                 (Some(first.value.clone()), Some(second.value.clone()))
             }
             _ => (None, None),
         };
-        Self { domain, entries, client_id, endpoint }
+        Self {
+            domain,
+            entries,
+            client_id,
+            endpoint,
+        }
     }
 
     /// From the fields of both forms, of which a caller must give exactly one.
@@ -64,32 +71,52 @@ impl Subject {
             text => text.ok_or_else(|| missing(field)),
         };
         if domain.is_none() && entries.is_none() {
-            let entry = |key: &str, value| text(key, value).map(|value| TextEntry { key: key.into(), value });
+            let entry = |key: &str, value| {
+                text(key, value).map(|value| TextEntry {
+                    key: key.into(),
+                    value,
+                })
+            };
             return Ok(Self::new(
                 DEFAULT_DOMAIN.into(),
                 vec![entry(CLIENT_ID, client_id)?, entry(ENDPOINT, endpoint)?],
             ));
         }
         if let Some(field) = client_id.map(|_| CLIENT_ID).or(endpoint.map(|_| ENDPOINT)) {
-            return Err(ApiError::field(field, format!("does not go with `domain` or `entries`; {FORMS}")));
+            return Err(ApiError::field(
+                field,
+                format!("does not go with `domain` or `entries`; {FORMS}"),
+            ));
         }
-        let (domain, entries) = (text("domain", domain)?, entries.ok_or_else(|| missing("entries"))?);
+        let (domain, entries) = (
+            text("domain", domain)?,
+            entries.ok_or_else(|| missing("entries"))?,
+        );
         if entries.is_empty() {
             return Err(ApiError::field("entries", "must not be empty"));
         }
         match entries.iter().position(|entry| entry.key.is_empty()) {
-            Some(index) => Err(ApiError::field(format!("entries[{index}].key"), "must not be empty")),
+            Some(index) => Err(ApiError::field(
+                format!("entries[{index}].key"),
+                "must not be empty",
+            )),
             None => Ok(Self::new(domain, entries)),
         }
     }
 
     pub(crate) fn descriptor_entries(&self) -> Vec<Entry> {
-        self.entries.iter().map(|entry| Entry::new(&entry.key, &entry.value)).collect()
+        self.entries
+            .iter()
+            .map(|entry| Entry::new(&entry.key, &entry.value))
+            .collect()
     }
 
     pub(crate) fn request(&self, intent: Intent, cost: u64) -> Request {
         let descriptors = vec![Descriptor::new(self.descriptor_entries(), intent, cost)];
-        Request { domain: Bytes::copy_from_slice(self.domain.as_bytes()), descriptors }
+        Request {
+            domain: Bytes::copy_from_slice(self.domain.as_bytes()),
+            descriptors,
+        }
     }
 }
 

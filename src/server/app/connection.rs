@@ -50,18 +50,34 @@ pub(super) struct GrpcOptions {
 }
 
 impl GrpcOptions {
-    pub(super) fn new(settings: &ListenerSettings, metrics: &Arc<Metrics>) -> Result<Self, StartError> {
-        let tls = match (settings.grpc_tls_cert.clone(), settings.grpc_tls_key.clone()) {
+    pub(super) fn new(
+        settings: &ListenerSettings,
+        metrics: &Arc<Metrics>,
+    ) -> Result<Self, StartError> {
+        let tls = match (
+            settings.grpc_tls_cert.clone(),
+            settings.grpc_tls_key.clone(),
+        ) {
             (Some(_), _) if matches!(settings.grpc_addr, Address::Unix(_)) => {
                 return Err("gRPC TLS needs a TCP address, not a unix socket".into());
             }
             (Some(cert), Some(key)) => {
-                let (client_ca, sans) = (settings.grpc_tls_client_ca.clone(), settings.grpc_tls_client_san.clone());
-                Some(Arc::new(Tls::new(ServerTls::new(cert, key, client_ca, sans)?, metrics.clone())))
+                let (client_ca, sans) = (
+                    settings.grpc_tls_client_ca.clone(),
+                    settings.grpc_tls_client_san.clone(),
+                );
+                Some(Arc::new(Tls::new(
+                    ServerTls::new(cert, key, client_ca, sans)?,
+                    metrics.clone(),
+                )))
             }
             _ => None,
         };
-        Ok(Self { keepalive: settings.keepalive, tls, max_age: settings.max_connection_age })
+        Ok(Self {
+            keepalive: settings.keepalive,
+            tls,
+            max_age: settings.max_connection_age,
+        })
     }
 
     fn builder(&self) -> http2::Builder<TokioExecutor> {
@@ -101,7 +117,10 @@ pub(super) struct Destination {
 
 impl Destination {
     pub(super) fn new(runtime: Handle, protocol: Protocol) -> Self {
-        Self { runtime, protocol: Arc::new(protocol) }
+        Self {
+            runtime,
+            protocol: Arc::new(protocol),
+        }
     }
 
     /// HTTP on the calling thread, away from the workers.
@@ -119,11 +138,19 @@ pub(super) struct Connections {
 
 impl Connections {
     pub(super) fn new(metrics: &Arc<Metrics>) -> Result<Self, StartError> {
-        Ok(Self { seats: Seats::new(metrics.clone())?, closing: CancellationToken::new(), tasks: TaskTracker::new() })
+        Ok(Self {
+            seats: Seats::new(metrics.clone())?,
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        })
     }
 
     pub(super) fn accept(&self, listener: Listener, destinations: Vec<Destination>) {
-        let Self { seats, closing, tasks } = self.clone();
+        let Self {
+            seats,
+            closing,
+            tasks,
+        } = self.clone();
         self.tasks.spawn(async move {
             let mut failing = false;
             while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
@@ -148,12 +175,20 @@ impl Connections {
     pub(super) async fn close(self, longest_call: Duration) {
         self.closing.cancel();
         self.tasks.close();
-        _ = timeout(longest_call.min(CLOSING_GRACE) + EXIT_GRACE, self.tasks.wait()).await;
+        _ = timeout(
+            longest_call.min(CLOSING_GRACE) + EXIT_GRACE,
+            self.tasks.wait(),
+        )
+        .await;
     }
 }
 
 async fn run(stream: Accepted, seat: Seat, protocol: Arc<Protocol>, closing: CancellationToken) {
-    let connection = ClientConnection { peer: &seat.peer, protocol: &protocol, closing: &closing };
+    let connection = ClientConnection {
+        peer: &seat.peer,
+        protocol: &protocol,
+        closing: &closing,
+    };
     tokio::select! {
         biased;
         result = connection.open(stream) => if let Err(error) = result {
@@ -172,7 +207,9 @@ struct ClientConnection<'a> {
 impl ClientConnection<'_> {
     async fn open(&self, stream: Accepted) -> Result<(), StartError> {
         let stream = match stream {
-            Accepted::Unix(stream) => return Ok(self.serve(UnixStream::from_std(stream)?, None).await?),
+            Accepted::Unix(stream) => {
+                return Ok(self.serve(UnixStream::from_std(stream)?, None).await?);
+            }
             Accepted::Tcp(stream) => TcpStream::from_std(stream)?,
         };
         stream.set_nodelay(true)?;
@@ -190,8 +227,16 @@ impl ClientConnection<'_> {
     where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
-        let Self { peer, protocol, closing } = *self;
-        let stream = TokioIo::new(WatchedSocket::new(stream, peer, matches!(protocol, Protocol::Grpc(..))));
+        let Self {
+            peer,
+            protocol,
+            closing,
+        } = *self;
+        let stream = TokioIo::new(WatchedSocket::new(
+            stream,
+            peer,
+            matches!(protocol, Protocol::Grpc(..)),
+        ));
         match protocol {
             Protocol::Grpc(services, options) => {
                 let service = service_fn(|call| services.call(call, peer));
@@ -207,12 +252,23 @@ impl ClientConnection<'_> {
                         request.extensions_mut().insert(ConnectInfo(caller));
                     }
                     // A router is always ready.
-                    routes.clone().call(request).inspect(|_| peer.was_answered())
+                    routes
+                        .clone()
+                        .call(request)
+                        .inspect(|_| peer.was_answered())
                 });
                 let mut builder = http1::Builder::new();
-                builder.timer(TokioTimer::new()).header_read_timeout(HTTP_IDLE_TIMEOUT).writev(false);
+                builder
+                    .timer(TokioTimer::new())
+                    .header_read_timeout(HTTP_IDLE_TIMEOUT)
+                    .writev(false);
                 let connection = pin!(builder.serve_connection(stream, service));
-                until(closing.cancelled(), connection, http1::Connection::graceful_shutdown).await
+                until(
+                    closing.cancelled(),
+                    connection,
+                    http1::Connection::graceful_shutdown,
+                )
+                .await
             }
         }
     }

@@ -21,20 +21,29 @@ pub(super) struct Tls {
 
 impl Tls {
     pub(super) fn new(server: ServerTls, metrics: Arc<Metrics>) -> Self {
-        Self { server, metrics, logs: Throttle::default() }
+        Self {
+            server,
+            metrics,
+            logs: Throttle::default(),
+        }
     }
 
     pub(super) async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream> {
         let peer = stream.peer_addr()?;
-        timeout(TIME_LIMIT, self.server.accept(stream)).await?.inspect_err(|error| {
-            // A probe of the port only connects and leaves.
-            if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) {
-                return;
-            }
-            self.metrics.refused_handshakes.add(1);
-            if self.logs.admits(LOG_INTERVAL) {
-                tracing::warn!(%peer, %error, "a TLS handshake was refused");
-            }
-        })
+        timeout(TIME_LIMIT, self.server.accept(stream))
+            .await?
+            .inspect_err(|error| {
+                // A probe of the port only connects and leaves.
+                if matches!(
+                    error.kind(),
+                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+                ) {
+                    return;
+                }
+                self.metrics.refused_handshakes.add(1);
+                if self.logs.admits(LOG_INTERVAL) {
+                    tracing::warn!(%peer, %error, "a TLS handshake was refused");
+                }
+            })
     }
 }

@@ -31,10 +31,16 @@ impl Listener {
         let bound = match address {
             Address::Tcp(HostPort { host, port }) => TcpListener::bind((host.as_str(), *port))
                 .await
-                .and_then(|socket| Ok(Self { address: socket.local_addr()?.into(), socket: Socket::Tcp(socket) })),
-            Address::Unix(path) => {
-                bind_unix(path).map(|socket| Self { address: address.clone(), socket: Socket::Unix(socket) })
-            }
+                .and_then(|socket| {
+                    Ok(Self {
+                        address: socket.local_addr()?.into(),
+                        socket: Socket::Tcp(socket),
+                    })
+                }),
+            Address::Unix(path) => bind_unix(path).map(|socket| Self {
+                address: address.clone(),
+                socket: Socket::Unix(socket),
+            }),
         };
         bound.map_err(|error| format!("cannot listen on {address} ({flag}): {error}"))
     }
@@ -46,7 +52,9 @@ impl Listener {
     /// Whether only this machine can connect.
     pub(super) fn is_local(&self) -> bool {
         match &self.socket {
-            Socket::Tcp(socket) => socket.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback()),
+            Socket::Tcp(socket) => socket
+                .local_addr()
+                .is_ok_and(|address| address.ip().to_canonical().is_loopback()),
             Socket::Unix(_) => true,
         }
     }

@@ -19,16 +19,23 @@ const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict an
     which would lift an override unnoticed; put the limit in a rule file, or use Redis or MongoDB";
 
 /// Runs on the thread that serves the admin listener, before any listener opens.
-pub(super) async fn start(settings: &Settings, worker: &Arc<Worker>) -> Result<Arc<Book>, StartError> {
+pub(super) async fn start(
+    settings: &Settings,
+    worker: &Arc<Worker>,
+) -> Result<Arc<Book>, StartError> {
     let store = patient_store(settings);
     let namespace = worker.engine().behaviour().keys.namespace();
     let shelf: Result<Box<dyn Shelf>, _> = match &store.url {
         StoreUrl::Memory => Ok(Box::new(MemoryShelf::default())),
-        StoreUrl::Redis(url) => {
-            Ok(Box::new(RedisShelf::new(RedisStore::connect(url, &store, Clock::default())?, namespace)))
-        }
+        StoreUrl::Redis(url) => Ok(Box::new(RedisShelf::new(
+            RedisStore::connect(url, &store, Clock::default())?,
+            namespace,
+        ))),
         StoreUrl::Memcached(_) => Err(MEMCACHED_EVICTS),
-        StoreUrl::Mongodb(_) => Ok(Box::new(ItemShelf::new(crate::store::items(&store)?, namespace))),
+        StoreUrl::Mongodb(_) => Ok(Box::new(ItemShelf::new(
+            crate::store::items(&store)?,
+            namespace,
+        ))),
     };
     let book = Book::new(worker.engine().clone(), shelf);
     _ = tokio::time::timeout(STARTUP_WAIT, book.clone().follow()).await;
@@ -36,7 +43,11 @@ pub(super) async fn start(settings: &Settings, worker: &Arc<Worker>) -> Result<A
 }
 
 /// For reading counters outside a call, which many deployments never do.
-pub(super) fn lazy_store(settings: &Settings, memory: &Arc<MemoryStore>, keys: KeyFormat) -> LazyStore {
+pub(super) fn lazy_store(
+    settings: &Settings,
+    memory: &Arc<MemoryStore>,
+    keys: KeyFormat,
+) -> LazyStore {
     let (store, memory) = (patient_store(settings), memory.clone());
     let store = LazyLock::new(move || {
         crate::store::open(&store, &memory, Clock::default(), &keys).map_err(|it| it.to_string())
@@ -46,5 +57,8 @@ pub(super) fn lazy_store(settings: &Settings, memory: &Arc<MemoryStore>, keys: K
 
 fn patient_store(settings: &Settings) -> StoreSettings {
     let store = settings.stores.main();
-    StoreSettings { timeout: store.timeout.max(MIN_TIMEOUT), ..store }
+    StoreSettings {
+        timeout: store.timeout.max(MIN_TIMEOUT),
+        ..store
+    }
 }

@@ -16,8 +16,14 @@ use crate::server::source::{RuleFiles, Watcher, Xds};
 use crate::server::telemetry::audit::AuditLine;
 
 const EXAMPLES: [(&str, &[u8]); 2] = [
-    ("the built-in default", include_bytes!("../../../config/default.yaml")),
-    ("the built-in example", include_bytes!("../../../config/example.yaml")),
+    (
+        "the built-in default",
+        include_bytes!("../../../config/default.yaml"),
+    ),
+    (
+        "the built-in example",
+        include_bytes!("../../../config/example.yaml"),
+    ),
 ];
 /// Long enough for the calls that use replaced rules to end.
 const RETIREMENT: Duration = Duration::from_secs(2);
@@ -30,23 +36,41 @@ pub(super) struct RuleSource {
 }
 
 impl RuleSource {
-    pub(super) fn start(settings: &Settings, worker: &Arc<Worker>, health: &Arc<Health>) -> Result<Self, StartError> {
+    pub(super) fn start(
+        settings: &Settings,
+        worker: &Arc<Worker>,
+        health: &Arc<Health>,
+    ) -> Result<Self, StartError> {
         let (store, mut options) = (worker.clone(), settings.counting.defaults.options());
         options.check = Some(Arc::new(move |limit| store.check(limit)));
-        let source = Self { loaded: CancellationToken::new(), watcher: None };
+        let source = Self {
+            loaded: CancellationToken::new(),
+            watcher: None,
+        };
         let sink = RuleInstaller {
-            origin: if settings.xds.xds_addr.is_some() { "xds" } else { "files" },
+            origin: if settings.xds.xds_addr.is_some() {
+                "xds"
+            } else {
+                "files"
+            },
             engine: worker.engine().clone(),
             health: health.clone(),
             loaded: source.loaded.clone(),
             runtime: Handle::current(),
         };
         if let Some(address) = &settings.xds.xds_addr {
-            tokio::spawn(Xds::new(address, &settings.xds, options, move |change| sink.take(change))?.run());
+            tokio::spawn(
+                Xds::new(address, &settings.xds, options, move |change| {
+                    sink.take(change)
+                })?
+                .run(),
+            );
             return Ok(source);
         }
         let Some(path) = &settings.rules else {
-            tracing::warn!("no --rules given: using the built-in example, for the domains `demo` and `default`");
+            tracing::warn!(
+                "no --rules given: using the built-in example, for the domains `demo` and `default`"
+            );
             sink.take(Ok(rules::load_files(EXAMPLES, &options).map_err(unusable)?));
             return Ok(source);
         };
@@ -54,13 +78,24 @@ impl RuleSource {
         let order = Arc::new(parking_lot::Mutex::new(sink));
         let first = order.lock();
         let later = order.clone();
-        let files = RuleFiles { path: path.clone(), select: settings.select.clone() };
-        let (loaded, watcher) = files.watch(options, move |change| later.lock().take(change)).map_err(unusable)?;
+        let files = RuleFiles {
+            path: path.clone(),
+            select: settings.select.clone(),
+        };
+        let (loaded, watcher) = files
+            .watch(options, move |change| later.lock().take(change))
+            .map_err(unusable)?;
         if loaded.rules.is_empty() {
-            tracing::warn!(?path, "no rule files are there yet, so every request is allowed");
+            tracing::warn!(
+                ?path,
+                "no rule files are there yet, so every request is allowed"
+            );
         }
         first.take(Ok(loaded));
-        Ok(Self { watcher: Some(watcher), ..source })
+        Ok(Self {
+            watcher: Some(watcher),
+            ..source
+        })
     }
 
     pub(super) fn reload(&self) {
@@ -88,10 +123,21 @@ impl RuleInstaller {
             let set = rules.set();
             json!({"digest": set.digest(), "domains": set.domains().count(), "rules": set.rules().len()})
         };
-        let (before, after) = (summary(before), json!(self.engine.rules().as_deref().map(summary)));
+        let (before, after) = (
+            summary(before),
+            json!(self.engine.rules().as_deref().map(summary)),
+        );
         let (action, message) = ("rules_reloaded", "loaded rules");
-        AuditLine { action, message, subject: Value::Null, before, after, caller: self.origin, reason: None }
-            .log(&self.engine);
+        AuditLine {
+            action,
+            message,
+            subject: Value::Null,
+            before,
+            after,
+            caller: self.origin,
+            reason: None,
+        }
+        .log(&self.engine);
     }
 
     fn take(&self, change: Result<Loaded, Problems>) {
@@ -99,7 +145,10 @@ impl RuleInstaller {
             Ok(loaded) => loaded,
             Err(problems) => {
                 let problems = problems.to_string();
-                let rules_digest = self.engine.rules().map(|rules| rules.set().digest().to_owned());
+                let rules_digest = self
+                    .engine
+                    .rules()
+                    .map(|rules| rules.set().digest().to_owned());
                 let (audit, caller) = ("rules_refused", self.origin);
                 tracing::error!(
                     audit,

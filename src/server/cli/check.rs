@@ -16,7 +16,9 @@ use super::{ERROR, fail};
 use crate::net::Address;
 use crate::rules::escape;
 use crate::server::api::grpc::wire::rate_limit_service_client::RateLimitServiceClient;
-use crate::server::api::grpc::wire::{RateLimitDescriptor, RateLimitRequest, RateLimitResponse, rate_limit_descriptor};
+use crate::server::api::grpc::wire::{
+    RateLimitDescriptor, RateLimitRequest, RateLimitResponse, rate_limit_descriptor,
+};
 
 const DENIED: u8 = 1;
 
@@ -47,12 +49,21 @@ pub(super) fn run(args: Args) -> ExitCode {
             } else {
                 writeln!(io::stdout(), "{answer}")
             };
-            if answer.allowed { ExitCode::SUCCESS } else { DENIED.into() }
+            if answer.allowed {
+                ExitCode::SUCCESS
+            } else {
+                DENIED.into()
+            }
         }
         Err(error) => {
             // The outer errors of a failed connection say only "transport error".
-            let cause = std::iter::successors(Some(&*error), |&error| error.source()).last().unwrap_or(&*error);
-            fail(ERROR, format!("{}: {}", args.addr, escape(cause.to_string().as_bytes())))
+            let cause = std::iter::successors(Some(&*error), |&error| error.source())
+                .last()
+                .unwrap_or(&*error);
+            fail(
+                ERROR,
+                format!("{}: {}", args.addr, escape(cause.to_string().as_bytes())),
+            )
         }
     }
 }
@@ -65,23 +76,41 @@ fn ask(args: &Args) -> Result<RateLimitResponse, Box<dyn Error>> {
     let call = async {
         let mut client = RateLimitServiceClient::new(endpoint.connect().await?);
         let reply = client.should_rate_limit(request(args)).await;
-        Ok(reply.map_err(|status| format!("{:?}: {}", status.code(), status.message()))?.into_inner())
+        Ok(reply
+            .map_err(|status| format!("{:?}: {}", status.code(), status.message()))?
+            .into_inner())
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let reply = runtime.block_on(async { tokio::time::timeout(args.timeout, call).await });
     // Dropping the runtime would wait for a name lookup that has timed out.
     runtime.shutdown_background();
-    reply.map_err(|_| format!("no answer within {}", humantime::format_duration(args.timeout)))?
+    reply.map_err(|_| {
+        format!(
+            "no answer within {}",
+            humantime::format_duration(args.timeout)
+        )
+    })?
 }
 
 fn request(Args { question, cost, .. }: &Args) -> RateLimitRequest {
     let descriptors = question.descriptors.iter().map(|entries| {
         let entries = entries.iter().cloned();
         RateLimitDescriptor {
-            entries: entries.map(|entry| rate_limit_descriptor::Entry { key: entry.key, value: entry.value }).collect(),
+            entries: entries
+                .map(|entry| rate_limit_descriptor::Entry {
+                    key: entry.key,
+                    value: entry.value,
+                })
+                .collect(),
             hits_addend: *cost,
             ..RateLimitDescriptor::default()
         }
     });
-    RateLimitRequest { domain: question.domain.clone().into(), descriptors: descriptors.collect(), hits_addend: 0 }
+    RateLimitRequest {
+        domain: question.domain.clone().into(),
+        descriptors: descriptors.collect(),
+        hits_addend: 0,
+    }
 }

@@ -18,7 +18,12 @@ pub(super) struct Args {
     #[arg(long, env = "WEIR_RULES", value_name = "PATH")]
     rules: PathBuf,
     /// Show store keys as `serve` makes them with this prefix
-    #[arg(long, env = "WEIR_KEY_PREFIX", default_value = "weir", value_name = "PREFIX")]
+    #[arg(
+        long,
+        env = "WEIR_KEY_PREFIX",
+        default_value = "weir",
+        value_name = "PREFIX"
+    )]
     key_prefix: String,
     /// Show store keys as `serve --hash-values` makes them
     #[arg(long, env = "WEIR_HASH_VALUES", value_parser = clap::builder::BoolishValueParser::new())]
@@ -45,20 +50,35 @@ pub(super) fn run(args: Args) -> ExitCode {
         Ok(format) => format,
         Err(cause) => return fail(ERROR, cause),
     };
-    let Some(loaded) = validate::load(args.rules, &args.defaults.options()) else { return ERROR.into() };
+    let Some(loaded) = validate::load(args.rules, &args.defaults.options()) else {
+        return ERROR.into();
+    };
     let domain = args.question.domain.as_bytes();
     let reports: Vec<Report> = (args.question.descriptors.iter())
         .map(|descriptor| {
             let explanation = loaded.rules.explain(domain, descriptor);
-            let rule = explanation.rule.as_ref().map(|rule| &loaded.rules.rules()[rule.id]);
+            let rule = explanation
+                .rule
+                .as_ref()
+                .map(|rule| &loaded.rules.rules()[rule.id]);
             let keys = rule.into_iter().flat_map(|rule| {
-                let counted = rule.limits.iter().filter(|named| named.limit.requests_per_unit > 0);
+                let counted = rule
+                    .limits
+                    .iter()
+                    .filter(|named| named.limit.requests_per_unit > 0);
                 counted.map(|named| format.key(named.limit.meter, domain, rule.counted(descriptor)))
             });
-            Report { store_keys: keys.map(|key| key.as_str().to_owned()).collect(), explanation }
+            Report {
+                store_keys: keys.map(|key| key.as_str().to_owned()).collect(),
+                explanation,
+            }
         })
         .collect();
-    if print(&reports, args.json).is_ok() { ExitCode::SUCCESS } else { ERROR.into() }
+    if print(&reports, args.json).is_ok() {
+        ExitCode::SUCCESS
+    } else {
+        ERROR.into()
+    }
 }
 
 fn print(reports: &[Report], json: bool) -> io::Result<()> {
@@ -67,9 +87,15 @@ fn print(reports: &[Report], json: bool) -> io::Result<()> {
         serde_json::to_writer_pretty(&mut out, reports)?;
         return writeln!(out);
     }
-    for Report { explanation, store_keys } in reports {
+    for Report {
+        explanation,
+        store_keys,
+    } in reports
+    {
         writeln!(out, "{explanation}")?;
-        store_keys.iter().try_for_each(|key| writeln!(out, "  store key: {key}"))?;
+        store_keys
+            .iter()
+            .try_for_each(|key| writeln!(out, "  store key: {key}"))?;
     }
     Ok(())
 }

@@ -25,14 +25,22 @@ impl Rehearsal {
         let engine = Engine::new(settings.behaviour(Duration::from_secs(1))?, store.clone());
         engine.set_rules(rules);
         let rules = engine.rules().ok_or(Refusal::NoRules.to_string())?;
-        Ok(Self { worker: Worker::new(engine, store, None), clock, rules })
+        Ok(Self {
+            worker: Worker::new(engine, store, None),
+            clock,
+            rules,
+        })
     }
 
     /// The same rules, with empty counters.
     pub(super) fn afresh(&self) -> Self {
         let store = Arc::new(MemoryStore::new(MAX_KEYS, self.clock.clone()));
         let worker = Worker::new(self.worker.engine().clone(), store, None);
-        Self { worker, clock: self.clock.clone(), rules: self.rules.clone() }
+        Self {
+            worker,
+            clock: self.clock.clone(),
+            rules: self.rules.clone(),
+        }
     }
 
     pub(super) fn decide(&self, at: Millis, request: &Request) -> Result<Outcome, Refusal> {

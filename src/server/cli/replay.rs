@@ -59,7 +59,11 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> ExitCode {
     let printed = replay(&args).and_then(|report| {
-        let text = if args.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
+        let text = if args.json {
+            serde_json::to_string_pretty(&report)? + "\n"
+        } else {
+            report.to_string()
+        };
         Ok(io::stdout().write_all(text.as_bytes())?)
     });
     printed.map_or_else(|error| fail(ERROR, error), |()| ExitCode::SUCCESS)
@@ -71,13 +75,20 @@ fn replay(args: &Args) -> Result<ReplayReport, Box<dyn Error>> {
         let miss = draft.rules.set().explain(args.domain.as_bytes(), &[]).miss;
         return Err(miss.map(|miss| miss.cause).unwrap_or_default().into());
     }
-    let current = args.against.as_deref().map(|path| rehearse(path, args)).transpose()?;
+    let current = args
+        .against
+        .as_deref()
+        .map(|path| rehearse(path, args))
+        .transpose()?;
     let mapping = LogMapping::new(&args.descriptor, &args.time, args.cost.as_deref());
 
     let name = escape(args.log.as_os_str().as_encoded_bytes());
     let unreadable = |error| format!("cannot read {name}: {error}");
-    let unsortable =
-        |error| format!("cannot sort the log in a temporary file; set TMPDIR to a folder with room: {error}");
+    let unsortable = |error| {
+        format!(
+            "cannot sort the log in a temporary file; set TMPDIR to a folder with room: {error}"
+        )
+    };
     let (source, size) = open(&args.log).map_err(unreadable)?;
     let (mut log, mut sorter) = (Log::new(source, &mapping), Sorter::default());
     let mut progress = Progress::new("reading", size);
@@ -88,20 +99,35 @@ fn replay(args: &Args) -> Result<ReplayReport, Box<dyn Error>> {
     drop(progress);
     let lines = log.finish().map_err(|cause| format!("{name}: {cause}"))?;
 
-    let mut request = Request { domain: args.domain.clone().into(), descriptors: Vec::new() };
-    let (mut tally, mut progress) = (Tally::new(&draft), Progress::new("deciding", Some(lines.calls)));
+    let mut request = Request {
+        domain: args.domain.clone().into(),
+        descriptors: Vec::new(),
+    };
+    let (mut tally, mut progress) = (
+        Tally::new(&draft),
+        Progress::new("deciding", Some(lines.calls)),
+    );
     let mut sorted = sorter.finish().map_err(unsortable)?;
     while let Some((at, packed)) = sorted.next().map_err(unsortable)? {
         mapping.unpack(packed, &mut request.descriptors);
-        let before = current.as_ref().map(|current| current.decide(at, &request)).transpose()?;
-        tally.count(at, &request, &draft.decide(at, &request)?, before.map(|before| before.over_limit));
+        let before = current
+            .as_ref()
+            .map(|current| current.decide(at, &request))
+            .transpose()?;
+        tally.count(
+            at,
+            &request,
+            &draft.decide(at, &request)?,
+            before.map(|before| before.over_limit),
+        );
         progress.step(tally.calls);
     }
     Ok(ReplayReport::new(&tally, lines, current.is_some()))
 }
 
 fn rehearse(rules: &Path, args: &Args) -> Result<Rehearsal, String> {
-    let loaded = validate::load(rules.into(), &args.counting.defaults.options()).ok_or("the rules do not load")?;
+    let loaded = validate::load(rules.into(), &args.counting.defaults.options())
+        .ok_or("the rules do not load")?;
     Rehearsal::new(loaded.rules, &args.counting)
 }
 

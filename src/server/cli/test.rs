@@ -43,7 +43,11 @@ fn run_file(path: &Path, settings: &CountingSettings) -> Result<usize, Problems>
     let suite = read(path)?;
     let mut problems = Problems::default();
     let mut prepare = |spec| TestCall::new(spec, &mut problems);
-    let cases: Vec<Vec<_>> = suite.cases.iter().map(|case| case.calls.iter().map(&mut prepare).collect()).collect();
+    let cases: Vec<Vec<_>> = suite
+        .cases
+        .iter()
+        .map(|case| case.calls.iter().map(&mut prepare).collect())
+        .collect();
     if problems.has_errors() {
         return Err(problems);
     }
@@ -56,13 +60,24 @@ fn run_file(path: &Path, settings: &CountingSettings) -> Result<usize, Problems>
     let mut failed = 0;
     for (case, calls) in suite.cases.iter().zip(&cases) {
         let rehearsal = first.afresh();
-        let failures: Vec<String> = calls.iter().filter_map(|call| call.make(&rehearsal).err()).collect();
+        let failures: Vec<String> = calls
+            .iter()
+            .filter_map(|call| call.make(&rehearsal).err())
+            .collect();
         if !failures.is_empty() {
             failed += 1;
-            _ = writeln!(io::stdout(), "FAILED {}\n{}", escape(case.name.as_bytes()), failures.join("\n"));
+            _ = writeln!(
+                io::stdout(),
+                "FAILED {}\n{}",
+                escape(case.name.as_bytes()),
+                failures.join("\n")
+            );
         }
     }
-    let (name, tests) = (escape(path.as_os_str().as_encoded_bytes()), count(cases.len() as u64, "test"));
+    let (name, tests) = (
+        escape(path.as_os_str().as_encoded_bytes()),
+        count(cases.len() as u64, "test"),
+    );
     _ = match failed {
         0 => writeln!(io::stdout(), "{name}: ok, {tests}"),
         _ => writeln!(io::stdout(), "{name}: {failed} of {tests} failed"),
@@ -72,9 +87,12 @@ fn run_file(path: &Path, settings: &CountingSettings) -> Result<usize, Problems>
 
 fn read(path: &Path) -> Result<Suite, Problems> {
     let (name, mut content) = (path.to_string_lossy(), Vec::new());
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut content));
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut content));
     read.map_err(|error| Problems::of(Place::whole(&*name), format!("cannot read it: {error}")))?;
     let (suite, warnings) = rules::load_suite(&name, &content)?;
-    warnings.iter().for_each(|warning| _ = writeln!(io::stderr(), "{warning}"));
+    warnings
+        .iter()
+        .for_each(|warning| _ = writeln!(io::stderr(), "{warning}"));
     Ok(suite)
 }

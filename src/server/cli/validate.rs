@@ -32,19 +32,36 @@ pub(super) fn run(args: Args) -> ExitCode {
         if refused {
             code = ExitCode::FAILURE;
         }
-        let counts = [(rules.domains().count(), "domain"), (rules.rules().len(), "rule"), (warnings.len(), "warning")];
-        let counts = counts.map(|(number, noun)| count(number as u64, noun)).join(", ");
+        let counts = [
+            (rules.domains().count(), "domain"),
+            (rules.rules().len(), "rule"),
+            (warnings.len(), "warning"),
+        ];
+        let counts = counts
+            .map(|(number, noun)| count(number as u64, noun))
+            .join(", ");
         // The exit code still gives the result if the reader has gone.
-        let _ = writeln!(io::stdout(), "{name}: {}, {counts}", if refused { "fails --strict" } else { "ok" });
+        let _ = writeln!(
+            io::stdout(),
+            "{name}: {}, {counts}",
+            if refused { "fails --strict" } else { "ok" }
+        );
     }
     code
 }
 
 /// Prints the problems to stderr. `None` if one of them is an error.
 pub(super) fn load(path: PathBuf, options: &Options) -> Option<Loaded> {
-    let loaded = RuleFiles { path, select: Select::Standard }.load(options);
+    let loaded = RuleFiles {
+        path,
+        select: Select::Standard,
+    }
+    .load(options);
     let _ = match &loaded {
-        Ok(loaded) => loaded.warnings.iter().try_for_each(|warning| writeln!(io::stderr(), "{warning}")),
+        Ok(loaded) => loaded
+            .warnings
+            .iter()
+            .try_for_each(|warning| writeln!(io::stderr(), "{warning}")),
         Err(problems) => writeln!(io::stderr(), "{problems}"),
     };
     loaded.ok()

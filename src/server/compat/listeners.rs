@@ -7,8 +7,13 @@ use crate::net::HostPort;
 
 pub(super) fn add_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), String> {
     let tcp = |prefix: &str, default_port: u16| {
-        let port = variables.parse(&format!("{prefix}PORT"), "a port number")?.unwrap_or(default_port);
-        Ok::<_, String>(listening_address(variables.text(&format!("{prefix}HOST")).unwrap_or_default(), port))
+        let port = variables
+            .parse(&format!("{prefix}PORT"), "a port number")?
+            .unwrap_or(default_port);
+        Ok::<_, String>(listening_address(
+            variables.text(&format!("{prefix}HOST")).unwrap_or_default(),
+            port,
+        ))
     };
     flags.set("http-addr", tcp("", 8080)?);
     flags.set("admin-addr", tcp("DEBUG_", 6070)?);
@@ -29,7 +34,8 @@ fn add_tls_flags(variables: &Variables, flags: &mut CommandLine) -> Result<(), S
         return Err("GRPC_SERVER_USE_TLS needs a TCP port: weir has no TLS on GRPC_UDS".into());
     }
     let identity = variables.identity("GRPC_SERVER_TLS_CERT", "GRPC_SERVER_TLS_KEY")?;
-    let (cert, key) = identity.ok_or("GRPC_SERVER_USE_TLS needs GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY")?;
+    let (cert, key) =
+        identity.ok_or("GRPC_SERVER_USE_TLS needs GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY")?;
     flags.set("grpc-tls-cert", cert);
     flags.set("grpc-tls-key", key);
     if variables.text("GRPC_CLIENT_TLS_CACERT").is_some() {
@@ -57,5 +63,9 @@ pub(super) fn listening_address(host: &str, port: u16) -> String {
 }
 
 pub(super) fn join(host: &str, port: u16) -> String {
-    HostPort { host: host.trim_matches(['[', ']']).into(), port }.to_string()
+    HostPort {
+        host: host.trim_matches(['[', ']']).into(),
+        port,
+    }
+    .to_string()
 }

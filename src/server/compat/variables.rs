@@ -51,13 +51,21 @@ pub(super) struct Variables {
 
 impl Variables {
     pub(super) fn new(values: impl IntoIterator<Item = (String, String)>) -> Self {
-        let values = values.into_iter().filter(|(_, value)| !value.is_empty()).collect();
-        Self { values, read: RefCell::default(), remarks: RefCell::default() }
+        let values = values
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .collect();
+        Self {
+            values,
+            read: RefCell::default(),
+            remarks: RefCell::default(),
+        }
     }
 
     /// Whether the `WEIR_*` variable of a flag is set.
     pub(super) fn has_flag(&self, flag: &str) -> bool {
-        self.values.contains_key(&format!("WEIR_{}", flag.replace('-', "_").to_uppercase()))
+        self.values
+            .contains_key(&format!("WEIR_{}", flag.replace('-', "_").to_uppercase()))
     }
 
     pub(super) fn text(&self, name: &str) -> Option<&str> {
@@ -66,20 +74,37 @@ impl Variables {
     }
 
     /// Not for secrets: the error quotes the value.
-    pub(super) fn parse<T: FromStr>(&self, name: &str, expected: &str) -> Result<Option<T>, String> {
-        let parse = |text: &str| text.trim().parse().map_err(|_| format!("{name} is {text:?}; expected {expected}"));
+    pub(super) fn parse<T: FromStr>(
+        &self,
+        name: &str,
+        expected: &str,
+    ) -> Result<Option<T>, String> {
+        let parse = |text: &str| {
+            text.trim()
+                .parse()
+                .map_err(|_| format!("{name} is {text:?}; expected {expected}"))
+        };
         self.text(name).map(parse).transpose()
     }
 
     /// One of `choices`, in any case. The first is the default.
-    pub(super) fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str, String> {
+    pub(super) fn choice(
+        &self,
+        name: &str,
+        choices: &[&'static str],
+    ) -> Result<&'static str, String> {
         let text = self.text(name).unwrap_or(choices[0]);
-        let found = choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(text.trim()));
+        let found = choices
+            .iter()
+            .copied()
+            .find(|choice| choice.eq_ignore_ascii_case(text.trim()));
         found.ok_or_else(|| format!("{name} is {text:?}; expected one of {}", choices.join(", ")))
     }
 
     pub(super) fn is_on(&self, name: &str, default: bool) -> Result<bool, String> {
-        let Some(text) = self.text(name) else { return Ok(default) };
+        let Some(text) = self.text(name) else {
+            return Ok(default);
+        };
         match text.trim().to_ascii_lowercase().as_str() {
             "true" | "t" | "1" => Ok(true),
             "false" | "f" | "0" => Ok(false),
@@ -88,23 +113,35 @@ impl Variables {
     }
 
     pub(super) fn duration(&self, name: &str) -> Result<Option<Duration>, String> {
-        Ok(self.parse::<humantime::Duration>(name, "a duration, such as 10s")?.map(Into::into))
+        Ok(self
+            .parse::<humantime::Duration>(name, "a duration, such as 10s")?
+            .map(Into::into))
     }
 
     pub(super) fn list(&self, name: &str) -> impl Iterator<Item = &str> + use<'_> {
-        self.text(name).unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty())
+        self.text(name)
+            .unwrap_or_default()
+            .split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
     }
 
     /// `key:value,key:value`. The values may be secrets.
     pub(super) fn pairs(&self, name: &str) -> Result<Vec<(&str, &str)>, String> {
-        let pairs = self.list(name).map(|pair| pair.split_once(':').filter(|(key, _)| !key.is_empty()));
-        pairs.collect::<Option<_>>().ok_or_else(|| format!("{name} must have the form key:value,key:value"))
+        let pairs = self
+            .list(name)
+            .map(|pair| pair.split_once(':').filter(|(key, _)| !key.is_empty()));
+        pairs
+            .collect::<Option<_>>()
+            .ok_or_else(|| format!("{name} must have the form key:value,key:value"))
     }
 
     /// A certificate and its key, which are of use only together.
     pub(super) fn identity(&self, cert: &str, key: &str) -> Result<Option<(&str, &str)>, String> {
         match (self.text(cert), self.text(key)) {
-            (Some(_), None) | (None, Some(_)) => Err(format!("set both {cert} and {key}, or neither")),
+            (Some(_), None) | (None, Some(_)) => {
+                Err(format!("set both {cert} and {key}, or neither"))
+            }
             (cert, key) => Ok(cert.zip(key)),
         }
     }
@@ -116,7 +153,14 @@ impl Variables {
 
     pub(super) fn remarks(&self) -> Vec<String> {
         let read = self.read.borrow();
-        let idle = KNOWN.split_whitespace().filter(|&name| self.values.contains_key(name) && !read.contains(name));
-        self.remarks.borrow().iter().cloned().chain(idle.map(|name| format!("{name} has no effect here"))).collect()
+        let idle = KNOWN
+            .split_whitespace()
+            .filter(|&name| self.values.contains_key(name) && !read.contains(name));
+        self.remarks
+            .borrow()
+            .iter()
+            .cloned()
+            .chain(idle.map(|name| format!("{name} has no effect here")))
+            .collect()
     }
 }

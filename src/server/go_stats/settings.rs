@@ -19,7 +19,12 @@ pub(crate) struct StatsSettings {
     pub go_metrics_path: String,
 
     /// A statsd_exporter mapping file that names them for Prometheus
-    #[arg(long, env = "WEIR_GO_METRICS_MAPPING", value_name = "FILE", requires = "go_metrics_addr")]
+    #[arg(
+        long,
+        env = "WEIR_GO_METRICS_MAPPING",
+        value_name = "FILE",
+        requires = "go_metrics_addr"
+    )]
     pub go_metrics_mapping: Option<PathBuf>,
 
     /// Send them to this statsd server
@@ -27,7 +32,13 @@ pub(crate) struct StatsSettings {
     pub statsd_addr: Option<String>,
 
     /// How to send them
-    #[arg(long, env = "WEIR_STATSD_PROTOCOL", value_name = "PROTOCOL", default_value = "tcp", ignore_case = true)]
+    #[arg(
+        long,
+        env = "WEIR_STATSD_PROTOCOL",
+        value_name = "PROTOCOL",
+        default_value = "tcp",
+        ignore_case = true
+    )]
     pub statsd_protocol: StatsdProtocol,
 
     /// How often to send them
@@ -60,9 +71,17 @@ pub(crate) enum StatsdProtocol {
 }
 
 fn path(text: &str) -> Result<String, &'static str> {
-    if text.starts_with('/') { Ok(text.into()) } else { Err("it must start with /") }
+    if text.starts_with('/') {
+        Ok(text.into())
+    } else {
+        Err("it must start with /")
+    }
 }
 
 fn host_port(text: &str) -> Result<String, &'static str> {
-    if let Ok(Address::Tcp(address)) = text.parse() { Ok(address.to_string()) } else { Err("expected HOST:PORT") }
+    if let Ok(Address::Tcp(address)) = text.parse() {
+        Ok(address.to_string())
+    } else {
+        Err("expected HOST:PORT")
+    }
 }

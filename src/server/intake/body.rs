@@ -47,11 +47,15 @@ struct Messages {
 
 impl ArrivingBody {
     pub(crate) fn wrap(request: Request<Incoming>, peer: &Arc<Peer>) -> Request<Self> {
-        let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+        let target = request
+            .uri()
+            .path_and_query()
+            .map_or(0, |target| target.as_str().len());
         let (mut head_bytes, mut is_gzip) = (REQUEST_BYTES + target, None);
         for (name, value) in request.headers() {
             head_bytes += name.as_str().len() + value.len() + PIECE_BYTES;
-            is_gzip = is_gzip.or_else(|| (name.as_str() == "grpc-encoding").then(|| value == "gzip"));
+            is_gzip =
+                is_gzip.or_else(|| (name.as_str() == "grpc-encoding").then(|| value == "gzip"));
         }
         let (is_grpc, peer) = (request.version() == http::Version::HTTP_2, peer.clone());
         request.map(|inner| Self {
@@ -72,17 +76,32 @@ impl ArrivingBody {
 
     /// For a streaming call, which may pause between messages for as long as it likes.
     pub(crate) fn into_stream(self) -> Self {
-        Self { messages: Some(Messages::default()), ..self }
+        Self {
+            messages: Some(Messages::default()),
+            ..self
+        }
     }
 
     fn wait(&mut self, context: &mut Context<'_>) -> Poll<Unarrived> {
-        let unfinished = self.unfinished.get_or_insert_with(|| Unfinished::new(&self.peer));
+        let unfinished = self
+            .unfinished
+            .get_or_insert_with(|| Unfinished::new(&self.peer));
         if self.messages.is_some() && self.body_bytes == 0 {
-            return unfinished.hold(self.head_bytes).err().map_or(Poll::Pending, Poll::Ready);
+            return unfinished
+                .hold(self.head_bytes)
+                .err()
+                .map_or(Poll::Pending, Poll::Ready);
         }
         // The reader inflates a message as soon as it is whole, and then waits for the end of the request.
-        let inflation = if self.is_gzip == Some(true) { MAX_INFLATION } else { 0 };
-        let inflated = self.body_bytes.saturating_mul(inflation).min(MAX_REQUEST_BYTES);
+        let inflation = if self.is_gzip == Some(true) {
+            MAX_INFLATION
+        } else {
+            0
+        };
+        let inflated = self
+            .body_bytes
+            .saturating_mul(inflation)
+            .min(MAX_REQUEST_BYTES);
         unfinished.poll(self.head_bytes + self.body_bytes + inflated, context)
     }
 
@@ -99,13 +118,18 @@ impl Body for ArrivingBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let this = &mut *self;
         let Poll::Ready(frame) = Pin::new(&mut this.inner).poll_frame(context)? else {
             return this.wait(context).map(|why| Some(Err(this.error(why))));
         };
         match (frame.as_ref().and_then(Frame::data_ref), &mut this.messages) {
-            (Some(data), Some(messages)) => this.body_bytes = messages.unfinished_after(data, this.body_bytes),
+            (Some(data), Some(messages)) => {
+                this.body_bytes = messages.unfinished_after(data, this.body_bytes)
+            }
             (Some(data), None) => this.body_bytes += data.len() + PIECE_BYTES,
             (None, _) => this.unfinished = None,
         }
@@ -128,7 +152,9 @@ impl Messages {
             if self.prefix.len() < PREFIX_BYTES {
                 self.prefix.push(data.get_u8());
                 so_far += 1;
-                let Ok([_, length @ ..]) = <[u8; PREFIX_BYTES]>::try_from(&self.prefix[..]) else { continue };
+                let Ok([_, length @ ..]) = <[u8; PREFIX_BYTES]>::try_from(&self.prefix[..]) else {
+                    continue;
+                };
                 self.missing = u32::from_be_bytes(length) as usize;
             }
             let taken = self.missing.min(data.len());
@@ -154,7 +180,10 @@ mod tests {
             let (mut messages, mut so_far, mut read) = (Messages::default(), 0, 0);
             for piece in stream.chunks(size) {
                 (so_far, read) = (messages.unfinished_after(piece, so_far), read + piece.len());
-                let last_end = [0, 8, 13, 20].into_iter().rfind(|&end| end <= read).unwrap();
+                let last_end = [0, 8, 13, 20]
+                    .into_iter()
+                    .rfind(|&end| end <= read)
+                    .unwrap();
                 assert_eq!(so_far, read - last_end, "pieces of {size}");
             }
         }

@@ -39,9 +39,17 @@ impl Seats {
     /// Raises the process's limit on open files as far as it may.
     pub(crate) fn new(metrics: Arc<Metrics>) -> io::Result<Arc<Self>> {
         let limit = usize::try_from(rlimit::increase_nofile_limit(u64::MAX)?).unwrap_or(usize::MAX);
-        let count = limit.saturating_sub(LEAST_RESERVE.max(limit / 8)).max(limit / 4);
+        let count = limit
+            .saturating_sub(LEAST_RESERVE.max(limit / 8))
+            .max(limit / 4);
         let (held, taken, freed, logs) = Default::default();
-        Ok(Arc::new(Self { count, intake: Arc::new(Intake { held, metrics }), taken, freed, logs }))
+        Ok(Arc::new(Self {
+            count,
+            intake: Arc::new(Intake { held, metrics }),
+            taken,
+            freed,
+            logs,
+        }))
     }
 
     /// If all are taken, waits until some connections have closed.
@@ -49,7 +57,10 @@ impl Seats {
         loop {
             let freed = self.freed.notified();
             if let Some(peer) = self.take_or_evict() {
-                return Seat { seats: self.clone(), peer };
+                return Seat {
+                    seats: self.clone(),
+                    peer,
+                };
             }
             freed.await;
         }
@@ -58,10 +69,19 @@ impl Seats {
     fn take_or_evict(&self) -> Option<Arc<Peer>> {
         let mut taken = self.taken.lock();
         if taken.len() < self.count {
-            let progress =
-                Mutex::new(Progress { arrived: Instant::now(), was_empty: true, has_asked: false, head: Some(0) });
+            let progress = Mutex::new(Progress {
+                arrived: Instant::now(),
+                was_empty: true,
+                has_asked: false,
+                head: Some(0),
+            });
             let (held, evicted) = Default::default();
-            let peer = Arc::new(Peer { intake: self.intake.clone(), held, progress, evicted });
+            let peer = Arc::new(Peer {
+                intake: self.intake.clone(),
+                held,
+                progress,
+                evicted,
+            });
             taken.insert(Arc::as_ptr(&peer).addr(), peer.clone());
             return Some(peer);
         }
@@ -71,12 +91,19 @@ impl Seats {
             let progress = peer.progress.lock();
             (progress.has_asked, progress.arrived)
         });
-        for peer in peers.iter().take(self.count.div_ceil(EVICT_ONE_IN)).filter(|peer| !peer.evicted.is_cancelled()) {
+        for peer in peers
+            .iter()
+            .take(self.count.div_ceil(EVICT_ONE_IN))
+            .filter(|peer| !peer.evicted.is_cancelled())
+        {
             peer.evicted.cancel();
             self.intake.metrics.evicted_connections.add(1);
         }
         if self.logs.admits(LOG_INTERVAL) {
-            tracing::warn!(connections = self.count, "closing the idlest connections; raise the limit on open files");
+            tracing::warn!(
+                connections = self.count,
+                "closing the idlest connections; raise the limit on open files"
+            );
         }
         None
     }
@@ -84,7 +111,10 @@ impl Seats {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.seats.taken.lock().remove(&Arc::as_ptr(&self.peer).addr());
+        self.seats
+            .taken
+            .lock()
+            .remove(&Arc::as_ptr(&self.peer).addr());
         self.seats.freed.notify_waiters();
     }
 }

@@ -80,17 +80,28 @@ impl<S> WatchedSocket<S> {
         // A task that has had its turn is told to wait too, although there may be more to read.
         progress.was_empty |= has_budget_remaining();
         // Between requests, a connection may be idle.
-        let Some(head) = progress.head.filter(|&head| head > 0 || !progress.has_asked) else {
+        let Some(head) = progress
+            .head
+            .filter(|&head| head > 0 || !progress.has_asked)
+        else {
             self.unfinished = None;
             return Poll::Pending;
         };
-        let unfinished = self.unfinished.get_or_insert_with(|| Unfinished::new(&self.peer));
-        unfinished.poll(head, context).map(|why| Err(io::Error::other(why)))
+        let unfinished = self
+            .unfinished
+            .get_or_insert_with(|| Unfinished::new(&self.peer));
+        unfinished
+            .poll(head, context)
+            .map(|why| Err(io::Error::other(why)))
     }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         let (this, filled) = (&mut *self, buffer.filled().len());
         this.doorbell.task.register(context.waker());
         let rung = this.doorbell.rung.lock().take();
@@ -103,7 +114,10 @@ impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
         this.is_resting &= rung.is_none();
         if this.is_resting {
             return Poll::Pending;
-        } else if Pin::new(&mut this.inner).poll_read(&mut ringing, buffer)?.is_pending() {
+        } else if Pin::new(&mut this.inner)
+            .poll_read(&mut ringing, buffer)?
+            .is_pending()
+        {
             this.read_in_turn = 0;
             return this.wait(context);
         }
@@ -113,7 +127,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for WatchedSocket<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.inner).poll_write(context, bytes)
     }
 

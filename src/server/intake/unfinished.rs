@@ -36,18 +36,30 @@ pub(super) struct Unfinished {
 
 impl Unfinished {
     pub(super) fn new(peer: &Arc<Peer>) -> Self {
-        Self { peer: peer.clone(), held: 0, pause: Box::pin(sleep(LONGEST_PAUSE)) }
+        Self {
+            peer: peer.clone(),
+            held: 0,
+            pause: Box::pin(sleep(LONGEST_PAUSE)),
+        }
     }
 
     /// Call this whenever there is nothing to read, with the `bytes` that the request holds by now.
     pub(super) fn poll(&mut self, bytes: usize, context: &mut Context<'_>) -> Poll<Unarrived> {
         let why = match self.hold(bytes) {
-            Ok(()) => self.pause.as_mut().poll(context).map(|()| Unarrived::Stalled),
+            Ok(()) => self
+                .pause
+                .as_mut()
+                .poll(context)
+                .map(|()| Unarrived::Stalled),
             Err(why) => Poll::Ready(why),
         };
         // A connection that never spoke had no call to lose.
         if why.is_ready() && bytes > 0 {
-            self.peer.intake.metrics.dropped(DropCause::Unfinished).add(1);
+            self.peer
+                .intake
+                .metrics
+                .dropped(DropCause::Unfinished)
+                .add(1);
         }
         why
     }
@@ -60,7 +72,11 @@ impl Unfinished {
         self.pause.as_mut().reset(Instant::now() + LONGEST_PAUSE);
         let has_grown = bytes > self.held;
         let (by_all, by_peer) = self.account(bytes);
-        let room = if by_peer <= MODEST { MAX_HELD } else { MAX_HELD / 4 * 3 };
+        let room = if by_peer <= MODEST {
+            MAX_HELD
+        } else {
+            MAX_HELD / 4 * 3
+        };
         if has_grown && (by_all > room || by_peer > MAX_HELD_BY_ONE) {
             self.account(0);
             return Err(Unarrived::NoRoom);
@@ -72,7 +88,9 @@ impl Unfinished {
     fn account(&mut self, bytes: usize) -> (usize, usize) {
         let change = bytes.wrapping_sub(std::mem::replace(&mut self.held, bytes));
         let totals = [&self.peer.intake.held, &self.peer.held];
-        totals.map(|total| total.fetch_add(change, Relaxed).wrapping_add(change)).into()
+        totals
+            .map(|total| total.fetch_add(change, Relaxed).wrapping_add(change))
+            .into()
     }
 }
 

@@ -26,8 +26,13 @@ impl Contents {
         let mut subjects = BTreeMap::<_, Vec<_>>::new();
         for line in lines {
             match Record::decode(&line).filter(|record| record.id.page() == page) {
-                Some(record) => subjects.entry(record.id).or_default().push((Arc::new(record), line)),
-                None => WARNED.call_once(|| tracing::warn!(page, "ignoring an override in an unknown format")),
+                Some(record) => subjects
+                    .entry(record.id)
+                    .or_default()
+                    .push((Arc::new(record), line)),
+                None => WARNED.call_once(|| {
+                    tracing::warn!(page, "ignoring an override in an unknown format")
+                }),
             }
         }
         subjects.values_mut().for_each(|lines| put_in_order(lines));
@@ -35,19 +40,30 @@ impl Contents {
     }
 
     pub(super) fn live(&self) -> impl Iterator<Item = &Arc<Record>> {
-        let newest = self.subjects.values().filter_map(|records| Some(&records.last()?.0));
+        let newest = self
+            .subjects
+            .values()
+            .filter_map(|records| Some(&records.last()?.0));
         newest.filter(|record| record.is_live(self.read_at))
     }
 
     pub(super) fn next_revision(&self, id: SubjectId) -> u64 {
-        let revisions = self.subjects.get(&id).into_iter().flatten().map(|(record, _)| record.revision);
+        let revisions = self
+            .subjects
+            .get(&id)
+            .into_iter()
+            .flatten()
+            .map(|(record, _)| record.revision);
         revisions.max().unwrap_or(0).saturating_add(1)
     }
 
     /// The lines that no longer count, and all those of `replaced`.
     pub(super) fn obsolete(&self, replaced: Option<SubjectId>) -> Vec<Vec<u8>> {
         let lines = self.subjects.iter().flat_map(|(id, records)| {
-            let stays = Some(*id) != replaced && records.last().is_some_and(|(last, _)| last.is_live(self.read_at));
+            let stays = Some(*id) != replaced
+                && records
+                    .last()
+                    .is_some_and(|(last, _)| last.is_live(self.read_at));
             &records[..records.len() - usize::from(stays)]
         });
         lines.map(|(_, line)| line.clone()).collect()
@@ -58,7 +74,11 @@ impl Contents {
 /// each version, the time decides and not the revision.
 fn put_in_order(lines: &mut [Line]) {
     lines.sort_by(|(a, a_line), (b, b_line)| (a.revision, a_line).cmp(&(b.revision, b_line)));
-    let newest = |version| lines.iter().rposition(|(record, _)| record.version() == version);
+    let newest = |version| {
+        lines
+            .iter()
+            .rposition(|(record, _)| record.version() == version)
+    };
     if let (Some(one), Some(two)) = (newest(1), newest(2))
         && lines[one].0.set_at > lines[two].0.set_at
     {

@@ -51,7 +51,12 @@ impl Book {
     fn drop_lapsed(&self) {
         let now = now();
         for (number, page) in self.pages.iter().enumerate() {
-            if page.known.lock().first_expiry.is_some_and(|expiry| expiry <= now) {
+            if page
+                .known
+                .lock()
+                .first_expiry
+                .is_some_and(|expiry| expiry <= now)
+            {
                 self.install(number, self.live_on(number));
             }
         }
@@ -59,10 +64,15 @@ impl Book {
 
     fn note_sync(&self, outcome: Result<(), StoreError>, first: bool) {
         let error = outcome.err().map(|error| error.to_string());
-        let was_failing = std::mem::replace(&mut *self.sync_error.lock(), error.clone()).is_some() && !first;
+        let was_failing =
+            std::mem::replace(&mut *self.sync_error.lock(), error.clone()).is_some() && !first;
         match error {
-            Some(error) if !was_failing => tracing::warn!(%error, "cannot read the overrides; the last known apply"),
-            None if was_failing || first && self.count() > 0 => tracing::info!(count = self.count(), "overrides read"),
+            Some(error) if !was_failing => {
+                tracing::warn!(%error, "cannot read the overrides; the last known apply")
+            }
+            None if was_failing || first && self.count() > 0 => {
+                tracing::info!(count = self.count(), "overrides read")
+            }
             _ => {}
         }
     }
@@ -81,7 +91,9 @@ impl Follower {
 
     pub(super) async fn poll(&mut self, audit: bool) {
         let book = self.book.clone();
-        let Ok(shelf) = book.shelf.as_deref() else { return };
+        let Ok(shelf) = book.shelf.as_deref() else {
+            return;
+        };
         let first = self.read_under.is_empty();
         self.read_under.resize(PAGES, 0);
         book.drop_lapsed();
@@ -90,7 +102,12 @@ impl Follower {
     }
 
     async fn follow_rules(&mut self, book: &Book) {
-        let rules = book.engine.rules().as_ref().map(Arc::downgrade).unwrap_or_default();
+        let rules = book
+            .engine
+            .rules()
+            .as_ref()
+            .map(Arc::downgrade)
+            .unwrap_or_default();
         if std::mem::replace(&mut self.rules, rules).ptr_eq(&self.rules) || book.count() == 0 {
             return;
         }
@@ -100,22 +117,38 @@ impl Follower {
         }
     }
 
-    async fn catch_up(&mut self, book: &Book, shelf: &dyn Shelf, audit: bool) -> Result<(), StoreError> {
+    async fn catch_up(
+        &mut self,
+        book: &Book,
+        shelf: &dyn Shelf,
+        audit: bool,
+    ) -> Result<(), StoreError> {
         if let Some(index) = shelf.index((!audit).then(|| self.index.head())).await? {
             self.index = index;
         }
         let audited = if audit { self.next_to_audit() } else { None };
-        let Self { index, read_under, .. } = self;
+        let Self {
+            index, read_under, ..
+        } = self;
         let is_due = |&number: &usize| {
             let known = book.pages[number].known.lock();
             let unlisted = index.stamp(number) == 0 && !known.records.is_empty();
-            index.stamp(number) != read_under[number] || audited == Some(number) || unlisted || known.unannounced
+            index.stamp(number) != read_under[number]
+                || audited == Some(number)
+                || unlisted
+                || known.unannounced
         };
         let due: Vec<_> = (0..PAGES).filter(is_due).collect();
         let mut readings = iter(due)
             .map(|number| {
                 let stamp = index.stamp(number);
-                async move { (number, stamp, refresh(book, shelf, number, stamp, audited == Some(number)).await) }
+                async move {
+                    (
+                        number,
+                        stamp,
+                        refresh(book, shelf, number, stamp, audited == Some(number)).await,
+                    )
+                }
             })
             .buffer_unordered(PAGES_AT_ONCE);
         let mut outcome = Ok(());
@@ -138,7 +171,13 @@ impl Follower {
     }
 }
 
-async fn refresh(book: &Book, shelf: &dyn Shelf, number: usize, stamp: Stamp, tidy: bool) -> Result<(), StoreError> {
+async fn refresh(
+    book: &Book,
+    shelf: &dyn Shelf,
+    number: usize,
+    stamp: Stamp,
+    tidy: bool,
+) -> Result<(), StoreError> {
     let page = &book.pages[number];
     let _turn = page.turn.lock().await;
     let contents = book.read(shelf, number).await?;
@@ -146,6 +185,14 @@ async fn refresh(book: &Book, shelf: &dyn Shelf, number: usize, stamp: Stamp, ti
     if stamp == 0 && contents.live().next().is_some() || page.known.lock().unannounced {
         book.announce(shelf, number).await?;
     }
-    let obsolete = if tidy { contents.obsolete(None) } else { Vec::new() };
-    if obsolete.is_empty() { Ok(()) } else { shelf.edit(number, None, obsolete).await }
+    let obsolete = if tidy {
+        contents.obsolete(None)
+    } else {
+        Vec::new()
+    };
+    if obsolete.is_empty() {
+        Ok(())
+    } else {
+        shelf.edit(number, None, obsolete).await
+    }
 }

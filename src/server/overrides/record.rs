@@ -5,7 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::decide::overrides::{Amendment, Cover, Coverage, Effect, Override, Respelling, SubjectId};
+use crate::decide::overrides::{
+    Amendment, Cover, Coverage, Effect, Override, Respelling, SubjectId,
+};
 use crate::model::{Algorithm, Align, Entry, Millis, RateLimit, ValueDigest, Window};
 use crate::rules::RuleSet;
 
@@ -92,7 +94,9 @@ impl Record {
     }
 
     pub(crate) fn is_wide(&self) -> bool {
-        self.entries.iter().any(|(_, cover)| cover.value().is_none())
+        self.entries
+            .iter()
+            .any(|(_, cover)| cover.value().is_none())
     }
 
     /// Whether it denies everything.
@@ -113,7 +117,12 @@ impl Record {
 
     pub(crate) fn applied(&self) -> Override {
         let wide = self.is_wide().then(|| self.coverage());
-        Override { id: self.id, wide, effect: self.effect.clone(), expires_at: self.expires_at }
+        Override {
+            id: self.id,
+            wide,
+            effect: self.effect.clone(),
+            expires_at: self.expires_at,
+        }
     }
 
     /// `None` unless it is for one subject, whose values are known, and which these rules spell otherwise.
@@ -130,7 +139,8 @@ impl Record {
     pub(super) fn version(&self) -> u32 {
         match self.effect {
             Effect::Replace(limit)
-                if !self.is_wide() && limit.requests_per_unit.max(limit.capacity()) <= u32::MAX.into() =>
+                if !self.is_wide()
+                    && limit.requests_per_unit.max(limit.capacity()) <= u32::MAX.into() =>
             {
                 1
             }
@@ -139,28 +149,83 @@ impl Record {
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let Self { id, revision, domain, entries, hashed, effect, reason, set_at, expires_at } = self.clone();
+        let Self {
+            id,
+            revision,
+            domain,
+            entries,
+            hashed,
+            effect,
+            reason,
+            set_at,
+            expires_at,
+        } = self.clone();
         let entries = entries.into_iter().map(|(key, cover)| match cover {
             Cover::Value(value) => (key, StoredCover::Value(value)),
-            Cover::Range(range) => (key, StoredCover::Range { cidr: range.to_string() }),
+            Cover::Range(range) => (
+                key,
+                StoredCover::Range {
+                    cidr: range.to_string(),
+                },
+            ),
             Cover::Any => (key, StoredCover::Any),
         });
-        let (v, id, entries, terms) = (self.version(), id.to_string(), entries.collect(), Terms::of(&effect));
-        let stored = Stored { v, id, revision, domain, entries, hashed, terms, set_at, expires_at, reason };
+        let (v, id, entries, terms) = (
+            self.version(),
+            id.to_string(),
+            entries.collect(),
+            Terms::of(&effect),
+        );
+        let stored = Stored {
+            v,
+            id,
+            revision,
+            domain,
+            entries,
+            hashed,
+            terms,
+            set_at,
+            expires_at,
+            reason,
+        };
         // Strings and numbers always serialize.
         serde_json::to_vec(&stored).unwrap_or_default()
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
-        let Stored { v, id, revision, domain, entries, hashed, terms, set_at, expires_at, reason } =
-            serde_json::from_slice(bytes).ok()?;
+        let Stored {
+            v,
+            id,
+            revision,
+            domain,
+            entries,
+            hashed,
+            terms,
+            set_at,
+            expires_at,
+            reason,
+        } = serde_json::from_slice(bytes).ok()?;
         let entries = entries.into_iter().map(|(key, cover)| match cover {
             StoredCover::Value(value) => Some((key, Cover::Value(value))),
             StoredCover::Range { cidr } => Some((key, Cover::Range(cidr.parse().ok()?))),
             StoredCover::Any => Some((key, Cover::Any)),
         });
-        let (id, entries, effect) = (id.parse().ok()?, entries.collect::<Option<_>>()?, terms.effect()?);
-        let record = Self { id, revision, domain, entries, hashed, effect, reason, set_at, expires_at };
+        let (id, entries, effect) = (
+            id.parse().ok()?,
+            entries.collect::<Option<_>>()?,
+            terms.effect()?,
+        );
+        let record = Self {
+            id,
+            revision,
+            domain,
+            entries,
+            hashed,
+            effect,
+            reason,
+            set_at,
+            expires_at,
+        };
         (v == record.version() && record.is_sound()).then_some(record)
     }
 }
@@ -183,15 +248,25 @@ impl Terms {
                 limit_name: Some(amendment.name.clone()),
                 ..Self::default()
             },
-            Effect::Scale(factor) => Self { scale: Some(*factor), ..Self::default() },
-            Effect::Shadow => Self { shadow: Some(true), ..Self::default() },
+            Effect::Scale(factor) => Self {
+                scale: Some(*factor),
+                ..Self::default()
+            },
+            Effect::Shadow => Self {
+                shadow: Some(true),
+                ..Self::default()
+            },
         }
     }
 
     /// `None` if the fields make no effect.
     pub(crate) fn effect(self) -> Option<Effect> {
         let algorithm = match &self.algorithm {
-            Some(name) => Some(Algorithm::ALL.into_iter().find(|algorithm| algorithm.name() == name)?),
+            Some(name) => Some(
+                Algorithm::ALL
+                    .into_iter()
+                    .find(|algorithm| algorithm.name() == name)?,
+            ),
             None => None,
         };
         let window = match self.window_seconds {
@@ -200,12 +275,19 @@ impl Terms {
         };
         match (self.limit, self.limit_name, self.scale, self.shadow) {
             (Some(hits), None, None, None) => {
-                let limit = RateLimit { burst: self.burst, ..RateLimit::new(algorithm?, hits, window?) };
+                let limit = RateLimit {
+                    burst: self.burst,
+                    ..RateLimit::new(algorithm?, hits, window?)
+                };
                 limit.check().is_ok().then_some(Effect::Replace(limit))
             }
-            (Some(requests_per_unit), Some(name), None, None) => {
-                Some(Effect::Amend(Amendment { name, requests_per_unit, algorithm, window, burst: self.burst }))
-            }
+            (Some(requests_per_unit), Some(name), None, None) => Some(Effect::Amend(Amendment {
+                name,
+                requests_per_unit,
+                algorithm,
+                window,
+                burst: self.burst,
+            })),
             (None, None, Some(factor), None) => (factor >= 0.0).then_some(Effect::Scale(factor)),
             (None, None, None, Some(true)) => Some(Effect::Shadow),
             _ => None,
@@ -215,7 +297,10 @@ impl Terms {
 
 /// The subject's own entries, unless some cover more than a value.
 fn exact_entries(entries: &Covers) -> Option<Vec<Entry>> {
-    entries.iter().map(|(key, cover)| Some(Entry::new(key, cover.value()?))).collect()
+    entries
+        .iter()
+        .map(|(key, cover)| Some(Entry::new(key, cover.value()?)))
+        .collect()
 }
 
 pub(crate) fn id_of(domain: &str, entries: &Covers) -> SubjectId {
@@ -227,13 +312,30 @@ pub(crate) fn id_of(domain: &str, entries: &Covers) -> SubjectId {
 
 /// Entries as they may be stored and logged. A range stays as it is, since it cannot be matched by its digest.
 pub(crate) fn shown_entries(entries: &Covers, hash: bool) -> Covers {
-    let shown = |value: &String| if hash { ValueDigest::of(value.as_bytes()).to_string() } else { value.clone() };
-    entries.iter().map(|(key, cover)| (key.clone(), cover.map(shown))).collect()
+    let shown = |value: &String| {
+        if hash {
+            ValueDigest::of(value.as_bytes()).to_string()
+        } else {
+            value.clone()
+        }
+    };
+    entries
+        .iter()
+        .map(|(key, cover)| (key.clone(), cover.map(shown)))
+        .collect()
 }
 
 fn coverage_of(domain: &str, entries: &Covers, hashed: bool) -> Coverage {
-    let digest =
-        |text: &String| ValueDigest::parse(text).filter(|_| hashed).unwrap_or_else(|| ValueDigest::of(text.as_bytes()));
-    let entries = entries.iter().map(|(key, cover)| (key.clone(), cover.map(digest)));
-    Coverage { domain: domain.into(), entries: entries.collect() }
+    let digest = |text: &String| {
+        ValueDigest::parse(text)
+            .filter(|_| hashed)
+            .unwrap_or_else(|| ValueDigest::of(text.as_bytes()))
+    };
+    let entries = entries
+        .iter()
+        .map(|(key, cover)| (key.clone(), cover.map(digest)));
+    Coverage {
+        domain: domain.into(),
+        entries: entries.collect(),
+    }
 }

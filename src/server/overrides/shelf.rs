@@ -50,7 +50,10 @@ impl Index {
     }
 
     fn at(&self, offset: usize) -> Stamp {
-        self.0.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |bytes| Stamp::from_be_bytes(*bytes))
+        self.0
+            .get(offset..)
+            .and_then(<[u8]>::first_chunk)
+            .map_or(0, |bytes| Stamp::from_be_bytes(*bytes))
     }
 
     fn announce(&mut self, page: usize) {
@@ -77,7 +80,10 @@ struct Names {
 
 impl Names {
     fn new(namespace: &str) -> Self {
-        Self { index: format!("{namespace}ov:index"), page_prefix: format!("{namespace}ov:") }
+        Self {
+            index: format!("{namespace}ov:index"),
+            page_prefix: format!("{namespace}ov:"),
+        }
     }
 
     fn page(&self, page: usize) -> String {

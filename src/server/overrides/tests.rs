@@ -18,7 +18,10 @@ struct Failing {
 }
 
 impl Failing {
-    fn call<'a, T: Send + 'a>(&'a self, call: impl FnOnce(&'a MemoryShelf) -> Shelved<'a, T>) -> Shelved<'a, T> {
+    fn call<'a, T: Send + 'a>(
+        &'a self,
+        call: impl FnOnce(&'a MemoryShelf) -> Shelved<'a, T>,
+    ) -> Shelved<'a, T> {
         if self.calls_left.fetch_sub(1, Relaxed) > 0 {
             call(&self.shelf)
         } else {
@@ -54,9 +57,22 @@ struct Replica {
 impl Replica {
     fn on(shelf: &MemoryShelf) -> Self {
         let calls_left = Arc::new(AtomicIsize::new(isize::MAX));
-        let engine = Engine::new(Behaviour::default(), Arc::new(MemoryStore::new(10, Clock::default())));
-        let book = Book::new(engine, Ok(Box::new(Failing { shelf: shelf.clone(), calls_left: calls_left.clone() })));
-        Self { follower: Follower::new(book.clone()), book, calls_left }
+        let engine = Engine::new(
+            Behaviour::default(),
+            Arc::new(MemoryStore::new(10, Clock::default())),
+        );
+        let book = Book::new(
+            engine,
+            Ok(Box::new(Failing {
+                shelf: shelf.clone(),
+                calls_left: calls_left.clone(),
+            })),
+        );
+        Self {
+            follower: Follower::new(book.clone()),
+            book,
+            calls_left,
+        }
     }
 
     async fn set(&self, record: Record) -> Result<Option<Arc<Record>>, ChangeError> {
@@ -67,7 +83,12 @@ impl Replica {
         self.book
             .engine
             .overrides()
-            .get(b"shop", &Descriptor::new(vec![Entry::new("user", "alice")], Intent::Charge, 1), None, now())
+            .get(
+                b"shop",
+                &Descriptor::new(vec![Entry::new("user", "alice")], Intent::Charge, 1),
+                None,
+                now(),
+            )
             .and_then(|it| Terms::of(&it.effect).limit)
     }
 
@@ -78,11 +99,20 @@ impl Replica {
 }
 
 fn bucket(hits: u64) -> RateLimit {
-    RateLimit::new(Algorithm::TokenBucket, hits, Window::of_seconds(60, Align::Epoch).unwrap())
+    RateLimit::new(
+        Algorithm::TokenBucket,
+        hits,
+        Window::of_seconds(60, Align::Epoch).unwrap(),
+    )
 }
 
 fn alice(hits: u64) -> Record {
-    Record::new("shop", &vec![("user".into(), Cover::Value("alice".into()))], false, Effect::Replace(bucket(hits)))
+    Record::new(
+        "shop",
+        &vec![("user".into(), Cover::Value("alice".into()))],
+        false,
+        Effect::Replace(bucket(hits)),
+    )
 }
 
 const STORED: &str = concat!(
@@ -94,8 +124,17 @@ const STORED: &str = concat!(
 #[test]
 fn version_1_is_these_bytes() {
     let (set_at, expires_at) = (1_700_000_000_000, Some(1_700_003_600_000));
-    let effect = Effect::Replace(RateLimit { burst: Some(9), ..bucket(5) });
-    let record = Record { revision: 2, effect, set_at, expires_at, ..alice(5) };
+    let effect = Effect::Replace(RateLimit {
+        burst: Some(9),
+        ..bucket(5)
+    });
+    let record = Record {
+        revision: 2,
+        effect,
+        set_at,
+        expires_at,
+        ..alice(5)
+    };
     assert_eq!(String::from_utf8(record.encode()).unwrap(), STORED);
     assert_eq!(record.id.page(), 656);
     assert_eq!(Record::decode(STORED.as_bytes()), Some(record));
@@ -110,17 +149,33 @@ fn a_record_that_could_not_be_applied_or_shown_is_not_read() {
         (r#""window_seconds":60"#, r#""window_seconds":0"#),
         ("1700003600000", "18446744073709551615"),
     ] {
-        assert_eq!(Record::decode(STORED.replace(from, to).as_bytes()), None, "{to}");
+        assert_eq!(
+            Record::decode(STORED.replace(from, to).as_bytes()),
+            None,
+            "{to}"
+        );
     }
 }
 
 #[test]
 fn a_limit_that_version_1_cannot_hold_is_written_as_version_2() {
     for (hits, version) in [(u64::from(u32::MAX), 1), (1 << 32, 2)] {
-        let Effect::Replace(limit) = alice(1).effect else { panic!("it sets a limit") };
-        let limit = crate::model::RateLimit::new(crate::model::Algorithm::FixedWindow, hits, limit.meter.window);
-        let record = Record { effect: Effect::Replace(limit), ..alice(1) };
-        assert_eq!((record.version(), Record::decode(&record.encode())), (version, Some(record)));
+        let Effect::Replace(limit) = alice(1).effect else {
+            panic!("it sets a limit")
+        };
+        let limit = crate::model::RateLimit::new(
+            crate::model::Algorithm::FixedWindow,
+            hits,
+            limit.meter.window,
+        );
+        let record = Record {
+            effect: Effect::Replace(limit),
+            ..alice(1)
+        };
+        assert_eq!(
+            (record.version(), Record::decode(&record.encode())),
+            (version, Some(record))
+        );
     }
 }
 
@@ -131,15 +186,39 @@ fn version_2_is_these_bytes() {
         r#""entries":[["user","alice"],["ip",{"cidr":"10.0.0.0/8"}],["path",null]],"hashed":false,"algorithm":null,"#,
         r#""limit":5,"burst":null,"window_seconds":null,"limit_name":"daily","set_at":7,"expires_at":null,"reason":"why"}"#
     );
-    let covers = [Cover::Value("alice".into()), Cover::Range("10.0.0.0/8".parse().unwrap()), Cover::Any];
-    let entries = ["user", "ip", "path"].map(String::from).into_iter().zip(covers).collect();
-    let change = Amendment { name: "daily".into(), requests_per_unit: 5, algorithm: None, window: None, burst: None };
+    let covers = [
+        Cover::Value("alice".into()),
+        Cover::Range("10.0.0.0/8".parse().unwrap()),
+        Cover::Any,
+    ];
+    let entries = ["user", "ip", "path"]
+        .map(String::from)
+        .into_iter()
+        .zip(covers)
+        .collect();
+    let change = Amendment {
+        name: "daily".into(),
+        requests_per_unit: 5,
+        algorithm: None,
+        window: None,
+        burst: None,
+    };
     let record = |hash| Record::new("shop", &entries, hash, Effect::Amend(change.clone()));
-    let plain = Record { set_at: 7, reason: Some("why".into()), ..record(false) };
+    let plain = Record {
+        set_at: 7,
+        reason: Some("why".into()),
+        ..record(false)
+    };
     assert_eq!(String::from_utf8(plain.encode()).unwrap(), stored);
     assert_eq!(Record::decode(stored.as_bytes()), Some(plain));
-    assert_eq!(Record::decode(stored.replace("alice", "bob").as_bytes()), None);
-    assert_eq!(Record::decode(&record(true).encode()).unwrap().applied(), record(false).applied());
+    assert_eq!(
+        Record::decode(stored.replace("alice", "bob").as_bytes()),
+        None
+    );
+    assert_eq!(
+        Record::decode(&record(true).encode()).unwrap().applied(),
+        record(false).applied()
+    );
 }
 
 #[tokio::test]
@@ -147,9 +226,30 @@ async fn a_later_override_from_a_replica_that_cannot_see_version_2_wins() {
     let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
     let mut replica = Replica::on(&shelf);
     for _ in 0..3 {
-        replica.set(Record { effect: Effect::Shadow, set_at: 1, ..alice(0) }).await.unwrap();
+        replica
+            .set(Record {
+                effect: Effect::Shadow,
+                set_at: 1,
+                ..alice(0)
+            })
+            .await
+            .unwrap();
     }
-    shelf.edit(page, Some(Record { revision: 1, set_at: 2, ..alice(7) }.encode()), Vec::new()).await.unwrap();
+    shelf
+        .edit(
+            page,
+            Some(
+                Record {
+                    revision: 1,
+                    set_at: 2,
+                    ..alice(7)
+                }
+                .encode(),
+            ),
+            Vec::new(),
+        )
+        .await
+        .unwrap();
     assert_eq!(replica.alices_limit_after_poll(true).await, Some(7));
 }
 
@@ -157,7 +257,21 @@ async fn a_later_override_from_a_replica_that_cannot_see_version_2_wins() {
 async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_records() {
     let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
     for hits in [7, 3] {
-        shelf.edit(page, Some(Record { revision: 1, set_at: 0, ..alice(hits) }.encode()), Vec::new()).await.unwrap();
+        shelf
+            .edit(
+                page,
+                Some(
+                    Record {
+                        revision: 1,
+                        set_at: 0,
+                        ..alice(hits)
+                    }
+                    .encode(),
+                ),
+                Vec::new(),
+            )
+            .await
+            .unwrap();
     }
     shelf.announce(page).await.unwrap();
     let (mut one, mut other) = (Replica::on(&shelf), Replica::on(&shelf));
@@ -177,7 +291,11 @@ async fn replicas_agree_wherever_the_store_fails_in_a_change() {
         writer.set(alice(1)).await.unwrap();
         writer.calls_left.store(calls, Relaxed);
         let error = writer.set(alice(2)).await.unwrap_err();
-        assert_eq!(matches!(error, ChangeError::NotMade(_)), calls < 2, "{calls}: {error}");
+        assert_eq!(
+            matches!(error, ChangeError::NotMade(_)),
+            calls < 2,
+            "{calls}: {error}"
+        );
 
         assert!(writer.alices_limit_after_poll(false).await.is_some());
         assert_eq!(writer.book.sync_error().as_deref(), Some("it is down"));
@@ -194,7 +312,20 @@ async fn an_idle_poll_is_one_call_and_an_audit_finds_a_change_that_got_no_stamp(
     let mut replica = Replica::on(&shelf);
     replica.set(alice(1)).await.unwrap();
     replica.follower.poll(false).await;
-    shelf.edit(alice(0).id.page(), Some(Record { revision: 9, ..alice(2) }.encode()), Vec::new()).await.unwrap();
+    shelf
+        .edit(
+            alice(0).id.page(),
+            Some(
+                Record {
+                    revision: 9,
+                    ..alice(2)
+                }
+                .encode(),
+            ),
+            Vec::new(),
+        )
+        .await
+        .unwrap();
 
     replica.calls_left.store(100, Relaxed);
     assert_eq!(replica.alices_limit_after_poll(false).await, Some(1));
@@ -206,12 +337,24 @@ async fn an_idle_poll_is_one_call_and_an_audit_finds_a_change_that_got_no_stamp(
 async fn a_lapsed_override_stops_applying_and_is_tidied_away_but_a_later_format_is_kept() {
     let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
     let later = br#"{"v":2}"#.to_vec();
-    shelf.edit(page, Some(later.clone()), Vec::new()).await.unwrap();
+    shelf
+        .edit(page, Some(later.clone()), Vec::new())
+        .await
+        .unwrap();
     let mut replica = Replica::on(&shelf);
-    replica.set(Record { expires_at: Some(now() - 1), ..alice(1) }).await.unwrap();
+    replica
+        .set(Record {
+            expires_at: Some(now() - 1),
+            ..alice(1)
+        })
+        .await
+        .unwrap();
     assert_eq!(replica.alices_limit(), None);
     assert_eq!(shelf.page(page).await.unwrap().len(), 2);
 
     replica.follower.poll(true).await;
-    assert_eq!((replica.book.count(), shelf.page(page).await.unwrap()), (0, vec![later]));
+    assert_eq!(
+        (replica.book.count(), shelf.page(page).await.unwrap()),
+        (0, vec![later])
+    );
 }

@@ -12,7 +12,13 @@ use crate::runtime::{Atomicity, Behaviour};
 #[command(next_help_heading = "Counting")]
 pub(crate) struct CountingSettings {
     /// Who answers when the store cannot, unless a rule says otherwise
-    #[arg(long, env = "WEIR_ON_STORE_FAILURE", value_name = "POLICY", default_value = "local", ignore_case = true)]
+    #[arg(
+        long,
+        env = "WEIR_ON_STORE_FAILURE",
+        value_name = "POLICY",
+        default_value = "local",
+        ignore_case = true
+    )]
     pub on_store_failure: FailurePolicy,
 
     /// How many replicas share the store; while it is away, each admits this share of a limit under `local`
@@ -32,7 +38,12 @@ pub(crate) struct CountingSettings {
     pub carry_over_prefix: Option<String>,
 
     /// The start of every key in the store
-    #[arg(long, env = "WEIR_KEY_PREFIX", value_name = "TEXT", default_value = "weir")]
+    #[arg(
+        long,
+        env = "WEIR_KEY_PREFIX",
+        value_name = "TEXT",
+        default_value = "weir"
+    )]
     pub key_prefix: String,
 
     /// Put a digest of each descriptor value in keys, not the value
@@ -73,7 +84,9 @@ pub(crate) struct CountingSettings {
 impl CountingSettings {
     pub(crate) fn behaviour(&self, store_timeout: Duration) -> Result<Behaviour, String> {
         let mut keys = KeyFormat::new(&self.key_prefix, self.hash_values)?;
-        keys.carry_over = self.carry_over.then(|| self.carry_over_prefix.clone().unwrap_or_default());
+        keys.carry_over = self
+            .carry_over
+            .then(|| self.carry_over_prefix.clone().unwrap_or_default());
         Ok(Behaviour {
             keys,
             on_store_failure: self.on_store_failure,
@@ -85,7 +98,10 @@ impl CountingSettings {
                 (true, false) => Atomicity::AllOrNothing,
                 (false, true) => Atomicity::OthersGiveBack,
                 (true, true) => {
-                    return Err("choose one of --all-or-nothing and --stop-increment-when-over-limit".into());
+                    return Err(
+                        "choose one of --all-or-nothing and --stop-increment-when-over-limit"
+                            .into(),
+                    );
                 }
             },
             shadow_mode: self.shadow_mode,
@@ -114,5 +130,8 @@ impl clap::ValueEnum for FailurePolicy {
 }
 
 fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio)).ok_or("expected a number from 0 to 1")
+    text.parse()
+        .ok()
+        .filter(|ratio| (0.0..=1.0).contains(ratio))
+        .ok_or("expected a number from 0 to 1")
 }

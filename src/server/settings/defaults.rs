@@ -8,7 +8,12 @@ use crate::rules::{LimitDefaults, Options};
 #[derive(Clone, Debug, clap::Args)]
 pub(crate) struct DefaultsSettings {
     /// The algorithm of limits that name none and set no `align`
-    #[arg(long, env = "WEIR_DEFAULT_ALGORITHM", value_name = "NAME", default_value = "fixed_window")]
+    #[arg(
+        long,
+        env = "WEIR_DEFAULT_ALGORITHM",
+        value_name = "NAME",
+        default_value = "fixed_window"
+    )]
     #[arg(ignore_case = true, value_parser = algorithm())]
     default_algorithm: Algorithm,
 
@@ -20,12 +25,23 @@ pub(crate) struct DefaultsSettings {
 impl DefaultsSettings {
     /// With no store to refuse a limit.
     pub(crate) fn options(&self) -> Options {
-        let defaults = LimitDefaults { algorithm: self.default_algorithm, calendar_months: self.calendar_months };
-        Options { defaults, check: None }
+        let defaults = LimitDefaults {
+            algorithm: self.default_algorithm,
+            calendar_months: self.calendar_months,
+        };
+        Options {
+            defaults,
+            check: None,
+        }
     }
 }
 
 fn algorithm() -> impl TypedValueParser<Value = Algorithm> {
-    let named = |name: String| Algorithm::ALL.into_iter().find(|each| each.name().eq_ignore_ascii_case(&name));
-    PossibleValuesParser::new(Algorithm::ALL.map(Algorithm::name)).map(move |name| named(name).unwrap_or_default())
+    let named = |name: String| {
+        Algorithm::ALL
+            .into_iter()
+            .find(|each| each.name().eq_ignore_ascii_case(&name))
+    };
+    PossibleValuesParser::new(Algorithm::ALL.map(Algorithm::name))
+        .map(move |name| named(name).unwrap_or_default())
 }

@@ -10,15 +10,30 @@ use crate::server::flags::duration;
 #[command(next_help_heading = "Listeners")]
 pub(crate) struct ListenerSettings {
     /// For Envoy: HOST:PORT or unix:PATH
-    #[arg(long, env = "WEIR_GRPC_ADDR", value_name = "ADDR", default_value = "127.0.0.1:8081")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_ADDR",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:8081"
+    )]
     pub grpc_addr: Address,
 
     /// For decisions over HTTP, health and /metrics
-    #[arg(long, env = "WEIR_HTTP_ADDR", value_name = "ADDR", default_value = "127.0.0.1:8080")]
+    #[arg(
+        long,
+        env = "WEIR_HTTP_ADDR",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:8080"
+    )]
     pub http_addr: Address,
 
     /// For the rule dump, counters, overrides and the console
-    #[arg(long, env = "WEIR_ADMIN_ADDR", value_name = "ADDR", default_value = "127.0.0.1:6070")]
+    #[arg(
+        long,
+        env = "WEIR_ADMIN_ADDR",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:6070"
+    )]
     pub admin_addr: Address,
 
     /// For health and /metrics alone, so that a scraper need not reach a port that can spend limits
@@ -38,15 +53,30 @@ pub(crate) struct ListenerSettings {
     pub max_connection_age: Duration,
 
     /// Serve gRPC over TLS with this certificate chain, in PEM
-    #[arg(long, env = "WEIR_GRPC_TLS_CERT", value_name = "FILE", requires = "grpc_tls_key")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_TLS_CERT",
+        value_name = "FILE",
+        requires = "grpc_tls_key"
+    )]
     pub grpc_tls_cert: Option<PathBuf>,
 
     /// The private key of --grpc-tls-cert, in PEM
-    #[arg(long, env = "WEIR_GRPC_TLS_KEY", value_name = "FILE", requires = "grpc_tls_cert")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_TLS_KEY",
+        value_name = "FILE",
+        requires = "grpc_tls_cert"
+    )]
     pub grpc_tls_key: Option<PathBuf>,
 
     /// Require of gRPC clients a certificate from one of these CAs, in PEM
-    #[arg(long, env = "WEIR_GRPC_TLS_CLIENT_CA", value_name = "FILE", requires = "grpc_tls_cert")]
+    #[arg(
+        long,
+        env = "WEIR_GRPC_TLS_CLIENT_CA",
+        value_name = "FILE",
+        requires = "grpc_tls_cert"
+    )]
     pub grpc_tls_client_ca: Option<PathBuf>,
 
     /// Require that certificate to be for one of these DNS names, addresses or URIs

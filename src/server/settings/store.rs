@@ -4,7 +4,9 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{
+    BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser, TypedValueParser,
+};
 use clap::error::ErrorKind;
 
 use crate::store::url::Secret;
@@ -35,11 +37,21 @@ pub(crate) struct StoreFlags {
     store_tls_ca: Option<PathBuf>,
 
     /// A client certificate to show to the store, in PEM
-    #[arg(long, env = "WEIR_STORE_TLS_CERT", value_name = "FILE", requires = "store_tls_key")]
+    #[arg(
+        long,
+        env = "WEIR_STORE_TLS_CERT",
+        value_name = "FILE",
+        requires = "store_tls_key"
+    )]
     store_tls_cert: Option<PathBuf>,
 
     /// The private key of --store-tls-cert, in PEM
-    #[arg(long, env = "WEIR_STORE_TLS_KEY", value_name = "FILE", requires = "store_tls_cert")]
+    #[arg(
+        long,
+        env = "WEIR_STORE_TLS_KEY",
+        value_name = "FILE",
+        requires = "store_tls_cert"
+    )]
     store_tls_key: Option<PathBuf>,
 
     /// Accept a store certificate from a trusted CA whatever name it is for
@@ -66,7 +78,12 @@ pub(crate) struct StoreFlags {
     store_sentinel_password_file: Option<PathBuf>,
 
     /// A separate store for one-second windows; the other --store flags apply to it too
-    #[arg(long, env = "WEIR_PER_SECOND_STORE", hide_env_values = true, value_name = "URL")]
+    #[arg(
+        long,
+        env = "WEIR_PER_SECOND_STORE",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
     per_second_store: Option<Secret>,
 
     /// Set by `weir compat`, where each store has its own login and timeout.
@@ -96,15 +113,23 @@ impl StoreFlags {
 
     /// The store for one-second windows, if they have their own.
     pub(crate) fn per_second(&self) -> Result<Option<StoreSettings>, String> {
-        let Some(Secret(url)) = &self.per_second_store else { return Ok(self.per_second.clone()) };
-        let url = url.parse().map_err(|error| format!("--per-second-store: {error}"))?;
+        let Some(Secret(url)) = &self.per_second_store else {
+            return Ok(self.per_second.clone());
+        };
+        let url = url
+            .parse()
+            .map_err(|error| format!("--per-second-store: {error}"))?;
         Ok(Some(StoreSettings { url, ..self.main() }))
     }
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {
     let timeout = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    if StoreSettings::TIMEOUTS.contains(&timeout) { Ok(timeout) } else { Err("it must be from 1ms to 1h".into()) }
+    if StoreSettings::TIMEOUTS.contains(&timeout) {
+        Ok(timeout)
+    } else {
+        Err("it must be from 1ms to 1h".into())
+    }
 }
 
 /// Clap's own parsers quote a bad value, and this one may hold a password.
@@ -121,10 +146,17 @@ impl TypedValueParser for UrlParser {
         value: &OsStr,
     ) -> Result<StoreUrl, clap::Error> {
         let refuse = |cause: &dyn std::fmt::Display| {
-            clap::Error::raw(ErrorKind::ValueValidation, format!("invalid value for '--store <URL>': {cause}\n"))
-                .with_cmd(command)
+            clap::Error::raw(
+                ErrorKind::ValueValidation,
+                format!("invalid value for '--store <URL>': {cause}\n"),
+            )
+            .with_cmd(command)
         };
-        value.to_str().ok_or_else(|| refuse(&"it is not UTF-8"))?.parse().map_err(|error| refuse(&error))
+        value
+            .to_str()
+            .ok_or_else(|| refuse(&"it is not UTF-8"))?
+            .parse()
+            .map_err(|error| refuse(&error))
     }
 }
 
@@ -142,19 +174,32 @@ mod tests {
 
     #[test]
     fn the_flags_default_to_the_default_settings() {
-        assert_eq!(Flags::parse_from(["weir"]).store.main(), StoreSettings::default());
+        assert_eq!(
+            Flags::parse_from(["weir"]).store.main(),
+            StoreSettings::default()
+        );
     }
 
     #[test]
     fn a_bad_url_is_explained_and_not_quoted() {
-        let error = Flags::try_parse_from(["weir", "--store", "redis://:hunter2@cache:port"]).unwrap_err().to_string();
-        assert!(error.contains("--store") && error.contains("port is not a number"), "{error}");
+        let error = Flags::try_parse_from(["weir", "--store", "redis://:hunter2@cache:port"])
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("--store") && error.contains("port is not a number"),
+            "{error}"
+        );
         assert!(!error.contains("hunter2"), "{error}");
     }
 
     #[test]
     fn values_that_could_never_work_are_refused() {
-        for flag in ["--store-timeout=0s", "--store-timeout=2h", "--max-keys=0", "--store-tls-cert=cert.pem"] {
+        for flag in [
+            "--store-timeout=0s",
+            "--store-timeout=2h",
+            "--max-keys=0",
+            "--store-tls-cert=cert.pem",
+        ] {
             assert!(Flags::try_parse_from(["weir", flag]).is_err(), "{flag}");
         }
     }

@@ -51,7 +51,9 @@ impl RuleTexts {
         let mut room = MAX_BYTES + 1;
         for file in &listing.files {
             let mut bytes = Vec::new();
-            match File::open(&file.path).and_then(|opened| opened.take(room as u64).read_to_end(&mut bytes)) {
+            match File::open(&file.path)
+                .and_then(|opened| opened.take(room as u64).read_to_end(&mut bytes))
+            {
                 Ok(length) => room -= length,
                 Err(error) => problems.error(place(&file.path), format!("cannot read it: {error}")),
             }
@@ -61,18 +63,34 @@ impl RuleTexts {
                 break;
             }
         }
-        if problems.has_errors() { Err(problems) } else { Ok(Self { files, skipped: listing.dangling.clone() }) }
+        if problems.has_errors() {
+            Err(problems)
+        } else {
+            Ok(Self {
+                files,
+                skipped: listing.dangling.clone(),
+            })
+        }
     }
 
     fn load(&self, options: &Options) -> Result<Loaded, Problems> {
-        let names: Vec<_> = self.files.iter().map(|(path, _)| path.to_string_lossy()).collect();
-        let files = names.iter().zip(&self.files).map(|(name, (_, bytes))| (&**name, &bytes[..]));
+        let names: Vec<_> = self
+            .files
+            .iter()
+            .map(|(path, _)| path.to_string_lossy())
+            .collect();
+        let files = names
+            .iter()
+            .zip(&self.files)
+            .map(|(name, (_, bytes))| (&**name, &bytes[..]));
         let mut loaded = rules::load_files(files, options)?;
-        loaded.warnings.extend(self.skipped.iter().map(|path| Problem {
-            place: place(path),
-            severity: Severity::Warning,
-            message: "this link leads nowhere, so it is skipped".into(),
-        }));
+        loaded
+            .warnings
+            .extend(self.skipped.iter().map(|path| Problem {
+                place: place(path),
+                severity: Severity::Warning,
+                message: "this link leads nowhere, so it is skipped".into(),
+            }));
         Ok(loaded)
     }
 }

@@ -54,9 +54,17 @@ impl Xds {
             Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
         });
         let headers: Option<http::HeaderMap> = headers.collect();
-        let headers = MetadataMap::from_headers(headers.ok_or("a header for the xDS server is not NAME:VALUE")?);
+        let headers = MetadataMap::from_headers(
+            headers.ok_or("a header for the xDS server is not NAME:VALUE")?,
+        );
         let endpoint = XdsEndpoint::new(address, settings)?;
-        Ok(Self { endpoint, settings: settings.clone(), headers, options, on_change: Arc::new(on_change) })
+        Ok(Self {
+            endpoint,
+            settings: settings.clone(),
+            headers,
+            options,
+            on_change: Arc::new(on_change),
+        })
     }
 
     /// Never ends.
@@ -65,7 +73,11 @@ impl Xds {
         let (mut backoff, mut reported) = (first, None);
         loop {
             let mut heard = false;
-            let error = self.subscribe(&mut heard).await.err().map_or("the server ended the stream".into(), causes);
+            let error = self
+                .subscribe(&mut heard)
+                .await
+                .err()
+                .map_or("the server ended the stream".into(), causes);
             if heard {
                 (backoff, reported) = (first, None);
             }
@@ -84,7 +96,11 @@ impl Xds {
         let client = AggregatedDiscoveryServiceClient::new(self.endpoint.connect().await?);
         let mut client = client.max_decoding_message_size(self.settings.xds_max_bytes);
         // No version is named, because a server that has restarted may use an old one for new rules.
-        let mut request = DiscoveryRequest { node: Some(self.node()), type_url: TYPE_URL.into(), ..Default::default() };
+        let mut request = DiscoveryRequest {
+            node: Some(self.node()),
+            type_url: TYPE_URL.into(),
+            ..Default::default()
+        };
         let (requests, mut queue) = mpsc::channel(1);
         requests.send(request.clone()).await?;
         let outgoing = futures_util::stream::poll_fn(move |context| queue.poll_recv(context));
@@ -98,7 +114,10 @@ impl Xds {
             }
             *heard = true;
             request.response_nonce.clone_from(&response.nonce);
-            let (version, digest) = (response.version_info.clone(), Some(hasher.hash_one(&response.resources)));
+            let (version, digest) = (
+                response.version_info.clone(),
+                Some(hasher.hash_one(&response.resources)),
+            );
             if request.error_detail.is_some() && previous == digest {
                 sleep(REPEATED_NACK_PAUSE).await;
             } else {
@@ -115,7 +134,10 @@ impl Xds {
     }
 
     /// Returns why the rules are refused, if they are.
-    async fn load(&self, response: DiscoveryResponse) -> Result<Option<discovery_request::Error>, BoxError> {
+    async fn load(
+        &self,
+        response: DiscoveryResponse,
+    ) -> Result<Option<discovery_request::Error>, BoxError> {
         let (options, on_change) = (self.options.clone(), self.on_change.clone());
         let message = tokio::task::spawn_blocking(move || {
             let change = resources::load(response.resources, &options);
@@ -123,19 +145,34 @@ impl Xds {
             on_change(change);
             message
         });
-        Ok(message.await?.map(|message| discovery_request::Error { code: Code::InvalidArgument.into(), message }))
+        Ok(message.await?.map(|message| discovery_request::Error {
+            code: Code::InvalidArgument.into(),
+            message,
+        }))
     }
 
     fn node(&self) -> Node {
-        let fields = self.settings.xds_node_metadata.iter().map(|(key, value)| (key.clone(), value.clone().into()));
-        let metadata = Some(Struct { fields: fields.collect() });
-        Node { id: self.settings.xds_node_id.clone(), metadata, ..Node::default() }
+        let fields = self
+            .settings
+            .xds_node_metadata
+            .iter()
+            .map(|(key, value)| (key.clone(), value.clone().into()));
+        let metadata = Some(Struct {
+            fields: fields.collect(),
+        });
+        Node {
+            id: self.settings.xds_node_id.clone(),
+            metadata,
+            ..Node::default()
+        }
     }
 }
 
 /// tonic's own message is only "transport error".
 fn causes(error: BoxError) -> String {
-    let chain = std::iter::successors(Some(&*error as &dyn std::error::Error), |&error| error.source());
+    let chain = std::iter::successors(Some(&*error as &dyn std::error::Error), |&error| {
+        error.source()
+    });
     let mut causes: Vec<_> = chain.map(ToString::to_string).collect();
     causes.dedup();
     causes.join(": ")

@@ -23,7 +23,15 @@ pub(crate) struct AuditLine<'a> {
 
 impl AuditLine<'_> {
     pub(crate) fn log(self, engine: &Engine) {
-        let Self { action, message, subject, before, after, caller, reason } = self;
+        let Self {
+            action,
+            message,
+            subject,
+            before,
+            after,
+            caller,
+            reason,
+        } = self;
         let rules = engine.rules();
         let rules_digest = rules.as_ref().map(|rules| rules.set().digest());
         // JSON escapes line breaks, so no text of a user's can start a line of its own.

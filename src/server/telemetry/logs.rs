@@ -10,11 +10,22 @@ use super::audit;
 #[command(next_help_heading = "Logs")]
 pub(crate) struct LogSettings {
     /// off, error, warn, info, debug or trace
-    #[arg(long, env = "WEIR_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    #[arg(
+        long,
+        env = "WEIR_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
     pub log_level: LevelFilter,
 
     /// How log lines are written
-    #[arg(long, env = "WEIR_LOG_FORMAT", value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    #[arg(
+        long,
+        env = "WEIR_LOG_FORMAT",
+        value_name = "FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
     pub log_format: LogFormat,
 }
 
@@ -27,13 +38,27 @@ pub(crate) enum LogFormat {
 pub(crate) fn init(settings: &LogSettings) {
     // Libraries stay at warnings: below that they log frames and commands, which hold clients' values.
     let level = settings.log_level;
-    let filter = Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("weir", level);
-    let filter = filter.with_target(audit::TARGET, if level == LevelFilter::OFF { level } else { LevelFilter::INFO });
-    let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let filter = Targets::new()
+        .with_default(level.min(LevelFilter::WARN))
+        .with_target("weir", level);
+    let filter = filter.with_target(
+        audit::TARGET,
+        if level == LevelFilter::OFF {
+            level
+        } else {
+            LevelFilter::INFO
+        },
+    );
+    let layer = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false);
     let layer = match settings.log_format {
         LogFormat::Text => layer.boxed(),
         LogFormat::Json => layer.json().flatten_event(true).boxed(),
     };
     // A program that embeds the command line may have its own subscriber.
-    _ = tracing_subscriber::registry().with(layer).with(filter).try_init();
+    _ = tracing_subscriber::registry()
+        .with(layer)
+        .with(filter)
+        .try_init();
 }

@@ -5,7 +5,9 @@ use http::HeaderMap;
 use opentelemetry::KeyValue;
 use opentelemetry::propagation::{Extractor, TextMapPropagator};
 use opentelemetry::trace::{Span as _, SpanKind, Status, Tracer, TracerProvider};
-use opentelemetry_otlp::{ExporterBuildError, Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
+use opentelemetry_otlp::{
+    ExporterBuildError, Protocol, SpanExporter, WithExportConfig, WithTonicConfig,
+};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
@@ -26,15 +28,22 @@ pub(crate) struct TraceSettings {
 impl TraceSettings {
     /// Tracing is on when an endpoint or the `otlp` exporter is named.
     pub(crate) fn from_env() -> Self {
-        let is = |name: &str, value: &str| variable(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value));
+        let is = |name: &str, value: &str| {
+            variable(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value))
+        };
         let named = variable("OTEL_SERVICE_NAME").is_some()
-            || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
+            || variable("OTEL_RESOURCE_ATTRIBUTES")
+                .is_some_and(|attributes| attributes.contains("service.name="));
         Self {
             enabled: (otlp_variable("ENDPOINT").is_some() || is("OTEL_TRACES_EXPORTER", "otlp"))
                 && !is("OTEL_TRACES_EXPORTER", "none")
                 && !is("OTEL_SDK_DISABLED", "true"),
             over_grpc: otlp_variable("PROTOCOL").is_some_and(|protocol| protocol == "grpc"),
-            attributes: if named { Vec::new() } else { vec![("service.name", "weir".into())] },
+            attributes: if named {
+                Vec::new()
+            } else {
+                vec![("service.name", "weir".into())]
+            },
             sample_ratio: None,
         }
     }
@@ -45,7 +54,8 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn otlp_variable(name: &str) -> Option<String> {
-    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+        .or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
 pub(crate) struct Traces {
@@ -61,7 +71,8 @@ impl Traces {
         }
         // The HTTP exporter's client takes its cryptography from the process-wide default.
         _ = CryptoProvider::clone(&crate::net::tls::provider()).install_default();
-        let is_https = otlp_variable("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:"));
+        let is_https =
+            otlp_variable("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:"));
         let exporter = match settings.over_grpc {
             // Left alone, this exporter trusts no authority.
             true if is_https => SpanExporter::builder()
@@ -69,16 +80,29 @@ impl Traces {
                 .with_tls_config(ClientTlsConfig::new().with_native_roots())
                 .build()?,
             true => SpanExporter::builder().with_tonic().build()?,
-            false => SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary).build()?,
+            false => SpanExporter::builder()
+                .with_http()
+                .with_protocol(Protocol::HttpBinary)
+                .build()?,
         };
-        let attributes = settings.attributes.iter().map(|(key, value)| KeyValue::new(*key, value.clone()));
+        let attributes = settings
+            .attributes
+            .iter()
+            .map(|(key, value)| KeyValue::new(*key, value.clone()));
         let resource = Resource::builder().with_attributes(attributes).build();
-        let mut builder = SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource);
+        let mut builder = SdkTracerProvider::builder()
+            .with_batch_exporter(exporter)
+            .with_resource(resource);
         if let Some(ratio) = settings.sample_ratio {
-            builder = builder.with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(ratio))));
+            builder = builder.with_sampler(Sampler::ParentBased(Box::new(
+                Sampler::TraceIdRatioBased(ratio),
+            )));
         }
         let provider = builder.build();
-        Ok(Some(Self { tracer: provider.tracer("weir"), provider }))
+        Ok(Some(Self {
+            tracer: provider.tracer("weir"),
+            provider,
+        }))
     }
 
     pub(crate) fn span(&self, name: &'static str, headers: &HeaderMap) -> Span {
@@ -111,9 +135,12 @@ impl Span {
         }
         let domain = String::from_utf8_lossy(&domain[..domain.len().min(256)]).into_owned();
         self.0.set_attribute(KeyValue::new("weir.domain", domain));
-        self.0.set_attribute(KeyValue::new("weir.descriptors", descriptors as i64));
+        self.0
+            .set_attribute(KeyValue::new("weir.descriptors", descriptors as i64));
         match outcome {
-            Ok(over_limit) => self.0.set_attribute(KeyValue::new("weir.over_limit", over_limit)),
+            Ok(over_limit) => self
+                .0
+                .set_attribute(KeyValue::new("weir.over_limit", over_limit)),
             Err(error) => self.0.set_status(Status::error(error.to_string())),
         }
     }

@@ -85,7 +85,10 @@ pub(crate) struct Items {
 
 impl Items {
     pub(crate) async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        self.update(key, |found| Ok((Write::Nothing, found.value.map(<[u8]>::to_vec)))).await
+        self.update(key, |found| {
+            Ok((Write::Nothing, found.value.map(<[u8]>::to_vec)))
+        })
+        .await
     }
 
     /// Calls `change` on the item until what it asks for is written without a conflict, and gives the result of
@@ -100,20 +103,26 @@ impl Items {
         loop {
             let mut result = None;
             let mut attempt = |found: Found| {
-                let (write, outcome) = match change(found).and_then(|changed| self.vet(changed, deadline)) {
-                    Ok((write, outcome)) => (write, Ok(outcome)),
-                    Err(error) => (Write::Nothing, Err(error)),
-                };
+                let (write, outcome) =
+                    match change(found).and_then(|changed| self.vet(changed, deadline)) {
+                        Ok((write, outcome)) => (write, Ok(outcome)),
+                        Err(error) => (Write::Nothing, Err(error)),
+                    };
                 result = Some(outcome);
                 write
             };
-            if let (Swap::Done, Some(result)) = (self.backend.swap(key, &mut attempt, deadline).await?, result) {
+            if let (Swap::Done, Some(result)) = (
+                self.backend.swap(key, &mut attempt, deadline).await?,
+                result,
+            ) {
                 return result;
             }
             let pause = Duration::from_millis(fastrand::u64(0..=conflicts.min(MAX_PAUSE_MS)));
             let retry = Instant::now() + pause;
             if retry >= deadline {
-                return Err(StoreError::NotApplied(self.says("others kept changing the key until the store timeout")));
+                return Err(StoreError::NotApplied(
+                    self.says("others kept changing the key until the store timeout"),
+                ));
             } else if !pause.is_zero() {
                 sleep_until(retry).await;
             }
@@ -123,12 +132,12 @@ impl Items {
 
     fn vet<T>(&self, changed: (Write, T), deadline: Instant) -> Result<(Write, T), StoreError> {
         match &changed.0 {
-            Write::Put { value, .. } if value.len() > self.max_value => {
-                Err(StoreError::Key(self.says("the value is too large for one item")))
-            }
-            Write::Put { .. } | Write::Delete if Instant::now() >= deadline => {
-                Err(StoreError::NotApplied(self.says("no time was left to write")))
-            }
+            Write::Put { value, .. } if value.len() > self.max_value => Err(StoreError::Key(
+                self.says("the value is too large for one item"),
+            )),
+            Write::Put { .. } | Write::Delete if Instant::now() >= deadline => Err(
+                StoreError::NotApplied(self.says("no time was left to write")),
+            ),
             _ => Ok(changed),
         }
     }

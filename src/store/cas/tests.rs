@@ -24,15 +24,27 @@ use crate::store::contract::{START, holds};
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn open(url: &str, timeout: Duration) -> Items {
-    store::items(&StoreSettings { url: url.parse().unwrap(), timeout, ..StoreSettings::default() }).unwrap()
+    store::items(&StoreSettings {
+        url: url.parse().unwrap(),
+        timeout,
+        ..StoreSettings::default()
+    })
+    .unwrap()
 }
 
 fn key(algorithm: Algorithm) -> Key {
-    KeyFormat::default().key(meter(algorithm, 60), b"shop", [(&b"user"[..], Counted::Value(b"alice"))])
+    KeyFormat::default().key(
+        meter(algorithm, 60),
+        b"shop",
+        [(&b"user"[..], Counted::Value(b"alice"))],
+    )
 }
 
 fn put(value: &[u8]) -> Write {
-    Write::Put { value: value.into(), lifetime: None }
+    Write::Put {
+        value: value.into(),
+        lifetime: None,
+    }
 }
 
 async fn write(items: &Items, key: &str, write: Write) -> Result<(), StoreError> {
@@ -40,8 +52,22 @@ async fn write(items: &Items, key: &str, write: Write) -> Result<(), StoreError>
 }
 
 /// Whether it was admitted, and what is then used of `limit`.
-async fn apply(store: &CasStore, key: &Key, action: Action, limit: u64) -> Result<(bool, u64), StoreError> {
-    let verdicts = store.apply(key, &[Operation::new(action, 1, allowance(limit, Overdraft::Refuse))]).await?;
+async fn apply(
+    store: &CasStore,
+    key: &Key,
+    action: Action,
+    limit: u64,
+) -> Result<(bool, u64), StoreError> {
+    let verdicts = store
+        .apply(
+            key,
+            &[Operation::new(
+                action,
+                1,
+                allowance(limit, Overdraft::Refuse),
+            )],
+        )
+        .await?;
     Ok((verdicts[0].admitted, verdicts[0].used))
 }
 
@@ -66,7 +92,9 @@ async fn a_write_that_loses_a_race_is_made_again(url: &str) {
         (old, vec![Write::Delete, put(b"new")], new, Some(b"ours")),
         (old, vec![put(b"new")], new, None),
     ] {
-        write(&items, "raced", before.map_or(Write::Delete, put)).await.unwrap();
+        write(&items, "raced", before.map_or(Write::Delete, put))
+            .await
+            .unwrap();
         let mut seen = Vec::new();
         let update = items.update("raced", |found| {
             if seen.is_empty() {
@@ -85,7 +113,10 @@ async fn a_write_that_loses_a_race_is_made_again(url: &str) {
 async fn stored_values_are_read_by_their_version(url: &str) {
     let store = CasStore::new(open(url, PATIENCE), Clock::manual(START));
     let value = |version, words: &[u64]| {
-        put(&[version].into_iter().chain(words.iter().flat_map(|word| word.to_le_bytes())).collect::<Vec<_>>())
+        put(&[version]
+            .into_iter()
+            .chain(words.iter().flat_map(|word| word.to_le_bytes()))
+            .collect::<Vec<_>>())
     };
     for (algorithm, words) in [
         (Algorithm::FixedWindow, &[3, START + 60_000][..]),
@@ -94,11 +125,20 @@ async fn stored_values_are_read_by_their_version(url: &str) {
         (Algorithm::TokenBucket, &[2, 30_000, START, START + 15_000]),
     ] {
         let key = key(algorithm);
-        write(&store.items, key.as_str(), value(1, words)).await.unwrap();
-        assert_eq!(apply(&store, &key, Action::Charge, 10).await, Ok((true, 4)), "{algorithm:?}");
+        write(&store.items, key.as_str(), value(1, words))
+            .await
+            .unwrap();
+        assert_eq!(
+            apply(&store, &key, Action::Charge, 10).await,
+            Ok((true, 4)),
+            "{algorithm:?}"
+        );
         for foreign in [value(2, words), value(1, &[7]), put(b"")] {
             write(&store.items, key.as_str(), foreign).await.unwrap();
-            assert_eq!(apply(&store, &key, Action::Charge, 10).await, Err(foreign_value()));
+            assert_eq!(
+                apply(&store, &key, Action::Charge, 10).await,
+                Err(foreign_value())
+            );
         }
         apply(&store, &key, Action::Reset, 10).await.unwrap();
         assert_eq!(store.items.read(key.as_str()).await, Ok(None));
@@ -109,15 +149,23 @@ async fn stored_values_are_read_by_their_version(url: &str) {
 /// passing on the reply to the first.
 fn relay(url: &str, mark: &'static [u8]) -> (String, Arc<AtomicUsize>) {
     let server = url.split(['/', '?']).nth(2).unwrap().to_owned();
-    let (listener, marked) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<AtomicUsize>::default());
-    let relayed = (url.replace(&server, &listener.local_addr().unwrap().to_string()), marked.clone());
+    let (listener, marked) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        Arc::<AtomicUsize>::default(),
+    );
+    let relayed = (
+        url.replace(&server, &listener.local_addr().unwrap().to_string()),
+        marked.clone(),
+    );
     let carry = move |client: TcpStream| {
         let server = TcpStream::connect(&server)?;
         thread::scope(|scope| {
             scope.spawn(|| io::copy(&mut &server, &mut &client));
             let mut bytes = [0; 1 << 16];
             while let length @ 1.. = (&client).read(&mut bytes).unwrap_or(0) {
-                if bytes[..length].windows(mark.len()).any(|part| part == mark) && marked.fetch_add(1, SeqCst) == 0 {
+                if bytes[..length].windows(mark.len()).any(|part| part == mark)
+                    && marked.fetch_add(1, SeqCst) == 0
+                {
                     client.shutdown(Shutdown::Both)?;
                 }
                 (&server).write_all(&bytes[..length])?;
@@ -140,12 +188,18 @@ fn relay(url: &str, mark: &'static [u8]) -> (String, Arc<AtomicUsize>) {
 async fn a_write_whose_reply_is_lost_is_not_sent_again(url: &str) {
     let (url, writes) = relay(url, b"just once");
     let outcome = write(&open(&url, PATIENCE), "cut", put(b"just once")).await;
-    assert!(matches!(outcome, Err(StoreError::PerhapsApplied(_))), "{outcome:?}");
+    assert!(
+        matches!(outcome, Err(StoreError::PerhapsApplied(_))),
+        "{outcome:?}"
+    );
     assert_eq!(writes.load(SeqCst), 1);
 }
 
 /// The server freezes between the read and the write.
-async fn an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(url: &str, server: &servers::Process) {
+async fn an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(
+    url: &str,
+    server: &servers::Process,
+) {
     let items = open(url, Duration::from_secs(3));
     while items.read("frozen").await.is_err() {
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -158,18 +212,25 @@ async fn an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(url: &str
     });
     let (outcome, read) = (update.await, items.read("frozen").await);
     server.thaw();
-    assert!(matches!(outcome, Err(StoreError::PerhapsApplied(_))), "{outcome:?}");
+    assert!(
+        matches!(outcome, Err(StoreError::PerhapsApplied(_))),
+        "{outcome:?}"
+    );
     assert!(matches!(read, Err(StoreError::NotApplied(_))), "{read:?}");
 }
 
 fn all_holds(url: &str, server: &servers::Process) {
     holds(url);
-    Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        a_write_that_loses_a_race_is_made_again(url).await;
-        stored_values_are_read_by_their_version(url).await;
-        a_write_whose_reply_is_lost_is_not_sent_again(url).await;
-        an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(url, server).await;
-    });
+    Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
+        .block_on(async {
+            a_write_that_loses_a_race_is_made_again(url).await;
+            stored_values_are_read_by_their_version(url).await;
+            a_write_whose_reply_is_lost_is_not_sent_again(url).await;
+            an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(url, server).await;
+        });
 }
 
 #[test]
@@ -201,16 +262,47 @@ async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
 
     let key = KeyFormat::default().key(log, b"shop", [(&[b'k'; 90][..], Counted::Value(b"v")); 3]);
     // Hits of one millisecond share an entry, so each gets a time of its own.
-    let hits = (START - 65_000..START).flat_map(|time| [time, 1]).flat_map(u64::to_le_bytes);
-    write(&store.items, key.as_str(), put(&[FORMAT_VERSION].into_iter().chain(hits).collect::<Vec<_>>()))
+    let hits = (START - 65_000..START)
+        .flat_map(|time| [time, 1])
+        .flat_map(u64::to_le_bytes);
+    write(
+        &store.items,
+        key.as_str(),
+        put(&[FORMAT_VERSION].into_iter().chain(hits).collect::<Vec<_>>()),
+    )
+    .await
+    .unwrap();
+    store
+        .apply(
+            &key,
+            &[Operation::new(
+                Action::Charge,
+                1,
+                allowance(65_000, Overdraft::Charge),
+            )],
+        )
         .await
         .unwrap();
-    store.apply(&key, &[Operation::new(Action::Charge, 1, allowance(65_000, Overdraft::Charge))]).await.unwrap();
-    assert_eq!(apply(&store, &key, Action::DryRun, 65_000).await, Ok((false, 65_001)));
-    assert_eq!(store.items.read(key.as_str()).await.unwrap().unwrap().len(), 1 + 65_001 * HIT_BYTES);
-    write(&store.items, key.as_str(), put(&vec![0; store.items.max_value])).await.unwrap();
+    assert_eq!(
+        apply(&store, &key, Action::DryRun, 65_000).await,
+        Ok((false, 65_001))
+    );
+    assert_eq!(
+        store.items.read(key.as_str()).await.unwrap().unwrap().len(),
+        1 + 65_001 * HIT_BYTES
+    );
+    write(
+        &store.items,
+        key.as_str(),
+        put(&vec![0; store.items.max_value]),
+    )
+    .await
+    .unwrap();
     let too_large = write(&store.items, key.as_str(), put(&vec![0; 1 << 20])).await;
-    assert!(matches!(too_large, Err(StoreError::Key(_))), "{too_large:?}");
+    assert!(
+        matches!(too_large, Err(StoreError::Key(_))),
+        "{too_large:?}"
+    );
 }
 
 type Expiring = (Vec<u8>, Instant);
@@ -224,18 +316,41 @@ struct Scripted {
 
 impl Scripted {
     fn items(self, timeout: Duration) -> Items {
-        Items { backend: Box::new(self), kind: "Scripted", max_value: usize::MAX, timeout }
+        Items {
+            backend: Box::new(self),
+            kind: "Scripted",
+            max_value: usize::MAX,
+            timeout,
+        }
     }
 }
 
 impl Backend for Scripted {
-    fn swap<'a>(&'a self, _: &'a str, change: Change<'a>, _: Instant) -> BoxFuture<'a, Result<Swap, StoreError>> {
+    fn swap<'a>(
+        &'a self,
+        _: &'a str,
+        change: Change<'a>,
+        _: Instant,
+    ) -> BoxFuture<'a, Result<Swap, StoreError>> {
         let (mut item, now) = (self.item.lock(), Instant::now());
-        let value = item.as_ref().filter(|(_, end)| now < *end).map(|(value, _)| &value[..]);
-        if let Write::Put { value, lifetime: Some(lifetime) } = change(Found { value, now: None }) {
+        let value = item
+            .as_ref()
+            .filter(|(_, end)| now < *end)
+            .map(|(value, _)| &value[..]);
+        if let Write::Put {
+            value,
+            lifetime: Some(lifetime),
+        } = change(Found { value, now: None })
+        {
             *item = Some((value, now + lifetime));
         }
-        Box::pin(async { Ok(if self.always_conflicts { Swap::Conflict } else { Swap::Done }) })
+        Box::pin(async {
+            Ok(if self.always_conflicts {
+                Swap::Conflict
+            } else {
+                Swap::Done
+            })
+        })
     }
 
     fn pulse(&self, _: &str) -> Option<Arc<Pulse>> {
@@ -257,15 +372,26 @@ impl Backend for Scripted {
 
 #[tokio::test(start_paused = true)]
 async fn conflicts_are_retried_until_the_timeout_and_then_count_as_not_applied() {
-    let items = Scripted { always_conflicts: true, ..Scripted::default() }.items(Duration::from_millis(100));
+    let items = Scripted {
+        always_conflicts: true,
+        ..Scripted::default()
+    }
+    .items(Duration::from_millis(100));
     let (start, mut tries) = (Instant::now(), 0);
     let update = items.update("key", |_| {
         tries += 1;
         Ok((put(b"ours"), ()))
     });
     assert!(matches!(update.await, Err(StoreError::NotApplied(_))));
-    assert!(tries >= 100 / 4, "{tries} tries, with pauses of at most 4 ms");
-    assert!((95..=100).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
+    assert!(
+        tries >= 100 / 4,
+        "{tries} tries, with pauses of at most 4 ms"
+    );
+    assert!(
+        (95..=100).contains(&start.elapsed().as_millis()),
+        "{:?}",
+        start.elapsed()
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -281,7 +407,11 @@ async fn a_replica_whose_clock_is_behind_adds_nothing_to_what_the_other_admits()
             for now in (START..START + 300_000).step_by(1000) {
                 ahead.clock.set(now);
                 behind.clock.set(now - skew);
-                for store in if now == START { [&ahead, &behind] } else { [&behind, &ahead] } {
+                for store in if now == START {
+                    [&ahead, &behind]
+                } else {
+                    [&behind, &ahead]
+                } {
                     while apply(store, &key, Action::Charge, 10).await.unwrap().0 {
                         *admitted += 1;
                     }
@@ -289,6 +419,9 @@ async fn a_replica_whose_clock_is_behind_adds_nothing_to_what_the_other_admits()
                 tokio::time::advance(Duration::from_secs(1)).await;
             }
         }
-        assert!(admitted[0] >= 50 - 1 && admitted[1] <= admitted[0], "{algorithm:?}: {admitted:?}");
+        assert!(
+            admitted[0] >= 50 - 1 && admitted[1] <= admitted[0],
+            "{algorithm:?}: {admitted:?}"
+        );
     }
 }

@@ -24,7 +24,12 @@ pub(super) fn check(rig: &Rig, algorithms: &[Algorithm], after_batch: impl Fn(&K
                     operations.push(operation);
                     expected.push(verdict);
                 }
-                prop_assert_eq!(rig.apply(&key, now, &operations).to_vec(), expected, "at {}", now);
+                prop_assert_eq!(
+                    rig.apply(&key, now, &operations).to_vec(),
+                    expected,
+                    "at {}",
+                    now
+                );
                 after_batch(&key, state.expires(window));
             }
             Ok(())

@@ -27,20 +27,46 @@ fn quoted(bytes: &[u8]) -> String {
 }
 
 impl Store for Interpreter {
-    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Operation]) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(
+        &'a self,
+        key: &'a Key,
+        operations: &'a [Operation],
+    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
         let (process, sent) = &mut *self.process.lock();
         let skew = Skew::default();
         let invocation = Invocation::new(key.meter(), operations, self.clock.now(), false, &skew);
         let script = invocation.script();
-        let source = if sent.insert(&script.sha) { script.source } else { "" };
+        let source = if sent.insert(&script.sha) {
+            script.source
+        } else {
+            ""
+        };
         let texts = [script.sha.as_bytes(), source.as_bytes(), key.as_bytes()];
-        let words: Vec<_> = texts.into_iter().chain(invocation.arguments()).map(quoted).collect();
+        let words: Vec<_> = texts
+            .into_iter()
+            .chain(invocation.arguments())
+            .map(quoted)
+            .collect();
         let line = format!("run({}, {})\n", self.clock.now(), words.join(", "));
-        process.stdin.as_mut().unwrap().write_all(line.as_bytes()).unwrap();
-        let reply = BufReader::new(process.stdout.as_mut().unwrap()).lines().next().expect("a reply").unwrap();
+        process
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(line.as_bytes())
+            .unwrap();
+        let reply = BufReader::new(process.stdout.as_mut().unwrap())
+            .lines()
+            .next()
+            .expect("a reply")
+            .unwrap();
         let verdicts = match reply.strip_prefix(':') {
             Some(number) => invocation.verdicts_from_number(number.parse().expect("an integer")),
-            None => invocation.verdicts(&reply.split(' ').map(|byte| byte.parse().unwrap()).collect::<Vec<u8>>()),
+            None => invocation.verdicts(
+                &reply
+                    .split(' ')
+                    .map(|byte| byte.parse().unwrap())
+                    .collect::<Vec<u8>>(),
+            ),
         };
         Box::pin(async { Ok(verdicts.unwrap()) })
     }
@@ -49,12 +75,24 @@ impl Store for Interpreter {
 #[test]
 fn holds_on_lua_5_4() {
     let mut command = Command::new(program("lua5.4"));
-    command.args(["-e", concat!("\n", include_str!("lua54.lua"))]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+        .args(["-e", concat!("\n", include_str!("lua54.lua"))])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
     let clock = Clock::manual(START);
-    let store =
-        Arc::new(Interpreter { process: Mutex::new((command.spawn().unwrap(), [].into())), clock: clock.clone() });
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    let rig = Rig { store, clock, runtime, keys: AtomicU64::new(0) };
+    let store = Arc::new(Interpreter {
+        process: Mutex::new((command.spawn().unwrap(), [].into())),
+        clock: clock.clone(),
+    });
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap();
+    let rig = Rig {
+        store,
+        clock,
+        runtime,
+        keys: AtomicU64::new(0),
+    };
     timelines::all(&rig);
     equivalence::check(&rig, &Algorithm::ALL, |_, _| {});
     holding::check(&rig, |_, _| {});

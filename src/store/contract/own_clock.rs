@@ -23,7 +23,10 @@ struct Twin {
 
 fn check(mut caller: Caller) {
     let mut runner = runner(1);
-    let meters = Algorithm::ALL.repeat(6).into_iter().map(|algorithm| meter(algorithm, 1));
+    let meters = Algorithm::ALL
+        .repeat(6)
+        .into_iter()
+        .map(|algorithm| meter(algorithm, 1));
     let mut twins: Vec<_> = (meters.enumerate())
         .map(|(index, meter)| Twin {
             key: index.to_string(),
@@ -33,33 +36,68 @@ fn check(mut caller: Caller) {
             receipts: Receipts::default(),
         })
         .collect();
-    let (started, mut sizes) = (Instant::now(), [1, MAX_BATCH, 1, 3, 1, 1, 20].into_iter().cycle());
+    let (started, mut sizes) = (
+        Instant::now(),
+        [1, MAX_BATCH, 1, 3, 1, 1, 20].into_iter().cycle(),
+    );
     let mut rounds = 0;
     while rounds < 7 || started.elapsed() < Duration::from_millis(2200) {
         rounds += 1;
         for twin in &mut twins {
-            let batch = prop::collection::vec(operations(twin.meter, twin.allowance), sizes.next().unwrap());
+            let batch = prop::collection::vec(
+                operations(twin.meter, twin.allowance),
+                sizes.next().unwrap(),
+            );
             let now = crate::store::Clock::default().now();
             let batch = batch.new_tree(&mut runner).unwrap().current();
-            let batch: Vec<_> = batch.into_iter().map(|operation| twin.receipts.fill(operation, now)).collect();
+            let batch: Vec<_> = batch
+                .into_iter()
+                .map(|operation| twin.receipts.fill(operation, now))
+                .collect();
             let called = caller.call(&twin.key, twin.meter, &batch);
 
             // A log reads hits to find its ends, to lift off those within reach, and to search for each operation.
-            let most = if twin.meter.algorithm == Algorithm::SlidingLog { 40 + 128 + 20 * batch.len() } else { 8 };
-            assert!(called.commands <= most, "{} commands for {batch:?}", called.commands);
+            let most = if twin.meter.algorithm == Algorithm::SlidingLog {
+                40 + 128 + 20 * batch.len()
+            } else {
+                8
+            };
+            assert!(
+                called.commands <= most,
+                "{} commands for {batch:?}",
+                called.commands
+            );
 
             // Redis reports a fixed window's end as a time to live, some microseconds before it reports the time.
             let end = twin.state.expires(twin.meter.window);
             let now = called.now().unwrap_or_else(|| end - called.time_left());
-            if twin.meter.algorithm == Algorithm::FixedWindow && called.end().is_some_and(|found| found != end) {
-                assert!(called.end() > Some(end), "{}: the window ends early", twin.key);
-                (twin.key, twin.state) = (format!("{}+", twin.key), State::unused(Algorithm::FixedWindow));
+            if twin.meter.algorithm == Algorithm::FixedWindow
+                && called.end().is_some_and(|found| found != end)
+            {
+                assert!(
+                    called.end() > Some(end),
+                    "{}: the window ends early",
+                    twin.key
+                );
+                (twin.key, twin.state) = (
+                    format!("{}+", twin.key),
+                    State::unused(Algorithm::FixedWindow),
+                );
                 continue;
             }
-            let expected: Vec<Verdict> =
-                batch.iter().map(|each| twin.state.step(twin.meter.window, each, now)).collect();
-            assert_eq!(called.verdicts.to_vec(), expected, "{:?} at {now}: {batch:?}", twin.meter);
-            expected.iter().for_each(|verdict| twin.receipts.keep(verdict.receipt));
+            let expected: Vec<Verdict> = batch
+                .iter()
+                .map(|each| twin.state.step(twin.meter.window, each, now))
+                .collect();
+            assert_eq!(
+                called.verdicts.to_vec(),
+                expected,
+                "{:?} at {now}: {batch:?}",
+                twin.meter
+            );
+            expected
+                .iter()
+                .for_each(|verdict| twin.receipts.keep(verdict.receipt));
         }
     }
 }

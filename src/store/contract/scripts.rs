@@ -8,7 +8,8 @@ use super::START;
 use super::generate::{allowance, meter};
 use crate::algorithm::script::{Invocation, Skew, WHICH_CLOCK};
 use crate::model::{
-    Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Verdict, Verdicts, Window,
+    Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Verdict,
+    Verdicts, Window,
 };
 use crate::servers::Redis;
 use crate::store::{Clock, MAX_BATCH};
@@ -34,16 +35,28 @@ pub(super) struct Called {
 
 impl Caller {
     pub(super) fn new(redis: Redis) -> Self {
-        Self { connection: redis.connection().unwrap(), redis, prelude: "", now: None, skew: Skew::default() }
+        Self {
+            connection: redis.connection().unwrap(),
+            redis,
+            prelude: "",
+            now: None,
+            skew: Skew::default(),
+        }
     }
 
     /// Logs in with the commands that the first release documented, less `denied`, and those that count commands.
     pub(super) fn with_acl(mut self, denied: &str) -> Self {
         let rules = "SETUSER weir reset on nopass ~* +evalsha +eval +time +get +set +del +incrby +decrby +pttl \
             +pexpireat +lindex +lrange +lset +ltrim +rpush +getrange +setrange +config +info";
-        let words: Vec<_> = ["ACL", rules, denied].iter().flat_map(|text| text.split_whitespace()).collect();
+        let words: Vec<_> = ["ACL", rules, denied]
+            .iter()
+            .flat_map(|text| text.split_whitespace())
+            .collect();
         self.redis.run(&words);
-        redis::cmd("AUTH").arg(&["weir", "any"]).exec(&mut self.connection).unwrap();
+        redis::cmd("AUTH")
+            .arg(&["weir", "any"])
+            .exec(&mut self.connection)
+            .unwrap();
         self
     }
 
@@ -51,13 +64,25 @@ impl Caller {
         self.try_call(key, meter, operations).unwrap()
     }
 
-    pub(super) fn try_call(&mut self, key: &str, meter: Meter, operations: &[Operation]) -> RedisResult<Called> {
+    pub(super) fn try_call(
+        &mut self,
+        key: &str,
+        meter: Meter,
+        operations: &[Operation],
+    ) -> RedisResult<Called> {
         let now = self.now.unwrap_or_else(|| Clock::default().now());
         let invocation = Invocation::new(meter, operations, now, false, &self.skew);
         let mut calls = redis::pipe();
         calls.cmd("CONFIG").arg("RESETSTAT").ignore();
-        calls.cmd("EVAL").arg([self.prelude, invocation.script().source].concat()).arg(1).arg(key);
-        calls.arg(invocation.arguments().collect::<Vec<_>>()).cmd("INFO").arg("stats");
+        calls
+            .cmd("EVAL")
+            .arg([self.prelude, invocation.script().source].concat())
+            .arg(1)
+            .arg(key);
+        calls
+            .arg(invocation.arguments().collect::<Vec<_>>())
+            .cmd("INFO")
+            .arg("stats");
         let (reply, stats): (Value, redis::InfoDict) = calls.query(&mut self.connection)?;
         let verdicts = match &reply {
             Value::Int(number) => invocation.verdicts_from_number(*number),
@@ -65,13 +90,19 @@ impl Caller {
             _ => None,
         };
         let commands = stats.get::<usize>("total_commands_processed").unwrap() - 2;
-        Ok(Called { verdicts: verdicts.unwrap_or_else(|| panic!("{key}: {reply:?}")), reply, commands })
+        Ok(Called {
+            verdicts: verdicts.unwrap_or_else(|| panic!("{key}: {reply:?}")),
+            reply,
+            commands,
+        })
     }
 }
 
 impl Called {
     fn word(&self, index: usize) -> Option<u64> {
-        let Value::BulkString(bytes) = &self.reply else { return None };
+        let Value::BulkString(bytes) = &self.reply else {
+            return None;
+        };
         Some(u64::from_le_bytes(*bytes.as_chunks().0.get(index)?)).filter(|&word| word > 0)
     }
 
@@ -87,7 +118,11 @@ impl Called {
 
     /// What was left of the fixed window that a script without a time added to.
     pub(super) fn time_left(&self) -> Millis {
-        if let Value::Int(number) = self.reply { number as u64 % (1 << 27) } else { self.word(2).unwrap() }
+        if let Value::Int(number) = self.reply {
+            number as u64 % (1 << 27)
+        } else {
+            self.word(2).unwrap()
+        }
     }
 }
 
@@ -97,11 +132,19 @@ fn one(action: Action, cost: u64, limit: u64) -> Operation {
 
 #[test]
 fn giving_back_a_burst_rewrites_a_log_once_for_each_call() {
-    let (mut caller, log) = (Caller::new(Redis::start()), meter(Algorithm::SlidingLog, 86_400));
+    let (mut caller, log) = (
+        Caller::new(Redis::start()),
+        meter(Algorithm::SlidingLog, 86_400),
+    );
     let reserve = [one(Action::Reserve, 1, 10_000); MAX_BATCH];
-    let reserved: Vec<_> = (0..4).map(|_| caller.call("log", log, &reserve).verdicts).collect();
+    let reserved: Vec<_> = (0..4)
+        .map(|_| caller.call("log", log, &reserve).verdicts)
+        .collect();
     for (left, verdicts) in (0..4).rev().zip(reserved) {
-        let undo: Vec<_> = verdicts.iter().map(|verdict| one(Action::GiveBack(verdict.receipt), 1, 10_000)).collect();
+        let undo: Vec<_> = verdicts
+            .iter()
+            .map(|verdict| one(Action::GiveBack(verdict.receipt), 1, 10_000))
+            .collect();
         let called = caller.call("log", log, &undo);
         assert_eq!(called.verdicts[MAX_BATCH - 1].used, left * MAX_BATCH as u64);
         assert!(called.commands < 30, "{} commands", called.commands);
@@ -111,14 +154,41 @@ fn giving_back_a_burst_rewrites_a_log_once_for_each_call() {
 /// The first release wrote a hit for each call, so several can have one time. It must read what is left, too.
 #[test]
 fn a_give_back_takes_from_every_hit_of_its_millisecond() {
-    let (mut caller, log) = (Caller::new(Redis::start()), meter(Algorithm::SlidingLog, 86_400));
-    let time = caller.call("log", log, &[one(Action::Reserve, 1, 10)]).verdicts[0].receipt;
-    let hit =
-        |time: Millis, before| [&time.to_le_bytes()[..6], &[before, 0, 0, 0, 0, 0, 0], &[1, 0, 0, 0, 0, 0, 0]].concat();
+    let (mut caller, log) = (
+        Caller::new(Redis::start()),
+        meter(Algorithm::SlidingLog, 86_400),
+    );
+    let time = caller
+        .call("log", log, &[one(Action::Reserve, 1, 10)])
+        .verdicts[0]
+        .receipt;
+    let hit = |time: Millis, before| {
+        [
+            &time.to_le_bytes()[..6],
+            &[before, 0, 0, 0, 0, 0, 0],
+            &[1, 0, 0, 0, 0, 0, 0],
+        ]
+        .concat()
+    };
     let hits = [hit(time, 1), hit(time, 2), hit(time + 1, 3)];
-    redis::cmd("RPUSH").arg("log").arg(&hits).exec(&mut caller.connection).unwrap();
-    assert_eq!(caller.call("log", log, &[one(Action::GiveBack(time), 2, 10)]).verdicts[0].used, 2);
-    assert_eq!(caller.redis.query::<Vec<Vec<u8>>>(&["LRANGE", "log", "0", "-1"]), [hit(time, 0), hit(time + 1, 1)]);
+    redis::cmd("RPUSH")
+        .arg("log")
+        .arg(&hits)
+        .exec(&mut caller.connection)
+        .unwrap();
+    assert_eq!(
+        caller
+            .call("log", log, &[one(Action::GiveBack(time), 2, 10)])
+            .verdicts[0]
+            .used,
+        2
+    );
+    assert_eq!(
+        caller
+            .redis
+            .query::<Vec<Vec<u8>>>(&["LRANGE", "log", "0", "-1"]),
+        [hit(time, 0), hit(time + 1, 1)]
+    );
 }
 
 #[test]
@@ -135,10 +205,19 @@ fn a_fixed_window_that_ends_during_a_script_is_not_opened_again() {
     let window = Window::new(Unit::Second, 1, Align::FirstHit).unwrap();
     caller.redis.run(&["SET", "spent", "1", "PX", "200"]);
     let end = caller.redis.query::<i64>(&["PEXPIRETIME", "spent"]);
-    let called =
-        caller.call("spent", Meter { algorithm: Algorithm::FixedWindow, window }, &[one(Action::Charge, 1, 1)]);
+    let called = caller.call(
+        "spent",
+        Meter {
+            algorithm: Algorithm::FixedWindow,
+            window,
+        },
+        &[one(Action::Charge, 1, 1)],
+    );
     let early = end - called.now().unwrap() as i64;
-    assert!(!called.verdicts[0].admitted || early <= 0, "a new window was opened {early} ms before the old one ended");
+    assert!(
+        !called.verdicts[0].admitted || early <= 0,
+        "a new window was opened {early} ms before the old one ended"
+    );
 }
 
 #[test]
@@ -153,19 +232,39 @@ fn a_reset_clears_a_foreign_value_wherever_it_is_in_a_batch() {
         &["RPUSH", "key", "~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~"],
         &["HSET", "key", "field", "text"],
     ];
-    for (meter, value) in Algorithm::ALL.into_iter().flat_map(|each| foreign.map(|value| (meter(each, YEAR), value))) {
+    for (meter, value) in Algorithm::ALL
+        .into_iter()
+        .flat_map(|each| foreign.map(|value| (meter(each, YEAR), value)))
+    {
         for (batch, left) in [(&[reset][..], 0), (&[charge, reset, charge], 1)] {
             for command in [&["DEL", "key"], value, &["EXPIRE", "key", "1000"]] {
                 caller.redis.run(command);
             }
-            assert_eq!(caller.call("key", meter, batch).verdicts.last().unwrap().used, left, "{meter:?} {value:?}");
-            assert_eq!(caller.call("key", meter, &[charge]).verdicts[0].used, left + 1, "{meter:?} {value:?}");
+            assert_eq!(
+                caller
+                    .call("key", meter, batch)
+                    .verdicts
+                    .last()
+                    .unwrap()
+                    .used,
+                left,
+                "{meter:?} {value:?}"
+            );
+            assert_eq!(
+                caller.call("key", meter, &[charge]).verdicts[0].used,
+                left + 1,
+                "{meter:?} {value:?}"
+            );
         }
     }
 }
 
 fn which_clock(caller: &mut Caller) -> u8 {
-    redis::cmd("EVAL").arg(WHICH_CLOCK).arg(0).query(&mut caller.connection).unwrap()
+    redis::cmd("EVAL")
+        .arg(WHICH_CLOCK)
+        .arg(0)
+        .query(&mut caller.connection)
+        .unwrap()
 }
 
 #[test]
@@ -174,17 +273,32 @@ fn where_time_is_refused_the_clock_of_the_process_counts_however_far_it_is_off()
     assert_eq!(which_clock(&mut caller), 1);
     let mut caller = caller.with_acl("-time");
     assert_eq!(which_clock(&mut caller), 0);
-    for (algorithm, now) in Algorithm::ALL.into_iter().flat_map(|each| [(each, START / 4), (each, START)]) {
+    for (algorithm, now) in Algorithm::ALL
+        .into_iter()
+        .flat_map(|each| [(each, START / 4), (each, START)])
+    {
         let (key, meter) = (format!("{algorithm:?} {now}"), meter(algorithm, 3600));
         caller.now = Some(now);
-        let admitted = [(); 3].map(|()| caller.call(&key, meter, &[one(Action::Charge, 1, 2)]).verdicts[0].admitted);
+        let admitted = [(); 3].map(|()| {
+            caller
+                .call(&key, meter, &[one(Action::Charge, 1, 2)])
+                .verdicts[0]
+                .admitted
+        });
         assert_eq!(admitted, [true, true, false], "{key}");
-        assert!((3000..=7200).contains(&caller.redis.query::<i64>(&["TTL", &key])), "{key}");
+        assert!(
+            (3000..=7200).contains(&caller.redis.query::<i64>(&["TTL", &key])),
+            "{key}"
+        );
     }
 
     // Another replica's clock has ended the window, and the key is gone. This one's has 100 ms to go.
     caller.now = Some(START - 100);
-    let called = caller.call("lagging", meter(Algorithm::FixedWindow, 3600), &[one(Action::Reserve, 1, 2)]);
+    let called = caller.call(
+        "lagging",
+        meter(Algorithm::FixedWindow, 3600),
+        &[one(Action::Reserve, 1, 2)],
+    );
     assert_eq!(called.verdicts[0].receipt, START + 3_600_000);
 }
 
@@ -193,12 +307,31 @@ fn a_script_that_is_denied_a_command_leaves_no_key_without_an_expiry() {
     let mut caller = Caller::new(Redis::start());
     let charge = Operation::new(Action::Charge, 1, allowance(5, Overdraft::Charge));
     let mut failures = 0;
-    for denied in ["time", "pttl", "pexpireat", "get", "set", "del", "incrby", "lindex", "lset", "ltrim", "rpush"] {
+    for denied in [
+        "time",
+        "pttl",
+        "pexpireat",
+        "get",
+        "set",
+        "del",
+        "incrby",
+        "lindex",
+        "lset",
+        "ltrim",
+        "rpush",
+    ] {
         caller = caller.with_acl(&format!("-{denied}"));
-        for (algorithm, batch) in Algorithm::ALL.into_iter().flat_map(|each| [(each, 1), (each, 2)]) {
+        for (algorithm, batch) in Algorithm::ALL
+            .into_iter()
+            .flat_map(|each| [(each, 1), (each, 2)])
+        {
             let key = format!("{algorithm:?} without {denied} in batches of {batch}");
             for _ in 0..2 {
-                failures += usize::from(caller.try_call(&key, meter(algorithm, YEAR), &vec![charge; batch]).is_err());
+                failures += usize::from(
+                    caller
+                        .try_call(&key, meter(algorithm, YEAR), &vec![charge; batch])
+                        .is_err(),
+                );
                 assert_ne!(caller.redis.query::<i64>(&["PTTL", &key]), -1, "{key}");
             }
         }
@@ -209,40 +342,86 @@ fn a_script_that_is_denied_a_command_leaves_no_key_without_an_expiry() {
 #[test]
 fn no_script_makes_a_key_on_a_server_that_is_out_of_memory() {
     let mut caller = Caller::new(Redis::start_with("redis-server", &["--maxmemory", "1"]));
-    for (algorithm, batch) in Algorithm::ALL.into_iter().flat_map(|each| [(each, 1), (each, 2)]) {
-        let failure = caller.try_call("key", meter(algorithm, YEAR), &vec![one(Action::Charge, 1, 5); batch]).err();
-        assert!(failure.is_some_and(|error| error.to_string().contains("maxmemory")), "{algorithm:?}");
+    for (algorithm, batch) in Algorithm::ALL
+        .into_iter()
+        .flat_map(|each| [(each, 1), (each, 2)])
+    {
+        let failure = caller
+            .try_call(
+                "key",
+                meter(algorithm, YEAR),
+                &vec![one(Action::Charge, 1, 5); batch],
+            )
+            .err();
+        assert!(
+            failure.is_some_and(|error| error.to_string().contains("maxmemory")),
+            "{algorithm:?}"
+        );
     }
 }
 
 #[test]
 fn a_hold_and_its_end_take_as_few_commands_among_the_most_slots() {
-    let (mut caller, slots) = (Caller::new(Redis::start()), meter(Algorithm::Concurrent, 600));
-    let fill = "for id = 1, 99999 do redis.call('ZADD', 'slots', ARGV[1], struct.pack('<I7B', id, 0)) end";
+    let (mut caller, slots) = (
+        Caller::new(Redis::start()),
+        meter(Algorithm::Concurrent, 600),
+    );
+    let fill =
+        "for id = 1, 99999 do redis.call('ZADD', 'slots', ARGV[1], struct.pack('<I7B', id, 0)) end";
     caller.redis.run(&["EVAL", fill, "0", &START.to_string()]);
-    let steps = [(Action::Hold(200_000), true), (Action::Hold(200_001), false), (Action::GiveBack(50_000), true)];
+    let steps = [
+        (Action::Hold(200_000), true),
+        (Action::Hold(200_001), false),
+        (Action::GiveBack(50_000), true),
+    ];
     for (action, admitted) in steps {
         let called = caller.call("slots", slots, &[one(action, 1, 100_000)]);
-        assert!(called.verdicts[0].admitted == admitted && called.commands <= 5, "{action:?}: {}", called.commands);
+        assert!(
+            called.verdicts[0].admitted == admitted && called.commands <= 5,
+            "{action:?}: {}",
+            called.commands
+        );
     }
 }
 
 #[test]
 fn a_long_window_is_reserved_and_given_back_without_the_clock_unless_that_of_the_process_is_off() {
-    let (mut caller, year) = (Caller::new(Redis::start()), meter(Algorithm::FixedWindow, YEAR));
-    let end = caller.call("budget", year, &[one(Action::Reserve, 10, 100)]).verdicts[0].receipt;
+    let (mut caller, year) = (
+        Caller::new(Redis::start()),
+        meter(Algorithm::FixedWindow, YEAR),
+    );
+    let end = caller
+        .call("budget", year, &[one(Action::Reserve, 10, 100)])
+        .verdicts[0]
+        .receipt;
     let mut lean = Vec::new();
-    for off in [0; 10].into_iter().chain([-5000, 5000, 1000 * (YEAR as i64 + 1)]) {
+    for off in [0; 10]
+        .into_iter()
+        .chain([-5000, 5000, 1000 * (YEAR as i64 + 1)])
+    {
         let mut call = |action, cost| {
             caller.now = Some(Clock::default().now().saturating_add_signed(off));
             let called = caller.call("budget", year, &[one(action, cost, 100)]);
             lean.extend((called.commands == 2).then_some((off, action == Action::Reserve)));
             called.verdicts[0]
         };
-        let Verdict { admitted, receipt, .. } = call(Action::Reserve, 90);
-        assert!(admitted && receipt.abs_diff(end) < RECEIPT_SLACK, "{off} ms off");
-        let futile = [Action::GiveBack(end - 1000 * YEAR), Action::GiveBack(end + 1000 * YEAR), Action::Reserve];
-        assert_eq!(futile.map(|action| call(action, 1).used), [100; 3], "{off} ms off");
+        let Verdict {
+            admitted, receipt, ..
+        } = call(Action::Reserve, 90);
+        assert!(
+            admitted && receipt.abs_diff(end) < RECEIPT_SLACK,
+            "{off} ms off"
+        );
+        let futile = [
+            Action::GiveBack(end - 1000 * YEAR),
+            Action::GiveBack(end + 1000 * YEAR),
+            Action::Reserve,
+        ];
+        assert_eq!(
+            futile.map(|action| call(action, 1).used),
+            [100; 3],
+            "{off} ms off"
+        );
         assert_eq!(call(Action::GiveBack(receipt), 90).used, 10, "{off} ms off");
     }
     // Not every time: a call that a busy machine holds up takes the general path.
@@ -251,26 +430,52 @@ fn a_long_window_is_reserved_and_given_back_without_the_clock_unless_that_of_the
 
 #[test]
 fn a_server_that_is_out_of_memory_still_denies() {
-    let (mut caller, year) = (Caller::new(Redis::start()), meter(Algorithm::FixedWindow, YEAR));
+    let (mut caller, year) = (
+        Caller::new(Redis::start()),
+        meter(Algorithm::FixedWindow, YEAR),
+    );
     caller.call("spent", year, &[one(Action::Charge, 5, 5)]);
     caller.redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
-    assert!(!caller.call("spent", year, &[one(Action::Charge, 1, 5)]).verdicts[0].admitted);
+    assert!(
+        !caller
+            .call("spent", year, &[one(Action::Charge, 1, 5)])
+            .verdicts[0]
+            .admitted
+    );
 }
 
 #[test]
 fn a_clock_that_is_off_by_just_a_window_gives_nothing_back_to_the_wrong_one() {
     const WINDOW: u64 = 600_000;
-    let (mut caller, budget) = (Caller::new(Redis::start()), meter(Algorithm::FixedWindow, WINDOW / 1000));
+    let (mut caller, budget) = (
+        Caller::new(Redis::start()),
+        meter(Algorithm::FixedWindow, WINDOW / 1000),
+    );
     let left = WINDOW - Clock::default().now() % WINDOW;
-    std::thread::sleep(std::time::Duration::from_millis(if left < 20_000 { left } else { 0 }));
+    std::thread::sleep(std::time::Duration::from_millis(if left < 20_000 {
+        left
+    } else {
+        0
+    }));
     let mut call = |behind: u64, action, cost| {
         caller.now = Some(Clock::default().now() - behind);
         caller.call("budget", budget, &[one(action, cost, 100)])
     };
     let end = call(0, Action::Reserve, 50).verdicts[0].receipt;
-    assert!((0..10).any(|_| call(0, Action::Reserve, 1).commands == 2), "a window of minutes takes the lean path");
+    assert!(
+        (0..10).any(|_| call(0, Action::Reserve, 1).commands == 2),
+        "a window of minutes takes the lean path"
+    );
     // Any call that reads the server's clock shows it, such as those that are tried on connecting.
     let used = call(WINDOW, Action::DryRun, 1).verdicts[0].used;
-    assert_eq!(call(WINDOW, Action::GiveBack(end - WINDOW), 10).verdicts[0].used, used);
-    assert!(call(WINDOW, Action::Reserve, 1).verdicts[0].receipt.abs_diff(end) < RECEIPT_SLACK);
+    assert_eq!(
+        call(WINDOW, Action::GiveBack(end - WINDOW), 10).verdicts[0].used,
+        used
+    );
+    assert!(
+        call(WINDOW, Action::Reserve, 1).verdicts[0]
+            .receipt
+            .abs_diff(end)
+            < RECEIPT_SLACK
+    );
 }

@@ -5,7 +5,8 @@ use super::{Rig, START};
 use crate::model::Algorithm::{self, FixedWindow, SlidingCounter, SlidingLog, TokenBucket};
 use crate::model::Overdraft::{Charge, Refuse};
 use crate::model::{
-    Action, Align, Allowance, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Unit, Verdict, Window, Zone,
+    Action, Align, Allowance, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Unit,
+    Verdict, Window, Zone,
 };
 use crate::store::MAX_BATCH;
 
@@ -23,11 +24,19 @@ struct Timeline<'a> {
 
 impl<'a> Timeline<'a> {
     fn new(rig: &'a Rig, meter: Meter, allowance: Allowance) -> Self {
-        Self { rig, key: rig.new_key(meter), allowance, now: START }
+        Self {
+            rig,
+            key: rig.new_key(meter),
+            allowance,
+            now: START,
+        }
     }
 
     fn fixed(rig: &'a Rig, limit: u64, unit: Unit, times: u32, align: Align) -> Self {
-        let meter = Meter { algorithm: FixedWindow, window: Window::new(unit, times, align).unwrap() };
+        let meter = Meter {
+            algorithm: FixedWindow,
+            window: Window::new(unit, times, align).unwrap(),
+        };
         Self::new(rig, meter, allowance(limit, Charge))
     }
 
@@ -37,13 +46,22 @@ impl<'a> Timeline<'a> {
     }
 
     fn apply(&self, action: Action, cost: u64) -> Verdict {
-        self.rig.apply(&self.key, self.now, &[Operation::new(action, cost, self.allowance)])[0]
+        self.rig.apply(
+            &self.key,
+            self.now,
+            &[Operation::new(action, cost, self.allowance)],
+        )[0]
     }
 
     #[track_caller]
     fn admits(&mut self, cost: u64, used: u64) -> Verdict {
         let verdict = self.apply(Action::Charge, cost);
-        assert_eq!((verdict.admitted, verdict.used), (true, used), "{}", self.key.as_str());
+        assert_eq!(
+            (verdict.admitted, verdict.used),
+            (true, used),
+            "{}",
+            self.key.as_str()
+        );
         verdict
     }
 
@@ -57,7 +75,11 @@ impl<'a> Timeline<'a> {
     /// How many of `count` single hits, sent as one batch, pass.
     fn passing(&mut self, count: usize) -> usize {
         let hits = vec![Operation::new(Action::Charge, 1, self.allowance); count];
-        self.rig.apply(&self.key, self.now, &hits).iter().filter(|verdict| verdict.admitted).count()
+        self.rig
+            .apply(&self.key, self.now, &hits)
+            .iter()
+            .filter(|verdict| verdict.admitted)
+            .count()
     }
 
     fn used(&mut self) -> u64 {
@@ -101,7 +123,9 @@ fn fixed_windows(rig: &Rig) {
     // On either side of where a Redis script's short reply runs out of bits.
     let mut line = Timeline::fixed(rig, MAX_COUNT, Unit::Day, 2, Align::FirstHit);
     line.admits((1 << 26) - 4, (1 << 26) - 4);
-    for (used, left) in ((1 << 26) - 3..).zip([1 << 27, (1 << 27) - 1, (1 << 27) - 1, (1 << 27) - 1, 1]) {
+    for (used, left) in
+        ((1 << 26) - 3..).zip([1 << 27, (1 << 27) - 1, (1 << 27) - 1, (1 << 27) - 1, 1])
+    {
         assert_eq!(line.at(2 * DAY - left).admits(1, used).reset, left);
     }
 }
@@ -119,7 +143,12 @@ fn calendar_windows(rig: &Rig) {
         start += days * DAY;
         assert_eq!(line.at(start - 1).denies(1).retry, 1);
     }
-    let first_reset = |unit, times, at| Timeline::fixed(rig, 1, unit, times, Align::Calendar).at(at).admits(1, 1).reset;
+    let first_reset = |unit, times, at| {
+        Timeline::fixed(rig, 1, unit, times, Align::Calendar)
+            .at(at)
+            .admits(1, 1)
+            .reset
+    };
     assert_eq!(first_reset(Unit::Week, 1, 0), 3 * DAY);
     assert_eq!(first_reset(Unit::Month, 3, 40 * DAY), 50 * DAY);
     assert_eq!(first_reset(Unit::Year, 1, 4 * 365 * DAY), 366 * DAY);
@@ -127,14 +156,36 @@ fn calendar_windows(rig: &Rig) {
 
 fn time_zones(rig: &Rig) {
     let line = |unit, zone| {
-        let window = Window::new(unit, 1, Align::Calendar).unwrap().in_zone(Zone::named(zone).unwrap()).unwrap();
-        Timeline::new(rig, Meter { algorithm: FixedWindow, window }, allowance(1, Charge))
+        let window = Window::new(unit, 1, Align::Calendar)
+            .unwrap()
+            .in_zone(Zone::named(zone).unwrap())
+            .unwrap();
+        Timeline::new(
+            rig,
+            Meter {
+                algorithm: FixedWindow,
+                window,
+            },
+            allowance(1, Charge),
+        )
     };
     // It is 08:00 on Friday, 1 January in Shanghai, and still 31 December in Los Angeles.
-    assert_eq!(line(Unit::Day, "Asia/Shanghai").admits(1, 1).reset, 16 * HOUR);
-    assert_eq!(line(Unit::Week, "Asia/Shanghai").admits(1, 1).reset, 2 * DAY + 16 * HOUR);
-    assert_eq!(line(Unit::Month, "Asia/Kolkata").admits(1, 1).reset, 31 * DAY - 330 * MINUTE);
-    assert_eq!(line(Unit::Year, "America/Los_Angeles").admits(1, 1).reset, 8 * HOUR);
+    assert_eq!(
+        line(Unit::Day, "Asia/Shanghai").admits(1, 1).reset,
+        16 * HOUR
+    );
+    assert_eq!(
+        line(Unit::Week, "Asia/Shanghai").admits(1, 1).reset,
+        2 * DAY + 16 * HOUR
+    );
+    assert_eq!(
+        line(Unit::Month, "Asia/Kolkata").admits(1, 1).reset,
+        31 * DAY - 330 * MINUTE
+    );
+    assert_eq!(
+        line(Unit::Year, "America/Los_Angeles").admits(1, 1).reset,
+        8 * HOUR
+    );
 
     // In 2100, summer time is from 28 March to 31 October in Berlin. Havana skips the midnight of 14 March, and has
     // that of 7 November twice.
@@ -147,7 +198,11 @@ fn time_zones(rig: &Rig) {
         let mut line = line(Unit::Day, zone);
         assert_eq!(line.at(midnight - 1).admits(1, 1).reset, 1, "{zone}");
         assert_eq!(line.at(midnight).admits(1, 1).reset, hours * HOUR, "{zone}");
-        assert_eq!(line.apply(Action::Late(START + midnight - 1), 1).used, 1, "{zone}");
+        assert_eq!(
+            line.apply(Action::Late(START + midnight - 1), 1).used,
+            1,
+            "{zone}"
+        );
     }
 }
 
@@ -161,14 +216,25 @@ fn sliding_logs(rig: &Rig) {
     assert_eq!(line.denies(3).retry, 20 * MINUTE);
 
     let mut line = Timeline::new(rig, meter(SlidingLog, 3600), allowance(60, Refuse));
-    assert_eq!((line.at(0).passing(5), line.at(30 * MINUTE).passing(55)), (5, 55));
+    assert_eq!(
+        (line.at(0).passing(5), line.at(30 * MINUTE).passing(55)),
+        (5, 55)
+    );
     line.at(59 * MINUTE).denies(1);
     assert_eq!(line.at(HOUR + SECOND).passing(60), 5);
 
     // Merging the oldest entries of an overdrawn log changes no decision.
     let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(2, Charge));
-    assert_eq!((0..10).map(|second| line.at(second * SECOND).passing(1)).sum::<usize>(), 2);
-    assert_eq!([67 * SECOND - 1, 67 * SECOND, 68 * SECOND].map(|at| line.at(at).used()), [10, 2, 1]);
+    assert_eq!(
+        (0..10)
+            .map(|second| line.at(second * SECOND).passing(1))
+            .sum::<usize>(),
+        2
+    );
+    assert_eq!(
+        [67 * SECOND - 1, 67 * SECOND, 68 * SECOND].map(|at| line.at(at).used()),
+        [10, 2, 1]
+    );
 }
 
 fn sliding_counters(rig: &Rig) {
@@ -178,7 +244,11 @@ fn sliding_counters(rig: &Rig) {
     assert_eq!(line.denies(2500).retry, 15 * MINUTE - 899);
     assert_eq!(line.at(3 * HOUR).used(), 0);
 
-    let mut line = Timeline::new(rig, meter(SlidingCounter, 365 * 86_400), allowance(MAX_COUNT - 1, Refuse));
+    let mut line = Timeline::new(
+        rig,
+        meter(SlidingCounter, 365 * 86_400),
+        allowance(MAX_COUNT - 1, Refuse),
+    );
     let (year, limit) = (365 * DAY, MAX_COUNT - 1);
     let next_year = year - START % year;
     line.admits(limit, limit);
@@ -186,15 +256,31 @@ fn sliding_counters(rig: &Rig) {
 }
 
 fn token_buckets(rig: &Rig) {
-    let mut line = Timeline::new(rig, meter(TokenBucket, 900), Allowance { rate: 1, capacity: 5, overdraft: Refuse });
+    let mut line = Timeline::new(
+        rig,
+        meter(TokenBucket, 900),
+        Allowance {
+            rate: 1,
+            capacity: 5,
+            overdraft: Refuse,
+        },
+    );
     assert_eq!(line.passing(6), 5);
     assert_eq!(line.at(15 * MINUTE - 1).denies(1).retry, 1);
-    assert_eq!([15, 30].map(|minutes| line.at(minutes * MINUTE).passing(2)), [1, 1]);
+    assert_eq!(
+        [15, 30].map(|minutes| line.at(minutes * MINUTE).passing(2)),
+        [1, 1]
+    );
     assert_eq!(line.at(105 * MINUTE).passing(6), 5);
 
     // 7 a second, asked every 100 ms, is never a whole token at a time.
     let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7, Refuse));
-    assert_eq!((0..=100).map(|tick| line.at(tick * 100).passing(7)).sum::<usize>(), 7 + 70);
+    assert_eq!(
+        (0..=100)
+            .map(|tick| line.at(tick * 100).passing(7))
+            .sum::<usize>(),
+        7 + 70
+    );
 
     let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(1, Charge));
     assert_eq!(line.denies(u64::MAX).reset, MAX_WINDOW_MS + SECOND);
@@ -206,9 +292,15 @@ fn costs(rig: &Rig, algorithm: Algorithm) {
     assert_eq!(line.denies(11).retry, MINUTE);
     line.admits(4, 4);
     line.admits(0, 4);
-    assert_eq!([6, 7].map(|cost| line.apply(Action::DryRun, cost).admitted), [true, false]);
+    assert_eq!(
+        [6, 7].map(|cost| line.apply(Action::DryRun, cost).admitted),
+        [true, false]
+    );
     assert_eq!(line.denies(7).used, 4);
-    assert_eq!([1, 5].map(|cost| line.apply(Action::Refund, cost).used), [3, 0]);
+    assert_eq!(
+        [1, 5].map(|cost| line.apply(Action::Refund, cost).used),
+        [3, 0]
+    );
     assert_eq!(line.passing(MAX_BATCH), 10);
     line.denies(0);
     line.apply(Action::Reset, 0);
@@ -227,7 +319,10 @@ fn budgets(rig: &Rig, algorithm: Algorithm) {
     assert!(line.at(retry).apply(Action::Charge, 0).admitted);
 
     if algorithm != TokenBucket {
-        assert_eq!([u64::MAX, u64::MAX, 1].map(|cost| line.denies(cost).used), [MAX_COUNT; 3]);
+        assert_eq!(
+            [u64::MAX, u64::MAX, 1].map(|cost| line.denies(cost).used),
+            [MAX_COUNT; 3]
+        );
     }
 }
 
@@ -270,14 +365,23 @@ fn late_costs(rig: &Rig) {
     let mut line = Timeline::fixed(rig, 5, Unit::Minute, 1, Align::FirstHit);
     assert_eq!(late(line.at(70 * SECOND), 10 * SECOND, 1), (0, 0));
     assert_eq!(late(&mut line, 30 * SECOND, 1), (1, 20 * SECOND));
-    assert_eq!([30 * SECOND - 1, 30 * SECOND].map(|spent_at| late(&mut line, spent_at, 1).0), [1, 2]);
+    assert_eq!(
+        [30 * SECOND - 1, 30 * SECOND].map(|spent_at| late(&mut line, spent_at, 1).0),
+        [1, 2]
+    );
 
     let mut line = Timeline::new(rig, meter(SlidingCounter, 60), allowance(5, Refuse));
-    assert_eq!([59, 60, 120].map(|second| late(line.at(150 * SECOND), second * SECOND, 8).0), [0, 4, 12]);
+    assert_eq!(
+        [59, 60, 120].map(|second| late(line.at(150 * SECOND), second * SECOND, 8).0),
+        [0, 4, 12]
+    );
 
     let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(5, Refuse));
     line.at(70 * SECOND).admits(1, 1);
-    assert_eq!([10, 20].map(|second| late(&mut line, second * SECOND, 8).0), [1, 9]);
+    assert_eq!(
+        [10, 20].map(|second| late(&mut line, second * SECOND, 8).0),
+        [1, 9]
+    );
     assert_eq!(line.at(80 * SECOND).used(), 1);
 
     let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7, Refuse));
@@ -297,41 +401,78 @@ fn blocks(rig: &Rig) {
         (verdict.used, verdict.receipt)
     };
     let end = START + MINUTE;
-    assert_eq!([4, 50].map(|cost| apply(&line, Action::Fetch, cost)), [(4, end), (13, end)]);
+    assert_eq!(
+        [4, 50].map(|cost| apply(&line, Action::Fetch, cost)),
+        [(4, end), (13, end)]
+    );
     line.admits(888, 901);
-    assert_eq!([Action::Fetch, Action::Prepay, Action::Rebate(end)].map(|each| apply(&line, each, 5)), [(901, 0); 3]);
+    assert_eq!(
+        [Action::Fetch, Action::Prepay, Action::Rebate(end)].map(|each| apply(&line, each, 5)),
+        [(901, 0); 3]
+    );
     line.denies(100);
     assert_eq!(apply(&line, Action::Prepay, 50), (1051, end));
     assert_eq!(apply(&line, Action::Rebate(end - MINUTE), 20).0, 1051);
-    assert_eq!([20, 40].map(|cost| apply(&line, Action::Rebate(end), cost).0), [1031, 1000]);
+    assert_eq!(
+        [20, 40].map(|cost| apply(&line, Action::Rebate(end), cost).0),
+        [1031, 1000]
+    );
 }
 
 /// Under more than 128 newer hits, the count is still right, and room comes back late rather than early.
 fn deep_in_a_log(rig: &Rig) {
     let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(1000, Refuse));
-    let receipts: Vec<_> = (0..140).map(|time| line.at(time).apply(Action::Reserve, 2).receipt).collect();
+    let receipts: Vec<_> = (0..140)
+        .map(|time| line.at(time).apply(Action::Reserve, 2).receipt)
+        .collect();
     assert_eq!(line.apply(Action::GiveBack(receipts[11]), 1).used, 279);
-    assert_eq!([1, 2].map(|cost| line.apply(Action::GiveBack(receipts[10]), cost).used), [278, 276]);
+    assert_eq!(
+        [1, 2].map(|cost| line.apply(Action::GiveBack(receipts[10]), cost).used),
+        [278, 276]
+    );
     assert_eq!(line.apply(Action::Late(START + 5), 7).used, 283);
-    assert_eq!([0, 1, 5, 10, 11].map(|time| line.at(MINUTE + time).used()), [283, 282, 274, 264, 256]);
+    assert_eq!(
+        [0, 1, 5, 10, 11].map(|time| line.at(MINUTE + time).used()),
+        [283, 282, 274, 264, 256]
+    );
 }
 
 fn carried_counts(rig: &Rig) {
     let line = Timeline::fixed(rig, 10, Unit::Hour, 1, Align::Epoch);
     let batch = |now: Millis, batch: &[(Action, u64)]| {
-        let batch: Vec<_> = batch.iter().map(|&(action, cost)| Operation::new(action, cost, line.allowance)).collect();
-        rig.apply(&line.key, START + now, &batch).iter().map(|it| (it.admitted, it.used)).collect::<Vec<_>>()
+        let batch: Vec<_> = batch
+            .iter()
+            .map(|&(action, cost)| Operation::new(action, cost, line.allowance))
+            .collect();
+        rig.apply(&line.key, START + now, &batch)
+            .iter()
+            .map(|it| (it.admitted, it.used))
+            .collect::<Vec<_>>()
     };
-    let (expect, carry, hit) = ((Action::Expect, 0), (Action::Carry(START), 7), (Action::Charge, 1));
+    let (expect, carry, hit) = (
+        (Action::Expect, 0),
+        (Action::Carry(START), 7),
+        (Action::Charge, 1),
+    );
     assert_eq!(batch(0, &[expect, hit]), [(false, 0); 2]);
-    assert_eq!([carry, carry, expect].map(|guard| batch(1, &[guard, hit])[1].1), [8, 9, 10]);
+    assert_eq!(
+        [carry, carry, expect].map(|guard| batch(1, &[guard, hit])[1].1),
+        [8, 9, 10]
+    );
     batch(2, &[expect, (Action::Reset, 0)]);
-    assert_eq!([expect, carry].map(|guard| batch(3, &[guard, (Action::DryRun, 0)])[1]), [(true, 0); 2]);
-    let first_hit = [expect, hit].map(|(action, cost)| Operation::new(action, cost, line.allowance));
+    assert_eq!(
+        [expect, carry].map(|guard| batch(3, &[guard, (Action::DryRun, 0)])[1]),
+        [(true, 0); 2]
+    );
+    let first_hit =
+        [expect, hit].map(|(action, cost)| Operation::new(action, cost, line.allowance));
     let Verdict { used, reset, .. } = rig.apply(&line.key, START + 4, &first_hit)[1];
     assert_eq!((used, reset), (1, HOUR - 4));
 
     // A count that was read for the last window opens this one empty.
     assert_eq!(batch(HOUR, &[expect]), [(false, 0)]);
-    assert_eq!([carry, expect].map(|guard| batch(HOUR, &[guard])[0]), [(true, 0); 2]);
+    assert_eq!(
+        [carry, expect].map(|guard| batch(HOUR, &[guard])[0]),
+        [(true, 0); 2]
+    );
 }

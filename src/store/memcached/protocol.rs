@@ -25,15 +25,24 @@ pub(super) enum MemcachedReply<'a> {
 }
 
 pub(super) fn is_key(key: &str) -> bool {
-    (1..=MAX_KEY).contains(&key.len()) && key.bytes().all(|byte| byte != b' ' && !byte.is_ascii_control())
+    (1..=MAX_KEY).contains(&key.len())
+        && key
+            .bytes()
+            .all(|byte| byte != b' ' && !byte.is_ascii_control())
 }
 
 /// An expiry that keeps an item for at least `lifetime`. `unix_time` is in seconds.
 pub(super) fn expiry(lifetime: Option<Duration>, unix_time: impl FnOnce() -> u64) -> i32 {
     // One second to round up, and one because the server's clock ticks once a second.
-    let Some(seconds) = lifetime.map(|lifetime| lifetime.as_secs().saturating_add(2)) else { return NEVER };
+    let Some(seconds) = lifetime.map(|lifetime| lifetime.as_secs().saturating_add(2)) else {
+        return NEVER;
+    };
     // A date is read by the server's clock, which the extra day allows to be ahead of ours.
-    let expiry = if seconds <= LONGEST_RELATIVE { seconds } else { seconds.saturating_add(unix_time() + DAY) };
+    let expiry = if seconds <= LONGEST_RELATIVE {
+        seconds
+    } else {
+        seconds.saturating_add(unix_time() + DAY)
+    };
     // The server has no dates past January 2038.
     i32::try_from(expiry).unwrap_or(NEVER)
 }
@@ -67,15 +76,26 @@ pub(super) fn read(bytes: &[u8]) -> io::Result<Option<(MemcachedReply<'_>, usize
     const END: &[u8] = b"\r\nEND\r\n";
     let invalid = || io::Error::from(io::ErrorKind::InvalidData);
     let Some(start) = memchr::memchr(b'\n', bytes).map(|last| last + 1) else {
-        return if bytes.len() < MAX_LINE { Ok(None) } else { Err(invalid()) };
+        return if bytes.len() < MAX_LINE {
+            Ok(None)
+        } else {
+            Err(invalid())
+        };
     };
-    let line = str::from_utf8(&bytes[..start]).map_err(|_| invalid())?.trim_end();
+    let line = str::from_utf8(&bytes[..start])
+        .map_err(|_| invalid())?
+        .trim_end();
     let reply = match line.split_once(' ').unwrap_or((line, "")) {
         ("VALUE", rest) => {
             let (length, version) = header(rest).ok_or_else(invalid)?;
-            let Some(body) = bytes[start..].get(..length as usize + END.len()) else { return Ok(None) };
+            let Some(body) = bytes[start..].get(..length as usize + END.len()) else {
+                return Ok(None);
+            };
             let value = body.strip_suffix(END).ok_or_else(invalid)?;
-            return Ok(Some((MemcachedReply::Item { value, version }, start + body.len())));
+            return Ok(Some((
+                MemcachedReply::Item { value, version },
+                start + body.len(),
+            )));
         }
         ("END", _) => MemcachedReply::Miss,
         ("STORED", _) => MemcachedReply::Stored,
@@ -101,8 +121,12 @@ mod tests {
     #[test]
     fn an_expiry_is_relative_up_to_30_days_then_a_date_and_then_never() {
         const NOW: u64 = 1_800_000_000;
-        let after = |seconds| u64::try_from(expiry(Some(Duration::from_secs(seconds)), || NOW)).unwrap();
-        assert_eq!([after(0), after(60), after(30 * DAY - 2)], [2, 62, 30 * DAY]);
+        let after =
+            |seconds| u64::try_from(expiry(Some(Duration::from_secs(seconds)), || NOW)).unwrap();
+        assert_eq!(
+            [after(0), after(60), after(30 * DAY - 2)],
+            [2, 62, 30 * DAY]
+        );
         assert_eq!(after(30 * DAY - 1), NOW + 31 * DAY + 1);
         assert_eq!([after(20 * 365 * DAY), after(u64::MAX)], [0, 0]);
         assert_eq!(expiry(None, || NOW), NEVER);
@@ -111,8 +135,16 @@ mod tests {
     #[test]
     fn replies_are_read_one_by_one_when_whole_and_a_value_may_look_like_a_reply() {
         let mut bytes = &b"VALUE k 0 5 77\r\nEND\r\n\r\nEND\r\nEND\r\nEXISTS\r\nSTORED\r\n"[..];
-        let item = MemcachedReply::Item { value: b"END\r\n", version: 77 };
-        for expected in [item, MemcachedReply::Miss, MemcachedReply::Conflict, MemcachedReply::Stored] {
+        let item = MemcachedReply::Item {
+            value: b"END\r\n",
+            version: 77,
+        };
+        for expected in [
+            item,
+            MemcachedReply::Miss,
+            MemcachedReply::Conflict,
+            MemcachedReply::Stored,
+        ] {
             let (reply, length) = read(bytes).unwrap().unwrap();
             assert_eq!(reply, expected);
             assert!((0..length).all(|cut| read(&bytes[..cut]).unwrap().is_none()));
@@ -122,7 +154,12 @@ mod tests {
 
     #[test]
     fn an_unknown_reply_is_an_error() {
-        for text in ["ERROR\r\n", "-ERR redis\r\n", "VALUE k 0 1 7\r\nab\r\nEND\r\n", &"x".repeat(MAX_LINE)] {
+        for text in [
+            "ERROR\r\n",
+            "-ERR redis\r\n",
+            "VALUE k 0 1 7\r\nab\r\nEND\r\n",
+            &"x".repeat(MAX_LINE),
+        ] {
             assert!(read(text.as_bytes()).is_err(), "{text:?}");
         }
     }

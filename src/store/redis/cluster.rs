@@ -35,12 +35,19 @@ pub(super) struct SlotRange {
 
 impl Cluster {
     pub(super) fn new(seeds: Vec<Address>) -> Self {
-        Self { seeds, replicas: Vec::new(), optional: false }
+        Self {
+            seeds,
+            replicas: Vec::new(),
+            optional: false,
+        }
     }
 
     /// The cluster that the host of a plain URL has turned out to be in, for as long as it is in one.
     pub(super) fn behind(host: Address) -> Self {
-        Self { optional: true, ..Self::new(vec![host]) }
+        Self {
+            optional: true,
+            ..Self::new(vec![host])
+        }
     }
 }
 
@@ -49,7 +56,11 @@ impl Topology for Cluster {
     const PERIOD: Duration = Duration::from_secs(5);
 
     fn subject(&self) -> String {
-        self.seeds.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
+        self.seeds
+            .iter()
+            .map(Address::to_string)
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     fn inquiries<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Inquiry<'a, Self::Layout>> {
@@ -57,42 +68,72 @@ impl Topology for Cluster {
         let may_be_single = move |address: &Address| self.optional && self.seeds.contains(address);
         let table = routes.table.load();
         let mut inquiries: Vec<Inquiry<_>> = Vec::new();
-        for node in
-            fastrand::choose_multiple(table.masters().iter().filter(|node| !node.breaker.is_open()), MASTERS_ASKED)
-        {
+        for node in fastrand::choose_multiple(
+            table
+                .masters()
+                .iter()
+                .filter(|node| !node.breaker.is_open()),
+            MASTERS_ASKED,
+        ) {
             let node = node.clone();
             inquiries.push(Box::pin(async move {
-                let link = node.breaker.link().await.map_err(|cause| cause.to_string())?;
+                let link = node
+                    .breaker
+                    .link()
+                    .await
+                    .map_err(|cause| cause.to_string())?;
                 ask(&link, &node.address, patience, may_be_single(&node.address))
                     .await
                     .map_err(|cause| format!("Redis at {}: {cause}", node.address))
             }));
         }
         let spares = match inquiries.len() {
-            ..2 if urgent => fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), SPARES_ASKED),
+            ..2 if urgent => {
+                fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), SPARES_ASKED)
+            }
             _ => Vec::new(),
         };
-        let hosts = self.seeds.iter().filter(|host| self.optional && !spares.contains(host));
+        let hosts = self
+            .seeds
+            .iter()
+            .filter(|host| self.optional && !spares.contains(host));
         for address in hosts.chain(spares.iter().copied()) {
             inquiries.push(Box::pin(async move {
                 let answer = async {
-                    ask(&routes.greeter.dial(address).await?, address, patience, may_be_single(address)).await
+                    ask(
+                        &routes.greeter.dial(address).await?,
+                        address,
+                        patience,
+                        may_be_single(address),
+                    )
+                    .await
                 };
-                answer.await.map_err(|cause| format!("Redis at {address}: {cause}"))
+                answer
+                    .await
+                    .map_err(|cause| format!("Redis at {address}: {cause}"))
             }));
         }
         inquiries
     }
 
     fn table(&mut self, layout: Self::Layout, routes: &Routes) -> RouteTable {
-        let (mut masters, mut owners) = (Vec::<Arc<RedisNode>>::new(), vec![u16::MAX; SLOTS.into()]);
+        let (mut masters, mut owners) =
+            (Vec::<Arc<RedisNode>>::new(), vec![u16::MAX; SLOTS.into()]);
         self.replicas.clear();
-        for SlotRange { slots, master, replicas } in layout {
-            let owner = masters.iter().position(|node| node.address == master).unwrap_or_else(|| {
-                masters.push(routes.node_at(&master, false));
-                self.replicas.extend(replicas);
-                masters.len() - 1
-            });
+        for SlotRange {
+            slots,
+            master,
+            replicas,
+        } in layout
+        {
+            let owner = masters
+                .iter()
+                .position(|node| node.address == master)
+                .unwrap_or_else(|| {
+                    masters.push(routes.node_at(&master, false));
+                    self.replicas.extend(replicas);
+                    masters.len() - 1
+                });
             owners[usize::from(*slots.start())..=usize::from(*slots.end())].fill(owner as u16);
         }
         RouteTable::Slots { masters, owners }
@@ -107,39 +148,75 @@ async fn ask(
     may_be_single: bool,
 ) -> Result<Sighting<Vec<SlotRange>>, String> {
     let commands = ["INFO", "SLOTS"].map(|name| cmd("CLUSTER").arg(name).take());
-    let replies = patiently(patience, link.ask_all(&commands, None)).await.ok_or("it does not answer")?;
+    let replies = patiently(patience, link.ask_all(&commands, None))
+        .await
+        .ok_or("it does not answer")?;
     let Ok([info, slots]) = replies.as_deref() else {
         return Err("it hung up at CLUSTER; for a proxy, use redis://".into());
     };
     let layout = match slots {
-        Value::ServerError(error) if error.details().is_some_and(|text| text.contains("cluster support disabled")) => {
-            let layout = vec![SlotRange { slots: 0..=SLOTS - 1, master: address.clone(), replicas: Vec::new() }];
-            let single = Some(Sighting { epoch: u64::MAX, layout }).filter(|_| may_be_single);
+        Value::ServerError(error)
+            if error
+                .details()
+                .is_some_and(|text| text.contains("cluster support disabled")) =>
+        {
+            let layout = vec![SlotRange {
+                slots: 0..=SLOTS - 1,
+                master: address.clone(),
+                replicas: Vec::new(),
+            }];
+            let single = Some(Sighting {
+                epoch: u64::MAX,
+                layout,
+            })
+            .filter(|_| may_be_single);
             return single.ok_or_else(|| "it is not a cluster; use redis://".into());
         }
-        Value::ServerError(error) => return Err(format!("it refused CLUSTER SLOTS: {}", describe(error))),
+        Value::ServerError(error) => {
+            return Err(format!("it refused CLUSTER SLOTS: {}", describe(error)));
+        }
         slots => parse(slots, address).ok_or("its reply to CLUSTER SLOTS cannot be read")?,
     };
     if layout.is_empty() {
         return Err("its cluster has no slots assigned".into());
     }
     let info: String = from_redis_value_ref(info).unwrap_or_default();
-    let epoch = info.lines().find_map(|line| line.strip_prefix("cluster_current_epoch:")?.parse().ok());
-    Ok(Sighting { epoch: epoch.unwrap_or(0), layout })
+    let epoch = info
+        .lines()
+        .find_map(|line| line.strip_prefix("cluster_current_epoch:")?.parse().ok());
+    Ok(Sighting {
+        epoch: epoch.unwrap_or(0),
+        layout,
+    })
 }
 
 /// Reads `[[first, last, [host, port, ...], replica...]...]` as told by the node at `source`.
 fn parse(reply: &Value, source: &Address) -> Option<Vec<SlotRange>> {
     let address = |node: &Value| {
-        let [host, port, ..] = node.as_sequence()? else { return None };
+        let [host, port, ..] = node.as_sequence()? else {
+            return None;
+        };
         let host: Option<String> = from_redis_value_ref(host).ok()?;
-        Some(neighbour(source, HostPort { host: host.unwrap_or_default(), port: from_redis_value_ref(port).ok()? }))
+        Some(neighbour(
+            source,
+            HostPort {
+                host: host.unwrap_or_default(),
+                port: from_redis_value_ref(port).ok()?,
+            },
+        ))
     };
     let range = |range: &Value| {
-        let [first, last, master, replicas @ ..] = range.as_sequence()? else { return None };
-        let slots: RangeInclusive<u16> = from_redis_value_ref(first).ok()?..=from_redis_value_ref(last).ok()?;
+        let [first, last, master, replicas @ ..] = range.as_sequence()? else {
+            return None;
+        };
+        let slots: RangeInclusive<u16> =
+            from_redis_value_ref(first).ok()?..=from_redis_value_ref(last).ok()?;
         let replicas = replicas.iter().filter_map(address).collect();
-        (!slots.is_empty() && *slots.end() < SLOTS).then_some(SlotRange { slots, master: address(master)?, replicas })
+        (!slots.is_empty() && *slots.end() < SLOTS).then_some(SlotRange {
+            slots,
+            master: address(master)?,
+            replicas,
+        })
     };
     reply.as_sequence()?.iter().map(range).collect()
 }
@@ -149,21 +226,35 @@ mod tests {
     use super::*;
 
     fn at(host: &str, port: u16) -> Address {
-        Address::Tcp(HostPort { host: host.into(), port })
+        Address::Tcp(HostPort {
+            host: host.into(),
+            port,
+        })
     }
 
     fn parse_range(first: i64, last: i64, host: Value) -> Option<Vec<SlotRange>> {
-        let range = vec![Value::Int(first), Value::Int(last), Value::Array(vec![host, Value::Int(7)])];
+        let range = vec![
+            Value::Int(first),
+            Value::Int(last),
+            Value::Array(vec![host, Value::Int(7)]),
+        ];
         parse(&Value::Array(vec![Value::Array(range)]), &at("asked", 1))
     }
 
     #[test]
     fn a_node_with_no_host_is_on_the_host_that_was_asked() {
         let text = |text: &str| Value::BulkString(text.into());
-        for (host, expected) in
-            [(text("named"), "named"), (text(""), "asked"), (text("?"), "asked"), (Value::Nil, "asked")]
-        {
-            let range = SlotRange { slots: 0..=16_383, master: at(expected, 7), replicas: Vec::new() };
+        for (host, expected) in [
+            (text("named"), "named"),
+            (text(""), "asked"),
+            (text("?"), "asked"),
+            (Value::Nil, "asked"),
+        ] {
+            let range = SlotRange {
+                slots: 0..=16_383,
+                master: at(expected, 7),
+                replicas: Vec::new(),
+            };
             assert_eq!(parse_range(0, 16_383, host), Some(vec![range]));
         }
     }

@@ -31,25 +31,48 @@ impl Greeter {
         // Nodes often announce addresses, and share a certificate for the name in the URL.
         let hosts = match &url.servers {
             RedisServers::Single(host) => std::slice::from_ref(host),
-            RedisServers::Cluster(hosts) | RedisServers::Sentinel { sentinels: hosts, .. } => hosts,
+            RedisServers::Cluster(hosts)
+            | RedisServers::Sentinel {
+                sentinels: hosts, ..
+            } => hosts,
             RedisServers::Unix(_) => &[],
         };
         let dialer = access::dialer(settings, url.tls, "rediss", hosts)?;
         let user = url.user.clone().map(|user| user.0);
         let password = password(&user, &url.password, &settings.store_password_file)?;
-        Ok(Self { kind: "Redis", dialer, patience: patience(settings.timeout), user, password, database: url.database })
+        Ok(Self {
+            kind: "Redis",
+            dialer,
+            patience: patience(settings.timeout),
+            user,
+            password,
+            database: url.database,
+        })
     }
 
     /// Sentinels have logins of their own, and no databases.
     pub(super) fn for_sentinels(&self, settings: &StoreSettings) -> Result<Self, ConnectError> {
         let user = settings.store_sentinel_user.clone();
-        let password = password(&user, &settings.store_sentinel_password, &settings.store_sentinel_password_file)?;
-        Ok(Self { kind: "Sentinel", dialer: self.dialer.clone(), patience: self.patience, user, password, database: 0 })
+        let password = password(
+            &user,
+            &settings.store_sentinel_password,
+            &settings.store_sentinel_password_file,
+        )?;
+        Ok(Self {
+            kind: "Sentinel",
+            dialer: self.dialer.clone(),
+            patience: self.patience,
+            user,
+            password,
+            database: 0,
+        })
     }
 
     /// An error is the cause, in words for an operator.
     pub(super) async fn dial(&self, address: &Address) -> Result<RedisLink, String> {
-        self.dialer.dial(address, |dialled| self.greet(dialled)).await
+        self.dialer
+            .dial(address, |dialled| self.greet(dialled))
+            .await
     }
 
     pub(super) async fn greet(&self, dialled: Dialled) -> Result<RedisLink, String> {
@@ -64,11 +87,15 @@ impl Greeter {
 
     /// As the password file has it now.
     pub(super) fn password(&self) -> Option<String> {
-        self.password.current().filter(|password| self.user.is_some() || !password.is_empty())
+        self.password
+            .current()
+            .filter(|password| self.user.is_some() || !password.is_empty())
     }
 
     pub(super) async fn log_in(&self, link: &RedisLink) -> Result<(), String> {
-        let Some(password) = self.password() else { return Ok(()) };
+        let Some(password) = self.password() else {
+            return Ok(());
+        };
         step(link, "AUTH", cmd("AUTH").arg(&self.user).arg(&password)).await?;
         *link.password.lock() = Some(password);
         Ok(())
@@ -76,24 +103,42 @@ impl Greeter {
 }
 
 pub(super) async fn step(link: &RedisLink, name: &str, command: &Cmd) -> Result<(), String> {
-    match link.ask(|out| command.write_packed_command(out), false, None).await {
+    match link
+        .ask(|out| command.write_packed_command(out), false, None)
+        .await
+    {
         // A user who may not PING has still been answered.
         Ok(Value::ServerError(error)) if name == "PING" && !means_unready(&error) => Ok(()),
         Ok(Value::ServerError(error)) => Err(format!("it refused {name}: {}", describe(&error))),
         Ok(_) => Ok(()),
-        Err(_) if name == "SELECT" => Err("it hung up at SELECT; a proxy may have database 0 only".into()),
-        Err(_) => Err(format!("it hung up at {name}; it may want TLS or a client certificate")),
+        Err(_) if name == "SELECT" => {
+            Err("it hung up at SELECT; a proxy may have database 0 only".into())
+        }
+        Err(_) => Err(format!(
+            "it hung up at {name}; it may want TLS or a client certificate"
+        )),
     }
 }
 
-fn password(user: &Option<String>, given: &Option<Secret>, file: &Option<PathBuf>) -> Result<Password, ConnectError> {
+fn password(
+    user: &Option<String>,
+    given: &Option<Secret>,
+    file: &Option<PathBuf>,
+) -> Result<Password, ConnectError> {
     let refusal = match (user, given, file) {
-        (_, Some(given), Some(_)) if !given.0.is_empty() => "a password for Redis is given both directly and in a file",
+        (_, Some(given), Some(_)) if !given.0.is_empty() => {
+            "a password for Redis is given both directly and in a file"
+        }
         (Some(_), None, None) => {
             "a Redis user has no password: write redis://user:password@host or redis://:password@host, \
              or give a password file"
         }
-        _ => return Ok(access::password(file.clone(), given.clone().map(|given| given.0))?),
+        _ => {
+            return Ok(access::password(
+                file.clone(),
+                given.clone().map(|given| given.0),
+            )?);
+        }
     };
     Err(refusal.into())
 }

@@ -21,7 +21,11 @@ pub(super) struct RedisLink {
 
 impl RedisLink {
     pub(super) fn new(dialled: Dialled) -> Self {
-        Self { pipe: Pipe::new(dialled, frame), demoted: Notify::new(), password: Mutex::default() }
+        Self {
+            pipe: Pipe::new(dialled, frame),
+            demoted: Notify::new(),
+            password: Mutex::default(),
+        }
     }
 
     /// Sends one command, after ASKING if `asking`. The server's own errors are values.
@@ -37,17 +41,34 @@ impl RedisLink {
             }
             command(out);
         };
-        let replies = self.pipe.ask(write, 1 + usize::from(asking), deadline).await?;
-        let start = if asking { frame(&replies).ok().flatten().ok_or(UNREADABLE)? } else { 0 };
+        let replies = self
+            .pipe
+            .ask(write, 1 + usize::from(asking), deadline)
+            .await?;
+        let start = if asking {
+            frame(&replies).ok().flatten().ok_or(UNREADABLE)?
+        } else {
+            0
+        };
         value(&replies[start..]).ok_or(UNREADABLE)
     }
 
     /// Sends commands with no other caller's between them, and gives the reply to each.
-    pub(super) async fn ask_all(&self, commands: &[Cmd], deadline: Option<Instant>) -> Result<Vec<Value>, Unanswered> {
-        let write = |out: &mut Vec<u8>| commands.iter().for_each(|command| command.write_packed_command(out));
+    pub(super) async fn ask_all(
+        &self,
+        commands: &[Cmd],
+        deadline: Option<Instant>,
+    ) -> Result<Vec<Value>, Unanswered> {
+        let write = |out: &mut Vec<u8>| {
+            commands
+                .iter()
+                .for_each(|command| command.write_packed_command(out))
+        };
         let replies = self.pipe.ask(write, commands.len(), deadline).await?;
         let list = [format!("*{}\r\n", commands.len()).as_bytes(), &replies].concat();
-        value(&list).and_then(|list| list.into_sequence().ok()).ok_or(UNREADABLE)
+        value(&list)
+            .and_then(|list| list.into_sequence().ok())
+            .ok_or(UNREADABLE)
     }
 }
 
@@ -56,8 +77,22 @@ pub(super) fn pack<'a>(out: &mut Vec<u8>, count: usize, words: impl IntoIterator
     // Nearly every length has one or two digits, which are written here without a call to copy them.
     let header = |out: &mut Vec<u8>, mark: u8, number: usize| match number {
         ..10 => out.extend_from_slice(&[mark, b'0' + number as u8, b'\r', b'\n']),
-        10..100 => out.extend_from_slice(&[mark, b'0' + number as u8 / 10, b'0' + number as u8 % 10, b'\r', b'\n']),
-        _ => out.extend([&[mark], itoa::Buffer::new().format(number).as_bytes(), b"\r\n"].into_iter().flatten()),
+        10..100 => out.extend_from_slice(&[
+            mark,
+            b'0' + number as u8 / 10,
+            b'0' + number as u8 % 10,
+            b'\r',
+            b'\n',
+        ]),
+        _ => out.extend(
+            [
+                &[mark],
+                itoa::Buffer::new().format(number).as_bytes(),
+                b"\r\n",
+            ]
+            .into_iter()
+            .flatten(),
+        ),
     };
     header(out, b'*', count);
     for word in words {
@@ -70,14 +105,21 @@ pub(super) fn pack<'a>(out: &mut Vec<u8>, count: usize, words: impl IntoIterator
 fn frame(bytes: &[u8]) -> io::Result<Option<usize>> {
     let (mut end, mut values) = (0_usize, 1_usize);
     while values > 0 {
-        let Some(rest @ [mark, ..]) = bytes.get(end..) else { return Ok(None) };
+        let Some(rest @ [mark, ..]) = bytes.get(end..) else {
+            return Ok(None);
+        };
         if !b"+-:$*".contains(mark) {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let Some(line) = memchr::memchr(b'\n', rest).map(|last| &rest[..=last]) else { return Ok(None) };
+        let Some(line) = memchr::memchr(b'\n', rest).map(|last| &rest[..=last]) else {
+            return Ok(None);
+        };
         (end, values) = (end + line.len(), values - 1);
         // A length of -1 stands for nil, and nothing follows it.
-        match (mark, matches!(mark, b'$' | b'*').then(|| number(line)).flatten()) {
+        match (
+            mark,
+            matches!(mark, b'$' | b'*').then(|| number(line)).flatten(),
+        ) {
             (b'$', Some(length @ 0..)) => end = end.saturating_add(length as usize + 2),
             (b'*', Some(length @ 0..)) => values = values.saturating_add(length as usize),
             _ => {}
@@ -88,7 +130,10 @@ fn frame(bytes: &[u8]) -> io::Result<Option<usize>> {
 
 /// The number in a line such as `:12\r\n`.
 fn number(line: &[u8]) -> Option<i64> {
-    str::from_utf8(line.get(1..)?.trim_ascii_end()).ok()?.parse().ok()
+    str::from_utf8(line.get(1..)?.trim_ascii_end())
+        .ok()?
+        .parse()
+        .ok()
 }
 
 /// The replies that calls get are read here, at a fraction of the general parser's cost.
@@ -97,9 +142,11 @@ fn value(reply: &[u8]) -> Option<Value> {
         b"+OK\r\n" => Some(Value::Okay),
         b"$-1\r\n" => Some(Value::Nil),
         [b':', ..] => number(reply).map(Value::Int),
-        [b'$', b'0'..=b'9', ..] => {
-            Some(Value::BulkString(reply.get(memchr::memchr(b'\n', reply)? + 1..reply.len() - 2)?.into()))
-        }
+        [b'$', b'0'..=b'9', ..] => Some(Value::BulkString(
+            reply
+                .get(memchr::memchr(b'\n', reply)? + 1..reply.len() - 2)?
+                .into(),
+        )),
         _ => redis::parse_redis_value(reply).ok(),
     }
 }
@@ -110,7 +157,10 @@ mod tests {
 
     #[test]
     fn a_command_is_packed_as_the_redis_crate_packs_it() {
-        let (words, mut packed) = ([0, 9, 10, 99, 100, 70_000].map(|length| vec![b'x'; length]), Vec::new());
+        let (words, mut packed) = (
+            [0, 9, 10, 99, 100, 70_000].map(|length| vec![b'x'; length]),
+            Vec::new(),
+        );
         pack(&mut packed, words.len(), words.iter().map(Vec::as_slice));
         assert_eq!(packed, Cmd::new().arg(&words[..]).get_packed_command());
     }
@@ -129,7 +179,10 @@ mod tests {
         ];
         for reply in replies.map(str::as_bytes) {
             assert!((0..reply.len()).all(|cut| frame(&reply[..cut]).unwrap().is_none()));
-            assert_eq!(frame(&[reply, b":1\r\n"].concat()).unwrap(), Some(reply.len()));
+            assert_eq!(
+                frame(&[reply, b":1\r\n"].concat()).unwrap(),
+                Some(reply.len())
+            );
             assert_eq!(value(reply), Some(redis::parse_redis_value(reply).unwrap()));
         }
         assert!(frame(b"HTTP/1.1 400").is_err());

@@ -28,10 +28,24 @@ pub(super) struct RedisNode {
 impl RedisNode {
     /// `doubt` is raised when the node goes down, since its keys may then move. With `check_role`, a replica
     /// counts as down from the start; otherwise only once it has refused a write.
-    pub(super) fn start(address: Address, greeter: Arc<Greeter>, doubt: Arc<Notify>, check_role: bool) -> Arc<Self> {
+    pub(super) fn start(
+        address: Address,
+        greeter: Arc<Greeter>,
+        doubt: Arc<Notify>,
+        check_role: bool,
+    ) -> Arc<Self> {
         let Greeter { kind, patience, .. } = *greeter;
-        let server = RedisServer { address: address.clone(), greeter, doubt, check_role, demoted: false.into() };
-        Arc::new(Self { breaker: Breaker::start(kind, address.label(), server, patience), address })
+        let server = RedisServer {
+            address: address.clone(),
+            greeter,
+            doubt,
+            check_role,
+            demoted: false.into(),
+        };
+        Arc::new(Self {
+            breaker: Breaker::start(kind, address.label(), server, patience),
+            address,
+        })
     }
 
     /// Sends a command once, after ASKING if `asking`.
@@ -41,8 +55,16 @@ impl RedisNode {
         asking: bool,
         deadline: Instant,
     ) -> Result<Value, Setback> {
-        let (link, _place) = self.breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
-        match link.ask(command, asking, Some(deadline)).await.map_err(|why| unanswered(&self.breaker, why))? {
+        let (link, _place) = self
+            .breaker
+            .admit(deadline)
+            .await
+            .map_err(StoreError::NotApplied)?;
+        match link
+            .ask(command, asking, Some(deadline))
+            .await
+            .map_err(|why| unanswered(&self.breaker, why))?
+        {
             Value::ServerError(error) => Err(self.refused(&link, &error)),
             reply => Ok(reply),
         }
@@ -57,16 +79,30 @@ impl RedisNode {
         asking: bool,
         deadline: Instant,
     ) -> Result<Value, Setback> {
-        let (link, _place) = self.breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
+        let (link, _place) = self
+            .breaker
+            .admit(deadline)
+            .await
+            .map_err(StoreError::NotApplied)?;
         let write = |out: &mut Vec<u8>| pack(out, 2, [command, key].map(str::as_bytes));
-        match link.ask(write, asking, Some(deadline)).await.map_err(|why| unanswered(&self.breaker, why))? {
-            Value::ServerError(error) if has_code(&error, "NOPERM") => {
-                Err(StoreError::Key(self.breaker.says("the ACL denies this user its keys (NOPERM)")).into())
+        match link
+            .ask(write, asking, Some(deadline))
+            .await
+            .map_err(|why| unanswered(&self.breaker, why))?
+        {
+            Value::ServerError(error) if has_code(&error, "NOPERM") => Err(StoreError::Key(
+                self.breaker
+                    .says("the ACL denies this user its keys (NOPERM)"),
+            )
+            .into()),
+            Value::ServerError(error) if is_unknown_command(&error) => Err(StoreError::Key(
+                self.breaker
+                    .says(format_args!("it does not know {command}")),
+            )
+            .into()),
+            Value::ServerError(error) if !has_code(&error, "WRONGTYPE") => {
+                Err(self.refused(&link, &error))
             }
-            Value::ServerError(error) if is_unknown_command(&error) => {
-                Err(StoreError::Key(self.breaker.says(format_args!("it does not know {command}"))).into())
-            }
-            Value::ServerError(error) if !has_code(&error, "WRONGTYPE") => Err(self.refused(&link, &error)),
             reply => Ok(reply),
         }
     }
@@ -77,7 +113,9 @@ impl RedisNode {
         } else if means_unready(error) {
             self.breaker.suspect();
         }
-        classify(error, |cause, certain| self.breaker.pulse().rebuffed(cause, certain))
+        classify(error, |cause, certain| {
+            self.breaker.pulse().rebuffed(cause, certain)
+        })
     }
 }
 
@@ -93,7 +131,10 @@ pub(super) fn neighbour(source: &Address, mut named: HostPort) -> Address {
 pub(super) fn tell_of_own_clock(node: &str) {
     static TOLD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if TOLD.lock().insert(node.into()) {
-        tracing::warn!(node, "Redis refuses TIME, so each replica counts by its own clock; keep those clocks in step");
+        tracing::warn!(
+            node,
+            "Redis refuses TIME, so each replica counts by its own clock; keep those clocks in step"
+        );
     }
 }
 
@@ -111,9 +152,14 @@ impl RedisServer {
         // A name may lead to a master and its replicas, so repeated dials must not all end at its first address.
         let mut dialer = self.greeter.dialer.clone();
         dialer.shuffle = true;
-        let link = dialer.dial(&self.address, |dialled| self.greeter.greet(dialled)).await?;
+        let link = dialer
+            .dial(&self.address, |dialled| self.greeter.greet(dialled))
+            .await?;
         // Unlike ROLE and INFO, HELLO is open to every ACL user.
-        match patiently(self.greeter.patience, link.ask_all(&[cmd("HELLO")], None)).await.ok_or("it does not answer")? {
+        match patiently(self.greeter.patience, link.ask_all(&[cmd("HELLO")], None))
+            .await
+            .ok_or("it does not answer")?
+        {
             Ok(hello) if hello.iter().any(is_replica) => Err("it is a replica (READONLY)".into()),
             Ok(_) => Ok(link),
             // A proxy that hangs up on HELLO has no role to check.
@@ -135,19 +181,32 @@ impl RedisServer {
                 Err(cause) if cause.contains("refused AUTH") => Err(cause),
                 _ => self.greeter.log_in(link).await,
             };
-            if let (Err(cause), false) = (&outcome, std::mem::replace(&mut warned, outcome.is_err())) {
+            if let (Err(cause), false) =
+                (&outcome, std::mem::replace(&mut warned, outcome.is_err()))
+            {
                 let node = self.address.label();
-                tracing::warn!(node, cause, "the new password does not work yet; the connection keeps its old login");
+                tracing::warn!(
+                    node,
+                    cause,
+                    "the new password does not work yet; the connection keeps its old login"
+                );
             }
         }
     }
 
     /// Ends with a new connection, once the host's name no longer leads to where `link` goes.
     async fn follow_name(&self, link: &RedisLink) -> Option<RedisLink> {
-        let (Address::Tcp(host), Some(peer)) = (&self.address, link.pipe.peer) else { return None };
+        let (Address::Tcp(host), Some(peer)) = (&self.address, link.pipe.peer) else {
+            return None;
+        };
         loop {
             sleep(LOOKUP_PERIOD).await;
-            if self.greeter.dialer.resolve(host).await.is_ok_and(|peers| !peers.contains(&peer))
+            if self
+                .greeter
+                .dialer
+                .resolve(host)
+                .await
+                .is_ok_and(|peers| !peers.contains(&peer))
                 && let Ok(link) = self.dial_master().await
             {
                 return Some(link);
@@ -161,7 +220,11 @@ impl Server for RedisServer {
 
     async fn dial(&self) -> Result<RedisLink, String> {
         let check_role = self.check_role || self.demoted.load(Relaxed);
-        let link = if check_role { self.dial_master().await } else { self.greeter.dial(&self.address).await };
+        let link = if check_role {
+            self.dial_master().await
+        } else {
+            self.greeter.dial(&self.address).await
+        };
         link.inspect(|_| self.demoted.store(false, Relaxed))
     }
 

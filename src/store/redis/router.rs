@@ -47,15 +47,25 @@ pub(super) struct Trip {
 }
 
 impl Router {
-    pub(super) fn start(url: &RedisUrl, settings: &StoreSettings, greeter: Greeter) -> Result<Self, ConnectError> {
+    pub(super) fn start(
+        url: &RedisUrl,
+        settings: &StoreSettings,
+        greeter: Greeter,
+    ) -> Result<Self, ConnectError> {
         let routes = Arc::new(Routes::new(greeter));
         let direct = |address: Address| {
             routes.install(RouteTable::One(routes.node_at(&address, false)));
             routes.searched.cancel();
             let routes = routes.clone();
-            let known = CLUSTERED.lock().entry(address.to_string()).or_default().clone();
+            let known = CLUSTERED
+                .lock()
+                .entry(address.to_string())
+                .or_default()
+                .clone();
             tokio::spawn(async move {
-                known.run_until_cancelled(routes.redirected.cancelled()).await;
+                known
+                    .run_until_cancelled(routes.redirected.cancelled())
+                    .await;
                 known.cancel();
                 follow(Cluster::behind(address), routes).await;
             })
@@ -67,12 +77,24 @@ impl Router {
                 let cluster = Cluster::new(seeds.iter().cloned().map(Address::Tcp).collect());
                 (tokio::spawn(follow(cluster, routes.clone())), seeds.clone())
             }
-            RedisServers::Sentinel { sentinels: seeds, master } => {
-                let sentinels = Sentinels::start(seeds, master, routes.greeter.for_sentinels(settings)?);
-                (tokio::spawn(follow(sentinels, routes.clone())), seeds.clone())
+            RedisServers::Sentinel {
+                sentinels: seeds,
+                master,
+            } => {
+                let sentinels =
+                    Sentinels::start(seeds, master, routes.greeter.for_sentinels(settings)?);
+                (
+                    tokio::spawn(follow(sentinels, routes.clone())),
+                    seeds.clone(),
+                )
             }
         };
-        Ok(Self { routes, timeout: settings.timeout, seeds, _follower: AbortOnDropHandle::new(follower) })
+        Ok(Self {
+            routes,
+            timeout: settings.timeout,
+            seeds,
+            _follower: AbortOnDropHandle::new(follower),
+        })
     }
 
     /// For a call that starts now. It covers every command and redirect of that call.
@@ -96,7 +118,12 @@ impl Router {
     }
 
     /// See [`RedisNode::attempt`].
-    pub(super) async fn attempt(&self, command: &str, key: &str, deadline: Instant) -> Result<Value, StoreError> {
+    pub(super) async fn attempt(
+        &self,
+        command: &str,
+        key: &str,
+        deadline: Instant,
+    ) -> Result<Value, StoreError> {
         let mut trip = self.trip(key, deadline).await?;
         loop {
             match trip.node.attempt(command, key, trip.asking, deadline).await {
@@ -107,8 +134,18 @@ impl Router {
     }
 
     /// `GET`, for a key that the ACL may well deny.
-    pub(super) async fn read(&self, key: &str, deadline: Instant) -> Result<Option<Vec<u8>>, StoreError> {
-        Ok(if let Value::BulkString(value) = self.attempt("GET", key, deadline).await? { Some(value) } else { None })
+    pub(super) async fn read(
+        &self,
+        key: &str,
+        deadline: Instant,
+    ) -> Result<Option<Vec<u8>>, StoreError> {
+        Ok(
+            if let Value::BulkString(value) = self.attempt("GET", key, deadline).await? {
+                Some(value)
+            } else {
+                None
+            },
+        )
     }
 
     pub(super) async fn trip(&self, key: &str, deadline: Instant) -> Result<Trip, StoreError> {
@@ -116,7 +153,11 @@ impl Router {
             Ok(node) => node,
             Err(_) => Box::pin(self.master_after_search(key, deadline)).await?,
         };
-        Ok(Trip { node, asking: false, redirects: 0 })
+        Ok(Trip {
+            node,
+            asking: false,
+            redirects: 0,
+        })
     }
 
     /// Moves the trip on to the node that a redirect names. Any other setback ends it.
@@ -124,7 +165,11 @@ impl Router {
         match setback {
             Setback::Redirect { to, ask } if trip.redirects < MAX_REDIRECTS => {
                 let node = self.routes.redirect_to(neighbour(&trip.node.address, to));
-                *trip = Trip { node, asking: ask, redirects: trip.redirects + 1 };
+                *trip = Trip {
+                    node,
+                    asking: ask,
+                    redirects: trip.redirects + 1,
+                };
                 if !ask {
                     self.routes.doubt.notify_one();
                 }
@@ -151,7 +196,11 @@ impl Router {
     }
 
     /// Only the first search is waited for.
-    async fn master_after_search(&self, key: &str, deadline: Instant) -> Result<Arc<RedisNode>, StoreError> {
+    async fn master_after_search(
+        &self,
+        key: &str,
+        deadline: Instant,
+    ) -> Result<Arc<RedisNode>, StoreError> {
         self.routes.doubt.notify_one();
         let _ = timeout_at(deadline, self.routes.searched.cancelled()).await;
         self.master(key).map_err(StoreError::NotApplied)
@@ -180,7 +229,11 @@ impl Router {
                 };
                 self.seeds.iter().map(down).collect()
             }
-            table => table.masters().iter().map(|node| node.breaker.health()).collect(),
+            table => table
+                .masters()
+                .iter()
+                .map(|node| node.breaker.health())
+                .collect(),
         }
     }
 }

@@ -57,7 +57,10 @@ impl RouteTable {
 
 /// Our own keys hold no braces, but those that are carried over may have a hash tag.
 pub(super) fn slot(key: &str) -> u16 {
-    let tag = key.split_once('{').and_then(|(_, rest)| Some(rest.split_once('}')?.0)).filter(|tag| !tag.is_empty());
+    let tag = key
+        .split_once('{')
+        .and_then(|(_, rest)| Some(rest.split_once('}')?.0))
+        .filter(|tag| !tag.is_empty());
     crc16::State::<crc16::XMODEM>::calculate(tag.unwrap_or(key).as_bytes()) % SLOTS
 }
 
@@ -77,7 +80,9 @@ pub(super) struct Routes {
 impl Routes {
     pub(super) fn new(greeter: Greeter) -> Self {
         Self {
-            table: ArcSwap::from_pointee(RouteTable::Unknown("no Redis master has been found yet".into())),
+            table: ArcSwap::from_pointee(RouteTable::Unknown(
+                "no Redis master has been found yet".into(),
+            )),
             greeter: Arc::new(greeter),
             doubt: Arc::default(),
             searched: CancellationToken::new(),
@@ -88,15 +93,35 @@ impl Routes {
 
     /// The node that is in use at this address, else a new one. See [`RedisNode::start`] for `check_role`.
     pub(super) fn node_at(&self, address: &Address, check_role: bool) -> Arc<RedisNode> {
-        let master = self.table.load().masters().iter().find(|node| node.address == *address).cloned();
+        let master = self
+            .table
+            .load()
+            .masters()
+            .iter()
+            .find(|node| node.address == *address)
+            .cloned();
         master
-            .or_else(|| self.targets.lock().get(address).map(|(node, _)| node.clone()))
-            .unwrap_or_else(|| RedisNode::start(address.clone(), self.greeter.clone(), self.doubt.clone(), check_role))
+            .or_else(|| {
+                self.targets
+                    .lock()
+                    .get(address)
+                    .map(|(node, _)| node.clone())
+            })
+            .unwrap_or_else(|| {
+                RedisNode::start(
+                    address.clone(),
+                    self.greeter.clone(),
+                    self.doubt.clone(),
+                    check_role,
+                )
+            })
     }
 
     pub(super) fn redirect_to(&self, address: Address) -> Arc<RedisNode> {
         let node = self.node_at(&address, false);
-        self.targets.lock().insert(address, (node.clone(), Instant::now()));
+        self.targets
+            .lock()
+            .insert(address, (node.clone(), Instant::now()));
         self.redirected.cancel();
         node
     }
@@ -104,6 +129,8 @@ impl Routes {
     /// Nodes that are no longer needed close once their last call has ended.
     pub(super) fn install(&self, table: RouteTable) {
         self.table.store(Arc::new(table));
-        self.targets.lock().retain(|_, (_, used)| used.elapsed() < KEEP_AFTER_REDIRECT);
+        self.targets
+            .lock()
+            .retain(|_, (_, used)| used.elapsed() < KEEP_AFTER_REDIRECT);
     }
 }

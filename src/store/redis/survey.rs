@@ -52,9 +52,18 @@ pub(super) async fn follow<T: Topology>(mut topology: T, routes: Arc<Routes>) {
         let found = newest(topology.inquiries(&routes, urgent)).await;
         let failed = found.is_err();
         match found {
-            Ok(answer) if answer.epoch < epoch && stale_surveys < SURVEYS_TO_FORGET => stale_surveys += 1,
+            Ok(answer) if answer.epoch < epoch && stale_surveys < SURVEYS_TO_FORGET => {
+                stale_surveys += 1
+            }
             Ok(answer) => {
-                (epoch, stale_surveys) = (if answer.epoch == u64::MAX { 0 } else { answer.epoch }, 0);
+                (epoch, stale_surveys) = (
+                    if answer.epoch == u64::MAX {
+                        0
+                    } else {
+                        answer.epoch
+                    },
+                    0,
+                );
                 routes.install(topology.table(answer.layout, &routes));
                 outage.end();
             }
@@ -102,19 +111,33 @@ mod tests {
     fn after(millis: u64, outcome: Result<u64, &'static str>) -> Inquiry<'static, ()> {
         Box::pin(async move {
             sleep(Duration::from_millis(millis)).await;
-            Ok(Sighting { epoch: outcome?, layout: () })
+            Ok(Sighting {
+                epoch: outcome?,
+                layout: (),
+            })
         })
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_newest_answer_wins_and_a_silent_server_is_not_waited_for() {
-        let inquiries =
-            vec![after(0, Err("refused")), after(1, Ok(3)), after(9, Ok(4)), after(20, Ok(2)), after(900, Ok(9))];
+        let inquiries = vec![
+            after(0, Err("refused")),
+            after(1, Ok(3)),
+            after(9, Ok(4)),
+            after(20, Ok(2)),
+            after(900, Ok(9)),
+        ];
         assert_eq!(newest(inquiries).await.unwrap().epoch, 4);
     }
 
     #[tokio::test(start_paused = true)]
     async fn with_no_answer_every_cause_is_given() {
-        assert_eq!(newest(vec![after(0, Err("a")), after(900, Err("b"))]).await.err().unwrap(), "a; b");
+        assert_eq!(
+            newest(vec![after(0, Err("a")), after(900, Err("b"))])
+                .await
+                .err()
+                .unwrap(),
+            "a; b"
+        );
     }
 }

@@ -22,20 +22,37 @@ use crate::store::contract::generate::meter;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 fn router(url: &str, dns: Option<&Dns>) -> Router {
-    let Ok(StoreUrl::Redis(url)) = url.parse() else { panic!("{url} is not a Redis URL") };
-    let settings = StoreSettings { timeout: PATIENCE, ..StoreSettings::default() };
+    let Ok(StoreUrl::Redis(url)) = url.parse() else {
+        panic!("{url} is not a Redis URL")
+    };
+    let settings = StoreSettings {
+        timeout: PATIENCE,
+        ..StoreSettings::default()
+    };
     let mut greeter = Greeter::new(&url, &settings).unwrap();
     if let Some(Dns(answer)) = dns.cloned() {
         greeter.dialer.resolver = Arc::new(move |_| {
             let peers = answer.lock().clone();
-            Box::pin(async { if peers.is_empty() { Err(io::Error::other("no such name")) } else { Ok(peers) } })
+            Box::pin(async {
+                if peers.is_empty() {
+                    Err(io::Error::other("no such name"))
+                } else {
+                    Ok(peers)
+                }
+            })
         });
     }
     Router::start(&url, &settings, greeter).unwrap()
 }
 
 async fn increment(router: &Router, key: &str) -> Result<Value, Setback> {
-    router.send(key, |out| cmd("INCR").arg(key).write_packed_command(out), router.deadline()).await
+    router
+        .send(
+            key,
+            |out| cmd("INCR").arg(key).write_packed_command(out),
+            router.deadline(),
+        )
+        .await
 }
 
 async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
@@ -44,7 +61,9 @@ async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, polling).await.unwrap_or_else(|_| panic!("gave up waiting until {what}"));
+    timeout(PATIENCE, polling)
+        .await
+        .unwrap_or_else(|_| panic!("gave up waiting until {what}"));
 }
 
 /// A name server that gives one answer for every name.
@@ -53,7 +72,10 @@ struct Dns(Arc<Mutex<Vec<SocketAddr>>>);
 
 impl Dns {
     fn answer(&self, servers: &[&Redis]) {
-        *self.0.lock() = servers.iter().map(|server| server.address().parse().unwrap()).collect();
+        *self.0.lock() = servers
+            .iter()
+            .map(|server| server.address().parse().unwrap())
+            .collect();
     }
 }
 
@@ -71,7 +93,10 @@ async fn a_changed_dns_answer_is_followed_while_the_old_server_is_well() {
         !new.keys().is_empty()
     })
     .await;
-    assert_eq!([&old, &new].map(|server| server.query::<usize>(&["GET", "hits"])), [sent - 1, 1]);
+    assert_eq!(
+        [&old, &new].map(|server| server.query::<usize>(&["GET", "hits"])),
+        [sent - 1, 1]
+    );
 }
 
 #[tokio::test]
@@ -79,12 +104,24 @@ async fn a_name_is_looked_up_again_for_each_dial_and_each_address_is_tried() {
     let (mut old, new, dns) = (Redis::start(), Redis::start(), Dns::default());
     let router = router("redis://redis.test", Some(&dns));
     router.started().await;
-    assert!(router.nodes()[0].error.as_ref().unwrap().contains("does not resolve"));
+    assert!(
+        router.nodes()[0]
+            .error
+            .as_ref()
+            .unwrap()
+            .contains("does not resolve")
+    );
     dns.answer(&[&old]);
-    until("the name resolves", async || increment(&router, "hits").await.is_ok()).await;
+    until("the name resolves", async || {
+        increment(&router, "hits").await.is_ok()
+    })
+    .await;
     dns.answer(&[&old, &new]);
     old.process.kill();
-    until("the second address is used", async || increment(&router, "hits").await.is_ok()).await;
+    until("the second address is used", async || {
+        increment(&router, "hits").await.is_ok()
+    })
+    .await;
     assert_eq!(new.keys(), ["hits"]);
 }
 
@@ -94,7 +131,10 @@ async fn of_a_names_addresses_the_master_is_found_though_a_replica_comes_first()
     replica.run(&["REPLICAOF", "127.0.0.1", &master.port.to_string()]);
     dns.answer(&[&replica, &master]);
     let router = router("redis://redis.test", Some(&dns));
-    until("the master is used", async || increment(&router, "hits").await.is_ok()).await;
+    until("the master is used", async || {
+        increment(&router, "hits").await.is_ok()
+    })
+    .await;
     assert_eq!(master.query::<usize>(&["GET", "hits"]), 1);
 }
 
@@ -104,12 +144,19 @@ async fn past_the_limit_of_waiting_calls_the_next_is_refused_and_the_rest_lose_n
     let router = router(&redis.url(), None);
     router.started().await;
     redis.process.freeze();
-    let mut calls: FuturesUnordered<_> = (0..=MAX_WAITING).map(|_| increment(&router, "hits")).collect();
+    let mut calls: FuturesUnordered<_> = (0..=MAX_WAITING)
+        .map(|_| increment(&router, "hits"))
+        .collect();
     let refused = calls.next().await.unwrap();
-    assert!(matches!(&refused, Err(Setback::Store(StoreError::NotApplied(cause))) if cause.contains("too many")));
+    assert!(
+        matches!(&refused, Err(Setback::Store(StoreError::NotApplied(cause))) if cause.contains("too many"))
+    );
     redis.process.thaw();
     assert!(calls.all(async |reply| reply.is_ok()).await);
-    assert_eq!(increment(&router, "hits").await, Ok(Value::Int(MAX_WAITING as i64 + 1)));
+    assert_eq!(
+        increment(&router, "hits").await,
+        Ok(Value::Int(MAX_WAITING as i64 + 1))
+    );
 }
 
 #[tokio::test]
@@ -117,20 +164,39 @@ async fn keys_go_straight_to_their_master_and_a_dropped_store_leaves_nothing_beh
     let cluster = Cluster::start(3, 0);
     let router = router(&cluster.url(), None);
     for key in 0..200 {
-        assert_eq!(increment(&router, &key.to_string()).await, Ok(Value::Int(1)));
+        assert_eq!(
+            increment(&router, &key.to_string()).await,
+            Ok(Value::Int(1))
+        );
     }
-    assert!(cluster.nodes.iter().all(|node| !node.keys().is_empty() && node.info("errorstat_MOVED").is_empty()));
+    assert!(
+        cluster
+            .nodes
+            .iter()
+            .all(|node| !node.keys().is_empty() && node.info("errorstat_MOVED").is_empty())
+    );
     drop(router);
-    until("its tasks have ended", async || Handle::current().metrics().num_alive_tasks() == 0).await;
+    until("its tasks have ended", async || {
+        Handle::current().metrics().num_alive_tasks() == 0
+    })
+    .await;
     // The one client left is the one that asks.
-    until("it has hung up", async || cluster.nodes.iter().all(|node| node.info("connected_clients") == "1")).await;
+    until("it has hung up", async || {
+        cluster
+            .nodes
+            .iter()
+            .all(|node| node.info("connected_clients") == "1")
+    })
+    .await;
 }
 
 /// Each turn of the run queue takes longer than a server may stay silent.
 #[tokio::test]
 async fn a_saturated_worker_does_not_open_the_breaker_or_send_a_call_late() {
     let redis = Redis::start();
-    let Ok(StoreUrl::Redis(url)) = redis.url().parse() else { unreachable!() };
+    let Ok(StoreUrl::Redis(url)) = redis.url().parse() else {
+        unreachable!()
+    };
     let store = RedisStore::connect(&url, &StoreSettings::default(), Clock::default()).unwrap();
     let mut busy = tokio::task::JoinSet::new();
     for _ in 0..100 {
@@ -145,11 +211,21 @@ async fn a_saturated_worker_does_not_open_the_breaker_or_send_a_call_late() {
         let mut increment = cmd("INCR");
         let outcome = store.send("hits", increment.arg("hits")).await;
         assert!(store.nodes()[0].up, "{:?}", store.nodes());
-        assert!(!matches!(outcome, Err(StoreError::PerhapsApplied(_))), "{outcome:?}");
+        assert!(
+            !matches!(outcome, Err(StoreError::PerhapsApplied(_))),
+            "{outcome:?}"
+        );
         let counted = redis.query::<Option<usize>>(&["GETDEL", "hits"]);
         assert_eq!(counted.is_some(), outcome.is_ok());
         // The test's own start-up sent one.
-        pings = redis.info("cmdstat_ping").split(['=', ',']).nth(1).unwrap().parse::<usize>().unwrap() - 1;
+        pings = redis
+            .info("cmdstat_ping")
+            .split(['=', ','])
+            .nth(1)
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+            - 1;
     }
 }
 
@@ -159,9 +235,23 @@ async fn a_first_getdel_that_times_out_is_not_taken_for_a_refusal() {
     let router = router(&redis.url(), None);
     increment(&router, "hits").await.unwrap();
     let key = KeyFormat::default().key(meter(Algorithm::Estimate, 600), b"d", []);
-    let settle =
-        Operation::new(Action::GiveBack(0), 1, Allowance { rate: 1, capacity: 1, overdraft: Overdraft::Refuse });
-    let within = |patience| estimates.apply(&router, &key, &settle, tokio::time::Instant::now() + patience);
+    let settle = Operation::new(
+        Action::GiveBack(0),
+        1,
+        Allowance {
+            rate: 1,
+            capacity: 1,
+            overdraft: Overdraft::Refuse,
+        },
+    );
+    let within = |patience| {
+        estimates.apply(
+            &router,
+            &key,
+            &settle,
+            tokio::time::Instant::now() + patience,
+        )
+    };
     redis.process.freeze();
     assert!(within(Duration::from_millis(50)).await.is_err());
     redis.process.thaw();

@@ -23,7 +23,9 @@ use crate::net::Pulse;
 use crate::store::access::ConnectError;
 use crate::store::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
 use crate::store::url::RedisUrl;
-use crate::store::{KeyStep, KeyWalk, NodeHealth, StoreError, StoreSettings, unanswered, unwritten};
+use crate::store::{
+    KeyStep, KeyWalk, NodeHealth, StoreError, StoreSettings, unanswered, unwritten,
+};
 
 /// The scripts keep counters in other forms. With names of their own, neither meets a value that it cannot read.
 const SUFFIX: &str = "#cas";
@@ -42,12 +44,20 @@ impl Transactions {
             router: Router::start(url, settings, Greeter::new(url, settings)?)?,
             pools: Mutex::default(),
         });
-        Ok(Items { backend, kind: "Redis", max_value: MAX_VALUE, timeout: settings.timeout })
+        Ok(Items {
+            backend,
+            kind: "Redis",
+            max_value: MAX_VALUE,
+            timeout: settings.timeout,
+        })
     }
 
     fn pool(&self, node: &RedisNode, shared: &Arc<RedisLink>) -> Arc<Pool> {
         let mut pools = self.pools.lock();
-        if let Some((_, pool)) = pools.iter().find(|(link, _)| link.as_ptr() == Arc::as_ptr(shared)) {
+        if let Some((_, pool)) = pools
+            .iter()
+            .find(|(link, _)| link.as_ptr() == Arc::as_ptr(shared))
+        {
             return pool.clone();
         }
         pools.retain(|(link, _)| link.strong_count() > 0);
@@ -56,13 +66,29 @@ impl Transactions {
         pool
     }
 
-    async fn attempt(&self, trip: &Trip, key: &str, change: Change<'_>, deadline: Instant) -> Result<Swap, Setback> {
+    async fn attempt(
+        &self,
+        trip: &Trip,
+        key: &str,
+        change: Change<'_>,
+        deadline: Instant,
+    ) -> Result<Swap, Setback> {
         let breaker = &trip.node.breaker;
-        let (shared, _place) = breaker.admit(deadline).await.map_err(StoreError::NotApplied)?;
+        let (shared, _place) = breaker
+            .admit(deadline)
+            .await
+            .map_err(StoreError::NotApplied)?;
         let lease = timeout_at(deadline, self.pool(&trip.node, &shared).lease(&shared)).await;
         let lease = lease.unwrap_or_else(|_| Err("no connection within the store timeout".into()));
         let lease = lease.map_err(|cause| StoreError::NotApplied(breaker.says(cause)))?;
-        let outcome = Transaction { trip, shared: &shared, own: &lease.link, deadline }.run(key, change).await;
+        let outcome = Transaction {
+            trip,
+            shared: &shared,
+            own: &lease.link,
+            deadline,
+        }
+        .run(key, change)
+        .await;
         if Instant::now() < deadline {
             lease.release();
         } else {
@@ -116,11 +142,23 @@ struct Transaction<'a> {
 
 impl Transaction<'_> {
     async fn run(&self, key: &str, change: Change<'_>) -> Result<Swap, Setback> {
-        let of_read = |setback| if let Setback::Store(error) = setback { unwritten(error).into() } else { setback };
+        let of_read = |setback| {
+            if let Setback::Store(error) = setback {
+                unwritten(error).into()
+            } else {
+                setback
+            }
+        };
         // The last transaction on this connection left its WATCH on if it wrote nothing.
-        let read = [cmd("UNWATCH"), cmd("WATCH").arg(key).take(), cmd("GET").arg(key).take(), cmd("TIME")];
+        let read = [
+            cmd("UNWATCH"),
+            cmd("WATCH").arg(key).take(),
+            cmd("GET").arg(key).take(),
+            cmd("TIME"),
+        ];
         let replies = self.send(read, &[1, 2]).await.map_err(of_read)?;
-        self.first_refusal(&replies[..replies.len() - 1]).map_err(of_read)?;
+        self.first_refusal(&replies[..replies.len() - 1])
+            .map_err(of_read)?;
         if let [.., Value::ServerError(_)] = replies[..] {
             tell_of_own_clock(&self.trip.node.breaker.pulse().address);
         }
@@ -138,22 +176,37 @@ impl Transaction<'_> {
             }
         };
 
-        let replies = self.send([cmd("MULTI"), command, cmd("EXEC")], &[0]).await?;
+        let replies = self
+            .send([cmd("MULTI"), command, cmd("EXEC")], &[0])
+            .await?;
         match &replies[..] {
             [.., Value::ServerError(_), Value::Okay | Value::Int(_), _] => {
                 let cause = "it refused MULTI, and so wrote without a transaction; allow MULTI wherever WATCH is";
-                Err(StoreError::PerhapsApplied(self.trip.node.breaker.pulse().rebuffed(cause, true)).into())
+                Err(StoreError::PerhapsApplied(
+                    self.trip.node.breaker.pulse().rebuffed(cause, true),
+                )
+                .into())
             }
             [.., Value::Nil] => Ok(Swap::Conflict),
             [.., Value::Array(results)] => self.first_refusal(results).map(|()| Swap::Done),
-            _ => self.first_refusal(&replies).and_then(|()| Err(self.lost("its reply does not fit the command"))),
+            _ => self
+                .first_refusal(&replies)
+                .and_then(|()| Err(self.lost("its reply does not fit the command"))),
         }
     }
 
     /// `keyed` lists the commands that need ASKING before them, which holds for one command or from MULTI to EXEC.
-    async fn send(&self, commands: impl Into<Vec<Cmd>>, keyed: &[usize]) -> Result<Vec<Value>, Setback> {
+    async fn send(
+        &self,
+        commands: impl Into<Vec<Cmd>>,
+        keyed: &[usize],
+    ) -> Result<Vec<Value>, Setback> {
         let mut commands = commands.into();
-        keyed.iter().rev().filter(|_| self.trip.asking).for_each(|&index| commands.insert(index, cmd("ASKING")));
+        keyed
+            .iter()
+            .rev()
+            .filter(|_| self.trip.asking)
+            .for_each(|&index| commands.insert(index, cmd("ASKING")));
         let replies = self.own.ask_all(&commands, Some(self.deadline)).await;
         replies.map_err(|why| unanswered(&self.trip.node.breaker, why).into())
     }

@@ -14,14 +14,32 @@ fn urls_are_shown_in_full_but_for_the_login() {
         ("redis://cache", "redis://cache:6379"),
         (" REDIS://cache:1/\n", "redis://cache:1"),
         ("rediss://me:hunter2@[::1]/3", "rediss://[::1]:6379?db=3"),
-        ("redis://hunter2@[::1]:7?scripts=off", "redis://[::1]:7?scripts=off"),
-        ("redis+unix:///run/redis@1.sock", "redis+unix:///run/redis@1.sock"),
-        ("redis+unix://:hunter2@/run/r.sock?db=2&scripts=off", "redis+unix:///run/r.sock?db=2&scripts=off"),
+        (
+            "redis://hunter2@[::1]:7?scripts=off",
+            "redis://[::1]:7?scripts=off",
+        ),
+        (
+            "redis+unix:///run/redis@1.sock",
+            "redis+unix:///run/redis@1.sock",
+        ),
+        (
+            "redis+unix://:hunter2@/run/r.sock?db=2&scripts=off",
+            "redis+unix:///run/r.sock?db=2&scripts=off",
+        ),
         ("rediss+cluster://a:1, b/0", "rediss+cluster://a:1,b:6379"),
-        ("redis+sentinel://:hunter2@a,b:2/main/4", "redis+sentinel://a:26379,b:2/main?db=4"),
+        (
+            "redis+sentinel://:hunter2@a,b:2/main/4",
+            "redis+sentinel://a:26379,b:2/main?db=4",
+        ),
         ("memcached://a,b:2", "memcached://a:11211,b:2"),
-        ("memcached:///run/M.sock,b", "memcached:///run/M.sock,b:11211"),
-        ("redis://cache:1?password=me@hunter2&db=2", "redis://cache:1?db=2"),
+        (
+            "memcached:///run/M.sock,b",
+            "memcached:///run/M.sock,b:11211",
+        ),
+        (
+            "redis://cache:1?password=me@hunter2&db=2",
+            "redis://cache:1?db=2",
+        ),
         ("memcached+tls://a", "memcached+tls://a:11211"),
         ("mongodb://me:hunter2@a/limits", "mongodb://..."),
     ] {
@@ -42,7 +60,11 @@ fn a_password_may_be_escaped_or_pasted_as_it_is() {
     ] {
         let url = redis(&format!("redis://{login}@cache/1"));
         let secret = |text: Option<&str>| text.map(|text| Secret(text.into()));
-        assert_eq!((url.user, url.password, url.database), (secret(user), secret(password), 1), "{login}");
+        assert_eq!(
+            (url.user, url.password, url.database),
+            (secret(user), secret(password), 1),
+            "{login}"
+        );
     }
 }
 
@@ -51,13 +73,21 @@ fn a_login_may_be_given_as_options_and_one_before_the_host_wins() {
     for (typed, user, password) in [
         ("cache:1?password=p@ss+%2B", None, Some("p@ss +")),
         ("cache?username=me&password=word", Some("me"), Some("word")),
-        ("you@cache?username=me&password=word", Some("you"), Some("word")),
+        (
+            "you@cache?username=me&password=word",
+            Some("you"),
+            Some("word"),
+        ),
         (":first@cache?password=second", None, Some("first")),
         ("cache?username=&password=", None, None),
     ] {
         let url = redis(&format!("redis://{typed}"));
         let secret = |text: Option<&str>| text.map(|text| Secret(text.into()));
-        assert_eq!((url.user, url.password), (secret(user), secret(password)), "{typed}");
+        assert_eq!(
+            (url.user, url.password),
+            (secret(user), secret(password)),
+            "{typed}"
+        );
     }
 }
 

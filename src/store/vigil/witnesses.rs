@@ -37,23 +37,38 @@ pub(super) struct Witnesses {
 
 impl Witnesses {
     pub(super) fn offer(&self, key: &Key, operations: &[Operation], verdicts: &Verdicts) {
-        let (Some(last), Some(verdict)) = (operations.last(), verdicts.last()) else { return };
+        let (Some(last), Some(verdict)) = (operations.last(), verdicts.last()) else {
+            return;
+        };
         let sampled = self.sampled.load(Relaxed);
         // Slots and estimates come and go with their calls, so only a rate is a witness.
-        if (sampled >= SAMPLED && last.action != Action::Reset) || !key.meter().algorithm.is_rate() {
+        if (sampled >= SAMPLED && last.action != Action::Reset) || !key.meter().algorithm.is_rate()
+        {
             return;
         }
         let mut kept = self.kept.lock();
         kept.retain(|witness| witness.key != *key);
         self.sampled.store(sampled + 1, Relaxed);
-        if let Some(life) = Duration::from_millis(verdict.reset).checked_sub(MARGIN).filter(|_| verdict.used > 0) {
+        if let Some(life) = Duration::from_millis(verdict.reset)
+            .checked_sub(MARGIN)
+            .filter(|_| verdict.used > 0)
+        {
             // The other algorithms forget hits one by one. A fixed window only loses what was paid ahead or prefetched.
             let capacity = last.allowance.capacity;
             let firm = (verdict.used.min(capacity) / 2).saturating_sub(capacity / 10);
-            let least = if key.meter().algorithm == Algorithm::FixedWindow { firm.max(1) } else { 1 };
+            let least = if key.meter().algorithm == Algorithm::FixedWindow {
+                firm.max(1)
+            } else {
+                1
+            };
             let read = Operation::new(Action::DryRun, 0, last.allowance);
             kept.truncate(KEPT - 1);
-            kept.push_front(Witness { key: key.clone(), read, least, until: Instant::now() + life });
+            kept.push_front(Witness {
+                key: key.clone(),
+                read,
+                least,
+                until: Instant::now() + life,
+            });
         }
     }
 
@@ -62,11 +77,19 @@ impl Witnesses {
     }
 
     /// Reads the witnesses that are on a node, and logs if most are gone. False if the node did not answer.
-    pub(super) async fn hear(&self, store: &impl Store, pulse: &Pulse, is_here: impl Fn(&Key) -> bool) -> bool {
+    pub(super) async fn hear(
+        &self,
+        store: &impl Store,
+        pulse: &Pulse,
+        is_here: impl Fn(&Key) -> bool,
+    ) -> bool {
         let is_due = |witness: &&Witness| witness.until > Instant::now() && is_here(&witness.key);
         let witnesses: Vec<_> = self.kept.lock().iter().filter(is_due).cloned().collect();
         let reads = witnesses.iter().map(|witness| async {
-            let verdicts = store.apply(&witness.key, std::slice::from_ref(&witness.read)).await.ok()?;
+            let verdicts = store
+                .apply(&witness.key, std::slice::from_ref(&witness.read))
+                .await
+                .ok()?;
             Some(verdicts.first()?.used < witness.least)
         });
         let answers: Vec<_> = join_all(reads).await.into_iter().flatten().collect();
@@ -74,7 +97,12 @@ impl Witnesses {
         if 2 * lost > checked {
             self.kept.lock().retain(|witness| !is_here(&witness.key));
             let (node, kind) = (&pulse.address, pulse.kind);
-            tracing::warn!(node, checked, lost, "{kind} came back without its data; those limits start again");
+            tracing::warn!(
+                node,
+                checked,
+                lost,
+                "{kind} came back without its data; those limits start again"
+            );
         }
         checked > 0 || witnesses.is_empty()
     }

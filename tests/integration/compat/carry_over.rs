@@ -32,11 +32,16 @@ fn today(stem: &str) -> String {
 }
 
 fn swapped() -> Launch {
-    standard().file("data/ratelimit/config/shop.yaml", RULES).variables("WEIR_STORE_TIMEOUT=30s")
+    standard()
+        .file("data/ratelimit/config/shop.yaml", RULES)
+        .variables("WEIR_STORE_TIMEOUT=30s")
 }
 
 fn left_after_a_hit(weir: &Weir, key: &str, value: &str) -> u32 {
-    weir.client().hit("shop", descriptor(key, value)).verdict().1
+    weir.client()
+        .hit("shop", descriptor(key, value))
+        .verdict()
+        .1
 }
 
 #[test]
@@ -45,22 +50,44 @@ fn racing_replicas_on_a_cluster_add_each_count_once_before_their_first_answer() 
     // The braces are a hash tag in the Go service's key.
     let users = ["a", "b", "c", "{d}e", "f g", "é"];
     for user in users {
-        let set = |node: &Redis| node.try_query::<()>(&["SET", &today(&format!("v2:shop_user_{user}_")), "90"]).is_ok();
+        let set = |node: &Redis| {
+            node.try_query::<()>(&["SET", &today(&format!("v2:shop_user_{user}_")), "90"])
+                .is_ok()
+        };
         assert!(cluster.nodes.iter().any(set));
     }
-    let variables = format!("REDIS_TYPE=cluster REDIS_URL={} CACHE_KEY_PREFIX=v2:", cluster.nodes[0].address());
+    let variables = format!(
+        "REDIS_TYPE=cluster REDIS_URL={} CACHE_KEY_PREFIX=v2:",
+        cluster.nodes[0].address()
+    );
     let weirs = [(); 2].map(|()| swapped().variables(&variables).start());
     let clients = [0, 0, 1, 1].map(|replica| weirs[replica].client());
     for user in users {
         let call = crate::support::wire::request("shop", [descriptor("user", user)]);
-        let calls: Vec<_> = clients.iter().cycle().take(40).map(|client| client.send(&call).unwrap()).collect();
+        let calls: Vec<_> = clients
+            .iter()
+            .cycle()
+            .take(40)
+            .map(|client| client.send(&call).unwrap())
+            .collect();
         assert_eq!(
-            calls.into_iter().map(|call| call.answer().unwrap()).filter(|it| it.allowed()).count(),
+            calls
+                .into_iter()
+                .map(|call| call.answer().unwrap())
+                .filter(|it| it.allowed())
+                .count(),
             10,
             "{user}"
         );
-        let get = |node: &Redis| node.try_query::<u32>(&["GET", &today(&format!("v2:shop_user_{user}_"))]).ok();
-        assert_eq!(cluster.nodes.iter().find_map(get), Some(90), "the Go service's key is not written");
+        let get = |node: &Redis| {
+            node.try_query::<u32>(&["GET", &today(&format!("v2:shop_user_{user}_"))])
+                .ok()
+        };
+        assert_eq!(
+            cluster.nodes.iter().find_map(get),
+            Some(90),
+            "the Go service's key is not written"
+        );
     }
 }
 
@@ -69,18 +96,37 @@ fn a_key_is_read_once_and_a_reset_stays_a_reset() {
     for scripts in ["on", "off"] {
         let redis = Redis::start();
         redis.run(&["SET", &today("shop_user_a_"), "90"]);
-        let serve =
-            || Weir::serve(RULES).store(&format!("{}?scripts={scripts}", redis.url())).arg("--carry-over").start();
+        let serve = || {
+            Weir::serve(RULES)
+                .store(&format!("{}?scripts={scripts}", redis.url()))
+                .arg("--carry-over")
+                .start()
+        };
         let weir = serve();
-        assert_eq!(weir.client().hit("shop", descriptor("user", "a").cost(0)).verdict(), (true, 10));
+        assert_eq!(
+            weir.client()
+                .hit("shop", descriptor("user", "a").cost(0))
+                .verdict(),
+            (true, 10)
+        );
         redis.run(&["SET", &today("shop_user_a_"), "95"]);
-        assert_eq!([(); 2].map(|()| left_after_a_hit(&weir, "user", "a")), [9, 8]);
+        assert_eq!(
+            [(); 2].map(|()| left_after_a_hit(&weir, "user", "a")),
+            [9, 8]
+        );
 
         let subject = json!({"domain": "shop", "entries": [{"key": "user", "value": "a"}]});
-        assert_eq!(http::send(http::build("POST", &weir.admin_url("/reset")).json(&subject)).status, 200);
+        assert_eq!(
+            http::send(http::build("POST", &weir.admin_url("/reset")).json(&subject)).status,
+            200
+        );
         assert_eq!(left_after_a_hit(&serve(), "user", "a"), 99);
         weir.client().hit("shop", descriptor("user", "a").refund(1));
-        assert_eq!(left_after_a_hit(&serve(), "user", "a"), 99, "nor does a count that falls to 0 start again");
+        assert_eq!(
+            left_after_a_hit(&serve(), "user", "a"),
+            99,
+            "nor does a count that falls to 0 start again"
+        );
     }
 }
 
@@ -88,17 +134,34 @@ fn a_key_is_read_once_and_a_reset_stays_a_reset() {
 fn calls_for(users: std::ops::Range<u32>, weir: &Weir, redis: &Redis) -> (usize, usize) {
     redis.run(&["SLOWLOG", "RESET"]);
     users.for_each(|user| _ = left_after_a_hit(weir, "user", &user.to_string()));
-    let log = redis.query::<Vec<(u64, u64, u64, Vec<Vec<u8>>, String, String)>>(&["SLOWLOG", "GET", "10000"]);
+    let log = redis
+        .query::<Vec<(u64, u64, u64, Vec<Vec<u8>>, String, String)>>(&["SLOWLOG", "GET", "10000"]);
     let count = |command: &str, place: usize, key: &str| {
-        let commands = log.iter().map(|entry| &entry.3).filter(|words| words[0] == command.as_bytes());
-        commands.filter(|words| words[place].starts_with(key.as_bytes())).count()
+        let commands = log
+            .iter()
+            .map(|entry| &entry.3)
+            .filter(|words| words[0] == command.as_bytes());
+        commands
+            .filter(|words| words[place].starts_with(key.as_bytes()))
+            .count()
     };
-    (count("EVALSHA", 3, "weir:1:fw:86400:shop"), count("GET", 1, "shop_"))
+    (
+        count("EVALSHA", 3, "weir:1:fw:86400:shop"),
+        count("GET", 1, "shop_"),
+    )
 }
 
 #[test]
 fn a_new_key_costs_one_read_and_any_other_nothing() {
-    let redis = Redis::start_with("redis-server", &["--slowlog-log-slower-than", "0", "--slowlog-max-len", "10000"]);
+    let redis = Redis::start_with(
+        "redis-server",
+        &[
+            "--slowlog-log-slower-than",
+            "0",
+            "--slowlog-max-len",
+            "10000",
+        ],
+    );
     redis.run(&["SET", &today("shop_user_7_"), "90"]);
     let [first, second] = [(); 2].map(|()| swapped().env("REDIS_URL", redis.address()).start());
     assert_eq!(calls_for(0..50, &first, &redis), (50, 50));
@@ -112,30 +175,60 @@ fn a_new_key_costs_one_read_and_any_other_nothing() {
 #[test]
 fn a_read_that_hangs_does_not_hold_up_a_window_that_is_open_on_another_node() {
     let cluster = Cluster::start(3, 0);
-    let variables = format!("REDIS_TYPE=cluster REDIS_URL={} WEIR_STORE_TIMEOUT=10m", cluster.nodes[0].address());
+    let variables = format!(
+        "REDIS_TYPE=cluster REDIS_URL={} WEIR_STORE_TIMEOUT=10m",
+        cluster.nodes[0].address()
+    );
     let [first, second] = [(); 2].map(|()| swapped().variables(&variables).start());
     let is_on_last = |key: String| cluster.nodes[2].try_query::<u8>(&["EXISTS", &key]).is_ok();
     let is_split = |user: &String| {
-        is_on_last(today(&format!("shop_user_{user}_"))) && !is_on_last(format!("weir:1:fw:86400:shop|user={user}"))
+        is_on_last(today(&format!("shop_user_{user}_")))
+            && !is_on_last(format!("weir:1:fw:86400:shop|user={user}"))
     };
-    let user = (0..).map(|number: u32| number.to_string()).find(is_split).unwrap();
-    assert_eq!((left_after_a_hit(&first, "user", &user), left_after_a_hit(&second, "user", "new")), (99, 99));
+    let user = (0..)
+        .map(|number: u32| number.to_string())
+        .find(is_split)
+        .unwrap();
+    assert_eq!(
+        (
+            left_after_a_hit(&first, "user", &user),
+            left_after_a_hit(&second, "user", "new")
+        ),
+        (99, 99)
+    );
 
     cluster.nodes[2].run(&["CLIENT", "PAUSE", "600000"]);
     let client = second.client().with_timeout(Duration::from_secs(2));
     let call = crate::support::wire::request("shop", [descriptor("user", &user)]);
-    assert_eq!(eventually_some("the open window answers", || client.call(&call).ok()).verdict(), (true, 98));
+    assert_eq!(
+        eventually_some("the open window answers", || client.call(&call).ok()).verdict(),
+        (true, 98)
+    );
 }
 
 #[test]
 fn shared_thresholds_and_both_kinds_of_month_are_carried_and_nothing_else() {
     let redis = Redis::start();
-    let first_of_the_month =
-        jiff::Timestamp::now().in_tz("UTC").unwrap().first_of_month().unwrap().start_of_day().unwrap();
+    let first_of_the_month = jiff::Timestamp::now()
+        .in_tz("UTC")
+        .unwrap()
+        .first_of_month()
+        .unwrap()
+        .start_of_day()
+        .unwrap();
     for (key, count) in [
         (today("shop_file_docs/*_"), "30"),
-        (format!("shop_plan_gold_user_a_{}", start_of(30 * 86_400)), "40"),
-        (format!("shop_plan_gold_user_b_{}", first_of_the_month.timestamp().as_second()), "50"),
+        (
+            format!("shop_plan_gold_user_a_{}", start_of(30 * 86_400)),
+            "40",
+        ),
+        (
+            format!(
+                "shop_plan_gold_user_b_{}",
+                first_of_the_month.timestamp().as_second()
+            ),
+            "50",
+        ),
         (format!("shop_brief_a_{}", start_of(60)), "60"),
         (today("shop_bucket_a_"), "70"),
         (today("shop_user_off_"), "80"),
@@ -143,15 +236,39 @@ fn shared_thresholds_and_both_kinds_of_month_are_carried_and_nothing_else() {
     ] {
         redis.run(&["SET", &key, count]);
     }
-    let with = |variables| swapped().env("REDIS_URL", redis.address()).variables(variables).start();
+    let with = |variables| {
+        swapped()
+            .env("REDIS_URL", redis.address())
+            .variables(variables)
+            .start()
+    };
     let (weir, calendar) = (with(""), with("USE_CALENDAR_MONTH_RATE_LIMIT=true"));
-    let monthly =
-        |weir: &Weir, user| weir.client().hit("shop", descriptor("plan", "gold").and("user", user)).verdict().1;
-    assert_eq!((left_after_a_hit(&weir, "file", "docs/x"), monthly(&weir, "a"), monthly(&calendar, "b")), (69, 59, 49));
-    for (key, value) in [("brief", "a"), ("bucket", "a"), ("user", "text"), ("user", "new")] {
+    let monthly = |weir: &Weir, user| {
+        weir.client()
+            .hit("shop", descriptor("plan", "gold").and("user", user))
+            .verdict()
+            .1
+    };
+    assert_eq!(
+        (
+            left_after_a_hit(&weir, "file", "docs/x"),
+            monthly(&weir, "a"),
+            monthly(&calendar, "b")
+        ),
+        (69, 59, 49)
+    );
+    for (key, value) in [
+        ("brief", "a"),
+        ("bucket", "a"),
+        ("user", "text"),
+        ("user", "new"),
+    ] {
         assert_eq!(left_after_a_hit(&weir, key, value), 99, "{key}");
     }
-    assert_eq!(left_after_a_hit(&with("WEIR_CARRY_OVER=false"), "user", "off"), 99);
+    assert_eq!(
+        left_after_a_hit(&with("WEIR_CARRY_OVER=false"), "user", "off"),
+        99
+    );
 }
 
 #[test]
@@ -159,20 +276,45 @@ fn on_memcached_the_count_is_read_from_the_server_that_the_go_service_chose() {
     let servers = [Memcached::start(), Memcached::start(), Memcached::start()];
     let users = ["a", "b", "c", "d", "e", "é"];
     for key in users.map(|user| today(&format!("shop_user_{user}_"))) {
-        servers[crc32fast::hash(key.as_bytes()) as usize % 3].ask(&format!("set {key} 0 600 2\r\n90"));
+        servers[crc32fast::hash(key.as_bytes()) as usize % 3]
+            .ask(&format!("set {key} 0 600 2\r\n90"));
     }
     let hosts = servers.each_ref().map(Memcached::address).join(",");
-    let weir = swapped().variables(&format!("BACKEND_TYPE=memcache MEMCACHE_HOST_PORT={hosts}")).start();
-    assert_eq!(users.map(|user| left_after_a_hit(&weir, "user", user)), [9; 6]);
+    let weir = swapped()
+        .variables(&format!("BACKEND_TYPE=memcache MEMCACHE_HOST_PORT={hosts}"))
+        .start();
+    assert_eq!(
+        users.map(|user| left_after_a_hit(&weir, "user", user)),
+        [9; 6]
+    );
     assert_eq!(left_after_a_hit(&weir, "user", "no such\r\nkey"), 99);
 }
 
 #[test]
 fn keys_that_weir_may_not_read_cost_one_warning() {
     let redis = Redis::start();
-    redis.run(&["ACL", "SETUSER", "weir", "on", ">secret", "~weir:*", "+@all"]);
-    let weir = swapped().env("REDIS_URL", redis.address()).env("REDIS_AUTH", "weir:secret").start();
-    assert_eq!(["a", "b", "c"].map(|user| left_after_a_hit(&weir, "user", user)), [99; 3]);
-    assert_eq!(weir.logs().matches("cannot be carried over").count(), 1, "{}", weir.logs());
-    assert_eq!((weir.get("/health").status, weir.metric("weir_store_errors_total", &[])), (200, 0.0));
+    redis.run(&[
+        "ACL", "SETUSER", "weir", "on", ">secret", "~weir:*", "+@all",
+    ]);
+    let weir = swapped()
+        .env("REDIS_URL", redis.address())
+        .env("REDIS_AUTH", "weir:secret")
+        .start();
+    assert_eq!(
+        ["a", "b", "c"].map(|user| left_after_a_hit(&weir, "user", user)),
+        [99; 3]
+    );
+    assert_eq!(
+        weir.logs().matches("cannot be carried over").count(),
+        1,
+        "{}",
+        weir.logs()
+    );
+    assert_eq!(
+        (
+            weir.get("/health").status,
+            weir.metric("weir_store_errors_total", &[])
+        ),
+        (200, 0.0)
+    );
 }

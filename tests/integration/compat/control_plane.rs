@@ -18,7 +18,8 @@ use crate::support::certificates::Authority;
 use crate::support::grpc::RUNTIME;
 use crate::support::wait::PATIENCE;
 
-pub(super) const TYPE_URL: &str = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig";
+pub(super) const TYPE_URL: &str =
+    "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig";
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct DiscoveryRequest {
@@ -106,12 +107,27 @@ pub(super) struct Policy {
 }
 
 pub(super) fn rule(key: &str, requests_per_unit: u32, unit: i32) -> Rule {
-    Rule { key: key.into(), policy: Some(Policy { unit, requests_per_unit, ..Policy::default() }), ..Rule::default() }
+    Rule {
+        key: key.into(),
+        policy: Some(Policy {
+            unit,
+            requests_per_unit,
+            ..Policy::default()
+        }),
+        ..Rule::default()
+    }
 }
 
 pub(super) fn resource(domain: &str, descriptors: Vec<Rule>) -> Any {
-    let config = Config { name: domain.into(), domain: domain.into(), descriptors };
-    Any { type_url: TYPE_URL.into(), value: config.encode_to_vec() }
+    let config = Config {
+        name: domain.into(),
+        domain: domain.into(),
+        descriptors,
+    };
+    Any {
+        type_url: TYPE_URL.into(),
+        value: config.encode_to_vec(),
+    }
 }
 
 pub(super) struct ControlPlane {
@@ -131,22 +147,36 @@ pub(super) struct Stream {
 
 impl ControlPlane {
     pub(super) fn start() -> Self {
-        Self { listener: within_patience(TcpListener::bind("127.0.0.1:0")).unwrap(), tls: None }
+        Self {
+            listener: within_patience(TcpListener::bind("127.0.0.1:0")).unwrap(),
+            tls: None,
+        }
     }
 
     /// It has a certificate for `name`, and requires of clients one from the same authority.
     pub(super) fn start_tls(authority: &Authority, name: &str) -> Self {
-        let (identity, provider) = (authority.issue(&[name]), authority.client_config(None).crypto_provider().clone());
+        let (identity, provider) = (
+            authority.issue(&[name]),
+            authority.client_config(None).crypto_provider().clone(),
+        );
         let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
         let mut roots = rustls::RootCertStore::empty();
         roots.add(certificate(&authority.pem())).unwrap();
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap();
-        let builder = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+            .build()
+            .unwrap();
+        let builder = rustls::ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions();
         let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).unwrap();
         let builder = builder.unwrap().with_client_cert_verifier(verifier);
-        let mut config = builder.with_single_cert(vec![certificate(&identity.certificate)], key).unwrap();
+        let mut config = builder
+            .with_single_cert(vec![certificate(&identity.certificate)], key)
+            .unwrap();
         config.alpn_protocols = vec![b"h2".to_vec()];
-        Self { tls: Some(Arc::new(config).into()), ..Self::start() }
+        Self {
+            tls: Some(Arc::new(config).into()),
+            ..Self::start()
+        }
     }
 
     pub(super) fn address(&self) -> String {
@@ -157,9 +187,15 @@ impl ControlPlane {
     pub(super) fn accept(&self) -> std::io::Result<Stream> {
         within_patience(async {
             let socket = self.listener.accept().await?.0;
-            let Some(tls) = &self.tls else { return Ok(Stream::open(socket).await) };
+            let Some(tls) = &self.tls else {
+                return Ok(Stream::open(socket).await);
+            };
             let socket = tls.accept(socket).await?;
-            assert_eq!(socket.get_ref().1.alpn_protocol(), Some(&b"h2"[..]), "Go's gRPC requires ALPN");
+            assert_eq!(
+                socket.get_ref().1.alpn_protocol(),
+                Some(&b"h2"[..]),
+                "Go's gRPC requires ALPN"
+            );
             Ok(Stream::open(socket).await)
         })
     }
@@ -170,17 +206,36 @@ impl Stream {
         let mut connection = h2::server::handshake(socket).await.unwrap();
         let (request, mut reply) = connection.accept().await.unwrap().unwrap();
         let (head, incoming) = request.into_parts();
-        assert_eq!(head.uri.path(), "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources");
-        let response = http::Response::builder().header("content-type", "application/grpc").body(()).unwrap();
+        assert_eq!(
+            head.uri.path(),
+            "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources"
+        );
+        let response = http::Response::builder()
+            .header("content-type", "application/grpc")
+            .body(())
+            .unwrap();
         let outgoing = reply.send_response(response, false).unwrap();
-        let connection = tokio::spawn(async move { while let Some(Ok(_)) = connection.accept().await {} });
-        Self { headers: head.headers, incoming, buffer: BytesMut::new(), outgoing, connection, responses: 0 }
+        let connection =
+            tokio::spawn(async move { while let Some(Ok(_)) = connection.accept().await {} });
+        Self {
+            headers: head.headers,
+            incoming,
+            buffer: BytesMut::new(),
+            outgoing,
+            connection,
+            responses: 0,
+        }
     }
 
     pub(super) fn request(&mut self) -> DiscoveryRequest {
-        while self.buffer.len() < 5 || self.buffer.len() < 5 + (&self.buffer[1..]).get_u32() as usize {
+        while self.buffer.len() < 5
+            || self.buffer.len() < 5 + (&self.buffer[1..]).get_u32() as usize
+        {
             let chunk = within_patience(self.incoming.data()).unwrap().unwrap();
-            self.incoming.flow_control().release_capacity(chunk.len()).unwrap();
+            self.incoming
+                .flow_control()
+                .release_capacity(chunk.len())
+                .unwrap();
             self.buffer.put(chunk);
         }
         self.buffer.advance(1);
@@ -192,11 +247,24 @@ impl Stream {
     pub(super) fn push(&mut self, version: &str, resources: Vec<Any>) -> DiscoveryRequest {
         self.responses += 1;
         let (version, nonce) = (version.into(), self.responses.to_string());
-        let response = DiscoveryResponse { version, resources, type_url: TYPE_URL.into(), nonce };
-        let frame = [&[0][..], &(response.encoded_len() as u32).to_be_bytes(), &response.encode_to_vec()].concat();
+        let response = DiscoveryResponse {
+            version,
+            resources,
+            type_url: TYPE_URL.into(),
+            nonce,
+        };
+        let frame = [
+            &[0][..],
+            &(response.encoded_len() as u32).to_be_bytes(),
+            &response.encode_to_vec(),
+        ]
+        .concat();
         self.outgoing.send_data(frame.into(), false).unwrap();
         let answer = self.request();
-        assert_eq!((&answer.nonce, answer.type_url.as_str()), (&response.nonce, TYPE_URL));
+        assert_eq!(
+            (&answer.nonce, answer.type_url.as_str()),
+            (&response.nonce, TYPE_URL)
+        );
         answer
     }
 }
@@ -208,5 +276,7 @@ impl Drop for Stream {
 }
 
 fn within_patience<T>(future: impl Future<Output = T>) -> T {
-    RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, future).await }).expect("weir never spoke")
+    RUNTIME
+        .block_on(async { tokio::time::timeout(PATIENCE, future).await })
+        .expect("weir never spoke")
 }

@@ -22,16 +22,27 @@ fn istio() {
   - { key: PATH, value: /productpage, rate_limit: { unit: minute, requests_per_unit: 1 } }
   - { key: PATH, rate_limit: { unit: minute, requests_per_unit: 100 } }";
     let redis = Redis::start();
-    let launch = standard().env("LOG_LEVEL", "debug").env("REDIS_URL", redis.address());
-    let weir = launch.file("data/ratelimit/config/config.yaml", rules).file("data/ratelimit/config/.swp", "[").start();
+    let launch = standard()
+        .env("LOG_LEVEL", "debug")
+        .env("REDIS_URL", redis.address());
+    let weir = launch
+        .file("data/ratelimit/config/config.yaml", rules)
+        .file("data/ratelimit/config/.swp", "[")
+        .start();
 
     room_in_window(MINUTE_LONG, MINUTE_LONG / 6);
     let client = weir.client();
-    let verdicts =
-        ["/productpage", "/productpage", "/api"].map(|path| client.hit("ratelimit", descriptor("PATH", path)));
-    assert_eq!(verdicts.map(|reply| reply.verdict()), [(true, 0), (false, 0), (true, 99)]);
+    let verdicts = ["/productpage", "/productpage", "/api"]
+        .map(|path| client.hit("ratelimit", descriptor("PATH", path)));
+    assert_eq!(
+        verdicts.map(|reply| reply.verdict()),
+        [(true, 0), (false, 0), (true, 99)]
+    );
     assert_eq!(redis.keys().len(), 2);
-    assert!(!weir.logs().contains("WARN"), "every variable has its effect");
+    assert!(
+        !weir.logs().contains("WARN"),
+        "every variable has its effect"
+    );
 }
 
 #[test]
@@ -41,18 +52,38 @@ fn contour_whose_redis_starts_later() {
   - { key: remote_address, rate_limit: { unit: minute, requests_per_unit: 3 } }";
     let mut redis = Redis::start();
     redis.process.kill();
-    let launch = standard().env("LOG_LEVEL", "debug").env("REDIS_URL", format!("localhost:{}", redis.port));
-    let weir = launch.file("data/ratelimit/config/ratelimit-config.yaml", rules).start();
+    let launch = standard()
+        .env("LOG_LEVEL", "debug")
+        .env("REDIS_URL", format!("localhost:{}", redis.port));
+    let weir = launch
+        .file("data/ratelimit/config/ratelimit-config.yaml", rules)
+        .start();
     let client = weir.client();
-    let probe = || client.call(&request("contour", [descriptor("remote_address", "10.0.0.9").cost(0)]));
+    let probe = || {
+        client.call(&request(
+            "contour",
+            [descriptor("remote_address", "10.0.0.9").cost(0)],
+        ))
+    };
     assert_eq!(probe().unwrap_err().code(), tonic::Code::Unavailable);
     assert_eq!(weir.get("/healthcheck").body, "OK");
 
     redis.restart();
     eventually("weir reaches Redis", || probe().is_ok());
     room_in_window(MINUTE_LONG, MINUTE_LONG / 6);
-    let ask = || client.ask("contour", [descriptor("generic_key", "foo"), descriptor("remote_address", "10.0.0.1")]);
-    assert_eq!([ask().verdicts(), ask().verdicts()], [[(OK, 0), (OK, 2)], [(OVER_LIMIT, 0), (OK, 1)]]);
+    let ask = || {
+        client.ask(
+            "contour",
+            [
+                descriptor("generic_key", "foo"),
+                descriptor("remote_address", "10.0.0.1"),
+            ],
+        )
+    };
+    assert_eq!(
+        [ask().verdicts(), ask().verdicts()],
+        [[(OK, 0), (OK, 2)], [(OVER_LIMIT, 0), (OK, 1)]]
+    );
 }
 
 /// In the shape of Envoy Gateway's: a glob for rules of one level, and a regex for deeper ones.
@@ -62,7 +93,8 @@ fn gateway_mapping() -> String {
         let rest = format!(
             "name: ratelimit_service_rate_limit_{stat}, timer_type: histogram, labels: {{ domain: $1, key1: $2"
         );
-        let deep = format!(r"ratelimit\.service\.rate_limit\.([^\.]*)\.([^\.]*)\.([^\.]*)(\..*)?\.{stat}");
+        let deep =
+            format!(r"ratelimit\.service\.rate_limit\.([^\.]*)\.([^\.]*)\.([^\.]*)(\..*)?\.{stat}");
         text += &format!("- {{ match: 'ratelimit.service.rate_limit.*.*.{stat}', {rest} }} }}\n");
         text += &format!("- {{ match: '{deep}', match_type: regex, {rest}, key2: $3 }} }}\n");
     }
@@ -72,7 +104,10 @@ fn gateway_mapping() -> String {
 #[test]
 fn envoy_gateway() {
     let (redis, authority) = (Redis::start(), Authority::new("envoy-gateway"));
-    let (server, identity) = (ControlPlane::start_tls(&authority, "127.0.0.1"), authority.issue(&["localhost"]));
+    let (server, identity) = (
+        ControlPlane::start_tls(&authority, "127.0.0.1"),
+        authority.issue(&["localhost"]),
+    );
     let weir = standard()
         .variables(
             "CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_NODE_ID=envoy-ratelimit FORCE_START_WITHOUT_INITIAL_CONFIG=true
@@ -89,23 +124,63 @@ fn envoy_gateway() {
         .file("certs/ca.crt", authority.pem())
         .file("statsd-exporter/conf.yaml", gateway_mapping())
         .start();
-    assert_eq!(weir.get("/healthcheck").status, 200, "the probes pass before any policy exists");
+    assert_eq!(
+        weir.get("/healthcheck").status,
+        200,
+        "the probes pass before any policy exists"
+    );
 
     let mut stream = server.accept().unwrap();
     assert_eq!(stream.request().node.unwrap().id, "envoy-ratelimit");
     let below = vec![rule("rule-0-match-0", 2, YEAR)];
-    let route = Rule { key: "route".into(), value: "route".into(), below, ..Rule::default() };
-    assert_eq!(stream.push("1", vec![resource("default/eg/http", vec![route])]).version, "1");
+    let route = Rule {
+        key: "route".into(),
+        value: "route".into(),
+        below,
+        ..Rule::default()
+    };
+    assert_eq!(
+        stream
+            .push("1", vec![resource("default/eg/http", vec![route])])
+            .version,
+        "1"
+    );
 
     let client = Client::connect_tls(&weir.grpc, authority.client_config(Some(&identity))).unwrap();
-    let hit = |user| client.hit("default/eg/http", descriptor("route", "route").and("rule-0-match-0", user)).allowed();
-    assert_eq!(["ann", "ann", "ann", "ann", "bob"].map(hit), [true, true, false, false, true]);
+    let hit = |user| {
+        client
+            .hit(
+                "default/eg/http",
+                descriptor("route", "route").and("rule-0-match-0", user),
+            )
+            .allowed()
+    };
+    assert_eq!(
+        ["ann", "ann", "ann", "ann", "bob"].map(hit),
+        [true, true, false, false, true]
+    );
 
     let page = Metrics::scrape(&go_metrics_url(&weir, "/metrics"));
-    let labels = [("domain", "default/eg/http"), ("key1", "route_route"), ("key2", "rule-0-match-0")];
-    assert_eq!(page.sum("ratelimit_service_rate_limit_total_hits", &labels), 5.0);
-    assert_eq!(page.sum("ratelimit_service_rate_limit_over_limit", &labels), 2.0);
-    assert_eq!(page.sum("ratelimit_service_response_time_seconds_bucket", &[("le", "10")]), 5.0);
+    let labels = [
+        ("domain", "default/eg/http"),
+        ("key1", "route_route"),
+        ("key2", "rule-0-match-0"),
+    ];
+    assert_eq!(
+        page.sum("ratelimit_service_rate_limit_total_hits", &labels),
+        5.0
+    );
+    assert_eq!(
+        page.sum("ratelimit_service_rate_limit_over_limit", &labels),
+        2.0
+    );
+    assert_eq!(
+        page.sum(
+            "ratelimit_service_response_time_seconds_bucket",
+            &[("le", "10")]
+        ),
+        5.0
+    );
     assert_eq!(page.sum("ratelimit_service_config_load_success", &[]), 1.0);
 }
 
@@ -114,8 +189,14 @@ fn a_watched_root_that_is_swapped_and_twemproxy_on_the_way_to_redis() {
     let servers = [Redis::start()];
     let proxy = Nutcracker::start(&servers, None);
     let releases = tempfile::tempdir().unwrap();
-    let (current, next) = (releases.path().join("current"), releases.path().join("next"));
-    for (release, link, rules) in [("1", &current, RULES.into()), ("2", &next, RULES.replace(": 2 ", ": 7 "))] {
+    let (current, next) = (
+        releases.path().join("current"),
+        releases.path().join("next"),
+    );
+    for (release, link, rules) in [
+        ("1", &current, RULES.into()),
+        ("2", &next, RULES.replace(": 2 ", ": 7 ")),
+    ] {
         let folder = releases.path().join(release).join("ratelimit");
         std::fs::create_dir_all(&folder).unwrap();
         std::fs::write(folder.join("config.yaml"), rules).unwrap();
@@ -128,10 +209,24 @@ fn a_watched_root_that_is_swapped_and_twemproxy_on_the_way_to_redis() {
         .env("REDIS_URL", proxy.url().trim_start_matches("redis+unix://"))
         .arg("--stray")
         .start();
-    assert_eq!(weir.client().hit("shop", descriptor("user", "ann")).verdict(), (true, 1));
+    assert_eq!(
+        weir.client()
+            .hit("shop", descriptor("user", "ann"))
+            .verdict(),
+        (true, 1)
+    );
     std::fs::rename(next, current).unwrap();
-    eventually("the new rules load", || http::get(&weir.admin_url("/rlconfig")).body.contains("requests_per_unit=7"));
-    assert_eq!(weir.client().hit("shop", descriptor("user", "ann")).verdict(), (true, 5));
+    eventually("the new rules load", || {
+        http::get(&weir.admin_url("/rlconfig"))
+            .body
+            .contains("requests_per_unit=7")
+    });
+    assert_eq!(
+        weir.client()
+            .hit("shop", descriptor("user", "ann"))
+            .verdict(),
+        (true, 5)
+    );
 }
 
 #[test]
@@ -144,8 +239,15 @@ fn weir_compat_is_the_same_and_weirs_own_variables_win() {
         .file("rules.yaml", RULES)
         .start();
     let client = Client::connect(&format!("unix:{}", weir.path("grpc.sock").display()));
-    assert!(!client.hit("shop", descriptor("user", "ann").cost(3)).allowed());
-    assert_eq!(weir.logs().matches("REDIS_POOL_SIZE has no effect").count(), 1);
+    assert!(
+        !client
+            .hit("shop", descriptor("user", "ann").cost(3))
+            .allowed()
+    );
+    assert_eq!(
+        weir.logs().matches("REDIS_POOL_SIZE has no effect").count(),
+        1
+    );
 }
 
 #[test]
@@ -153,29 +255,58 @@ fn health_needs_rules_and_redis_only_when_asked_to() {
     let mut redis = Redis::start();
     let empty = || standard().env("REDIS_URL", redis.address());
     assert_eq!(empty().start().get("/healthcheck").status, 200);
-    let weir = empty().variables("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED=true").start();
+    let weir = empty()
+        .variables("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED=true")
+        .start();
     assert_eq!(weir.get("/healthcheck").status, 503);
     weir.write("data/ratelimit/config/shop.yaml", RULES);
-    eventually("rules make it healthy", || weir.client().serving("ratelimit").unwrap());
+    eventually("rules make it healthy", || {
+        weir.client().serving("ratelimit").unwrap()
+    });
 
-    let strict = shop_on(&redis).variables("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION=true").start();
-    eventually("Redis makes it healthy", || strict.get("/healthcheck").status == 200);
+    let strict = shop_on(&redis)
+        .variables("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION=true")
+        .start();
+    eventually("Redis makes it healthy", || {
+        strict.get("/healthcheck").status == 200
+    });
     redis.process.kill();
-    eventually("losing Redis makes it unhealthy", || !strict.client().serving("ratelimit").unwrap());
-    assert_eq!([strict.get("/healthcheck").status, weir.get("/healthcheck").status], [503, 200]);
+    eventually("losing Redis makes it unhealthy", || {
+        !strict.client().serving("ratelimit").unwrap()
+    });
+    assert_eq!(
+        [
+            strict.get("/healthcheck").status,
+            weir.get("/healthcheck").status
+        ],
+        [503, 200]
+    );
 }
 
 #[test]
 fn a_client_needs_a_certificate_with_the_san() {
     let (redis, authority) = (Redis::start(), Authority::new("mesh"));
     let own = authority.issue(&["localhost"]);
-    let launch = shop_on(&redis).file("cert", own.certificate).file("key", own.key).file("ca", authority.pem());
+    let launch = shop_on(&redis)
+        .file("cert", own.certificate)
+        .file("key", own.key)
+        .file("ca", authority.pem());
     let tls = "GRPC_SERVER_USE_TLS=1 GRPC_SERVER_TLS_CERT=cert GRPC_SERVER_TLS_KEY=key GRPC_CLIENT_TLS_SAN=envoy";
-    let weir = launch.variables(tls).env("GRPC_CLIENT_TLS_CACERT", "ca").start();
+    let weir = launch
+        .variables(tls)
+        .env("GRPC_CLIENT_TLS_CACERT", "ca")
+        .start();
     let served = [Some("envoy"), Some("other"), None].map(|name| {
         let config = authority.client_config(name.map(|name| authority.issue(&[name])).as_ref());
-        Client::connect_tls(&weir.grpc, config).and_then(|client| client.serving("")).is_ok()
+        Client::connect_tls(&weir.grpc, config)
+            .and_then(|client| client.serving(""))
+            .is_ok()
     });
     assert_eq!(served, [true, false, false]);
-    assert!(shop_on(&redis).variables(tls).refused().contains("without GRPC_CLIENT_TLS_CACERT"));
+    assert!(
+        shop_on(&redis)
+            .variables(tls)
+            .refused()
+            .contains("without GRPC_CLIENT_TLS_CACERT")
+    );
 }

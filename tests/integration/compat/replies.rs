@@ -9,41 +9,78 @@ use crate::support::http::{self, Reply};
 use crate::support::weir::Weir;
 use crate::support::wire::*;
 
-const ANN: &str = r#"{"domain": "shop", "descriptors": [{"entries": [{"key": "user", "value": "ann"}]}]}"#;
+const ANN: &str =
+    r#"{"domain": "shop", "descriptors": [{"entries": [{"key": "user", "value": "ann"}]}]}"#;
 
 fn post(weir: &Weir, body: impl Into<String>) -> Reply {
     http::send(http::build("POST", &weir.http_url("/json")).body(body.into()))
 }
 
 fn in_memory(rules: &str, variables: &str) -> Weir {
-    standard().file("data/ratelimit/config/a.yaml", rules).env("WEIR_STORE", "memory://").variables(variables).start()
+    standard()
+        .file("data/ratelimit/config/a.yaml", rules)
+        .env("WEIR_STORE", "memory://")
+        .variables(variables)
+        .start()
 }
 
 #[test]
 fn json_answers_in_proto3s_form() {
     let weir = Weir::serve(RULES).start();
     let reply = post(&weir, ANN);
-    assert_eq!((reply.status, reply.header("content-type")), (200, Some("application/json")));
+    assert_eq!(
+        (reply.status, reply.header("content-type")),
+        (200, Some("application/json"))
+    );
     let reset = reply.json()["statuses"][0]["durationUntilReset"].clone();
-    assert!(reset.as_str().unwrap().strip_suffix('s').unwrap().parse::<u32>().unwrap() > 0);
+    assert!(
+        reset
+            .as_str()
+            .unwrap()
+            .strip_suffix('s')
+            .unwrap()
+            .parse::<u32>()
+            .unwrap()
+            > 0
+    );
     let limit = json!({ "requestsPerUnit": 2, "unit": "YEAR" });
     let status = json!({ "code": "OK", "currentLimit": limit, "limitRemaining": 1, "durationUntilReset": reset });
-    assert_eq!(reply.json(), json!({ "overallCode": "OK", "statuses": [status] }));
+    assert_eq!(
+        reply.json(),
+        json!({ "overallCode": "OK", "statuses": [status] })
+    );
 
-    let reply = post(&weir, ANN.replace(r#""domain""#, r#""hits_addend": "2", "domain""#));
-    assert_eq!((reply.status, &reply.json()["overallCode"]), (429, &json!("OVER_LIMIT")));
-    assert_eq!(reply.json()["statuses"][0].get("limitRemaining"), None, "proto3 leaves out a zero");
+    let reply = post(
+        &weir,
+        ANN.replace(r#""domain""#, r#""hits_addend": "2", "domain""#),
+    );
+    assert_eq!(
+        (reply.status, &reply.json()["overallCode"]),
+        (429, &json!("OVER_LIMIT"))
+    );
+    assert_eq!(
+        reply.json()["statuses"][0].get("limitRemaining"),
+        None,
+        "proto3 leaves out a zero"
+    );
 
-    let overridden = r#""limit": {"requestsPerUnit": 9, "unit": "MONTH"}, "hitsAddend": 4, "entries""#;
+    let overridden =
+        r#""limit": {"requestsPerUnit": 9, "unit": "MONTH"}, "hitsAddend": 4, "entries""#;
     let padded = ANN.replace(r#""entries""#, overridden) + &" ".repeat(100_000);
-    assert_eq!(post(&weir, padded).json()["statuses"][0]["limitRemaining"], 5);
+    assert_eq!(
+        post(&weir, padded).json()["statuses"][0]["limitRemaining"],
+        5
+    );
 }
 
 #[test]
 fn json_names_what_is_wrong() {
     let mut redis = Redis::start();
     let weir = shop_on(&redis).start();
-    let crowd = format!(r#"{{"domain": "shop", "descriptors": [{}{{}}]}}"#, "{},".repeat(1_000_000));
+    let crowd = format!(
+        r#"{{"domain": "shop", "descriptors": [{}{{}}]}}"#,
+        "{},".repeat(1_000_000)
+    );
     let cases = [
         ("", "EOF"),
         (&format!("{ANN} x"), "trailing"),
@@ -53,7 +90,10 @@ fn json_names_what_is_wrong() {
     ];
     for (body, cause) in cases {
         let reply = post(&weir, body);
-        assert!(reply.status == 400 && reply.body.contains(cause), "{reply:?}");
+        assert!(
+            reply.status == 400 && reply.body.contains(cause),
+            "{reply:?}"
+        );
     }
     redis.process.kill();
     assert_eq!(post(&weir, ANN).status, 503);
@@ -61,8 +101,7 @@ fn json_names_what_is_wrong() {
 
 #[test]
 fn rlconfig_lists_each_limit_on_a_line() {
-    let bucket =
-        r#"  - { key: "a\nb", rate_limit: { unit: day, requests_per_unit: 1, algorithm: token_bucket, burst: 4 } }"#;
+    let bucket = r#"  - { key: "a\nb", rate_limit: { unit: day, requests_per_unit: 1, algorithm: token_bucket, burst: 4 } }"#;
     let weir = in_memory(&[RULES, bucket].concat(), "");
     let lines = [
         "shop.user: unit=YEAR requests_per_unit=2, MODES",
@@ -71,28 +110,59 @@ fn rlconfig_lists_each_limit_on_a_line() {
         "shop.burst: unit=SECOND requests_per_unit=1000, MODES",
         "shop.a\\nb: unit=DAY requests_per_unit=1, MODES, algorithm: token_bucket, burst: 4\n",
     ];
-    let expected = lines.join("\n").replace("MODES", "shadow_mode: false, quota_mode: false");
+    let expected = lines
+        .join("\n")
+        .replace("MODES", "shadow_mode: false, quota_mode: false");
     assert_eq!(http::get(&weir.admin_url("/rlconfig")).body, expected);
 }
 
 #[test]
 fn headers_tell_of_the_tightest_limit() {
-    let weir = in_memory(RULES, "LIMIT_RESPONSE_HEADERS_ENABLED=true LIMIT_REMAINING_HEADER=X-Left");
+    let weir = in_memory(
+        RULES,
+        "LIMIT_RESPONSE_HEADERS_ENABLED=true LIMIT_REMAINING_HEADER=X-Left",
+    );
     let client = weir.client();
     let headers = |login_cost| {
-        let login = descriptor("path", "/login").and("address", "a").cost(login_cost);
-        let reply = client.ask("shop", [descriptor("staff", "x"), descriptor("user", "ann"), login]);
-        let [limit, left, reset] = &reply.response_headers_to_add[..] else { panic!("{reply:?}") };
-        assert_eq!([&limit.key, &left.key, &reset.key], ["RateLimit-Limit", "X-Left", "RateLimit-Reset"]);
-        assert!((reset.value.parse::<i64>().unwrap() - reply.statuses[1].reset_seconds()).abs() <= 1);
+        let login = descriptor("path", "/login")
+            .and("address", "a")
+            .cost(login_cost);
+        let reply = client.ask(
+            "shop",
+            [descriptor("staff", "x"), descriptor("user", "ann"), login],
+        );
+        let [limit, left, reset] = &reply.response_headers_to_add[..] else {
+            panic!("{reply:?}")
+        };
+        assert_eq!(
+            [&limit.key, &left.key, &reset.key],
+            ["RateLimit-Limit", "X-Left", "RateLimit-Reset"]
+        );
+        assert!(
+            (reset.value.parse::<i64>().unwrap() - reply.statuses[1].reset_seconds()).abs() <= 1
+        );
         [limit.value.clone(), left.value.clone()]
     };
     assert_eq!(headers(1), ["2", "1"]);
-    assert_eq!(headers(10), ["10", "0"], "a denial beats a limit that is just used up");
-    assert_eq!(client.hit("shop", descriptor("staff", "x")).response_headers_to_add, []);
+    assert_eq!(
+        headers(10),
+        ["10", "0"],
+        "a denial beats a limit that is just used up"
+    );
+    assert_eq!(
+        client
+            .hit("shop", descriptor("staff", "x"))
+            .response_headers_to_add,
+        []
+    );
 
-    let plain = in_memory(RULES, "").client().hit("shop", descriptor("user", "ann"));
-    assert_eq!((plain.response_headers_to_add, plain.dynamic_metadata), (vec![], None));
+    let plain = in_memory(RULES, "")
+        .client()
+        .hit("shop", descriptor("user", "ann"));
+    assert_eq!(
+        (plain.response_headers_to_add, plain.dynamic_metadata),
+        (vec![], None)
+    );
 }
 
 #[test]
@@ -109,7 +179,10 @@ fn metadata_quotes_the_request_and_merges_that_of_the_rules_that_admit() {
         { "entries": entries("c") },
         { "entries": entries("d"), "limit": { "requestsPerUnit": 5, "unit": "DAY" } },
     ]);
-    let reply = post(&weir, json!({ "domain": "ai", "hitsAddend": 2, "descriptors": descriptors }).to_string());
+    let reply = post(
+        &weir,
+        json!({ "domain": "ai", "hitsAddend": 2, "descriptors": descriptors }).to_string(),
+    );
     let expected: Value = json!({
         "domain": "ai",
         "hitsAddend": 2.0,
@@ -121,10 +194,20 @@ fn metadata_quotes_the_request_and_merges_that_of_the_rules_that_admit() {
         ],
         "metadata": { "model": "mid", "to": { "x": [1.0], "z": true } },
     });
-    assert_eq!((reply.status, &reply.json()["dynamicMetadata"]), (200, &expected));
+    assert_eq!(
+        (reply.status, &reply.json()["dynamicMetadata"]),
+        (200, &expected)
+    );
 
-    let odd = weir.client().hit("ai", descriptor("c", b"\xff")).dynamic_metadata.unwrap();
-    assert!(matches!(odd.fields["descriptors"].kind, Some(Kind::ListValue(_))), "the reply stays valid UTF-8");
+    let odd = weir
+        .client()
+        .hit("ai", descriptor("c", b"\xff"))
+        .dynamic_metadata
+        .unwrap();
+    assert!(
+        matches!(odd.fields["descriptors"].kind, Some(Kind::ListValue(_))),
+        "the reply stays valid UTF-8"
+    );
 }
 
 #[test]
@@ -138,16 +221,37 @@ fn the_modes_change_decisions_as_in_the_go_service() {
     ];
     for (variables, expected) in cases {
         let weir = in_memory(RULES, variables);
-        let (client, login) = (weir.client(), descriptor("path", "/login").and("address", "a"));
-        let allowed = client.ask("shop", [descriptor("user", "ann").cost(3), login.clone()]).allowed();
-        assert_eq!((allowed, client.hit("shop", login.cost(0)).verdict().1), expected, "{variables}");
+        let (client, login) = (
+            weir.client(),
+            descriptor("path", "/login").and("address", "a"),
+        );
+        let allowed = client
+            .ask("shop", [descriptor("user", "ann").cost(3), login.clone()])
+            .allowed();
+        assert_eq!(
+            (allowed, client.hit("shop", login.cost(0)).verdict().1),
+            expected,
+            "{variables}"
+        );
     }
 }
 
 #[test]
 fn months_may_follow_the_calendar() {
-    let weir = in_memory(&RULES.replace("year", "month"), "USE_CALENDAR_MONTH_RATE_LIMIT=true");
-    let reset = weir.client().hit("shop", descriptor("user", "ann")).status().reset_seconds();
+    let weir = in_memory(
+        &RULES.replace("year", "month"),
+        "USE_CALENDAR_MONTH_RATE_LIMIT=true",
+    );
+    let reset = weir
+        .client()
+        .hit("shop", descriptor("user", "ann"))
+        .status()
+        .reset_seconds();
     let end = std::time::SystemTime::now() + std::time::Duration::from_secs(reset as u64);
-    assert!(humantime::format_rfc3339(end).to_string().contains("-01T00:0"), "{reset}");
+    assert!(
+        humantime::format_rfc3339(end)
+            .to_string()
+            .contains("-01T00:0"),
+        "{reset}"
+    );
 }

@@ -10,23 +10,36 @@ use crate::support::wire::*;
 #[track_caller]
 fn counts(launch: Launch) -> Weir {
     let weir = launch.start();
-    eventually("the store is up", || weir.get("/health").json()["status"] == "ok");
+    eventually("the store is up", || {
+        weir.get("/health").json()["status"] == "ok"
+    });
     let client = weir.client();
-    assert_eq!([(); 3].map(|()| client.hit("shop", descriptor("user", "ann")).allowed()), [true, true, false]);
+    assert_eq!(
+        [(); 3].map(|()| client.hit("shop", descriptor("user", "ann")).allowed()),
+        [true, true, false]
+    );
     weir
 }
 
 #[test]
 fn a_unix_socket_is_the_default_kind_and_keys_get_the_prefix() {
     let redis = Redis::start();
-    counts(shop().variables("REDIS_SOCKET_TYPE= CACHE_KEY_PREFIX=team:a_").env("REDIS_URL", redis.socket()));
+    counts(
+        shop()
+            .variables("REDIS_SOCKET_TYPE= CACHE_KEY_PREFIX=team:a_")
+            .env("REDIS_URL", redis.socket()),
+    );
     assert!(redis.keys()[0].starts_with("team:a_"), "{:?}", redis.keys());
 }
 
 #[test]
 fn a_cluster() {
     let cluster = Cluster::start(3, 0);
-    let seeds = format!("{},{}", cluster.nodes[0].address(), cluster.nodes[1].address());
+    let seeds = format!(
+        "{},{}",
+        cluster.nodes[0].address(),
+        cluster.nodes[1].address()
+    );
     counts(shop().env("REDIS_TYPE", "cluster").env("REDIS_URL", seeds));
     assert_eq!(cluster.nodes.iter().flat_map(Redis::keys).count(), 1);
 }
@@ -34,9 +47,16 @@ fn a_cluster() {
 #[test]
 fn sentinels() {
     let group = Sentinels::start();
-    let (url, addresses) = (group.url(), group.sentinels.each_ref().map(Redis::address).join(","));
+    let (url, addresses) = (
+        group.url(),
+        group.sentinels.each_ref().map(Redis::address).join(","),
+    );
     let master = url.rsplit('/').next().unwrap();
-    counts(shop().env("REDIS_TYPE", "SENTINEL").env("REDIS_URL", format!("{master},{addresses}")));
+    counts(
+        shop()
+            .env("REDIS_TYPE", "SENTINEL")
+            .env("REDIS_URL", format!("{master},{addresses}")),
+    );
     assert_eq!(group.servers[0].keys().len(), 1);
 }
 
@@ -44,16 +64,30 @@ fn sentinels() {
 fn memcached_servers_are_shared_by_replicas() {
     let servers = [Memcached::start(), Memcached::start()];
     let hosts = servers.each_ref().map(Memcached::address).join(",");
-    let launch = || shop().variables("BACKEND_TYPE=memcache WEIR_STORE_TIMEOUT=30s").env("MEMCACHE_HOST_PORT", &hosts);
+    let launch = || {
+        shop()
+            .variables("BACKEND_TYPE=memcache WEIR_STORE_TIMEOUT=30s")
+            .env("MEMCACHE_HOST_PORT", &hosts)
+    };
     counts(launch());
-    assert!(!launch().start().client().hit("shop", descriptor("user", "ann")).allowed());
+    assert!(
+        !launch()
+            .start()
+            .client()
+            .hit("shop", descriptor("user", "ann"))
+            .allowed()
+    );
 }
 
 /// Where a server finds `ca`, `cert` and `key`. The certificate is not for the address that weir dials.
 fn tls_files() -> tempfile::TempDir {
     let (authority, folder) = (Authority::new("stores"), tempfile::tempdir().unwrap());
     let identity = authority.issue(&["store.example"]);
-    for (name, pem) in [("ca", authority.pem()), ("cert", identity.certificate), ("key", identity.key)] {
+    for (name, pem) in [
+        ("ca", authority.pem()),
+        ("cert", identity.certificate),
+        ("key", identity.key),
+    ] {
         std::fs::write(folder.path().join(name), pem).unwrap();
     }
     folder
@@ -77,8 +111,16 @@ fn mutual_tls_and_a_login() {
     );
     let redis = Redis::start_on(port, "redis-server", &config, &[]);
     let launch = shop_on(&redis).variables(&tls_variables("REDIS", files.path()));
-    let weir = counts(launch.env("REDIS_AUTH", "limiter:p@ss:%41").env("LOG_LEVEL", "trace"));
-    assert!(redis.query::<String>(&["CLIENT", "LIST"]).contains("user=limiter"));
+    let weir = counts(
+        launch
+            .env("REDIS_AUTH", "limiter:p@ss:%41")
+            .env("LOG_LEVEL", "trace"),
+    );
+    assert!(
+        redis
+            .query::<String>(&["CLIENT", "LIST"])
+            .contains("user=limiter")
+    );
     assert!(!weir.logs().contains("p@ss"));
 }
 
@@ -86,29 +128,52 @@ fn mutual_tls_and_a_login() {
 fn one_second_windows_may_have_their_own_redis() {
     let compat = |main: &Redis, fast: &Redis| {
         let variables = "REDIS_PERSECOND=true REDIS_PERSECOND_SOCKET_TYPE=tcp";
-        shop_on(main).variables(variables).env("REDIS_PERSECOND_URL", fast.address())
+        shop_on(main)
+            .variables(variables)
+            .env("REDIS_PERSECOND_URL", fast.address())
     };
-    let serve =
-        |main: &Redis, fast: &Redis| Weir::serve(RULES).store(&main.url()).flag("--per-second-store", fast.url());
+    let serve = |main: &Redis, fast: &Redis| {
+        Weir::serve(RULES)
+            .store(&main.url())
+            .flag("--per-second-store", fast.url())
+    };
     for launch in [compat, serve] {
         let (main, fast) = (Redis::start(), Redis::start());
         let weir = counts(launch(&main, &fast));
         assert!(fast.keys().is_empty());
         eventually("the other Redis holds the one-second counter", || {
-            weir.client().hit("shop", descriptor("burst", "ann")).allowed() && fast.keys().len() == 1
+            weir.client()
+                .hit("shop", descriptor("burst", "ann"))
+                .allowed()
+                && fast.keys().len() == 1
         });
-        assert!(main.keys().iter().all(|key| key.contains("user")), "{:?}", main.keys());
+        assert!(
+            main.keys().iter().all(|key| key.contains("user")),
+            "{:?}",
+            main.keys()
+        );
     }
 }
 
 #[test]
 fn the_user_may_be_in_the_url_and_the_password_beside_it_or_in_an_option() {
-    for (url, auth) in [("redis://limiter@HOST", "p@ss"), ("redis://HOST?username=limiter&password=p@ss", "")] {
+    for (url, auth) in [
+        ("redis://limiter@HOST", "p@ss"),
+        ("redis://HOST?username=limiter&password=p@ss", ""),
+    ] {
         let redis = Redis::start();
         redis.run(&["ACL", "SETUSER", "limiter", "on", ">p@ss", "~*", "+@all"]);
-        let _weir =
-            counts(shop_on(&redis).env("REDIS_URL", url.replace("HOST", &redis.address())).env("REDIS_AUTH", auth));
-        assert!(redis.query::<String>(&["CLIENT", "LIST"]).contains("user=limiter"), "{url}");
+        let _weir = counts(
+            shop_on(&redis)
+                .env("REDIS_URL", url.replace("HOST", &redis.address()))
+                .env("REDIS_AUTH", auth),
+        );
+        assert!(
+            redis
+                .query::<String>(&["CLIENT", "LIST"])
+                .contains("user=limiter"),
+            "{url}"
+        );
     }
 }
 
@@ -118,5 +183,9 @@ fn memcached_may_be_on_a_unix_socket() {
     let socket = folder.path().join("cache@1.sock");
     let mut command = std::process::Command::new(program("memcached"));
     let _memcached = Process::spawn(command.args(["--user=root", "--unix-socket"]).arg(&socket));
-    counts(shop().env("BACKEND_TYPE", "memcache").env("MEMCACHE_HOST_PORT", socket));
+    counts(
+        shop()
+            .env("BACKEND_TYPE", "memcache")
+            .env("MEMCACHE_HOST_PORT", socket),
+    );
 }

@@ -9,7 +9,8 @@ use crate::support::http;
 use crate::support::wait::eventually;
 use crate::support::weir::Weir;
 
-const RULES: &str = "{domain: shop, descriptors: [{key: user, rate_limit: {unit: year, requests_per_unit: 2}}]}";
+const RULES: &str =
+    "{domain: shop, descriptors: [{key: user, rate_limit: {unit: year, requests_per_unit: 2}}]}";
 const SET: &str = "[data-route='POST /config']";
 
 fn on_the_network(weir: &Weir, path: &str) -> String {
@@ -19,7 +20,10 @@ fn on_the_network(weir: &Weir, path: &str) -> String {
 #[test]
 fn a_listener_open_to_the_network_reads_without_a_token_and_says_why_it_will_not_change() {
     let weir = Weir::serve(RULES).flag("--admin-addr", "0.0.0.0:0").start();
-    let browser = Browser::open(&on_the_network(&weir, "/#subject?domain=shop&key=user&value=a"));
+    let browser = Browser::open(&on_the_network(
+        &weir,
+        "/#subject?domain=shop&key=user&value=a",
+    ));
     browser.expect_within("#usage", "Remaining 2");
     browser.click("#block");
     browser.expect_within("#override-form #subject-error", "--admin-token-file");
@@ -28,8 +32,14 @@ fn a_listener_open_to_the_network_reads_without_a_token_and_says_why_it_will_not
 
 #[test]
 fn a_token_given_after_a_cancel_loads_the_view_and_signing_out_forgets_it() {
-    let weir = Weir::serve(RULES).flag("--admin-addr", "0.0.0.0:0").env("WEIR_ADMIN_TOKEN", "s3cret").start();
-    for (view, loaded) in [("subject?domain=shop&key=user&value=a", "#usage dd"), ("playground", ".lane")] {
+    let weir = Weir::serve(RULES)
+        .flag("--admin-addr", "0.0.0.0:0")
+        .env("WEIR_ADMIN_TOKEN", "s3cret")
+        .start();
+    for (view, loaded) in [
+        ("subject?domain=shop&key=user&value=a", "#usage dd"),
+        ("playground", ".lane"),
+    ] {
         let browser = Browser::open(&on_the_network(&weir, &format!("/#{view}")));
         browser.click("dialog [type=button]");
         browser.expect_within("section .notice", "token");
@@ -47,7 +57,10 @@ fn a_token_given_after_a_cancel_loads_the_view_and_signing_out_forgets_it() {
 #[test]
 fn the_page_tells_of_the_token_and_defaults_sends_once_and_names_the_real_http_address() {
     let folder = tempfile::tempdir().unwrap();
-    for address in ["0.0.0.0:0".into(), format!("unix:{}/it's.sock", folder.path().display())] {
+    for address in [
+        "0.0.0.0:0".into(),
+        format!("unix:{}/it's.sock", folder.path().display()),
+    ] {
         let weir = Weir::serve(RULES).flag("--http-addr", address).start();
         let browser = Browser::open(&weir.admin_url("/docs/"));
         browser.expect_within("#access", "Authorization: Bearer");
@@ -61,9 +74,15 @@ fn the_page_tells_of_the_token_and_defaults_sends_once_and_names_the_real_http_a
         browser.expect_within("[data-route='POST /check']", "cost integer, default 1");
         let line = browser.evaluate("document.querySelector('.curl').textContent");
         let mut shell = Command::new(program("sh"));
-        shell.args(["-c", line.as_str().unwrap()]).env_clear().env("PATH", program("curl").with_file_name(""));
+        shell
+            .args(["-c", line.as_str().unwrap()])
+            .env_clear()
+            .env("PATH", program("curl").with_file_name(""));
         let output = shell.output().unwrap();
-        assert!(String::from_utf8_lossy(&output.stdout).contains(r#""allowed":true"#), "{line} {output:?}");
+        assert!(
+            String::from_utf8_lossy(&output.stdout).contains(r#""allowed":true"#),
+            "{line} {output:?}"
+        );
     }
 }
 
@@ -71,11 +90,17 @@ fn the_page_tells_of_the_token_and_defaults_sends_once_and_names_the_real_http_a
 fn refusals_are_shown_with_their_cause_and_are_all_documented() {
     let (redis, memcached) = (Redis::start(), Memcached::start());
     store_overrides(&redis, 100_000);
-    let [full, unable] = [redis.url(), memcached.url()].map(|url| Weir::serve(RULES).store(&url).start());
-    eventually("it has read them", || http::get(&full.admin_url("/config?page_size=1")).json()["total"] == 100_000);
+    let [full, unable] =
+        [redis.url(), memcached.url()].map(|url| Weir::serve(RULES).store(&url).start());
+    eventually("it has read them", || {
+        http::get(&full.admin_url("/config?page_size=1")).json()["total"] == 100_000
+    });
     let browser = Browser::open(&unable.admin_url("/docs"));
     let send = |status: &str, cause: &str| {
-        browser.fill(&format!("{SET} textarea"), r#"{"client_id": "a", "endpoint": "/", "shadow": true}"#);
+        browser.fill(
+            &format!("{SET} textarea"),
+            r#"{"client_id": "a", "endpoint": "/", "shadow": true}"#,
+        );
         browser.click(&format!("{SET} button"));
         browser.expect(&format!("{SET} .reply .tag"), &[status]);
         browser.expect_within(&format!("{SET} .reply"), cause);

@@ -39,7 +39,9 @@ impl Browser {
         let mut command = Command::new(program("chromedriver"));
         let driver = Process::spawn(command.arg(format!("--port={port}")).stdout(Stdio::null()));
         let root = format!("http://127.0.0.1:{port}");
-        eventually("chromedriver listens", || http::try_send(http::build("GET", &format!("{root}/status"))).is_ok());
+        eventually("chromedriver listens", || {
+            http::try_send(http::build("GET", &format!("{root}/status"))).is_ok()
+        });
 
         let mut flags = FLAGS.map(String::from).to_vec();
         flags.push(format!("--user-data-dir={}", profile.path().display()));
@@ -50,9 +52,17 @@ impl Browser {
             "goog:chromeOptions": {"binary": program("chromium"), "args": flags},
             "goog:loggingPrefs": {"browser": "ALL"},
         });
-        let created = post(&format!("{root}/session"), json!({"capabilities": {"alwaysMatch": wanted}})).unwrap();
+        let created = post(
+            &format!("{root}/session"),
+            json!({"capabilities": {"alwaysMatch": wanted}}),
+        )
+        .unwrap();
         let session = format!("{root}/session/{}", created["sessionId"].as_str().unwrap());
-        let browser = Self { session, _driver: driver, _profile: profile };
+        let browser = Self {
+            session,
+            _driver: driver,
+            _profile: profile,
+        };
         browser.set_width(1400);
         browser.visit(url);
         browser
@@ -63,7 +73,8 @@ impl Browser {
     }
 
     pub(super) fn set_width(&self, width: u32) {
-        let screen = json!({"width": width, "height": 1000, "deviceScaleFactor": 1, "mobile": false});
+        let screen =
+            json!({"width": width, "height": 1000, "deviceScaleFactor": 1, "mobile": false});
         self.devtools("Emulation.setDeviceMetricsOverride", screen);
     }
 
@@ -76,9 +87,12 @@ impl Browser {
     #[track_caller]
     pub(super) fn click_twice(&self, selector: &str) {
         let element = format!("document.querySelector({})", json!(selector));
-        eventually(&format!("{selector} is there"), || self.evaluate(&format!("{element}?.checkVisibility()")) == true);
-        let place =
-            self.evaluate(&format!("{element}.scrollIntoView({{block: 'center'}}), {element}.getBoundingClientRect()"));
+        eventually(&format!("{selector} is there"), || {
+            self.evaluate(&format!("{element}?.checkVisibility()")) == true
+        });
+        let place = self.evaluate(&format!(
+            "{element}.scrollIntoView({{block: 'center'}}), {element}.getBoundingClientRect()"
+        ));
         let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap() + 12.0);
         // The events carry their own times, so a busy machine cannot stretch the gap.
         let start = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
@@ -99,11 +113,18 @@ impl Browser {
     /// Makes requests to addresses that contain this text fail, as if weir were gone.
     pub(super) fn cut_off(&self, path: Option<&str>) {
         self.devtools("Network.enable", json!({}));
-        self.devtools("Network.setBlockedURLs", json!({"urls": Vec::from_iter(path.map(|path| format!("*{path}*")))}));
+        self.devtools(
+            "Network.setBlockedURLs",
+            json!({"urls": Vec::from_iter(path.map(|path| format!("*{path}*")))}),
+        );
     }
 
     pub(super) fn devtools(&self, name: &str, parameters: Value) -> Value {
-        self.command("goog/cdp/execute", json!({"cmd": name, "params": parameters})).unwrap()
+        self.command(
+            "goog/cdp/execute",
+            json!({"cmd": name, "params": parameters}),
+        )
+        .unwrap()
     }
 
     /// Waits until a script's expression is true.
@@ -115,14 +136,22 @@ impl Browser {
     /// Replaces a field's text.
     #[track_caller]
     pub(super) fn fill(&self, selector: &str, text: &str) {
-        self.act(selector, "value", json!({"text": format!("{SELECT_ALL_AND_DELETE}{text}")}));
+        self.act(
+            selector,
+            "value",
+            json!({"text": format!("{SELECT_ALL_AND_DELETE}{text}")}),
+        );
     }
 
     /// Presses keys wherever the focus is.
     pub(super) fn press(&self, keys: &[&str]) {
-        let strokes = keys.iter().flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
-        let keyboard = json!({"type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>()});
-        self.command("actions", json!({"actions": [keyboard]})).unwrap();
+        let strokes = keys
+            .iter()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": key})));
+        let keyboard =
+            json!({"type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>()});
+        self.command("actions", json!({"actions": [keyboard]}))
+            .unwrap();
     }
 
     /// The text of each visible element that matches, with runs of white space as one space.
@@ -130,24 +159,38 @@ impl Browser {
         let script = r"return [...document.querySelectorAll(arguments[0])]
             .filter((each) => each.checkVisibility())
             .map((each) => (each.innerText ?? each.textContent).replace(/\s+/g, ' ').trim())";
-        serde_json::from_value(self.command("execute/sync", json!({"script": script, "args": [selector]})).unwrap())
-            .unwrap()
+        serde_json::from_value(
+            self.command(
+                "execute/sync",
+                json!({"script": script, "args": [selector]}),
+            )
+            .unwrap(),
+        )
+        .unwrap()
     }
 
     /// Waits until the matching elements have exactly these texts.
     #[track_caller]
     pub(super) fn expect(&self, selector: &str, texts: &[&str]) {
-        eventually(&format!("{selector} reads {texts:?}"), || self.texts(selector) == texts);
+        eventually(&format!("{selector} reads {texts:?}"), || {
+            self.texts(selector) == texts
+        });
     }
 
     /// Waits until a matching element contains the text.
     #[track_caller]
     pub(super) fn expect_within(&self, selector: &str, text: &str) {
-        eventually(&format!("{selector} holds {text:?}"), || self.texts(selector).iter().any(|all| all.contains(text)));
+        eventually(&format!("{selector} holds {text:?}"), || {
+            self.texts(selector).iter().any(|all| all.contains(text))
+        });
     }
 
     pub(super) fn evaluate(&self, expression: &str) -> Value {
-        self.command("execute/sync", json!({"script": format!("return {expression}"), "args": []})).unwrap()
+        self.command(
+            "execute/sync",
+            json!({"script": format!("return {expression}"), "args": []}),
+        )
+        .unwrap()
     }
 
     /// No script failed, the Content-Security-Policy had nothing to block, no text became an element, and at a
@@ -156,12 +199,20 @@ impl Browser {
     pub(super) fn assert_sound(&self) {
         let log = self.command("se/log", json!({"type": "browser"})).unwrap();
         // A 4xx reply is logged too, and some tests provoke one.
-        let errors =
-            log.as_array().unwrap().iter().filter(|line| line["level"] == "SEVERE" && line["source"] != "network");
+        let errors = log
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|line| line["level"] == "SEVERE" && line["source"] != "network");
         assert_eq!(errors.collect::<Vec<_>>(), [] as [&Value; 0]);
-        assert_eq!(self.evaluate("document.querySelectorAll('main script, main img').length"), 0);
+        assert_eq!(
+            self.evaluate("document.querySelectorAll('main script, main img').length"),
+            0
+        );
         self.set_width(380);
-        eventually("the page fits 380 px", || self.evaluate("document.documentElement.scrollWidth <= 380") == true);
+        eventually("the page fits 380 px", || {
+            self.evaluate("document.documentElement.scrollWidth <= 380") == true
+        });
         self.set_width(1400);
     }
 
@@ -169,11 +220,19 @@ impl Browser {
     #[track_caller]
     fn act(&self, selector: &str, action: &str, body: Value) {
         let attempt = || {
-            let found = self.command("element", json!({"using": "css selector", "value": selector}))?;
-            let id = found.as_object().and_then(|found| found.values().next()?.as_str()).unwrap();
+            let found = self.command(
+                "element",
+                json!({"using": "css selector", "value": selector}),
+            )?;
+            let id = found
+                .as_object()
+                .and_then(|found| found.values().next()?.as_str())
+                .unwrap();
             self.command(&format!("element/{id}/{action}"), body.clone())
         };
-        eventually(&format!("{selector} takes a {action}"), || attempt().is_ok());
+        eventually(&format!("{selector} takes a {action}"), || {
+            attempt().is_ok()
+        });
     }
 
     fn command(&self, path: &str, body: Value) -> Result<Value, Value> {
@@ -184,14 +243,20 @@ impl Browser {
 fn post(url: &str, body: Value) -> Result<Value, Value> {
     let reply = http::send(http::build("POST", url).json(&body).timeout(2 * PATIENCE));
     let value = reply.json()["value"].take();
-    if reply.status == 200 { Ok(value) } else { Err(value) }
+    if reply.status == 200 {
+        Ok(value)
+    } else {
+        Err(value)
+    }
 }
 
 impl Drop for Browser {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let script = json!({"script": "return document.body.innerText", "args": []});
-            let page = http::try_send(http::build("POST", &format!("{}/execute/sync", self.session)).json(&script));
+            let page = http::try_send(
+                http::build("POST", &format!("{}/execute/sync", self.session)).json(&script),
+            );
             eprintln!("---- the page ----\n{:?}", page.map(|reply| reply.body));
         }
         let _ = http::try_send(http::build("DELETE", &self.session));

@@ -24,13 +24,19 @@ const ANN: &str = "<img src=x> ann&#?";
 
 fn admitted(weir: &Weir, key: &str, value: &str, calls: usize) -> usize {
     let client = weir.client();
-    (0..calls).filter(|_| client.hit("shop", descriptor(key, value)).allowed()).count()
+    (0..calls)
+        .filter(|_| client.hit("shop", descriptor(key, value)).allowed())
+        .count()
 }
 
 fn set(weir: &Weir, key: &str, value: &str, limit: u32) {
     let entries = json!([{"key": key, "value": value}]);
-    let body = json!({"domain": "shop", "entries": entries, "limit": limit, "window_seconds": 3600});
-    assert_eq!(http::send(http::build("POST", &weir.admin_url("/config")).json(&body)).status, 200);
+    let body =
+        json!({"domain": "shop", "entries": entries, "limit": limit, "window_seconds": 3600});
+    assert_eq!(
+        http::send(http::build("POST", &weir.admin_url("/config")).json(&body)).status,
+        200
+    );
 }
 
 fn overrides(weir: &Weir) -> Value {
@@ -46,11 +52,23 @@ fn a_denying_rule_leads_to_its_client_a_block_a_raise_and_back() {
     let weir = Weir::serve(RULES).start();
     let browser = Browser::open(&weir.admin_url("/"));
     browser.click("#tree .who a");
-    assert_eq!([admitted(&weir, "user", ANN, 5), admitted(&weir, "plain", "bob", 6)], [2, 5]);
+    assert_eq!(
+        [
+            admitted(&weir, "user", ANN, 5),
+            admitted(&weir, "plain", "bob", 6)
+        ],
+        [2, 5]
+    );
     browser.expect("#top tr", &[&format!("shop: user={ANN} rule user 5 3")]);
     browser.assert_sound();
     browser.click("#top a");
-    browser.expect("#usage .limit > p", &["hourly: 2 per hour fixed_window", "yearly: 50 per year fixed_window"]);
+    browser.expect(
+        "#usage .limit > p",
+        &[
+            "hourly: 2 per hour fixed_window",
+            "yearly: 50 per year fixed_window",
+        ],
+    );
 
     browser.fill("#override-reason", "scraping");
     browser.click_twice("#block");
@@ -81,7 +99,10 @@ fn a_denying_rule_leads_to_its_client_a_block_a_raise_and_back() {
 fn a_network_is_one_client_and_a_wider_override_is_named() {
     let weir = Weir::serve(RULES).start();
     let browser = Browser::open(&weir.admin_url("/#clients"));
-    assert_eq!(["10.0.0.1", "10.0.0.2"].map(|ip| admitted(&weir, "ip", ip, 1)), [1, 0]);
+    assert_eq!(
+        ["10.0.0.1", "10.0.0.2"].map(|ip| admitted(&weir, "ip", ip, 1)),
+        [1, 0]
+    );
     browser.click("#top a");
     browser.expect("#found-name", &["shop: ip in 10.0.0.0/24"]);
     browser.expect_within("#usage", "Used 2");
@@ -100,12 +121,26 @@ fn a_network_is_one_client_and_a_wider_override_is_named() {
 #[test]
 fn a_client_near_its_limit_is_found_and_saved_and_a_raise_that_is_too_small_says_so() {
     let weir = Weir::serve(RULES).start();
-    assert_eq!([admitted(&weir, "plain", "a", 60), admitted(&weir, "plain", "b", 1)], [5, 1]);
-    let (browser, folder) = (Browser::open(&weir.admin_url("/#clients")), tempfile::tempdir().unwrap());
-    browser.devtools("Browser.setDownloadBehavior", json!({"behavior": "allow", "downloadPath": folder.path()}));
+    assert_eq!(
+        [
+            admitted(&weir, "plain", "a", 60),
+            admitted(&weir, "plain", "b", 1)
+        ],
+        [5, 1]
+    );
+    let (browser, folder) = (
+        Browser::open(&weir.admin_url("/#clients")),
+        tempfile::tempdir().unwrap(),
+    );
+    browser.devtools(
+        "Browser.setDownloadBehavior",
+        json!({"behavior": "allow", "downloadPath": folder.path()}),
+    );
     browser.click("#save-counters");
     let saved = || std::fs::read_to_string(folder.path().join("counters.csv"));
-    eventually("the file is saved", || saved().is_ok_and(|text| text.contains("plain=a")));
+    eventually("the file is saved", || {
+        saved().is_ok_and(|text| text.contains("plain=a"))
+    });
 
     browser.click("#list-counters");
     browser.expect("#counters .denied", &["60 of 5"]);
@@ -127,7 +162,10 @@ fn the_form_starts_from_the_subject_so_only_what_is_edited_changes() {
         browser.fill("#override-limit", &format!("{limit}{ENTER}"));
         browser.expect_within("#in-force", shown);
     };
-    let expiry = || http::get(&weir.admin_url("/config?domain=shop&key=bucket&value=a")).json()["overrides"][0].take();
+    let expiry = || {
+        http::get(&weir.admin_url("/config?domain=shop&key=bucket&value=a")).json()["overrides"][0]
+            .take()
+    };
     browser.click("#override-expiry [value='900']");
     change("12", "12 per year, burst 20");
     let first = expiry();
@@ -139,7 +177,10 @@ fn the_form_starts_from_the_subject_so_only_what_is_edited_changes() {
     change("8", "8 per hour fixed_window, with no expiry");
     browser.visit(&link(&weir, "plain", "new"));
     browser.expect("#found-name", &["shop: plain=new"]);
-    assert_eq!(browser.evaluate("document.querySelector('#override-expiry').value"), "3600");
+    assert_eq!(
+        browser.evaluate("document.querySelector('#override-expiry').value"),
+        "3600"
+    );
     browser.fill("#override-limit", &format!("99999999999999999{ENTER}"));
     browser.expect_within("#subject-error", "limit");
     assert!(!browser.texts("#subject-error")[0].contains("column"));
@@ -161,8 +202,13 @@ fn many_overrides_are_paged_and_filtered_and_two_clicks_remove_one_which_can_be_
         browser.expect("#override-count", &["230"]);
     }
     assert_eq!(weir.logs().matches("override removed").count(), 2);
-    let terms =
-        |list: &Value| list.as_array().unwrap().iter().map(|it| json!([it["id"], it["limit"]])).collect::<Value>();
+    let terms = |list: &Value| {
+        list.as_array()
+            .unwrap()
+            .iter()
+            .map(|it| json!([it["id"], it["limit"]]))
+            .collect::<Value>()
+    };
     assert_eq!(terms(&overrides(&weir)["overrides"]), terms(&before));
 
     for page in ["Page 2 of 3", "Page 3 of 3"] {

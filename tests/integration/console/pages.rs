@@ -24,28 +24,46 @@ descriptors:
 ";
 
 fn hit(weir: &Weir) -> bool {
-    weir.client().hit("shop", descriptor("path", RULE_VALUE).and("user", USER)).allowed()
+    weir.client()
+        .hit("shop", descriptor("path", RULE_VALUE).and("user", USER))
+        .allowed()
 }
 
 #[test]
 fn the_tree_shows_rules_as_text_with_live_rates_and_reload_errors() {
     let weir = Weir::serve(RULES).start();
     let browser = Browser::open(&weir.admin_url("/"));
-    browser.expect("#tree th", &["domain shop", &format!("path = {RULE_VALUE}"), "user", "address in 10.0.0.0/8"]);
+    browser.expect(
+        "#tree th",
+        &[
+            "domain shop",
+            &format!("path = {RULE_VALUE}"),
+            "user",
+            "address in 10.0.0.0/8",
+        ],
+    );
     browser.expect("#tree .limits", &["2 per day sliding_log", "unlimited"]);
 
     assert_eq!([hit(&weir), hit(&weir), hit(&weir)], [true, true, false]);
     browser.expect("#tree .totals", &["2 / 1", "0 / 0"]);
     eventually("the rule shows a rate of denials", || {
         hit(&weir);
-        browser.texts("#tree .denied")[0].parse().is_ok_and(|rate: f64| rate > 0.0)
+        browser.texts("#tree .denied")[0]
+            .parse()
+            .is_ok_and(|rate: f64| rate > 0.0)
     });
     browser.expect("#tree .denied", &["0", "0"]);
 
-    weir.write("rules/rules.yaml", format!("domain: shop\n{RULE_VALUE}: 1\n"));
+    weir.write(
+        "rules/rules.yaml",
+        format!("domain: shop\n{RULE_VALUE}: 1\n"),
+    );
     browser.expect_within("#reload-error", RULE_VALUE);
     browser.assert_sound();
-    weir.write("rules/rules.yaml", RULES.replace("10.0.0.0/8", "10.1.0.0/16"));
+    weir.write(
+        "rules/rules.yaml",
+        RULES.replace("10.0.0.0/8", "10.1.0.0/16"),
+    );
     browser.expect("#reload-problem", &[]);
 
     browser.fill("#filter", "ADDRESS");
@@ -76,7 +94,10 @@ fn a_subject_is_looked_up_explained_reset_and_overridden() {
     let browser = Browser::open(&weir.admin_url("/"));
     browser.click("#tree .rule button");
     browser.fill("#entries :focus", &format!("{USER}{ENTER}"));
-    browser.expect("#found-name", &[&format!("shop: path={RULE_VALUE}, user={USER}")]);
+    browser.expect(
+        "#found-name",
+        &[&format!("shop: path={RULE_VALUE}, user={USER}")],
+    );
     browser.expect_within("#usage", "Remaining 0 Used 2");
     browser.expect_within("#explanation", &format!("user={USER} matches user"));
 
@@ -104,7 +125,15 @@ fn the_playground_tells_the_algorithms_apart() {
     let weir = Weir::serve(RULES).start();
     let browser = Browser::open(&weir.admin_url("/#playground"));
     let admitted = |counts: [&str; 4]| browser.expect(".lane dd.admitted", &counts);
-    browser.expect(".lane h3", &["fixed_window", "sliding_log", "sliding_counter", "token_bucket"]);
+    browser.expect(
+        ".lane h3",
+        &[
+            "fixed_window",
+            "sliding_log",
+            "sliding_counter",
+            "token_bucket",
+        ],
+    );
     admitted(["20", "10", "12", "12"]);
     browser.expect(".lane .peak", &["20", "10", "12", "12"]);
     browser.expect("#sliding_counter .amount", &["10", "2", "8"]);
@@ -129,7 +158,9 @@ fn the_playground_tells_the_algorithms_apart() {
 
 #[test]
 fn the_token_is_asked_for_until_it_is_right() {
-    let weir = Weir::serve(RULES).env("WEIR_ADMIN_TOKEN", "the-right-token-0123").start();
+    let weir = Weir::serve(RULES)
+        .env("WEIR_ADMIN_TOKEN", "the-right-token-0123")
+        .start();
     let browser = Browser::open(&weir.admin_url("/"));
     browser.fill("#token", &format!("wrong{ENTER}"));
     browser.expect_within("dialog", "refused that token");
@@ -155,8 +186,14 @@ fn the_api_page_sends_admin_requests_and_gives_curl_for_the_http_port() {
 
     browser.click(&route("GET /usage", "summary"));
     browser.fill(&route("GET /usage", "[name=domain]"), "shop");
-    browser.fill(&route("GET /usage", "[name=key]"), &format!("path{ENTER}user"));
-    browser.fill(&route("GET /usage", "[name=value]"), &format!("{RULE_VALUE}{ENTER}{USER}"));
+    browser.fill(
+        &route("GET /usage", "[name=key]"),
+        &format!("path{ENTER}user"),
+    );
+    browser.fill(
+        &route("GET /usage", "[name=value]"),
+        &format!("{RULE_VALUE}{ENTER}{USER}"),
+    );
     browser.click(&route("GET /usage", "button"));
     browser.expect_within(&route("GET /usage", ".reply"), r#""remaining": 1"#);
 
@@ -166,18 +203,30 @@ fn the_api_page_sends_admin_requests_and_gives_curl_for_the_http_port() {
     browser.expect(&route("POST /config", ".reply .tag"), &["200"]);
 
     browser.click(&route("POST /check", "summary"));
-    let entries =
-        [("path", RULE_VALUE), ("user", USER)].map(|(key, value)| serde_json::json!({"key": key, "value": value}));
+    let entries = [("path", RULE_VALUE), ("user", USER)]
+        .map(|(key, value)| serde_json::json!({"key": key, "value": value}));
     browser.fill(
         &route("POST /check", "textarea"),
         &serde_json::json!({"domain": "shop", "entries": entries}).to_string(),
     );
-    let line = browser.evaluate("document.querySelector(`[data-route='POST /check'] .curl`).textContent");
+    let line =
+        browser.evaluate("document.querySelector(`[data-route='POST /check'] .curl`).textContent");
     let line = line.as_str().unwrap().replace("127.0.0.1:8080", &weir.http);
-    assert!(line.starts_with(&format!("curl -i -X POST '{}'", weir.http_url("/check"))), "{line}");
+    assert!(
+        line.starts_with(&format!("curl -i -X POST '{}'", weir.http_url("/check"))),
+        "{line}"
+    );
     let path = program("curl").with_file_name("");
-    let output = Command::new(program("sh")).args(["-c", &line]).env_clear().env("PATH", path).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains(r#""remaining":0"#), "{output:?}");
+    let output = Command::new(program("sh"))
+        .args(["-c", &line])
+        .env_clear()
+        .env("PATH", path)
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&output.stdout).contains(r#""remaining":0"#),
+        "{output:?}"
+    );
     browser.assert_sound();
 }
 
@@ -189,7 +238,11 @@ descriptors:
   - key: user
     rate_limits: [{ name: open, concurrent: 2 }, { name: tries, unit: year, requests_per_unit: 1, lockout: [1h] }]";
     let weir = Weir::serve(rules).start();
-    let hold = |id| weir.client().hit("shop", descriptor("user", "ann").and("weir.hold", id)).allowed();
+    let hold = |id| {
+        weir.client()
+            .hit("shop", descriptor("user", "ann").and("weir.hold", id))
+            .allowed()
+    };
     assert_eq!(["a", "b"].map(hold), [true, false]);
     let browser = Browser::open(&weir.admin_url("/#subject?domain=shop&key=user&value=ann"));
     browser.expect_within("#usage", "open: 2 in flight concurrent");

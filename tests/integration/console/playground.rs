@@ -16,7 +16,9 @@ fn open(limit: &str) -> (Browser, Weir) {
 #[test]
 fn the_largest_figures_fit_and_a_request_too_many_leaves_the_page_working() {
     let (browser, _weir) = open("1000");
-    browser.evaluate("Array.from({length: 400}, () => document.querySelector('#send-50').click()).length");
+    browser.evaluate(
+        "Array.from({length: 400}, () => document.querySelector('#send-50').click()).length",
+    );
     browser.expect(".lane dd.denied", &["19,000"; 4]);
     browser.expect(".lane .peak", &["1,000"; 4]);
     for width in [380, 1000, 1400] {
@@ -35,7 +37,13 @@ fn the_largest_figures_fit_and_a_request_too_many_leaves_the_page_working() {
 #[test]
 fn bursts_that_touch_are_labelled_with_their_sum_and_waits_round_up() {
     let (browser, _weir) = open("48");
-    for control in ["#send-50", "#play-steps :first-child", "#send-50", "#play-steps :first-child", "#send-50"] {
+    for control in [
+        "#send-50",
+        "#play-steps :first-child",
+        "#send-50",
+        "#play-steps :first-child",
+        "#send-50",
+    ] {
         browser.click(control);
     }
     browser.expect("#fixed_window .amount", &["48", "102"]);

@@ -30,8 +30,14 @@ fn pages_come_with_a_strict_policy() {
     for path in ["/", "/docs", "/console/console.js"] {
         let reply = http::get(&weir.admin_url(path));
         let policy = reply.header("content-security-policy").unwrap();
-        assert!(policy.starts_with("default-src 'none'; script-src 'self';"), "{policy}");
-        assert!(policy.contains("frame-ancestors 'none'") && !policy.contains("unsafe"), "{policy}");
+        assert!(
+            policy.starts_with("default-src 'none'; script-src 'self';"),
+            "{policy}"
+        );
+        assert!(
+            policy.contains("frame-ancestors 'none'") && !policy.contains("unsafe"),
+            "{policy}"
+        );
     }
 }
 
@@ -46,7 +52,10 @@ fn a_rule_counts_the_series_of_its_values() {
     client.hit("elsewhere", descriptor("user", "x"));
     let overview = overview(&weir, "");
     let counts = json!({"allowed": 3, "denied": 1, "shadow": 0});
-    assert_eq!((&overview["rules"][0]["counts"], &overview["counts"]), (&counts, &counts));
+    assert_eq!(
+        (&overview["rules"][0]["counts"], &overview["counts"]),
+        (&counts, &counts)
+    );
     assert_eq!(overview["unmatched"], 2);
 }
 
@@ -54,19 +63,31 @@ fn a_rule_counts_the_series_of_its_values() {
 fn the_most_rules_are_paged_filtered_and_ranked_on_the_server() {
     let mut rules = String::from("domain: big\ndescriptors:\n");
     for index in 0..100_000 {
-        writeln!(rules, "- {{key: k, value: V{index}, rate_limit: {{unit: day, requests_per_unit: 0}}}}").unwrap();
+        writeln!(
+            rules,
+            "- {{key: k, value: V{index}, rate_limit: {{unit: day, requests_per_unit: 0}}}}"
+        )
+        .unwrap();
     }
     let weir = Weir::serve(&rules).start();
     weir.client().hit("big", descriptor("k", "V77777"));
     let page = |query| {
         let overview = overview(&weir, query);
         let rules = overview["rules"].as_array().unwrap();
-        json!([overview["matching"], overview["page"], rules.len(), rules[0]["path"][0]["value"]])
+        json!([
+            overview["matching"],
+            overview["page"],
+            rules.len(),
+            rules[0]["path"][0]["value"]
+        ])
     };
     assert_eq!(page(""), json!([100_000, 0, 100, "V0"]));
     assert_eq!(page("page=5000"), json!([100_000, 999, 100, "V99900"]));
     assert_eq!(page("filter=BIG+k%3Dv9999"), json!([11, 0, 11, "V9999"]));
-    assert_eq!(page("order=most_denied"), json!([100_000, 0, 100, "V77777"]));
+    assert_eq!(
+        page("order=most_denied"),
+        json!([100_000, 0, 100, "V77777"])
+    );
     assert_eq!(page("order=busiest"), json!([100_000, 0, 100, "V77777"]));
 }
 
@@ -76,10 +97,26 @@ fn the_playground_keeps_nothing_and_counts_nothing() {
     let script = json!({"limit": 5, "window_seconds": 60, "events": [{"at_ms": 0, "count": 50}], "now_ms": 30_000});
     let first = replay(&weir, &script).json();
     let lanes = first["lanes"].as_array().unwrap().iter();
-    let lanes: Value = lanes.map(|lane| json!([lane["admitted"], lane["remaining"], lane["retry_ms"]])).collect();
-    assert_eq!(lanes, json!([[[5], 0, 30_000], [[5], 0, 30_000], [[5], 0, 30_001], [[5], 2, 0]]));
+    let lanes: Value = lanes
+        .map(|lane| json!([lane["admitted"], lane["remaining"], lane["retry_ms"]]))
+        .collect();
+    assert_eq!(
+        lanes,
+        json!([
+            [[5], 0, 30_000],
+            [[5], 0, 30_000],
+            [[5], 0, 30_001],
+            [[5], 2, 0]
+        ])
+    );
     assert_eq!(replay(&weir, &script).json(), first);
-    assert_eq!((weir.metric("weir_memory_keys", &[]), weir.metric("weir_calls_total", &[])), (0.0, 0.0));
+    assert_eq!(
+        (
+            weir.metric("weir_memory_keys", &[]),
+            weir.metric("weir_calls_total", &[])
+        ),
+        (0.0, 0.0)
+    );
 }
 
 #[test]
@@ -100,6 +137,9 @@ fn the_playground_refuses_a_script_past_its_bounds() {
         let mut script = json!({"limit": 5, "window_seconds": 60, "events": [], "now_ms": 10});
         script[field] = value;
         let reply = replay(&weir, &script);
-        assert!(reply.status == 400 && reply.body.contains(field), "{field}: {reply:?}");
+        assert!(
+            reply.status == 400 && reply.body.contains(field),
+            "{field}: {reply:?}"
+        );
     }
 }

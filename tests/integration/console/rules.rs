@@ -43,7 +43,11 @@ fn each_row_is_found_by_its_own_text_and_a_long_value_opens_whole() {
     let (weir, long) = start();
     let browser = Browser::open(&weir.admin_url("/"));
     browser.expect("#page", &["4 rules"]);
-    for (rule, limit) in browser.texts("#tree .rule th").iter().zip(browser.texts("#tree .limits")) {
+    for (rule, limit) in browser
+        .texts("#tree .rule th")
+        .iter()
+        .zip(browser.texts("#tree .limits"))
+    {
         browser.fill("#filter", &format!("domain shop {rule} {limit}"));
         browser.expect("#tree .rule th", &[rule]);
     }

@@ -33,7 +33,9 @@ fn local(name: &str, value: &str, store: &str) -> String {
     } else if value.starts_with("0.0.0.0:") {
         "127.0.0.1:0".into()
     } else {
-        value.replace("/etc/weir/", "etc/weir/").replace("/run/weir/", "run/weir/")
+        value
+            .replace("/etc/weir/", "etc/weir/")
+            .replace("/run/weir/", "run/weir/")
     }
 }
 
@@ -42,15 +44,29 @@ fn local(name: &str, value: &str, store: &str) -> String {
 pub(super) fn start(launch: Launch, rules: &str) -> Weir {
     let weir = launch.file(RULES, rules).start();
     let output = weir::run(["validate".as_ref(), weir.path(RULES).as_os_str()]);
-    assert!(output.status.success() && !format!("{output:?}").contains("warning:"), "{output:?}");
+    assert!(
+        output.status.success() && !format!("{output:?}").contains("warning:"),
+        "{output:?}"
+    );
     weir
 }
 
 #[test]
 fn the_image_and_the_examples_follow_the_crates_versions() {
-    assert!(text("Dockerfile").contains(concat!("FROM rust:", env!("CARGO_PKG_RUST_VERSION"), "-")));
-    assert!(text("helm/weir/Chart.yaml").contains(concat!("appVersion: ", env!("CARGO_PKG_VERSION"), "\n")));
+    assert!(text("Dockerfile").contains(concat!(
+        "FROM rust:",
+        env!("CARGO_PKG_RUST_VERSION"),
+        "-"
+    )));
+    assert!(text("helm/weir/Chart.yaml").contains(concat!(
+        "appVersion: ",
+        env!("CARGO_PKG_VERSION"),
+        "\n"
+    )));
     for file in ["sidecar/pod.yaml", "envoy-gateway/values.yaml"] {
-        assert!(text(file).contains(concat!("/weir:", env!("CARGO_PKG_VERSION"), "\n")), "{file}");
+        assert!(
+            text(file).contains(concat!("/weir:", env!("CARGO_PKG_VERSION"), "\n")),
+            "{file}"
+        );
     }
 }

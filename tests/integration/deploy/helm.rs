@@ -14,7 +14,9 @@ const REQUIRED: &str = "image.repository=registry.example.com/weir,store.url=red
 
 fn helm(command: &[&str], arguments: &[&str]) -> Command {
     let mut helm = Command::new(program("helm"));
-    helm.args(command).args(["helm/weir", "--namespace", "weir", "--set", REQUIRED]).args(arguments);
+    helm.args(command)
+        .args(["helm/weir", "--namespace", "weir", "--set", REQUIRED])
+        .args(arguments);
     helm.current_dir(path(""));
     helm
 }
@@ -31,19 +33,45 @@ fn pod(manifests: &[Value]) -> &Value {
 
 #[test]
 fn the_rendered_container_starts_passes_its_probes_and_counts_in_the_store() {
-    let manifests = render(&["--set", "store.passwordSecret.name=redis,extraArgs={--workers=1,--key-prefix=shop}"]);
+    let manifests = render(&[
+        "--set",
+        "store.passwordSecret.name=redis,extraArgs={--workers=1,--key-prefix=shop}",
+    ]);
     let container = &pod(&manifests)["containers"][0];
     let mut redis = Redis::start_with("redis-server", &["--requirepass", "sesame"]);
     redis.password = Some("sesame".into());
-    let launch = launch(&container["args"], &container["env"], &redis.url()).file("etc/weir/store/password", "sesame");
-    let weir = start(launch, of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"].as_str().unwrap());
+    let launch = launch(&container["args"], &container["env"], &redis.url())
+        .file("etc/weir/store/password", "sesame");
+    let weir = start(
+        launch,
+        of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"]
+            .as_str()
+            .unwrap(),
+    );
 
     for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
-        assert_eq!(weir.get(container[probe]["httpGet"]["path"].as_str().unwrap()).status, 200);
+        assert_eq!(
+            weir.get(container[probe]["httpGet"]["path"].as_str().unwrap())
+                .status,
+            200
+        );
     }
-    crate::support::wait::room_in_window(std::time::Duration::from_secs(60), std::time::Duration::from_secs(5));
-    assert_eq!(weir.client().hit("default", descriptor("client_id", "a").and("endpoint", "/")).verdict(), (true, 99));
-    assert!(redis.keys().iter().any(|key| key.starts_with("shop:1:fw:60:default|")));
+    crate::support::wait::room_in_window(
+        std::time::Duration::from_secs(60),
+        std::time::Duration::from_secs(5),
+    );
+    assert_eq!(
+        weir.client()
+            .hit("default", descriptor("client_id", "a").and("endpoint", "/"))
+            .verdict(),
+        (true, 99)
+    );
+    assert!(
+        redis
+            .keys()
+            .iter()
+            .any(|key| key.starts_with("shop:1:fw:60:default|"))
+    );
 }
 
 #[test]
@@ -55,15 +83,36 @@ fn scrapers_reach_only_the_metrics_port_and_the_rules_need_the_admin_token() {
         r#"networkPolicy.scrapers=[{"podSelector":{}}]"#,
     ]);
     let container = &pod(&manifests)["containers"][0];
-    let address = items(&container["env"]).find(|variable| variable["name"] == "WEIR_METRICS_ADDR").unwrap();
-    let port: u16 = address["value"].as_str().unwrap().rsplit_once(':').unwrap().1.parse().unwrap();
-    assert_eq!(of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"][1]["ports"], json!([{ "port": port }]));
-    let annotations = &of_kind(&manifests, "Deployment")["spec"]["template"]["metadata"]["annotations"];
+    let address = items(&container["env"])
+        .find(|variable| variable["name"] == "WEIR_METRICS_ADDR")
+        .unwrap();
+    let port: u16 = address["value"]
+        .as_str()
+        .unwrap()
+        .rsplit_once(':')
+        .unwrap()
+        .1
+        .parse()
+        .unwrap();
+    assert_eq!(
+        of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"][1]["ports"],
+        json!([{ "port": port }])
+    );
+    let annotations =
+        &of_kind(&manifests, "Deployment")["spec"]["template"]["metadata"]["annotations"];
     assert_eq!(annotations["prometheus.io/port"], port.to_string());
 
-    let launch = launch(&container["args"], &container["env"], "memory://").file("etc/weir/admin/token", "sesame");
-    let weir = start(launch, of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"].as_str().unwrap());
-    let status = |token| http::send(http::build("GET", &weir.admin_url("/rlconfig")).bearer_auth(token)).status;
+    let launch = launch(&container["args"], &container["env"], "memory://")
+        .file("etc/weir/admin/token", "sesame");
+    let weir = start(
+        launch,
+        of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"]
+            .as_str()
+            .unwrap(),
+    );
+    let status = |token| {
+        http::send(http::build("GET", &weir.admin_url("/rlconfig")).bearer_auth(token)).status
+    };
     assert_eq!(["wrong", "sesame"].map(status), [401, 200]);
 }
 
@@ -72,32 +121,64 @@ fn everything_selects_the_pods_and_they_outlive_their_drain() {
     let manifests = render(&["--set", "drainSeconds=60"]);
     let labels = &of_kind(&manifests, "Deployment")["spec"]["template"]["metadata"]["labels"];
     assert_eq!(&of_kind(&manifests, "Service")["spec"]["selector"], labels);
-    assert_eq!(&of_kind(&manifests, "PodDisruptionBudget")["spec"]["selector"]["matchLabels"], labels);
-    assert_eq!(&of_kind(&manifests, "NetworkPolicy")["spec"]["podSelector"]["matchLabels"], labels);
+    assert_eq!(
+        &of_kind(&manifests, "PodDisruptionBudget")["spec"]["selector"]["matchLabels"],
+        labels
+    );
+    assert_eq!(
+        &of_kind(&manifests, "NetworkPolicy")["spec"]["podSelector"]["matchLabels"],
+        labels
+    );
     let drain = json!({ "name": "WEIR_DRAIN", "value": "60s" });
     assert!(items(&pod(&manifests)["containers"][0]["env"]).any(|variable| *variable == drain));
-    assert!(pod(&manifests)["terminationGracePeriodSeconds"].as_u64().unwrap() > 60);
+    assert!(
+        pod(&manifests)["terminationGracePeriodSeconds"]
+            .as_u64()
+            .unwrap()
+            > 60
+    );
 }
 
 #[test]
 fn the_istio_values_give_the_service_that_the_filter_names() {
     let manifests = render(&["--values", "istio/values.yaml"]);
     let service = of_kind(&manifests, "Service");
-    let [name, namespace] = ["name", "namespace"].map(|field| service["metadata"][field].as_str().unwrap());
-    let cluster = format!("outbound|{}||{name}.{namespace}.svc.cluster.local", service["spec"]["ports"][0]["port"]);
-    assert!(super::text("istio/envoyfilter.yaml").contains(&cluster), "{cluster}");
-    assert_eq!(items(&of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"][0]["from"]).count(), 1);
+    let [name, namespace] =
+        ["name", "namespace"].map(|field| service["metadata"][field].as_str().unwrap());
+    let cluster = format!(
+        "outbound|{}||{name}.{namespace}.svc.cluster.local",
+        service["spec"]["ports"][0]["port"]
+    );
+    assert!(
+        super::text("istio/envoyfilter.yaml").contains(&cluster),
+        "{cluster}"
+    );
+    assert_eq!(
+        items(&of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"][0]["from"]).count(),
+        1
+    );
 }
 
 #[test]
 fn a_rule_file_arrives_unchanged_and_an_empty_list_of_clients_admits_nobody() {
-    let rules = "\u{feff}domain: \"{{ shop }}\"\r\ndescriptors:\r\n  - { key: é, value: 1000000 }\r\n";
+    let rules =
+        "\u{feff}domain: \"{{ shop }}\"\r\ndescriptors:\r\n  - { key: é, value: 1000000 }\r\n";
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, rules).unwrap();
-    let manifests =
-        render(&["--set-file", &format!("rules={}", file.path().display()), "--set-json", "networkPolicy.clients=[]"]);
-    assert_eq!(of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"], rules);
-    assert_eq!(items(&of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"]).count(), 0);
+    let manifests = render(&[
+        "--set-file",
+        &format!("rules={}", file.path().display()),
+        "--set-json",
+        "networkPolicy.clients=[]",
+    ]);
+    assert_eq!(
+        of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"],
+        rules
+    );
+    assert_eq!(
+        items(&of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"]).count(),
+        0
+    );
 }
 
 #[test]
@@ -106,10 +187,18 @@ fn values_that_cannot_work_are_refused_with_their_cause() {
         ("image.repository=", "set image.repository"),
         ("store.url=", "set store.url or"),
         ("store.urlSecret.name=redis", "only one of"),
-        ("store.url=memory://", "each replica would admit the whole limit"),
+        (
+            "store.url=memory://",
+            "each replica would admit the whole limit",
+        ),
         ("rules.domain=shop", "rules must be text"),
     ] {
-        let output = helm(&["template", "weir"], &["--set", value]).output().unwrap();
-        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+        let output = helm(&["template", "weir"], &["--set", value])
+            .output()
+            .unwrap();
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
     }
 }

@@ -5,17 +5,23 @@ use crate::servers::{Redis, free_port};
 
 fn audit(weir: &Weir) -> Vec<Value> {
     let lines = weir.logs();
-    let lines = lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let lines = lines
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
     lines.filter(|line| line["audit"].is_string()).collect()
 }
 
 /// A port is chosen beforehand, since the log does not name it below `info`.
 fn logging_at(level: &str) -> Weir {
     let admin = format!("127.0.0.1:{}", free_port());
-    let launch = Weir::serve(RULES).flag("--log-level", level).flag("--log-format", "json");
+    let launch = Weir::serve(RULES)
+        .flag("--log-level", level)
+        .flag("--log-format", "json");
     let mut weir = launch.flag("--admin-addr", &admin).spawn();
     weir.admin = admin;
-    eventually("it listens", || http::try_send(http::build("GET", &weir.admin_url("/config"))).is_ok());
+    eventually("it listens", || {
+        http::try_send(http::build("GET", &weir.admin_url("/config"))).is_ok()
+    });
     weir
 }
 
@@ -23,11 +29,27 @@ fn logging_at(level: &str) -> Weir {
 fn each_change_gives_one_line_at_every_level_but_off() {
     let change = |weir: &Weir| {
         ok(post(weir, "/config", &yearly("a", 9)));
-        ok(post(weir, "/config", &with(yearly("a", 0), json!({"reason": "abuse\nfake line"}))));
-        ok(delete(weir, "/config?domain=shop&key=user&value=a&reason=over"));
-        ok(post(weir, "/reset", &with(shop("user", "a"), json!({"reason": "asked"}))));
-        weir.write("rules/rules.yaml", RULES.replace("requests_per_unit: 5", "requests_per_unit: 6"));
-        eventually("the rules are reloaded", || ok(get(weir, "/usage?domain=shop&key=user&value=a"))["limit"] == 6);
+        ok(post(
+            weir,
+            "/config",
+            &with(yearly("a", 0), json!({"reason": "abuse\nfake line"})),
+        ));
+        ok(delete(
+            weir,
+            "/config?domain=shop&key=user&value=a&reason=over",
+        ));
+        ok(post(
+            weir,
+            "/reset",
+            &with(shop("user", "a"), json!({"reason": "asked"})),
+        ));
+        weir.write(
+            "rules/rules.yaml",
+            RULES.replace("requests_per_unit: 5", "requests_per_unit: 6"),
+        );
+        eventually("the rules are reloaded", || {
+            ok(get(weir, "/usage?domain=shop&key=user&value=a"))["limit"] == 6
+        });
     };
     let (silent, weir) = (logging_at("off"), logging_at("error"));
     [&silent, &weir].into_iter().for_each(change);
@@ -36,48 +58,122 @@ fn each_change_gives_one_line_at_every_level_but_off() {
     weir.wait_for_log("rules_reloaded");
     let lines = audit(&weir);
     assert_eq!(lines.len(), weir.logs().lines().count());
-    let field = |name: &str| lines.iter().map(|line| line[name].clone()).collect::<Value>();
-    assert_eq!(field("audit"), json!(["override_set", "override_set", "override_removed", "reset", "rules_reloaded"]));
-    assert_eq!(field("reason"), json!([null, "abuse\nfake line", "over", "asked", null]));
-    let inner = |index: usize, name: &str| serde_json::from_str::<Value>(lines[index][name].as_str().unwrap()).unwrap();
-    assert_eq!([inner(1, "before"), inner(1, "after")].map(|each| each["limit"].clone()), [9, 0]);
-    assert_eq!((inner(0, "before"), inner(2, "after")), (Value::Null, Value::Null));
-    assert_eq!((inner(3, "subject"), &inner(3, "before")[0]["limit"]), (shop("user", "a"), &json!(5)));
-    assert!(lines[..4].iter().all(|line| line["caller"].as_str().unwrap().starts_with("127.0.0.1:")));
+    let field = |name: &str| {
+        lines
+            .iter()
+            .map(|line| line[name].clone())
+            .collect::<Value>()
+    };
+    assert_eq!(
+        field("audit"),
+        json!([
+            "override_set",
+            "override_set",
+            "override_removed",
+            "reset",
+            "rules_reloaded"
+        ])
+    );
+    assert_eq!(
+        field("reason"),
+        json!([null, "abuse\nfake line", "over", "asked", null])
+    );
+    let inner = |index: usize, name: &str| {
+        serde_json::from_str::<Value>(lines[index][name].as_str().unwrap()).unwrap()
+    };
+    assert_eq!(
+        [inner(1, "before"), inner(1, "after")].map(|each| each["limit"].clone()),
+        [9, 0]
+    );
+    assert_eq!(
+        (inner(0, "before"), inner(2, "after")),
+        (Value::Null, Value::Null)
+    );
+    assert_eq!(
+        (inner(3, "subject"), &inner(3, "before")[0]["limit"]),
+        (shop("user", "a"), &json!(5))
+    );
+    assert!(
+        lines[..4]
+            .iter()
+            .all(|line| line["caller"].as_str().unwrap().starts_with("127.0.0.1:"))
+    );
     let digests = [inner(4, "before"), inner(4, "after")].map(|each| each["digest"].clone());
-    assert!(digests[0] != digests[1] && digests == [0, 4].map(|index| lines[index]["rules_digest"].clone()));
+    assert!(
+        digests[0] != digests[1]
+            && digests == [0, 4].map(|index| lines[index]["rules_digest"].clone())
+    );
 }
 
 #[test]
 fn the_metrics_listener_serves_only_metrics_and_health() {
     let address = format!("127.0.0.1:{}", free_port());
-    let weir = Weir::serve(RULES).env("WEIR_METRICS_ADDR", &address).start();
-    let status = |method, path| http::send(http::build(method, &format!("http://{address}{path}")).body("{}")).status;
-    assert_eq!(["/metrics", "/health", "/healthcheck"].map(|path| status("GET", path)), [200; 3]);
-    assert_eq!(["/check", "/json", "/reset", "/rlconfig", "/stats"].map(|path| status("POST", path)), [404; 5]);
-    assert_eq!(weir.metric("weir_build_info", &[("version", env!("CARGO_PKG_VERSION"))]), 1.0);
+    let weir = Weir::serve(RULES)
+        .env("WEIR_METRICS_ADDR", &address)
+        .start();
+    let status = |method, path| {
+        http::send(http::build(method, &format!("http://{address}{path}")).body("{}")).status
+    };
+    assert_eq!(
+        ["/metrics", "/health", "/healthcheck"].map(|path| status("GET", path)),
+        [200; 3]
+    );
+    assert_eq!(
+        ["/check", "/json", "/reset", "/rlconfig", "/stats"].map(|path| status("POST", path)),
+        [404; 5]
+    );
+    assert_eq!(
+        weir.metric("weir_build_info", &[("version", env!("CARGO_PKG_VERSION"))]),
+        1.0
+    );
 }
 
 #[test]
 fn the_debug_routes_can_be_put_behind_the_token() {
     let statuses = |weir: &Weir, token: &str| {
         let url = |path| weir.admin_url(path).replace("0.0.0.0", "127.0.0.1");
-        ["/rlconfig", "/stats"].map(|path| http::send(http::build("GET", &url(path)).bearer_auth(token)).status)
+        ["/rlconfig", "/stats"]
+            .map(|path| http::send(http::build("GET", &url(path)).bearer_auth(token)).status)
     };
     let redis = Redis::start();
     let on_the_network = || Weir::serve(RULES).flag("--admin-addr", "0.0.0.0:0");
     for launch in [on_the_network, || Weir::serve(RULES)] {
         let open = launch().env("WEIR_ADMIN_TOKEN", "s3cret").start();
-        assert!(statuses(&open, "wrong") == [200; 2] && open.logs().contains("--debug-routes token"));
-        let closed = launch().env("WEIR_ADMIN_TOKEN", "s3cret").flag("--debug-routes", "token").start();
-        assert_eq!([statuses(&closed, "wrong"), statuses(&closed, "s3cret")], [[401; 2], [200; 2]]);
+        assert!(
+            statuses(&open, "wrong") == [200; 2] && open.logs().contains("--debug-routes token")
+        );
+        let closed = launch()
+            .env("WEIR_ADMIN_TOKEN", "s3cret")
+            .flag("--debug-routes", "token")
+            .start();
+        assert_eq!(
+            [statuses(&closed, "wrong"), statuses(&closed, "s3cret")],
+            [[401; 2], [200; 2]]
+        );
         assert!(!closed.logs().contains("--debug-routes"));
     }
-    let compat = crate::compat::shop_on(&redis).env("WEIR_DEBUG_ROUTES", "token").env("WEIR_ADMIN_TOKEN", "s3cret");
+    let compat = crate::compat::shop_on(&redis)
+        .env("WEIR_DEBUG_ROUTES", "token")
+        .env("WEIR_ADMIN_TOKEN", "s3cret");
     let compat = compat.start();
-    assert_eq!([statuses(&compat, "wrong"), statuses(&compat, "s3cret")], [[401; 2], [200; 2]]);
+    assert_eq!(
+        [statuses(&compat, "wrong"), statuses(&compat, "s3cret")],
+        [[401; 2], [200; 2]]
+    );
 
     // With no token, they are allowed where a change would be.
-    assert_eq!(statuses(&on_the_network().flag("--debug-routes", "token").start(), "none"), [403; 2]);
-    assert_eq!(statuses(&Weir::serve(RULES).flag("--debug-routes", "token").start(), "none"), [200; 2]);
+    assert_eq!(
+        statuses(
+            &on_the_network().flag("--debug-routes", "token").start(),
+            "none"
+        ),
+        [403; 2]
+    );
+    assert_eq!(
+        statuses(
+            &Weir::serve(RULES).flag("--debug-routes", "token").start(),
+            "none"
+        ),
+        [200; 2]
+    );
 }

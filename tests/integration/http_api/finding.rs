@@ -25,10 +25,25 @@ descriptors:
 const ODD: &str = "a|b=\"c\",\n é";
 
 fn traffic(weir: &Weir) {
-    ok(post(weir, "/config", &with(shop("user", "raised"), json!({"scale": 3}))));
+    ok(post(
+        weir,
+        "/config",
+        &with(shop("user", "raised"), json!({"scale": 3})),
+    ));
     let client = weir.client();
-    let calls = [("user", "ann", 8), ("user", "vip", 9), ("user", "raised", 4), ("pool", "p1", 1), ("pool", "p2", 1)];
-    let more = [("plan", "a", 2), ("net", "10.0.0.1:80", 1), ("net", "2001:db8::1", 2), ("net", "2001:db8::2", 1)];
+    let calls = [
+        ("user", "ann", 8),
+        ("user", "vip", 9),
+        ("user", "raised", 4),
+        ("pool", "p1", 1),
+        ("pool", "p2", 1),
+    ];
+    let more = [
+        ("plan", "a", 2),
+        ("net", "10.0.0.1:80", 1),
+        ("net", "2001:db8::1", 2),
+        ("net", "2001:db8::2", 1),
+    ];
     for (key, value, times) in calls.into_iter().chain(more) {
         (0..times).for_each(|_| _ = client.hit("shop", descriptor(key, value)));
     }
@@ -39,7 +54,9 @@ fn traffic(weir: &Weir) {
 fn rows(list: &Value, fields: &[&str]) -> Vec<String> {
     let row = |each: &Value| {
         let value = each["entries"][0]["value"].as_str().unwrap().to_owned();
-        fields.iter().fold(value, |row, field| format!("{row} {}", each[field]))
+        fields
+            .iter()
+            .fold(value, |row, field| format!("{row} {}", each[field]))
     };
     list.as_array().unwrap().iter().map(row).collect()
 }
@@ -56,7 +73,9 @@ fn all_counters(weir: &Weir, query: &str) -> Value {
 }
 
 fn listed(weir: &Weir, query: &str) -> BTreeSet<String> {
-    rows(&all_counters(weir, query), &["used", "limit"]).into_iter().collect()
+    rows(&all_counters(weir, query), &["used", "limit"])
+        .into_iter()
+        .collect()
 }
 
 #[test]
@@ -65,15 +84,30 @@ fn the_busiest_are_ranked_and_narrowed() {
     traffic(&weir);
     weir.client().hit("shop", descriptor("user", "ann"));
     ok(get(&weir, "/usage?domain=shop&key=user&value=ann"));
-    let top = |query| rows(&ok(get(&weir, &format!("/top?{query}")))["subjects"], &["rule", "hits", "denied"]);
-    assert_eq!(top("by=denied"), [r#"ann "user" 9 4"#, r#"2001:db8::/64 "net" 3 1"#]);
-    assert_eq!(top("by=hits&rule=user&page_size=2"), [r#"ann "user" 9 4"#, r#"raised "user" 4 0"#]);
+    let top = |query| {
+        rows(
+            &ok(get(&weir, &format!("/top?{query}")))["subjects"],
+            &["rule", "hits", "denied"],
+        )
+    };
+    assert_eq!(
+        top("by=denied"),
+        [r#"ann "user" 9 4"#, r#"2001:db8::/64 "net" 3 1"#]
+    );
+    assert_eq!(
+        top("by=hits&rule=user&page_size=2"),
+        [r#"ann "user" 9 4"#, r#"raised "user" 4 0"#]
+    );
     assert_eq!(top("by=hits&domain=a:b"), [format!(r#"{ODD} "=key" 1 0"#)]);
     assert_names(&get(&weir, "/top?by=cost"), "by");
 
-    weir.client().hit("long", descriptor("user", "x".repeat(100_000)));
+    weir.client()
+        .hit("long", descriptor("user", "x".repeat(100_000)));
     let long = ok(get(&weir, "/top?by=hits&domain=long"));
-    assert!(long["subjects"][0]["values_hashed"] == true && long.to_string().len() < 300, "{long}");
+    assert!(
+        long["subjects"][0]["values_hashed"] == true && long.to_string().len() < 300,
+        "{long}"
+    );
 }
 
 #[track_caller]
@@ -83,15 +117,26 @@ fn assert_lists(launch: Launch) {
     let near = ["ann 8 5", "2001:db8::/64 2 2", "a 2 2"];
     let others = ["vip 9 50", "raised 4 15", "p* 2 9", "a 2 4", "10.0.0.1 1 2"];
     // A denied subject's count is a little high until its cached denial has lapsed.
-    eventually("those near their limit are listed", || listed(&weir, "min_used=0.8") == near.map(String::from).into());
-    assert_eq!(listed(&weir, "domain=shop"), near.into_iter().chain(others).map(String::from).collect());
+    eventually("those near their limit are listed", || {
+        listed(&weir, "min_used=0.8") == near.map(String::from).into()
+    });
+    assert_eq!(
+        listed(&weir, "domain=shop"),
+        near.into_iter().chain(others).map(String::from).collect()
+    );
     assert_eq!(listed(&weir, "domain=a:b"), [format!("{ODD} 1 5")].into());
 
     let client = weir.client();
     (0..60).for_each(|user| _ = client.hit("shop", descriptor("user", user.to_string())));
     assert!(ok(get(&weir, "/counters?page_size=5"))["next"].is_string());
     assert_eq!(listed(&weir, "rule=user&page_size=5").len(), 62);
-    assert_eq!(get(&weir, "/counters?rule=user&page_size=5&format=csv").body.lines().count(), 63);
+    assert_eq!(
+        get(&weir, "/counters?rule=user&page_size=5&format=csv")
+            .body
+            .lines()
+            .count(),
+        63
+    );
 }
 
 #[test]
@@ -105,7 +150,10 @@ fn a_few_counters_in_memory_fit_one_page_and_a_reset_one_is_gone() {
     traffic(&weir);
     ok(post(&weir, "/reset", &shop("user", "ann")));
     let page = ok(get(&weir, "/counters?rule=user"));
-    assert_eq!((rows(&page["counters"], &[]), &page["next"]), (vec!["raised".into()], &Value::Null));
+    assert_eq!(
+        (rows(&page["counters"], &[]), &page["next"]),
+        (vec!["raised".into()], &Value::Null)
+    );
 }
 
 #[test]
@@ -132,19 +180,36 @@ fn counters_are_listed_from_mongodb() {
 #[test]
 fn memcached_says_that_it_cannot_list() {
     let memcached = Memcached::start();
-    let reply = get(&Weir::serve(SITE).store(&memcached.url()).start(), "/counters");
-    assert!(reply.status == 501 && reply.body.contains("Memcached"), "{reply:?}");
+    let reply = get(
+        &Weir::serve(SITE).store(&memcached.url()).start(),
+        "/counters",
+    );
+    assert!(
+        reply.status == 501 && reply.body.contains("Memcached"),
+        "{reply:?}"
+    );
 }
 
 #[test]
 fn with_hashed_values_no_value_is_shown_and_the_limits_are_still_known() {
     let weir = Weir::serve(SITE).arg("--hash-values").start();
     traffic(&weir);
-    let (counters, top) = (all_counters(&weir, "domain=shop"), ok(get(&weir, "/top?by=hits")));
+    let (counters, top) = (
+        all_counters(&weir, "domain=shop"),
+        ok(get(&weir, "/top?by=hits")),
+    );
     for value in ["ann", "raised", "2001:db8", "10.0.0.1"] {
-        assert!(!format!("{counters}{top}").contains(value), "{value} in {counters}{top}");
+        assert!(
+            !format!("{counters}{top}").contains(value),
+            "{value} in {counters}{top}"
+        );
     }
-    let limits: BTreeSet<_> = counters.as_array().unwrap().iter().map(|each| each["limit"].as_u64().unwrap()).collect();
+    let limits: BTreeSet<_> = counters
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|each| each["limit"].as_u64().unwrap())
+        .collect();
     assert_eq!(limits, [2, 4, 5, 9, 15, 50].into());
     let digest = &ok(get(&weir, "/top"))["subjects"][0]["entries"][0]["value"];
     assert!(rows(&counters, &["used"]).contains(&format!("{} 8", digest.as_str().unwrap())));
@@ -155,15 +220,26 @@ fn csv_keeps_text_as_text_and_bad_parameters_are_named() {
     let weir = Weir::serve(SITE).start();
     traffic(&weir);
     let reply = get(&weir, "/counters?format=csv&domain=a:b");
-    assert_eq!(reply.header("content-type"), Some("text/csv; charset=utf-8"));
+    assert_eq!(
+        reply.header("content-type"),
+        Some("text/csv; charset=utf-8")
+    );
     let mut reader = csv::Reader::from_reader(reply.body.as_bytes());
-    let rows: Vec<std::collections::BTreeMap<String, String>> = reader.deserialize().map(Result::unwrap).collect();
+    let rows: Vec<std::collections::BTreeMap<String, String>> =
+        reader.deserialize().map(Result::unwrap).collect();
     let cells = ["subject", "rule", "used", "limit"].map(|column| rows[0][column].clone());
     assert_eq!(cells, [&format!("'=key={ODD}"), "'=key", "1", "5"]);
 
-    weir.client().hit("shop", descriptor("user", "own").overridden(7, crate::support::wire::YEAR));
+    weir.client().hit(
+        "shop",
+        descriptor("user", "own").overridden(7, crate::support::wire::YEAR),
+    );
     assert_eq!(ok(get(&weir, "/counters"))["skipped"], 1);
-    for (query, field) in [("min_used=80%25", "min_used"), ("format=xml", "format"), ("after=x", "after")] {
+    for (query, field) in [
+        ("min_used=80%25", "min_used"),
+        ("format=xml", "format"),
+        ("after=x", "after"),
+    ] {
         assert_names(&get(&weir, &format!("/counters?{query}")), field);
     }
 }

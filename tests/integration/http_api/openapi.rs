@@ -5,9 +5,19 @@ use super::*;
 #[track_caller]
 fn assert_fits(document: &Value, schema: &Value, instance: &Value) {
     let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
-    compiler.add_resource("urn:weir", with(schema.clone(), json!({"components": document["components"]}))).unwrap();
+    compiler
+        .add_resource(
+            "urn:weir",
+            with(
+                schema.clone(),
+                json!({"components": document["components"]}),
+            ),
+        )
+        .unwrap();
     let compiled = compiler.compile("urn:weir", &mut schemas).unwrap();
-    schemas.validate(instance, compiled).unwrap_or_else(|error| panic!("{error:#} in {instance}"));
+    schemas
+        .validate(instance, compiled)
+        .unwrap_or_else(|error| panic!("{error:#} in {instance}"));
 }
 
 #[test]
@@ -23,8 +33,18 @@ fn every_documented_route_takes_its_example_and_answers_in_its_schema() {
         ("get", "/top", "/top?by=hits".to_owned(), 200),
         ("get", "/counters", "/counters".to_owned(), 200),
         ("get", "/config", "/config".to_owned(), 200),
-        ("get", "/stats/{client_id}", "/stats/alice?endpoint=/search".to_owned(), 200),
-        ("get", "/usage", "/usage?domain=shop&key=free&value=a".to_owned(), 200),
+        (
+            "get",
+            "/stats/{client_id}",
+            "/stats/alice?endpoint=/search".to_owned(),
+            200,
+        ),
+        (
+            "get",
+            "/usage",
+            "/usage?domain=shop&key=free&value=a".to_owned(),
+            200,
+        ),
         ("get", "/usage", "/usage".to_owned(), 400),
         ("post", "/reset", "/reset".to_owned(), 200),
         ("delete", "/config", format!("/config{subject}"), 200),
@@ -32,7 +52,11 @@ fn every_documented_route_takes_its_example_and_answers_in_its_schema() {
     ];
     for (method, route, path, status) in &calls {
         let operation = &document["paths"][route][method];
-        let url = if operation["tags"] == json!(["HTTP port"]) { weir.http_url(path) } else { weir.admin_url(path) };
+        let url = if operation["tags"] == json!(["HTTP port"]) {
+            weir.http_url(path)
+        } else {
+            weir.admin_url(path)
+        };
         let mut request = http::build(&method.to_uppercase(), &url);
         let schema = &operation["requestBody"]["content"]["application/json"]["schema"];
         if let Some(reference) = schema["$ref"].as_str() {
@@ -42,12 +66,16 @@ fn every_documented_route_takes_its_example_and_answers_in_its_schema() {
         }
         let reply = http::send(request);
         assert_eq!(reply.status, *status, "{method} {path}: {}", reply.body);
-        let schema = &operation["responses"][status.to_string()]["content"]["application/json"]["schema"];
+        let schema =
+            &operation["responses"][status.to_string()]["content"]["application/json"]["schema"];
         assert_fits(&document, schema, &reply.json());
     }
     for (route, methods) in document["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys() {
-            assert!(calls.iter().any(|call| call.0 == method && call.1 == route), "{method} {route} was not called");
+            assert!(
+                calls.iter().any(|call| call.0 == method && call.1 == route),
+                "{method} {route} was not called"
+            );
         }
     }
 }

@@ -13,18 +13,31 @@ fn is_in_sync(weir: &Weir) -> bool {
 
 fn overrides_reach_the_other_replica_and_survive_restarting_both(url: &str) {
     let (one, other) = (replica(url), replica(url));
-    eventually("both have read the store", || is_in_sync(&one) && is_in_sync(&other));
+    eventually("both have read the store", || {
+        is_in_sync(&one) && is_in_sync(&other)
+    });
     // Enough to be on every node of a cluster, and all at once, so that they contend for the index.
     let users: Vec<_> = (0..20).map(|number| format!("user {{{number}}}")).collect();
     std::thread::scope(|scope| {
         for (user, weir) in users.iter().zip([&one, &other].into_iter().cycle()) {
-            scope.spawn(move || assert_eq!(ok(post(weir, "/config", &yearly(user, 9)))["persistent"], true));
+            scope.spawn(move || {
+                assert_eq!(
+                    ok(post(weir, "/config", &yearly(user, 9)))["persistent"],
+                    true
+                )
+            });
         }
     });
     ok(post(&one, "/config", &yearly("a", 2)));
     assert_eq!(grpc_limit(&one, "a"), 2);
     wait_for_limit(&other, "a", 2);
-    assert_eq!([(); 3].map(|()| other.client().hit("shop", descriptor("user", "a")).allowed()), [true, true, false]);
+    assert_eq!(
+        [(); 3].map(|()| other
+            .client()
+            .hit("shop", descriptor("user", "a"))
+            .allowed()),
+        [true, true, false]
+    );
     ok(post(&other, "/config", &yearly("a", 3)));
     wait_for_limit(&one, "a", 3);
 
@@ -71,7 +84,10 @@ fn memcached_refuses_an_override_and_says_why() {
     let memcached = Memcached::start();
     let weir = replica(&memcached.url());
     let refused = post(&weir, "/config", &yearly("a", 9));
-    assert!(refused.status == 501 && refused.body.contains("evict"), "{refused:?}");
+    assert!(
+        refused.status == 501 && refused.body.contains("evict"),
+        "{refused:?}"
+    );
     assert_eq!(grpc_limit(&weir, "a"), 5);
 }
 
@@ -82,9 +98,15 @@ fn the_last_known_overrides_apply_while_the_store_is_down() {
     ok(post(&weir, "/config", &yearly("a", 9)));
     redis.process.kill();
     eventually("it misses the store", || !is_in_sync(&weir));
-    assert_has(&ok(check(&weir, &shop("user", "a"))), json!({"limit": 9, "counted_by": "local"}));
+    assert_has(
+        &ok(check(&weir, &shop("user", "a"))),
+        json!({"limit": 9, "counted_by": "local"}),
+    );
     let refused = post(&weir, "/config", &yearly("a", 1));
-    assert!(refused.status == 503 && refused.body.contains("nothing was changed"), "{refused:?}");
+    assert!(
+        refused.status == 503 && refused.body.contains("nothing was changed"),
+        "{refused:?}"
+    );
     assert_eq!(grpc_limit(&weir, "a"), 9);
 
     // It comes back empty, and all replicas must agree with one that starts now.
@@ -98,7 +120,10 @@ fn a_frozen_store_does_not_hold_up_the_start_and_is_read_once_it_thaws() {
     ok(post(&replica(&redis.url()), "/config", &yearly("a", 9)));
     redis.process.freeze();
     // The store timeout is longer than a test waits.
-    let weir = Weir::serve(RULES).store(&redis.url()).flag("--store-timeout", "10m").start();
+    let weir = Weir::serve(RULES)
+        .store(&redis.url())
+        .flag("--store-timeout", "10m")
+        .start();
     assert!(!is_in_sync(&weir));
     redis.process.thaw();
     wait_for_limit(&weir, "a", 9);
@@ -121,11 +146,23 @@ fn decisions_make_no_store_call_for_overrides() {
     let (client, started) = (weir.client(), std::time::Instant::now());
     redis.run(&["CONFIG", "RESETSTAT"]);
     for left in (800..1000).rev() {
-        assert_eq!(client.hit("shop", descriptor("user", "a")).verdict(), (true, left));
+        assert_eq!(
+            client.hit("shop", descriptor("user", "a")).verdict(),
+            (true, left)
+        );
     }
     let stats: String = redis.query(&["INFO", "commandstats"]);
-    let page_reads = stats.split("cmdstat_smembers:calls=").nth(1).map_or("0", |rest| rest.split(',').next().unwrap());
+    let page_reads = stats
+        .split("cmdstat_smembers:calls=")
+        .nth(1)
+        .map_or("0", |rest| rest.split(',').next().unwrap());
     // The poll after the change reads the page, and so does an audit every ten seconds.
-    assert!(page_reads.parse::<u64>().unwrap() <= 3 + started.elapsed().as_secs() / 10, "{stats}");
-    assert_eq!(weir.metric("weir_store_call_duration_seconds_count", &[]), 200.0);
+    assert!(
+        page_reads.parse::<u64>().unwrap() <= 3 + started.elapsed().as_secs() / 10,
+        "{stats}"
+    );
+    assert_eq!(
+        weir.metric("weir_store_call_duration_seconds_count", &[]),
+        200.0
+    );
 }

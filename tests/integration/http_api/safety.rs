@@ -3,18 +3,39 @@
 use super::*;
 use crate::support::weir::Launch;
 
-const READS: [&str; 3] = ["/config", "/stats/a?endpoint=/", "/usage?client_id=a&endpoint=/"];
+const READS: [&str; 3] = [
+    "/config",
+    "/stats/a?endpoint=/",
+    "/usage?client_id=a&endpoint=/",
+];
 
 fn send(weir: &Weir, method: &str, path: &str, headers: &[(&str, &str)]) -> Reply {
-    let request = http::build(method, &weir.admin_url(path).replace("0.0.0.0", "127.0.0.1"));
-    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-    let body = if path == "/reset" { shop("user", "a") } else { yearly("a", 9) };
-    http::send(if method == "POST" { request.body(body.to_string()) } else { request })
+    let request = http::build(
+        method,
+        &weir.admin_url(path).replace("0.0.0.0", "127.0.0.1"),
+    );
+    let request = headers.iter().fold(request, |request, (name, value)| {
+        request.header(*name, *value)
+    });
+    let body = if path == "/reset" {
+        shop("user", "a")
+    } else {
+        yearly("a", 9)
+    };
+    http::send(if method == "POST" {
+        request.body(body.to_string())
+    } else {
+        request
+    })
 }
 
 /// The statuses of the three reads and of the three changes.
 fn statuses(weir: &Weir, headers: &[(&str, &str)]) -> ([u16; 3], [u16; 3]) {
-    let changes = [("POST", "/reset"), ("POST", "/config"), ("DELETE", "/config?domain=shop&key=user&value=a")];
+    let changes = [
+        ("POST", "/reset"),
+        ("POST", "/config"),
+        ("DELETE", "/config?domain=shop&key=user&value=a"),
+    ];
     let status = |(method, path)| {
         let reply = send(weir, method, path, headers);
         assert_eq!(reply.header("access-control-allow-origin"), None);
@@ -35,7 +56,11 @@ fn on_the_network() -> Launch {
 fn without_a_token_a_network_listener_only_reads() {
     let weir = on_the_network().start();
     assert_eq!(statuses(&weir, &[]), ([200; 3], [403; 3]));
-    assert!(send(&weir, "POST", "/config", &[]).body.contains("--admin-token-file"));
+    assert!(
+        send(&weir, "POST", "/config", &[])
+            .body
+            .contains("--admin-token-file")
+    );
     assert_eq!(grpc_limit(&weir, "a"), 5);
 }
 
@@ -43,19 +68,35 @@ fn without_a_token_a_network_listener_only_reads() {
 fn without_a_token_a_page_of_another_origin_can_neither_change_nor_read() {
     let weir = Weir::serve(RULES).start();
     let own = format!("http://{}", weir.admin);
-    assert_eq!(statuses(&weir, &[("origin", &own), ("sec-fetch-site", "same-origin")]), all(200));
+    assert_eq!(
+        statuses(
+            &weir,
+            &[("origin", &own), ("sec-fetch-site", "same-origin")]
+        ),
+        all(200)
+    );
     for headers in [
         &[("origin", "https://page.test")][..],
         &[("origin", "null")],
         &[("origin", "http://127.0.0.1:1")],
-        &[("sec-fetch-site", "cross-site"), ("sec-fetch-dest", "script")],
+        &[
+            ("sec-fetch-site", "cross-site"),
+            ("sec-fetch-dest", "script"),
+        ],
         &[("sec-fetch-site", "same-site")],
         // After DNS rebinding, the browser takes the request for one of the page's own origin.
         &[("host", "page.test:6070")],
-        &[("host", "page.test:6070"), ("origin", "http://page.test:6070")],
+        &[
+            ("host", "page.test:6070"),
+            ("origin", "http://page.test:6070"),
+        ],
     ] {
         assert_eq!(statuses(&weir, headers), all(403), "{headers:?}");
-        assert_eq!(send(&weir, "GET", "/rlconfig", headers).status, 403, "{headers:?}");
+        assert_eq!(
+            send(&weir, "GET", "/rlconfig", headers).status,
+            403,
+            "{headers:?}"
+        );
     }
     assert_eq!(weir.logs().matches("override set").count(), 1);
 }
@@ -64,22 +105,48 @@ fn without_a_token_a_page_of_another_origin_can_neither_change_nor_read() {
 fn a_token_is_needed_for_reads_and_changes_but_not_for_static_pages() {
     let weir = on_the_network().env("WEIR_ADMIN_TOKEN", "s3cret").start();
     assert_eq!(statuses(&weir, &[]), all(401));
-    for wrong in ["Bearer s3cre", "Bearer s3cret2", "Bearer", "Basic s3cret", "s3cret"] {
-        assert_eq!(statuses(&weir, &[("authorization", wrong)]), all(401), "{wrong}");
+    for wrong in [
+        "Bearer s3cre",
+        "Bearer s3cret2",
+        "Bearer",
+        "Basic s3cret",
+        "s3cret",
+    ] {
+        assert_eq!(
+            statuses(&weir, &[("authorization", wrong)]),
+            all(401),
+            "{wrong}"
+        );
     }
-    assert_eq!(statuses(&weir, &[("authorization", "Bearer s3cret"), ("host", "weir.test")]), all(200));
-    assert_eq!(send(&weir, "GET", "/config", &[]).header("www-authenticate"), Some("Bearer"));
+    assert_eq!(
+        statuses(
+            &weir,
+            &[("authorization", "Bearer s3cret"), ("host", "weir.test")]
+        ),
+        all(200)
+    );
+    assert_eq!(
+        send(&weir, "GET", "/config", &[]).header("www-authenticate"),
+        Some("Bearer")
+    );
     assert_eq!(send(&weir, "GET", "/openapi.json", &[]).status, 200);
     assert!(!weir.logs().contains("s3cre"));
 }
 
 #[test]
 fn a_token_file_is_read_as_editors_save_it_and_can_be_rotated() {
-    let weir = Weir::serve(RULES).file("token", "\u{feff}first\r\n").flag("--admin-token-file", "token").start();
-    let with_token = |token: &str| statuses(&weir, &[("authorization", &format!("Bearer {token}"))]);
+    let weir = Weir::serve(RULES)
+        .file("token", "\u{feff}first\r\n")
+        .flag("--admin-token-file", "token")
+        .start();
+    let with_token =
+        |token: &str| statuses(&weir, &[("authorization", &format!("Bearer {token}"))]);
     assert_eq!(with_token("first"), all(200));
     weir.write("token", "second\n");
-    assert_eq!([with_token("first"), with_token("second")], [all(401), all(200)]);
+    assert_eq!(
+        [with_token("first"), with_token("second")],
+        [all(401), all(200)]
+    );
     weir.write("token", "");
     assert_eq!([with_token("second"), with_token("")], [all(503), all(401)]);
 }
@@ -90,10 +157,21 @@ fn in_the_go_services_place_only_its_routes_are_offered_until_there_is_a_token()
     let weir = crate::compat::shop_on(&redis).start();
     assert_eq!(statuses(&weir, &[]), all(404));
     let status = |path| send(&weir, "GET", path, &[]).status;
-    assert_eq!(["/rlconfig", "/stats", "/docs", "/openapi.json"].map(status), [200, 200, 404, 404]);
+    assert_eq!(
+        ["/rlconfig", "/stats", "/docs", "/openapi.json"].map(status),
+        [200, 200, 404, 404]
+    );
 
-    let weir = crate::compat::shop_on(&redis).env("WEIR_ADMIN_TOKEN", "s3cret").start();
-    assert_eq!([statuses(&weir, &[]), statuses(&weir, &[("authorization", "Bearer s3cret")])], [all(401), all(200)]);
+    let weir = crate::compat::shop_on(&redis)
+        .env("WEIR_ADMIN_TOKEN", "s3cret")
+        .start();
+    assert_eq!(
+        [
+            statuses(&weir, &[]),
+            statuses(&weir, &[("authorization", "Bearer s3cret")])
+        ],
+        [all(401), all(200)]
+    );
 }
 
 #[test]
@@ -103,7 +181,12 @@ fn an_unusable_token_stops_the_start() {
         (from_file(), "cannot read --admin-token-file token"),
         (from_file().file("token", "\n"), "is empty"),
         (from_file().file("token", "s3cret\nother\n"), "one line"),
-        (from_file().file("token", "a").env("WEIR_ADMIN_TOKEN", "s3cret"), "cannot be used with"),
+        (
+            from_file()
+                .file("token", "a")
+                .env("WEIR_ADMIN_TOKEN", "s3cret"),
+            "cannot be used with",
+        ),
         (Weir::serve(RULES).env("WEIR_ADMIN_TOKEN", ""), "is empty"),
     ] {
         let log = launch.refused();

@@ -12,7 +12,8 @@ const LIMIT: usize = 100_000;
 pub(crate) fn store_overrides(redis: &Redis, count: usize) {
     let mut pages = BTreeMap::<u128, Vec<String>>::new();
     for user in (0..count).map(|number| number.to_string()) {
-        let texts = ["shop", "user", &user].map(|text| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat());
+        let texts = ["shop", "user", &user]
+            .map(|text| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat());
         let id = u128::from_be_bytes(Sha256::digest(texts.concat())[..16].try_into().unwrap());
         pages.entry(id >> 118).or_default().push(format!(
             r#"{{"v":1,"id":"{id:032x}","revision":1,"domain":"shop","entries":[["user","{user}"]],"hashed":false,
@@ -23,7 +24,10 @@ pub(crate) fn store_overrides(redis: &Redis, count: usize) {
     for (page, records) in pages {
         commands.sadd(format!("weir:1:ov:{page}"), records);
     }
-    commands.set("weir:1:ov:index", &[1_u8; 4 * 1025][..]).exec(&mut redis.connection().unwrap()).unwrap();
+    commands
+        .set("weir:1:ov:index", &[1_u8; 4 * 1025][..])
+        .exec(&mut redis.connection().unwrap())
+        .unwrap();
 }
 
 #[test]
@@ -32,8 +36,17 @@ fn the_hundred_thousandth_override_spreads_and_one_more_is_refused() {
     store_overrides(&redis, LIMIT - 1);
     let [one, other] = [(); 2].map(|()| Weir::serve(RULES).store(&redis.url()).start());
     for weir in [&one, &other] {
-        eventually("it has read them all", || ok(get(weir, "/config?page_size=1"))["total"] == LIMIT - 1);
-        assert_eq!([grpc_limit(weir, "0"), grpc_limit(weir, "99998"), grpc_limit(weir, "99999")], [9, 9, 5]);
+        eventually("it has read them all", || {
+            ok(get(weir, "/config?page_size=1"))["total"] == LIMIT - 1
+        });
+        assert_eq!(
+            [
+                grpc_limit(weir, "0"),
+                grpc_limit(weir, "99998"),
+                grpc_limit(weir, "99999")
+            ],
+            [9, 9, 5]
+        );
     }
 
     let sent = || redis.info("total_net_output_bytes").parse::<u64>().unwrap();
@@ -41,10 +54,17 @@ fn the_hundred_thousandth_override_spreads_and_one_more_is_refused() {
     ok(post(&one, "/config", &yearly("last", 2)));
     wait_for_limit(&other, "last", 2);
     // All of them are over 20 MB.
-    assert!(sent() - before < 1_000_000, "one change made Redis send {} bytes", sent() - before);
+    assert!(
+        sent() - before < 1_000_000,
+        "one change made Redis send {} bytes",
+        sent() - before
+    );
 
     let refused = post(&other, "/config", &yearly("extra", 2));
-    assert!(refused.status == 409 && refused.body.contains("100000"), "{refused:?}");
+    assert!(
+        refused.status == 409 && refused.body.contains("100000"),
+        "{refused:?}"
+    );
     ok(post(&other, "/config", &yearly("7", 3)));
     ok(delete(&other, "/config?domain=shop&key=user&value=8"));
     ok(post(&other, "/config", &yearly("extra", 2)));
@@ -52,8 +72,17 @@ fn the_hundred_thousandth_override_spreads_and_one_more_is_refused() {
     let (mut ids, mut after, mut pages) = (BTreeSet::new(), Some(String::new()), 0);
     while let Some(cursor) = after {
         let page = ok(get(&other, &format!("/config?page_size=10000{cursor}")));
-        ids.extend(page["overrides"].as_array().unwrap().iter().map(|each| each["id"].as_str().unwrap().to_owned()));
-        (after, pages) = (page["next"].as_str().map(|next| format!("&after={next}")), pages + 1);
+        ids.extend(
+            page["overrides"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|each| each["id"].as_str().unwrap().to_owned()),
+        );
+        (after, pages) = (
+            page["next"].as_str().map(|next| format!("&after={next}")),
+            pages + 1,
+        );
     }
     assert_eq!((ids.len(), pages), (LIMIT, 10));
 }

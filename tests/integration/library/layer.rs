@@ -26,7 +26,9 @@ fn hourly(count: u32) -> Limiter {
 }
 
 fn on(store: &Store, count: u32) -> Limiter {
-    store.limiter("api", Limit::sliding_log(count, HOUR)).unwrap()
+    store
+        .limiter("api", Limit::sliding_log(count, HOUR))
+        .unwrap()
 }
 
 fn behind(layer: RateLimitLayer) -> Router {
@@ -35,7 +37,10 @@ fn behind(layer: RateLimitLayer) -> Router {
 
 fn with_errors(layer: RateLimitLayer) -> (Router, Receiver<ErrorKind>) {
     let (sender, errors) = channel();
-    (behind(layer.on_error(move |error| sender.send(error.kind()).unwrap())), errors)
+    (
+        behind(layer.on_error(move |error| sender.send(error.kind()).unwrap())),
+        errors,
+    )
 }
 
 fn with_key(key: &[u8]) -> Builder {
@@ -43,29 +48,57 @@ fn with_key(key: &[u8]) -> Builder {
 }
 
 async fn send(app: &Router, request: Builder) -> Reply {
-    let (head, body) = app.clone().oneshot(request.body(Body::empty()).unwrap()).await.unwrap().into_parts();
+    let (head, body) = app
+        .clone()
+        .oneshot(request.body(Body::empty()).unwrap())
+        .await
+        .unwrap()
+        .into_parts();
     let body = String::from_utf8(to_bytes(body, usize::MAX).await.unwrap().into()).unwrap();
-    Reply { status: head.status.as_u16(), headers: head.headers, body }
+    Reply {
+        status: head.status.as_u16(),
+        headers: head.headers,
+        body,
+    }
 }
 
 #[tokio::test]
 async fn a_header_is_counted_and_the_reply_says_where_it_stands() {
     let app = behind(RateLimitLayer::by_header(hourly(2), API_KEY));
     let first = send(&app, with_key(b"alice")).await;
-    assert_eq!((first.status, first.body.as_str(), first.header("retry-after")), (200, "hello", None));
-    let headers = ["limit", "remaining", "reset", "algorithm"].map(|name| first.header(&format!("x-ratelimit-{name}")));
+    assert_eq!(
+        (
+            first.status,
+            first.body.as_str(),
+            first.header("retry-after")
+        ),
+        (200, "hello", None)
+    );
+    let headers = ["limit", "remaining", "reset", "algorithm"]
+        .map(|name| first.header(&format!("x-ratelimit-{name}")));
     assert_eq!(headers, ["2", "1", "3600", "sliding_log"].map(Some));
 
     assert_eq!(send(&app, with_key(b"alice")).await.status, 200);
     let denied = send(&app, with_key(b"alice")).await;
-    assert_eq!((denied.status, denied.body.as_str()), (429, "rate limit exceeded\n"));
+    assert_eq!(
+        (denied.status, denied.body.as_str()),
+        (429, "rate limit exceeded\n")
+    );
     assert_eq!(denied.header("x-ratelimit-remaining"), Some("0"));
     assert!((3500..=3600).contains(&denied.header("retry-after").unwrap().parse().unwrap()));
-    assert_eq!(send(&app, with_key(b"\xff")).await.header("x-ratelimit-remaining"), Some("1"));
+    assert_eq!(
+        send(&app, with_key(b"\xff"))
+            .await
+            .header("x-ratelimit-remaining"),
+        Some("1")
+    );
 
     for request in [Request::get("/"), with_key(b"")] {
         let reply = send(&app, request).await;
-        assert_eq!((reply.status, reply.body.as_str()), (400, "the header x-api-key is required\n"));
+        assert_eq!(
+            (reply.status, reply.body.as_str()),
+            (400, "the header x-api-key is required\n")
+        );
     }
 }
 
@@ -84,8 +117,19 @@ async fn peers_are_counted_by_ipv4_address_and_by_ipv6_network() {
         let request = Request::get("/").extension(ConnectInfo(peer.parse::<SocketAddr>().unwrap()));
         assert_eq!(send(&app, request).await.status, status, "{peer}");
     }
-    let [proxy, client] = ["192.0.2.1:1", "192.0.2.9:1"].map(|peer| peer.parse::<SocketAddr>().unwrap());
-    assert_eq!(send(&app, Request::get("/").extension(ConnectInfo(proxy)).extension(client)).await.status, 200);
+    let [proxy, client] =
+        ["192.0.2.1:1", "192.0.2.9:1"].map(|peer| peer.parse::<SocketAddr>().unwrap());
+    assert_eq!(
+        send(
+            &app,
+            Request::get("/")
+                .extension(ConnectInfo(proxy))
+                .extension(client)
+        )
+        .await
+        .status,
+        200
+    );
 }
 
 #[tokio::test]
@@ -98,7 +142,9 @@ async fn a_server_that_gives_no_peer_is_an_error_even_when_failing_open() {
 #[tokio::test]
 async fn a_function_chooses_the_key_and_another_exempts_requests() {
     let key = |request: &http::request::Parts| request.uri.query().map(str::to_owned);
-    let app = behind(RateLimitLayer::by_function(hourly(1), key).skip_if(|request| request.method.is_safe()));
+    let app = behind(
+        RateLimitLayer::by_function(hourly(1), key).skip_if(|request| request.method.is_safe()),
+    );
     for (method, path, status) in [
         ("POST", "/?a", 200),
         ("POST", "/?a", 429),
@@ -107,19 +153,34 @@ async fn a_function_chooses_the_key_and_another_exempts_requests() {
         ("GET", "/?a", 200),
         ("GET", "/", 200),
     ] {
-        assert_eq!(send(&app, Request::builder().method(method).uri(path)).await.status, status, "{method} {path}");
+        assert_eq!(
+            send(&app, Request::builder().method(method).uri(path))
+                .await
+                .status,
+            status,
+            "{method} {path}"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_custom_denial_keeps_its_body_and_gains_the_headers() {
     for (given, sent) in [(200, 429), (403, 403)] {
-        let app = behind(RateLimitLayer::by_header(hourly(0), API_KEY).on_denied(move |decision| {
-            let body = format!("{{\"wait\":{}}}", decision.retry_after().unwrap().as_secs());
-            Response::builder().status(given).header("content-type", "application/json").body(body).unwrap()
-        }));
+        let app = behind(RateLimitLayer::by_header(hourly(0), API_KEY).on_denied(
+            move |decision| {
+                let body = format!("{{\"wait\":{}}}", decision.retry_after().unwrap().as_secs());
+                Response::builder()
+                    .status(given)
+                    .header("content-type", "application/json")
+                    .body(body)
+                    .unwrap()
+            },
+        ));
         let reply = send(&app, with_key(b"alice")).await;
-        assert_eq!((reply.status, reply.body.as_str()), (sent, r#"{"wait":3600}"#));
+        assert_eq!(
+            (reply.status, reply.body.as_str()),
+            (sent, r#"{"wait":3600}"#)
+        );
         assert_eq!(
             ["content-type", "retry-after"].map(|name| reply.header(name)),
             ["application/json", "3600"].map(Some)
@@ -131,12 +192,20 @@ async fn a_custom_denial_keeps_its_body_and_gains_the_headers() {
 async fn a_failed_store_closes_the_layer_unless_it_fails_open() {
     let (_redis, store) = failing_store();
     let closed = RateLimitLayer::by_header(on(&store, 1), API_KEY);
-    for (layer, status, body) in
-        [(closed.clone(), 503, "the rate limit cannot be checked\n"), (closed.fail_open(), 200, "hello")]
-    {
+    for (layer, status, body) in [
+        (closed.clone(), 503, "the rate limit cannot be checked\n"),
+        (closed.fail_open(), 200, "hello"),
+    ] {
         let (app, errors) = with_errors(layer);
         let reply = send(&app, with_key(b"alice")).await;
-        assert_eq!((reply.status, reply.body.as_str(), reply.header("x-ratelimit-limit")), (status, body, None));
+        assert_eq!(
+            (
+                reply.status,
+                reply.body.as_str(),
+                reply.header("x-ratelimit-limit")
+            ),
+            (status, body, None)
+        );
         assert_eq!(errors.try_iter().collect::<Vec<_>>(), [ErrorKind::Store]);
     }
 }
@@ -144,11 +213,15 @@ async fn a_failed_store_closes_the_layer_unless_it_fails_open() {
 #[tokio::test]
 async fn of_nested_layers_the_tighter_sets_the_headers() {
     for (inner, outer) in [(1, 9), (9, 1)] {
-        let [inner, outer] = [inner, outer].map(|count| RateLimitLayer::by_header(hourly(count), API_KEY));
+        let [inner, outer] =
+            [inner, outer].map(|count| RateLimitLayer::by_header(hourly(count), API_KEY));
         let app = behind(inner).layer(outer);
         for status in [200, 429] {
             let reply = send(&app, with_key(b"alice")).await;
-            assert_eq!((reply.status, reply.header("x-ratelimit-limit")), (status, Some("1")));
+            assert_eq!(
+                (reply.status, reply.header("x-ratelimit-limit")),
+                (status, Some("1"))
+            );
         }
     }
 }
@@ -158,42 +231,95 @@ async fn grpc_behind(layer: RateLimitLayer) -> HealthClient<Channel> {
     let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let url = format!("http://{}", incoming.local_addr().unwrap());
     let (_, health) = tonic_health::server::health_reporter();
-    tokio::spawn(Server::builder().layer(layer).add_service(health).serve_with_incoming(incoming));
+    tokio::spawn(
+        Server::builder()
+            .layer(layer)
+            .add_service(health)
+            .serve_with_incoming(incoming),
+    );
     HealthClient::new(Channel::from_shared(url).unwrap().connect().await.unwrap())
 }
 
 #[tokio::test]
 async fn a_grpc_client_sees_grpc_statuses() {
-    let layer = RateLimitLayer::by_peer(hourly(2)).on_denied(|_| Response::new("not for gRPC".into()));
+    let layer =
+        RateLimitLayer::by_peer(hourly(2)).on_denied(|_| Response::new("not for gRPC".into()));
     let mut client = grpc_behind(layer).await;
     let first = client.check(HealthCheckRequest::default()).await.unwrap();
     assert_eq!(first.metadata().get("x-ratelimit-remaining").unwrap(), "1");
-    let mut stream = client.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    let mut stream = client
+        .watch(HealthCheckRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
     assert_eq!(stream.message().await.unwrap(), Some(first.into_inner()));
 
-    let denied = client.check(HealthCheckRequest::default()).await.unwrap_err();
-    assert_eq!((denied.code(), denied.message()), (Code::ResourceExhausted, "rate limit exceeded"));
-    let number = |name| denied.metadata().get(name).unwrap().to_str().unwrap().parse::<u64>().unwrap();
-    assert_eq!(number("retry-after"), number("grpc-retry-pushback-ms").div_ceil(1000));
+    let denied = client
+        .check(HealthCheckRequest::default())
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (denied.code(), denied.message()),
+        (Code::ResourceExhausted, "rate limit exceeded")
+    );
+    let number = |name| {
+        denied
+            .metadata()
+            .get(name)
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
+    assert_eq!(
+        number("retry-after"),
+        number("grpc-retry-pushback-ms").div_ceil(1000)
+    );
 
     let (_redis, store) = failing_store();
     for (layer, code) in [
-        (RateLimitLayer::by_header(hourly(1), API_KEY), Code::InvalidArgument),
+        (
+            RateLimitLayer::by_header(hourly(1), API_KEY),
+            Code::InvalidArgument,
+        ),
         (RateLimitLayer::by_peer(on(&store, 1)), Code::Unavailable),
     ] {
-        assert_eq!(grpc_behind(layer).await.check(HealthCheckRequest::default()).await.unwrap_err().code(), code);
+        assert_eq!(
+            grpc_behind(layer)
+                .await
+                .check(HealthCheckRequest::default())
+                .await
+                .unwrap_err()
+                .code(),
+            code
+        );
     }
 }
 
 #[tokio::test]
 async fn ietf_headers_are_an_option() {
     let layer = || RateLimitLayer::by_header(hourly(1), API_KEY);
-    assert_eq!(send(&behind(layer()), with_key(b"alice")).await.header("ratelimit"), None);
+    assert_eq!(
+        send(&behind(layer()), with_key(b"alice"))
+            .await
+            .header("ratelimit"),
+        None
+    );
     let app = behind(layer().ietf_headers());
     for status in [200, 429] {
         let reply = send(&app, with_key(b"alice")).await;
-        assert_eq!((reply.status, reply.header("ratelimit-policy")), (status, Some(r#""1-per-3600s";q=1;w=3600"#)));
-        assert!(reply.header("ratelimit").unwrap().starts_with(r#""1-per-3600s";r=0;t=3"#), "{reply:?}");
+        assert_eq!(
+            (reply.status, reply.header("ratelimit-policy")),
+            (status, Some(r#""1-per-3600s";q=1;w=3600"#))
+        );
+        assert!(
+            reply
+                .header("ratelimit")
+                .unwrap()
+                .starts_with(r#""1-per-3600s";r=0;t=3"#),
+            "{reply:?}"
+        );
     }
 }
 
@@ -203,12 +329,24 @@ async fn a_slot_is_kept_until_the_body_ends_or_is_dropped() {
     for store in [open("memory://"), open(&redis.url())] {
         let limiter = store.limiter("api", Limit::concurrent(2, HOUR)).unwrap();
         let app = behind(RateLimitLayer::by_header(limiter.clone(), API_KEY));
-        let start = async || app.clone().oneshot(with_key(b"alice").body(Body::empty()).unwrap()).await.unwrap();
+        let start = async || {
+            app.clone()
+                .oneshot(with_key(b"alice").body(Body::empty()).unwrap())
+                .await
+                .unwrap()
+        };
         let in_flight = async || limiter.usage("alice").await.unwrap().unwrap().used;
 
         let (read, dropped) = (start().await, start().await);
         let denied = send(&app, with_key(b"alice")).await;
-        assert_eq!((denied.status, denied.header("retry-after"), in_flight().await), (429, Some("1"), 2));
+        assert_eq!(
+            (
+                denied.status,
+                denied.header("retry-after"),
+                in_flight().await
+            ),
+            (429, Some("1"), 2)
+        );
         drop(dropped);
         assert_eq!(in_flight().await, 1);
         let mut body = read.into_body().into_data_stream();
@@ -230,7 +368,9 @@ async fn a_slot_is_kept_until_the_body_ends_or_is_dropped() {
 
 #[tokio::test]
 async fn a_grpc_stream_keeps_its_slot() {
-    let limiter = open("memory://").limiter("api", Limit::concurrent(1, HOUR)).unwrap();
+    let limiter = open("memory://")
+        .limiter("api", Limit::concurrent(1, HOUR))
+        .unwrap();
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let url = format!("http://{}", incoming.local_addr().unwrap());
     let (_reporter, health) = tonic_health::server::health_reporter();
@@ -239,8 +379,17 @@ async fn a_grpc_stream_keeps_its_slot() {
     let mut client = HealthClient::new(Channel::from_shared(url).unwrap().connect().await.unwrap());
 
     let stream = client.watch(HealthCheckRequest::default()).await.unwrap();
-    assert_eq!(client.check(HealthCheckRequest::default()).await.unwrap_err().code(), Code::ResourceExhausted);
+    assert_eq!(
+        client
+            .check(HealthCheckRequest::default())
+            .await
+            .unwrap_err()
+            .code(),
+        Code::ResourceExhausted
+    );
     drop(stream);
     let freed = async { while client.check(HealthCheckRequest::default()).await.is_err() {} };
-    tokio::time::timeout(crate::support::wait::PATIENCE, freed).await.unwrap();
+    tokio::time::timeout(crate::support::wait::PATIENCE, freed)
+        .await
+        .unwrap();
 }

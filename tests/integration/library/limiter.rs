@@ -44,7 +44,10 @@ fn every_algorithm_checks_tries_reads_and_resets_in_memory_and_on_redis() {
             let first = limiter.check("alice", 7).unwrap();
             let usage = first.usage().unwrap();
             assert_eq!((first.is_allowed(), first.retry_after()), (true, None));
-            assert_eq!((usage.algorithm, usage.limit, usage.window), (algorithm, 10, day));
+            assert_eq!(
+                (usage.algorithm, usage.limit, usage.window),
+                (algorithm, 10, day)
+            );
             assert_eq!((usage.used, usage.remaining), (7, 3));
             assert!(usage.reset_after > Duration::ZERO);
 
@@ -52,7 +55,11 @@ fn every_algorithm_checks_tries_reads_and_resets_in_memory_and_on_redis() {
             assert!(!limiter.dry_run("alice", 4).unwrap().is_allowed());
             assert!(limiter.check("alice", 4).unwrap().retry_after().unwrap() > Duration::ZERO);
             assert!(!limiter.check("alice", u64::MAX).unwrap().is_allowed());
-            assert_eq!(limiter.usage("alice").unwrap().unwrap().remaining, 3, "{algorithm:?}");
+            assert_eq!(
+                limiter.usage("alice").unwrap().unwrap().remaining,
+                3,
+                "{algorithm:?}"
+            );
 
             assert!(limiter.check(b"\xff{bob}\r\n", 10).unwrap().is_allowed());
             assert!(!limiter.check("alice", 10).unwrap().is_allowed());
@@ -66,47 +73,89 @@ fn every_algorithm_checks_tries_reads_and_resets_in_memory_and_on_redis() {
 #[test]
 fn threads_and_tasks_on_two_stores_admit_exactly_the_limit() {
     let redis = Redis::start();
-    let [first, second] = [(); 2].map(|()| open(&redis.url()).limiter("hot", Limit::sliding_log(100, HOUR)).unwrap());
+    let [first, second] = [(); 2].map(|()| {
+        open(&redis.url())
+            .limiter("hot", Limit::sliding_log(100, HOUR))
+            .unwrap()
+    });
     let threads = [(); 4].map(|()| {
         let limiter = first.blocking();
-        std::thread::spawn(move || (0..50).filter(|_| limiter.check("key", 1).unwrap().is_allowed()).count())
+        std::thread::spawn(move || {
+            (0..50)
+                .filter(|_| limiter.check("key", 1).unwrap().is_allowed())
+                .count()
+        })
     });
     let by_tasks = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let check = |limiter: weir::Limiter| async move { limiter.check("key", 1).await.unwrap().is_allowed() };
+        let check = |limiter: weir::Limiter| async move {
+            limiter.check("key", 1).await.unwrap().is_allowed()
+        };
         let tasks: tokio::task::JoinSet<_> = (0..200).map(|_| check(second.clone())).collect();
-        tasks.join_all().await.into_iter().filter(|&allowed| allowed).count()
+        tasks
+            .join_all()
+            .await
+            .into_iter()
+            .filter(|&allowed| allowed)
+            .count()
     });
-    assert_eq!(by_tasks + threads.map(|thread| thread.join().unwrap()).iter().sum::<usize>(), 100);
+    assert_eq!(
+        by_tasks
+            + threads
+                .map(|thread| thread.join().unwrap())
+                .iter()
+                .sum::<usize>(),
+        100
+    );
 }
 
 #[test]
 fn a_limiter_needs_nothing_of_the_callers_runtime() {
     let redis = Redis::start();
     // It has neither timers nor I/O, and is gone before the last check.
-    let limiter = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-        let limiter = open(&redis.url()).limiter("calls", Limit::sliding_log(1000, HOUR)).unwrap();
-        assert!(limiter.check("key", 1).await.unwrap().is_allowed());
-        // More calls than a task's budget between yields.
-        (0..300).for_each(|_| assert!(limiter.blocking().check("key", 1).unwrap().is_allowed()));
-        limiter
-    });
+    let limiter = tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+        .block_on(async {
+            let limiter = open(&redis.url())
+                .limiter("calls", Limit::sliding_log(1000, HOUR))
+                .unwrap();
+            assert!(limiter.check("key", 1).await.unwrap().is_allowed());
+            // More calls than a task's budget between yields.
+            (0..300)
+                .for_each(|_| assert!(limiter.blocking().check("key", 1).unwrap().is_allowed()));
+            limiter
+        });
     assert_eq!(limiter.blocking().usage("key").unwrap().unwrap().used, 301);
 
     drop(limiter);
-    eventually("only the test is connected", || redis.info("connected_clients") == "1");
+    eventually("only the test is connected", || {
+        redis.info("connected_clients") == "1"
+    });
 }
 
 #[test]
 fn stored_keys_have_the_prefix_and_can_hide_their_values() {
     let redis = Redis::start();
-    let store = Store::builder(&redis.url()).timeout(HOUR).key_prefix("shop");
+    let store = Store::builder(&redis.url())
+        .timeout(HOUR)
+        .key_prefix("shop");
     for store in [store.clone(), store.hash_values()] {
-        let limiter = store.open().unwrap().limiter("api", Limit::sliding_log(1, HOUR)).unwrap();
+        let limiter = store
+            .open()
+            .unwrap()
+            .limiter("api", Limit::sliding_log(1, HOUR))
+            .unwrap();
         assert!(limiter.blocking().check("alice", 1).unwrap().is_allowed());
     }
     let mut keys = redis.keys();
     keys.sort();
-    assert_eq!(keys, ["shop:1:sl:3600:api|key=#2bd806c97f0e00af1a1fc3328fa763a9", "shop:1:sl:3600:api|key=alice"]);
+    assert_eq!(
+        keys,
+        [
+            "shop:1:sl:3600:api|key=#2bd806c97f0e00af1a1fc3328fa763a9",
+            "shop:1:sl:3600:api|key=alice"
+        ]
+    );
 }
 
 #[test]
@@ -114,37 +163,75 @@ fn rules_share_their_counters_with_the_service() {
     let redis = Redis::start();
     let weir = Weir::serve(RULES).store(&redis.url()).start();
     let rules = open(&redis.url()).rules(RULES).unwrap();
-    let logins = rules.limiter("shop", &[("path", "/login")], "user").unwrap().blocking();
+    let logins = rules
+        .limiter("shop", &[("path", "/login")], "user")
+        .unwrap()
+        .blocking();
 
-    weir.client().hit("shop", descriptor("path", "/login").and("user", "alice"));
-    assert_eq!(logins.check("alice", 2).unwrap().usage().unwrap().remaining, 0);
+    weir.client()
+        .hit("shop", descriptor("path", "/login").and("user", "alice"));
+    assert_eq!(
+        logins.check("alice", 2).unwrap().usage().unwrap().remaining,
+        0
+    );
     assert!(!logins.check("alice", 1).unwrap().is_allowed());
 
     let unlimited = logins.check("root", 1000).unwrap();
     assert_eq!((unlimited.is_allowed(), unlimited.usage()), (true, None));
-    assert!(rules.limiter("shop", &[], "watched").unwrap().blocking().check("alice", 2).unwrap().is_allowed());
+    assert!(
+        rules
+            .limiter("shop", &[], "watched")
+            .unwrap()
+            .blocking()
+            .check("alice", 2)
+            .unwrap()
+            .is_allowed()
+    );
 }
 
 #[test]
 fn a_failed_store_is_an_error_unless_the_rule_has_a_policy() {
     let (_redis, store) = failing_store();
-    let limiter = store.limiter("login", Limit::sliding_log(5, HOUR)).unwrap().blocking();
-    for error in [limiter.check("alice", 1).unwrap_err(), limiter.reset("alice").unwrap_err()] {
+    let limiter = store
+        .limiter("login", Limit::sliding_log(5, HOUR))
+        .unwrap()
+        .blocking();
+    for error in [
+        limiter.check("alice", 1).unwrap_err(),
+        limiter.reset("alice").unwrap_err(),
+    ] {
         assert_eq!(error.kind(), ErrorKind::Store);
         assert!(!format!("{error:?}").contains("hunter2"), "{error:?}");
     }
-    let sturdy = store.rules(RULES).unwrap().limiter("shop", &[], "sturdy").unwrap().blocking();
-    assert_eq!([(); 2].map(|()| sturdy.check("alice", 1).unwrap().is_allowed()), [true, false]);
+    let sturdy = store
+        .rules(RULES)
+        .unwrap()
+        .limiter("shop", &[], "sturdy")
+        .unwrap()
+        .blocking();
+    assert_eq!(
+        [(); 2].map(|()| sturdy.check("alice", 1).unwrap().is_allowed()),
+        [true, false]
+    );
 }
 
 #[test]
 fn a_frozen_store_times_out_and_is_used_again_when_it_thaws() {
     let redis = Redis::start();
-    let store = Store::builder(&redis.url()).timeout(Duration::from_millis(200)).open().unwrap();
-    let limiter = store.limiter("calls", Limit::sliding_log(5, HOUR)).unwrap().blocking();
+    let store = Store::builder(&redis.url())
+        .timeout(Duration::from_millis(200))
+        .open()
+        .unwrap();
+    let limiter = store
+        .limiter("calls", Limit::sliding_log(5, HOUR))
+        .unwrap()
+        .blocking();
     eventually("the store answers", || limiter.usage("key").is_ok());
     redis.process.freeze();
-    assert_eq!(limiter.check("key", 1).unwrap_err().kind(), ErrorKind::Store);
+    assert_eq!(
+        limiter.check("key", 1).unwrap_err().kind(),
+        ErrorKind::Store
+    );
     redis.process.thaw();
     eventually("the store answers again", || limiter.usage("key").is_ok());
 }
@@ -155,34 +242,68 @@ fn what_cannot_work_is_refused_with_its_cause() {
     fn refused<T: std::fmt::Debug>(result: Result<T, Error>, cause: &str) {
         let error = result.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Configuration);
-        assert!(error.to_string().contains(cause) && !error.to_string().contains("hunter2"), "{error}");
+        assert!(
+            error.to_string().contains(cause) && !error.to_string().contains("hunter2"),
+            "{error}"
+        );
     }
     refused(Store::open("localhost:6379"), "starts with memory://");
-    refused(Store::open("redis://:hunter2@127.0.0.1:port"), "port is not a number");
-    refused(Store::builder("memory://").timeout(Duration::MAX).open(), "timeout");
+    refused(
+        Store::open("redis://:hunter2@127.0.0.1:port"),
+        "port is not a number",
+    );
+    refused(
+        Store::builder("memory://").timeout(Duration::MAX).open(),
+        "timeout",
+    );
     refused(Store::builder("memory://").max_keys(0).open(), "max_keys");
     assert!(!format!("{:?}", Store::builder("redis://:hunter2@127.0.0.1")).contains("hunter2"));
 
     let store = open("memory://");
     refused(store.limiter("", Limit::fixed_window(1, HOUR)), "name");
-    for window in [Duration::ZERO, Duration::from_millis(1500), 100_000 * HOUR, Duration::MAX] {
-        refused(store.limiter("api", Limit::fixed_window(1, window)), "whole number of seconds");
+    for window in [
+        Duration::ZERO,
+        Duration::from_millis(1500),
+        100_000 * HOUR,
+        Duration::MAX,
+    ] {
+        refused(
+            store.limiter("api", Limit::fixed_window(1, window)),
+            "whole number of seconds",
+        );
     }
-    refused(store.limiter("api", Limit::sliding_log(100_001, HOUR)), "at most 100000");
-    refused(store.limiter("api", Limit::token_bucket(1, HOUR, 0)), "`burst` must be at least 1");
+    refused(
+        store.limiter("api", Limit::sliding_log(100_001, HOUR)),
+        "at most 100000",
+    );
+    refused(
+        store.limiter("api", Limit::token_bucket(1, HOUR, 0)),
+        "`burst` must be at least 1",
+    );
     refused(store.rules("domain: shop\ndescriptor: []"), "rules:2:1");
-    refused(store.rules(RULES).unwrap().limiter("shpo", &[], "user"), "no domain \"shpo\"");
+    refused(
+        store.rules(RULES).unwrap().limiter("shpo", &[], "user"),
+        "no domain \"shpo\"",
+    );
 }
 
 #[test]
 fn a_hold_is_settled_at_its_cost_or_dropped_at_its_estimate() {
     let redis = crate::servers::Redis::start();
-    let tokens = open(&redis.url()).limiter("tokens", Limit::sliding_log(100, HOUR)).unwrap().blocking();
+    let tokens = open(&redis.url())
+        .limiter("tokens", Limit::sliding_log(100, HOUR))
+        .unwrap()
+        .blocking();
     let [settled, dropped, denied] = [(); 3].map(|()| tokens.hold("alice", 40).unwrap());
-    assert_eq!([&settled, &dropped, &denied].map(|hold| hold.is_allowed()), [true, true, false]);
+    assert_eq!(
+        [&settled, &dropped, &denied].map(|hold| hold.is_allowed()),
+        [true, true, false]
+    );
     assert_eq!(denied.settle_blocking(5).unwrap().unwrap().used, 80);
     assert_eq!(settled.settle_blocking(70).unwrap().unwrap().used, 110);
     drop(dropped);
-    crate::support::wait::eventually("no estimate is left", || redis.keys().iter().all(|key| !key.contains(":he:")));
+    crate::support::wait::eventually("no estimate is left", || {
+        redis.keys().iter().all(|key| !key.contains(":he:"))
+    });
     assert_eq!(tokens.usage("alice").unwrap().unwrap().used, 110);
 }

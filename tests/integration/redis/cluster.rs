@@ -16,17 +16,23 @@ fn on_first_master(slot: u16) -> bool {
 }
 
 fn addresses(cluster: &Cluster, indexes: &[usize]) -> Vec<String> {
-    indexes.iter().map(|&index| cluster.nodes[index].address()).collect()
+    indexes
+        .iter()
+        .map(|&index| cluster.nodes[index].address())
+        .collect()
 }
 
 fn error_count(node: &Redis, code: &str) -> usize {
-    node.info(&format!("errorstat_{code}")).strip_prefix("count=").map_or(0, |count| count.parse().unwrap())
+    node.info(&format!("errorstat_{code}"))
+        .strip_prefix("count=")
+        .map_or(0, |count| count.parse().unwrap())
 }
 
 fn fail_first_master(what: &str, fail: fn(&mut Process)) {
     let mut cluster = Cluster::start(3, 1);
     // The one host that weir is told of is the one that fails.
-    let weir = impatient_weir_on(&format!("redis+cluster://{}", cluster.nodes[0].address())).start();
+    let weir =
+        impatient_weir_on(&format!("redis+cluster://{}", cluster.nodes[0].address())).start();
     let hit = Traffic::at_risk(&weir, on_first_master);
     let others = Traffic::on_slots(weir.client(), |slot| !on_first_master(slot));
     hit.until_served();
@@ -49,7 +55,9 @@ fn a_killed_master_fails_only_its_own_keys_until_its_replica_takes_over() {
 
 #[test]
 fn a_master_frozen_for_good_fails_only_its_own_keys_until_its_replica_takes_over() {
-    fail_first_master("the promotion for a frozen master", |process| process.freeze());
+    fail_first_master("the promotion for a frozen master", |process| {
+        process.freeze()
+    });
 }
 
 #[test]
@@ -78,7 +86,9 @@ fn with_its_only_master_gone_it_asks_the_replica() {
     let takeover = Instant::now();
     cluster.nodes[1].run(&["CLUSTER", "FAILOVER", "TAKEOVER"]);
     traffic.until_served();
-    traffic.stop().assert_counted_once_since(takeover, [&cluster.nodes[1]]);
+    traffic
+        .stop()
+        .assert_counted_once_since(takeover, [&cluster.nodes[1]]);
 }
 
 /// Moves those of the users' slots that started on the first master, with hits served at each stage.
@@ -163,14 +173,23 @@ fn a_plain_url_that_points_at_a_cluster_works() {
 
 #[test]
 fn nodes_may_announce_host_names_or_no_host() {
-    let cluster = Cluster::start_with("redis-server", &["--cluster-announce-hostname", "localhost"], 3, 0);
+    let cluster = Cluster::start_with(
+        "redis-server",
+        &["--cluster-announce-hostname", "localhost"],
+        3,
+        0,
+    );
     for (endpoint, host) in [("hostname", "localhost"), ("unknown-endpoint", "127.0.0.1")] {
         for node in &cluster.nodes {
             node.run(&["CONFIG", "SET", "cluster-preferred-endpoint-type", endpoint]);
             node.run(&["FLUSHALL"]);
         }
         let weir = weir_on(&cluster.nodes[0].url()).start();
-        let names = cluster.nodes.iter().map(|node| format!("{host}:{}", node.port)).collect();
+        let names = cluster
+            .nodes
+            .iter()
+            .map(|node| format!("{host}:{}", node.port))
+            .collect();
         assert_reaches_every_master(&weir, &cluster, names);
     }
 }
@@ -178,12 +197,17 @@ fn nodes_may_announce_host_names_or_no_host() {
 #[test]
 fn started_with_the_cluster_down_it_uses_the_cluster_once_it_is_up() {
     let mut cluster = Cluster::start(3, 0);
-    cluster.nodes.iter_mut().for_each(|node| node.process.kill());
+    cluster
+        .nodes
+        .iter_mut()
+        .for_each(|node| node.process.kill());
     let weir = weir_on(&cluster.url()).start();
     wait_for_outage(&weir, "cannot connect");
     cluster.nodes.iter_mut().for_each(Redis::restart);
     let client = weir.client();
-    eventually("every shard serves", || (0..USERS).all(|user| served(&client, user)));
+    eventually("every shard serves", || {
+        (0..USERS).all(|user| served(&client, user))
+    });
     wait_for_nodes(&weir, addresses(&cluster, &[0, 1, 2]));
 }
 
@@ -202,7 +226,11 @@ fn a_plain_urls_host_may_leave_its_cluster_and_become_a_single_server() {
         let weir = weir_on(&cluster.nodes[0].url()).start();
         let traffic = Traffic::of_new_users(&weir);
         wait_for_nodes(&weir, addresses(&cluster, &[0, 1, 2]));
-        cluster.nodes.iter_mut().take(if others_stay { 1 } else { 3 }).for_each(|node| node.process.kill());
+        cluster
+            .nodes
+            .iter_mut()
+            .take(if others_stay { 1 } else { 3 })
+            .for_each(|node| node.process.kill());
         let single = Redis::start_on(cluster.nodes[0].port, "redis-server", "", &[]);
         wait_for_nodes(&weir, [single.address()]);
         let switch = Instant::now();

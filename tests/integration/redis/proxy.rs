@@ -31,8 +31,11 @@ fn a_dead_or_demoted_server_behind_a_proxy_fails_only_its_own_keys() {
     let weir = weir_on(&proxy.url()).start();
     let client = weir.client();
     assert!((0..20).all(|user| served(&client, user)));
-    let [on_first, on_second] =
-        servers.each_ref().map(|server| (0..20).find(|&user| server.keys().contains(&key(user))).unwrap());
+    let [on_first, on_second] = servers.each_ref().map(|server| {
+        (0..20)
+            .find(|&user| server.keys().contains(&key(user)))
+            .unwrap()
+    });
     let hit = Traffic::start(weir.client(), move |_| on_first);
     let others = Traffic::start(weir.client(), move |_| on_second);
 
@@ -49,5 +52,8 @@ fn a_dead_or_demoted_server_behind_a_proxy_fails_only_its_own_keys() {
 fn what_a_proxy_cannot_do_is_named() {
     let servers = [Redis::start()];
     let proxy = Nutcracker::start(&servers, None);
-    wait_for_outage(&weir_on(&format!("{}?db=1", proxy.url())).start(), "a proxy may have database 0 only");
+    wait_for_outage(
+        &weir_on(&format!("{}?db=1", proxy.url())).start(),
+        "a proxy may have database 0 only",
+    );
 }

@@ -13,7 +13,12 @@ const FIRST_ACL: &str = "ACL SETUSER weir on >secret ~weir:* +evalsha +eval +tim
 
 fn with_first_acl(changes: &[&str]) -> (Redis, String) {
     let redis = Redis::start();
-    redis.run(&FIRST_ACL.split(' ').chain(changes.iter().copied()).collect::<Vec<_>>());
+    redis.run(
+        &FIRST_ACL
+            .split(' ')
+            .chain(changes.iter().copied())
+            .collect::<Vec<_>>(),
+    );
     let url = format!("redis://weir:secret@{}", redis.address());
     (redis, url)
 }
@@ -22,8 +27,15 @@ fn with_first_acl(changes: &[&str]) -> (Redis, String) {
 fn the_acl_of_the_first_release_is_enough_and_trials_leave_no_key() {
     let (redis, url) = with_first_acl(&[]);
     let weir = weir_on(&url).start();
-    eventually("the routine trial has run", || redis.query::<String>(&["CLIENT", "LIST"]).contains("cmd=set "));
-    assert_eq!((weir.get("/health").status, redis.keys()), (200, Vec::new()));
+    eventually("the routine trial has run", || {
+        redis
+            .query::<String>(&["CLIENT", "LIST"])
+            .contains("cmd=set ")
+    });
+    assert_eq!(
+        (weir.get("/health").status, redis.keys()),
+        (200, Vec::new())
+    );
     assert_every_algorithm_counts(&weir);
     assert_eq!(redis.query::<Vec<redis::Value>>(&["ACL", "LOG"]), []);
     assert!(!weir.logs().contains("refuses"));
@@ -33,7 +45,9 @@ fn the_acl_of_the_first_release_is_enough_and_trials_leave_no_key() {
 fn trials_use_the_key_prefix() {
     let (redis, url) = with_first_acl(&["resetkeys", "~shop:*"]);
     let weir = weir_on(&url).flag("--key-prefix", "shop").start();
-    eventually("a trial has run", || redis.info("cmdstat_rpush").starts_with("calls="));
+    eventually("a trial has run", || {
+        redis.info("cmdstat_rpush").starts_with("calls=")
+    });
     assert_eq!(redis.query::<Vec<redis::Value>>(&["ACL", "LOG"]), []);
     assert_eq!(weir.get("/health").status, 200);
 }
@@ -42,7 +56,10 @@ fn trials_use_the_key_prefix() {
 fn a_script_that_cannot_run_shows_before_any_call_and_the_others_still_count() {
     let (redis, url) = with_first_acl(&["-rpush"]);
     let weir = weir_on(&url).start();
-    wait_for_outage(&weir, "the ACL stopped a script (ERR The user executing the script can't run this command");
+    wait_for_outage(
+        &weir,
+        "the ACL stopped a script (ERR The user executing the script can't run this command",
+    );
     wait_for_outage(&weir, "docs/redis.md");
     assert!(served(&weir.client(), 1));
     redis.run(&["ACL", "SETUSER", "weir", "+rpush"]);
@@ -54,16 +71,26 @@ fn an_idle_weir_notices_that_one_master_is_full_and_that_it_has_room_again() {
     let cluster = Cluster::start(3, 0);
     let (weir, full) = (weir_on(&cluster.url()).start(), &cluster.nodes[1]);
     let gauges = |node: &Redis| {
-        ["weir_store_node_up", "weir_store_node_refusing"].map(|name| weir.metric(name, &[("node", &node.address())]))
+        ["weir_store_node_up", "weir_store_node_refusing"]
+            .map(|name| weir.metric(name, &[("node", &node.address())]))
     };
     full.run(&["CONFIG", "SET", "maxmemory", "1"]);
-    eventually("health has Redis's words", || weir.get("/health").body.contains("used memory > 'maxmemory'.); raise"));
+    eventually("health has Redis's words", || {
+        weir.get("/health")
+            .body
+            .contains("used memory > 'maxmemory'.); raise")
+    });
     assert_eq!(weir.get("/health").json()["status"], "degraded");
-    assert_eq!([gauges(&cluster.nodes[0]), gauges(full)], [[1.0, 0.0], [0.0, 1.0]]);
+    assert_eq!(
+        [gauges(&cluster.nodes[0]), gauges(full)],
+        [[1.0, 0.0], [0.0, 1.0]]
+    );
     full.run(&["CONFIG", "SET", "maxmemory", "0"]);
     weir.wait_for_log("Redis counts again");
     assert_eq!(gauges(full), [1.0, 0.0]);
-    assert!(weir.logs().contains("Redis refuses to count") && !weir.logs().contains("Redis is down"));
+    assert!(
+        weir.logs().contains("Redis refuses to count") && !weir.logs().contains("Redis is down")
+    );
 }
 
 #[test]
@@ -83,9 +110,18 @@ fn a_script_error_is_not_blamed_on_a_foreign_value() {
     let weir = weir_on(&redis.url()).start();
     let client = weir.client();
     assert!(![1, 1].map(|user| served(&client, user))[1]);
-    wait_for_outage(&weir, "a script failed (ERR Unknown Redis command called from script");
+    wait_for_outage(
+        &weir,
+        "a script failed (ERR Unknown Redis command called from script",
+    );
     assert!(!weir.logs().contains("did not write"));
-    assert!(redis.keys().iter().all(|key| redis.query::<i64>(&["PTTL", key]) != -1), "a key has no expiry");
+    assert!(
+        redis
+            .keys()
+            .iter()
+            .all(|key| redis.query::<i64>(&["PTTL", key]) != -1),
+        "a key has no expiry"
+    );
 }
 
 /// aspnetcore-redis-rate-limiting 154
@@ -94,12 +130,27 @@ fn where_time_is_refused_it_counts_by_its_own_clock_and_says_so() {
     for options in ["", "?scripts=off"] {
         let (redis, url) = with_first_acl(&["-time", "+watch", "+unwatch", "+multi", "+exec"]);
         let weir = weir_on(&(url + options)).start();
-        let allowed = [(); 3].map(|()| weir.client().hit("shop", descriptor("fixed_window", "a")).allowed());
+        let allowed = [(); 3].map(|()| {
+            weir.client()
+                .hit("shop", descriptor("fixed_window", "a"))
+                .allowed()
+        });
         assert_eq!(allowed, [true, true, false]);
         assert_every_algorithm_counts(&weir);
-        assert!(redis.keys().iter().all(|key| redis.query::<i64>(&["PTTL", key]) > 0));
+        assert!(
+            redis
+                .keys()
+                .iter()
+                .all(|key| redis.query::<i64>(&["PTTL", key]) > 0)
+        );
         weir.wait_for_log("own clock");
-        assert_eq!((weir.get("/health").status, weir.logs().matches("own clock").count()), (200, 1));
+        assert_eq!(
+            (
+                weir.get("/health").status,
+                weir.logs().matches("own clock").count()
+            ),
+            (200, 1)
+        );
     }
 }
 
@@ -112,7 +163,9 @@ fn a_redis_that_comes_back_empty_is_named_and_one_that_kept_its_data_is_not() {
     // A trial follows the check for lost data, and nothing else here pushes to a list.
     redis.run(&["SAVE"]);
     redis.restart();
-    eventually("weir has tried the restarted server", || redis.info("cmdstat_rpush").starts_with("calls="));
+    eventually("weir has tried the restarted server", || {
+        redis.info("cmdstat_rpush").starts_with("calls=")
+    });
     assert!(!weir.logs().contains("without its data"));
     redis.run(&["FLUSHALL"]);
     cut_connections(&redis);
@@ -123,12 +176,17 @@ fn a_redis_that_comes_back_empty_is_named_and_one_that_kept_its_data_is_not() {
 fn a_freed_slot_is_not_taken_for_lost_data() {
     let redis = Redis::start();
     let rules = "{ domain: shop, descriptors: [{ key: user, rate_limit: { concurrent: 5 } }] }";
-    let weir = Weir::serve(rules).store(&redis.url()).flag("--workers", "1").start();
+    let weir = Weir::serve(rules)
+        .store(&redis.url())
+        .flag("--workers", "1")
+        .start();
     assert!(served(&weir.client(), 1));
     // As when another replica has freed the slot.
     redis.run(&["DEL", &redis.keys()[0]]);
     redis.run(&["CONFIG", "RESETSTAT"]);
     cut_connections(&redis);
-    eventually("weir has tried the new connection", || redis.info("cmdstat_rpush").starts_with("calls="));
+    eventually("weir has tried the new connection", || {
+        redis.info("cmdstat_rpush").starts_with("calls=")
+    });
     assert!(!weir.logs().contains("without its data"));
 }

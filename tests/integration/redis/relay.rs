@@ -18,7 +18,11 @@ impl Relay {
     pub(super) fn to(redis: &Redis) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("redis://{}", listener.local_addr().unwrap());
-        let relay = Self { url, port: Arc::new(redis.port.into()), lose: Arc::default() };
+        let relay = Self {
+            url,
+            port: Arc::new(redis.port.into()),
+            lose: Arc::default(),
+        };
         let (port, lose) = (relay.port.clone(), relay.lose.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -53,7 +57,8 @@ fn carry(client: &TcpStream, port: u16, lose: &AtomicBool) -> io::Result<()> {
             }
             server.shutdown(Shutdown::Both)
         });
-        let mut replies = chunks(&server).take_while(|reply| !doomed.load(SeqCst) || reply == b"+PONG\r\n");
+        let mut replies =
+            chunks(&server).take_while(|reply| !doomed.load(SeqCst) || reply == b"+PONG\r\n");
         _ = replies.try_for_each(|reply| { client }.write_all(&reply));
         client.shutdown(Shutdown::Both)
     })

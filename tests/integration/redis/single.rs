@@ -21,7 +21,13 @@ fn started_with_redis_down_it_uses_redis_once_it_is_up() {
     traffic.stop().assert_counted_once([&redis]);
     weir.wait_for_log("Redis is back");
     let logs = weir.logs();
-    assert_eq!((logs.matches("Redis is down").count(), logs.matches("Redis is back").count()), (1, 1));
+    assert_eq!(
+        (
+            logs.matches("Redis is down").count(),
+            logs.matches("Redis is back").count()
+        ),
+        (1, 1)
+    );
 }
 
 #[test]
@@ -54,7 +60,9 @@ fn a_frozen_redis_opens_the_breaker_and_serves_again_when_thawed() {
     let mut users = (usize::MAX / 2..).step_by(1000);
     eventually("the breaker is open", || {
         let user = users.next().unwrap();
-        let error = client.call(&request("shop", [descriptor("user", user.to_string())])).unwrap_err();
+        let error = client
+            .call(&request("shop", [descriptor("user", user.to_string())]))
+            .unwrap_err();
         error.message().contains("it does not answer")
     });
     let shed = users.next().unwrap();
@@ -72,7 +80,9 @@ fn a_frozen_redis_opens_the_breaker_and_serves_again_when_thawed() {
 #[test]
 fn an_idle_weir_notices_that_redis_is_frozen() {
     let redis = Redis::start();
-    let weir = weir_on(&redis.url()).flag("--store-timeout", "100ms").start();
+    let weir = weir_on(&redis.url())
+        .flag("--store-timeout", "100ms")
+        .start();
     wait_for_nodes(&weir, [redis.address()]);
     redis.process.freeze();
     wait_for_outage(&weir, "does not answer");
@@ -89,7 +99,10 @@ fn a_hit_whose_reply_is_lost_is_not_sent_again() {
     assert!(served(&client, 1));
     relay.lose_next_reply();
     assert!(!served(&client, 1));
-    assert!(served(&client, 1), "the next hit waits for the new connection");
+    assert!(
+        served(&client, 1),
+        "the next hit waits for the new connection"
+    );
     assert_eq!(redis.query::<usize>(&["GET", &key(1)]), 3);
 }
 
@@ -134,8 +147,14 @@ fn a_redis_that_is_stuck_in_a_script_is_down_until_it_ends() {
     let weir = weir_on(&redis.url()).start();
     let traffic = Traffic::of_new_users(&weir);
     let mut connection = redis.connection().unwrap();
-    connection.set_read_timeout(Some(Duration::from_millis(1))).unwrap();
-    redis::cmd("EVAL").arg("while true do end").arg(0).exec(&mut connection).unwrap_err();
+    connection
+        .set_read_timeout(Some(Duration::from_millis(1)))
+        .unwrap();
+    redis::cmd("EVAL")
+        .arg("while true do end")
+        .arg(0)
+        .exec(&mut connection)
+        .unwrap_err();
     wait_for_outage(&weir, "BUSY");
     redis.run(&["SCRIPT", "KILL"]);
     traffic.until_served();
@@ -149,9 +168,17 @@ fn a_foreign_value_fails_only_its_own_key() {
     redis.run(&["SET", &key(2), "text", "EX", "1000"]);
     let weir = weir_on(&redis.url()).start();
     let client = weir.client();
-    assert_eq!([1, 2, 3].map(|user| served(&client, user)), [false, false, true]);
+    assert_eq!(
+        [1, 2, 3].map(|user| served(&client, user)),
+        [false, false, true]
+    );
     assert_eq!(weir.get("/health").status, 200);
-    assert_eq!(weir.logs().matches("a value that weir did not write").count(), 1);
+    assert_eq!(
+        weir.logs()
+            .matches("a value that weir did not write")
+            .count(),
+        1
+    );
 }
 
 #[test]

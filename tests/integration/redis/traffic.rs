@@ -23,7 +23,10 @@ descriptors:
 ";
 
 pub(super) fn weir_on(url: &str) -> Launch {
-    Weir::serve(RULES).store(url).flag("--on-store-failure", "error").flag("--workers", "2")
+    Weir::serve(RULES)
+        .store(url)
+        .flag("--on-store-failure", "error")
+        .flag("--workers", "2")
 }
 
 /// For tests that freeze a server: short enough to wait out, and long enough for a busy machine.
@@ -40,30 +43,68 @@ pub(super) fn slot(user: usize) -> u16 {
 }
 
 pub(super) fn served(client: &Client, user: usize) -> bool {
-    client.call(&request("shop", [descriptor("user", user.to_string())])).is_ok()
+    client
+        .call(&request("shop", [descriptor("user", user.to_string())]))
+        .is_ok()
 }
 
 /// Runs each script, with a refund too, so that it uses all of its commands.
 #[track_caller]
 pub(super) fn assert_every_algorithm_counts(weir: &Weir) {
     let client = weir.client();
-    for algorithm in ["fixed_window", "sliding_log", "sliding_counter", "token_bucket"] {
+    for algorithm in [
+        "fixed_window",
+        "sliding_log",
+        "sliding_counter",
+        "token_bucket",
+    ] {
         let hit = || descriptor(algorithm, "x");
-        let calls = [hit(), hit(), hit().refund(1), hit().refund(1), hit().cost(2), hit()];
+        let calls = [
+            hit(),
+            hit(),
+            hit().refund(1),
+            hit().refund(1),
+            hit().cost(2),
+            hit(),
+        ];
         let verdicts = calls.map(|call| client.hit("shop", call).verdict());
-        assert_eq!(verdicts, [(true, 1), (true, 0), (true, 1), (true, 2), (true, 0), (false, 0)], "{algorithm}");
+        assert_eq!(
+            verdicts,
+            [
+                (true, 1),
+                (true, 0),
+                (true, 1),
+                (true, 2),
+                (true, 0),
+                (false, 0)
+            ],
+            "{algorithm}"
+        );
     }
 }
 
 /// Waits until `/health` lists exactly these nodes, all up.
 #[track_caller]
 pub(super) fn wait_for_nodes(weir: &Weir, expected: impl IntoIterator<Item = String>) {
-    let mut expected: Vec<_> = expected.into_iter().map(|address| (address, true)).collect();
+    let mut expected: Vec<_> = expected
+        .into_iter()
+        .map(|address| (address, true))
+        .collect();
     expected.sort();
     eventually(&format!("weir uses {expected:?}"), || {
         let health = weir.get("/health").json();
-        let state = |node: &serde_json::Value| (node["address"].as_str().unwrap().to_owned(), node["up"] == true);
-        let mut nodes: Vec<_> = health["nodes"].as_array().unwrap().iter().map(state).collect();
+        let state = |node: &serde_json::Value| {
+            (
+                node["address"].as_str().unwrap().to_owned(),
+                node["up"] == true,
+            )
+        };
+        let mut nodes: Vec<_> = health["nodes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(state)
+            .collect();
         nodes.sort();
         nodes == expected
     });
@@ -87,8 +128,14 @@ pub(super) struct Traffic(Load<Hit>);
 
 impl Traffic {
     /// `user` turns a call's number into the user that it is for.
-    pub(super) fn start(client: Client, user: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
-        Self(Load::start(2, move |number| Hit { user: user(number), served: served(&client, user(number)) }))
+    pub(super) fn start(
+        client: Client,
+        user: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        Self(Load::start(2, move |number| Hit {
+            user: user(number),
+            served: served(&client, user(number)),
+        }))
     }
 
     /// A new user for each hit, so that any count of 2 is a hit counted twice.
@@ -99,11 +146,16 @@ impl Traffic {
     /// New users on the slots that pass `wanted`, for a server that is about to fail. The callers give up early,
     /// as Envoy does, and so keep calling while it is frozen.
     pub(super) fn at_risk(weir: &Weir, wanted: fn(u16) -> bool) -> Self {
-        Self::on_slots(weir.client().with_timeout(Duration::from_millis(100)), wanted)
+        Self::on_slots(
+            weir.client().with_timeout(Duration::from_millis(100)),
+            wanted,
+        )
     }
 
     pub(super) fn on_slots(client: Client, wanted: fn(u16) -> bool) -> Self {
-        Self::start(client, move |number| (number * 1000..).find(|&user| wanted(slot(user))).unwrap())
+        Self::start(client, move |number| {
+            (number * 1000..).find(|&user| wanted(slot(user))).unwrap()
+        })
     }
 
     #[track_caller]
@@ -125,13 +177,20 @@ pub(super) struct Hits(Vec<Sample<Hit>>);
 
 impl Hits {
     pub(super) fn failed(&self) -> usize {
-        self.0.iter().filter(|sample| !sample.outcome.served).count()
+        self.0
+            .iter()
+            .filter(|sample| !sample.outcome.served)
+            .count()
     }
 
     /// For each user, Redis has at most the hits sent, and at least those served that were sent after `since`.
     /// A failover may lose earlier ones.
     #[track_caller]
-    pub(super) fn assert_counted_once_since<'a>(&self, since: Instant, masters: impl IntoIterator<Item = &'a Redis>) {
+    pub(super) fn assert_counted_once_since<'a>(
+        &self,
+        since: Instant,
+        masters: impl IntoIterator<Item = &'a Redis>,
+    ) {
         let counts: HashMap<String, usize> = masters.into_iter().flat_map(counts).collect();
         let mut bounds = HashMap::<usize, (usize, usize)>::new();
         for Sample { sent, outcome, .. } in &self.0 {
@@ -139,16 +198,25 @@ impl Hits {
             *least += usize::from(outcome.served && *sent >= since);
             *most += 1;
         }
-        assert!(bounds.values().any(|&(least, _)| least > 0), "no hit was served");
+        assert!(
+            bounds.values().any(|&(least, _)| least > 0),
+            "no hit was served"
+        );
         for (user, (least, most)) in bounds {
             let count = counts.get(&key(user)).copied().unwrap_or(0);
-            assert!((least..=most).contains(&count), "user {user} has {count} hits, not {least} to {most}");
+            assert!(
+                (least..=most).contains(&count),
+                "user {user} has {count} hits, not {least} to {most}"
+            );
         }
     }
 
     #[track_caller]
     pub(super) fn assert_counted_once<'a>(&self, masters: impl IntoIterator<Item = &'a Redis>) {
-        self.assert_counted_once_since(self.0.iter().map(|sample| sample.sent).min().unwrap(), masters);
+        self.assert_counted_once_since(
+            self.0.iter().map(|sample| sample.sent).min().unwrap(),
+            masters,
+        );
     }
 
     /// No hit failed, and each is in Redis once.
@@ -161,9 +229,13 @@ impl Hits {
     /// Prints how long after `event` the first hit was recorded on `master`. It is a measurement, not a check.
     pub(super) fn report_recovery(&self, what: &str, event: Instant, master: &Redis) {
         let recorded = counts(master);
-        let later = self.0.iter().filter(|sample| sample.outcome.served && sample.answered >= event);
-        let first =
-            later.filter(|sample| recorded.contains_key(&key(sample.outcome.user))).map(|sample| sample.answered);
+        let later = self
+            .0
+            .iter()
+            .filter(|sample| sample.outcome.served && sample.answered >= event);
+        let first = later
+            .filter(|sample| recorded.contains_key(&key(sample.outcome.user)))
+            .map(|sample| sample.answered);
         println!("recovery after {what}: {:?}", first.min().unwrap() - event);
     }
 }

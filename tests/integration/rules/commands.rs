@@ -37,34 +37,65 @@ fn parse(json: &str) -> Value {
 
 #[test]
 fn the_documented_examples_print_what_the_page_shows() {
-    let examples: Vec<_> = include_str!("../../../docs/cli.md").split("```console\n$ weir ").skip(1).collect();
+    let examples: Vec<_> = include_str!("../../../docs/cli.md")
+        .split("```console\n$ weir ")
+        .skip(1)
+        .collect();
     assert_eq!(examples.len(), 2);
     for example in examples {
-        let (command, output) = example.split("```").next().unwrap().split_once('\n').unwrap();
-        assert_eq!(weir(&command.split(' ').collect::<Vec<_>>()), (0, output.to_owned(), String::new()));
+        let (command, output) = example
+            .split("```")
+            .next()
+            .unwrap()
+            .split_once('\n')
+            .unwrap();
+        assert_eq!(
+            weir(&command.split(' ').collect::<Vec<_>>()),
+            (0, output.to_owned(), String::new())
+        );
     }
 }
 
 #[test]
 fn validate_reports_every_path_and_fails_only_on_errors() {
-    let (code, out, err) =
-        weir(&["validate", "tests/fixtures/rules/gateway.yaml", "tests/fixtures/rules/manifest.yaml"]);
+    let (code, out, err) = weir(&[
+        "validate",
+        "tests/fixtures/rules/gateway.yaml",
+        "tests/fixtures/rules/manifest.yaml",
+    ]);
     assert_eq!(code, 0);
     assert!(
-        out.contains("gateway.yaml: ok, 2 domains, 2 rules, 2 warnings\n") && out.ends_with("0 warnings\n"),
+        out.contains("gateway.yaml: ok, 2 domains, 2 rules, 2 warnings\n")
+            && out.ends_with("0 warnings\n"),
         "{out}"
     );
-    assert!(err.starts_with("tests/fixtures/rules/gateway.yaml:1:1: warning: `name` is ignored"), "{err}");
+    assert!(
+        err.starts_with("tests/fixtures/rules/gateway.yaml:1:1: warning: `name` is ignored"),
+        "{err}"
+    );
 
     let folder = tempfile::tempdir().unwrap();
     let bad = folder.path().join("bad.yaml").display().to_string();
-    fs::write(&bad, RULES.replace("align: first_hit", "burst: 9").replace("key: staff", "kee: staff")).unwrap();
+    fs::write(
+        &bad,
+        RULES
+            .replace("align: first_hit", "burst: 9")
+            .replace("key: staff", "kee: staff"),
+    )
+    .unwrap();
     let (code, out, err) = weir(&["validate", &bad, "absent", "config"]);
     assert_eq!((code, out.lines().count()), (1, 1));
-    let expected =
-        [format!("{bad}:4:3: error: `burst`"), format!("{bad}:5:3: error: unknown"), "absent: error:".into()];
+    let expected = [
+        format!("{bad}:4:3: error: `burst`"),
+        format!("{bad}:5:3: error: unknown"),
+        "absent: error:".into(),
+    ];
     assert!(
-        err.lines().count() == 3 && err.lines().zip(expected).all(|(line, start)| line.starts_with(&start)),
+        err.lines().count() == 3
+            && err
+                .lines()
+                .zip(expected)
+                .all(|(line, start)| line.starts_with(&start)),
         "{err}"
     );
 }
@@ -74,17 +105,33 @@ fn explain_names_the_keys_that_the_service_writes() {
     let odd = r"a\=b=x\,y\\";
     for flags in [&[][..], &["--key-prefix", "p", "--hash-values"]] {
         let redis = Redis::start();
-        let service =
-            flags.iter().fold(Weir::serve(RULES).store(&redis.url()), |launch, flag| launch.arg(flag)).start();
+        let service = flags
+            .iter()
+            .fold(Weir::serve(RULES).store(&redis.url()), |launch, flag| {
+                launch.arg(flag)
+            })
+            .start();
         assert_eq!(weir(&["check", "--addr", &service.grpc, "d", odd]).0, 0);
 
         let rules = service.path("rules").display().to_string();
-        let (code, out, _) = weir(&[&["explain", "--json", "--rules", &rules, "d", odd, "User=a"], flags].concat());
+        let (code, out, _) = weir(
+            &[
+                &["explain", "--json", "--rules", &rules, "d", odd, "User=a"],
+                flags,
+            ]
+            .concat(),
+        );
         let reports = parse(&out);
         let mut written = redis.keys();
         written.sort_by(|a, b| b.cmp(a));
-        assert_eq!((code, &reports[0]["store_keys"], written.len()), (0, &json!(written), 2));
-        assert_eq!((&reports[1]["rule"], &reports[1]["miss"]["kind"]), (&Value::Null, &json!("letter_case")));
+        assert_eq!(
+            (code, &reports[0]["store_keys"], written.len()),
+            (0, &json!(written), 2)
+        );
+        assert_eq!(
+            (&reports[1]["rule"], &reports[1]["miss"]["kind"]),
+            (&Value::Null, &json!("letter_case"))
+        );
     }
     assert_eq!(weir(&["explain", "--rules", "absent", "d", "k=v"]).0, 2);
 }
@@ -92,22 +139,33 @@ fn explain_names_the_keys_that_the_service_writes() {
 #[test]
 fn check_prints_each_status_and_exits_with_the_decision() {
     let service = Weir::serve(RULES).start();
-    let check = |arguments: &[&str]| weir(&[&["check", "--addr", &service.grpc, "d"], arguments].concat());
+    let check =
+        |arguments: &[&str]| weir(&[&["check", "--addr", &service.grpc, "d"], arguments].concat());
     let expected = "allowed
   user=a: allowed, 2 left of 3 per 2 hours (basic), resets in 2h
   staff=b: allowed, unlimited
   other=c: allowed, no rule applies
 ";
-    assert_eq!(check(&["user=a", "staff=b", "other=c"]), (0, expected.into(), String::new()));
+    assert_eq!(
+        check(&["user=a", "staff=b", "other=c"]),
+        (0, expected.into(), String::new())
+    );
 
     let (code, out, _) = check(&["--json", "--cost", "3", "user=b"]);
-    let limit = json!({ "requests_per_unit": 3, "unit": "hour", "unit_multiplier": 2, "name": "basic" });
-    let status =
-        json!({ "descriptor": "user=b", "allowed": true, "limit": limit, "remaining": 0, "reset_seconds": 7200 });
-    assert_eq!((code, parse(&out)), (0, json!({ "allowed": true, "statuses": [status] })));
+    let limit =
+        json!({ "requests_per_unit": 3, "unit": "hour", "unit_multiplier": 2, "name": "basic" });
+    let status = json!({ "descriptor": "user=b", "allowed": true, "limit": limit, "remaining": 0, "reset_seconds": 7200 });
+    assert_eq!(
+        (code, parse(&out)),
+        (0, json!({ "allowed": true, "statuses": [status] }))
+    );
 
     let (code, out, _) = check(&["user=b"]);
-    assert!(code == 1 && out.starts_with("denied\n  user=b: denied, over 3 per 2 hours (basic), retry in "), "{out}");
+    assert!(
+        code == 1
+            && out.starts_with("denied\n  user=b: denied, over 3 per 2 hours (basic), retry in "),
+        "{out}"
+    );
 }
 
 #[test]
@@ -115,7 +173,10 @@ fn check_reaches_a_unix_socket() {
     let folder = tempfile::tempdir().unwrap();
     let address = format!("unix:{}", folder.path().join("weir.sock").display());
     let _service = Weir::serve(RULES).flag("--grpc-addr", &address).start();
-    assert_eq!([(); 4].map(|()| weir(&["check", "--addr", &address, "d", "user=a"]).0), [0, 0, 0, 1]);
+    assert_eq!(
+        [(); 4].map(|()| weir(&["check", "--addr", &address, "d", "user=a"]).0),
+        [0, 0, 0, 1]
+    );
 }
 
 #[test]
@@ -128,9 +189,15 @@ fn check_exits_with_2_and_the_cause_on_any_error() {
         (&["--addr", &service.grpc, "", "user=a"][..], "domain"),
         (&["--addr", &service.grpc, "d", "user"], "must be key=value"),
         (&["--addr", &absent, "d", "user=a"], "No such file"),
-        (&["--addr", &silent, "--timeout", "200ms", "d", "user=a"], "no answer within 200ms"),
+        (
+            &["--addr", &silent, "--timeout", "200ms", "d", "user=a"],
+            "no answer within 200ms",
+        ),
     ] {
         let (code, out, err) = weir(&[&["check"], arguments].concat());
-        assert!(code == 2 && out.is_empty() && err.contains(cause), "{code} {err}");
+        assert!(
+            code == 2 && out.is_empty() && err.contains(cause),
+            "{code} {err}"
+        );
     }
 }

@@ -23,9 +23,15 @@ const SIDE_BY_SIDE: &str = "Side by side with envoyproxy/ratelimit";
 
 /// The YAML block of a recipe that opens with the comment `label`.
 fn block(recipe: &str, label: &str) -> Option<&'static str> {
-    let section =
-        PAGE.split("\n## ").flat_map(|topic| topic.split("\n### ")).find(|section| section.starts_with(recipe))?;
-    section.split_once(&format!("```yaml\n# {label}\n"))?.1.split("```").next()
+    let section = PAGE
+        .split("\n## ")
+        .flat_map(|topic| topic.split("\n### "))
+        .find(|section| section.starts_with(recipe))?;
+    section
+        .split_once(&format!("```yaml\n# {label}\n"))?
+        .1
+        .split("```")
+        .next()
 }
 
 fn rules(recipe: &str) -> &'static str {
@@ -47,17 +53,38 @@ fn start(recipe: &str) -> (Weir, Envoy) {
 
 /// How many of that many requests pass. The others must get 429.
 fn passed(envoy: &Envoy, requests: usize, headers: &[(&str, &str)]) -> usize {
-    let statuses: Vec<u16> = (0..requests).map(|_| envoy.get("/", headers).status).collect();
-    assert!(statuses.is_sorted() && statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
+    let statuses: Vec<u16> = (0..requests)
+        .map(|_| envoy.get("/", headers).status)
+        .collect();
+    assert!(
+        statuses.is_sorted() && statuses.iter().all(|status| [200, 429].contains(status)),
+        "{statuses:?}"
+    );
     statuses.partition_point(|&status| status == 200)
 }
 
 #[test]
 fn every_recipe_has_a_test() {
-    let titles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("## ")).collect();
+    let titles: Vec<_> = PAGE
+        .lines()
+        .filter_map(|line| line.strip_prefix("## "))
+        .collect();
     assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, BUDGET, SHADOW]);
-    let subtitles: Vec<_> = PAGE.lines().filter_map(|line| line.strip_prefix("### ")).collect();
-    assert_eq!(subtitles, [JSON, IN_FLIGHT, SPELLING, FAILED_LOGINS, ESTIMATES, SIDE_BY_SIDE]);
+    let subtitles: Vec<_> = PAGE
+        .lines()
+        .filter_map(|line| line.strip_prefix("### "))
+        .collect();
+    assert_eq!(
+        subtitles,
+        [
+            JSON,
+            IN_FLIGHT,
+            SPELLING,
+            FAILED_LOGINS,
+            ESTIMATES,
+            SIDE_BY_SIDE
+        ]
+    );
 }
 
 #[test]
@@ -65,9 +92,20 @@ fn addresses_are_limited_unless_listed() {
     let (_weir, envoy) = start(ADDRESSES);
     let from = |address, requests| passed(&envoy, requests, &[("x-forwarded-for", address)]);
     assert_eq!(from("192.0.2.1", 31), 30);
-    assert_eq!(from("10.1.2.3, 192.0.2.1", 1), 0, "a client claimed a listed address");
+    assert_eq!(
+        from("10.1.2.3, 192.0.2.1", 1),
+        0,
+        "a client claimed a listed address"
+    );
     assert_eq!(from("192.0.2.2", 1), 1);
-    assert_eq!([from("2001:db8::1", 20), from("2001:db8::2", 20), from("2001:db8:0:1::1", 1)], [20, 10, 1]);
+    assert_eq!(
+        [
+            from("2001:db8::1", 20),
+            from("2001:db8::2", 20),
+            from("2001:db8:0:1::1", 1)
+        ],
+        [20, 10, 1]
+    );
     assert_eq!([from("10.1.2.3", 35), from("fd12::1", 35)], [35, 35]);
 }
 
@@ -76,12 +114,24 @@ fn plans_have_their_own_limits() {
     let (_weir, envoy) = start(PLANS);
     let with = |plan, key| [("x-plan", plan), ("x-api-key", key)];
     assert_eq!(
-        [with("free", "a"), with("free", "b"), with("pro", "c")].map(|who| passed(&envoy, 12, &who)),
+        [with("free", "a"), with("free", "b"), with("pro", "c")]
+            .map(|who| passed(&envoy, 12, &who)),
         [10, 10, 12]
     );
     let denied = envoy.get("/", &with("free", "a"));
-    assert!(denied.header("x-ratelimit-limit").unwrap().contains("free-burst"), "{denied:?}");
-    assert_eq!(envoy.get("/", &with("pro", "d")).header("x-ratelimit-remaining"), Some("599"));
+    assert!(
+        denied
+            .header("x-ratelimit-limit")
+            .unwrap()
+            .contains("free-burst"),
+        "{denied:?}"
+    );
+    assert_eq!(
+        envoy
+            .get("/", &with("pro", "d"))
+            .header("x-ratelimit-remaining"),
+        Some("599")
+    );
 }
 
 #[test]
@@ -89,13 +139,24 @@ fn logins_are_limited_and_fail_closed() {
     let redis = Redis::start();
     let weir = Weir::serve(rules(LOGIN)).store(&redis.url()).start();
     let envoy = configure(LOGIN, &weir).start();
-    let statuses = |paths: &[&str]| paths.iter().map(|path| envoy.get(path, &[]).status).collect::<Vec<_>>();
-    assert_eq!(statuses(&["/login", "/login?a", "//login", "/LOGIN", "/%6cogin"]), [200; 5]);
+    let statuses = |paths: &[&str]| {
+        paths
+            .iter()
+            .map(|path| envoy.get(path, &[]).status)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        statuses(&["/login", "/login?a", "//login", "/LOGIN", "/%6cogin"]),
+        [200; 5]
+    );
     assert_eq!(statuses(&["/login", "/"]), [429, 200]);
 
     // A fresh pair, so that only the failure can be what denies.
     let mut redis = Redis::start();
-    let weir = Weir::serve(rules(LOGIN)).store(&redis.url()).flag("--store-timeout", "5s").start();
+    let weir = Weir::serve(rules(LOGIN))
+        .store(&redis.url())
+        .flag("--store-timeout", "5s")
+        .start();
     let envoy = configure(LOGIN, &weir).start();
     let login_and_other = || ["/login", "/"].map(|path| envoy.get(path, &[]).status);
     assert_eq!(login_and_other(), [200, 200]);
@@ -109,11 +170,19 @@ fn logins_are_limited_and_fail_closed() {
 fn no_spelling_earns_another_login() {
     let (_weir, envoy) = start(SPELLING);
     let status = |(path, user)| envoy.get(path, &[("x-user", user)]).status;
-    let tries = [("/login", "ann@x.io"), ("/login?x=1", "Ann@X.io"), ("//login/", "ANN@x.io"), ("/LOGIN", "ann@x.io")];
+    let tries = [
+        ("/login", "ann@x.io"),
+        ("/login?x=1", "Ann@X.io"),
+        ("//login/", "ANN@x.io"),
+        ("/LOGIN", "ann@x.io"),
+    ];
     assert_eq!(tries.map(status), [200; 4]);
     assert_eq!([("/%4Cogin", "aNN@x.io"); 2].map(status), [200, 429]);
     assert_eq!(tries.map(status), [429; 4]);
-    assert_eq!([("/login", "bob@x.io"), ("/", "ann@x.io")].map(status), [200; 2]);
+    assert_eq!(
+        [("/login", "bob@x.io"), ("/", "ann@x.io")].map(status),
+        [200; 2]
+    );
 }
 
 #[test]
@@ -122,19 +191,34 @@ fn a_client_gets_json_and_hears_of_both_limits() {
     let envoy = configure(JSON, &weir).start();
     let [first, _, denied] = [(); 3].map(|()| envoy.get("/", &[("x-api-key", "a")]));
     assert_eq!((first.status, &*first.body), (200, "hello\n"));
-    assert_eq!([first.header("content-type"), first.header("link")], [Some("text/plain"), None]);
-    assert_eq!(first.header("ratelimit"), Some(r#""hourly";r=1;t=3600, "yearly";r=49;t=31536000"#));
+    assert_eq!(
+        [first.header("content-type"), first.header("link")],
+        [Some("text/plain"), None]
+    );
+    assert_eq!(
+        first.header("ratelimit"),
+        Some(r#""hourly";r=1;t=3600, "yearly";r=49;t=31536000"#)
+    );
     for reply in [&first, &denied] {
-        assert_eq!(reply.header("ratelimit-policy"), Some(r#""hourly";q=2;w=3600, "yearly";q=50;w=31536000"#));
+        assert_eq!(
+            reply.header("ratelimit-policy"),
+            Some(r#""hourly";q=2;w=3600, "yearly";q=50;w=31536000"#)
+        );
     }
 
     let wait: u64 = denied.header("retry-after").unwrap().parse().unwrap();
     let body = serde_json::json!({"error": "rate_limited", "policy": "hourly", "limit": 2, "retry_after": wait});
     assert_eq!((denied.status, denied.json()), (429, body));
     assert_eq!(denied.header("content-type"), Some("application/json"));
-    assert_eq!(denied.header("link"), Some(r#"<https://example.com/limits>; rel="help""#));
+    assert_eq!(
+        denied.header("link"),
+        Some(r#"<https://example.com/limits>; rel="help""#)
+    );
     let items = format!(r#""hourly";r=0;t={wait}, "yearly";r=48;t="#);
-    assert!(denied.header("ratelimit").unwrap().starts_with(&items), "{denied:?}");
+    assert!(
+        denied.header("ratelimit").unwrap().starts_with(&items),
+        "{denied:?}"
+    );
 }
 
 #[test]
@@ -144,23 +228,41 @@ fn tokens_are_charged_after_the_response() {
     let envoy = configure(BUDGET, &weir).app(report).start();
     for (request, remaining) in [(1, "100000"), (2, "40000")] {
         let reply = envoy.get("/", &[("x-api-key", "a")]);
-        assert_eq!((reply.status, reply.header("x-ratelimit-remaining")), (200, Some(remaining)));
-        eventually("the tokens are charged", || weir.metric("weir_calls_total", &[]) == f64::from(2 * request));
+        assert_eq!(
+            (reply.status, reply.header("x-ratelimit-remaining")),
+            (200, Some(remaining))
+        );
+        eventually("the tokens are charged", || {
+            weir.metric("weir_calls_total", &[]) == f64::from(2 * request)
+        });
     }
-    assert_eq!(["a", "b"].map(|key| envoy.get("/", &[("x-api-key", key)]).status), [429, 200]);
+    assert_eq!(
+        ["a", "b"].map(|key| envoy.get("/", &[("x-api-key", key)]).status),
+        [429, 200]
+    );
 }
 
 #[test]
 fn a_shadow_limit_reports_until_it_is_enforced() {
     let (weir, envoy) = start(SHADOW);
     assert_eq!(passed(&envoy, 23, &[("x-tenant", "a")]), 23);
-    let labels = [("domain", "search"), ("outcome", "shadow"), ("rule", "tenant_a")];
+    let labels = [
+        ("domain", "search"),
+        ("outcome", "shadow"),
+        ("rule", "tenant_a"),
+    ];
     assert_eq!(weir.metric("weir_decisions_total", &labels), 3.0);
 
     super::reloading::reload(&weir, "ok", || {
-        weir.write("rules/rules.yaml", rules(SHADOW).replace("    shadow_mode: true\n", ""));
+        weir.write(
+            "rules/rules.yaml",
+            rules(SHADOW).replace("    shadow_mode: true\n", ""),
+        );
     });
-    assert_eq!(["a", "b"].map(|tenant| passed(&envoy, 1, &[("x-tenant", tenant)])), [0, 1]);
+    assert_eq!(
+        ["a", "b"].map(|tenant| passed(&envoy, 1, &[("x-tenant", tenant)])),
+        [0, 1]
+    );
 }
 
 /// Another weir, with a higher limit, stands for the service that enforces.
@@ -172,7 +274,9 @@ fn a_second_filter_counts_everything_and_denies_nothing() {
         )
     };
     let [old, weir] = [4, 2].map(|limit| Weir::serve(&rules(limit)).start());
-    let filter = block(SIDE_BY_SIDE, "Envoy: the first HTTP filter").unwrap().replace("0.02s", "30s");
+    let filter = block(SIDE_BY_SIDE, "Envoy: the first HTTP filter")
+        .unwrap()
+        .replace("0.02s", "30s");
     let envoy = (Envoy::in_front_of(&[&old.grpc]).filter("{domain: api, rate_limits: []}"))
         .route(
             "route: {cluster: app, rate_limits: [{actions: [{request_headers: {header_name: k, descriptor_key: k}}]}]}",
@@ -182,7 +286,8 @@ fn a_second_filter_counts_everything_and_denies_nothing() {
         .start();
     assert_eq!(passed(&envoy, 5, &[("k", "a")]), 4);
     assert_eq!(
-        ["weir.over_limit", "over_limit"].map(|stat| envoy.stat(&format!("cluster.app.ratelimit.{stat}"))),
+        ["weir.over_limit", "over_limit"]
+            .map(|stat| envoy.stat(&format!("cluster.app.ratelimit.{stat}"))),
         [3, 1]
     );
     drop(weir);

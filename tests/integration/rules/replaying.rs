@@ -22,7 +22,11 @@ descriptors:
 fn folder(rules: &str, log: impl AsRef<[u8]>) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("rules.yaml"), rules).unwrap();
-    fs::write(folder.path().join("today.yaml"), rules.replace("unit: 2", "unit: 3")).unwrap();
+    fs::write(
+        folder.path().join("today.yaml"),
+        rules.replace("unit: 2", "unit: 3"),
+    )
+    .unwrap();
     fs::write(folder.path().join("log"), log).unwrap();
     folder
 }
@@ -30,15 +34,27 @@ fn folder(rules: &str, log: impl AsRef<[u8]>) -> TempDir {
 /// The log is also the standard input.
 fn command(folder: &TempDir, arguments: &str) -> Command {
     let mut command = Command::new(BINARY);
-    command.args(["replay", "--rules", "rules.yaml"]).args(arguments.split(' ')).env_clear().current_dir(folder);
+    command
+        .args(["replay", "--rules", "rules.yaml"])
+        .args(arguments.split(' '))
+        .env_clear()
+        .current_dir(folder);
     command.stdin(fs::File::open(folder.path().join("log")).unwrap());
     command
 }
 
 #[track_caller]
 fn report(rules: &str, log: impl AsRef<[u8]>, arguments: &str) -> Value {
-    let output = command(&folder(rules, log), &format!("--json --domain d {arguments}")).output().unwrap();
-    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let output = command(
+        &folder(rules, log),
+        &format!("--json --domain d {arguments}"),
+    )
+    .output()
+    .unwrap();
+    assert!(
+        output.status.success() && output.stderr.is_empty(),
+        "{output:?}"
+    );
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
@@ -47,12 +63,24 @@ fn totals(report: &Value) -> [u64; 4] {
 }
 
 fn line(second: u32, user: &str) -> String {
-    format!(r#"{{"start_time":"2024-01-01T00:{:02}:{:02}.000Z","user":"{user}"}}"#, second / 60, second % 60) + "\n"
+    format!(
+        r#"{{"start_time":"2024-01-01T00:{:02}:{:02}.000Z","user":"{user}"}}"#,
+        second / 60,
+        second % 60
+    ) + "\n"
 }
 
 /// Ann makes four calls in the first minute and one in the next; Bob makes one.
 fn log() -> String {
-    [line(1, "ann"), line(2, "Ann"), line(3, "bob"), line(4, "ann"), line(59, "ann"), line(60, "ann")].concat()
+    [
+        line(1, "ann"),
+        line(2, "Ann"),
+        line(3, "bob"),
+        line(4, "ann"),
+        line(59, "ann"),
+        line(60, "ann"),
+    ]
+    .concat()
 }
 
 #[test]
@@ -75,19 +103,44 @@ access_log:
 rate_limits:
 - actions: [{ request_headers: { header_name: x-user, descriptor_key: user } }]
 - actions: [{ remote_address: {} }]";
-    let envoy = Envoy::in_front_of(&[&weir.grpc]).manager(&manager).filter(filter).start();
-    let users = ["ann", "Ann", "ANN", "", "b\"o\\b", "b\"o\\b", "b\"o\\b", "", "cy", "di", "", "ed"];
-    let request = |user: &str| envoy.get("/", &[("x-user", user)][..usize::from(!user.is_empty())]).status;
-    let denied = users.map(request).iter().filter(|&&status| status == 429).count() as u64;
+    let envoy = Envoy::in_front_of(&[&weir.grpc])
+        .manager(&manager)
+        .filter(filter)
+        .start();
+    let users = [
+        "ann", "Ann", "ANN", "", "b\"o\\b", "b\"o\\b", "b\"o\\b", "", "cy", "di", "", "ed",
+    ];
+    let request = |user: &str| {
+        envoy
+            .get("/", &[("x-user", user)][..usize::from(!user.is_empty())])
+            .status
+    };
+    let denied = users
+        .map(request)
+        .iter()
+        .filter(|&&status| status == 429)
+        .count() as u64;
     assert_eq!(denied, 5);
-    eventually("Envoy has written its log", || fs::read_to_string(&path).unwrap().matches('\n').count() == 12);
+    eventually("Envoy has written its log", || {
+        fs::read_to_string(&path).unwrap().matches('\n').count() == 12
+    });
 
-    let report =
-        report(&rules, fs::read(&path).unwrap(), "--descriptor user=user --descriptor remote_address=peer log");
+    let report = report(
+        &rules,
+        fs::read(&path).unwrap(),
+        "--descriptor user=user --descriptor remote_address=peer log",
+    );
     assert_eq!(totals(&report), [12, 12 - denied, denied, 0]);
     for (index, rule) in ["user", "remote_address"].into_iter().enumerate() {
-        let decided = weir.metric("weir_decisions_total", &[("rule", rule), ("outcome", "denied")]);
-        assert_eq!(report["rules"][index]["denied"].as_f64(), Some(decided), "{rule}");
+        let decided = weir.metric(
+            "weir_decisions_total",
+            &[("rule", rule), ("outcome", "denied")],
+        );
+        assert_eq!(
+            report["rules"][index]["denied"].as_f64(),
+            Some(decided),
+            "{rule}"
+        );
     }
 }
 
@@ -95,36 +148,89 @@ rate_limits:
 fn the_report_says_who_is_denied_and_what_would_admit_them() {
     let crowd: String = (0..98).map(|user| line(70, &user.to_string())).collect();
     let folder = folder(RULES, log() + &crowd + "starting\n");
-    let output = command(&folder, "--domain d --descriptor user=user --against today.yaml -").output().unwrap();
-    let page = include_str!("../../../docs/cli.md").split("```text\n").nth(1).unwrap();
-    assert_eq!(String::from_utf8(output.stdout).unwrap(), page.split("```").next().unwrap());
+    let output = command(
+        &folder,
+        "--domain d --descriptor user=user --against today.yaml -",
+    )
+    .output()
+    .unwrap();
+    let page = include_str!("../../../docs/cli.md")
+        .split("```text\n")
+        .nth(1)
+        .unwrap();
+    assert_eq!(
+        String::from_utf8(output.stdout).unwrap(),
+        page.split("```").next().unwrap()
+    );
 
-    let report = report(RULES, log(), "--descriptor user=user --against today.yaml log");
-    assert_eq!(report["most_denied"], json!([{"subject": "user=ann", "calls": 5, "denied": 2}]));
-    assert_eq!(report["against"]["subjects"], json!([{"subject": "user=ann", "calls": 5, "denied": 1}]));
+    let report = report(
+        RULES,
+        log(),
+        "--descriptor user=user --against today.yaml log",
+    );
+    assert_eq!(
+        report["most_denied"],
+        json!([{"subject": "user=ann", "calls": 5, "denied": 2}])
+    );
+    assert_eq!(
+        report["against"]["subjects"],
+        json!([{"subject": "user=ann", "calls": 5, "denied": 1}])
+    );
     // The figure for all is the least limit that denies nobody.
-    let all = report["rules"][0]["limits"][0]["admits_all"].as_u64().unwrap();
-    let denied =
-        |limit| self::report(&RULES.replace("unit: 2", &format!("unit: {limit}")), log(), "--descriptor user=user log");
-    assert_eq!([all - 1, all].map(|limit| totals(&denied(limit))[2]), [1, 0]);
+    let all = report["rules"][0]["limits"][0]["admits_all"]
+        .as_u64()
+        .unwrap();
+    let denied = |limit| {
+        self::report(
+            &RULES.replace("unit: 2", &format!("unit: {limit}")),
+            log(),
+            "--descriptor user=user log",
+        )
+    };
+    assert_eq!(
+        [all - 1, all].map(|limit| totals(&denied(limit))[2]),
+        [1, 0]
+    );
 }
 
 #[test]
 fn a_log_works_as_it_was_saved() {
-    let lines = || log().lines().map(String::from).collect::<Vec<_>>().into_iter();
+    let lines = || {
+        log()
+            .lines()
+            .map(String::from)
+            .collect::<Vec<_>>()
+            .into_iter()
+    };
     let each = |change: fn(String) -> String| lines().map(change).collect::<String>().into_bytes();
     for saved in [
         format!("\u{feff}{}", log().replace('\n', "\r\n \r\n")).into_bytes(),
-        format!("\u{feff}{}", log()).encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        format!("\u{feff}{}", log())
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect(),
         log().trim_end().into(),
         lines().rev().collect::<Vec<_>>().join("\n").into_bytes(),
         each(|line| format!("[pod/envoy-1/envoy] 2024-05-05T00:00:00.1Z {line}\n")),
         each(|line| line.replace("T00:", "T09:").replace('Z', "+0900") + "\n"),
-        each(|line| line.replace("ann", "\\u0061nn").replace('{', "{\"other\":{\"user\":[1]},") + "\n"),
-        log().replace("bob", "b?b").bytes().map(|byte| if byte == b'?' { 0xff } else { byte }).collect(),
+        each(|line| {
+            line.replace("ann", "\\u0061nn")
+                .replace('{', "{\"other\":{\"user\":[1]},")
+                + "\n"
+        }),
+        log()
+            .replace("bob", "b?b")
+            .bytes()
+            .map(|byte| if byte == b'?' { 0xff } else { byte })
+            .collect(),
     ] {
         let report = report(RULES, &saved, "--descriptor user=user log");
-        assert_eq!(totals(&report), [6, 4, 2, 0], "{}", String::from_utf8_lossy(&saved));
+        assert_eq!(
+            totals(&report),
+            [6, 4, 2, 0],
+            "{}",
+            String::from_utf8_lossy(&saved)
+        );
     }
     let others = [
         "[2024-01-01 00:00:01.000][1][warning][config] a {brace\n",
@@ -137,16 +243,27 @@ fn a_log_works_as_it_was_saved() {
     ];
     let report = report(RULES, others.concat(), "--descriptor user=user log");
     assert_eq!(totals(&report), [6, 4, 2, 6]);
-    assert_eq!(report["skipped_because"], json!({"not_json": 3, "no_time": 1, "no_descriptor": 2}));
+    assert_eq!(
+        report["skipped_because"],
+        json!({"not_json": 3, "no_time": 1, "no_descriptor": 2})
+    );
 }
 
 #[test]
 fn times_costs_and_values_may_be_nested_numbers_or_fixed() {
-    for (last_of_minute, first_of_next) in [("1704067259.999", "1704067260"), ("1704067259999", "1704067260000000000")]
-    {
+    for (last_of_minute, first_of_next) in [
+        ("1704067259.999", "1704067260"),
+        ("1704067259999", "1704067260000000000"),
+    ] {
         let line = |time| format!("{{\"request\":{{\"at\":{time},\"tokens\":\"2\"}}}}\n");
-        let log = [last_of_minute, first_of_next, first_of_next].map(line).concat();
-        let report = report(RULES, log, "--descriptor user==all --time request.at --cost request.tokens log");
+        let log = [last_of_minute, first_of_next, first_of_next]
+            .map(line)
+            .concat();
+        let report = report(
+            RULES,
+            log,
+            "--descriptor user==all --time request.at --cost request.tokens log",
+        );
         assert_eq!(totals(&report), [3, 2, 1, 0]);
     }
 }
@@ -159,30 +276,74 @@ fn a_log_that_cannot_mean_what_the_flags_say_is_an_error() {
             "d --descriptor user=usr",
             "no line has the field `usr`; the fields are `start_time`, `user`; did you mean",
         ),
-        (log(), "d --descriptor user=user --time at", "`at`, which --time names"),
-        (log(), "d --descriptor user=user --time user", "the time `ann` is neither"),
+        (
+            log(),
+            "d --descriptor user=user --time at",
+            "`at`, which --time names",
+        ),
+        (
+            log(),
+            "d --descriptor user=user --time user",
+            "the time `ann` is neither",
+        ),
         (log(), "d --descriptor user", "KEY=FIELD"),
         (log(), "e --descriptor user=user", "unknown domain `e`"),
-        (line(1, "-"), "d --descriptor user=user", "`user` is always null"),
-        ("[2024-01-01T00:00:00Z] \"GET / HTTP/1.1\" 200\n".into(), "d --descriptor user=user", "no line is a JSON"),
-        (log().replace('\n', "\r"), "d --descriptor user=user", "one object on each line"),
-        (format!("[{}]", log().trim_end().replace('\n', ",")), "d --descriptor user=user", "one object on each line"),
+        (
+            line(1, "-"),
+            "d --descriptor user=user",
+            "`user` is always null",
+        ),
+        (
+            "[2024-01-01T00:00:00Z] \"GET / HTTP/1.1\" 200\n".into(),
+            "d --descriptor user=user",
+            "no line is a JSON",
+        ),
+        (
+            log().replace('\n', "\r"),
+            "d --descriptor user=user",
+            "one object on each line",
+        ),
+        (
+            format!("[{}]", log().trim_end().replace('\n', ",")),
+            "d --descriptor user=user",
+            "one object on each line",
+        ),
         ("\n".into(), "d --descriptor user=user", "the log is empty"),
     ] {
-        let output = command(&folder(RULES, log), &format!("--domain {arguments} log")).output().unwrap();
+        let output = command(&folder(RULES, log), &format!("--domain {arguments} log"))
+            .output()
+            .unwrap();
         let says_why = String::from_utf8_lossy(&output.stderr).contains(cause);
-        assert!(output.status.code() == Some(2) && output.stdout.is_empty() && says_why, "{output:?}");
+        assert!(
+            output.status.code() == Some(2) && output.stdout.is_empty() && says_why,
+            "{output:?}"
+        );
     }
     let warnings = &report(RULES, log(), "--descriptor usr=user log")["warnings"];
-    assert!(warnings[0].as_str().unwrap().starts_with("6 descriptors reached no rule, such as usr=ann"), "{warnings}");
+    assert!(
+        warnings[0]
+            .as_str()
+            .unwrap()
+            .starts_with("6 descriptors reached no rule, such as usr=ann"),
+        "{warnings}"
+    );
 }
 
 #[test]
 fn slots_that_a_replay_cannot_free_get_a_warning() {
-    let rules = RULES.replace("unit: minute, requests_per_unit: 2", "concurrent: 2, max_hold: 30s");
+    let rules = RULES.replace(
+        "unit: minute, requests_per_unit: 2",
+        "concurrent: 2, max_hold: 30s",
+    );
     let report = report(&rules, log(), "--descriptor user=user log");
     assert_eq!(totals(&report), [6, 5, 1, 0]);
-    assert!(report["warnings"][0].as_str().unwrap().contains("frees no slot"), "{report}");
+    assert!(
+        report["warnings"][0]
+            .as_str()
+            .unwrap()
+            .contains("frees no slot"),
+        "{report}"
+    );
     assert_eq!(report["rules"][0]["limits"][0]["admits_all"], 3);
 }
 
@@ -191,7 +352,14 @@ fn a_terminal_shows_progress() {
     let folder = folder(RULES, line(1, "ann").repeat(20_000));
     let terminal = nix::pty::openpty(None, None).unwrap();
     let mut command = command(&folder, "--domain d --descriptor user=user log");
-    assert!(command.stderr(terminal.slave).stdout(Stdio::null()).status().unwrap().success());
+    assert!(
+        command
+            .stderr(terminal.slave)
+            .stdout(Stdio::null())
+            .status()
+            .unwrap()
+            .success()
+    );
     let (mut screen, mut shown) = (fs::File::from(terminal.master), String::new());
     while !shown.contains("deciding") || !shown.ends_with("\x1b[K") {
         let mut bytes = [0; 200];
@@ -200,5 +368,8 @@ fn a_terminal_shows_progress() {
         // With no writer left, a read past the end fails and does not wait.
         command.stderr(Stdio::null());
     }
-    assert_eq!(shown, "\rreading: 20000 calls, 100%\r\x1b[K\rdeciding: 20000 calls, 100%\r\x1b[K");
+    assert_eq!(
+        shown,
+        "\rreading: 20000 calls, 100%\r\x1b[K\rdeciding: 20000 calls, 100%\r\x1b[K"
+    );
 }

@@ -29,33 +29,55 @@ impl Authority {
 
     /// Each name is a host name, an IP address or a URI.
     pub(crate) fn issue(&self, names: &[&str]) -> Identity {
-        let (uris, hosts): (Vec<String>, _) =
-            names.iter().map(|&name| name.to_owned()).partition(|n| n.contains("://"));
+        let (uris, hosts): (Vec<String>, _) = names
+            .iter()
+            .map(|&name| name.to_owned())
+            .partition(|n| n.contains("://"));
         let mut params = CertificateParams::new(hosts).unwrap();
-        params.subject_alt_names.extend(uris.into_iter().map(|uri| SanType::URI(uri.try_into().unwrap())));
+        params.subject_alt_names.extend(
+            uris.into_iter()
+                .map(|uri| SanType::URI(uri.try_into().unwrap())),
+        );
         let key = new_key();
-        Identity { certificate: params.signed_by(&key, &self.0).unwrap().pem(), key: key.serialize_pem() }
+        Identity {
+            certificate: params.signed_by(&key, &self.0).unwrap().pem(),
+            key: key.serialize_pem(),
+        }
     }
 
     /// A client that trusts only this authority.
     pub(crate) fn client_config(&self, identity: Option<&Identity>) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
-        let builder =
-            ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions().unwrap();
+        let builder = ClientConfig::builder_with_provider(cryptography())
+            .with_safe_default_protocol_versions()
+            .unwrap();
         let builder = builder.with_root_certificates(roots);
-        let Some(Identity { certificate, key }) = identity else { return builder.with_no_client_auth() };
+        let Some(Identity { certificate, key }) = identity else {
+            return builder.with_no_client_auth();
+        };
         let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
-        builder.with_client_auth_cert(chain, PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap()).unwrap()
+        builder
+            .with_client_auth_cert(
+                chain,
+                PrivateKeyDer::from_pem_slice(key.as_bytes()).unwrap(),
+            )
+            .unwrap()
     }
 }
 
 /// As `openssl req -x509` makes one: its own issuer, and marked as a CA.
 pub(crate) fn self_signed(host: &str, until_year: i32) -> Identity {
-    let (mut params, key) = (CertificateParams::new([host.to_owned()]).unwrap(), new_key());
+    let (mut params, key) = (
+        CertificateParams::new([host.to_owned()]).unwrap(),
+        new_key(),
+    );
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.not_after = rcgen::date_time_ymd(until_year, 1, 1);
-    Identity { certificate: params.self_signed(&key).unwrap().pem(), key: key.serialize_pem() }
+    Identity {
+        certificate: params.self_signed(&key).unwrap().pem(),
+        key: key.serialize_pem(),
+    }
 }
 
 /// By default Envoy accepts no other curve from a server.

@@ -17,12 +17,19 @@ impl Distant {
     /// It starts with no delay.
     pub(crate) fn of(port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let distant = Self { address: listener.local_addr().unwrap().to_string(), round_trip_ms: Arc::default() };
+        let distant = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            round_trip_ms: Arc::default(),
+        };
         let round_trip_ms = distant.round_trip_ms.clone();
         thread::spawn(move || -> io::Result<()> {
             for client in listener.incoming().flatten() {
                 let server = TcpStream::connect(("127.0.0.1", port))?;
-                carry(client.try_clone()?, server.try_clone()?, round_trip_ms.clone());
+                carry(
+                    client.try_clone()?,
+                    server.try_clone()?,
+                    round_trip_ms.clone(),
+                );
                 carry(server, client, round_trip_ms.clone());
             }
             Ok(())

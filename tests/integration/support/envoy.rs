@@ -35,12 +35,18 @@ pub(crate) struct Envoy {
 impl Config {
     /// The rate limit filter: `domain`, `rate_limits` and so on.
     pub(crate) fn filter(self, yaml: &str) -> Self {
-        self.set(&format!("{FRONT}{MANAGER}/http_filters/0/typed_config"), parse(yaml))
+        self.set(
+            &format!("{FRONT}{MANAGER}/http_filters/0/typed_config"),
+            parse(yaml),
+        )
     }
 
     /// Puts another HTTP filter ahead of the rate limit filter, which `filter` then no longer reaches.
     pub(crate) fn first_filter(mut self, yaml: &str) -> Self {
-        let filters = self.0.pointer_mut(&format!("{FRONT}{MANAGER}/http_filters")).unwrap();
+        let filters = self
+            .0
+            .pointer_mut(&format!("{FRONT}{MANAGER}/http_filters"))
+            .unwrap();
         filters.as_array_mut().unwrap().insert(0, parse(yaml));
         self
     }
@@ -72,10 +78,13 @@ impl Config {
 
     /// Adds a cluster of one gRPC server.
     pub(crate) fn grpc_cluster(mut self, name: &str, address: &str) -> Self {
-        let clusters = self.0["static_resources"]["clusters"].as_array_mut().unwrap();
+        let clusters = self.0["static_resources"]["clusters"]
+            .as_array_mut()
+            .unwrap();
         let pointer = format!("/static_resources/clusters/{}", clusters.len());
         clusters.push(parse(TEMPLATE).pointer(WEIR_CLUSTER).unwrap().clone());
-        self.set(&pointer, json!({ "name": name })).endpoints(&pointer, &[address])
+        self.set(&pointer, json!({ "name": name }))
+            .endpoints(&pointer, &[address])
     }
 
     #[track_caller]
@@ -84,13 +93,26 @@ impl Config {
     }
 
     fn endpoints(self, cluster: &str, addresses: &[&str]) -> Self {
-        let endpoints: Vec<_> = addresses.iter().map(|at| json!({ "endpoint": { "address": address(at) } })).collect();
-        self.set(&format!("{cluster}/load_assignment/endpoints/0"), json!({ "lb_endpoints": endpoints }))
+        let endpoints: Vec<_> = addresses
+            .iter()
+            .map(|at| json!({ "endpoint": { "address": address(at) } }))
+            .collect();
+        self.set(
+            &format!("{cluster}/load_assignment/endpoints/0"),
+            json!({ "lb_endpoints": endpoints }),
+        )
     }
 
     fn set(mut self, pointer: &str, fields: Value) -> Self {
-        let Value::Object(fields) = fields else { panic!("not a mapping: {fields}") };
-        self.0.pointer_mut(pointer).expect(pointer).as_object_mut().unwrap().extend(fields);
+        let Value::Object(fields) = fields else {
+            panic!("not a mapping: {fields}")
+        };
+        self.0
+            .pointer_mut(pointer)
+            .expect(pointer)
+            .as_object_mut()
+            .unwrap()
+            .extend(fields);
         self
     }
 }
@@ -110,8 +132,13 @@ impl Envoy {
     pub(crate) fn with_quotas_from(weirs: &[&str]) -> Config {
         let mut config = parse(QUOTA_TEMPLATE);
         // Puts weir's cluster where the demo has it.
-        config["static_resources"]["clusters"].as_array_mut().unwrap().insert(0, json!({ "name": "app" }));
-        Config(config).set(FRONT, json!({ "address": address("127.0.0.1:0") })).endpoints(WEIR_CLUSTER, weirs)
+        config["static_resources"]["clusters"]
+            .as_array_mut()
+            .unwrap()
+            .insert(0, json!({ "name": "app" }));
+        Config(config)
+            .set(FRONT, json!({ "address": address("127.0.0.1:0") }))
+            .endpoints(WEIR_CLUSTER, weirs)
     }
 
     /// Starts any configuration, in YAML or JSON. Requests go to its first listener, which may have port 0.
@@ -122,19 +149,46 @@ impl Envoy {
         config["admin"] = json!({ "address": address("127.0.0.1:0") });
         fs::write(folder.path().join("envoy.json"), config.to_string()).unwrap();
         let mut command = Command::new(program("envoy"));
-        command.args(["-c", "envoy.json", "--admin-address-path", "admin", "--concurrency", "1"]);
-        command.args(["--disable-hot-restart", "--log-level", "warn"]).current_dir(&folder);
-        command.stdin(Stdio::null()).stderr(File::create(folder.path().join("log")).unwrap());
+        command.args([
+            "-c",
+            "envoy.json",
+            "--admin-address-path",
+            "admin",
+            "--concurrency",
+            "1",
+        ]);
+        command
+            .args(["--disable-hot-restart", "--log-level", "warn"])
+            .current_dir(&folder);
+        command
+            .stdin(Stdio::null())
+            .stderr(File::create(folder.path().join("log")).unwrap());
         let process = Process::spawn(&mut command);
-        let mut envoy = Self { front: String::new(), admin: String::new(), process, folder };
+        let mut envoy = Self {
+            front: String::new(),
+            admin: String::new(),
+            process,
+            folder,
+        };
         envoy.admin = eventually_some("Envoy has an admin address", || {
-            assert_eq!(envoy.process.exit_status(), None, "Envoy ended at its start");
-            fs::read_to_string(envoy.folder.path().join("admin")).ok().filter(|address| !address.is_empty())
+            assert_eq!(
+                envoy.process.exit_status(),
+                None,
+                "Envoy ended at its start"
+            );
+            fs::read_to_string(envoy.folder.path().join("admin"))
+                .ok()
+                .filter(|address| !address.is_empty())
         });
         eventually("Envoy is ready", || envoy.admin("/ready").status == 200);
-        let name = config.pointer(&format!("{FRONT}/name")).and_then(Value::as_str).expect("a named listener");
+        let name = config
+            .pointer(&format!("{FRONT}/name"))
+            .and_then(Value::as_str)
+            .expect("a named listener");
         let listeners = envoy.admin("/listeners").body;
-        let front = listeners.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix("::"));
+        let front = listeners
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix("::"));
         envoy.front = front.expect("the listener is open").to_owned();
         envoy
     }
@@ -145,8 +199,13 @@ impl Envoy {
 
     #[track_caller]
     pub(crate) fn get(&self, path: &str, headers: &[(&str, &str)]) -> Reply {
-        let add = |request: RequestBuilder, &(name, value): &(&str, &str)| request.header(name, value);
-        http::send(headers.iter().fold(http::build("GET", &self.url(path)), add))
+        let add =
+            |request: RequestBuilder, &(name, value): &(&str, &str)| request.header(name, value);
+        http::send(
+            headers
+                .iter()
+                .fold(http::build("GET", &self.url(path)), add),
+        )
     }
 
     pub(crate) fn admin(&self, path: &str) -> Reply {
@@ -156,7 +215,10 @@ impl Envoy {
     /// A counter or gauge, such as `cluster.ratelimit.membership_healthy`; 0 until Envoy has made it.
     pub(crate) fn stat(&self, name: &str) -> u64 {
         let stats = self.admin(&format!("/stats?filter={name}")).body;
-        stats.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).map_or(0, |n| n.parse().unwrap())
+        stats
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+            .map_or(0, |n| n.parse().unwrap())
     }
 }
 

@@ -18,7 +18,8 @@ use tonic::{Code, Status};
 use super::wait::PATIENCE;
 use super::wire::{Descriptor, Request, Response, request};
 
-pub(crate) const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+pub(crate) const SHOULD_RATE_LIMIT: &str =
+    "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 
 /// Runs every client's connection, and the servers that tests play themselves.
 pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
@@ -54,24 +55,40 @@ impl Client {
     }
 
     /// Expects a certificate for `localhost`. In TLS 1.3 a refused client learns so only at its first call.
-    pub(crate) fn connect_tls(address: &str, mut config: rustls::ClientConfig) -> Result<Self, Status> {
+    pub(crate) fn connect_tls(
+        address: &str,
+        mut config: rustls::ClientConfig,
+    ) -> Result<Self, Status> {
         config.alpn_protocols = vec![b"h2".to_vec()];
         let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
         block_on(async {
-            Self::handshake(connector.connect("localhost".try_into().unwrap(), tcp(address).await?).await?).await
+            Self::handshake(
+                connector
+                    .connect("localhost".try_into().unwrap(), tcp(address).await?)
+                    .await?,
+            )
+            .await
         })
     }
 
-    async fn handshake(socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self, Status> {
+    async fn handshake(
+        socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<Self, Status> {
         let mut builder = h2::client::Builder::new();
         // Replies to streams that a test has reset must be ignored, however many there are and however late.
-        builder.max_concurrent_reset_streams(usize::MAX).reset_stream_duration(PATIENCE);
+        builder
+            .max_concurrent_reset_streams(usize::MAX)
+            .reset_stream_duration(PATIENCE);
         // h2 otherwise takes a hundred small replies that a test has yet to read for an attack.
         builder.data_frame_budget(1 << 30);
         // Nor may those fill the window, and keep out the reply that the test is waiting for.
         builder.initial_connection_window_size(1 << 30);
         let (sender, connection) = builder.handshake(socket).await.map_err(broken)?;
-        Ok(Self { sender, connection: Arc::new(tokio::spawn(connection)), headers: Vec::new() })
+        Ok(Self {
+            sender,
+            connection: Arc::new(tokio::spawn(connection)),
+            headers: Vec::new(),
+        })
     }
 
     pub(crate) fn with_header(&self, name: &'static str, value: impl Into<String>) -> Self {
@@ -92,7 +109,11 @@ impl Client {
 
     /// Asks about several descriptors, and fails the test on a gRPC error.
     #[track_caller]
-    pub(crate) fn ask(&self, domain: &str, descriptors: impl IntoIterator<Item = Descriptor>) -> Response {
+    pub(crate) fn ask(
+        &self,
+        domain: &str,
+        descriptors: impl IntoIterator<Item = Descriptor>,
+    ) -> Response {
         self.call(&request(domain, descriptors)).unwrap()
     }
 
@@ -107,7 +128,9 @@ impl Client {
 
     /// Whether `grpc.health.v1.Health/Check` says SERVING. Its messages have the shape of protobuf's wrappers.
     pub(crate) fn serving(&self, service: &str) -> Result<bool, Status> {
-        let status: u32 = self.send_to("/grpc.health.v1.Health/Check", &service.to_owned())?.decode()?;
+        let status: u32 = self
+            .send_to("/grpc.health.v1.Health/Check", &service.to_owned())?
+            .decode()?;
         Ok(status == 1)
     }
 
@@ -134,7 +157,11 @@ impl Client {
         for (name, value) in &self.headers {
             head = head.header(*name, value);
         }
-        let (response, stream) = self.sender.clone().send_request(head.body(()).unwrap(), false).map_err(broken)?;
+        let (response, stream) = self
+            .sender
+            .clone()
+            .send_request(head.body(()).unwrap(), false)
+            .map_err(broken)?;
         Ok(Call { stream, response })
     }
 }
@@ -171,9 +198,14 @@ impl Replies {
             }
             let Some(chunk) = block_on(self.body.data()).transpose().unwrap() else {
                 let trailers = block_on(self.body.trailers()).unwrap().expect("trailers");
-                return Err(Status::from_header_map(&trailers).expect("a grpc-status").code());
+                return Err(Status::from_header_map(&trailers)
+                    .expect("a grpc-status")
+                    .code());
             };
-            self.body.flow_control().release_capacity(chunk.len()).unwrap();
+            self.body
+                .flow_control()
+                .release_capacity(chunk.len())
+                .unwrap();
             self.unread.extend(chunk);
         }
     }
@@ -181,7 +213,11 @@ impl Replies {
 
 impl Call {
     pub(crate) fn replies(self) -> Replies {
-        Replies { stream: self.stream, body: block_on(self.response).unwrap().into_body(), unread: Vec::new() }
+        Replies {
+            stream: self.stream,
+            body: block_on(self.response).unwrap().into_body(),
+            unread: Vec::new(),
+        }
     }
 
     pub(crate) fn write(&mut self, bytes: Bytes, is_last: bool) {
@@ -206,7 +242,9 @@ impl Call {
             }
             let mut bytes = Vec::new();
             while let Some(chunk) = body.data().await.transpose().map_err(broken)? {
-                body.flow_control().release_capacity(chunk.len()).map_err(broken)?;
+                body.flow_control()
+                    .release_capacity(chunk.len())
+                    .map_err(broken)?;
                 bytes.extend(chunk);
             }
             let trailers = body.trailers().await.map_err(broken)?.expect("trailers");
@@ -215,7 +253,10 @@ impl Call {
                 return Err(status);
             }
             let (prefix, message) = bytes.split_at(5);
-            assert_eq!(prefix, [&[0][..], &(message.len() as u32).to_be_bytes()].concat());
+            assert_eq!(
+                prefix,
+                [&[0][..], &(message.len() as u32).to_be_bytes()].concat()
+            );
             Ok(T::decode(message).expect("a reply that Envoy can decode"))
         })
     }
@@ -228,7 +269,9 @@ async fn tcp(address: &str) -> std::io::Result<TcpStream> {
 }
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {
-    RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, future).await }).expect("weir never answered")
+    RUNTIME
+        .block_on(async { tokio::time::timeout(PATIENCE, future).await })
+        .expect("weir never answered")
 }
 
 /// weir never answers UNKNOWN, so that code marks a failure of the connection or the stream.

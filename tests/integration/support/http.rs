@@ -9,8 +9,14 @@ use super::wait::PATIENCE;
 
 static CLIENT: LazyLock<Client> = LazyLock::new(|| {
     crate::servers::cryptography();
-    let builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    builder.pool_max_idle_per_host(0).timeout(PATIENCE).build().unwrap()
+    let builder = Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none());
+    builder
+        .pool_max_idle_per_host(0)
+        .timeout(PATIENCE)
+        .build()
+        .unwrap()
 });
 
 #[derive(Debug)]
@@ -48,5 +54,9 @@ pub(crate) fn send(request: RequestBuilder) -> Reply {
 
 pub(crate) fn try_send(request: RequestBuilder) -> reqwest::Result<Reply> {
     let response = request.send()?;
-    Ok(Reply { status: response.status().as_u16(), headers: response.headers().clone(), body: response.text()? })
+    Ok(Reply {
+        status: response.status().as_u16(),
+        headers: response.headers().clone(),
+        body: response.text()?,
+    })
 }

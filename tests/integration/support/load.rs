@@ -30,22 +30,39 @@ pub(crate) struct Load<T> {
 impl<T: Send + 'static> Load<T> {
     /// Each of `callers` threads repeats `call`, which is given the call's number.
     pub(crate) fn start(callers: usize, call: impl Fn(usize) -> T + Send + Sync + 'static) -> Self {
-        let (stopping, samples) = (Arc::<AtomicBool>::default(), Arc::<Mutex<Vec<_>>>::default());
+        let (stopping, samples) = (
+            Arc::<AtomicBool>::default(),
+            Arc::<Mutex<Vec<_>>>::default(),
+        );
         let (call, next) = (Arc::new(call), Arc::new(AtomicUsize::new(0)));
         let spawn = |_| {
-            let (stopping, samples, call, next) = (stopping.clone(), samples.clone(), call.clone(), next.clone());
+            let (stopping, samples, call, next) = (
+                stopping.clone(),
+                samples.clone(),
+                call.clone(),
+                next.clone(),
+            );
             thread::spawn(move || {
                 while !stopping.load(SeqCst) {
                     let (number, sent) = (next.fetch_add(1, SeqCst), Instant::now());
                     let outcome = call(number);
                     let answered = Instant::now();
-                    samples.lock().push(Sample { number, sent, answered, outcome });
+                    samples.lock().push(Sample {
+                        number,
+                        sent,
+                        answered,
+                        outcome,
+                    });
                     thread::sleep(PAUSE);
                 }
             })
         };
         let callers = (0..callers).map(spawn).collect();
-        Self { stopping, samples, callers }
+        Self {
+            stopping,
+            samples,
+            callers,
+        }
     }
 
     /// Waits until `count` calls sent from now on have ended.
@@ -59,14 +76,21 @@ impl<T: Send + 'static> Load<T> {
     pub(crate) fn until(&self, what: &str, count: usize, wanted: impl Fn(&T) -> bool) {
         let since = Instant::now();
         eventually(what, || {
-            self.samples.lock().iter().filter(|sample| sample.sent >= since && wanted(&sample.outcome)).count() >= count
+            self.samples
+                .lock()
+                .iter()
+                .filter(|sample| sample.sent >= since && wanted(&sample.outcome))
+                .count()
+                >= count
         });
     }
 
     /// Lets the calls in flight end, and returns all calls in the order they were numbered.
     pub(crate) fn stop(mut self) -> Vec<Sample<T>> {
         self.stopping.store(true, SeqCst);
-        self.callers.drain(..).for_each(|caller| caller.join().expect("a caller panicked"));
+        self.callers
+            .drain(..)
+            .for_each(|caller| caller.join().expect("a caller panicked"));
         let mut samples = std::mem::take(&mut *self.samples.lock());
         samples.sort_by_key(|sample| sample.number);
         samples

@@ -3,7 +3,8 @@
 use prost::Message;
 use prost_types::Duration;
 
-pub(crate) const STREAM_QUOTAS: &str = "/envoy.service.rate_limit_quota.v3.RateLimitQuotaService/StreamRateLimitQuotas";
+pub(crate) const STREAM_QUOTAS: &str =
+    "/envoy.service.rate_limit_quota.v3.RateLimitQuotaService/StreamRateLimitQuotas";
 pub(crate) const ALLOW_ALL: i32 = 0;
 pub(crate) const DENY_ALL: i32 = 1;
 
@@ -86,7 +87,20 @@ pub(crate) struct TokenBucket {
 
 /// What a proxy allowed and denied of a bucket in five seconds.
 pub(crate) fn usage(id: &[(&str, impl AsRef<[u8]>)], allowed: u64, denied: u64) -> Usage {
-    let entries = id.iter().map(|(key, value)| MapEntry { key: (*key).into(), value: value.as_ref().into() });
-    let elapsed = Some(Duration { seconds: 5, nanos: 0 });
-    Usage { id: BucketId { entries: entries.collect() }, elapsed, allowed, denied }
+    let entries = id.iter().map(|(key, value)| MapEntry {
+        key: (*key).into(),
+        value: value.as_ref().into(),
+    });
+    let elapsed = Some(Duration {
+        seconds: 5,
+        nanos: 0,
+    });
+    Usage {
+        id: BucketId {
+            entries: entries.collect(),
+        },
+        elapsed,
+        allowed,
+        denied,
+    }
 }

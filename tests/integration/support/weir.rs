@@ -28,7 +28,11 @@ const SERVE_DEFAULTS: [(&str, &str); 4] = [
 
 /// Runs a command that ends by itself, such as `validate`.
 pub(crate) fn run(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Output {
-    Command::new(BINARY).args(arguments).env_clear().output().unwrap()
+    Command::new(BINARY)
+        .args(arguments)
+        .env_clear()
+        .output()
+        .unwrap()
 }
 
 /// A weir that has yet to start.
@@ -92,14 +96,21 @@ impl Launch {
     #[track_caller]
     pub(crate) fn start(self) -> Weir {
         static ADDRESSES: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-            ["grpc", "http", "admin"].map(|name| Regex::new(&format!(r#"\b{name}(?:=|":")([^\s"]+)"#)).unwrap())
+            ["grpc", "http", "admin"]
+                .map(|name| Regex::new(&format!(r#"\b{name}(?:=|":")([^\s"]+)"#)).unwrap())
         });
         let mut weir = self.spawn();
         [weir.grpc, weir.http, weir.admin] = eventually_some("weir listens", || {
             assert_eq!(weir.process.exit_status(), None, "weir ended at its start");
             let logs = weir.logs();
-            let line = logs.split_inclusive('\n').find(|line| line.contains("listening") && line.ends_with('\n'))?;
-            Some(ADDRESSES.each_ref().map(|address| address.captures(line).map_or(String::new(), |c| c[1].to_owned())))
+            let line = logs
+                .split_inclusive('\n')
+                .find(|line| line.contains("listening") && line.ends_with('\n'))?;
+            Some(ADDRESSES.each_ref().map(|address| {
+                address
+                    .captures(line)
+                    .map_or(String::new(), |c| c[1].to_owned())
+            }))
         });
         weir
     }
@@ -115,29 +126,59 @@ impl Launch {
 
     /// Starts it without waiting, so the addresses are empty. For log levels that hide the `listening` line.
     pub(crate) fn spawn(mut self) -> Weir {
-        if self.arguments.first().is_some_and(|command| command == "serve") {
+        if self
+            .arguments
+            .first()
+            .is_some_and(|command| command == "serve")
+        {
             for (flag, value) in SERVE_DEFAULTS {
                 let variable = format!("WEIR_{}", flag[2..].replace('-', "_").to_uppercase());
-                if !self.arguments.contains(&flag.into()) && self.environment.iter().all(|(name, _)| *name != variable)
+                if !self.arguments.contains(&flag.into())
+                    && self.environment.iter().all(|(name, _)| *name != variable)
                 {
                     self = self.flag(flag, value);
                 }
             }
         }
-        let mut words = self.wrapper.into_iter().chain([self.program.into()]).chain(self.arguments);
+        let mut words = self
+            .wrapper
+            .into_iter()
+            .chain([self.program.into()])
+            .chain(self.arguments);
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).env_clear().envs(self.environment).current_dir(&self.folder);
-        command.stdin(Stdio::null()).stderr(File::create(self.folder.path().join(".log")).unwrap());
+        command
+            .args(words)
+            .env_clear()
+            .envs(self.environment)
+            .current_dir(&self.folder);
+        command
+            .stdin(Stdio::null())
+            .stderr(File::create(self.folder.path().join(".log")).unwrap());
         let [grpc, http, admin] = Default::default();
-        Weir { process: Process::spawn(&mut command), grpc, http, admin, folder: self.folder }
+        Weir {
+            process: Process::spawn(&mut command),
+            grpc,
+            http,
+            admin,
+            folder: self.folder,
+        }
     }
 }
 
 impl Weir {
     /// Any command line. Only `serve` is given defaults.
     pub(crate) fn command(arguments: &[&str]) -> Launch {
-        let (arguments, folder) = (arguments.iter().map(OsString::from).collect(), tempfile::tempdir().unwrap());
-        Launch { program: BINARY.into(), wrapper: Vec::new(), arguments, environment: Vec::new(), folder }
+        let (arguments, folder) = (
+            arguments.iter().map(OsString::from).collect(),
+            tempfile::tempdir().unwrap(),
+        );
+        Launch {
+            program: BINARY.into(),
+            wrapper: Vec::new(),
+            arguments,
+            environment: Vec::new(),
+            folder,
+        }
     }
 
     /// `weir serve --rules rules`, with this text in `rules/rules.yaml`.
@@ -195,7 +236,9 @@ impl Weir {
 
     #[track_caller]
     pub(crate) fn wait_for_log(&self, text: &str) {
-        eventually(&format!("weir logs {text:?}"), || self.logs().contains(text));
+        eventually(&format!("weir logs {text:?}"), || {
+            self.logs().contains(text)
+        });
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
@@ -211,7 +254,11 @@ impl Weir {
 impl Drop for Weir {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("---- the log of weir at {} ----\n{}", self.grpc, self.logs());
+            eprintln!(
+                "---- the log of weir at {} ----\n{}",
+                self.grpc,
+                self.logs()
+            );
         }
     }
 }

@@ -99,8 +99,15 @@ pub(crate) struct Header {
     pub(crate) value: String,
 }
 
-pub(crate) fn request(domain: impl AsRef<[u8]>, descriptors: impl IntoIterator<Item = Descriptor>) -> Request {
-    Request { domain: domain.as_ref().into(), descriptors: descriptors.into_iter().collect(), hits_addend: 0 }
+pub(crate) fn request(
+    domain: impl AsRef<[u8]>,
+    descriptors: impl IntoIterator<Item = Descriptor>,
+) -> Request {
+    Request {
+        domain: domain.as_ref().into(),
+        descriptors: descriptors.into_iter().collect(),
+        hits_addend: 0,
+    }
 }
 
 /// A descriptor of one entry. `Descriptor::and` adds more.
@@ -110,20 +117,36 @@ pub(crate) fn descriptor(key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Desc
 
 impl Descriptor {
     pub(crate) fn and(mut self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        self.entries.push(Entry { key: key.as_ref().into(), value: value.as_ref().into() });
+        self.entries.push(Entry {
+            key: key.as_ref().into(),
+            value: value.as_ref().into(),
+        });
         self
     }
 
     pub(crate) fn cost(self, cost: u64) -> Self {
-        Self { hits_addend: Some(cost), ..self }
+        Self {
+            hits_addend: Some(cost),
+            ..self
+        }
     }
 
     pub(crate) fn refund(self, cost: u64) -> Self {
-        Self { is_negative_hits: true, ..self.cost(cost) }
+        Self {
+            is_negative_hits: true,
+            ..self.cost(cost)
+        }
     }
 
     pub(crate) fn overridden(self, requests_per_unit: u32, unit: i32) -> Self {
-        Self { limit: Some(Override { requests_per_unit, unit, unit_multiplier: None }), ..self }
+        Self {
+            limit: Some(Override {
+                requests_per_unit,
+                unit,
+                unit_multiplier: None,
+            }),
+            ..self
+        }
     }
 }
 
@@ -149,14 +172,19 @@ impl Response {
 
     /// The code and what is left, for each descriptor.
     pub(crate) fn verdicts(&self) -> Vec<(i32, u32)> {
-        self.statuses.iter().map(|status| (status.code, status.limit_remaining)).collect()
+        self.statuses
+            .iter()
+            .map(|status| (status.code, status.limit_remaining))
+            .collect()
     }
 }
 
 impl DescriptorStatus {
     /// The count and the unit.
     pub(crate) fn limit(&self) -> Option<(u32, i32)> {
-        self.current_limit.as_ref().map(|limit| (limit.requests_per_unit, limit.unit))
+        self.current_limit
+            .as_ref()
+            .map(|limit| (limit.requests_per_unit, limit.unit))
     }
 
     #[track_caller]

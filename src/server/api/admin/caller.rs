@@ -19,15 +19,19 @@ impl<S: Sync> FromRequestParts<S> for Peer {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
         let peer = parts.extensions.get::<ConnectInfo<SocketAddr>>();
-        Ok(Self(peer.map_or_else(|| "unix socket".into(), |peer| peer.to_string())))
+        Ok(Self(peer.map_or_else(
+            || "unix socket".into(),
+            |peer| peer.to_string(),
+        )))
     }
 }
 
 pub(super) fn checked_reason(reason: Option<String>) -> Result<Option<String>, ApiError> {
     match reason {
-        Some(text) if text.len() > MAX_REASON_BYTES => {
-            Err(ApiError::field("reason", format!("is at most {MAX_REASON_BYTES} bytes")))
-        }
+        Some(text) if text.len() > MAX_REASON_BYTES => Err(ApiError::field(
+            "reason",
+            format!("is at most {MAX_REASON_BYTES} bytes"),
+        )),
         reason => Ok(reason.filter(|text| !text.trim().is_empty())),
     }
 }

@@ -41,10 +41,20 @@ pub(super) struct OverrideReply {
 }
 
 impl OverrideReply {
-    fn new(admin: &Admin, set: &Record, replaced: Option<&Record>, warnings: &[String]) -> Json<Self> {
+    fn new(
+        admin: &Admin,
+        set: &Record,
+        replaced: Option<&Record>,
+        warnings: &[String],
+    ) -> Json<Self> {
         let warning = (!warnings.is_empty()).then(|| warnings.join(". Also, "));
         let persistence = Persistence::of(&admin.book);
-        Json(Self { set: set.into(), persistence, replaced: replaced.map(Into::into), warning })
+        Json(Self {
+            set: set.into(),
+            persistence,
+            replaced: replaced.map(Into::into),
+            warning,
+        })
     }
 }
 
@@ -71,16 +81,38 @@ pub(super) async fn set(
     let worker = admin.context.worker.clone();
     let (covered, record, mut warnings) = in_background(move || {
         let (mut covered, active) = (body.take_covered()?, worker.engine().rules());
-        let rules = active.as_ref().map_or_else(Vec::new, |active| covered.resolve(active.set()));
+        let rules = active
+            .as_ref()
+            .map_or_else(Vec::new, |active| covered.resolve(active.set()));
         let record = body.record(&covered, &rules, &worker)?;
-        let warnings = warnings::before(&covered, &record, &rules, worker.engine().behaviour().shadow_mode);
+        let warnings = warnings::before(
+            &covered,
+            &record,
+            &rules,
+            worker.engine().behaviour().shadow_mode,
+        );
         Ok((covered, record, warnings))
     })
     .await?;
-    let old = change(&admin, record.id, Some(record.clone()), caller, record.reason.clone()).await?;
-    warnings.extend(old.as_ref().and_then(|old| warnings::about_replaced(&record.effect, &old.effect)));
+    let old = change(
+        &admin,
+        record.id,
+        Some(record.clone()),
+        caller,
+        record.reason.clone(),
+    )
+    .await?;
+    warnings.extend(
+        old.as_ref()
+            .and_then(|old| warnings::about_replaced(&record.effect, &old.effect)),
+    );
     warnings.extend(warnings::still_spent(&covered, &record, &admin).await);
-    Ok(OverrideReply::new(&admin, &record, old.as_deref(), &warnings))
+    Ok(OverrideReply::new(
+        &admin,
+        &record,
+        old.as_deref(),
+        &warnings,
+    ))
 }
 
 /// Put an override back
@@ -106,9 +138,18 @@ pub(super) async fn restore(
     let worker = &admin.context.worker;
     let record = body.record(worker.engine().behaviour().keys.hashes_values())?;
     if let Effect::Replace(limit) = &record.effect {
-        worker.check(limit).map_err(|reason| ApiError::field("limit", format!("cannot be applied: {reason}")))?;
+        worker
+            .check(limit)
+            .map_err(|reason| ApiError::field("limit", format!("cannot be applied: {reason}")))?;
     }
-    let old = change(&admin, record.id, Some(record.clone()), caller, record.reason.clone()).await?;
+    let old = change(
+        &admin,
+        record.id,
+        Some(record.clone()),
+        caller,
+        record.reason.clone(),
+    )
+    .await?;
     Ok(OverrideReply::new(&admin, &record, old.as_deref(), &[]))
 }
 
@@ -138,10 +179,15 @@ pub(super) async fn remove(
 ) -> Result<Json<ListedOverride>, ApiError> {
     let (reason, reader) = (checked_reason(query.take("reason")?)?, admin.clone());
     let id = in_background(move || named_id(query, &reader)).await?;
-    let id =
-        id.ok_or_else(|| ApiError::field("client_id", "is missing; name an override by its subject or its `id`"))?;
+    let id = id.ok_or_else(|| {
+        ApiError::field(
+            "client_id",
+            "is missing; name an override by its subject or its `id`",
+        )
+    })?;
     let removed = change(&admin, id, None, caller, reason).await?;
-    let removed = removed.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "there is no such override"))?;
+    let removed =
+        removed.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "there is no such override"))?;
     Ok(Json(ListedOverride::from(&*removed)))
 }
 
@@ -160,15 +206,28 @@ async fn change(
         let (action, message, old) = match (&outcome, &new) {
             (Ok(old), Some(_)) => ("override_set", "override set", old),
             (Ok(old @ Some(_)), None) => ("override_removed", "override removed", old),
-            (Err(ChangeError::PerhapsMade(_)), _) => ("override_perhaps_changed", "override perhaps changed", &known),
+            (Err(ChangeError::PerhapsMade(_)), _) => (
+                "override_perhaps_changed",
+                "override perhaps changed",
+                &known,
+            ),
             _ => return outcome,
         };
         let subject = new.as_ref().or(old.as_deref()).map_or_else(
             || json!({"id": id.to_string()}),
             |record| json!({"domain": record.domain, "entries": CoverEntry::all_of(&record.entries)}),
         );
-        let [before, after] = [old.as_deref(), new.as_ref()].map(|record| json!(record.map(ListedOverride::from)));
-        let change = AuditLine { action, message, subject, before, after, caller: &caller, reason: reason.as_deref() };
+        let [before, after] =
+            [old.as_deref(), new.as_ref()].map(|record| json!(record.map(ListedOverride::from)));
+        let change = AuditLine {
+            action,
+            message,
+            subject,
+            before,
+            after,
+            caller: &caller,
+            reason: reason.as_deref(),
+        };
         change.log(context.worker.engine());
         outcome
     });
@@ -176,7 +235,9 @@ async fn change(
         let status = match error {
             ChangeError::Unsupported(_) => StatusCode::NOT_IMPLEMENTED,
             ChangeError::Full => StatusCode::CONFLICT,
-            ChangeError::NotMade(_) | ChangeError::PerhapsMade(_) => StatusCode::SERVICE_UNAVAILABLE,
+            ChangeError::NotMade(_) | ChangeError::PerhapsMade(_) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
         };
         ApiError::new(status, error)
     })
@@ -187,17 +248,36 @@ async fn change(
 fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, ApiError> {
     let (id, covered) = (take_id(&mut query, "id")?, Covered::take_from(&mut query)?);
     query.finish()?;
-    let Some(mut covered) = covered else { return Ok(id) };
+    let Some(mut covered) = covered else {
+        return Ok(id);
+    };
     if id.is_some() {
         return Err(ApiError::field("id", "does not go with a subject"));
     }
-    if let Some(rules) = admin.context.worker.engine().rules().filter(|_| admin.book.get(covered.id()).is_none()) {
+    if let Some(rules) = admin
+        .context
+        .worker
+        .engine()
+        .rules()
+        .filter(|_| admin.book.get(covered.id()).is_none())
+    {
         covered.resolve(rules.set());
     }
-    let stored = admin.context.worker.engine().overrides().of_subject(covered.id());
+    let stored = admin
+        .context
+        .worker
+        .engine()
+        .overrides()
+        .of_subject(covered.id());
     Ok(Some(stored.map_or(covered.id(), |stored| stored.id)))
 }
 
 fn take_id(query: &mut Query, name: &str) -> Result<Option<SubjectId>, ApiError> {
-    query.take(name)?.map(|id| id.parse().map_err(|complaint| ApiError::field(name, complaint))).transpose()
+    query
+        .take(name)?
+        .map(|id| {
+            id.parse()
+                .map_err(|complaint| ApiError::field(name, complaint))
+        })
+        .transpose()
 }

@@ -32,14 +32,21 @@ type Parsed<T> = Result<Query<T>, QueryRejection>;
 pub(super) fn router(admin: &Admin) -> Router {
     let recent = Arc::new(RecentCounts::default());
     Router::new()
-        .route("/console/overview", get(move |admin, selection| overview(admin, selection, recent)))
+        .route(
+            "/console/overview",
+            get(move |admin, selection| overview(admin, selection, recent)),
+        )
         .route("/console/rule", get(rule))
         .route("/console/subject", post(subject))
         .route("/console/playground", post(playground))
         .with_state(admin.clone())
 }
 
-async fn overview(State(admin): State<Admin>, selection: Parsed<Selection>, recent: Arc<RecentCounts>) -> Response {
+async fn overview(
+    State(admin): State<Admin>,
+    selection: Parsed<Selection>,
+    recent: Arc<RecentCounts>,
+) -> Response {
     answer(move || read(selection)?.overview(&admin.context, &recent)).await
 }
 
@@ -56,9 +63,15 @@ async fn playground(Body(script): Body<Script>) -> Response {
 }
 
 fn read<T>(asked: Parsed<T>) -> Result<T, ApiError> {
-    asked.map(|query| query.0).map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))
+    asked
+        .map(|query| query.0)
+        .map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))
 }
 
-async fn answer<T: Serialize>(work: impl FnOnce() -> Result<T, ApiError> + Send + 'static) -> Response {
-    in_background(|| Ok(Json(work()?).into_response())).await.into_response()
+async fn answer<T: Serialize>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Response {
+    in_background(|| Ok(Json(work()?).into_response()))
+        .await
+        .into_response()
 }

@@ -11,7 +11,9 @@ use super::caller::{Peer, checked_reason};
 use super::covered::{CoverEntry, Covered};
 use super::{Admin, to_its_end};
 use crate::model::Intent;
-use crate::server::api::subject::{ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject};
+use crate::server::api::subject::{
+    ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject,
+};
 use crate::server::overrides::shown_entries;
 use crate::server::telemetry::audit::AuditLine;
 
@@ -32,7 +34,13 @@ pub(super) async fn stats(
     let Path(client_id) = client_id.map_err(|_| ApiError::field("client_id", "must be UTF-8"))?;
     let endpoint = query.take("endpoint")?;
     query.finish()?;
-    ask(&admin, Subject::from_fields(None, None, Some(client_id), endpoint)?, Intent::DryRun).await.map(Json)
+    ask(
+        &admin,
+        Subject::from_fields(None, None, Some(client_id), endpoint)?,
+        Intent::DryRun,
+    )
+    .await
+    .map(Json)
 }
 
 /// Read any subject's usage
@@ -44,13 +52,22 @@ pub(super) async fn stats(
     params(SubjectQuery, ("value" = Option<Vec<String>>, Query, description = "The value of each entry, in order.")),
     responses((status = 200, description = "Where the subject stands.", body = SubjectUsage)),
 )]
-pub(super) async fn usage(State(admin): State<Admin>, query: Query) -> Result<Json<SubjectUsage>, ApiError> {
-    ask(&admin, query.into_subject()?, Intent::DryRun).await.map(Json)
+pub(super) async fn usage(
+    State(admin): State<Admin>,
+    query: Query,
+) -> Result<Json<SubjectUsage>, ApiError> {
+    ask(&admin, query.into_subject()?, Intent::DryRun)
+        .await
+        .map(Json)
 }
 
 /// With a cost of 0.
 async fn ask(admin: &Admin, subject: Subject, intent: Intent) -> Result<SubjectUsage, ApiError> {
-    let outcome = admin.context.worker.decide(&subject.request(intent, 0), None).await?;
+    let outcome = admin
+        .context
+        .worker
+        .decide(&subject.request(intent, 0), None)
+        .await?;
     Ok(SubjectUsage::new(subject, &outcome))
 }
 
@@ -100,10 +117,21 @@ pub(super) async fn reset(
         };
         let subject = json!({"domain": domain, "entries": CoverEntry::all_of(&entries)});
         let (caller, reason) = (caller.as_str(), reason.as_deref());
-        AuditLine { action, message, subject, before: limits(&before), after: limits(&after), caller, reason }
-            .log(engine);
+        AuditLine {
+            action,
+            message,
+            subject,
+            before: limits(&before),
+            after: limits(&after),
+            caller,
+            reason,
+        }
+        .log(engine);
         after
     });
     let usage = change.await??;
-    Ok(Json(ResetReply { cleared: usage.telling.limit.is_some(), usage }))
+    Ok(Json(ResetReply {
+        cleared: usage.telling.limit.is_some(),
+        usage,
+    }))
 }

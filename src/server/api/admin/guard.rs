@@ -10,7 +10,9 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use http::header::{AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use http::header::{
+    AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
@@ -31,16 +33,26 @@ pub(super) struct Guard {
     pub local: bool,
 }
 
-pub(super) async fn admit(State((guard, need)): State<(Arc<Guard>, Need)>, request: Request, next: Next) -> Response {
+pub(super) async fn admit(
+    State((guard, need)): State<(Arc<Guard>, Need)>,
+    request: Request,
+    next: Next,
+) -> Response {
     let mut response = match guard.check(need, request.method(), request.headers()) {
         Ok(()) => next.run(request).await,
         Err(problem) => problem.into_response(),
     };
     if response.status() == StatusCode::UNAUTHORIZED {
-        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        response
+            .headers_mut()
+            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+        .headers_mut()
+        .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+        .headers_mut()
+        .insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }
 
@@ -49,7 +61,9 @@ impl Guard {
         match &self.token {
             // Callers on a network know the listener by its name.
             Some(_) if need == Need::Look && !self.local => Ok(()),
-            Some(token) if need == Need::Look => check_origin(method, headers).or_else(|_| check_token(token, headers)),
+            Some(token) if need == Need::Look => {
+                check_origin(method, headers).or_else(|_| check_token(token, headers))
+            }
             Some(token) => check_token(token, headers),
             None if need == Need::Change && !self.local => Err(forbidden(
                 "the admin listener is open to the network, so this needs a token; start weir with --admin-token-file",
@@ -60,22 +74,39 @@ impl Guard {
 }
 
 fn check_token(token: &Token, headers: &HeaderMap) -> Result<(), ApiError> {
-    let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let Some((_, offered)) = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "send the admin token as `Authorization: Bearer TOKEN`"));
+    let credentials = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.split_once(' '));
+    let Some((_, offered)) =
+        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+    else {
+        return Err(ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            "send the admin token as `Authorization: Bearer TOKEN`",
+        ));
     };
     match token.matches(offered.trim()) {
         Ok(true) => Ok(()),
-        Ok(false) => Err(ApiError::new(StatusCode::UNAUTHORIZED, "the admin token is wrong")),
+        Ok(false) => Err(ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            "the admin token is wrong",
+        )),
         Err(error) => {
             tracing::warn!(%error, "refused an admin request");
-            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the admin token file is unusable; the log says why"))
+            Err(ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the admin token file is unusable; the log says why",
+            ))
         }
     }
 }
 
 fn check_origin(method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
-    let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let text = |name: &str| {
+        headers
+            .get(name)
+            .map(|value| value.to_str().unwrap_or_default())
+    };
     // Browsers always send `Host`.
     let host = text(HOST.as_str());
     if !host.is_none_or(is_beyond_dns) {
@@ -84,21 +115,29 @@ fn check_origin(method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
              to use another name, start weir with --admin-token-file",
         ));
     }
-    let is_ours = |origin: &str| origin.split_once("://").is_some_and(|(_, authority)| Some(authority) == host);
+    let is_ours = |origin: &str| {
+        origin
+            .split_once("://")
+            .is_some_and(|(_, authority)| Some(authority) == host)
+    };
     // A link from elsewhere may be followed: the page that holds it cannot see the result.
     let followed_link = method == Method::GET && text("sec-fetch-dest") == Some("document");
-    let same_site = followed_link || matches!(text("sec-fetch-site"), None | Some("same-origin" | "none"));
+    let same_site =
+        followed_link || matches!(text("sec-fetch-site"), None | Some("same-origin" | "none"));
     if same_site && text(ORIGIN.as_str()).is_none_or(is_ours) {
         Ok(())
     } else {
-        Err(forbidden("pages of other origins may not use the admin listener"))
+        Err(forbidden(
+            "pages of other origins may not use the admin listener",
+        ))
     }
 }
 
 fn is_beyond_dns(host: &str) -> bool {
     host.parse::<Authority>().is_ok_and(|authority| {
         let name = authority.host();
-        name.eq_ignore_ascii_case("localhost") || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        name.eq_ignore_ascii_case("localhost")
+            || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
     })
 }
 
@@ -110,12 +149,24 @@ fn forbidden(reason: &str) -> ApiError {
 mod tests {
     use super::*;
 
-    fn status(token: Option<&str>, local: bool, need: Need, headers: &[(&'static str, &str)]) -> u16 {
-        let guard = Guard { token: token.map(|token| Token::Fixed(token.into())), local };
-        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-        guard
-            .check(need, &Method::GET, &headers)
-            .map_or_else(|problem| problem.into_response().status().as_u16(), |()| 200)
+    fn status(
+        token: Option<&str>,
+        local: bool,
+        need: Need,
+        headers: &[(&'static str, &str)],
+    ) -> u16 {
+        let guard = Guard {
+            token: token.map(|token| Token::Fixed(token.into())),
+            local,
+        };
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+            .collect();
+        guard.check(need, &Method::GET, &headers).map_or_else(
+            |problem| problem.into_response().status().as_u16(),
+            |()| 200,
+        )
     }
 
     #[test]
@@ -127,21 +178,43 @@ mod tests {
             (Some("t"), true, [200, 401, 401], [401, 401, 401]),
             (Some("t"), false, [200, 401, 401], [200, 401, 401]),
         ] {
-            assert_eq!(needs.map(|need| status(token, local, need, &[("host", "[::1]:6070")])), by_address);
-            assert_eq!(needs.map(|need| status(token, local, need, &[("host", "weir.test")])), by_name);
+            assert_eq!(
+                needs.map(|need| status(token, local, need, &[("host", "[::1]:6070")])),
+                by_address
+            );
+            assert_eq!(
+                needs.map(|need| status(token, local, need, &[("host", "weir.test")])),
+                by_name
+            );
             let bearer = [("host", "weir.test"), ("authorization", "bearer t")];
             let with_token = if token.is_some() { [200; 3] } else { by_name };
-            assert_eq!(needs.map(|need| status(token, local, need, &bearer)), with_token);
+            assert_eq!(
+                needs.map(|need| status(token, local, need, &bearer)),
+                with_token
+            );
         }
     }
 
     #[test]
     fn names_that_only_look_local_are_refused() {
-        for host in ["localhost.test", "127.0.0.1.test:6070", "localhost@page.test", ""] {
-            assert_eq!(status(None, true, Need::Read, &[("host", host)]), 403, "{host}");
+        for host in [
+            "localhost.test",
+            "127.0.0.1.test:6070",
+            "localhost@page.test",
+            "",
+        ] {
+            assert_eq!(
+                status(None, true, Need::Read, &[("host", host)]),
+                403,
+                "{host}"
+            );
         }
         for host in ["LocalHost", "localhost:16070", "127.0.0.1:6070"] {
-            assert_eq!(status(None, true, Need::Read, &[("host", host)]), 200, "{host}");
+            assert_eq!(
+                status(None, true, Need::Read, &[("host", host)]),
+                200,
+                "{host}"
+            );
         }
     }
 }

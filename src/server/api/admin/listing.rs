@@ -89,16 +89,25 @@ struct LiveCounter {
         (status = 501, description = "The store cannot list its keys.", body = ApiError),
     ),
 )]
-pub(super) async fn counters(State(admin): State<Admin>, mut query: Query) -> Result<Response, ApiError> {
-    let min_used = query.take("min_used")?.map_or(Some(0.0), |text| text.parse().ok());
+pub(super) async fn counters(
+    State(admin): State<Admin>,
+    mut query: Query,
+) -> Result<Response, ApiError> {
+    let min_used = query
+        .take("min_used")?
+        .map_or(Some(0.0), |text| text.parse().ok());
     let min_used = min_used.filter(|share: &f64| share.is_finite() && *share >= 0.0);
-    let min_used = min_used.ok_or_else(|| ApiError::field("min_used", "must be a share of the limit, such as 0.8"))?;
+    let min_used = min_used
+        .ok_or_else(|| ApiError::field("min_used", "must be a share of the limit, such as 0.8"))?;
     let as_csv = match query.take("format")?.as_deref() {
         None | Some("json") => false,
         Some("csv") => true,
         Some(_) => return Err(ApiError::field("format", "must be `json` or `csv`")),
     };
-    let (size, after) = (page_size(&mut query, DEFAULT_PAGE_SIZE)?, query.take("after")?);
+    let (size, after) = (
+        page_size(&mut query, DEFAULT_PAGE_SIZE)?,
+        query.take("after")?,
+    );
     let narrowing = Narrowing::take_from(&mut query)?;
     query.finish()?;
 
@@ -107,9 +116,19 @@ pub(super) async fn counters(State(admin): State<Admin>, mut query: Query) -> Re
     let rules = engine.rules().ok_or(Refusal::NoRules)?;
     let prefix = engine.behaviour().keys.namespace().to_owned();
     let identifier = Arc::new(Identifier::new(engine, rules, admin.book, narrowing));
-    let listing = CounterSearch { store, identifier, prefix, min_used, size };
+    let listing = CounterSearch {
+        store,
+        identifier,
+        prefix,
+        min_used,
+        size,
+    };
     let page = listing.page(after).await?;
-    Ok(if as_csv { csv::response(listing, page) } else { Json(page).into_response() })
+    Ok(if as_csv {
+        csv::response(listing, page)
+    } else {
+        Json(page).into_response()
+    })
 }
 
 struct CounterSearch {
@@ -122,16 +141,29 @@ struct CounterSearch {
 
 impl CounterSearch {
     async fn page(&self, after: Option<String>) -> Result<CounterPage, ApiError> {
-        let mut page = CounterPage { next: after, ..CounterPage::default() };
+        let mut page = CounterPage {
+            next: after,
+            ..CounterPage::default()
+        };
         let mut looked_at = 0;
         for _ in 0..STEPS_PER_PAGE {
             let count = (self.size - page.counters.len()).clamp(KEYS_PER_STEP.0, KEYS_PER_STEP.1);
-            let step = self.store.keys(KeyWalk { prefix: &self.prefix, after: page.next.as_deref(), count }).await?;
+            let step = self
+                .store
+                .keys(KeyWalk {
+                    prefix: &self.prefix,
+                    after: page.next.as_deref(),
+                    count,
+                })
+                .await?;
             (page.next, looked_at) = (step.next, looked_at + step.keys.len());
             let identifier = self.identifier.clone();
-            let (known, unknown) = in_background(move || Ok(identifier.identify(&step.keys))).await?;
+            let (known, unknown) =
+                in_background(move || Ok(identifier.identify(&step.keys))).await?;
             page.skipped += unknown;
-            let mut readings = stream::iter(known).map(|each| self.read(each)).buffer_unordered(READS_AT_ONCE);
+            let mut readings = stream::iter(known)
+                .map(|each| self.read(each))
+                .buffer_unordered(READS_AT_ONCE);
             while let Some(reading) = readings.next().await {
                 match reading {
                     Ok(counter) => page.counters.extend(counter),
@@ -139,7 +171,8 @@ impl CounterSearch {
                     Err(error) => return Err(ListError::Store(error).into()),
                 }
             }
-            if page.next.is_none() || page.counters.len() >= self.size || looked_at >= KEYS_PER_PAGE {
+            if page.next.is_none() || page.counters.len() >= self.size || looked_at >= KEYS_PER_PAGE
+            {
                 break;
             }
         }
@@ -147,7 +180,14 @@ impl CounterSearch {
     }
 
     async fn read(&self, counter: Identified) -> Result<Option<LiveCounter>, StoreError> {
-        let Identified { key, subject, name, limit, overridden, guessed } = counter;
+        let Identified {
+            key,
+            subject,
+            name,
+            limit,
+            overridden,
+            guessed,
+        } = counter;
         let (rate, capacity) = (limit.requests_per_unit, limit.capacity());
         let verdict = look_at(&*self.store, &key, &limit).await?;
         let wanted = verdict.used > 0 && verdict.used as f64 / capacity as f64 >= self.min_used;
@@ -157,7 +197,11 @@ impl CounterSearch {
             algorithm: limit.meter.algorithm.name(),
             limit: rate,
             burst: limit.burst,
-            window_seconds: limit.meter.algorithm.is_rate().then(|| limit.meter.window.seconds()),
+            window_seconds: limit
+                .meter
+                .algorithm
+                .is_rate()
+                .then(|| limit.meter.window.seconds()),
             used: verdict.used,
             remaining: capacity.saturating_sub(verdict.used),
             reset_after: verdict.reset.div_ceil(1000),
@@ -168,10 +212,21 @@ impl CounterSearch {
 }
 
 /// Reads a counter, and spends nothing. The limit must not be 0.
-pub(super) async fn look_at(store: &dyn Store, key: &Key, limit: &RateLimit) -> Result<Verdict, StoreError> {
-    let allowance =
-        Allowance { rate: limit.requests_per_unit, capacity: limit.capacity(), overdraft: Overdraft::Refuse };
-    Ok(store.apply(key, &[Operation::new(Action::DryRun, 0, allowance)]).await?.pop().unwrap_or_default())
+pub(super) async fn look_at(
+    store: &dyn Store,
+    key: &Key,
+    limit: &RateLimit,
+) -> Result<Verdict, StoreError> {
+    let allowance = Allowance {
+        rate: limit.requests_per_unit,
+        capacity: limit.capacity(),
+        overdraft: Overdraft::Refuse,
+    };
+    Ok(store
+        .apply(key, &[Operation::new(Action::DryRun, 0, allowance)])
+        .await?
+        .pop()
+        .unwrap_or_default())
 }
 
 impl From<ListError> for ApiError {

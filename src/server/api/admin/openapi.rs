@@ -42,7 +42,14 @@ struct Described;
 pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
     let mut document = Described::openapi();
     let routes = document.paths.paths.values_mut();
-    let operations = routes.flat_map(|route| [&mut route.get, &mut route.post, &mut route.put, &mut route.delete]);
+    let operations = routes.flat_map(|route| {
+        [
+            &mut route.get,
+            &mut route.post,
+            &mut route.put,
+            &mut route.delete,
+        ]
+    });
     for operation in operations.flatten() {
         if operation.operation_id.as_deref() == Some("check") {
             operation.servers = Some(vec![server(http)]);
@@ -50,29 +57,58 @@ pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
         }
         operation.tags = Some(vec![TAG.into()]);
         // The empty requirement says that a listener may have no token.
-        operation.security = Some(vec![SecurityRequirement::new(SCHEME, [""; 0]), SecurityRequirement::default()]);
+        operation.security = Some(vec![
+            SecurityRequirement::new(SCHEME, [""; 0]),
+            SecurityRequirement::default(),
+        ]);
         for (status, description) in PROBLEMS {
             let content = Content::new(Some(Ref::from_schema_name("Problem")));
-            let response = ResponseBuilder::new().description(description).content("application/json", content);
-            operation.responses.responses.insert(status.into(), response.into());
+            let response = ResponseBuilder::new()
+                .description(description)
+                .content("application/json", content);
+            operation
+                .responses
+                .responses
+                .insert(status.into(), response.into());
         }
     }
-    let bearer = SecurityScheme::Http(Http::builder().scheme(HttpAuthScheme::Bearer).description(Some(ACCESS)).build());
-    document.components.get_or_insert_default().add_security_scheme(SCHEME, bearer);
+    let bearer = SecurityScheme::Http(
+        Http::builder()
+            .scheme(HttpAuthScheme::Bearer)
+            .description(Some(ACCESS))
+            .build(),
+    );
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme(SCHEME, bearer);
     Json(document)
 }
 
 /// Only the reader knows the name of a host that listens on every address.
 fn server(address: &Address) -> Server {
     match address {
-        Address::Tcp(tcp) if tcp.host.parse::<IpAddr>().is_ok_and(|host| host.is_unspecified()) => {
+        Address::Tcp(tcp)
+            if tcp
+                .host
+                .parse::<IpAddr>()
+                .is_ok_and(|host| host.is_unspecified()) =>
+        {
             let host = ServerVariable::builder().default_value("127.0.0.1");
-            Server::builder().url(format!("http://{{host}}:{}", tcp.port)).parameter("host", host).build()
+            Server::builder()
+                .url(format!("http://{{host}}:{}", tcp.port))
+                .parameter("host", host)
+                .build()
         }
         Address::Tcp(tcp) => Server::new(format!("http://{tcp}")),
         Address::Unix(path) => {
-            let socket = [("x-unix-socket", path.to_string_lossy())].into_iter().collect();
-            Server::builder().url("http://localhost").extensions(Some(socket)).build()
+            let socket = [("x-unix-socket", path.to_string_lossy())]
+                .into_iter()
+                .collect();
+            Server::builder()
+                .url("http://localhost")
+                .extensions(Some(socket))
+                .build()
         }
     }
 }

@@ -10,7 +10,9 @@ const MAX_FILTER_WORDS: usize = 64;
 pub(super) const MAX_TEXT_BYTES: usize = 200;
 
 pub(super) fn page_size(query: &mut Query, default: usize) -> Result<usize, ApiError> {
-    let size = query.take("page_size")?.map_or(Some(default), |size| size.parse().ok());
+    let size = query
+        .take("page_size")?
+        .map_or(Some(default), |size| size.parse().ok());
     let size = size.filter(|size| (1..=MAX_PAGE_SIZE).contains(size));
     size.ok_or_else(|| ApiError::field("page_size", format!("must be from 1 to {MAX_PAGE_SIZE}")))
 }
@@ -22,7 +24,10 @@ impl Words {
     pub(super) fn new(filter: &str) -> Result<Self, ApiError> {
         let words: Vec<_> = filter.split_whitespace().map(str::to_lowercase).collect();
         if words.len() > MAX_FILTER_WORDS {
-            return Err(ApiError::field("filter", format!("holds at most {MAX_FILTER_WORDS} words")));
+            return Err(ApiError::field(
+                "filter",
+                format!("holds at most {MAX_FILTER_WORDS} words"),
+            ));
         }
         Ok(Self(words))
     }
@@ -35,7 +40,9 @@ impl Words {
     pub(super) fn are_in(&self, texts: impl IntoIterator<Item = String>) -> bool {
         let (mut missing, mut texts): (Vec<_>, _) = (self.0.iter().collect(), texts.into_iter());
         while !missing.is_empty() {
-            let Some(text) = texts.next().map(|text| text.to_lowercase()) else { return false };
+            let Some(text) = texts.next().map(|text| text.to_lowercase()) else {
+                return false;
+            };
             missing.retain(|word| !text.contains(*word));
         }
         true
@@ -50,12 +57,20 @@ pub(super) struct Narrowing {
 
 impl Narrowing {
     pub(super) fn take_from(query: &mut Query) -> Result<Self, ApiError> {
-        let mut take = |name| query.take(name).map(|text| text.filter(|text| !text.is_empty()));
-        Ok(Self { domain: take("domain")?, rule: take("rule")? })
+        let mut take = |name| {
+            query
+                .take(name)
+                .map(|text| text.filter(|text| !text.is_empty()))
+        };
+        Ok(Self {
+            domain: take("domain")?,
+            rule: take("rule")?,
+        })
     }
 
     pub(super) fn admits(&self, domain: &str, rule: Option<&str>) -> bool {
-        self.domain.as_ref().is_none_or(|own| own == domain) && self.rule.as_deref().is_none_or(|own| Some(own) == rule)
+        self.domain.as_ref().is_none_or(|own| own == domain)
+            && self.rule.as_deref().is_none_or(|own| Some(own) == rule)
     }
 }
 
@@ -65,5 +80,9 @@ pub(super) fn name_of(rule: &Rule) -> String {
 }
 
 pub(super) fn cut(text: &str, max_bytes: usize) -> String {
-    format!("{}{}", &text[..text.floor_char_boundary(max_bytes)], if text.len() > max_bytes { "…" } else { "" })
+    format!(
+        "{}{}",
+        &text[..text.floor_char_boundary(max_bytes)],
+        if text.len() > max_bytes { "…" } else { "" }
+    )
 }

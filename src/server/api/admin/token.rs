@@ -19,7 +19,9 @@ impl Token {
     pub(super) fn new(settings: &AdminSettings) -> Result<Option<Self>, String> {
         match (&settings.admin_token_file, &settings.admin_token) {
             (Some(path), _) => read(path).map(|_| Some(Self::File(path.clone()))),
-            (None, Some(token)) => clean(&token.0, "--admin-token").map(|token| Some(Self::Fixed(token))),
+            (None, Some(token)) => {
+                clean(&token.0, "--admin-token").map(|token| Some(Self::Fixed(token)))
+            }
             (None, None) => Ok(None),
         }
     }
@@ -36,16 +38,24 @@ impl Token {
 
 fn read(path: &Path) -> Result<String, String> {
     let source = format!("--admin-token-file {}", path.display());
-    clean(&fs::read_to_string(path).map_err(|error| format!("cannot read {source}: {error}"))?, &source)
+    clean(
+        &fs::read_to_string(path).map_err(|error| format!("cannot read {source}: {error}"))?,
+        &source,
+    )
 }
 
 fn clean(text: &str, source: &str) -> Result<String, String> {
     let token = text.trim_start_matches('\u{feff}').trim();
     if token.is_empty() {
         Err(format!("{source} is empty"))
-    } else if token.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
+    } else if token
+        .bytes()
+        .all(|byte| byte == b' ' || byte.is_ascii_graphic())
+    {
         Ok(token.into())
     } else {
-        Err(format!("{source} must be one line of printable ASCII, since it is sent in a header"))
+        Err(format!(
+            "{source} must be one line of printable ASCII, since it is sent in a header"
+        ))
     }
 }

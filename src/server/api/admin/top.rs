@@ -49,13 +49,19 @@ struct BusySubject {
     ),
     responses((status = 200, description = "The subjects.", body = TopReply)),
 )]
-pub(super) async fn top(State(admin): State<Admin>, mut query: Query) -> Result<Json<TopReply>, ApiError> {
+pub(super) async fn top(
+    State(admin): State<Admin>,
+    mut query: Query,
+) -> Result<Json<TopReply>, ApiError> {
     let by_denied = match query.take("by")?.as_deref() {
         None | Some("denied") => true,
         Some("hits") => false,
         Some(_) => return Err(ApiError::field("by", "must be `denied` or `hits`")),
     };
-    let (narrowing, size) = (Narrowing::take_from(&mut query)?, page_size(&mut query, DEFAULT_PAGE_SIZE)?);
+    let (narrowing, size) = (
+        Narrowing::take_from(&mut query)?,
+        page_size(&mut query, DEFAULT_PAGE_SIZE)?,
+    );
     query.finish()?;
     in_background(move || {
         let engine = admin.context.worker.engine();
@@ -63,15 +69,27 @@ pub(super) async fn top(State(admin): State<Admin>, mut query: Query) -> Result<
         let mut tallies = engine.metrics().busiest(Instant::now());
         tallies.retain(|tally| !by_denied || tally.denied > 0);
         // The label settles ties, so that the order holds still between two polls.
-        let rank = |tally: &Activity| Reverse((if by_denied { tally.denied } else { tally.calls }, tally.calls));
+        let rank = |tally: &Activity| {
+            Reverse((
+                if by_denied { tally.denied } else { tally.calls },
+                tally.calls,
+            ))
+        };
         tallies.sort_unstable_by(|a, b| rank(a).cmp(&rank(b)).then_with(|| a.label.cmp(&b.label)));
         let subjects = tallies.iter().map(|tally| BusySubject {
-            subject: subject_of(&tally.label, rules.as_deref().map(|rules| rules.set()), hash),
+            subject: subject_of(
+                &tally.label,
+                rules.as_deref().map(|rules| rules.set()),
+                hash,
+            ),
             hits: tally.calls,
             denied: tally.denied,
         });
-        let subjects = subjects.filter(|each| narrowing.admits(&each.subject.domain, each.subject.rule.as_deref()));
-        Ok(Json(TopReply { subjects: subjects.take(size).collect() }))
+        let subjects = subjects
+            .filter(|each| narrowing.admits(&each.subject.domain, each.subject.rule.as_deref()));
+        Ok(Json(TopReply {
+            subjects: subjects.take(size).collect(),
+        }))
     })
     .await
 }
@@ -80,14 +98,33 @@ fn subject_of(label: &[u8], rules: Option<&RuleSet>, hash: bool) -> SeenSubject 
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let mut texts = Busy::texts(label);
     let domain = texts.next().map_or(&[][..], |(_, domain)| domain);
-    let (mut subject, mut entries) = (SeenSubject { domain: text(domain), ..SeenSubject::default() }, Vec::new());
+    let (mut subject, mut entries) = (
+        SeenSubject {
+            domain: text(domain),
+            ..SeenSubject::default()
+        },
+        Vec::new(),
+    );
     while let (Some((_, key)), Some((form, value))) = (texts.next(), texts.next()) {
         entries.push(Entry::new(key, value));
         subject.values_hashed |= hash || form == Form::Digest;
-        subject.networks.extend((form == Form::Network).then(|| text(key)));
-        let value = if hash && form != Form::Digest { ValueDigest::of(value).to_string() } else { text(value) };
-        subject.entries.push(TextEntry { key: text(key), value });
+        subject
+            .networks
+            .extend((form == Form::Network).then(|| text(key)));
+        let value = if hash && form != Form::Digest {
+            ValueDigest::of(value).to_string()
+        } else {
+            text(value)
+        };
+        subject.entries.push(TextEntry {
+            key: text(key),
+            value,
+        });
     }
-    subject.rule = rules.and_then(|rules| Some(name_of(&rules.rules()[rules.domain(domain)?.find(&entries)?])));
+    subject.rule = rules.and_then(|rules| {
+        Some(name_of(
+            &rules.rules()[rules.domain(domain)?.find(&entries)?],
+        ))
+    });
     subject
 }

@@ -25,12 +25,15 @@ static TYPES: LazyLock<[MessageDescriptor; 2]> = LazyLock::new(|| {
     let descriptors = include_bytes!(concat!(env!("OUT_DIR"), "/rls.descriptors"));
     let pool = DescriptorPool::decode(&descriptors[..]).expect("build.rs wrote them");
     ["Request", "Response"].map(|name| {
-        pool.get_message_by_name(&format!("envoy.service.ratelimit.v3.RateLimit{name}")).expect("it is in rls.proto")
+        pool.get_message_by_name(&format!("envoy.service.ratelimit.v3.RateLimit{name}"))
+            .expect("it is in rls.proto")
     })
 });
 
 pub(super) async fn answer(State(adapter): State<Arc<Adapter>>, request: Request) -> Response {
-    decide(&adapter, request).await.unwrap_or_else(|error| (error.status, format!("{error}\n")).into_response())
+    decide(&adapter, request)
+        .await
+        .unwrap_or_else(|error| (error.status, format!("{error}\n")).into_response())
 }
 
 async fn decide(adapter: &Adapter, request: Request) -> Result<Response, ApiError> {
@@ -39,15 +42,25 @@ async fn decide(adapter: &Adapter, request: Request) -> Result<Response, ApiErro
     let body = read_body(body).await?;
     let parsed = match body.len() {
         ..=SHORT_BYTES => parse(&body),
-        _ => tokio::task::spawn_blocking(move || size::check_json(&body).and_then(|()| parse(&body)))
-            .await
-            .unwrap_or_else(|error| Err(error.into())),
+        _ => {
+            tokio::task::spawn_blocking(move || size::check_json(&body).and_then(|()| parse(&body)))
+                .await
+                .unwrap_or_else(|error| Err(error.into()))
+        }
     };
     let request = parsed.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
-    let (reply, _) = adapter.answer(adapter.span(&headers), request, deadline).await?;
-    let status = if reply.overall_code() == Code::OverLimit { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
+    let (reply, _) = adapter
+        .answer(adapter.span(&headers), request, deadline)
+        .await?;
+    let status = if reply.overall_code() == Code::OverLimit {
+        StatusCode::TOO_MANY_REQUESTS
+    } else {
+        StatusCode::OK
+    };
     let mut message = DynamicMessage::new(TYPES[1].clone());
-    message.transcode_from(&reply).map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+    message
+        .transcode_from(&reply)
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
     Ok((status, Json(message)).into_response())
 }
 

@@ -19,12 +19,18 @@ pub(crate) struct Adapter {
 
 impl Adapter {
     pub(crate) fn new(context: &Context, replies: &ReplySettings) -> Arc<Self> {
-        Arc::new(Self { context: context.clone(), replies: replies.clone() })
+        Arc::new(Self {
+            context: context.clone(),
+            replies: replies.clone(),
+        })
     }
 
     /// For a call with these headers, if calls are traced.
     pub(crate) fn span(&self, headers: &http::HeaderMap) -> Option<Span> {
-        self.context.traces.as_ref().map(|traces| traces.span(METHOD, headers))
+        self.context
+            .traces
+            .as_ref()
+            .map(|traces| traces.span(METHOD, headers))
     }
 
     pub(crate) async fn answer(
@@ -33,16 +39,23 @@ impl Adapter {
         asked: RateLimitRequest,
         deadline: Option<Instant>,
     ) -> Result<(RateLimitResponse, Outcome), Refusal> {
-        let original = self.replies.quotes_request().then(|| Box::new(asked.clone()));
+        let original = self
+            .replies
+            .quotes_request()
+            .then(|| Box::new(asked.clone()));
         let request = convert::request(asked);
         let result = self.context.worker.decide(&request, deadline).await;
         if let Some(span) = &mut span {
-            let outcome = result.as_ref().map(|decision| decision.over_limit).map_err(|refusal| refusal as _);
+            let outcome = result
+                .as_ref()
+                .map(|decision| decision.over_limit)
+                .map_err(|refusal| refusal as _);
             span.describe(&request.domain, request.descriptors.len(), outcome);
         }
         let decision = result?;
         let mut response = convert::response(&decision);
-        self.replies.add_to(&mut response, &decision, original.as_deref());
+        self.replies
+            .add_to(&mut response, &decision, original.as_deref());
         Ok((response, decision))
     }
 }

@@ -22,7 +22,9 @@ impl<Out, In> Default for Codec<Out, In> {
     }
 }
 
-impl<Out: Message + 'static, In: Message + Default + 'static> tonic::codec::Codec for Codec<Out, In> {
+impl<Out: Message + 'static, In: Message + Default + 'static> tonic::codec::Codec
+    for Codec<Out, In>
+{
     type Encode = Out;
     type Decode = In;
     type Encoder = Self;
@@ -42,7 +44,9 @@ impl<Out: Message, In> Encoder for Codec<Out, In> {
     type Error = Status;
 
     fn encode(&mut self, message: Out, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        message.encode(buffer).map_err(|error| Status::internal(error.to_string()))
+        message
+            .encode(buffer)
+            .map_err(|error| Status::internal(error.to_string()))
     }
 
     fn buffer_settings(&self) -> BufferSettings {
@@ -65,7 +69,8 @@ impl<Out, In: Message + Default + 'static> Decoder for Codec<Out, In> {
 
 pub(super) fn decode<In: Message + Default + 'static>(bytes: Bytes) -> Result<In, Status> {
     if TypeId::of::<In>() == TypeId::of::<RateLimitRequest>() {
-        size::check_protobuf(&bytes).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        size::check_protobuf(&bytes)
+            .map_err(|error| Status::invalid_argument(error.to_string()))?;
     }
     In::decode(bytes).map_err(|error| Status::internal(error.to_string()))
 }

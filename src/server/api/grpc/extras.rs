@@ -44,7 +44,9 @@ pub(crate) struct ReplySettings {
 }
 
 fn header_name(text: &str) -> Result<String, &'static str> {
-    text.parse::<http::HeaderName>().map(|_| text.into()).map_err(|_| "it is not a header's name")
+    text.parse::<http::HeaderName>()
+        .map(|_| text.into())
+        .map_err(|_| "it is not a header's name")
 }
 
 impl ReplySettings {
@@ -60,53 +62,107 @@ impl ReplySettings {
         asked: Option<&RateLimitRequest>,
     ) {
         if self.response_headers {
-            response.response_headers_to_add = self.headers(&response.statuses, decision).unwrap_or_default();
+            response.response_headers_to_add = self
+                .headers(&response.statuses, decision)
+                .unwrap_or_default();
         }
         if self.ietf_headers {
             let headers = ietf_headers(decision.readings()).into_iter().flatten();
-            response.response_headers_to_add.extend(headers.map(|(key, value)| HeaderValue { key: key.into(), value }));
+            response
+                .response_headers_to_add
+                .extend(headers.map(|(key, value)| HeaderValue {
+                    key: key.into(),
+                    value,
+                }));
         }
         shape_denial(response, decision);
         response.dynamic_metadata = asked.map(|asked| structure(metadata(asked, decision)));
     }
 
     /// About the last descriptor that denies the call by itself, else the first with the least left.
-    fn headers(&self, statuses: &[DescriptorStatus], decision: &Outcome) -> Option<Vec<HeaderValue>> {
-        let is_quota = |status| self.all_are_quotas || decision.rule(status).is_some_and(|rule| rule.quota_mode);
-        let denying = decision.statuses.iter().rposition(|status| status.over_limit && !is_quota(status));
-        let limited = statuses.iter().filter(|status| status.current_limit.is_some());
-        let status =
-            denying.and_then(|index| statuses.get(index)).or(limited.min_by_key(|each| each.limit_remaining))?;
+    fn headers(
+        &self,
+        statuses: &[DescriptorStatus],
+        decision: &Outcome,
+    ) -> Option<Vec<HeaderValue>> {
+        let is_quota = |status| {
+            self.all_are_quotas || decision.rule(status).is_some_and(|rule| rule.quota_mode)
+        };
+        let denying = decision
+            .statuses
+            .iter()
+            .rposition(|status| status.over_limit && !is_quota(status));
+        let limited = statuses
+            .iter()
+            .filter(|status| status.current_limit.is_some());
+        let status = denying
+            .and_then(|index| statuses.get(index))
+            .or(limited.min_by_key(|each| each.limit_remaining))?;
         let headers = [
-            (&self.limit_header, status.current_limit.as_ref()?.requests_per_unit.into()),
+            (
+                &self.limit_header,
+                status.current_limit.as_ref()?.requests_per_unit.into(),
+            ),
             (&self.remaining_header, status.limit_remaining.into()),
             (&self.reset_header, status.duration_until_reset?.seconds),
         ];
-        Some(headers.map(|(key, value)| HeaderValue { key: key.clone(), value: i64::to_string(&value) }).into())
+        Some(
+            headers
+                .map(|(key, value)| HeaderValue {
+                    key: key.clone(),
+                    value: i64::to_string(&value),
+                })
+                .into(),
+        )
     }
 }
 
 /// Only for a denied call: on an admitted one, Envoy would join a `content-type` to the application's.
 fn shape_denial(response: &mut RateLimitResponse, outcome: &Outcome) {
-    let Some((status, reading)) = outcome.longest_denial() else { return };
-    let Some(on_deny) = outcome.on_deny(status) else { return };
+    let Some((status, reading)) = outcome.longest_denial() else {
+        return;
+    };
+    let Some(on_deny) = outcome.on_deny(status) else {
+        return;
+    };
     let name = reading.public_name();
-    let blanks = Blanks { retry_after: reading.retry_after(), limit: reading.limit.requests_per_unit, name: &name };
+    let blanks = Blanks {
+        retry_after: reading.retry_after(),
+        limit: reading.limit.requests_per_unit,
+        name: &name,
+    };
     response.raw_body = on_deny.body(blanks).into();
-    response.response_headers_to_add.extend(on_deny.headers(blanks).map(|(key, value)| HeaderValue { key, value }));
+    response.response_headers_to_add.extend(
+        on_deny
+            .headers(blanks)
+            .map(|(key, value)| HeaderValue { key, value }),
+    );
 }
 
 fn metadata(asked: &RateLimitRequest, decision: &Outcome) -> Map<String, Value> {
     let mut fields = Map::new();
-    fields.insert("domain".into(), String::from_utf8_lossy(&asked.domain).into());
-    fields.insert("descriptors".into(), asked.descriptors.iter().map(describe).collect());
+    fields.insert(
+        "domain".into(),
+        String::from_utf8_lossy(&asked.domain).into(),
+    );
+    fields.insert(
+        "descriptors".into(),
+        asked.descriptors.iter().map(describe).collect(),
+    );
     if asked.hits_addend != 0 {
         fields.insert("hitsAddend".into(), asked.hits_addend.into());
     }
-    let admits = |status: &&Status| !status.over_limit && matches!(status.standing, Standing::Limited(_));
-    let rules = decision.statuses.iter().filter(admits).filter_map(|status| decision.rule(status));
+    let admits =
+        |status: &&Status| !status.over_limit && matches!(status.standing, Standing::Limited(_));
+    let rules = decision
+        .statuses
+        .iter()
+        .filter(admits)
+        .filter_map(|status| decision.rule(status));
     let mut merged = Map::new();
-    rules.filter_map(|rule| rule.metadata.as_ref()).for_each(|metadata| merge(&mut merged, metadata));
+    rules
+        .filter_map(|rule| rule.metadata.as_ref())
+        .for_each(|metadata| merge(&mut merged, metadata));
     if !merged.is_empty() {
         fields.insert("metadata".into(), merged.into());
     }
@@ -114,12 +170,18 @@ fn metadata(asked: &RateLimitRequest, decision: &Outcome) -> Map<String, Value> 
 }
 
 fn describe(descriptor: &RateLimitDescriptor) -> Value {
-    let entries = descriptor.entries.iter().map(|entry| [&entry.key[..], b"=", &entry.value].concat());
-    let mut fields =
-        json!({ "entries": Value::from_iter(entries.map(|entry| String::from_utf8_lossy(&entry).into_owned())) });
+    let entries = descriptor
+        .entries
+        .iter()
+        .map(|entry| [&entry.key[..], b"=", &entry.value].concat());
+    let mut fields = json!({ "entries": Value::from_iter(entries.map(|entry| String::from_utf8_lossy(&entry).into_owned())) });
     if let Some(limit) = &descriptor.limit {
-        fields["limit"] =
-            format!("requests_per_unit:{} unit:{}", limit.requests_per_unit, limit.unit().as_str_name()).into();
+        fields["limit"] = format!(
+            "requests_per_unit:{} unit:{}",
+            limit.requests_per_unit,
+            limit.unit().as_str_name()
+        )
+        .into();
     }
     if let Some(cost) = descriptor.hits_addend {
         fields["hitsAddend"] = cost.into();
@@ -139,7 +201,12 @@ fn merge(earlier: &mut Map<String, Value>, later: &Map<String, Value>) {
 }
 
 fn structure(fields: Map<String, Value>) -> Struct {
-    Struct { fields: fields.into_iter().map(|(key, value)| (key, protobuf(value))).collect() }
+    Struct {
+        fields: fields
+            .into_iter()
+            .map(|(key, value)| (key, protobuf(value)))
+            .collect(),
+    }
 }
 
 fn protobuf(value: Value) -> prost_types::Value {
@@ -148,7 +215,9 @@ fn protobuf(value: Value) -> prost_types::Value {
         Value::Bool(flag) => Kind::BoolValue(flag),
         Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
         Value::String(text) => Kind::StringValue(text),
-        Value::Array(items) => Kind::ListValue(ListValue { values: items.into_iter().map(protobuf).collect() }),
+        Value::Array(items) => Kind::ListValue(ListValue {
+            values: items.into_iter().map(protobuf).collect(),
+        }),
         Value::Object(fields) => Kind::StructValue(structure(fields)),
     };
     kind.into()

@@ -56,7 +56,14 @@ impl Timing {
 
 impl Backlog {
     pub(super) fn new(now: Instant) -> Self {
-        Self { in_flight: 0, overload: None, behind: None, since: now, calls: 0, missed: 0 }
+        Self {
+            in_flight: 0,
+            overload: None,
+            behind: None,
+            since: now,
+            calls: 0,
+            missed: 0,
+        }
     }
 
     fn is_overloaded(&self) -> bool {
@@ -80,10 +87,18 @@ impl Backlog {
     fn judge_spell(&mut self, now: Instant) {
         let spell = now - self.since;
         if spell >= CALM || (!self.is_overloaded() && spell >= SPELL && self.calls >= SPELL_CALLS) {
-            let too_many = if self.is_overloaded() { self.calls / 100 } else { self.calls / 2 };
+            let too_many = if self.is_overloaded() {
+                self.calls / 100
+            } else {
+                self.calls / 2
+            };
             // A spell that ended long ago says nothing about now.
-            let is_overloaded = self.missed > too_many && self.calls >= SPELL_CALLS && spell < 2 * CALM;
-            let overload = self.overload.take().unwrap_or(Overload { began: now, room: FIRST_ROOM });
+            let is_overloaded =
+                self.missed > too_many && self.calls >= SPELL_CALLS && spell < 2 * CALM;
+            let overload = self.overload.take().unwrap_or(Overload {
+                began: now,
+                room: FIRST_ROOM,
+            });
             self.overload = is_overloaded.then_some(overload);
             (self.since, self.calls, self.missed) = (now, 0, 0);
         }
@@ -91,7 +106,11 @@ impl Backlog {
 
     /// Work starts on a call that was taken, perhaps with many others.
     pub(super) fn started(&mut self, now: Instant, call: Timing) {
-        self.behind = if call.spent(now) > LATE { Some(now) } else { self.behind };
+        self.behind = if call.spent(now) > LATE {
+            Some(now)
+        } else {
+            self.behind
+        };
     }
 
     /// Whether a call that ran out of time may have the worker to blame, and not the store.
@@ -102,12 +121,28 @@ impl Backlog {
     /// A call that was `taken` then has been answered or reset.
     pub(super) fn ended(&mut self, now: Instant, taken: Instant, timeout: Duration) {
         self.in_flight -= 1;
-        let Some(overload) = self.overload.as_mut().filter(|overload| taken >= overload.began) else { return };
+        let Some(overload) = self
+            .overload
+            .as_mut()
+            .filter(|overload| taken >= overload.began)
+        else {
+            return;
+        };
         // A roomful of answers makes the room a quarter larger if they took no time, leaves it as it is if they took
         // the time aimed at, and makes it a quarter smaller if they took twice that.
-        let slack = 1.0 - Timing { arrived: taken, timeout }.spent(now) / AIM;
+        let slack = 1.0
+            - Timing {
+                arrived: taken,
+                timeout,
+            }
+            .spent(now)
+                / AIM;
         let is_used = self.in_flight as f32 >= overload.room / 4.0 - 1.0;
-        overload.room += if slack < 0.0 || is_used { slack.max(-1.0) / 4.0 } else { 0.0 };
+        overload.room += if slack < 0.0 || is_used {
+            slack.max(-1.0) / 4.0
+        } else {
+            0.0
+        };
         // Calls that are slow with no others in their way are waiting for the store, which is the failure policy's job.
         if overload.room < LEAST_ROOM {
             self.overload = None;
@@ -133,7 +168,11 @@ mod tests {
     impl Queue {
         fn new() -> Self {
             let now = Instant::now();
-            Self { backlog: Backlog::new(now), arrival: now, now }
+            Self {
+                backlog: Backlog::new(now),
+                arrival: now,
+                now,
+            }
         }
 
         /// How many calls were answered in time, and how many dropped.
@@ -142,7 +181,10 @@ mod tests {
             for _ in 0..calls {
                 self.arrival += gap;
                 self.now = self.now.max(self.arrival);
-                let call = Timing { arrived: self.arrival, timeout: TIMEOUT };
+                let call = Timing {
+                    arrived: self.arrival,
+                    timeout: TIMEOUT,
+                };
                 if !self.backlog.takes(self.now, call) {
                     (self.now, dropped) = (self.now + COST / 10, dropped + 1);
                 } else {
@@ -163,7 +205,11 @@ mod tests {
             let (in_time, _) = queue.offer(calls, Duration::from_secs(2) / calls);
             assert!(in_time > least, "{in_time} of {calls}");
             queue.offer(3000, 2 * COST);
-            assert_eq!(queue.offer(150, Duration::ZERO), (150, 0), "a burst is taken whole again");
+            assert_eq!(
+                queue.offer(150, Duration::ZERO),
+                (150, 0),
+                "a burst is taken whole again"
+            );
         }
     }
 
@@ -179,9 +225,24 @@ mod tests {
             while let Some(taken) = waiting.pop_front_if(|taken| now - *taken >= TIMEOUT * 3 / 4) {
                 queue.backlog.ended(now, taken, TIMEOUT);
             }
-            waiting.extend(queue.backlog.takes(now, Timing { arrived: now, timeout: TIMEOUT }).then_some(now));
+            waiting.extend(
+                queue
+                    .backlog
+                    .takes(
+                        now,
+                        Timing {
+                            arrived: now,
+                            timeout: TIMEOUT,
+                        },
+                    )
+                    .then_some(now),
+            );
         }
-        assert_eq!(waiting.len(), 150, "within a second, every call is taken again");
+        assert_eq!(
+            waiting.len(),
+            150,
+            "within a second, every call is taken again"
+        );
     }
 
     #[test]
@@ -193,7 +254,10 @@ mod tests {
         }
         for _ in 0..1000 {
             queue.now += TIMEOUT;
-            let call = Timing { arrived: queue.now - TIMEOUT, timeout: TIMEOUT };
+            let call = Timing {
+                arrived: queue.now - TIMEOUT,
+                timeout: TIMEOUT,
+            };
             assert!(queue.backlog.takes(queue.now, call) && queue.backlog.has_delayed(call));
         }
     }

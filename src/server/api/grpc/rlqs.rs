@@ -24,7 +24,8 @@ use crate::server::intake::ArrivingBody;
 use stream::ProxyStream;
 use warnings::Warnings;
 
-pub(super) const METHOD: &str = "envoy.service.rate_limit_quota.v3.RateLimitQuotaService/StreamRateLimitQuotas";
+pub(super) const METHOD: &str =
+    "envoy.service.rate_limit_quota.v3.RateLimitQuotaService/StreamRateLimitQuotas";
 
 /// Of one process.
 const MAX_STREAMS: u64 = 10_000;
@@ -42,16 +43,29 @@ pub(super) struct QuotaService {
 
 impl QuotaService {
     pub(super) fn new(worker: Arc<Worker>, draining: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { worker, draining, turns: Semaphore::new(BUCKETS_AT_ONCE), warnings: Warnings::default() })
+        Arc::new(Self {
+            worker,
+            draining,
+            turns: Semaphore::new(BUCKETS_AT_ONCE),
+            warnings: Warnings::default(),
+        })
     }
 
-    pub(super) async fn call(self: Arc<Self>, call: http::Request<ArrivingBody>) -> http::Response<Body> {
+    pub(super) async fn call(
+        self: Arc<Self>,
+        call: http::Request<ArrivingBody>,
+    ) -> http::Response<Body> {
         let method = tower::service_fn(|request: Request<Streaming<Bytes>>| {
             let stream = ProxyStream::open(self.clone(), request.into_inner()).ok_or_else(|| {
-                Status::resource_exhausted(format!("a replica serves at most {MAX_STREAMS} quota streams"))
+                Status::resource_exhausted(format!(
+                    "a replica serves at most {MAX_STREAMS} quota streams"
+                ))
             });
             std::future::ready(stream.map(|stream| Response::new(stream.responses())))
         });
-        Grpc::new(wire::QuotaCodec).max_decoding_message_size(MAX_REQUEST_BYTES).streaming(method, call).await
+        Grpc::new(wire::QuotaCodec)
+            .max_decoding_message_size(MAX_REQUEST_BYTES)
+            .streaming(method, call)
+            .await
     }
 }

@@ -14,7 +14,13 @@ const MOST_MARGIN: Duration = Duration::from_millis(500);
 
 pub(super) fn of(headers: &HeaderMap) -> Option<Duration> {
     // A call has so few headers that looking at each costs less than hashing the name.
-    parse(headers.iter().find(|(name, _)| name.as_str() == GRPC_TIMEOUT)?.1.as_bytes())
+    parse(
+        headers
+            .iter()
+            .find(|(name, _)| name.as_str() == GRPC_TIMEOUT)?
+            .1
+            .as_bytes(),
+    )
 }
 
 /// It runs from when the headers `arrived`: queueing, and reading and decoding the body, use up the caller's time too.
@@ -23,7 +29,10 @@ pub(crate) fn deadline(headers: &HeaderMap, arrived: Instant) -> Option<Instant>
 }
 
 pub(super) fn patience(timeout: Duration) -> Duration {
-    timeout - (timeout / 4).clamp(LEAST_MARGIN, MOST_MARGIN).min(timeout / 2)
+    timeout
+        - (timeout / 4)
+            .clamp(LEAST_MARGIN, MOST_MARGIN)
+            .min(timeout / 2)
 }
 
 fn parse(value: &[u8]) -> Option<Duration> {
@@ -46,7 +55,14 @@ mod tests {
 
     #[test]
     fn a_margin_is_kept_for_the_reply() {
-        let valid = [("20m", 15_000), ("20000u", 15_000), ("5m", 3_000), ("1m", 500), ("1M", 59_500_000), ("0n", 0)];
+        let valid = [
+            ("20m", 15_000),
+            ("20000u", 15_000),
+            ("5m", 3_000),
+            ("1m", 500),
+            ("1M", 59_500_000),
+            ("0n", 0),
+        ];
         let header = |value: &str| (GRPC_TIMEOUT.parse().unwrap(), value.parse().unwrap());
         let of = |value| of(&HeaderMap::from_iter([header(value)])).map(patience);
         for (value, micros) in valid {

@@ -20,8 +20,12 @@ use super::wire::{RateLimitRequest, RateLimitResponse};
 use crate::model::MAX_REQUEST_BYTES;
 use crate::server::intake::{ArrivingBody, PREFIX_BYTES};
 
-static SUCCESS: LazyLock<HeaderMap> =
-    LazyLock::new(|| HeaderMap::from_iter([(HeaderName::from_static("grpc-status"), HeaderValue::from_static("0"))]));
+static SUCCESS: LazyLock<HeaderMap> = LazyLock::new(|| {
+    HeaderMap::from_iter([(
+        HeaderName::from_static("grpc-status"),
+        HeaderValue::from_static("0"),
+    )])
+});
 
 /// `method` is given the call's headers and its message.
 pub(super) async fn serve<F: Future<Output = Result<RateLimitResponse, Status>> + Send>(
@@ -31,12 +35,21 @@ pub(super) async fn serve<F: Future<Output = Result<RateLimitResponse, Status>> 
     let (http::request::Parts { headers, .. }, mut body) = call.into_parts();
     let mut read = [body.frame().await, None];
     if let [Some(Ok(first)), next] = &mut read
-        && let Some(data) = first.data_mut().filter(|data| is_one_plain_message(data) && !body.names_an_encoding())
+        && let Some(data) = first
+            .data_mut()
+            .filter(|data| is_one_plain_message(data) && !body.names_an_encoding())
     {
         // Some clients end the stream with an empty frame.
-        *next = if body.is_end_stream() { None } else { body.frame().await };
+        *next = if body.is_end_stream() {
+            None
+        } else {
+            body.frame().await
+        };
         let is_empty = |frame: &Frame<Bytes>| frame.data_ref().is_some_and(Bytes::is_empty);
-        if next.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(is_empty) && body.is_end_stream()) {
+        if next
+            .as_ref()
+            .is_none_or(|frame| frame.as_ref().is_ok_and(is_empty) && body.is_end_stream())
+        {
             // Or it would count as unfinished until it is answered.
             drop(body);
             data.advance(PREFIX_BYTES);
@@ -57,13 +70,17 @@ pub(super) async fn serve<F: Future<Output = Result<RateLimitResponse, Status>> 
         });
         // The limit applies to what a compressed call inflates to.
         let grpc = Grpc::new(Codec::default()).accept_compressed(CompressionEncoding::Gzip);
-        grpc.max_decoding_message_size(MAX_REQUEST_BYTES).unary(method, call).await
+        grpc.max_decoding_message_size(MAX_REQUEST_BYTES)
+            .unary(method, call)
+            .await
     };
     Box::pin(by_tonic).await
 }
 
 fn is_one_plain_message(data: &[u8]) -> bool {
-    let Some((&[0, length @ ..], message)) = data.split_first_chunk::<PREFIX_BYTES>() else { return false };
+    let Some((&[0, length @ ..], message)) = data.split_first_chunk::<PREFIX_BYTES>() else {
+        return false;
+    };
     u32::from_be_bytes(length) as usize == message.len()
 }
 
@@ -77,8 +94,13 @@ fn reply(mut headers: HeaderMap, answer: &RateLimitResponse) -> http::Response<B
     _ = answer.encode(&mut data);
     headers.clear();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    let frames = [Frame::data(Bytes::from(data)), Frame::trailers(SUCCESS.clone())];
-    let mut reply = http::Response::new(Body::new(StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>)))));
+    let frames = [
+        Frame::data(Bytes::from(data)),
+        Frame::trailers(SUCCESS.clone()),
+    ];
+    let mut reply = http::Response::new(Body::new(StreamBody::new(stream::iter(
+        frames.map(Ok::<_, Infallible>),
+    ))));
     *reply.headers_mut() = headers;
     reply
 }

@@ -21,7 +21,9 @@ use crate::server::api::subject::{ApiError, Body, Subject, SubjectUsage, body_wi
 const REPLY_BYTES: usize = 1024;
 
 pub(super) fn router(context: &Context) -> Router {
-    Router::new().route("/check", post(check)).with_state(Arc::new(context.clone()))
+    Router::new()
+        .route("/check", post(check))
+        .with_state(Arc::new(context.clone()))
 }
 
 body_with_subject! {
@@ -79,7 +81,10 @@ pub(in crate::server::api) async fn check(
     State(context): State<Arc<Context>>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    let span = context.traces.as_ref().map(|traces| traces.span("POST /check", request.headers()));
+    let span = context
+        .traces
+        .as_ref()
+        .map(|traces| traces.span("POST /check", request.headers()));
     let Body(mut body) = Body::<CheckRequest>::from_request(request, &()).await?;
     let subject = body.take_subject()?;
     let intent = match (body.dry_run == Some(true), &body.hold, &body.settle) {
@@ -87,39 +92,100 @@ pub(in crate::server::api) async fn check(
         (true, None, None) => Intent::DryRun,
         (false, Some(id), None) => Intent::Hold(HoldId::of(id.as_bytes())),
         (false, None, Some(id)) => Intent::Settle(HoldId::of(id.as_bytes())),
-        _ => return Err(ApiError::new(StatusCode::BAD_REQUEST, "give only one of `dry_run`, `hold` and `settle`")),
+        _ => {
+            return Err(ApiError::new(
+                StatusCode::BAD_REQUEST,
+                "give only one of `dry_run`, `hold` and `settle`",
+            ));
+        }
     };
-    let outcome = context.worker.decide(&subject.request(intent, body.cost.unwrap_or(1)), None).await;
+    let outcome = context
+        .worker
+        .decide(&subject.request(intent, body.cost.unwrap_or(1)), None)
+        .await;
     if let Some(mut span) = span {
-        let denied = outcome.as_ref().map(|outcome| outcome.longest_denial().is_some());
-        span.describe(subject.domain.as_bytes(), 1, denied.map_err(|refusal| refusal as _));
+        let denied = outcome
+            .as_ref()
+            .map(|outcome| outcome.longest_denial().is_some());
+        span.describe(
+            subject.domain.as_bytes(),
+            1,
+            denied.map_err(|refusal| refusal as _),
+        );
     }
     respond(subject, &outcome?, context.ietf_headers)
 }
 
-fn respond(subject: Subject, outcome: &Outcome, with_ietf_headers: bool) -> Result<Response, ApiError> {
-    let retry_after = outcome.longest_denial().map(|(_, reading)| reading.retry_after());
+fn respond(
+    subject: Subject,
+    outcome: &Outcome,
+    with_ietf_headers: bool,
+) -> Result<Response, ApiError> {
+    let retry_after = outcome
+        .longest_denial()
+        .map(|(_, reading)| reading.retry_after());
     let usage = SubjectUsage::new(subject, outcome);
-    let reply = CheckReply { allowed: retry_after.is_none(), usage, retry_after: retry_after.unwrap_or(0) };
+    let reply = CheckReply {
+        allowed: retry_after.is_none(),
+        usage,
+        retry_after: retry_after.unwrap_or(0),
+    };
     let mut json = Vec::with_capacity(REPLY_BYTES);
     serde_json::to_writer(&mut json, &reply)
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
 
     let mut response = Response::new(json.into());
-    *response.status_mut() = if reply.allowed { StatusCode::OK } else { StatusCode::TOO_MANY_REQUESTS };
+    *response.status_mut() = if reply.allowed {
+        StatusCode::OK
+    } else {
+        StatusCode::TOO_MANY_REQUESTS
+    };
     let usage = reply.usage.telling;
-    let (limit, remaining, reset_after, algorithm) = (usage.limit, usage.remaining, usage.reset_after, usage.algorithm);
+    let (limit, remaining, reset_after, algorithm) = (
+        usage.limit,
+        usage.remaining,
+        usage.reset_after,
+        usage.algorithm,
+    );
     let headers = [
-        (CONTENT_TYPE, Some(HeaderValue::from_static("application/json"))),
-        (const { HeaderName::from_static("x-ratelimit-limit") }, limit.map(HeaderValue::from)),
-        (const { HeaderName::from_static("x-ratelimit-remaining") }, remaining.map(HeaderValue::from)),
-        (const { HeaderName::from_static("x-ratelimit-reset") }, reset_after.map(HeaderValue::from)),
-        (const { HeaderName::from_static("x-ratelimit-algorithm") }, algorithm.map(HeaderValue::from_static)),
+        (
+            CONTENT_TYPE,
+            Some(HeaderValue::from_static("application/json")),
+        ),
+        (
+            const { HeaderName::from_static("x-ratelimit-limit") },
+            limit.map(HeaderValue::from),
+        ),
+        (
+            const { HeaderName::from_static("x-ratelimit-remaining") },
+            remaining.map(HeaderValue::from),
+        ),
+        (
+            const { HeaderName::from_static("x-ratelimit-reset") },
+            reset_after.map(HeaderValue::from),
+        ),
+        (
+            const { HeaderName::from_static("x-ratelimit-algorithm") },
+            algorithm.map(HeaderValue::from_static),
+        ),
         (RETRY_AFTER, retry_after.map(HeaderValue::from)),
     ];
-    response.headers_mut().extend(headers.into_iter().filter_map(|(name, value)| Some((name, value?))));
-    for (name, value) in with_ietf_headers.then(|| ietf_headers(outcome.readings())).flatten().into_iter().flatten() {
-        response.headers_mut().extend(value.try_into().map(|value| (HeaderName::from_static(name), value)));
+    response.headers_mut().extend(
+        headers
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    for (name, value) in with_ietf_headers
+        .then(|| ietf_headers(outcome.readings()))
+        .flatten()
+        .into_iter()
+        .flatten()
+    {
+        response.headers_mut().extend(
+            value
+                .try_into()
+                .map(|value| (HeaderName::from_static(name), value)),
+        );
     }
     Ok(response)
 }

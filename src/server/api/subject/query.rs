@@ -30,35 +30,65 @@ pub(crate) struct SubjectQuery {
 impl Query {
     pub(crate) fn take(&mut self, name: &str) -> Result<Option<String>, ApiError> {
         let mut values = self.take_all(name);
-        if values.len() > 1 { Err(ApiError::field(name, "is given more than once")) } else { Ok(values.pop()) }
+        if values.len() > 1 {
+            Err(ApiError::field(name, "is given more than once"))
+        } else {
+            Ok(values.pop())
+        }
     }
 
     fn take_all(&mut self, name: &str) -> Vec<String> {
-        self.take_each(&[name]).into_iter().map(|(_, value)| value).collect()
+        self.take_each(&[name])
+            .into_iter()
+            .map(|(_, value)| value)
+            .collect()
     }
 
     /// The parameters with any of these names, in the order given.
     pub(crate) fn take_each(&mut self, names: &[&str]) -> Vec<(String, String)> {
-        self.0.extract_if(.., |(each, _)| names.contains(&each.as_str())).collect()
+        self.0
+            .extract_if(.., |(each, _)| names.contains(&each.as_str()))
+            .collect()
     }
 
     /// The subject that it names. Anything else in it is refused.
     pub(crate) fn into_subject(mut self) -> Result<Subject, ApiError> {
-        let (client_id, endpoint, domain) = (self.take(CLIENT_ID)?, self.take(ENDPOINT)?, self.take("domain")?);
+        let (client_id, endpoint, domain) = (
+            self.take(CLIENT_ID)?,
+            self.take(ENDPOINT)?,
+            self.take("domain")?,
+        );
         let (keys, values) = (self.take_all("key"), self.take_all("value"));
         self.finish()?;
         if domain.is_some() && client_id.is_none() && keys.is_empty() {
-            return Err(ApiError::field("key", "is missing; give `key` and `value` for each entry"));
+            return Err(ApiError::field(
+                "key",
+                "is missing; give `key` and `value` for each entry",
+            ));
         } else if keys.len() != values.len() {
-            return Err(ApiError::field("value", "must be given once for each `key`"));
+            return Err(ApiError::field(
+                "value",
+                "must be given once for each `key`",
+            ));
         }
-        let entries: Vec<_> = keys.into_iter().zip(values).map(|(key, value)| TextEntry { key, value }).collect();
-        Subject::from_fields(domain, (!entries.is_empty()).then_some(entries), client_id, endpoint)
+        let entries: Vec<_> = keys
+            .into_iter()
+            .zip(values)
+            .map(|(key, value)| TextEntry { key, value })
+            .collect();
+        Subject::from_fields(
+            domain,
+            (!entries.is_empty()).then_some(entries),
+            client_id,
+            endpoint,
+        )
     }
 
     /// Refuses whatever is left.
     pub(crate) fn finish(self) -> Result<(), ApiError> {
-        self.0.first().map_or(Ok(()), |(name, _)| Err(ApiError::field(name, "is not a parameter of this route")))
+        self.0.first().map_or(Ok(()), |(name, _)| {
+            Err(ApiError::field(name, "is not a parameter of this route"))
+        })
     }
 }
 
@@ -67,10 +97,18 @@ impl<S: Sync> FromRequestParts<S> for Query {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         // Decoded leniently, such bytes would name another subject.
-        if percent_decode_str(parts.uri.query().unwrap_or_default()).decode_utf8().is_err() {
-            return Err(ApiError::new(StatusCode::BAD_REQUEST, "the query must be UTF-8"));
+        if percent_decode_str(parts.uri.query().unwrap_or_default())
+            .decode_utf8()
+            .is_err()
+        {
+            return Err(ApiError::new(
+                StatusCode::BAD_REQUEST,
+                "the query must be UTF-8",
+            ));
         }
         let pairs = axum::extract::Query::try_from_uri(&parts.uri);
-        pairs.map(|pairs| Self(pairs.0)).map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error.body_text()))
+        pairs
+            .map(|pairs| Self(pairs.0))
+            .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error.body_text()))
     }
 }

@@ -65,22 +65,35 @@ enum CountedBy {
 }
 
 pub(crate) fn algorithm_schema() -> Object {
-    let names = Algorithm::ALL.into_iter().chain([Algorithm::Concurrent]).map(|it| Some(it.name())).chain([None]);
-    ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::String, Type::Null])).enum_values(Some(names)).build()
+    let names = Algorithm::ALL
+        .into_iter()
+        .chain([Algorithm::Concurrent])
+        .map(|it| Some(it.name()))
+        .chain([None]);
+    ObjectBuilder::new()
+        .schema_type(SchemaType::from_iter([Type::String, Type::Null]))
+        .enum_values(Some(names))
+        .build()
 }
 
 impl SubjectUsage {
     pub(crate) fn new(subject: Subject, outcome: &Outcome) -> Self {
-        let mut usage = Self { subject, telling: LimitUsage::default(), limits: Vec::new() };
+        let mut usage = Self {
+            subject,
+            telling: LimitUsage::default(),
+            limits: Vec::new(),
+        };
         if let Some(status) = outcome.statuses.first()
             && let Standing::Limited(telling) = &status.standing
         {
             let overridden = status.readings().iter().any(|reading| reading.overridden);
             usage.telling = LimitUsage::new(telling, overridden);
-            usage.limits.extend(status.readings().iter().map(|reading| NamedUsage {
-                name: (!reading.name.is_empty()).then(|| reading.public_name().into()),
-                usage: LimitUsage::new(reading, reading.overridden),
-            }));
+            usage
+                .limits
+                .extend(status.readings().iter().map(|reading| NamedUsage {
+                    name: (!reading.name.is_empty()).then(|| reading.public_name().into()),
+                    usage: LimitUsage::new(reading, reading.overridden),
+                }));
         }
         usage
     }

@@ -40,14 +40,23 @@ impl ShownReply {
             Code::OverLimit => false,
             Code::Unknown => return Err("the reply holds no decision"),
         };
-        let statuses = question.descriptors.iter().zip(reply.statuses).map(|(entries, status)| ShownStatus {
-            descriptor: descriptor_text(entries),
-            allowed: status.code() != Code::OverLimit,
-            limit: status.current_limit.as_ref().map(ShownLimit::new),
-            remaining: status.limit_remaining,
-            reset_seconds: status.duration_until_reset.and_then(|reset| reset.seconds.try_into().ok()),
-        });
-        Ok(Self { allowed, statuses: statuses.collect() })
+        let statuses = question
+            .descriptors
+            .iter()
+            .zip(reply.statuses)
+            .map(|(entries, status)| ShownStatus {
+                descriptor: descriptor_text(entries),
+                allowed: status.code() != Code::OverLimit,
+                limit: status.current_limit.as_ref().map(ShownLimit::new),
+                remaining: status.limit_remaining,
+                reset_seconds: status
+                    .duration_until_reset
+                    .and_then(|reset| reset.seconds.try_into().ok()),
+            });
+        Ok(Self {
+            allowed,
+            statuses: statuses.collect(),
+        })
     }
 }
 
@@ -69,7 +78,9 @@ fn decision(allowed: bool) -> &'static str {
 impl fmt::Display for ShownReply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(decision(self.allowed))?;
-        self.statuses.iter().try_for_each(|status| write!(f, "\n  {status}"))
+        self.statuses
+            .iter()
+            .try_for_each(|status| write!(f, "\n  {status}"))
     }
 }
 
@@ -82,9 +93,15 @@ impl fmt::Display for ShownStatus {
             Some(limit) if self.allowed => write!(f, "{} left of {limit}", self.remaining)?,
             Some(limit) => write!(f, "over {limit}")?,
         }
-        let Some(seconds) = self.reset_seconds else { return Ok(()) };
+        let Some(seconds) = self.reset_seconds else {
+            return Ok(());
+        };
         let event = if self.allowed { "resets" } else { "retry" };
-        write!(f, ", {event} in {}", humantime::format_duration(Duration::from_secs(seconds)))
+        write!(
+            f,
+            ", {event} in {}",
+            humantime::format_duration(Duration::from_secs(seconds))
+        )
     }
 }
 
@@ -95,6 +112,10 @@ impl fmt::Display for ShownLimit {
             1 => write!(f, "{} per {}", self.requests_per_unit, self.unit)?,
             units => write!(f, "{} per {units} {}s", self.requests_per_unit, self.unit)?,
         }
-        if self.name.is_empty() { Ok(()) } else { write!(f, " ({})", self.name) }
+        if self.name.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " ({})", self.name)
+        }
     }
 }

@@ -21,10 +21,16 @@ pub(in crate::server::cli) fn parse_descriptor(text: &[u8]) -> Result<Vec<Entry>
     let mut bytes = text.iter().copied().peekable();
     loop {
         match bytes.next() {
-            Some(b'\\') => piece.push(bytes.next_if(|next| b",=\\".contains(next)).unwrap_or(b'\\')),
+            Some(b'\\') => piece.push(
+                bytes
+                    .next_if(|next| b",=\\".contains(next))
+                    .unwrap_or(b'\\'),
+            ),
             Some(b'=') if key.is_none() => key = Some(mem::take(&mut piece)),
             end @ (Some(b',') | None) => {
-                let key = key.take().ok_or("each entry must be key=value; write \\, for a comma inside a value")?;
+                let key = key
+                    .take()
+                    .ok_or("each entry must be key=value; write \\, for a comma inside a value")?;
                 entries.push(Entry::new(key, mem::take(&mut piece)));
                 if end.is_none() {
                     return Ok(entries);

@@ -49,18 +49,37 @@ pub(super) struct Skipped {
 
 impl<'m> Log<'m> {
     pub(super) fn new(source: Box<dyn Read>, mapping: &'m LogMapping) -> Self {
-        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
+        let text = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(source);
         let reader = BufReader::with_capacity(256 << 10, Box::new(text) as _);
-        let (present, filled) = (vec![false; mapping.fields.len()], vec![false; mapping.fields.len()]);
+        let (present, filled) = (
+            vec![false; mapping.fields.len()],
+            vec![false; mapping.fields.len()],
+        );
         let (line, bytes_read, packed, counts, names, unreadable_time) = Default::default();
-        Self { reader, line, bytes_read, mapping, packed, counts, present, filled, names, unreadable_time }
+        Self {
+            reader,
+            line,
+            bytes_read,
+            mapping,
+            packed,
+            counts,
+            present,
+            filled,
+            names,
+            unreadable_time,
+        }
     }
 
     /// The next call's time, and the call as `LogMapping::pack` writes it.
     pub(super) fn next_call(&mut self) -> io::Result<Option<(Millis, &[u8])>> {
         loop {
             self.line.clear();
-            let length = (&mut self.reader).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut self.line)?;
+            let length = (&mut self.reader)
+                .take(MAX_LINE_BYTES as u64)
+                .read_until(b'\n', &mut self.line)?;
             self.bytes_read += length as u64;
             if length == 0 {
                 return Ok(None);
@@ -75,8 +94,21 @@ impl<'m> Log<'m> {
 
     /// Fails if the log cannot mean what the flags say, since a report of no denials would then mislead.
     pub(super) fn finish(self) -> Result<LineCounts, String> {
-        let Self { mapping, mut counts, present, filled, names, unreadable_time, .. } = self;
-        let first_without = |marks: &[bool]| marks.iter().position(|&mark| !mark).map(|field| &mapping.fields[field]);
+        let Self {
+            mapping,
+            mut counts,
+            present,
+            filled,
+            names,
+            unreadable_time,
+            ..
+        } = self;
+        let first_without = |marks: &[bool]| {
+            marks
+                .iter()
+                .position(|&mark| !mark)
+                .map(|field| &mapping.fields[field])
+        };
         if counts.calls + counts.skipped.no_time + counts.skipped.no_descriptor == 0 {
             return Err(match counts.skipped.not_json {
                 0 => "the log is empty".into(),
@@ -88,15 +120,32 @@ impl<'m> Log<'m> {
             });
         } else if let Some(missing) = first_without(&present) {
             let hint = suggestion(missing, names.iter().map(String::as_str));
-            let flag = if present[0] { "" } else { ", which --time names" };
+            let flag = if present[0] {
+                ""
+            } else {
+                ", which --time names"
+            };
             let names = names.iter().map(quoted).collect::<Vec<_>>().join(", ");
-            return Err(format!("no line has the field {}{flag}; the fields are {names}{hint}", quoted(missing)));
+            return Err(format!(
+                "no line has the field {}{flag}; the fields are {names}{hint}",
+                quoted(missing)
+            ));
         }
-        let unreadable = |text| format!("the time {} is neither ISO 8601 nor a number since 1970", quoted(text));
+        let unreadable = |text| {
+            format!(
+                "the time {} is neither ISO 8601 nor a number since 1970",
+                quoted(text)
+            )
+        };
         counts.warnings.extend(unreadable_time.map(unreadable));
-        counts.warnings.extend(first_without(&filled).map(|field| format!("{} is always null or `-`", quoted(field))));
+        counts.warnings.extend(
+            first_without(&filled).map(|field| format!("{} is always null or `-`", quoted(field))),
+        );
         if counts.calls == 0 {
-            return Err(counts.warnings.pop().unwrap_or("no line has all the values that a call needs".into()));
+            return Err(counts
+                .warnings
+                .pop()
+                .unwrap_or("no line has all the values that a call needs".into()));
         }
         Ok(counts)
     }
@@ -109,7 +158,8 @@ impl<'m> Log<'m> {
         // `kubectl logs`, Compose and container runtimes put their own words before the object.
         let json = &self.line[memchr::memchr(b'{', &self.line).unwrap_or(0)..];
         let json = str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::from);
-        let mut values: SmallVec<[Option<Cow<str>>; 8]> = smallvec![None; self.mapping.fields.len()];
+        let mut values: SmallVec<[Option<Cow<str>>; 8]> =
+            smallvec![None; self.mapping.fields.len()];
         let noting = self.names.len() < MAX_NAMES_LISTED && self.present.contains(&false);
         let walked = fields::walk(&json, &mut |name, value| {
             if let Some(field) = self.mapping.fields.iter().position(|field| field == name) {
@@ -118,7 +168,8 @@ impl<'m> Log<'m> {
                 self.filled[field] |= values[field].is_some();
             }
             if noting && self.names.len() < MAX_NAMES_LISTED && !self.names.contains(name) {
-                self.names.insert(name[..name.floor_char_boundary(MAX_NAME_BYTES)].into());
+                self.names
+                    .insert(name[..name.floor_char_boundary(MAX_NAME_BYTES)].into());
             }
         });
         let skipped = &mut self.counts.skipped;
@@ -126,7 +177,10 @@ impl<'m> Log<'m> {
             _ if walked.is_err() => skipped.not_json += 1,
             None => {
                 skipped.no_time += 1;
-                self.unreadable_time = self.unreadable_time.take().or_else(|| values[0].as_deref().map(String::from));
+                self.unreadable_time = self
+                    .unreadable_time
+                    .take()
+                    .or_else(|| values[0].as_deref().map(String::from));
             }
             Some(_) if !self.mapping.pack(&values, &mut self.packed) => skipped.no_descriptor += 1,
             Some(at) => {

@@ -30,13 +30,20 @@ pub(super) struct Sorter {
 
 impl Default for Sorter {
     fn default() -> Self {
-        Self { run_bytes: RUN_BYTES, calls: Vec::new(), packed: Vec::new(), file: None, runs: Vec::new() }
+        Self {
+            run_bytes: RUN_BYTES,
+            calls: Vec::new(),
+            packed: Vec::new(),
+            file: None,
+            runs: Vec::new(),
+        }
     }
 }
 
 impl Sorter {
     pub(super) fn push(&mut self, at: Millis, call: &[u8]) -> io::Result<()> {
-        self.calls.push((at, self.packed.len()..self.packed.len() + call.len()));
+        self.calls
+            .push((at, self.packed.len()..self.packed.len() + call.len()));
         self.packed.extend_from_slice(call);
         if self.packed.len() + size_of_val(&self.calls[..]) >= self.run_bytes {
             let mut file = self.file.take().map_or_else(tempfile::tempfile, Ok)?;
@@ -65,11 +72,19 @@ impl Sorter {
         self.write_run(&mut last)?;
         let mut runs: Vec<Box<dyn BufRead>> = Vec::new();
         if let Some(file) = self.file.map(Rc::new) {
-            let stored = self.runs.into_iter().map(|left| BufReader::new(StoredRun { file: file.clone(), left }));
+            let stored = self.runs.into_iter().map(|left| {
+                BufReader::new(StoredRun {
+                    file: file.clone(),
+                    left,
+                })
+            });
             runs.extend(stored.map(|run| Box::new(run) as _));
         }
         runs.push(Box::new(Cursor::new(last)));
-        let mut sorted = Sorted { runs, heads: BinaryHeap::new() };
+        let mut sorted = Sorted {
+            runs,
+            heads: BinaryHeap::new(),
+        };
         (0..sorted.runs.len()).try_for_each(|run| sorted.read_head(run))?;
         Ok(sorted)
     }
@@ -98,7 +113,9 @@ pub(super) struct Sorted {
 
 impl Sorted {
     pub(super) fn next(&mut self) -> io::Result<Option<(Millis, Bytes)>> {
-        let Some(Reverse((at, run))) = self.heads.pop() else { return Ok(None) };
+        let Some(Reverse((at, run))) = self.heads.pop() else {
+            return Ok(None);
+        };
         let mut call = vec![0; usize::from_le_bytes(self.read(run)?)];
         self.runs[run].read_exact(&mut call)?;
         self.read_head(run)?;
@@ -126,12 +143,22 @@ mod tests {
     #[test]
     fn any_disorder_comes_out_as_a_stable_sort_would_leave_it() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut calls: Vec<_> = (0..5000).map(|line: u32| (random.u64(..300), Bytes::from(line.to_string()))).collect();
-        let mut sorter = Sorter { run_bytes: 20_000, ..Sorter::default() };
-        calls.iter().for_each(|(at, call)| sorter.push(*at, call).unwrap());
+        let mut calls: Vec<_> = (0..5000)
+            .map(|line: u32| (random.u64(..300), Bytes::from(line.to_string())))
+            .collect();
+        let mut sorter = Sorter {
+            run_bytes: 20_000,
+            ..Sorter::default()
+        };
+        calls
+            .iter()
+            .for_each(|(at, call)| sorter.push(*at, call).unwrap());
         assert!(sorter.runs.len() > 3 && sorter.packed.len() < 20_000);
         let mut sorted = sorter.finish().unwrap();
         calls.sort_by_key(|(at, _)| *at);
-        assert_eq!(Vec::from_iter(std::iter::from_fn(|| sorted.next().unwrap())), calls);
+        assert_eq!(
+            Vec::from_iter(std::iter::from_fn(|| sorted.next().unwrap())),
+            calls
+        );
     }
 }

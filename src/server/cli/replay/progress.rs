@@ -14,15 +14,28 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new(task: &'static str, total: Option<u64>) -> Self {
-        Self { task, total, steps: 0, on_terminal: io::stderr().is_terminal() }
+        Self {
+            task,
+            total,
+            steps: 0,
+            on_terminal: io::stderr().is_terminal(),
+        }
     }
 
     /// Counts one call. `done` is in the unit of the total.
     pub(super) fn step(&mut self, done: u64) {
         self.steps += 1;
         if self.on_terminal && self.steps.is_multiple_of(STEPS_PER_LINE) {
-            let share = self.total.map(|total| format!(", {}%", (done * 100 / total.max(1)).min(100)));
-            _ = write!(io::stderr(), "\r{}: {} calls{}", self.task, self.steps, share.unwrap_or_default());
+            let share = self
+                .total
+                .map(|total| format!(", {}%", (done * 100 / total.max(1)).min(100)));
+            _ = write!(
+                io::stderr(),
+                "\r{}: {} calls{}",
+                self.task,
+                self.steps,
+                share.unwrap_or_default()
+            );
         }
     }
 }

@@ -14,18 +14,31 @@ pub(crate) struct ItemShelf {
 
 impl ItemShelf {
     pub(crate) fn new(items: Items, namespace: &str) -> Self {
-        Self { items, names: Names::new(namespace), announcing: tokio::sync::Mutex::default() }
+        Self {
+            items,
+            names: Names::new(namespace),
+            announcing: tokio::sync::Mutex::default(),
+        }
     }
 }
 
 /// A record has no line break: JSON escapes them.
 fn lines(page: Option<&[u8]>) -> impl Iterator<Item = &[u8]> {
-    page.unwrap_or_default().split(|&byte| byte == b'\n').filter(|line| !line.is_empty())
+    page.unwrap_or_default()
+        .split(|&byte| byte == b'\n')
+        .filter(|line| !line.is_empty())
 }
 
 impl Shelf for ItemShelf {
     fn index(&self, _unless_head: Option<Stamp>) -> Shelved<'_, Option<Index>> {
-        Box::pin(async { Ok(Some(Index(self.items.read(&self.names.index).await?.unwrap_or_default()))) })
+        Box::pin(async {
+            Ok(Some(Index(
+                self.items
+                    .read(&self.names.index)
+                    .await?
+                    .unwrap_or_default(),
+            )))
+        })
     }
 
     fn announce(&self, page: usize) -> Shelved<'_, ()> {
@@ -34,7 +47,13 @@ impl Shelf for ItemShelf {
             let announced = self.items.update(&self.names.index, |found| {
                 let mut index = Index(found.value.unwrap_or_default().to_vec());
                 index.announce(page);
-                Ok((Write::Put { value: index.0, lifetime: None }, ()))
+                Ok((
+                    Write::Put {
+                        value: index.0,
+                        lifetime: None,
+                    },
+                    (),
+                ))
             });
             announced.await
         })
@@ -54,7 +73,17 @@ impl Shelf for ItemShelf {
                 let mut kept: BTreeSet<_> = lines(found.value).chain(add.as_deref()).collect();
                 remove.iter().for_each(|line| _ = kept.remove(&line[..]));
                 let value = Vec::from_iter(kept).join(&b'\n');
-                Ok((if value.is_empty() { Write::Delete } else { Write::Put { value, lifetime: None } }, ()))
+                Ok((
+                    if value.is_empty() {
+                        Write::Delete
+                    } else {
+                        Write::Put {
+                            value,
+                            lifetime: None,
+                        }
+                    },
+                    (),
+                ))
             });
             edited.await
         })

@@ -26,7 +26,14 @@ impl Shelf for MemoryShelf {
     }
 
     fn page(&self, page: usize) -> Shelved<'_, Vec<Vec<u8>>> {
-        Box::pin(ready(Ok(self.pages.lock().get(&page).into_iter().flatten().cloned().collect())))
+        Box::pin(ready(Ok(self
+            .pages
+            .lock()
+            .get(&page)
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect())))
     }
 
     fn edit(&self, page: usize, add: Option<Vec<u8>>, remove: Vec<Vec<u8>>) -> Shelved<'_, ()> {
@@ -38,6 +45,8 @@ impl Shelf for MemoryShelf {
     }
 
     fn impermanence(&self) -> Option<&'static str> {
-        Some("the store is memory://, so overrides apply to this process only and are lost when it restarts")
+        Some(
+            "the store is memory://, so overrides apply to this process only and are lost when it restarts",
+        )
     }
 }

@@ -15,23 +15,39 @@ pub(crate) struct RedisShelf {
 
 impl RedisShelf {
     pub(crate) fn new(store: RedisStore, namespace: &str) -> Self {
-        Self { store, names: Names::new(namespace) }
+        Self {
+            store,
+            names: Names::new(namespace),
+        }
     }
 
-    async fn ask<T: FromRedisValue>(&self, name: &str, key: &str, rest: impl ToRedisArgs) -> Result<T, StoreError> {
-        let reply = self.store.send(key, redis::cmd(name).arg(key).arg(rest)).await?;
-        T::from_redis_value(reply).map_err(|_| StoreError::Key(format!("Redis gave an odd reply to {name}").into()))
+    async fn ask<T: FromRedisValue>(
+        &self,
+        name: &str,
+        key: &str,
+        rest: impl ToRedisArgs,
+    ) -> Result<T, StoreError> {
+        let reply = self
+            .store
+            .send(key, redis::cmd(name).arg(key).arg(rest))
+            .await?;
+        T::from_redis_value(reply)
+            .map_err(|_| StoreError::Key(format!("Redis gave an odd reply to {name}").into()))
     }
 
     async fn index_up_to(&self, bytes: usize) -> Result<Index, StoreError> {
-        self.ask("GETRANGE", &self.names.index, (0, bytes - 1)).await.map(Index)
+        self.ask("GETRANGE", &self.names.index, (0, bytes - 1))
+            .await
+            .map(Index)
     }
 }
 
 impl Shelf for RedisShelf {
     fn index(&self, unless_head: Option<Stamp>) -> Shelved<'_, Option<Index>> {
         Box::pin(async move {
-            if unless_head.is_some() && Some(self.index_up_to(STAMP_BYTES).await?.head()) == unless_head {
+            if unless_head.is_some()
+                && Some(self.index_up_to(STAMP_BYTES).await?.head()) == unless_head
+            {
                 return Ok(None);
             }
             self.index_up_to(offset(super::PAGES)).await.map(Some)
@@ -41,14 +57,18 @@ impl Shelf for RedisShelf {
     fn announce(&self, page: usize) -> Shelved<'_, ()> {
         Box::pin(async move {
             for start in [offset(page), 0] {
-                self.ask::<()>("SETRANGE", &self.names.index, (start, &new_stamp()[..])).await?;
+                self.ask::<()>("SETRANGE", &self.names.index, (start, &new_stamp()[..]))
+                    .await?;
             }
             Ok(())
         })
     }
 
     fn page(&self, page: usize) -> Shelved<'_, Vec<Vec<u8>>> {
-        Box::pin(async move { self.ask("SMEMBERS", &self.names.page(page), None::<u8>).await })
+        Box::pin(async move {
+            self.ask("SMEMBERS", &self.names.page(page), None::<u8>)
+                .await
+        })
     }
 
     fn edit(&self, page: usize, add: Option<Vec<u8>>, remove: Vec<Vec<u8>>) -> Shelved<'_, ()> {

@@ -26,7 +26,12 @@ pub(super) struct FileStamp {
 impl FileStamp {
     fn new(metadata: &Metadata) -> Self {
         let changed = (metadata.ctime(), metadata.ctime_nsec());
-        Self { device: metadata.dev(), inode: metadata.ino(), length: metadata.len(), changed }
+        Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            length: metadata.len(),
+            changed,
+        }
     }
 
     pub(super) fn of(path: &Path) -> Option<Self> {
@@ -44,7 +49,11 @@ pub(super) struct ListedFile {
 
 impl ListedFile {
     fn new(path: PathBuf, metadata: &Metadata) -> Self {
-        Self { real: fs::canonicalize(&path).unwrap_or_else(|_| path.clone()), path, stamp: FileStamp::new(metadata) }
+        Self {
+            real: fs::canonicalize(&path).unwrap_or_else(|_| path.clone()),
+            path,
+            stamp: FileStamp::new(metadata),
+        }
     }
 }
 
@@ -65,9 +74,16 @@ impl Listing {
         let standard = matches!(select, Select::Standard);
         match fs::metadata(path) {
             Ok(metadata) if metadata.is_dir() => {
-                listing.walk(ListedFile::new(path.clone(), &metadata), Path::new(""), select, &mut Vec::new());
+                listing.walk(
+                    ListedFile::new(path.clone(), &metadata),
+                    Path::new(""),
+                    select,
+                    &mut Vec::new(),
+                );
                 if standard && listing.files.is_empty() && !listing.problems.has_errors() {
-                    listing.problems.error(place(path), "this folder has no .yaml, .yml or .json file");
+                    listing
+                        .problems
+                        .error(place(path), "this folder has no .yaml, .yml or .json file");
                 }
             }
             Ok(metadata) => listing.files.push(ListedFile::new(path.clone(), &metadata)),
@@ -81,23 +97,42 @@ impl Listing {
 
     /// Whether reading both would give the same result. Other changes to a folder do not count.
     pub(super) fn same_files(&self, other: &Self) -> bool {
-        (&self.files, &self.dangling, &self.problems, self.folders.is_empty())
-            == (&other.files, &other.dangling, &other.problems, other.folders.is_empty())
+        (
+            &self.files,
+            &self.dangling,
+            &self.problems,
+            self.folders.is_empty(),
+        ) == (
+            &other.files,
+            &other.dangling,
+            &other.problems,
+            other.folders.is_empty(),
+        )
     }
 
     /// Whether something was missing, which has no stamp to watch, and listing again is cheap.
     pub(super) fn is_worth_repeating(&self) -> bool {
         let nothing = self.files.is_empty() && self.folders.is_empty();
-        (nothing || self.problems.has_errors() || !self.dangling.is_empty()) && self.entries <= FEW_ENTRIES
+        (nothing || self.problems.has_errors() || !self.dangling.is_empty())
+            && self.entries <= FEW_ENTRIES
     }
 
     /// `above` holds the real paths of the folders that lead here.
-    fn walk(&mut self, folder: ListedFile, relative: &Path, select: &Select, above: &mut Vec<PathBuf>) {
+    fn walk(
+        &mut self,
+        folder: ListedFile,
+        relative: &Path,
+        select: &Select,
+        above: &mut Vec<PathBuf>,
+    ) {
         if above.contains(&folder.real) || self.entries > MAX_ENTRIES {
             return;
         }
         let names = fs::read_dir(&folder.path).and_then(|entries| {
-            entries.take(MAX_ENTRIES + 1).map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()
+            entries
+                .take(MAX_ENTRIES + 1)
+                .map(|entry| Ok(entry?.file_name()))
+                .collect::<io::Result<Vec<_>>>()
         });
         let mut names = match names {
             Ok(names) => names,
@@ -105,7 +140,10 @@ impl Listing {
         };
         self.entries += names.len();
         if self.entries > MAX_ENTRIES {
-            return self.problems.error(place(&folder.path), format!("there are more than {MAX_ENTRIES} files here"));
+            return self.problems.error(
+                place(&folder.path),
+                format!("there are more than {MAX_ENTRIES} files here"),
+            );
         }
         names.sort_unstable();
         self.folders.push(folder.clone());
@@ -125,8 +163,12 @@ impl Listing {
                 Ok(metadata) if metadata.is_dir() && descend => {
                     self.walk(ListedFile::new(path, &metadata), &relative, select, above);
                 }
-                Ok(metadata) if metadata.is_file() && selected => self.files.push(ListedFile::new(path, &metadata)),
-                Err(error) if selected && descend && error.kind() == ErrorKind::NotFound => self.dangling.push(path),
+                Ok(metadata) if metadata.is_file() && selected => {
+                    self.files.push(ListedFile::new(path, &metadata))
+                }
+                Err(error) if selected && descend && error.kind() == ErrorKind::NotFound => {
+                    self.dangling.push(path)
+                }
                 Err(error) if selected => self.unreadable(&path, &error),
                 _ => {}
             }
@@ -135,11 +177,16 @@ impl Listing {
     }
 
     fn unreadable(&mut self, path: &Path, error: &io::Error) {
-        self.problems.error(place(path), format!("cannot read it: {error}"));
+        self.problems
+            .error(place(path), format!("cannot read it: {error}"));
     }
 }
 
 fn is_standard(name: &Path) -> bool {
-    let known = name.extension().is_some_and(|typed| EXTENSIONS.iter().any(|known| typed.eq_ignore_ascii_case(known)));
+    let known = name.extension().is_some_and(|typed| {
+        EXTENSIONS
+            .iter()
+            .any(|known| typed.eq_ignore_ascii_case(known))
+    });
     known && !name.as_os_str().as_encoded_bytes().starts_with(b".")
 }

@@ -43,15 +43,25 @@ impl Folder {
     }
 
     fn load(&self, name: &str, select: Select) -> String {
-        outcome(RuleFiles { path: self.path(name), select }.load(&Options::default()))
+        outcome(
+            RuleFiles {
+                path: self.path(name),
+                select,
+            }
+            .load(&Options::default()),
+        )
     }
 
     #[track_caller]
     fn watch(&self, name: &str, select: Select, first: &str) -> Changes {
         let (sender, received) = mpsc::channel();
         let on_change = move |loaded| drop(sender.send(outcome(loaded)));
-        let (loaded, watcher) =
-            RuleFiles { path: self.path(name), select }.watch(Options::default(), on_change).unwrap();
+        let (loaded, watcher) = RuleFiles {
+            path: self.path(name),
+            select,
+        }
+        .watch(Options::default(), on_change)
+        .unwrap();
         assert_eq!(outcome(Ok(loaded)), first);
         Changes { received, watcher }
     }
@@ -74,18 +84,29 @@ impl Changes {
 
     #[track_caller]
     fn assert_quiet(&self) {
-        assert_eq!(self.received.recv_timeout(QUIET), Err(RecvTimeoutError::Timeout));
+        assert_eq!(
+            self.received.recv_timeout(QUIET),
+            Err(RecvTimeoutError::Timeout)
+        );
     }
 }
 
 fn text(key: &str) -> String {
-    format!("domain: d\ndescriptors:\n- key: {key}\n  rate_limit:\n    unit: day\n    requests_per_unit: 100\n")
+    format!(
+        "domain: d\ndescriptors:\n- key: {key}\n  rate_limit:\n    unit: day\n    requests_per_unit: 100\n"
+    )
 }
 
 /// The rules' keys, or the problems.
 fn outcome(loaded: Result<Loaded, Problems>) -> String {
     match loaded {
-        Ok(loaded) => loaded.rules.rules().iter().map(|rule| &*rule.path[0].key).collect::<Vec<_>>().join(" "),
+        Ok(loaded) => loaded
+            .rules
+            .rules()
+            .iter()
+            .map(|rule| &*rule.path[0].key)
+            .collect::<Vec<_>>()
+            .join(" "),
         Err(problems) => problems.to_string(),
     }
 }
@@ -96,25 +117,60 @@ fn everything() -> Select {
 
 #[test]
 fn a_folder_gives_its_visible_rule_files_in_order() {
-    let names = ["r/b.yml", "r/a.yaml", "r/c.JSON", "r/.d.yaml", "r/e.yaml~", "r/sub.yaml/f.yaml", "g.txt"];
-    let folder = Folder::with(&names.into_iter().zip(["b", "a", "c", "d", "e", "f", "g"]).collect::<Vec<_>>());
+    let names = [
+        "r/b.yml",
+        "r/a.yaml",
+        "r/c.JSON",
+        "r/.d.yaml",
+        "r/e.yaml~",
+        "r/sub.yaml/f.yaml",
+        "g.txt",
+    ];
+    let folder = Folder::with(
+        &names
+            .into_iter()
+            .zip(["b", "a", "c", "d", "e", "f", "g"])
+            .collect::<Vec<_>>(),
+    );
     folder.link("r/g.yaml", "../g.txt");
     folder.link("r/same.yaml", "a.yaml");
     assert_eq!(folder.load("r", Select::Standard), "a b c g");
     assert_eq!(folder.load("g.txt", Select::Standard), "g");
-    assert!(folder.load("", Select::Standard).contains("has no .yaml, .yml or .json file"));
-    assert!(folder.load("absent", Select::Standard).contains("absent: error: cannot read it"));
+    assert!(
+        folder
+            .load("", Select::Standard)
+            .contains("has no .yaml, .yml or .json file")
+    );
+    assert!(
+        folder
+            .load("absent", Select::Standard)
+            .contains("absent: error: cannot read it")
+    );
     folder.link("r/h.yaml", "absent");
-    assert!(folder.load("r", Select::Standard).contains("h.yaml: error: cannot read it"));
+    assert!(
+        folder
+            .load("r", Select::Standard)
+            .contains("h.yaml: error: cannot read it")
+    );
 }
 
 #[test]
 fn a_custom_selection_descends_through_links_but_not_in_circles() {
-    let folder = Folder::with(&[("r/v1/a", "a"), ("r/v1/deep/b.txt", "b"), ("r/other/c.yaml", "c")]);
+    let folder = Folder::with(&[
+        ("r/v1/a", "a"),
+        ("r/v1/deep/b.txt", "b"),
+        ("r/other/c.yaml", "c"),
+    ]);
     folder.link("r/z", "v1");
     folder.link("r/v1/loop", "..");
     folder.link("r/v1/broken", "absent");
-    assert_eq!(folder.load("r", Select::Custom(Arc::new(|path: &Path| path.starts_with("z")))), "a b");
+    assert_eq!(
+        folder.load(
+            "r",
+            Select::Custom(Arc::new(|path: &Path| path.starts_with("z")))
+        ),
+        "a b"
+    );
     assert_eq!(folder.load("r", everything()), "c a b");
     assert_eq!(folder.load("absent", everything()), "");
 }
@@ -122,7 +178,10 @@ fn a_custom_selection_descends_through_links_but_not_in_circles() {
 #[test]
 fn an_oversized_file_is_refused_without_being_read_whole() {
     let folder = Folder::with(&[]);
-    File::create(folder.path("a.yaml")).unwrap().set_len(64 << 30).unwrap();
+    File::create(folder.path("a.yaml"))
+        .unwrap()
+        .set_len(64 << 30)
+        .unwrap();
     assert!(folder.load("", Select::Standard).contains("at most 16 MiB"));
 }
 
@@ -169,7 +228,10 @@ fn a_config_map_loads_once_and_follows_its_swaps() {
 #[test]
 fn a_swapped_link_above_the_folder_or_file_reloads() {
     for path in ["current/app/rules", "current/app/rules/a.yaml"] {
-        let folder = Folder::with(&[("v1/app/rules/a.yaml", "one"), ("v2/app/rules/a.yaml", "two")]);
+        let folder = Folder::with(&[
+            ("v1/app/rules/a.yaml", "one"),
+            ("v2/app/rules/a.yaml", "two"),
+        ]);
         folder.link("current", "v1");
         let changes = folder.watch(path, Select::Standard, "one");
         folder.link("current", "v2");
@@ -196,7 +258,10 @@ fn only_new_content_or_a_request_calls_back_and_dropping_stops_it() {
     assert_eq!(changes.next(), "a");
 
     drop(changes.watcher);
-    assert_eq!(changes.received.recv_timeout(PATIENCE), Err(RecvTimeoutError::Disconnected));
+    assert_eq!(
+        changes.received.recv_timeout(PATIENCE),
+        Err(RecvTimeoutError::Disconnected)
+    );
 }
 
 #[cfg(target_os = "linux")]
@@ -212,7 +277,9 @@ fn a_file_is_not_read_while_its_writer_has_it_open() {
     let mut writer = File::create(folder.path("r/a.yaml")).unwrap();
     writer.write_all(text("c").as_bytes()).unwrap();
     changes.assert_quiet();
-    writer.write_all(b"- {key: e, rate_limit: {unlimited: true}}\n").unwrap();
+    writer
+        .write_all(b"- {key: e, rate_limit: {unlimited: true}}\n")
+        .unwrap();
     drop(writer);
     assert_eq!(changes.next(), "c e");
 }
@@ -221,7 +288,13 @@ fn a_file_is_not_read_while_its_writer_has_it_open() {
 fn a_file_that_was_cut_short_is_refused_until_a_reload_is_requested() {
     let folder = Folder::with(&[("a.yaml", "a")]);
     let changes = folder.watch("", Select::Standard, "a");
-    let cut = |length: usize| File::options().write(true).open(folder.path("a.yaml")).unwrap().set_len(length as u64);
+    let cut = |length: usize| {
+        File::options()
+            .write(true)
+            .open(folder.path("a.yaml"))
+            .unwrap()
+            .set_len(length as u64)
+    };
     cut(text("a").len() - "0\n".len()).unwrap();
     assert!(changes.next().contains("stops in the middle of a line"));
     changes.watcher.reload();

@@ -48,11 +48,22 @@ impl RuleFiles {
         let loaded = contents.load(&options)?;
         let (reloads, requests) = mpsc::sync_channel(1);
         // A pipe can be read only once.
-        if self.path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir()) {
+        if self
+            .path
+            .metadata()
+            .is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
+        {
             return Ok((loaded, Watcher { reloads }));
         }
         let root = place(&self.path);
-        let watch = Watch { files: self, options, writes, listing, good: contents, refused: None };
+        let watch = Watch {
+            files: self,
+            options,
+            writes,
+            listing,
+            good: contents,
+            refused: None,
+        };
         thread::Builder::new()
             .name("weir-rules".into())
             .spawn(move || watch.run(&requests, on_change))
@@ -86,7 +97,12 @@ impl Watch {
                 Err(RecvTimeoutError::Disconnected) => return,
             }
             let touched = self.writes.take_touched(&self.listing);
-            if !(forced || touched || stale_since.is_some() || polled.elapsed() > SLOW_POLL || self.glimpses_change()) {
+            if !(forced
+                || touched
+                || stale_since.is_some()
+                || polled.elapsed() > SLOW_POLL
+                || self.glimpses_change())
+            {
                 continue;
             }
             polled = Instant::now();
@@ -94,7 +110,8 @@ impl Watch {
             if moving {
                 stale_since.get_or_insert(polled);
             }
-            let due = stale_since.map_or(forced, |since| !moving || since.elapsed() > LONGEST_UNREST);
+            let due =
+                stale_since.map_or(forced, |since| !moving || since.elapsed() > LONGEST_UNREST);
             if !due || !forced && self.writes.in_progress(&self.listing) {
                 continue;
             }
@@ -112,8 +129,12 @@ impl Watch {
 
     fn glimpses_change(&self) -> bool {
         let Listing { files, folders, .. } = &self.listing;
-        let mut probed = folders.iter().take(PATHS_PER_TICK).chain(files.iter().take(PATHS_PER_TICK));
-        self.listing.is_worth_repeating() || probed.any(|found| FileStamp::of(&found.path) != Some(found.stamp))
+        let mut probed = folders
+            .iter()
+            .take(PATHS_PER_TICK)
+            .chain(files.iter().take(PATHS_PER_TICK));
+        self.listing.is_worth_repeating()
+            || probed.any(|found| FileStamp::of(&found.path) != Some(found.stamp))
     }
 
     /// Returns whether the files differ from those listed before.
@@ -128,16 +149,26 @@ impl Watch {
     }
 
     /// `None` if there is nothing new to report.
-    fn judge(&mut self, read: Result<RuleTexts, Problems>, forced: bool) -> Option<Result<Loaded, Problems>> {
+    fn judge(
+        &mut self,
+        read: Result<RuleTexts, Problems>,
+        forced: bool,
+    ) -> Option<Result<Loaded, Problems>> {
         let read = read.and_then(|contents| match self.interruption(&contents) {
             Some(problems) if !forced => Err(problems),
             _ => Ok(contents),
         });
-        let known = self.refused.as_ref().map_or(read.as_ref() == Ok(&self.good), |refused| *refused == read);
+        let known = self
+            .refused
+            .as_ref()
+            .map_or(read.as_ref() == Ok(&self.good), |refused| *refused == read);
         if known && !forced {
             return None;
         }
-        let outcome = read.as_ref().map_err(Problems::clone).and_then(|contents| contents.load(&self.options));
+        let outcome = read
+            .as_ref()
+            .map_err(Problems::clone)
+            .and_then(|contents| contents.load(&self.options));
         match read {
             Ok(contents) if outcome.is_ok() => (self.good, self.refused) = (contents, None),
             read => self.refused = Some(read),
@@ -147,7 +178,12 @@ impl Watch {
 
     /// Signs that `new` would load, yet is what a stopped writer or an unfinished swap left behind.
     fn interruption(&self, new: &RuleTexts) -> Option<Problems> {
-        let refusal = |path, sign| Some(Problems::of(place(path), format!("{sign}; if that is meant, send SIGHUP")));
+        let refusal = |path, sign| {
+            Some(Problems::of(
+                place(path),
+                format!("{sign}; if that is meant, send SIGHUP"),
+            ))
+        };
         if new.files.is_empty() && self.listing.folders.is_empty() && !self.good.files.is_empty() {
             return refusal(&self.files.path, "the folder has gone");
         }
@@ -156,16 +192,27 @@ impl Watch {
                 return refusal(path, "its link now leads nowhere");
             }
             // Both lists are in order of path.
-            let (_, new) = &new.files[new.files.binary_search_by(|(other, _)| other.cmp(path)).ok()?];
-            if is_cut_short(old, new) { refusal(path, "the file now stops in the middle of a line") } else { None }
+            let (_, new) = &new.files[new
+                .files
+                .binary_search_by(|(other, _)| other.cmp(path))
+                .ok()?];
+            if is_cut_short(old, new) {
+                refusal(path, "the file now stops in the middle of a line")
+            } else {
+                None
+            }
         })
     }
 }
 
 /// Whether `new` is `old` up to a point inside a line: `requests_per_unit: 10` out of `100` still parses.
 fn is_cut_short(old: &[u8], new: &[u8]) -> bool {
-    let Some(lost) = old.strip_prefix(new) else { return false };
+    let Some(lost) = old.strip_prefix(new) else {
+        return false;
+    };
     let has_text = |line: Option<&[u8]>| line.is_some_and(|line| !line.trim_ascii().is_empty());
     let is_newline = |byte: &u8| *byte == b'\n';
-    lost.contains(&b'\n') && has_text(lost.split(is_newline).next()) && has_text(new.rsplit(is_newline).next())
+    lost.contains(&b'\n')
+        && has_text(lost.split(is_newline).next())
+        && has_text(new.rsplit(is_newline).next())
 }

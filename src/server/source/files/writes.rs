@@ -54,20 +54,33 @@ impl Writes {
     pub(super) fn new() -> Self {
         let seen = Arc::new(Mutex::new(Seen::default()));
         let shared = seen.clone();
-        let handler = move |event: notify::Result<Event>| event.into_iter().for_each(|event| shared.lock().note(event));
-        let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
+        let handler = move |event: notify::Result<Event>| {
+            event
+                .into_iter()
+                .for_each(|event| shared.lock().note(event))
+        };
+        let config =
+            Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
         let watcher = RecommendedWatcher::new(handler, config)
             .inspect_err(|error| tracing::warn!(%error, "no file events; rule changes are found by polling alone"))
             .ok();
-        Self { watcher, folders: HashSet::new(), seen }
+        Self {
+            watcher,
+            folders: HashSet::new(),
+            seen,
+        }
     }
 
     /// Watches the folders that really hold the listed files, and no others.
     pub(super) fn follow(&mut self, listing: &Listing) {
-        let Some(watcher) = &mut self.watcher else { return };
+        let Some(watcher) = &mut self.watcher else {
+            return;
+        };
         let parents = listing.files.iter().filter_map(|file| file.real.parent());
-        let wanted: HashSet<PathBuf> =
-            parents.chain(listing.folders.iter().map(|folder| &*folder.real)).map(Path::to_owned).collect();
+        let wanted: HashSet<PathBuf> = parents
+            .chain(listing.folders.iter().map(|folder| &*folder.real))
+            .map(Path::to_owned)
+            .collect();
         // Either call fails if the folder has just gone, which the next listing shows. A folder that is watched
         // already is watched again, because its name may now belong to another.
         for folder in self.folders.difference(&wanted) {
@@ -82,13 +95,21 @@ impl Writes {
     /// Whether a listed file has had an event since the last call.
     pub(super) fn take_touched(&self, listing: &Listing) -> bool {
         let mut seen = self.seen.lock();
-        seen.unfinished.retain(|_, written| written.elapsed() < LONGEST_PAUSE);
+        seen.unfinished
+            .retain(|_, written| written.elapsed() < LONGEST_PAUSE);
         let touched = std::mem::take(&mut seen.touched);
-        !touched.is_empty() && listing.files.iter().any(|file| touched.contains(&file.real))
+        !touched.is_empty()
+            && listing
+                .files
+                .iter()
+                .any(|file| touched.contains(&file.real))
     }
 
     pub(super) fn in_progress(&self, listing: &Listing) -> bool {
         let seen = self.seen.lock();
-        listing.files.iter().any(|file| seen.unfinished.contains_key(&file.real))
+        listing
+            .files
+            .iter()
+            .any(|file| seen.unfinished.contains_key(&file.real))
     }
 }

@@ -24,7 +24,9 @@ impl XdsEndpoint {
     pub(super) fn new(address: &Address, settings: &XdsSettings) -> Result<Self, BoxError> {
         let authority = match address {
             Address::Tcp(authority) => authority.to_string(),
-            Address::Unix(_) if settings.uses_tls() => return Err("xDS over TLS needs a TCP address".into()),
+            Address::Unix(_) if settings.uses_tls() => {
+                return Err("xDS over TLS needs a TCP address".into());
+            }
             Address::Unix(_) => "localhost".into(),
         };
         let mut endpoint = Endpoint::from_shared(format!("http://{authority}"))
@@ -32,21 +34,41 @@ impl XdsEndpoint {
             .http2_keep_alive_interval(PING_INTERVAL);
         let mut tls = None;
         if settings.uses_tls() {
-            let XdsSettings { xds_tls_ca: ca, xds_tls_cert: cert, xds_tls_key: key, .. } = settings.clone();
-            tls = Some(ClientTls::new(ca, cert, key, ServerNames::DialledOr(Vec::new()))?);
+            let XdsSettings {
+                xds_tls_ca: ca,
+                xds_tls_cert: cert,
+                xds_tls_key: key,
+                ..
+            } = settings.clone();
+            tls = Some(ClientTls::new(
+                ca,
+                cert,
+                key,
+                ServerNames::DialledOr(Vec::new()),
+            )?);
             // The endpoint's own scheme stays `http`, or tonic would add a second layer of TLS.
             endpoint = endpoint.origin(format!("https://{authority}").parse()?);
         }
         let mut dialer = Dialer::new(tls, CONNECT_TIMEOUT);
         (dialer.tls_name, dialer.alpn) = (settings.xds_tls_name.clone(), &["h2"]);
-        Ok(Self { address: address.clone(), endpoint, dialer })
+        Ok(Self {
+            address: address.clone(),
+            endpoint,
+            dialer,
+        })
     }
 
     pub(super) async fn connect(&self) -> Result<Channel, BoxError> {
         let (dialer, address) = (self.dialer.clone(), self.address.clone());
         let connector = tower::service_fn(move |_| {
             let (dialer, address) = (dialer.clone(), address.clone());
-            async move { dialer.dial(&address, |dialled| async { Ok(TokioIo::new(dialled.stream)) }).await }
+            async move {
+                dialer
+                    .dial(&address, |dialled| async {
+                        Ok(TokioIo::new(dialled.stream))
+                    })
+                    .await
+            }
         });
         Ok(self.endpoint.connect_with_connector(connector).await?)
     }

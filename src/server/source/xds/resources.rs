@@ -13,20 +13,39 @@ use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec, Located};
 use crate::rules::{self, Loaded, Options, Place, Problems};
 
 /// By their numbers on the wire, from 1.
-const UNITS: [Unit; 7] = [Unit::Second, Unit::Minute, Unit::Hour, Unit::Day, Unit::Month, Unit::Year, Unit::Week];
+const UNITS: [Unit; 7] = [
+    Unit::Second,
+    Unit::Minute,
+    Unit::Hour,
+    Unit::Day,
+    Unit::Month,
+    Unit::Year,
+    Unit::Week,
+];
 /// A place repeats those above it, so each part is kept short.
 const MAX_PART_CHARS: usize = 80;
 
 pub(super) fn load(resources: Vec<Any>, options: &Options) -> Result<Loaded, Problems> {
-    let digests = resources.iter().map(|resource| ValueDigest::of(&resource.value)).collect();
+    let digests = resources
+        .iter()
+        .map(|resource| ValueDigest::of(&resource.value))
+        .collect();
     let domains = resources.into_iter().enumerate().map(|(index, resource)| {
         let unnamed = format!("resource {}", index + 1);
         let refuse = |cause: String| Problems::of(Place::whole(unnamed.as_str()), cause);
         if resource.type_url != TYPE_URL {
-            return Err(refuse(format!("its type is {:?}, not {TYPE_URL}", resource.type_url)));
+            return Err(refuse(format!(
+                "its type is {:?}, not {TYPE_URL}",
+                resource.type_url
+            )));
         }
-        let config = RateLimitConfig::decode(&resource.value[..]).map_err(|error| refuse(error.to_string()))?;
-        let place = Place::whole(if config.name.is_empty() { unnamed } else { short(&config.name) });
+        let config = RateLimitConfig::decode(&resource.value[..])
+            .map_err(|error| refuse(error.to_string()))?;
+        let place = Place::whole(if config.name.is_empty() {
+            unnamed
+        } else {
+            short(&config.name)
+        });
         Ok(DomainSpec {
             descriptors: descriptors(config.descriptors, &place),
             name: config.domain,
@@ -34,7 +53,8 @@ pub(super) fn load(resources: Vec<Any>, options: &Options) -> Result<Loaded, Pro
             ..DomainSpec::default()
         })
     });
-    rules::compile(domains.collect::<Result<_, _>>()?, options).map(|loaded| loaded.read_from(digests))
+    rules::compile(domains.collect::<Result<_, _>>()?, options)
+        .map(|loaded| loaded.read_from(digests))
 }
 
 /// A resource has no lines, so a place is the way down to the descriptor: `resource/key=value/key`.
@@ -60,10 +80,15 @@ fn descriptors(descriptors: Vec<RateLimitDescriptor>, above: &Place) -> Vec<Desc
 }
 
 fn limit(policy: Policy, place: &Place) -> LimitSpec {
-    let replaces = policy.replaces.into_iter().map(|each| Located { place: place.clone(), value: each.name });
+    let replaces = policy.replaces.into_iter().map(|each| Located {
+        place: place.clone(),
+        value: each.name,
+    });
     LimitSpec {
         place: place.clone(),
-        unit: (1..).zip(UNITS).find_map(|(number, unit)| (number == policy.unit).then_some(unit)),
+        unit: (1..)
+            .zip(UNITS)
+            .find_map(|(number, unit)| (number == policy.unit).then_some(unit)),
         requests_per_unit: Some(policy.requests_per_unit.into()),
         unlimited: policy.unlimited,
         name: policy.name,
@@ -77,7 +102,11 @@ fn short(text: &str) -> String {
 }
 
 fn object(fields: Struct) -> Map<String, Value> {
-    fields.fields.into_iter().map(|(key, value)| (key, json(value))).collect()
+    fields
+        .fields
+        .into_iter()
+        .map(|(key, value)| (key, json(value)))
+        .collect()
 }
 
 fn json(value: prost_types::Value) -> Value {

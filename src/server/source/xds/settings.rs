@@ -14,11 +14,21 @@ use crate::store::url::Secret;
 #[command(next_help_heading = "Rules from xDS")]
 pub(crate) struct XdsSettings {
     /// Take the rules from this xDS server: HOST:PORT or unix:PATH
-    #[arg(long, env = "WEIR_XDS_ADDR", value_name = "ADDR", conflicts_with = "rules")]
+    #[arg(
+        long,
+        env = "WEIR_XDS_ADDR",
+        value_name = "ADDR",
+        conflicts_with = "rules"
+    )]
     pub xds_addr: Option<Address>,
 
     /// The node whose rules to ask for
-    #[arg(long, env = "WEIR_XDS_NODE_ID", value_name = "ID", default_value = "default")]
+    #[arg(
+        long,
+        env = "WEIR_XDS_NODE_ID",
+        value_name = "ID",
+        default_value = "default"
+    )]
     pub xds_node_id: String,
 
     /// An item of the node's metadata
@@ -26,7 +36,13 @@ pub(crate) struct XdsSettings {
     pub xds_node_metadata: Vec<(String, String)>,
 
     /// A header to send to the server
-    #[arg(long, env = "WEIR_XDS_HEADER", hide_env_values = true, value_name = "NAME:VALUE", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "WEIR_XDS_HEADER",
+        hide_env_values = true,
+        value_name = "NAME:VALUE",
+        value_delimiter = ','
+    )]
     pub xds_header: Vec<Secret>,
 
     /// The first wait before connecting again; each further one is twice as long
@@ -50,11 +66,21 @@ pub(crate) struct XdsSettings {
     pub xds_tls_ca: Option<PathBuf>,
 
     /// A client certificate to show to the server, in PEM
-    #[arg(long, env = "WEIR_XDS_TLS_CERT", value_name = "FILE", requires = "xds_tls_key")]
+    #[arg(
+        long,
+        env = "WEIR_XDS_TLS_CERT",
+        value_name = "FILE",
+        requires = "xds_tls_key"
+    )]
     pub xds_tls_cert: Option<PathBuf>,
 
     /// The private key of --xds-tls-cert, in PEM
-    #[arg(long, env = "WEIR_XDS_TLS_KEY", value_name = "FILE", requires = "xds_tls_cert")]
+    #[arg(
+        long,
+        env = "WEIR_XDS_TLS_KEY",
+        value_name = "FILE",
+        requires = "xds_tls_cert"
+    )]
     pub xds_tls_key: Option<PathBuf>,
 
     /// The name that the server's certificate must be for [default: the host of --xds-addr]
@@ -64,6 +90,9 @@ pub(crate) struct XdsSettings {
 
 impl XdsSettings {
     pub(crate) fn uses_tls(&self) -> bool {
-        self.xds_tls || self.xds_tls_ca.is_some() || self.xds_tls_cert.is_some() || self.xds_tls_name.is_some()
+        self.xds_tls
+            || self.xds_tls_ca.is_some()
+            || self.xds_tls_cert.is_some()
+            || self.xds_tls_name.is_some()
     }
 }

@@ -21,15 +21,38 @@ async fn an_expired_document_is_hidden_at_once_and_swept_later() {
         "--setParameter=ttlMonitorEnabled=false",
         "--setParameter=ttlMonitorSleepSecs=1",
     ]);
-    let (items, database) = (open(&mongodb.url(), PATIENCE), database(&mongodb.url()).await);
-    let count = async || database.collection::<Document>("weir").count_documents(doc! {}).await.unwrap();
+    let (items, database) = (
+        open(&mongodb.url(), PATIENCE),
+        database(&mongodb.url()).await,
+    );
+    let count = async || {
+        database
+            .collection::<Document>("weir")
+            .count_documents(doc! {})
+            .await
+            .unwrap()
+    };
     write(&items, "lasting", put(b"a")).await.unwrap();
-    write(&items, "brief", Write::Put { value: b"b".into(), lifetime: Some(Duration::from_millis(1)) }).await.unwrap();
+    write(
+        &items,
+        "brief",
+        Write::Put {
+            value: b"b".into(),
+            lifetime: Some(Duration::from_millis(1)),
+        },
+    )
+    .await
+    .unwrap();
     tokio::time::sleep(Duration::from_millis(100)).await;
     assert_eq!((items.read("brief").await, count().await), (Ok(None), 2));
 
     let sweep = doc! { "setParameter": 1, "ttlMonitorEnabled": true };
-    database.client().database("admin").run_command(sweep).await.unwrap();
+    database
+        .client()
+        .database("admin")
+        .run_command(sweep)
+        .await
+        .unwrap();
     let deadline = Instant::now() + PATIENCE;
     while count().await > 1 {
         assert!(Instant::now() < deadline, "the document was not swept");
@@ -41,31 +64,71 @@ async fn an_expired_document_is_hidden_at_once_and_swept_later() {
 #[tokio::test]
 async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted() {
     let mongodb = servers::Mongodb::start_with(&["--auth"]);
-    let url = |login: &str| format!("mongodb://{login}@{}/limits?authSource=admin", mongodb.address());
-    let users = [(mongodb.url(), "root", "root", "admin"), (url("root:hunter2"), "weir", "readWrite", "limits")];
+    let url = |login: &str| {
+        format!(
+            "mongodb://{login}@{}/limits?authSource=admin",
+            mongodb.address()
+        )
+    };
+    let users = [
+        (mongodb.url(), "root", "root", "admin"),
+        (url("root:hunter2"), "weir", "readWrite", "limits"),
+    ];
     for (creator, name, role, scope) in users {
-        let user = doc! { "createUser": name, "pwd": "hunter2", "roles": [{ "role": role, "db": scope }] };
-        database(&creator).await.client().database("admin").run_command(user).await.unwrap();
+        let user =
+            doc! { "createUser": name, "pwd": "hunter2", "roles": [{ "role": role, "db": scope }] };
+        database(&creator)
+            .await
+            .client()
+            .database("admin")
+            .run_command(user)
+            .await
+            .unwrap();
     }
 
-    let refusal = open(&url("weir:hunter3"), PATIENCE).read("key").await.unwrap_err().to_string();
-    assert!(refusal.contains("login failed") && !refusal.contains("hunter"), "{refusal}");
-    let refusal = open(&mongodb.url(), PATIENCE).read("key").await.unwrap_err().to_string();
+    let refusal = open(&url("weir:hunter3"), PATIENCE)
+        .read("key")
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refusal.contains("login failed") && !refusal.contains("hunter"),
+        "{refusal}"
+    );
+    let refusal = open(&mongodb.url(), PATIENCE)
+        .read("key")
+        .await
+        .unwrap_err()
+        .to_string();
     assert!(refusal.contains("Unauthorized"), "{refusal}");
 
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "hunter2\n").unwrap();
     let (url, store_password_file) = (url("weir").parse().unwrap(), Some(file.path().into()));
-    let settings = StoreSettings { url, store_password_file, timeout: PATIENCE, ..StoreSettings::default() };
-    write(&store::items(&settings).unwrap(), "key", put(b"a")).await.unwrap();
+    let settings = StoreSettings {
+        url,
+        store_password_file,
+        timeout: PATIENCE,
+        ..StoreSettings::default()
+    };
+    write(&store::items(&settings).unwrap(), "key", put(b"a"))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn a_collection_that_refuses_writes_is_not_called_healthy() {
     let mongodb = servers::Mongodb::start();
     let database = database(&mongodb.url()).await;
-    database.run_command(doc! { "create": "weir", "validator": { "absent": { "$exists": true } } }).await.unwrap();
-    let settings = StoreSettings { url: mongodb.url().parse().unwrap(), timeout: PATIENCE, ..StoreSettings::default() };
+    database
+        .run_command(doc! { "create": "weir", "validator": { "absent": { "$exists": true } } })
+        .await
+        .unwrap();
+    let settings = StoreSettings {
+        url: mongodb.url().parse().unwrap(),
+        timeout: PATIENCE,
+        ..StoreSettings::default()
+    };
     let memory = Arc::new(store::MemoryStore::new(1, Clock::default()));
     let store = store::open(&settings, &memory, Clock::default(), &KeyFormat::default()).unwrap();
     let until_refusing = async |refusing: bool| {
@@ -76,7 +139,10 @@ async fn a_collection_that_refuses_writes_is_not_called_healthy() {
         }
     };
     until_refusing(true).await;
-    database.run_command(doc! { "collMod": "weir", "validator": {} }).await.unwrap();
+    database
+        .run_command(doc! { "collMod": "weir", "validator": {} })
+        .await
+        .unwrap();
     until_refusing(false).await;
 }
 
@@ -85,8 +151,14 @@ async fn the_options_that_the_docs_rule_out_are_refused() {
     let refused = "compressors=zstd zlibCompressionLevel=1 proxyHost=a tlsCertificateKeyFilePassword=a \
                    tlsAllowInvalidHostnames=true authMechanism=MONGODB-AWS authMechanism=GSSAPI timeoutMS=5";
     let accepted = refused.split(' ').filter(|option| {
-        let url = format!("mongodb://user@127.0.0.1:1/?{option}").parse().unwrap();
-        store::items(&StoreSettings { url, ..StoreSettings::default() }).is_ok()
+        let url = format!("mongodb://user@127.0.0.1:1/?{option}")
+            .parse()
+            .unwrap();
+        store::items(&StoreSettings {
+            url,
+            ..StoreSettings::default()
+        })
+        .is_ok()
     });
     assert_eq!(Vec::from_iter(accepted), [""; 0]);
 }

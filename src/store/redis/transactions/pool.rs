@@ -33,12 +33,22 @@ pub(super) struct Lease {
 
 impl Pool {
     pub(super) fn new(address: Address, greeter: Arc<Greeter>) -> Arc<Self> {
-        Arc::new(Self { address, greeter, seats: Arc::new(Semaphore::new(SEATS)), idle: Mutex::default() })
+        Arc::new(Self {
+            address,
+            greeter,
+            seats: Arc::new(Semaphore::new(SEATS)),
+            idle: Mutex::default(),
+        })
     }
 
     /// A connection with another password than `shared`, the node's own, may soon be closed, and is not lent again.
     pub(super) async fn lease(self: Arc<Self>, shared: &RedisLink) -> Result<Lease, String> {
-        let seat = self.seats.clone().acquire_owned().await.map_err(|error| error.to_string())?;
+        let seat = self
+            .seats
+            .clone()
+            .acquire_owned()
+            .await
+            .map_err(|error| error.to_string())?;
         let pool = self.clone();
         let usable = |(link, used): &(RedisLink, Instant)| {
             *link.password.lock() == *shared.password.lock()
@@ -46,13 +56,21 @@ impl Pool {
                 && used.elapsed() < MAX_IDLE
         };
         if let Some((link, _)) = std::iter::from_fn(|| self.idle.lock().pop()).find(usable) {
-            return Ok(Lease { link, pool, _seat: seat });
+            return Ok(Lease {
+                link,
+                pool,
+                _seat: seat,
+            });
         }
         // A dial may take longer than a call can wait. It then serves a later call.
         let (caller, dialled) = oneshot::channel();
         tokio::spawn(async move {
             let link = pool.greeter.dial(&pool.address).await;
-            if let Err(Ok(lease)) = caller.send(link.map(|link| Lease { link, pool, _seat: seat })) {
+            if let Err(Ok(lease)) = caller.send(link.map(|link| Lease {
+                link,
+                pool,
+                _seat: seat,
+            })) {
                 lease.release();
             }
         });
@@ -67,7 +85,11 @@ impl Lease {
 
     /// After a timeout. Closing every such connection would add a storm of dials to an overload.
     pub(super) async fn release_if_answered(self) {
-        if let Some(Ok(())) = patiently(self.pool.greeter.patience, step(&self.link, "PING", &redis::cmd("PING"))).await
+        if let Some(Ok(())) = patiently(
+            self.pool.greeter.patience,
+            step(&self.link, "PING", &redis::cmd("PING")),
+        )
+        .await
         {
             self.release();
         }

@@ -31,16 +31,33 @@ struct Burst {
 }
 
 fn head(socket: &TcpStream) -> Vec<String> {
-    socket.set_nonblocking(false).and_then(|()| socket.set_read_timeout(Some(PATIENCE))).unwrap();
-    BufReader::new(socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect()
+    socket
+        .set_nonblocking(false)
+        .and_then(|()| socket.set_read_timeout(Some(PATIENCE)))
+        .unwrap();
+    BufReader::new(socket)
+        .lines()
+        .map(Result::unwrap)
+        .take_while(|line| !line.is_empty())
+        .collect()
 }
 
 impl Site {
     fn new(recipe: &'static str, rules: &str) -> Self {
         let (redis, app) = (Redis::start(), TcpListener::bind("127.0.0.1:0").unwrap());
         app.set_nonblocking(true).unwrap();
-        let replicas = [(); 2].map(|()| Weir::serve(rules).store(&redis.url()).flag("--store-timeout", "20s").start());
-        Self { recipe, app, replicas, _redis: redis }
+        let replicas = [(); 2].map(|()| {
+            Weir::serve(rules)
+                .store(&redis.url())
+                .flag("--store-timeout", "20s")
+                .start()
+        });
+        Self {
+            recipe,
+            app,
+            replicas,
+            _redis: redis,
+        }
     }
 
     fn envoy(&self, edit: impl Fn(&str) -> String) -> Config {
@@ -48,31 +65,46 @@ impl Site {
             .upstream(&self.app.local_addr().unwrap().to_string())
             .route("route: { cluster: app, timeout: 0s }")
             .manager(block(self.recipe, "Envoy: HTTP connection manager").unwrap())
-            .filter(&edit(block(self.recipe, "Envoy: rate limit filter").unwrap()))
+            .filter(&edit(
+                block(self.recipe, "Envoy: rate limit filter").unwrap(),
+            ))
     }
 
     /// Sends requests at once, all with the same id, and waits until each is denied or has reached the application.
     fn burst(&self, envoy: &Envoy, count: usize) -> Burst {
         let open = |_| {
-            let mut client = TcpStream::connect(envoy.url("").trim_start_matches("http://")).unwrap();
+            let mut client =
+                TcpStream::connect(envoy.url("").trim_start_matches("http://")).unwrap();
             client
                 .write_all(b"GET / HTTP/1.1\r\nhost: a\r\nx-api-key: ann\r\nx-user: ann\r\nx-request-id: mine\r\n\r\n")
                 .unwrap();
             client.set_nonblocking(true).unwrap();
             client
         };
-        let mut burst = Burst { clients: (0..count).map(open).collect(), served: Vec::new(), waits: Vec::new() };
+        let mut burst = Burst {
+            clients: (0..count).map(open).collect(),
+            served: Vec::new(),
+            waits: Vec::new(),
+        };
         eventually("each request is denied or served", || {
             for (socket, _) in std::iter::from_fn(|| self.app.accept().ok()) {
-                assert!(!head(&socket).contains(&"x-request-id: mine".into()), "the client chose its id");
+                assert!(
+                    !head(&socket).contains(&"x-request-id: mine".into()),
+                    "the client chose its id"
+                );
                 burst.served.push(socket);
             }
-            for client in burst.clients.extract_if(.., |client| client.peek(&mut [0]).is_ok()) {
+            for client in burst
+                .clients
+                .extract_if(.., |client| client.peek(&mut [0]).is_ok())
+            {
                 let head = head(&client);
                 assert!(head[0].contains("429"), "{head:?}");
-                burst
-                    .waits
-                    .push(head.iter().find_map(|line| line.strip_prefix("retry-after: ")?.parse().ok()).unwrap());
+                burst.waits.push(
+                    head.iter()
+                        .find_map(|line| line.strip_prefix("retry-after: ")?.parse().ok())
+                        .unwrap(),
+                );
             }
             burst.served.len() + burst.waits.len() == count
         });
@@ -80,16 +112,20 @@ impl Site {
     }
 
     fn total(&self, metric: &str, labels: &[(&str, &str)]) -> usize {
-        self.replicas.iter().map(|weir| weir.metric(metric, labels)).sum::<f64>() as usize
+        self.replicas
+            .iter()
+            .map(|weir| weir.metric(metric, labels))
+            .sum::<f64>() as usize
     }
 
     fn wait_for_settles(&self, count: usize) {
-        eventually("Envoy has settled", || self.total("weir_settles_total", &[]) == count);
+        eventually("Envoy has settled", || {
+            self.total("weir_settles_total", &[]) == count
+        });
     }
 
     fn usage(&self, domain: &str, key: &str) -> Value {
-        let subject =
-            json!({ "domain": domain, "entries": [{ "key": key, "value": "ann" }], "cost": 0, "dry_run": true });
+        let subject = json!({ "domain": domain, "entries": [{ "key": key, "value": "ann" }], "cost": 0, "dry_run": true });
         http::send(http::build("POST", &self.replicas[0].http_url("/check")).json(&subject)).json()
     }
 }
@@ -109,13 +145,27 @@ impl Burst {
 }
 
 fn fifty_requests_spend_their_real_cost(site: &Site, envoy: &Envoy, headers: &str, body: &str) {
-    let used = || site.usage("llm", "api_key")["requests_in_window"].as_u64().unwrap();
+    let used = || {
+        site.usage("llm", "api_key")["requests_in_window"]
+            .as_u64()
+            .unwrap()
+    };
     let burst = site.burst(envoy, 50);
     assert_eq!((burst.served.len(), used()), (10, 10_000));
     burst.answer("200 OK", headers, body);
     site.wait_for_settles(10);
-    assert_eq!((used(), site.total("weir_settles_total", &[("hold", "found")])), (3500, 10));
-    assert!(site.replicas.iter().all(|weir| weir.metric("weir_decisions_total", &[]) > 0.0));
+    assert_eq!(
+        (
+            used(),
+            site.total("weir_settles_total", &[("hold", "found")])
+        ),
+        (3500, 10)
+    );
+    assert!(
+        site.replicas
+            .iter()
+            .all(|weir| weir.metric("weir_decisions_total", &[]) > 0.0)
+    );
 
     // A client that leaves pays its estimate. A cached denial may outlast the settles by a second.
     let mut served = Vec::new();
@@ -130,16 +180,29 @@ fn fifty_requests_spend_their_real_cost(site: &Site, envoy: &Envoy, headers: &st
 #[test]
 fn parallel_requests_cannot_overspend_a_budget() {
     let site = Site::new(ESTIMATES, rules(ESTIMATES));
-    fifty_requests_spend_their_real_cost(&site, &site.envoy(str::to_owned).start(), "x-total-tokens: 350\r\n", "");
+    fifty_requests_spend_their_real_cost(
+        &site,
+        &site.envoy(str::to_owned).start(),
+        "x-total-tokens: 350\r\n",
+        "",
+    );
 }
 
 #[test]
 fn a_streamed_reply_is_charged_what_its_last_event_says() {
     let site = Site::new(ESTIMATES, rules(ESTIMATES));
-    let envoy = site.envoy(|filter| filter.replace("%RESP(x-total-tokens)%", "%DYNAMIC_METADATA(llm:tokens)%"));
-    let envoy = envoy.first_filter(block(ESTIMATES, "Envoy: the first HTTP filter").unwrap()).start();
+    let envoy = site
+        .envoy(|filter| filter.replace("%RESP(x-total-tokens)%", "%DYNAMIC_METADATA(llm:tokens)%"));
+    let envoy = envoy
+        .first_filter(block(ESTIMATES, "Envoy: the first HTTP filter").unwrap())
+        .start();
     let events = "data: {\"text\": \"hi\"}\n\ndata: {\"usage\": {\"total_tokens\": 350}}\n\ndata: [DONE]\n\n";
-    fifty_requests_spend_their_real_cost(&site, &envoy, "content-type: text/event-stream\r\n", events);
+    fifty_requests_spend_their_real_cost(
+        &site,
+        &envoy,
+        "content-type: text/event-stream\r\n",
+        events,
+    );
 }
 
 #[test]
@@ -159,7 +222,11 @@ fn the_application_never_sees_a_sixth_request() {
     second.answer("200 OK", "", "");
     site.wait_for_settles(27);
     assert_eq!(site.usage("api", "api_key")["requests_in_window"], 3);
-    assert!(site.replicas.iter().all(|weir| !weir.logs().contains("WARN")));
+    assert!(
+        site.replicas
+            .iter()
+            .all(|weir| !weir.logs().contains("WARN"))
+    );
 }
 
 #[test]
@@ -190,13 +257,18 @@ fn only_failed_logins_count_and_lockouts_grow() {
     guesses.answer("401 Unauthorized", "", "");
     site.wait_for_settles(42);
     let usage = site.usage("auth", "user");
-    assert_eq!((&usage["requests_in_window"], &usage["locked_out"]), (&json!(5), &json!(true)));
+    assert_eq!(
+        (&usage["requests_in_window"], &usage["locked_out"]),
+        (&json!(5), &json!(true))
+    );
     assert_eq!(site.total("weir_lockouts_total", &[]), 1);
 
     // The same in a shorter time. The limit outlasts the first lockout, so the next attempt is a violation again.
     let site = Site::new(FAILED_LOGINS, &rules(FAILED_LOGINS).replace("[1m,", "[1s,"));
     let envoy = site.envoy(str::to_owned).start();
     site.burst(&envoy, 6).answer("401 Unauthorized", "", "");
-    eventually("the second lockout starts", || site.burst(&envoy, 1).waits.iter().any(|&wait| wait > 60));
+    eventually("the second lockout starts", || {
+        site.burst(&envoy, 1).waits.iter().any(|&wait| wait > 60)
+    });
     assert!((500..=600).contains(&site.burst(&envoy, 1).waits[0]));
 }

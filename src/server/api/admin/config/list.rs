@@ -54,7 +54,10 @@ pub(in crate::server::api::admin) async fn list(
     State(admin): State<Admin>,
     mut query: Query,
 ) -> Result<Json<OverrideList>, ApiError> {
-    let (size, after) = (page_size(&mut query, DEFAULT_PAGE_SIZE)?, take_id(&mut query, "after")?);
+    let (size, after) = (
+        page_size(&mut query, DEFAULT_PAGE_SIZE)?,
+        take_id(&mut query, "after")?,
+    );
     let words = Words::new(&query.take("filter")?.unwrap_or_default())?;
     let blocks = query.take("blocks")?.map_or(Ok(false), |text| text.parse());
     let blocks = blocks.map_err(|_| ApiError::field("blocks", "must be `true` or `false`"))?;
@@ -62,16 +65,27 @@ pub(in crate::server::api::admin) async fn list(
         let book = &admin.book;
         let (records, matching) = match named_id(query, &admin)? {
             Some(id) => (Vec::from_iter(book.get(id)), None),
-            None if words.is_empty() && !blocks => (book.list(after).take(size + 1).collect(), None),
+            None if words.is_empty() && !blocks => {
+                (book.list(after).take(size + 1).collect(), None)
+            }
             None => {
-                let passes = |record: &Record| (!blocks || record.blocks()) && words.are_in([text_of(record)]);
+                let passes = |record: &Record| {
+                    (!blocks || record.blocks()) && words.are_in([text_of(record)])
+                };
                 let all: Vec<_> = book.list(None).filter(|record| passes(record)).collect();
-                let page = all.iter().filter(|record| Some(record.id) > after).take(size + 1);
+                let page = all
+                    .iter()
+                    .filter(|record| Some(record.id) > after)
+                    .take(size + 1);
                 (page.cloned().collect(), Some(all.len()))
             }
         };
         Ok(Json(OverrideList {
-            overrides: records.iter().take(size).map(|record| ListedOverride::from(&**record)).collect(),
+            overrides: records
+                .iter()
+                .take(size)
+                .map(|record| ListedOverride::from(&**record))
+                .collect(),
             total: book.count(),
             matching,
             next: (records.len() > size).then(|| records[size - 1].id.to_string()),
@@ -89,6 +103,9 @@ fn text_of(record: &Record) -> String {
         Cover::Range(range) => format!("{key} in {range}"),
         Cover::Any => format!("any {key}"),
     });
-    let (entries, reason) = (entries.collect::<Vec<_>>().join(", "), record.reason.as_deref().unwrap_or_default());
+    let (entries, reason) = (
+        entries.collect::<Vec<_>>().join(", "),
+        record.reason.as_deref().unwrap_or_default(),
+    );
     format!("{}: {entries} {reason}", record.domain)
 }

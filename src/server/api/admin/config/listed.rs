@@ -45,8 +45,14 @@ pub(in crate::server::api::admin) struct ListedOverride {
 
 impl From<&Record> for ListedOverride {
     fn from(record: &Record) -> Self {
-        let covered = Covered { domain: record.domain.clone(), entries: record.entries.clone() };
-        let (client_id, endpoint) = covered.only_subject().and_then(|one| one.client_id.zip(one.endpoint)).unzip();
+        let covered = Covered {
+            domain: record.domain.clone(),
+            entries: record.entries.clone(),
+        };
+        let (client_id, endpoint) = covered
+            .only_subject()
+            .and_then(|one| one.client_id.zip(one.endpoint))
+            .unzip();
         Self {
             id: record.id.to_string(),
             entries: CoverEntry::all_of(&covered.entries),
@@ -67,35 +73,62 @@ impl ListedOverride {
     pub(super) fn record(self, hash: bool) -> Result<Record, ApiError> {
         let covered = Covered::from_fields(Some(self.domain), Some(self.entries), None, None)?;
         covered.check_size()?;
-        let invalid = || ApiError::field("limit", "and the fields beside it are not those of an override");
+        let invalid = || {
+            ApiError::field(
+                "limit",
+                "and the fields beside it are not those of an override",
+            )
+        };
         let effect = self.terms.effect().ok_or_else(invalid)?;
-        let record = Record::new(&covered.domain, &covered.entries, hash && !self.values_hashed, effect);
+        let record = Record::new(
+            &covered.domain,
+            &covered.entries,
+            hash && !self.values_hashed,
+            effect,
+        );
         let record = Record {
-            id: self.id.parse().map_err(|complaint| ApiError::field("id", complaint))?,
+            id: self
+                .id
+                .parse()
+                .map_err(|complaint| ApiError::field("id", complaint))?,
             hashed: hash || self.values_hashed,
             reason: checked_reason(self.reason)?,
-            expires_at: self.expires_at.map(|text| expiry(&text, record.set_at)).transpose()?,
+            expires_at: self
+                .expires_at
+                .map(|text| expiry(&text, record.set_at))
+                .transpose()?,
             ..record
         };
         if record.is_sound() && (self.values_hashed || record.id == covered.id()) {
             Ok(record)
         } else {
-            Err(ApiError::field("id", "is not that of these entries; set a new override with POST"))
+            Err(ApiError::field(
+                "id",
+                "is not that of these entries; set a new override with POST",
+            ))
         }
     }
 }
 
 fn date(time: Millis) -> String {
-    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(time)).to_string()
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(time))
+        .to_string()
 }
 
 /// Reads `expires_at`.
 pub(super) fn expiry(text: &str, now: Millis) -> Result<Millis, ApiError> {
     let complain = |complaint: &str| ApiError::field("expires_at", complaint);
-    let time =
-        humantime::parse_rfc3339(text).map_err(|_| complain("must be in UTC, such as `2030-01-31T12:00:00Z`"))?;
-    let time = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as Millis;
-    if time > now { Ok(time) } else { Err(complain("has passed")) }
+    let time = humantime::parse_rfc3339(text)
+        .map_err(|_| complain("must be in UTC, such as `2030-01-31T12:00:00Z`"))?;
+    let time = time
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_millis() as Millis;
+    if time > now {
+        Ok(time)
+    } else {
+        Err(complain("has passed"))
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -109,6 +142,9 @@ pub(super) struct Persistence {
 
 impl Persistence {
     pub(super) fn of(book: &Book) -> Self {
-        Self { persistent: book.impermanence().is_none(), note: book.impermanence() }
+        Self {
+            persistent: book.impermanence().is_none(),
+            note: book.impermanence(),
+        }
     }
 }

@@ -64,29 +64,49 @@ pub(in crate::server::api::admin) struct OverrideRequest {
 impl OverrideRequest {
     pub(super) fn take_covered(&mut self) -> Result<Covered, ApiError> {
         let (client_id, endpoint) = (self.client_id.take(), self.endpoint.take());
-        let covered = Covered::from_fields(self.domain.take(), self.entries.take(), client_id, endpoint)?;
+        let covered =
+            Covered::from_fields(self.domain.take(), self.entries.take(), client_id, endpoint)?;
         covered.check_size().map(|()| covered)
     }
 
     /// `rules` are those that the subjects reach.
-    pub(super) fn record(self, covered: &Covered, rules: &[&Rule], worker: &Worker) -> Result<Record, ApiError> {
+    pub(super) fn record(
+        self,
+        covered: &Covered,
+        rules: &[&Rule],
+        worker: &Worker,
+    ) -> Result<Record, ApiError> {
         let effect = self.effect(rules, worker)?;
         let hash = worker.engine().behaviour().keys.hashes_values();
         let record = Record::new(&covered.domain, &covered.entries, hash, effect);
         let expires_at = match (self.expires_in_seconds, self.expires_at) {
-            (Some(_), Some(_)) => return Err(ApiError::field("expires_at", "does not go with `expires_in_seconds`")),
+            (Some(_), Some(_)) => {
+                return Err(ApiError::field(
+                    "expires_at",
+                    "does not go with `expires_in_seconds`",
+                ));
+            }
             (Some(seconds @ 1..=MAX_SECONDS), None) => Some(record.set_at + seconds * 1000),
             (Some(_), None) => return Err(not_a_duration("expires_in_seconds")),
             (None, text) => text.map(|text| expiry(&text, record.set_at)).transpose()?,
         };
-        Ok(Record { expires_at, reason: checked_reason(self.reason)?, ..record })
+        Ok(Record {
+            expires_at,
+            reason: checked_reason(self.reason)?,
+            ..record
+        })
     }
 
     fn effect(&self, rules: &[&Rule], worker: &Worker) -> Result<Effect, ApiError> {
         let (field, effect) = match (self.scale, self.shadow == Some(true)) {
             (Some(_), true) => return Err(ApiError::field("shadow", "does not go with `scale`")),
             (Some(factor @ 0.0..=MAX_SCALE), _) => ("scale", Effect::Scale(factor)),
-            (Some(_), _) => return Err(ApiError::field("scale", format!("must be from 0 to {MAX_SCALE}"))),
+            (Some(_), _) => {
+                return Err(ApiError::field(
+                    "scale",
+                    format!("must be from 0 to {MAX_SCALE}"),
+                ));
+            }
             (None, true) => ("shadow", Effect::Shadow),
             (None, false) => ("limit", self.limit(rules, worker)?),
         };
@@ -97,23 +117,44 @@ impl OverrideRequest {
             ("algorithm", self.algorithm.is_some()),
             ("burst", self.burst.is_some()),
         ];
-        if let Some((stray, _)) = of_a_limit.into_iter().find(|&(_, given)| given && field != "limit") {
-            return Err(ApiError::field(stray, format!("does not go with `{field}`")));
+        if let Some((stray, _)) = of_a_limit
+            .into_iter()
+            .find(|&(_, given)| given && field != "limit")
+        {
+            return Err(ApiError::field(
+                stray,
+                format!("does not go with `{field}`"),
+            ));
         }
-        for (rule, named) in rules.iter().flat_map(|rule| rule.limits.iter().map(move |named| (rule, named))) {
-            let held = effect.try_on(named, rule).and_then(|limit| worker.check(&limit));
+        for (rule, named) in rules
+            .iter()
+            .flat_map(|rule| rule.limits.iter().map(move |named| (rule, named)))
+        {
+            let held = effect
+                .try_on(named, rule)
+                .and_then(|limit| worker.check(&limit));
             held.map_err(|why| {
-                ApiError::field(field, format!("cannot be applied to the rule at {}: {why}", rule.place))
+                ApiError::field(
+                    field,
+                    format!("cannot be applied to the rule at {}: {why}", rule.place),
+                )
             })?;
         }
         Ok(effect)
     }
 
     fn limit(&self, rules: &[&Rule], worker: &Worker) -> Result<Effect, ApiError> {
-        let hits = self.limit.ok_or_else(|| ApiError::field("limit", "is missing; give it, `scale` or `shadow`"))?;
-        let window =
-            |seconds| Window::of_seconds(seconds, Align::Epoch).ok_or_else(|| not_a_duration("window_seconds"));
-        let (algorithm, window) = (self.algorithm()?, self.window_seconds.map(window).transpose()?);
+        let hits = self
+            .limit
+            .ok_or_else(|| ApiError::field("limit", "is missing; give it, `scale` or `shadow`"))?;
+        let window = |seconds| {
+            Window::of_seconds(seconds, Align::Epoch)
+                .ok_or_else(|| not_a_duration("window_seconds"))
+        };
+        let (algorithm, window) = (
+            self.algorithm()?,
+            self.window_seconds.map(window).transpose()?,
+        );
         if let Some(name) = self.limit_name.clone() {
             check_name(&name, rules)?;
             return Ok(Effect::Amend(Amendment {
@@ -125,11 +166,24 @@ impl OverrideRequest {
             }));
         }
         let window = window.ok_or_else(|| ApiError::field("window_seconds", "is missing"))?;
-        let algorithm = algorithm
-            .or_else(|| rules.first()?.limits.iter().map(|named| named.limit.meter.algorithm).find(|it| it.is_rate()));
+        let algorithm = algorithm.or_else(|| {
+            rules
+                .first()?
+                .limits
+                .iter()
+                .map(|named| named.limit.meter.algorithm)
+                .find(|it| it.is_rate())
+        });
         let by_default = || Some(worker.engine().rules()?.set().defaults().algorithm);
-        let plain = RateLimit::new(algorithm.or_else(by_default).unwrap_or_default(), hits, window);
-        let limit = RateLimit { burst: self.burst, ..plain };
+        let plain = RateLimit::new(
+            algorithm.or_else(by_default).unwrap_or_default(),
+            hits,
+            window,
+        );
+        let limit = RateLimit {
+            burst: self.burst,
+            ..plain
+        };
         for (field, limit) in [("limit", plain), ("burst", limit)] {
             let held = limit.check().and_then(|()| worker.check(&limit));
             held.map_err(|reason| ApiError::field(field, format!("cannot be applied: {reason}")))?;
@@ -138,28 +192,55 @@ impl OverrideRequest {
     }
 
     fn algorithm(&self) -> Result<Option<Algorithm>, ApiError> {
-        let Some(name) = &self.algorithm else { return Ok(None) };
-        let known = Algorithm::ALL.into_iter().find(|algorithm| algorithm.name().eq_ignore_ascii_case(name));
+        let Some(name) = &self.algorithm else {
+            return Ok(None);
+        };
+        let known = Algorithm::ALL
+            .into_iter()
+            .find(|algorithm| algorithm.name().eq_ignore_ascii_case(name));
         let names = Algorithm::ALL.map(Algorithm::name).join(", ");
-        known.map(Some).ok_or_else(|| ApiError::field("algorithm", format!("must be one of {names}")))
+        known
+            .map(Some)
+            .ok_or_else(|| ApiError::field("algorithm", format!("must be one of {names}")))
     }
 }
 
 /// Subjects that reach no rule may have any name: their rule may be still to come.
 fn check_name(name: &str, rules: &[&Rule]) -> Result<(), ApiError> {
     if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
-        return Err(ApiError::field("limit_name", format!("must be from 1 to {MAX_NAME_BYTES} bytes")));
+        return Err(ApiError::field(
+            "limit_name",
+            format!("must be from 1 to {MAX_NAME_BYTES} bytes"),
+        ));
     }
-    let Some(first) = rules.first() else { return Ok(()) };
-    if rules.iter().flat_map(|rule| &rule.limits).any(|named| named.name == name) {
+    let Some(first) = rules.first() else {
+        return Ok(());
+    };
+    if rules
+        .iter()
+        .flat_map(|rule| &rule.limits)
+        .any(|named| named.name == name)
+    {
         return Ok(());
     }
     let names = first.limits.iter().filter(|named| !named.name.is_empty());
-    let names: Vec<_> = names.map(|named| format!("`{}`", String::from_utf8_lossy(&named.name))).collect();
-    let has = if names.is_empty() { "no limit with a `name`".into() } else { names.join(", ") };
-    Err(ApiError::field("limit_name", format!("names no limit; the rule at {} has {has}", first.place)))
+    let names: Vec<_> = names
+        .map(|named| format!("`{}`", String::from_utf8_lossy(&named.name)))
+        .collect();
+    let has = if names.is_empty() {
+        "no limit with a `name`".into()
+    } else {
+        names.join(", ")
+    };
+    Err(ApiError::field(
+        "limit_name",
+        format!("names no limit; the rule at {} has {has}", first.place),
+    ))
 }
 
 fn not_a_duration(field: &str) -> ApiError {
-    ApiError::field(field, format!("must be from 1 to {MAX_SECONDS}, which is ten years"))
+    ApiError::field(
+        field,
+        format!("must be from 1 to {MAX_SECONDS}, which is ten years"),
+    )
 }

@@ -90,7 +90,11 @@ struct Node {
 
 impl Selection {
     /// Takes time in proportion to the rules.
-    pub(super) fn overview(&self, context: &Context, recent: &RecentCounts) -> Result<Overview, ApiError> {
+    pub(super) fn overview(
+        &self,
+        context: &Context,
+        recent: &RecentCounts,
+    ) -> Result<Overview, ApiError> {
         let words = Words::new(&self.filter)?;
         let engine = context.worker.engine();
         let all_series = engine.metrics().series().snapshot();
@@ -100,12 +104,21 @@ impl Selection {
             version: env!("CARGO_PKG_VERSION"),
             store: context.health.store(),
             reload: engine.metrics().last_reload().map(|reload| LastReload {
-                age_seconds: SystemTime::now().duration_since(reload.at).unwrap_or_default().as_secs(),
+                age_seconds: SystemTime::now()
+                    .duration_since(reload.at)
+                    .unwrap_or_default()
+                    .as_secs(),
                 error: reload.error.map(|error| cut(&error, MAX_ERROR_BYTES)),
             }),
             counts,
-            unmatched: all_series.iter().map(|series| series.unmatched.get() + series.unknown_domain.get()).sum(),
-            listing: engine.rules().map(|rules| self.listing(&rules, &words, &all_series, recent)).unwrap_or_default(),
+            unmatched: all_series
+                .iter()
+                .map(|series| series.unmatched.get() + series.unknown_domain.get())
+                .sum(),
+            listing: engine
+                .rules()
+                .map(|rules| self.listing(&rules, &words, &all_series, recent))
+                .unwrap_or_default(),
         })
     }
 
@@ -125,7 +138,10 @@ impl Selection {
         }
         let counts_of = |rule| {
             rules.series(rule).map_or_else(Counts::default, |own| {
-                let mut counts = by_value.get(&(&*own.domain, &*own.rule)).copied().unwrap_or_default();
+                let mut counts = by_value
+                    .get(&(&*own.domain, &*own.rule))
+                    .copied()
+                    .unwrap_or_default();
                 counts += own;
                 counts
             })
@@ -134,8 +150,11 @@ impl Selection {
         let all = rules.set().rules();
         let totals: Arc<[Counts]> = all.iter().map(counts_of).collect();
         let earlier = recent.earlier(rules, &totals);
-        let mut matching: Vec<_> =
-            all.iter().filter(|rule| words.are_in(texts_of(rule))).map(|rule| (rule, totals[rule.id])).collect();
+        let mut matching: Vec<_> = all
+            .iter()
+            .filter(|rule| words.are_in(texts_of(rule)))
+            .map(|rule| (rule, totals[rule.id]))
+            .collect();
         let measure = match self.order {
             Order::File => |_: &Counts| 0,
             Order::Busiest => |each: &Counts| each.allowed + each.denied + each.shadow,
@@ -143,12 +162,25 @@ impl Selection {
         };
         // The totals only rank the rules that are idle now.
         matching.sort_by_key(|(rule, now)| {
-            Reverse((measure(now).saturating_sub(measure(&earlier[rule.id])), measure(now)))
+            Reverse((
+                measure(now).saturating_sub(measure(&earlier[rule.id])),
+                measure(now),
+            ))
         });
         let pages = matching.len().div_ceil(PAGE_RULES);
         let page = self.page.min(pages.saturating_sub(1));
-        let rows = matching.iter().skip(page * PAGE_RULES).take(PAGE_RULES).map(|&(rule, counts)| row(rule, counts));
-        Listing { total: all.len(), matching: matching.len(), page, pages, rules: rows.collect() }
+        let rows = matching
+            .iter()
+            .skip(page * PAGE_RULES)
+            .take(PAGE_RULES)
+            .map(|&(rule, counts)| row(rule, counts));
+        Listing {
+            total: all.len(),
+            matching: matching.len(),
+            page,
+            pages,
+            rules: rows.collect(),
+        }
     }
 }
 
@@ -163,10 +195,15 @@ fn texts_of(rule: &Rule) -> impl Iterator<Item = String> {
         };
         format!("{key}={value} {relation}")
     });
-    let modes = [(rule.shadow_mode, "shadow"), (rule.quota_mode, "quota")].into_iter().filter(|(on, _)| *on);
+    let modes = [(rule.shadow_mode, "shadow"), (rule.quota_mode, "quota")]
+        .into_iter()
+        .filter(|(on, _)| *on);
     let domain = once_with(|| format!("domain {}", cut(&rule.domain, MAX_TEXT_BYTES)));
     let limits = once_with(|| rule.limits_in_words().join(" ").replace('`', ""));
-    domain.chain(steps).chain(modes.map(|(_, word)| word.into())).chain(limits)
+    domain
+        .chain(steps)
+        .chain(modes.map(|(_, word)| word.into()))
+        .chain(limits)
 }
 
 fn row(rule: &Rule, counts: Counts) -> Row {
@@ -191,5 +228,9 @@ fn node(step: &Step) -> Node {
         Selector::Cidr(_) => "cidr",
         Selector::Regex(_) => "regex",
     };
-    Node { key: cut(&step.key, MAX_TEXT_BYTES), selector, value: cut(step.selector.text(), MAX_TEXT_BYTES) }
+    Node {
+        key: cut(&step.key, MAX_TEXT_BYTES),
+        selector,
+        value: cut(step.selector.text(), MAX_TEXT_BYTES),
+    }
 }

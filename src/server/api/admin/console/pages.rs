@@ -3,7 +3,9 @@
 use axum::Router;
 use axum::response::Redirect;
 use axum::routing::{MethodRouter, get};
-use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
+use http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
 
 /// Only our own files run or load, no other page may frame ours, and no string can be parsed as markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -28,11 +30,16 @@ pub(in crate::server::api) fn pages() -> Router {
             "format.js" "lists.js" "overrides.js" "overview.js" "playground.js" "presses.js" "rates.js" "scenarios.js"
             "schema.js" "subject.js" "subjects.js" "terms.js" "timeline.js" "token.js" "tree.js" "trial.js";
     };
-    let pages = [("/", HTML, include_str!("web/console.html")), ("/docs", HTML, include_str!("web/docs.html"))];
+    let pages = [
+        ("/", HTML, include_str!("web/console.html")),
+        ("/docs", HTML, include_str!("web/docs.html")),
+    ];
     let files = pages.into_iter().chain(assets);
     // Relative, like every link of the pages, so that it holds behind a proxy that adds a prefix.
     let router = Router::new().route("/docs/", get(Redirect::permanent("../docs")));
-    files.fold(router, |router, (path, kind, text)| router.route(path, file(kind, text)))
+    files.fold(router, |router, (path, kind, text)| {
+        router.route(path, file(kind, text))
+    })
 }
 
 fn file(kind: &'static str, text: &'static str) -> MethodRouter {

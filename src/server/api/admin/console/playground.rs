@@ -4,7 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Action, Algorithm, Align, Allowance, KeyFormat, Meter, Millis, Operation, Overdraft};
+use crate::model::{
+    Action, Algorithm, Align, Allowance, KeyFormat, Meter, Millis, Operation, Overdraft,
+};
 use crate::model::{MAX_WINDOW_MS, Verdict, Window};
 use crate::server::api::subject::ApiError;
 use crate::store::{Clock, MemoryStore, Store};
@@ -62,31 +64,53 @@ impl Script {
         let window = self.window()?;
         let length = window.millis();
         // At least half a window of what lies ahead is in view.
-        let last = (self.now_ms + length / 2).div_ceil(length).max(SHOWN_WINDOWS.0);
+        let last = (self.now_ms + length / 2)
+            .div_ceil(length)
+            .max(SHOWN_WINDOWS.0);
         let first = last.saturating_sub(SHOWN_WINDOWS.1);
         let samples: Vec<Millis> = (first * SAMPLES_PER_WINDOW..=last * SAMPLES_PER_WINDOW)
             .map(|index| index * length / SAMPLES_PER_WINDOW)
             .collect();
-        let lanes = Algorithm::ALL.map(|algorithm| self.lane(Meter { algorithm, window }, &samples));
-        Ok(Replay { from_ms: first * length, until_ms: last * length, lanes: lanes.into() })
+        let lanes =
+            Algorithm::ALL.map(|algorithm| self.lane(Meter { algorithm, window }, &samples));
+        Ok(Replay {
+            from_ms: first * length,
+            until_ms: last * length,
+            lanes: lanes.into(),
+        })
     }
 
     /// The window, if the whole script is within bounds.
     fn window(&self) -> Result<Window, ApiError> {
         let requests: u64 = self.events.iter().map(|event| u64::from(event.count)).sum();
         if !(1..=MAX_LIMIT).contains(&self.limit) {
-            Err(ApiError::field("limit", format!("must be from 1 to {MAX_LIMIT}")))
+            Err(ApiError::field(
+                "limit",
+                format!("must be from 1 to {MAX_LIMIT}"),
+            ))
         } else if self.events.len() > MAX_EVENTS || requests > MAX_REQUESTS {
-            let complaint =
-                format!("holds at most {MAX_REQUESTS} requests at {MAX_EVENTS} moments, so these were not sent");
+            let complaint = format!(
+                "holds at most {MAX_REQUESTS} requests at {MAX_EVENTS} moments, so these were not sent"
+            );
             Err(ApiError::field("events", complaint))
         } else if self.now_ms > MAX_WINDOW_MS {
             Err(ApiError::field("now_ms", "is at most 10 years"))
-        } else if !self.events.iter().map(|event| event.at_ms).chain([self.now_ms]).is_sorted() {
-            Err(ApiError::field("events", "must be in order of time, and none later than `now_ms`"))
+        } else if !self
+            .events
+            .iter()
+            .map(|event| event.at_ms)
+            .chain([self.now_ms])
+            .is_sorted()
+        {
+            Err(ApiError::field(
+                "events",
+                "must be in order of time, and none later than `now_ms`",
+            ))
         } else {
             let window = Window::of_seconds(self.window_seconds, Align::Epoch);
-            window.ok_or_else(|| ApiError::field("window_seconds", "must be from 1 second to 10 years"))
+            window.ok_or_else(|| {
+                ApiError::field("window_seconds", "must be from 1 second to 10 years")
+            })
         }
     }
 
@@ -106,7 +130,11 @@ impl Script {
             advance(&mut curve, at_ms);
             // What comes back at the very moment that it is spent would be drawn as a spike.
             curve.pop_if(|(at, _)| *at == at_ms && at_ms > from);
-            admitted.push((0..count).map(|_| u32::from(ask(Action::Charge, at_ms).admitted)).sum());
+            admitted.push(
+                (0..count)
+                    .map(|_| u32::from(ask(Action::Charge, at_ms).admitted))
+                    .sum(),
+            );
             curve.extend((at_ms >= from).then(|| point(at_ms)));
         }
         advance(&mut curve, self.now_ms);
@@ -142,12 +170,21 @@ impl Script {
 /// Asks the only counter of a private store, at a given time.
 fn private_counter(meter: Meter, limit: u32) -> impl Fn(Action, Millis) -> Verdict {
     let clock = Clock::manual(0);
-    let (store, key) = (MemoryStore::new(1, clock.clone()), KeyFormat::default().key(meter, b"playground", []));
+    let (store, key) = (
+        MemoryStore::new(1, clock.clone()),
+        KeyFormat::default().key(meter, b"playground", []),
+    );
     // A fixed window defaults to `charge`, which at a cost of 1 admits the same requests.
-    let allowance = Allowance { rate: limit.into(), capacity: limit.into(), overdraft: Overdraft::Refuse };
+    let allowance = Allowance {
+        rate: limit.into(),
+        capacity: limit.into(),
+        overdraft: Overdraft::Refuse,
+    };
     move |action, at| {
         // Two windows in, so that the window before the first also lies after the epoch.
         clock.set(2 * meter.window.millis() + at);
-        store.apply_now(&key, &Operation::new(action, 1, allowance)).unwrap_or_default()
+        store
+            .apply_now(&key, &Operation::new(action, 1, allowance))
+            .unwrap_or_default()
     }
 }

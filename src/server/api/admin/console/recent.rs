@@ -43,15 +43,31 @@ pub(super) struct RecentCounts(Mutex<Vec<Sample>>);
 
 impl RecentCounts {
     /// Takes each rule's totals now, and gives those of a little earlier.
-    pub(super) fn earlier(&self, rules: &Arc<ActiveRules>, totals: &Arc<[Counts]>) -> Arc<[Counts]> {
+    pub(super) fn earlier(
+        &self,
+        rules: &Arc<ActiveRules>,
+        totals: &Arc<[Counts]>,
+    ) -> Arc<[Counts]> {
         let mut samples = self.0.lock();
-        samples.retain(|sample| sample.of.as_ptr() == Arc::as_ptr(rules) && sample.at.elapsed() < MAX_AGE);
-        if samples.last().is_none_or(|sample| sample.at.elapsed() >= SPAN) {
-            samples.push(Sample { at: Instant::now(), of: Arc::downgrade(rules), totals: totals.clone() });
+        samples.retain(|sample| {
+            sample.of.as_ptr() == Arc::as_ptr(rules) && sample.at.elapsed() < MAX_AGE
+        });
+        if samples
+            .last()
+            .is_none_or(|sample| sample.at.elapsed() >= SPAN)
+        {
+            samples.push(Sample {
+                at: Instant::now(),
+                of: Arc::downgrade(rules),
+                totals: totals.clone(),
+            });
         }
         if samples.len() > 2 {
             samples.remove(0);
         }
-        samples.first().map_or(totals, |sample| &sample.totals).clone()
+        samples
+            .first()
+            .map_or(totals, |sample| &sample.totals)
+            .clone()
     }
 }

@@ -55,24 +55,49 @@ impl LookUp {
         let (engine, as_typed) = (admin.context.worker.engine(), covered.clone());
         let active = engine.rules().ok_or(Refusal::NoRules)?;
         let rules = covered.resolve(active.set());
-        let counted_as = as_typed.only_subject().or_else(|| one_network(&covered, &rules));
-        let own =
-            admin.book.get(as_typed.id()).or_else(|| admin.book.get(engine.overrides().of_subject(covered.id())?.id));
+        let counted_as = as_typed
+            .only_subject()
+            .or_else(|| one_network(&covered, &rules));
+        let own = admin.book.get(as_typed.id()).or_else(|| {
+            admin
+                .book
+                .get(engine.overrides().of_subject(covered.id())?.id)
+        });
         let clues = covered.entries.iter().map(|(key, cover)| match cover {
             Cover::Value(value) => (key.as_bytes(), Clue::Text(value.as_bytes())),
             Cover::Range(range) => (key.as_bytes(), Clue::Range(*range)),
             Cover::Any => (key.as_bytes(), Clue::Unknown),
         });
-        let wider = || admin.book.get(engine.overrides().covering(covered.domain.as_bytes(), clues, |_| true)?.id);
-        let explain =
-            |subject: &Subject| active.set().explain(subject.domain.as_bytes(), &subject.descriptor_entries());
+        let wider = || {
+            admin.book.get(
+                engine
+                    .overrides()
+                    .covering(covered.domain.as_bytes(), clues, |_| true)?
+                    .id,
+            )
+        };
+        let explain = |subject: &Subject| {
+            active
+                .set()
+                .explain(subject.domain.as_bytes(), &subject.descriptor_entries())
+        };
         Ok(Findings {
             explanation: counted_as.as_ref().map(explain),
-            counted_as: counted_as.map(|subject| Longhand { domain: subject.domain, entries: subject.entries }),
+            counted_as: counted_as.map(|subject| Longhand {
+                domain: subject.domain,
+                entries: subject.entries,
+            }),
             rule_count: rules.len(),
-            limits: rules.iter().take(1).flat_map(|rule| &rule.limits).map(rule_limit).collect(),
+            limits: rules
+                .iter()
+                .take(1)
+                .flat_map(|rule| &rule.limits)
+                .map(rule_limit)
+                .collect(),
             is_own: own.is_some(),
-            in_force: own.or_else(wider).map(|record| ListedOverride::from(&*record)),
+            in_force: own
+                .or_else(wider)
+                .map(|record| ListedOverride::from(&*record)),
         })
     }
 }
@@ -93,7 +118,14 @@ fn one_network(covered: &Covered, rules: &[&Rule]) -> Option<Subject> {
     is_one.then(|| covered.example())
 }
 
-fn rule_limit(NamedLimit { limit, name, lockout, .. }: &NamedLimit) -> RuleLimit {
+fn rule_limit(
+    NamedLimit {
+        limit,
+        name,
+        lockout,
+        ..
+    }: &NamedLimit,
+) -> RuleLimit {
     RuleLimit {
         name: String::from_utf8_lossy(name).into_owned(),
         algorithm: limit.meter.algorithm.name(),
@@ -115,13 +147,34 @@ pub(super) struct Chosen {
 impl Chosen {
     /// The rule's keys, with the values that it spells out, in full.
     pub(super) fn subject(&self, admin: &Admin) -> Result<Longhand, ApiError> {
-        let active = admin.context.worker.engine().rules().ok_or(Refusal::NoRules)?;
-        let rule = active.set().rules().get(self.id).filter(|rule| rule.place.to_string() == self.place);
-        let rule = rule.ok_or_else(|| ApiError::field("id", "is out of date, because the rules have changed"))?;
+        let active = admin
+            .context
+            .worker
+            .engine()
+            .rules()
+            .ok_or(Refusal::NoRules)?;
+        let rule = active
+            .set()
+            .rules()
+            .get(self.id)
+            .filter(|rule| rule.place.to_string() == self.place);
+        let rule = rule.ok_or_else(|| {
+            ApiError::field("id", "is out of date, because the rules have changed")
+        })?;
         let entries = rule.path.iter().map(|step| {
-            let value = if let Selector::Exact(value) = &step.selector { value.clone() } else { String::new() };
-            TextEntry { key: step.key.clone(), value }
+            let value = if let Selector::Exact(value) = &step.selector {
+                value.clone()
+            } else {
+                String::new()
+            };
+            TextEntry {
+                key: step.key.clone(),
+                value,
+            }
         });
-        Ok(Longhand { domain: rule.domain.to_string(), entries: entries.collect() })
+        Ok(Longhand {
+            domain: rule.domain.to_string(),
+            entries: entries.collect(),
+        })
     }
 }

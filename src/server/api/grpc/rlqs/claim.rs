@@ -40,12 +40,23 @@ type Correction = (u64, i64);
 impl Claim {
     pub(super) fn new(now: Millis) -> Self {
         let (requests, seconds, period, entered, others, assigned) = Default::default();
-        Self { reported: now, active: now, requests, seconds, period, entered, others, assigned }
+        Self {
+            reported: now,
+            active: now,
+            requests,
+            seconds,
+            period,
+            entered,
+            others,
+            assigned,
+        }
     }
 
     /// Takes a report of so many requests, and gives the time that it covers. Envoy cuts that to whole seconds.
     pub(super) fn report(&mut self, now: Millis, requests: u64, stated: Millis) -> Millis {
-        let elapsed = now.saturating_sub(self.reported).clamp(stated, stated + 999);
+        let elapsed = now
+            .saturating_sub(self.reported)
+            .clamp(stated, stated + 999);
         self.reported = now;
         self.active = if requests > 0 { now } else { self.active };
         let (requests, seconds) = (requests as f64, elapsed as f64 / 1000.0);
@@ -54,9 +65,17 @@ impl Claim {
             // A change of demand should not be averaged away.
             let expected = self.demand().unwrap_or(0.0) * seconds;
             let has_changed = (requests - expected).powi(2) > 16.0 * expected.max(1.0);
-            let room = ((STEADY_REQUESTS - requests) / self.requests).min((STEADY_SECONDS - seconds) / self.seconds);
-            let kept = if has_changed || room.is_nan() { 0.0 } else { room.clamp(0.0, 1.0) };
-            (self.requests, self.seconds) = (self.requests * kept + requests, self.seconds * kept + seconds);
+            let room = ((STEADY_REQUESTS - requests) / self.requests)
+                .min((STEADY_SECONDS - seconds) / self.seconds);
+            let kept = if has_changed || room.is_nan() {
+                0.0
+            } else {
+                room.clamp(0.0, 1.0)
+            };
+            (self.requests, self.seconds) = (
+                self.requests * kept + requests,
+                self.seconds * kept + seconds,
+            );
         }
         elapsed
     }
@@ -104,21 +123,37 @@ impl Claim {
     }
 
     /// `tallies` are as the corrections left them, where the store made those. `None` leaves the proxy as it is.
-    pub(super) fn assign(&mut self, supplies: &[Supply], tallies: [Option<u64>; 2], luck: f64) -> Option<Assignment> {
+    pub(super) fn assign(
+        &mut self,
+        supplies: &[Supply],
+        tallies: [Option<u64>; 2],
+        luck: f64,
+    ) -> Option<Assignment> {
         let entry = self.entry();
-        for (entered, _) in self.entered.iter_mut().zip(tallies).filter(|(_, tally)| tally.is_some()) {
+        for (entered, _) in self
+            .entered
+            .iter_mut()
+            .zip(tallies)
+            .filter(|(_, tally)| tally.is_some())
+        {
             *entered = entry;
         }
         // A tally without this claim in it was lost by the store, and says nothing of the others either.
         if let Some(others) = tallies[0].and_then(|tally| tally.checked_sub(entry)) {
             let demand = (others >> PROXY_BITS) as f64 / DEMAND_UNITS;
-            self.others = Crowd { proxies: (others % (1 << PROXY_BITS)) as u32, demand };
+            self.others = Crowd {
+                proxies: (others % (1 << PROXY_BITS)) as u32,
+                demand,
+            };
         }
         let is_blind = |supply: &Supply| supply.used.is_none() && supply.is_budget();
         if self.assigned.is_some() && supplies.iter().any(is_blind) {
             return None;
         }
-        let all = Crowd { proxies: self.others.proxies + 1, demand: self.others.demand + self.demand().unwrap_or(0.0) };
+        let all = Crowd {
+            proxies: self.others.proxies + 1,
+            demand: self.others.demand + self.demand().unwrap_or(0.0),
+        };
         self.assigned = Some(assign(supplies, self.demand(), all, luck));
         self.assigned
     }

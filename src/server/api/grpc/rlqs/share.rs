@@ -74,12 +74,23 @@ impl Supply {
             _ => 0.0,
         };
         let returning = returns * self.per_second() * REPORT_SECONDS;
-        let part = part(demand, all, (left + returning).max(f64::MIN_POSITIVE) / REPORT_SECONDS);
+        let part = part(
+            demand,
+            all,
+            (left + returning).max(f64::MIN_POSITIVE) / REPORT_SECONDS,
+        );
         // The others have tokens whose use they have yet to report, so half of what is left is kept for the next
         // round, and more of the last few. A proxy that has all the demand need not wait for anyone.
-        let cautious = if left > 0.0 { 0.5 * left / (left + 2.0) } else { 1.0 };
+        let cautious = if left > 0.0 {
+            0.5 * left / (left + 2.0)
+        } else {
+            1.0
+        };
         // A log or a bucket makes up for an excess afterwards. A window forgets it, and so needs more care.
-        let makes_up = matches!(self.limit.meter.algorithm, Algorithm::SlidingLog | Algorithm::TokenBucket);
+        let makes_up = matches!(
+            self.limit.meter.algorithm,
+            Algorithm::SlidingLog | Algorithm::TokenBucket
+        );
         let alone = part.powf(if makes_up { 1.5 } else { 4.0 });
         part * (left * (alone + (1.0 - alone) * cautious) + returning)
     }
@@ -91,26 +102,38 @@ fn part(demand: Option<f64>, all: Crowd, per_second: f64) -> f64 {
     let equal = 1.0 / f64::from(all.proxies.max(1));
     match demand {
         Some(demand) if all.proxies > 1 && all.demand > per_second => demand / all.demand,
-        Some(demand) if all.proxies > 1 => (demand + (per_second - all.demand) * equal) / per_second,
+        Some(demand) if all.proxies > 1 => {
+            (demand + (per_second - all.demand) * equal) / per_second
+        }
         _ => equal,
     }
 }
 
 /// `all` includes this proxy, and `luck` is a random number from 0 to 1.
-pub(super) fn assign(supplies: &[Supply], demand: Option<f64>, all: Crowd, luck: f64) -> Assignment {
+pub(super) fn assign(
+    supplies: &[Supply],
+    demand: Option<f64>,
+    all: Crowd,
+    luck: f64,
+) -> Assignment {
     if supplies.is_empty() {
         return Assignment::Allow;
     } else if let Some(blocked) = supplies.iter().find(|supply| supply.capacity() == 0.0) {
         return Assignment::Deny(blocked.limit.meter.window.millis());
     }
-    let (mut tokens, mut per_second, mut budget, mut refill) = (f64::MAX, f64::MAX, f64::MAX, f64::MAX);
+    let (mut tokens, mut per_second, mut budget, mut refill) =
+        (f64::MAX, f64::MAX, f64::MAX, f64::MAX);
     for supply in supplies {
         let part = part(demand, all, supply.per_second());
         refill = refill.min(part * supply.per_second());
         if let Some(used) = supply.used.filter(|_| supply.is_budget()) {
             budget = budget.min(supply.budget(used, demand, all));
             if budget <= 0.0 {
-                return Assignment::Deny(if used as f64 >= supply.capacity() { supply.reset } else { 0 });
+                return Assignment::Deny(if used as f64 >= supply.capacity() {
+                    supply.reset
+                } else {
+                    0
+                });
             }
         } else {
             tokens = tokens.min(part * supply.capacity());
@@ -122,7 +145,10 @@ pub(super) fn assign(supplies: &[Supply], demand: Option<f64>, all: Crowd, luck:
         Assignment::Pace { tokens, per_second }
     } else if budget >= tokens + paced && paced >= FEW {
         // Half a token makes up for the lost fraction. A bucket of one or two would often spill.
-        Assignment::Pace { tokens: tokens.max(FEW), per_second: per_second + 0.5 / REPORT_SECONDS }
+        Assignment::Pace {
+            tokens: tokens.max(FEW),
+            per_second: per_second + 0.5 / REPORT_SECONDS,
+        }
     } else {
         grant(budget.min(paced), refill, demand, all, luck)
     }
@@ -132,7 +158,10 @@ pub(super) fn assign(supplies: &[Supply], demand: Option<f64>, all: Crowd, luck:
 fn grant(wanted: f64, refill: f64, demand: Option<f64>, all: Crowd, luck: f64) -> Assignment {
     if wanted >= FEW {
         let per_second = refill.min(wanted / 2.0 / REPORT_SECONDS);
-        return Assignment::Grant { tokens: wanted - (per_second * REPORT_SECONDS).floor(), per_second };
+        return Assignment::Grant {
+            tokens: wanted - (per_second * REPORT_SECONDS).floor(),
+            per_second,
+        };
     }
     let (tokens, chance) = match demand.map(|demand| demand * REPORT_SECONDS) {
         Some(requests) if requests > wanted && all.proxies > 1 => lottery(wanted, requests),
@@ -142,7 +171,11 @@ fn grant(wanted: f64, refill: f64, demand: Option<f64>, all: Crowd, luck: f64) -
     };
     // Too slow to add a token before the next report.
     let per_second = refill.min(1.0 / (REPORT_SECONDS + 1.0));
-    if luck < chance { Assignment::Grant { tokens, per_second } } else { Assignment::Deny(0) }
+    if luck < chance {
+        Assignment::Grant { tokens, per_second }
+    } else {
+        Assignment::Deny(0)
+    }
 }
 
 /// How many tokens to give, and with what chance, so that `wanted` are used on average. `requests` are expected, at

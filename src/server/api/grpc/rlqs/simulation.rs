@@ -8,7 +8,9 @@ use std::ops::Range;
 use super::claim::Claim;
 use super::share::{Assignment, Supply};
 use crate::algorithm::State;
-use crate::model::{Action, Algorithm, Align, Allowance, Millis, Operation, Overdraft, RateLimit, Window};
+use crate::model::{
+    Action, Algorithm, Align, Allowance, Millis, Operation, Overdraft, RateLimit, Window,
+};
 
 const TICK: Millis = 50;
 const REPORT: Millis = 5000;
@@ -39,12 +41,18 @@ struct World {
 }
 
 fn limit(algorithm: Algorithm, count: u32, seconds: u64) -> RateLimit {
-    RateLimit::new(algorithm, count.into(), Window::of_seconds(seconds, Align::Epoch).unwrap())
+    RateLimit::new(
+        algorithm,
+        count.into(),
+        Window::of_seconds(seconds, Align::Epoch).unwrap(),
+    )
 }
 
 /// The size and the refill of Envoy's token bucket.
 fn bucket(assignment: Assignment) -> Option<(f64, f64)> {
-    let (Assignment::Pace { tokens, per_second } | Assignment::Grant { tokens, per_second }) = assignment else {
+    let (Assignment::Pace { tokens, per_second } | Assignment::Grant { tokens, per_second }) =
+        assignment
+    else {
         return None;
     };
     Some((tokens.round().max(1.0), per_second))
@@ -70,7 +78,9 @@ impl Proxy {
     fn take(&mut self, assignment: Assignment) {
         self.tokens = match (assignment, bucket(self.assignment), bucket(assignment)) {
             (Assignment::Pace { .. }, old, new) if old == new => self.tokens,
-            (Assignment::Pace { .. }, Some((old, _)), Some((new, _))) => (new * self.tokens / old).floor(),
+            (Assignment::Pace { .. }, Some((old, _)), Some((new, _))) => {
+                (new * self.tokens / old).floor()
+            }
             (.., new) => new.map_or(0.0, |(size, _)| size),
         };
         self.assignment = assignment;
@@ -79,9 +89,21 @@ impl Proxy {
 
 impl World {
     fn new(limits: &[RateLimit], seed: u64) -> Self {
-        let counters = limits.iter().map(|&limit| (limit, State::unused(limit.meter.algorithm))).collect();
-        let (random, tallies, proxies) = (fastrand::Rng::with_seed(seed), HashMap::new(), Vec::new());
-        Self { now: START, random, counters, tallies, proxies, store_is_up: true, weir_is_up: true }
+        let counters = limits
+            .iter()
+            .map(|&limit| (limit, State::unused(limit.meter.algorithm)))
+            .collect();
+        let (random, tallies, proxies) =
+            (fastrand::Rng::with_seed(seed), HashMap::new(), Vec::new());
+        Self {
+            now: START,
+            random,
+            counters,
+            tallies,
+            proxies,
+            store_is_up: true,
+            weir_is_up: true,
+        }
     }
 
     /// Offers each proxy so many requests a second, at random times. Gives the total that they admit.
@@ -96,12 +118,22 @@ impl World {
                 if self.proxies[index].is_none() && requests > 0 {
                     // The first request has no assignment yet.
                     (requests, admitted) = (requests - 1, admitted + 1);
-                    let (claim, last_report, assignment) = (Claim::new(self.now), self.now, Assignment::Allow);
+                    let (claim, last_report, assignment) =
+                        (Claim::new(self.now), self.now, Assignment::Allow);
                     let (next_report, tokens, allowed, denied) = (None, 0.0, 1, 0);
-                    self.proxies[index] =
-                        Some(Proxy { claim, next_report, last_report, assignment, tokens, allowed, denied });
+                    self.proxies[index] = Some(Proxy {
+                        claim,
+                        next_report,
+                        last_report,
+                        assignment,
+                        tokens,
+                        allowed,
+                        denied,
+                    });
                 }
-                let Some(mut proxy) = self.proxies[index].take() else { continue };
+                let Some(mut proxy) = self.proxies[index].take() else {
+                    continue;
+                };
                 if proxy.next_report.is_none_or(|due| due <= self.now) {
                     self.report(&mut proxy);
                 }
@@ -114,28 +146,53 @@ impl World {
 
     fn report(&mut self, proxy: &mut Proxy) {
         // One timer serves all of a proxy's buckets, so the second report may come at any time.
-        let wait = if proxy.next_report.is_none() { self.random.u64(1..=REPORT) } else { REPORT };
+        let wait = if proxy.next_report.is_none() {
+            self.random.u64(1..=REPORT)
+        } else {
+            REPORT
+        };
         let stated = (self.now - proxy.last_report) / 1000 * 1000;
         (proxy.next_report, proxy.last_report) = (Some(self.now + wait), self.now);
-        let (allowed, denied) = (std::mem::take(&mut proxy.allowed), std::mem::take(&mut proxy.denied));
+        let (allowed, denied) = (
+            std::mem::take(&mut proxy.allowed),
+            std::mem::take(&mut proxy.denied),
+        );
         if !self.weir_is_up {
             return;
         }
         proxy.claim.report(self.now, allowed + denied, stated);
         // Replicas' clocks differ by up to a second.
-        let tallies = proxy.claim.corrections(self.now + self.random.u64(..1000)).map(|(period, change)| {
-            let tally = self.store_is_up.then(|| self.tallies.entry(period).or_default())?;
-            *tally += change;
-            Some(u64::try_from(*tally).expect("a claim takes back only what it entered"))
-        });
+        let tallies = proxy
+            .claim
+            .corrections(self.now + self.random.u64(..1000))
+            .map(|(period, change)| {
+                let tally = self
+                    .store_is_up
+                    .then(|| self.tallies.entry(period).or_default())?;
+                *tally += change;
+                Some(u64::try_from(*tally).expect("a claim takes back only what it entered"))
+            });
         let supplies = self.counters.iter_mut().map(|(limit, state)| {
-            let allowance =
-                Allowance { rate: limit.requests_per_unit, capacity: limit.capacity(), overdraft: Overdraft::Refuse };
+            let allowance = Allowance {
+                rate: limit.requests_per_unit,
+                capacity: limit.capacity(),
+                overdraft: Overdraft::Refuse,
+            };
             let charge = Operation::new(Action::Late(self.now), allowed, allowance);
-            let verdict = self.store_is_up.then(|| state.step(limit.meter.window, &charge, self.now));
-            Supply { limit: *limit, used: verdict.map(|verdict| verdict.used), reset: 1000 }
+            let verdict = self
+                .store_is_up
+                .then(|| state.step(limit.meter.window, &charge, self.now));
+            Supply {
+                limit: *limit,
+                used: verdict.map(|verdict| verdict.used),
+                reset: 1000,
+            }
         });
-        if let Some(assignment) = proxy.claim.assign(&Vec::from_iter(supplies), tallies, self.random.f64()) {
+        if let Some(assignment) =
+            proxy
+                .claim
+                .assign(&Vec::from_iter(supplies), tallies, self.random.f64())
+        {
             proxy.take(assignment);
         }
     }
@@ -154,25 +211,40 @@ impl World {
 
 #[track_caller]
 fn assert_near(admitted: f64, expected: f64, case: impl std::fmt::Debug) {
-    assert!((0.9..=1.1).contains(&(admitted / expected)), "{admitted} for {expected}: {case:?}");
+    assert!(
+        (0.9..=1.1).contains(&(admitted / expected)),
+        "{admitted} for {expected}: {case:?}"
+    );
 }
 
 /// `total` over so many proxies, the busiest with four times the demand of the idlest.
 fn uneven(total: f64, proxies: usize) -> Vec<f64> {
     let weights = (0..proxies).map(|index| (1 + 3 * (index % 2)) as f64);
-    weights.clone().map(|weight| total * weight / weights.clone().sum::<f64>()).collect()
+    weights
+        .clone()
+        .map(|weight| total * weight / weights.clone().sum::<f64>())
+        .collect()
 }
 
 #[test]
 fn a_rate_holds_from_the_third_report_on() {
     for seed in SEEDS {
-        for (rate, proxies, excess) in [(50, 1, 2.0), (50, 2, 2.0), (50, 2, 20.0), (1000, 30, 3.0), (100_000, 200, 1.5)]
-        {
+        for (rate, proxies, excess) in [
+            (50, 1, 2.0),
+            (50, 2, 2.0),
+            (50, 2, 20.0),
+            (1000, 30, 3.0),
+            (100_000, 200, 1.5),
+        ] {
             let mut world = World::new(&[limit(Algorithm::FixedWindow, rate, 1)], seed);
             let demands = uneven(f64::from(rate) * excess, proxies);
             world.run(10, &demands);
             for report in 3..7 {
-                assert_near(world.run(5, &demands), f64::from(rate) * 5.0, (seed, rate, proxies, report));
+                assert_near(
+                    world.run(5, &demands),
+                    f64::from(rate) * 5.0,
+                    (seed, rate, proxies, report),
+                );
             }
         }
     }
@@ -200,37 +272,59 @@ fn shares_follow_demand_and_proxies_that_come_and_go() {
 
 #[test]
 fn demand_under_the_limit_is_admitted() {
-    for (count, seconds, proxies) in [(50, 1, 2), (10, 1, 100), (600, 60, 10), (100_000, 86_400, 5)] {
+    for (count, seconds, proxies) in [
+        (50, 1, 2),
+        (10, 1, 100),
+        (600, 60, 10),
+        (100_000, 86_400, 5),
+    ] {
         let mut world = World::new(&[limit(Algorithm::FixedWindow, count, seconds)], 0);
         let demand = f64::from(count) / seconds as f64 / 2.0;
         let (demands, mut denied) = (uneven(demand, proxies), 0);
         for _ in 0..300 {
             world.run(1, &demands);
             // Each denial is seen up to five times before it is reported.
-            denied += world.proxies.iter().flatten().map(|proxy| proxy.denied).sum::<u64>();
+            denied += world
+                .proxies
+                .iter()
+                .flatten()
+                .map(|proxy| proxy.denied)
+                .sum::<u64>();
         }
-        assert!((denied as f64) < 0.05 * demand * 300.0, "{denied} of {count} in {seconds} s");
+        assert!(
+            (denied as f64) < 0.05 * demand * 300.0,
+            "{denied} of {count} in {seconds} s"
+        );
     }
 }
 
 #[test]
 fn more_proxies_than_tokens_share_by_lot() {
-    for (count, seconds, proxies, demand, run) in
-        [(1, 1, 20, 5.0, 1500), (5, 1, 50, 100.0, 400), (10, 30, 10, 2.0, 3000)]
-    {
+    for (count, seconds, proxies, demand, run) in [
+        (1, 1, 20, 5.0, 1500),
+        (5, 1, 50, 100.0, 400),
+        (10, 30, 10, 2.0, 3000),
+    ] {
         let mut world = World::new(&[limit(Algorithm::SlidingLog, count, seconds)], 0);
         let demands = uneven(demand, proxies);
         world.run(60, &demands);
-        assert_near(world.run(run, &demands), f64::from(count) / seconds as f64 * run as f64, (count, seconds));
+        assert_near(
+            world.run(run, &demands),
+            f64::from(count) / seconds as f64 * run as f64,
+            (count, seconds),
+        );
     }
 }
 
 #[test]
 fn a_limit_of_minutes_holds_over_its_windows() {
     for algorithm in Algorithm::ALL {
-        for (count, proxies, excess, minutes) in
-            [(6000, 1, 2.0, 5), (6000, 2, 3.0, 5), (600, 20, 10.0, 10), (1, 3, 30.0, 300)]
-        {
+        for (count, proxies, excess, minutes) in [
+            (6000, 1, 2.0, 5),
+            (6000, 2, 3.0, 5),
+            (600, 20, 10.0, 10),
+            (1, 3, 30.0, 300),
+        ] {
             let mut world = World::new(&[limit(algorithm, count, 60)], 0);
             let demands = uneven(f64::from(count) / 60.0 * excess, proxies);
             world.run(120, &demands);
@@ -246,9 +340,11 @@ fn a_limit_of_minutes_holds_over_its_windows() {
 #[test]
 fn a_long_window_stops_within_two_reports_and_opens_again() {
     for seed in SEEDS {
-        for (count, seconds, proxies, demand) in
-            [(1000, 3600, 1, 80.0), (5000, 86_400, 2, 300.0), (3_000_000, MONTH, 40, 100_000.0)]
-        {
+        for (count, seconds, proxies, demand) in [
+            (1000, 3600, 1, 80.0),
+            (5000, 86_400, 2, 300.0),
+            (3_000_000, MONTH, 40, 100_000.0),
+        ] {
             let mut world = World::new(&[limit(Algorithm::FixedWindow, count, seconds)], seed);
             let (demands, count, case) = (uneven(demand, proxies), f64::from(count), (seed, count));
             let mut admitted = 0.0;
@@ -259,7 +355,11 @@ fn a_long_window_stops_within_two_reports_and_opens_again() {
             assert_eq!(world.run(30, &demands), 0.0, "{case:?}");
 
             world.now = START + seconds * 1000;
-            world.proxies.iter_mut().flatten().for_each(|proxy| proxy.last_report = world.now - REPORT);
+            world
+                .proxies
+                .iter_mut()
+                .flatten()
+                .for_each(|proxy| proxy.last_report = world.now - REPORT);
             assert_near(world.run(60, &demands), count, case);
         }
     }
@@ -268,7 +368,11 @@ fn a_long_window_stops_within_two_reports_and_opens_again() {
 #[test]
 fn an_idle_bucket_is_abandoned_and_a_denied_one_much_later() {
     for (used, idle_for) in [(1, 60_000), (100, 600_000)] {
-        let supply = Supply { limit: limit(Algorithm::FixedWindow, 100, 86_400), used: Some(used), reset: 3_600_000 };
+        let supply = Supply {
+            limit: limit(Algorithm::FixedWindow, 100, 86_400),
+            used: Some(used),
+            reset: 3_600_000,
+        };
         let mut claim = Claim::new(START);
         let mut reports = (1..200).map(|number| START + number * REPORT);
         let abandoned = reports.find(|&now| {
@@ -282,8 +386,13 @@ fn an_idle_bucket_is_abandoned_and_a_denied_one_much_later() {
 
 #[test]
 fn the_tightest_limit_of_a_list_applies() {
-    let mut world =
-        World::new(&[limit(Algorithm::FixedWindow, 100, 1), limit(Algorithm::FixedWindow, 6000, 86_400)], 0);
+    let mut world = World::new(
+        &[
+            limit(Algorithm::FixedWindow, 100, 1),
+            limit(Algorithm::FixedWindow, 6000, 86_400),
+        ],
+        0,
+    );
     let demands = uneven(500.0, 2);
     let first = world.run(10, &demands);
     let paced = world.run(20, &demands);
@@ -301,7 +410,10 @@ fn proxies_go_on_limiting_without_the_store_and_without_weir() {
         for (store_is_up, weir_is_up) in [(false, true), (true, false)] {
             (world.store_is_up, world.weir_is_up) = (store_is_up, weir_is_up);
             let share = world.run(60, &demands) / 6000.0;
-            assert!((least..=1.1).contains(&share), "{share} of {count}, {store_is_up}");
+            assert!(
+                (least..=1.1).contains(&share),
+                "{share} of {count}, {store_is_up}"
+            );
         }
     }
 }

@@ -52,13 +52,22 @@ impl ProxyStream {
     /// `None` if the process has all the streams that it may.
     pub(super) fn open(service: Arc<QuotaService>, reports: Streaming<Bytes>) -> Option<Self> {
         let (domain, unanswered, buckets, swept) = Default::default();
-        let stream = Self { service, reports: Mutex::new(reports), domain, unanswered, buckets, swept };
+        let stream = Self {
+            service,
+            reports: Mutex::new(reports),
+            domain,
+            unanswered,
+            buckets,
+            swept,
+        };
         stream.metrics().quota_streams.add(1);
         (stream.metrics().quota_streams.get() <= MAX_STREAMS).then_some(stream)
     }
 
     /// The next report is read only when the proxy has taken the answer to the last.
-    pub(super) fn responses(self) -> impl Stream<Item = Result<RateLimitQuotaResponse, Status>> + use<> {
+    pub(super) fn responses(
+        self,
+    ) -> impl Stream<Item = Result<RateLimitQuotaResponse, Status>> + use<> {
         futures_util::stream::try_unfold(self, async |mut stream| {
             let mut bucket_action = Vec::new();
             while bucket_action.is_empty() {
@@ -82,17 +91,26 @@ impl ProxyStream {
                 return Err(Status::unavailable("this replica is stopping"));
             }
         };
-        let report = report.map_err(|_| Status::deadline_exceeded("no report came for five minutes"))?;
-        let Some(report) = report? else { return Ok(false) };
+        let report =
+            report.map_err(|_| Status::deadline_exceeded("no report came for five minutes"))?;
+        let Some(report) = report? else {
+            return Ok(false);
+        };
         let (domain, usages) = wire::split(&report)?;
         self.domain = domain.unwrap_or(self.domain.clone());
         if self.domain.is_empty() {
-            return Err(Status::invalid_argument("a stream's first report must have a domain"));
+            return Err(Status::invalid_argument(
+                "a stream's first report must have a domain",
+            ));
         }
         self.unanswered = usages.into_iter();
         let now = self.now();
         if now.abs_diff(self.swept) >= FORGOTTEN {
-            let forgotten = self.buckets.lock().extract_if(|_, bucket| bucket.claim.silence(now) >= FORGOTTEN).count();
+            let forgotten = self
+                .buckets
+                .lock()
+                .extract_if(|_, bucket| bucket.claim.silence(now) >= FORGOTTEN)
+                .count();
             self.metrics().quota_buckets.subtract(forgotten as u64);
             self.swept = now;
         }
@@ -102,11 +120,18 @@ impl ProxyStream {
     async fn answer_some(&mut self) -> Result<Vec<BucketAction>, Status> {
         let mut actions = Vec::new();
         while self.unanswered.len() > 0 && actions.len() < BUCKETS_A_RESPONSE {
-            let turn = self.unanswered.by_ref().take(BUCKETS_A_TURN).map(Reported::read);
+            let turn = self
+                .unanswered
+                .by_ref()
+                .take(BUCKETS_A_TURN)
+                .map(Reported::read);
             let turn = turn.collect::<Result<Vec<_>, _>>()?;
             let _turn = self.service.turns.acquire_many(turn.len() as u32).await;
             let answers = join_all(turn.iter().map(|reported| self.answer(reported))).await;
-            let answers = turn.iter().zip(answers).filter(|(reported, _)| reported.can_be_answered());
+            let answers = turn
+                .iter()
+                .zip(answers)
+                .filter(|(reported, _)| reported.can_be_answered());
             actions.extend(answers.flat_map(|(_, actions)| actions));
             // On `memory://` nothing above ever waits.
             tokio::task::yield_now().await;
@@ -116,24 +141,49 @@ impl ProxyStream {
 
     async fn answer(&self, reported: &Reported) -> Vec<BucketAction> {
         let (worker, now, digest) = (&self.service.worker, self.now(), self.digest(reported));
-        let &Reported { allowed, denied, elapsed, .. } = reported;
-        let mut bucket = self.take(digest).unwrap_or_else(|| Bucket { claim: Claim::new(now), counter: None });
+        let &Reported {
+            allowed,
+            denied,
+            elapsed,
+            ..
+        } = reported;
+        let mut bucket = self.take(digest).unwrap_or_else(|| Bucket {
+            claim: Claim::new(now),
+            counter: None,
+        });
         let elapsed = bucket.claim.report(now, allowed + denied, elapsed);
         let (domain, entries) = (self.domain.clone(), reported.entries.clone());
         // Without rules, the proxy is best left with what it has.
-        let Ok(outcome) = worker.record_bucket(BucketReport { domain, entries, allowed, denied, elapsed }).await else {
+        let Ok(outcome) = worker
+            .record_bucket(BucketReport {
+                domain,
+                entries,
+                allowed,
+                denied,
+                elapsed,
+            })
+            .await
+        else {
             return Vec::new();
         };
-        self.service.warnings.look_at(&outcome, reported, self.metrics());
+        self.service
+            .warnings
+            .look_at(&outcome, reported, self.metrics());
         if bucket.claim.is_idle(now) {
             return reported.abandon();
-        } else if std::mem::replace(&mut bucket.counter, outcome.counter.clone()) != outcome.counter {
+        } else if std::mem::replace(&mut bucket.counter, outcome.counter.clone()) != outcome.counter
+        {
             bucket.claim.move_on();
         }
         // A bucket that is not kept could not correct its entry in a tally later, so it enters nothing.
-        let has_room = self.buckets.lock().len() < MAX_REPORTED && self.metrics().quota_buckets.get() < MAX_BUCKETS;
+        let has_room = self.buckets.lock().len() < MAX_REPORTED
+            && self.metrics().quota_buckets.get() < MAX_BUCKETS;
         let corrections = bucket.claim.corrections(now);
-        let tallies = match bucket.counter.as_ref().filter(|_| has_room && !outcome.limits.is_empty()) {
+        let tallies = match bucket
+            .counter
+            .as_ref()
+            .filter(|_| has_room && !outcome.limits.is_empty())
+        {
             Some(counter) => worker.tally(counter, corrections).await,
             None => [None; 2],
         };
@@ -153,7 +203,10 @@ impl ProxyStream {
     }
 
     fn take(&self, digest: u128) -> Option<Bucket> {
-        self.buckets.lock().remove(&digest).inspect(|_| self.metrics().quota_buckets.subtract(1))
+        self.buckets
+            .lock()
+            .remove(&digest)
+            .inspect(|_| self.metrics().quota_buckets.subtract(1))
     }
 
     fn keep(&self, digest: u128, bucket: Bucket) {
@@ -181,13 +234,22 @@ impl ProxyStream {
 
 /// `None` if the failure policy `deny` has answered.
 fn supplies(outcome: &BucketOutcome) -> Option<SmallVec<[Supply; 1]>> {
-    let supplies = outcome.limits.iter().map(|&(limit, ref reading)| match reading {
-        Some(reading) if reading.source != Source::Policy => {
-            Some(Supply { limit, used: Some(reading.verdict.used), reset: reading.verdict.reset })
-        }
-        Some(reading) if !reading.verdict.admitted => None,
-        _ => Some(Supply { limit, used: None, reset: 0 }),
-    });
+    let supplies = outcome
+        .limits
+        .iter()
+        .map(|&(limit, ref reading)| match reading {
+            Some(reading) if reading.source != Source::Policy => Some(Supply {
+                limit,
+                used: Some(reading.verdict.used),
+                reset: reading.verdict.reset,
+            }),
+            Some(reading) if !reading.verdict.admitted => None,
+            _ => Some(Supply {
+                limit,
+                used: None,
+                reset: 0,
+            }),
+        });
     supplies.collect()
 }
 
@@ -195,17 +257,28 @@ impl Drop for ProxyStream {
     fn drop(&mut self) {
         let (service, buckets) = (self.service.clone(), std::mem::take(self.buckets.get_mut()));
         self.metrics().quota_streams.subtract(1);
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
+            return;
+        };
         runtime.spawn(async move {
             let mut buckets = buckets.into_values();
             while buckets.len() > 0 {
                 let turn: Vec<_> = buckets.by_ref().take(BUCKETS_A_TURN).collect();
                 let _turn = service.turns.acquire_many(turn.len() as u32).await;
                 let withdrawals = turn.iter().filter_map(|Bucket { claim, counter }| {
-                    Some(service.worker.tally(counter.as_ref()?, [claim.withdrawal()]))
+                    Some(
+                        service
+                            .worker
+                            .tally(counter.as_ref()?, [claim.withdrawal()]),
+                    )
                 });
                 join_all(withdrawals).await;
-                service.worker.engine().metrics().quota_buckets.subtract(turn.len() as u64);
+                service
+                    .worker
+                    .engine()
+                    .metrics()
+                    .quota_buckets
+                    .subtract(turn.len() as u64);
                 tokio::task::yield_now().await;
             }
         });

@@ -25,7 +25,10 @@ impl Warnings {
         if !reported.can_be_answered() {
             self.say("a bucket's id is not UTF-8, so Envoy can take no share for it: its requests are counted, and `no_assignment_behavior` decides them".into(), metrics);
         }
-        let mut rules = outcome.matched.iter().map(|&id| &outcome.rules.set().rules()[id]);
+        let mut rules = outcome
+            .matched
+            .iter()
+            .map(|&id| &outcome.rules.set().rules()[id]);
         let Some(rule) = rules.next() else { return };
         if let Some(other) = rules.next() {
             let (place, other) = (&rule.place, &other.place);
@@ -38,7 +41,10 @@ impl Warnings {
 
     pub(super) fn no_room(&self, metrics: &Metrics) {
         let limits = format!("{MAX_REPORTED} buckets for a stream and {MAX_BUCKETS} in all");
-        self.say(format!("weir keeps {limits}; the shares of further ones ignore other proxies"), metrics);
+        self.say(
+            format!("weir keeps {limits}; the shares of further ones ignore other proxies"),
+            metrics,
+        );
     }
 
     fn say(&self, text: String, metrics: &Metrics) {

@@ -8,7 +8,9 @@ use tonic_prost::ProstEncoder;
 
 use super::share::Assignment;
 use crate::model::{Entry, Millis};
-use crate::server::api::grpc::wire::quota::rate_limit_quota_response::bucket_action::{self, QuotaAssignmentAction};
+use crate::server::api::grpc::wire::quota::rate_limit_quota_response::bucket_action::{
+    self, QuotaAssignmentAction,
+};
 use crate::server::api::grpc::wire::quota::rate_limit_quota_usage_reports::BucketQuotaUsage;
 use crate::server::api::grpc::wire::quota::rate_limit_strategy::{BlanketRule, Strategy};
 pub(super) use crate::server::api::grpc::wire::quota::{
@@ -70,10 +72,17 @@ pub(super) fn split(report: &Bytes) -> Result<(Option<Bytes>, Vec<Bytes>), Statu
     const DOMAIN: u32 = 1;
     const USAGES: u32 = 2;
     <()>::decode(&report[..]).map_err(invalid)?;
-    let domain = repeated(report, DOMAIN).last().filter(|domain| !domain.is_empty());
-    let usages: Vec<_> = repeated(report, USAGES).take(MAX_REPORTED + 1).map(|usage| report.slice_ref(usage)).collect();
+    let domain = repeated(report, DOMAIN)
+        .last()
+        .filter(|domain| !domain.is_empty());
+    let usages: Vec<_> = repeated(report, USAGES)
+        .take(MAX_REPORTED + 1)
+        .map(|usage| report.slice_ref(usage))
+        .collect();
     if usages.len() > MAX_REPORTED {
-        return Err(invalid(format!("a report may have at most {MAX_REPORTED} buckets")));
+        return Err(invalid(format!(
+            "a report may have at most {MAX_REPORTED} buckets"
+        )));
     }
     Ok((domain.map(Bytes::copy_from_slice), usages))
 }
@@ -90,44 +99,80 @@ impl Reported {
         let mut entries = Vec::new();
         for entry in repeated(&id, ENTRIES) {
             if entries.len() == MAX_ID_ENTRIES {
-                return Err(invalid(format!("a bucket's id may have at most {MAX_ID_ENTRIES} entries")));
+                return Err(invalid(format!(
+                    "a bucket's id may have at most {MAX_ID_ENTRIES} entries"
+                )));
             }
             // A map's entry is laid out as a descriptor's.
-            let entry = rate_limit_descriptor::Entry::decode(id.slice_ref(entry)).map_err(invalid)?;
+            let entry =
+                rate_limit_descriptor::Entry::decode(id.slice_ref(entry)).map_err(invalid)?;
             // Of two with one key, the later counts.
-            entries.insert(0, Entry { key: entry.key, value: entry.value });
+            entries.insert(
+                0,
+                Entry {
+                    key: entry.key,
+                    value: entry.value,
+                },
+            );
         }
         entries.sort_by(|one, other| one.key.cmp(&other.key));
         entries.dedup_by(|one, other| one.key == other.key);
-        let seconds = usage.time_elapsed.map_or(0, |elapsed| elapsed.seconds.clamp(0, MAX_ELAPSED_SECONDS));
-        let [allowed, denied] = [usage.num_requests_allowed, usage.num_requests_denied].map(|n| n.min(MAX_REQUESTS));
-        Ok(Self { id, entries, allowed, denied, elapsed: seconds.cast_unsigned() * 1000 })
+        let seconds = usage
+            .time_elapsed
+            .map_or(0, |elapsed| elapsed.seconds.clamp(0, MAX_ELAPSED_SECONDS));
+        let [allowed, denied] =
+            [usage.num_requests_allowed, usage.num_requests_denied].map(|n| n.min(MAX_REQUESTS));
+        Ok(Self {
+            id,
+            entries,
+            allowed,
+            denied,
+            elapsed: seconds.cast_unsigned() * 1000,
+        })
     }
 
     /// Envoy sends ids that are not UTF-8, but closes the stream if it gets one back.
     pub(super) fn can_be_answered(&self) -> bool {
-        self.entries.iter().all(|entry| str::from_utf8(&entry.key).and(str::from_utf8(&entry.value)).is_ok())
+        self.entries.iter().all(|entry| {
+            str::from_utf8(&entry.key)
+                .and(str::from_utf8(&entry.value))
+                .is_ok()
+        })
     }
 
     pub(super) fn abandon(&self) -> Vec<BucketAction> {
         let action = bucket_action::BucketAction::AbandonAction(bucket_action::AbandonAction {});
-        vec![BucketAction { bucket_id: self.id.clone(), bucket_action: Some(action) }]
+        vec![BucketAction {
+            bucket_id: self.id.clone(),
+            bucket_action: Some(action),
+        }]
     }
 
     pub(super) fn assign(&self, assignment: Assignment) -> Vec<BucketAction> {
         let action = |strategy, seconds: u64| BucketAction {
             bucket_id: self.id.clone(),
-            bucket_action: Some(bucket_action::BucketAction::QuotaAssignmentAction(QuotaAssignmentAction {
-                assignment_time_to_live: Some(duration(seconds)),
-                rate_limit_strategy: Some(RateLimitStrategy { strategy: Some(strategy) }),
-            })),
+            bucket_action: Some(bucket_action::BucketAction::QuotaAssignmentAction(
+                QuotaAssignmentAction {
+                    assignment_time_to_live: Some(duration(seconds)),
+                    rate_limit_strategy: Some(RateLimitStrategy {
+                        strategy: Some(strategy),
+                    }),
+                },
+            )),
         };
         let deny = |wait: Millis| {
-            action(Strategy::BlanketRule(BlanketRule::DenyAll.into()), wait / 1000 + DENIAL_GRACE_SECONDS)
+            action(
+                Strategy::BlanketRule(BlanketRule::DenyAll.into()),
+                wait / 1000 + DENIAL_GRACE_SECONDS,
+            )
         };
-        let bucket = |tokens, per_second| action(token_bucket(tokens, per_second), LIFETIME_SECONDS);
+        let bucket =
+            |tokens, per_second| action(token_bucket(tokens, per_second), LIFETIME_SECONDS);
         match assignment {
-            Assignment::Allow => vec![action(Strategy::BlanketRule(BlanketRule::AllowAll.into()), LIFETIME_SECONDS)],
+            Assignment::Allow => vec![action(
+                Strategy::BlanketRule(BlanketRule::AllowAll.into()),
+                LIFETIME_SECONDS,
+            )],
             Assignment::Deny(wait) => vec![deny(wait)],
             Assignment::Pace { tokens, per_second } => vec![bucket(tokens, per_second)],
             // Envoy fills a bucket only after a blanket rule. It applies a whole response before requests see it.
@@ -149,5 +194,8 @@ fn token_bucket(tokens: f64, per_second: f64) -> Strategy {
 }
 
 fn duration(seconds: u64) -> prost_types::Duration {
-    prost_types::Duration { seconds: seconds.cast_signed(), nanos: 0 }
+    prost_types::Duration {
+        seconds: seconds.cast_signed(),
+        nanos: 0,
+    }
 }
