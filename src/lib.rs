@@ -37,17 +37,49 @@ mod model;
 mod net;
 mod rules;
 mod runtime;
-#[cfg(feature = "server")]
-mod server;
 #[cfg(test)]
 #[path = "../tests/servers/mod.rs"]
 mod servers;
 mod store;
 
+// The `weir` program.
+#[cfg(feature = "server")]
+mod admin;
+#[cfg(feature = "server")]
+mod cli;
+#[cfg(feature = "server")]
+mod config;
+#[cfg(feature = "server")]
+mod console;
+#[cfg(feature = "server")]
+mod context;
+#[cfg(feature = "server")]
+mod go_compat;
+#[cfg(feature = "server")]
+mod health;
+#[cfg(feature = "server")]
+mod http_api;
+#[cfg(feature = "server")]
+mod listen;
+#[cfg(feature = "server")]
+mod overrides;
+#[cfg(feature = "server")]
+mod proto;
+#[cfg(feature = "server")]
+mod rlqs;
+#[cfg(feature = "server")]
+mod rls;
+#[cfg(feature = "server")]
+mod rule_source;
+#[cfg(feature = "server")]
+mod serve;
+#[cfg(feature = "server")]
+mod telemetry;
+
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub use cli::main as run_command_line;
 pub use library::{
     Algorithm, BlockingLimiter, Decision, Error, ErrorKind, Hold, Limit, Limiter, RateLimitBody,
     RateLimitLayer, RateLimitService, Rules, Store, StoreBuilder, Usage,
 };
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub use server::cli::main as run_command_line;

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use regex::Regex;
 
-/// Each room, and the others that it may use. `server` may use any.
+/// Each room, and the others that it may use. The modules of [`SERVER`] may use any.
 const ROOMS: [(&str, &[&str]); 10] = [
     ("model", &[]),
     ("algorithm", &["model"]),
@@ -31,6 +31,25 @@ const ROOMS: [(&str, &[&str]); 10] = [
         ],
     ),
     ("library", &["model", "rules", "decide", "store", "runtime"]),
+];
+/// The modules of the feature `server`.
+const SERVER: [&str; 16] = [
+    "admin",
+    "cli",
+    "config",
+    "console",
+    "context",
+    "go_compat",
+    "health",
+    "http_api",
+    "listen",
+    "overrides",
+    "proto",
+    "rlqs",
+    "rls",
+    "rule_source",
+    "serve",
+    "telemetry",
 ];
 const WITHOUT_IO: [&str; 5] = ["model", "algorithm", "rules", "decide", "counters"];
 /// No one of these modules of `store` uses another.
@@ -156,7 +175,7 @@ fn a_room_uses_only_what_it_may() {
         .iter()
         .find(|(room, _)| *room == from[0])
     {
-        None => from[0] == "server",
+        None => SERVER.contains(&from[0].as_str()),
         Some(_) if from[0] == to[0] => store(from)
             .zip(store(to))
             .is_none_or(|(from, to)| from == to),
@@ -173,7 +192,7 @@ fn the_core_has_no_io_and_only_the_server_has_a_command_line() {
     assert_none(
         modules()
             .iter()
-            .filter(|(module, _)| module[0] != "server")
+            .filter(|(module, _)| !SERVER.contains(&module[0].as_str()))
             .flat_map(|(module, code)| {
                 let is_pure = WITHOUT_IO.contains(&module[0].as_str());
                 let paths = paths(code, &tokens).into_iter().map(|path| path.join("::"));
@@ -194,6 +213,10 @@ fn no_modules_use_each_other() {
         Some((from[..parts].join("::"), to[..parts].join("::")))
     });
     let mut edges: BTreeSet<_> = among_siblings.collect();
+    // `config` gathers the flags that these modules declare, and they read the result.
+    for part in ["admin", "go_compat", "rule_source"] {
+        edges.remove(&("config".to_owned(), part.to_owned()));
+    }
     // An edge that nothing leads to, or that leads nowhere, is in no cycle.
     while let Some(loose) = edges.iter().find(|(from, to)| {
         !edges.iter().any(|(_, other)| other == from) || !edges.iter().any(|(other, _)| other == to)

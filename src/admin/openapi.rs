@@ -1,0 +1,114 @@
+//! The OpenAPI document, made from the handlers' own types and comments.
+
+use std::net::IpAddr;
+
+use axum::Json;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder, Server, ServerVariable};
+
+use super::{config, counters, listing, top};
+use crate::http_api::check;
+use crate::net::Address;
+
+const TAG: &str = "Admin port";
+const SCHEME: &str = "token";
+const ACCESS: &str = "If weir has an admin token, send it to the admin port as the header `Authorization: Bearer TOKEN`. \
+    With curl, that is `-H \"Authorization: Bearer $TOKEN\"`.";
+
+/// What any admin route may answer.
+const PROBLEMS: [(&str, &str); 4] = [
+    ("400", "The request is not valid."),
+    ("401", "The token is missing or wrong."),
+    ("403", "No token is set, and this needs one."),
+    ("503", "The store failed, or there are no rules yet."),
+];
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "weir",
+        description = "A subject is `client_id` and `endpoint`, or a `domain` with `entries`. Times are whole seconds.",
+    ),
+    paths(check::check, counters::stats, counters::usage, counters::reset, config::set, config::list::list, config::restore, config::remove, top::top, listing::counters),
+    tags(
+        (name = "HTTP port", description = "Served on `--http-addr`."),
+        (name = "Admin port", description = "Served on `--admin-addr`."),
+    ),
+)]
+struct Described;
+
+/// `http` is where the HTTP port listens.
+pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
+    let mut document = Described::openapi();
+    let routes = document.paths.paths.values_mut();
+    let operations = routes.flat_map(|route| {
+        [
+            &mut route.get,
+            &mut route.post,
+            &mut route.put,
+            &mut route.delete,
+        ]
+    });
+    for operation in operations.flatten() {
+        if operation.operation_id.as_deref() == Some("check") {
+            operation.servers = Some(vec![server(http)]);
+            continue;
+        }
+        operation.tags = Some(vec![TAG.into()]);
+        // The empty requirement says that a listener may have no token.
+        operation.security = Some(vec![
+            SecurityRequirement::new(SCHEME, [""; 0]),
+            SecurityRequirement::default(),
+        ]);
+        for (status, description) in PROBLEMS {
+            let content = Content::new(Some(Ref::from_schema_name("Problem")));
+            let response = ResponseBuilder::new()
+                .description(description)
+                .content("application/json", content);
+            operation
+                .responses
+                .responses
+                .insert(status.into(), response.into());
+        }
+    }
+    let bearer = SecurityScheme::Http(
+        Http::builder()
+            .scheme(HttpAuthScheme::Bearer)
+            .description(Some(ACCESS))
+            .build(),
+    );
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme(SCHEME, bearer);
+    Json(document)
+}
+
+/// Only the reader knows the name of a host that listens on every address.
+fn server(address: &Address) -> Server {
+    match address {
+        Address::Tcp(tcp)
+            if tcp
+                .host
+                .parse::<IpAddr>()
+                .is_ok_and(|host| host.is_unspecified()) =>
+        {
+            let host = ServerVariable::builder().default_value("127.0.0.1");
+            Server::builder()
+                .url(format!("http://{{host}}:{}", tcp.port))
+                .parameter("host", host)
+                .build()
+        }
+        Address::Tcp(tcp) => Server::new(format!("http://{tcp}")),
+        Address::Unix(path) => {
+            let socket = [("x-unix-socket", path.to_string_lossy())]
+                .into_iter()
+                .collect();
+            Server::builder()
+                .url("http://localhost")
+                .extensions(Some(socket))
+                .build()
+        }
+    }
+}

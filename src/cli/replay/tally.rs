@@ -1,0 +1,181 @@
+//! What a replay counts: for the whole log, for each rule, and for each subject. It grows with the subjects alone.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
+use crate::algorithm::State;
+use crate::cli::rehearsal::Rehearsal;
+use crate::model::{
+    Action, Algorithm, Allowance, Counted, Entry, MAX_COUNT, Millis, Operation, Overdraft,
+    RateLimit, Request,
+};
+use crate::rules::{Explanation, Rule};
+use crate::runtime::{ActiveRules, Outcome};
+
+pub(super) struct Tally {
+    pub rules: Arc<ActiveRules>,
+    pub calls: u64,
+    pub denied: u64,
+    pub newly_denied: u64,
+    pub newly_allowed: u64,
+    /// Descriptors that reached no rule, and why the first did not.
+    pub unmatched: u64,
+    pub first_unmatched: Option<Explanation>,
+    /// For each rule, its subjects by name.
+    pub subjects: Vec<HashMap<Vec<u8>, SubjectTally>>,
+    name: Vec<u8>,
+}
+
+pub(super) struct SubjectTally {
+    pub calls: u64,
+    /// By this subject's rule, whether or not that denied the call.
+    pub over_limit: u64,
+    pub newly_denied: u64,
+    /// One for each limit of the rule.
+    pub demands: SmallVec<[Demand; 1]>,
+}
+
+/// A limit's counter as it would be if every call were admitted. Its peak is the least that admits them all.
+pub(super) struct Demand {
+    counter: State,
+    pub peak: u64,
+}
+
+impl Tally {
+    pub(super) fn new(draft: &Rehearsal) -> Self {
+        let subjects = draft
+            .rules
+            .set()
+            .rules()
+            .iter()
+            .map(|_| HashMap::new())
+            .collect();
+        let (calls, denied, newly_denied, newly_allowed, unmatched, first_unmatched, name) =
+            Default::default();
+        let rules = draft.rules.clone();
+        Self {
+            rules,
+            calls,
+            denied,
+            newly_denied,
+            newly_allowed,
+            unmatched,
+            first_unmatched,
+            subjects,
+            name,
+        }
+    }
+
+    /// `was_denied` is the answer of the rules that the draft is compared with.
+    pub(super) fn count(
+        &mut self,
+        at: Millis,
+        request: &Request,
+        outcome: &Outcome,
+        was_denied: Option<bool>,
+    ) {
+        let newly_denied = outcome.over_limit && was_denied == Some(false);
+        self.calls += 1;
+        self.denied += u64::from(outcome.over_limit);
+        self.newly_denied += u64::from(newly_denied);
+        self.newly_allowed += u64::from(!outcome.over_limit && was_denied == Some(true));
+        let rules = self.rules.set();
+        for (descriptor, status) in rules
+            .normalize(request)
+            .descriptors
+            .iter()
+            .zip(&outcome.statuses)
+        {
+            if status.matched.is_none() {
+                self.unmatched += 1;
+                self.first_unmatched
+                    .get_or_insert_with(|| rules.explain(&request.domain, &descriptor.entries));
+            }
+            let Some(rule) = outcome.rule(status) else {
+                continue;
+            };
+            write_name(&mut self.name, rule, &descriptor.entries);
+            let subject = self.subjects[rule.id]
+                .entry_ref(&self.name[..])
+                .or_insert_with(|| SubjectTally::new(rule));
+            subject.calls += 1;
+            subject.over_limit += u64::from(
+                status
+                    .readings()
+                    .iter()
+                    .any(|reading| !reading.verdict.admitted),
+            );
+            subject.newly_denied += u64::from(newly_denied && status.over_limit);
+            for (demand, named) in subject.demands.iter_mut().zip(&rule.limits) {
+                demand.add(&named.limit, descriptor.cost, at);
+            }
+        }
+    }
+}
+
+impl SubjectTally {
+    fn new(rule: &Rule) -> Self {
+        let unused = rule
+            .limits
+            .iter()
+            .map(|named| State::unused(named.limit.meter.algorithm));
+        let demands = unused.map(|counter| Demand { counter, peak: 0 }).collect();
+        Self {
+            calls: 0,
+            over_limit: 0,
+            newly_denied: 0,
+            demands,
+        }
+    }
+}
+
+impl Demand {
+    fn add(&mut self, limit: &RateLimit, cost: u64, at: Millis) {
+        // A bucket keeps its rate, so its peak is a `burst`.
+        let is_bucket = limit.meter.algorithm == Algorithm::TokenBucket;
+        let rate = if is_bucket {
+            limit.requests_per_unit.max(1)
+        } else {
+            MAX_COUNT
+        };
+        let allowance = Allowance {
+            rate,
+            capacity: MAX_COUNT,
+            overdraft: Overdraft::Charge,
+        };
+        let verdict = self.counter.step(
+            limit.meter.window,
+            &Operation::new(Action::Charge, cost, allowance),
+            at,
+        );
+        self.peak = self.peak.max(verdict.used);
+    }
+}
+
+/// What the rule counts the entries by, as a descriptor is typed: `path=/files/*,address=192.0.2.0/24`.
+fn write_name(name: &mut Vec<u8>, rule: &Rule, entries: &[Entry]) {
+    fn push_escaped(name: &mut Vec<u8>, text: &[u8]) {
+        for &byte in text {
+            name.extend(matches!(byte, b',' | b'\\').then_some(b'\\'));
+            name.push(byte);
+        }
+    }
+    name.clear();
+    for (key, counted) in rule.counted(entries) {
+        name.extend((!name.is_empty()).then_some(b','));
+        push_escaped(name, key);
+        name.push(b'=');
+        // Writing to a `Vec` cannot fail.
+        match counted {
+            Counted::Value(value) => push_escaped(name, value),
+            Counted::Pattern { text, .. } => push_escaped(name, text.as_bytes()),
+            Counted::Network(one) if one.prefix_len() == one.max_prefix_len() => {
+                _ = write!(name, "{}", one.addr())
+            }
+            Counted::Network(network) => _ = write!(name, "{network}"),
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! What the console polls: the store's health, the last reload, and one page of rules with their counts.
+//!
+//! Counts are totals since the start, which the page turns into rates. A reply's size does not grow with the rules.
+
+use std::cmp::Reverse;
+use std::iter::once_with;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::recent::{Counts, RecentCounts};
+use crate::admin::selection::{MAX_TEXT_BYTES, Words, cut, name_of};
+use crate::context::Context;
+use crate::health::StoreHealth;
+use crate::http_api::subject::ApiError;
+use crate::metrics::Series;
+use crate::rules::{Rule, Selector, Step};
+use crate::runtime::ActiveRules;
+
+const PAGE_RULES: usize = 100;
+const MAX_ERROR_BYTES: usize = 16 << 10;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Selection {
+    /// Words that must all be in a rule's row.
+    filter: String,
+    order: Order,
+    page: usize,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Order {
+    #[default]
+    File,
+    Busiest,
+    MostDenied,
+}
+
+#[derive(Serialize)]
+pub(super) struct Overview {
+    version: &'static str,
+    store: StoreHealth,
+    reload: Option<LastReload>,
+    counts: Counts,
+    /// Descriptors that reached no rule.
+    unmatched: u64,
+    #[serde(flatten)]
+    listing: Listing,
+}
+
+#[derive(Serialize)]
+struct LastReload {
+    age_seconds: u64,
+    error: Option<String>,
+}
+
+#[derive(Default, Serialize)]
+struct Listing {
+    total: usize,
+    matching: usize,
+    page: usize,
+    pages: usize,
+    rules: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    id: usize,
+    name: String,
+    domain: String,
+    path: Vec<Node>,
+    /// In words.
+    limits: Vec<String>,
+    shadow_mode: bool,
+    quota_mode: bool,
+    place: String,
+    counts: Counts,
+}
+
+#[derive(Serialize)]
+struct Node {
+    key: String,
+    selector: &'static str,
+    value: String,
+}
+
+impl Selection {
+    /// Takes time in proportion to the rules.
+    pub(super) fn overview(
+        &self,
+        context: &Context,
+        recent: &RecentCounts,
+    ) -> Result<Overview, ApiError> {
+        let words = Words::new(&self.filter)?;
+        let engine = context.worker.engine();
+        let all_series = engine.metrics().series().snapshot();
+        let mut counts = Counts::default();
+        all_series.iter().for_each(|series| counts += series);
+        Ok(Overview {
+            version: env!("CARGO_PKG_VERSION"),
+            store: context.health.store(),
+            reload: engine.metrics().last_reload().map(|reload| LastReload {
+                age_seconds: SystemTime::now()
+                    .duration_since(reload.at)
+                    .unwrap_or_default()
+                    .as_secs(),
+                error: reload.error.map(|error| cut(&error, MAX_ERROR_BYTES)),
+            }),
+            counts,
+            unmatched: all_series
+                .iter()
+                .map(|series| series.unmatched.get() + series.unknown_domain.get())
+                .sum(),
+            listing: engine
+                .rules()
+                .map(|rules| self.listing(&rules, &words, &all_series, recent))
+                .unwrap_or_default(),
+        })
+    }
+
+    fn listing(
+        &self,
+        rules: &Arc<ActiveRules>,
+        words: &Words,
+        all_series: &[Arc<Series>],
+        recent: &RecentCounts,
+    ) -> Listing {
+        // With `detailed_metric`, a rule's decisions are counted in series named after values.
+        let mut by_value = HashMap::<(&str, &str), Counts>::default();
+        for series in all_series {
+            if let Some(owner) = &series.folds_into {
+                *by_value.entry((&series.domain, owner)).or_default() += series;
+            }
+        }
+        let counts_of = |rule| {
+            rules.series(rule).map_or_else(Counts::default, |own| {
+                let mut counts = by_value
+                    .get(&(&*own.domain, &*own.rule))
+                    .copied()
+                    .unwrap_or_default();
+                counts += own;
+                counts
+            })
+        };
+
+        let all = rules.set().rules();
+        let totals: Arc<[Counts]> = all.iter().map(counts_of).collect();
+        let earlier = recent.earlier(rules, &totals);
+        let mut matching: Vec<_> = all
+            .iter()
+            .filter(|rule| words.are_in(texts_of(rule)))
+            .map(|rule| (rule, totals[rule.id]))
+            .collect();
+        let measure = match self.order {
+            Order::File => |_: &Counts| 0,
+            Order::Busiest => |each: &Counts| each.allowed + each.denied + each.shadow,
+            Order::MostDenied => |each: &Counts| each.denied + each.shadow,
+        };
+        // The totals only rank the rules that are idle now.
+        matching.sort_by_key(|(rule, now)| {
+            Reverse((
+                measure(now).saturating_sub(measure(&earlier[rule.id])),
+                measure(now),
+            ))
+        });
+        let pages = matching.len().div_ceil(PAGE_RULES);
+        let page = self.page.min(pages.saturating_sub(1));
+        let rows = matching
+            .iter()
+            .skip(page * PAGE_RULES)
+            .take(PAGE_RULES)
+            .map(|&(rule, counts)| row(rule, counts));
+        Listing {
+            total: all.len(),
+            matching: matching.len(),
+            page,
+            pages,
+            rules: rows.collect(),
+        }
+    }
+}
+
+/// What the table shows of a rule, and each step also as `key=value`. The costlier texts come last.
+fn texts_of(rule: &Rule) -> impl Iterator<Item = String> {
+    let steps = rule.path.iter().map(|step| {
+        let Node { key, value, .. } = node(step);
+        let relation = match step.selector {
+            Selector::Cidr(_) => "in",
+            Selector::Regex(_) => "~",
+            Selector::Any | Selector::Exact(_) | Selector::Wildcard(_) => "=",
+        };
+        format!("{key}={value} {relation}")
+    });
+    let modes = [(rule.shadow_mode, "shadow"), (rule.quota_mode, "quota")]
+        .into_iter()
+        .filter(|(on, _)| *on);
+    let domain = once_with(|| format!("domain {}", cut(&rule.domain, MAX_TEXT_BYTES)));
+    let limits = once_with(|| rule.limits_in_words().join(" ").replace('`', ""));
+    domain
+        .chain(steps)
+        .chain(modes.map(|(_, word)| word.into()))
+        .chain(limits)
+}
+
+fn row(rule: &Rule, counts: Counts) -> Row {
+    Row {
+        id: rule.id,
+        name: name_of(rule),
+        domain: cut(&rule.domain, MAX_TEXT_BYTES),
+        path: rule.path.iter().map(|step| node(step)).collect(),
+        limits: rule.limits_in_words(),
+        shadow_mode: rule.shadow_mode,
+        quota_mode: rule.quota_mode,
+        place: rule.place.to_string(),
+        counts,
+    }
+}
+
+fn node(step: &Step) -> Node {
+    let selector = match step.selector {
+        Selector::Any => "any",
+        Selector::Exact(_) => "exact",
+        Selector::Wildcard(_) => "wildcard",
+        Selector::Cidr(_) => "cidr",
+        Selector::Regex(_) => "regex",
+    };
+    Node {
+        key: cut(&step.key, MAX_TEXT_BYTES),
+        selector,
+        value: cut(step.selector.text(), MAX_TEXT_BYTES),
+    }
+}

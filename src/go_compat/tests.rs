@@ -1,0 +1,304 @@
+//! Variables in, settings out. Nothing here connects to anything.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::variables::KNOWN;
+use super::*;
+use crate::model::FailurePolicy;
+use crate::rule_source::Select;
+use crate::store::StoreUrl;
+use crate::store::url::Secret;
+
+fn variables(text: &str) -> Variables {
+    let pairs = text
+        .split_whitespace()
+        .map(|pair| pair.split_once('=').unwrap());
+    Variables::new(pairs.map(|(name, value)| (name.into(), value.into())))
+}
+
+#[track_caller]
+fn settings_of(text: &str) -> Settings {
+    translate(&variables(text)).unwrap()
+}
+
+#[test]
+fn the_defaults_are_those_of_the_go_service() {
+    let settings = settings_of("PORT= STATSD_HOST=");
+    let listeners = &settings.listeners;
+    for (address, port) in [
+        (&listeners.http_addr, 8080),
+        (&listeners.grpc_addr, 8081),
+        (&listeners.admin_addr, 6070),
+    ] {
+        let address: std::net::SocketAddr = address.to_string().parse().unwrap();
+        assert_eq!(
+            (address.ip().is_unspecified(), address.port()),
+            (true, port)
+        );
+    }
+    assert_eq!(
+        settings.stores.main().url.to_string(),
+        "redis+unix:///var/run/nutcracker/ratelimit.sock"
+    );
+    assert_eq!(settings.stores.main().timeout, Duration::from_secs(10));
+    assert_eq!(settings.counting.on_store_failure, FailurePolicy::Error);
+    assert_eq!(settings.logs.log_level, tracing::Level::WARN);
+    assert_eq!(
+        settings.stats.statsd_addr.as_deref(),
+        Some("localhost:8125")
+    );
+    assert!(
+        settings.wait_for_rules && !settings.health_needs_rules && !settings.health_needs_store
+    );
+    assert!(!settings.traces.enabled && settings.stats.go_metrics_addr.is_none());
+}
+
+#[test]
+fn values_may_be_spelled_as_go_allows() {
+    let settings = settings_of(
+        "HOST=:: GRPC_HOST=fd00::1 GRPC_MAX_CONNECTION_AGE=1.5h SHADOW_MODE=T LOG_LEVEL=Fatal",
+    );
+    assert!(
+        settings
+            .listeners
+            .http_addr
+            .to_string()
+            .parse::<std::net::SocketAddr>()
+            .unwrap()
+            .ip()
+            .is_unspecified()
+    );
+    assert_eq!(settings.listeners.grpc_addr.to_string(), "[fd00::1]:8081");
+    assert_eq!(
+        settings.listeners.max_connection_age,
+        Duration::from_secs(5400)
+    );
+    assert!(settings.counting.shadow_mode);
+    assert_eq!(settings.logs.log_level, tracing::Level::ERROR);
+    assert!(
+        settings_of("GRPC_MAX_CONNECTION_AGE=0")
+            .listeners
+            .max_connection_age
+            .is_zero()
+    );
+}
+
+#[test]
+fn each_form_of_redis_address_becomes_a_url() {
+    let cases = [
+        ("REDIS_URL=/run/redis.sock", "redis+unix:///run/redis.sock"),
+        (
+            "REDIS_SOCKET_TYPE=tcp REDIS_URL=redis:6379",
+            "redis://redis:6379",
+        ),
+        (
+            "REDIS_SOCKET_TYPE=tcp REDIS_URL=:7000 REDIS_TLS=true",
+            "rediss://localhost:7000",
+        ),
+        (
+            "REDIS_SOCKET_TYPE=tcp REDIS_URL=redis://a:b,c@[::1]:7000/2",
+            "redis://[::1]:7000?db=2",
+        ),
+        (
+            "REDIS_TYPE=CLUSTER REDIS_URL=a:1,redis://b:2,",
+            "redis+cluster://a:1,b:2",
+        ),
+        (
+            "REDIS_TYPE=sentinel REDIS_URL=main,a:1,b:2",
+            "redis+sentinel://a:1,b:2/main",
+        ),
+    ];
+    for (text, url) in cases {
+        assert_eq!(settings_of(text).stores.main().url.to_string(), url);
+    }
+}
+
+#[test]
+fn a_login_is_split_at_its_first_colon_and_is_otherwise_kept_as_typed() {
+    let secret = |text: &str| Some(Secret(text.into()));
+    for (auth, user, password) in [
+        ("p%40/@?", None, "p%40/@?"),
+        ("me:a:b", secret("me"), "a:b"),
+        (":a:b", None, "a:b"),
+    ] {
+        let StoreUrl::Redis(url) = settings_of(&format!("REDIS_AUTH={auth}")).stores.main().url
+        else {
+            panic!()
+        };
+        assert_eq!((url.user, url.password), (user, secret(password)));
+    }
+    for login in [
+        "REDIS_URL=main,a:1 REDIS_SENTINEL_AUTH=watch:word",
+        "REDIS_URL=main,redis://watch:word@a:1",
+    ] {
+        let store = settings_of(&format!("REDIS_TYPE=sentinel {login}"))
+            .stores
+            .main();
+        assert_eq!(
+            (
+                store.store_sentinel_user.as_deref(),
+                store.store_sentinel_password
+            ),
+            (Some("watch"), secret("word"))
+        );
+        assert!(matches!(store.url, StoreUrl::Redis(url) if url.password.is_none()));
+    }
+}
+
+#[test]
+fn only_the_redis_that_uses_tls_gets_the_files() {
+    let settings = settings_of(
+        "REDIS_PERSECOND=true REDIS_PERSECOND_SOCKET_TYPE=tcp REDIS_PERSECOND_URL=fast:1 REDIS_PERSECOND_TLS=true
+         REDIS_TLS_CACERT=ca REDIS_TLS_CLIENT_CERT=cert REDIS_TLS_CLIENT_KEY=key REDIS_TLS_SKIP_HOSTNAME_VERIFICATION=1",
+    );
+    let store = settings.stores.per_second().unwrap().unwrap();
+    assert_eq!(
+        (
+            store.url.to_string().as_str(),
+            store.store_tls_skip_hostname
+        ),
+        ("rediss://fast:1", true)
+    );
+    let files = [
+        store.store_tls_ca,
+        store.store_tls_cert,
+        store.store_tls_key,
+    ];
+    assert_eq!(files, ["ca", "cert", "key"].map(|name| Some(name.into())));
+    assert_eq!(settings.stores.main().store_tls_ca, None);
+}
+
+#[test]
+fn the_watch_modes_select_the_files_that_go_selects() {
+    let names = [
+        "config/a.yaml",
+        "config.yaml",
+        "config/b/c.txt",
+        "config/.d",
+        "configs/e.yaml",
+        ".f/g.yaml",
+    ];
+    let cases: [(&str, &str, &[usize]); 5] = [
+        ("RUNTIME_SUBDIRECTORY=/app", "/data/app", &[0, 1, 2, 3]),
+        (
+            "RUNTIME_SUBDIRECTORY=app RUNTIME_IGNOREDOTFILES=true",
+            "/data/app",
+            &[0, 1, 2],
+        ),
+        (
+            "RUNTIME_SUBDIRECTORY=app RUNTIME_APPDIRECTORY=configs",
+            "/data/app",
+            &[4],
+        ),
+        (
+            "RUNTIME_WATCH_ROOT=false RUNTIME_IGNOREDOTFILES=true",
+            "/data/config",
+            &[0, 1, 2, 4],
+        ),
+        ("", "/data", &[]),
+    ];
+    for (text, folder, selected) in cases {
+        let settings = settings_of(&format!("RUNTIME_ROOT=/data/ {text}"));
+        let Select::Custom(passes) = settings.select else {
+            panic!()
+        };
+        assert_eq!(settings.rules.unwrap(), Path::new(folder));
+        assert_eq!(
+            Vec::from_iter((0..names.len()).filter(|&index| passes(names[index].as_ref()))),
+            selected,
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn tracing_takes_its_resource_from_the_variables() {
+    let traces = settings_of(
+        "TRACING_ENABLED=true TRACING_EXPORTER_PROTOCOL=grpc TRACING_SERVICE_INSTANCE_ID=pod TRACING_SAMPLING_RATE=0.5",
+    )
+    .traces;
+    assert!(traces.enabled && traces.over_grpc && traces.sample_ratio == Some(0.5));
+    assert_eq!(
+        traces.attributes,
+        [
+            ("service.name", "RateLimit".into()),
+            ("service.instance.id", "pod".into())
+        ]
+    );
+}
+
+#[test]
+fn what_cannot_work_is_refused_by_name_and_without_secrets() {
+    let tls = "GRPC_SERVER_USE_TLS=true GRPC_SERVER_TLS_CERT=cert GRPC_SERVER_TLS_KEY=key";
+    let cases = [
+        ("PORT=tcp://10.0.0.1:80", "PORT is"),
+        ("SHADOW_MODE=maybe", "SHADOW_MODE is"),
+        ("CONFIG_TYPE=etcd", "one of FILE, GRPC_XDS_SOTW"),
+        (
+            "REDIS_URL=redis://:hunter2@cache:6379",
+            "REDIS_SOCKET_TYPE=tcp",
+        ),
+        (
+            "REDIS_SOCKET_TYPE=tcp REDIS_URL=redis://:hunter2@cache:x",
+            "REDIS_URL: a port",
+        ),
+        ("REDIS_TYPE=sentinel REDIS_URL=a:1", "master's name"),
+        ("REDIS_TLS=true", "no TLS on a unix socket"),
+        ("GRPC_SERVER_USE_TLS=true", "needs GRPC_SERVER_TLS_CERT"),
+        (
+            &format!("{tls} GRPC_CLIENT_TLS_SAN=envoy"),
+            "without GRPC_CLIENT_TLS_CACERT",
+        ),
+        (&format!("{tls} GRPC_UDS=socket"), "no TLS on GRPC_UDS"),
+        (
+            "CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS=hunter2",
+            "key:value",
+        ),
+        ("BACKEND_TYPE=memcache", "MEMCACHE_HOST_PORT"),
+        (
+            "LIMIT_RESPONSE_HEADERS_ENABLED=true LIMIT_RESET_HEADER=a:b",
+            "not a header's name",
+        ),
+        (
+            "USE_DOG_STATSD=true USE_DOG_STATSD_MOGRIFIERS=hits",
+            "DOG_STATSD_MOGRIFIER_HITS_PATTERN is not set",
+        ),
+    ];
+    for (text, cause) in cases {
+        let error = translate(&variables(text))
+            .err()
+            .unwrap_or_else(|| panic!("{text} is accepted"));
+        assert!(
+            error.contains(cause) && !error.contains("hunter2") && !error.contains("--help"),
+            "{text}: {error}"
+        );
+    }
+}
+
+#[test]
+fn a_known_variable_without_effect_gets_one_remark() {
+    let variables = variables(
+        "RUNTIME_SUBDIRECTORY=a REDIS_POOL_SIZE=4 REDIS_TLS_CACERT=ca SHADOW_MODE=0 OTHER=1",
+    );
+    translate(&variables).unwrap();
+    assert_eq!(
+        variables.remarks(),
+        [
+            "REDIS_TLS_CACERT has no effect here",
+            "REDIS_POOL_SIZE has no effect here"
+        ]
+    );
+}
+
+#[test]
+fn the_migration_page_names_every_variable() {
+    let page =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/migration.md")).unwrap();
+    let missing = Vec::from_iter(
+        KNOWN
+            .split_whitespace()
+            .filter(|name| !page.contains(&format!("`{name}`"))),
+    );
+    assert!(missing.is_empty(), "{missing:?}");
+}

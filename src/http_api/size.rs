@@ -1,0 +1,99 @@
+//! Refuses a request with too many parts before any is built. An empty part takes two bytes on the wire and some
+//! sixty in memory, so a request of 4 MiB could otherwise take 150.
+
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tower::BoxError;
+
+use crate::model::{MAX_DESCRIPTORS, MAX_ENTRIES};
+use crate::runtime::Refusal;
+
+/// A `RateLimitRequest` in protobuf.
+pub(crate) fn check_protobuf(request: &[u8]) -> Result<(), BoxError> {
+    const DESCRIPTORS: u32 = 2;
+    const ENTRIES: u32 = 1;
+    if request.len() <= 2 * MAX_DESCRIPTORS {
+        return Ok(());
+    }
+    check_descriptors(
+        repeated(request, DESCRIPTORS)
+            .take(MAX_DESCRIPTORS + 1)
+            .count(),
+    )?;
+    let entries =
+        repeated(request, DESCRIPTORS).flat_map(|descriptor| repeated(descriptor, ENTRIES));
+    check_entries(entries.take(MAX_ENTRIES + 1).count())
+}
+
+/// The same in JSON.
+pub(crate) fn check_json(request: &[u8]) -> Result<(), BoxError> {
+    #[derive(Deserialize)]
+    struct RequestOutline<T> {
+        descriptors: Option<Vec<T>>,
+    }
+    let descriptors = serde_json::from_slice::<RequestOutline<IgnoredAny>>(request)?.descriptors;
+    check_descriptors(descriptors.map_or(0, |descriptors| descriptors.len()))?;
+    let descriptors =
+        serde_json::from_slice::<RequestOutline<EntriesOutline>>(request)?.descriptors;
+    check_entries(
+        descriptors
+            .iter()
+            .flatten()
+            .map(EntriesOutline::count)
+            .sum(),
+    )
+}
+
+/// A JSON object with `entries`. One that cannot be read is left to its own parser, which explains better.
+pub(crate) fn check_subject(body: &[u8]) -> Result<(), BoxError> {
+    let outline =
+        (body.len() > 2 * MAX_ENTRIES).then(|| serde_json::from_slice::<EntriesOutline>(body));
+    check_entries(
+        outline
+            .and_then(Result::ok)
+            .map_or(0, |outline| outline.count()),
+    )
+}
+
+/// A list of ignored items takes no memory.
+#[derive(Deserialize)]
+struct EntriesOutline {
+    entries: Option<Vec<IgnoredAny>>,
+}
+
+impl EntriesOutline {
+    fn count(&self) -> usize {
+        self.entries.as_ref().map_or(0, Vec::len)
+    }
+}
+
+fn check_descriptors(count: usize) -> Result<(), BoxError> {
+    if count > MAX_DESCRIPTORS {
+        Err(Refusal::TooManyDescriptors.into())
+    } else {
+        Ok(())
+    }
+}
+
+fn check_entries(count: usize) -> Result<(), BoxError> {
+    if count > MAX_ENTRIES {
+        Err(format!("a request may have at most {MAX_ENTRIES} entries").into())
+    } else {
+        Ok(())
+    }
+}
+
+/// The bytes of each message in a field, up to the first fault, where decoding will stop too.
+pub(crate) fn repeated(mut message: &[u8], wanted: u32) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        loop {
+            let (field, kind) = decode_key(&mut message).ok()?;
+            if (field, kind) == (wanted, WireType::LengthDelimited) {
+                let length = decode_varint(&mut message).ok()?;
+                return message.split_off(..usize::try_from(length).ok()?);
+            }
+            skip_field(kind, field, &mut message, DecodeContext::default()).ok()?;
+        }
+    })
+}

@@ -1,0 +1,224 @@
+//! What a reply carries besides its statuses: headers and a body for the client, and metadata for later filters.
+
+use clap::builder::BoolishValueParser as Switch;
+use prost_types::value::Kind;
+use prost_types::{ListValue, Struct};
+use serde_json::{Map, Value, json};
+
+use crate::decide::ietf_headers;
+use crate::proto::rate_limit_response::DescriptorStatus;
+use crate::proto::{HeaderValue, RateLimitDescriptor, RateLimitRequest, RateLimitResponse};
+use crate::rules::Blanks;
+use crate::runtime::{Outcome, Standing, Status};
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Replies")]
+pub(crate) struct ReplySettings {
+    /// Have Envoy add three headers about the tightest limit to its response
+    #[arg(long, env = "WEIR_RESPONSE_HEADERS", value_parser = Switch::new())]
+    response_headers: bool,
+
+    /// The header for the limit
+    #[arg(long, env = "WEIR_LIMIT_HEADER", value_name = "NAME", default_value = "RateLimit-Limit", value_parser = header_name)]
+    limit_header: String,
+
+    /// The header for what is left
+    #[arg(long, env = "WEIR_REMAINING_HEADER", value_name = "NAME", default_value = "RateLimit-Remaining", value_parser = header_name)]
+    remaining_header: String,
+
+    /// The header for the seconds until the reset
+    #[arg(long, env = "WEIR_RESET_HEADER", value_name = "NAME", default_value = "RateLimit-Reset", value_parser = header_name)]
+    reset_header: String,
+
+    /// Add RateLimit-Policy and RateLimit, with an item for each limit, through Envoy and on /check
+    #[arg(long, env = "WEIR_IETF_HEADERS", value_parser = Switch::new())]
+    pub ietf_headers: bool,
+
+    /// Give Envoy the request, and the `metadata` of the rules that admitted it, as dynamic metadata
+    #[arg(long, env = "WEIR_RESPONSE_METADATA", value_parser = Switch::new())]
+    response_metadata: bool,
+
+    /// A copy of `--quota-mode`.
+    #[arg(skip)]
+    pub all_are_quotas: bool,
+}
+
+fn header_name(text: &str) -> Result<String, &'static str> {
+    text.parse::<http::HeaderName>()
+        .map(|_| text.into())
+        .map_err(|_| "it is not a header's name")
+}
+
+impl ReplySettings {
+    /// Whether `add_to` needs the request as it came.
+    pub(super) fn quotes_request(&self) -> bool {
+        self.response_metadata
+    }
+
+    pub(super) fn add_to(
+        &self,
+        response: &mut RateLimitResponse,
+        decision: &Outcome,
+        asked: Option<&RateLimitRequest>,
+    ) {
+        if self.response_headers {
+            response.response_headers_to_add = self
+                .headers(&response.statuses, decision)
+                .unwrap_or_default();
+        }
+        if self.ietf_headers {
+            let headers = ietf_headers(decision.readings()).into_iter().flatten();
+            response
+                .response_headers_to_add
+                .extend(headers.map(|(key, value)| HeaderValue {
+                    key: key.into(),
+                    value,
+                }));
+        }
+        shape_denial(response, decision);
+        response.dynamic_metadata = asked.map(|asked| structure(metadata(asked, decision)));
+    }
+
+    /// About the last descriptor that denies the call by itself, else the first with the least left.
+    fn headers(
+        &self,
+        statuses: &[DescriptorStatus],
+        decision: &Outcome,
+    ) -> Option<Vec<HeaderValue>> {
+        let is_quota = |status| {
+            self.all_are_quotas || decision.rule(status).is_some_and(|rule| rule.quota_mode)
+        };
+        let denying = decision
+            .statuses
+            .iter()
+            .rposition(|status| status.over_limit && !is_quota(status));
+        let limited = statuses
+            .iter()
+            .filter(|status| status.current_limit.is_some());
+        let status = denying
+            .and_then(|index| statuses.get(index))
+            .or(limited.min_by_key(|each| each.limit_remaining))?;
+        let headers = [
+            (
+                &self.limit_header,
+                status.current_limit.as_ref()?.requests_per_unit.into(),
+            ),
+            (&self.remaining_header, status.limit_remaining.into()),
+            (&self.reset_header, status.duration_until_reset?.seconds),
+        ];
+        Some(
+            headers
+                .map(|(key, value)| HeaderValue {
+                    key: key.clone(),
+                    value: i64::to_string(&value),
+                })
+                .into(),
+        )
+    }
+}
+
+/// Only for a denied call: on an admitted one, Envoy would join a `content-type` to the application's.
+fn shape_denial(response: &mut RateLimitResponse, outcome: &Outcome) {
+    let Some((status, reading)) = outcome.longest_denial() else {
+        return;
+    };
+    let Some(on_deny) = outcome.on_deny(status) else {
+        return;
+    };
+    let name = reading.public_name();
+    let blanks = Blanks {
+        retry_after: reading.retry_after(),
+        limit: reading.limit.requests_per_unit,
+        name: &name,
+    };
+    response.raw_body = on_deny.body(blanks).into();
+    response.response_headers_to_add.extend(
+        on_deny
+            .headers(blanks)
+            .map(|(key, value)| HeaderValue { key, value }),
+    );
+}
+
+fn metadata(asked: &RateLimitRequest, decision: &Outcome) -> Map<String, Value> {
+    let mut fields = Map::new();
+    fields.insert(
+        "domain".into(),
+        String::from_utf8_lossy(&asked.domain).into(),
+    );
+    fields.insert(
+        "descriptors".into(),
+        asked.descriptors.iter().map(describe).collect(),
+    );
+    if asked.hits_addend != 0 {
+        fields.insert("hitsAddend".into(), asked.hits_addend.into());
+    }
+    let admits =
+        |status: &&Status| !status.over_limit && matches!(status.standing, Standing::Limited(_));
+    let rules = decision
+        .statuses
+        .iter()
+        .filter(admits)
+        .filter_map(|status| decision.rule(status));
+    let mut merged = Map::new();
+    rules
+        .filter_map(|rule| rule.metadata.as_ref())
+        .for_each(|metadata| merge(&mut merged, metadata));
+    if !merged.is_empty() {
+        fields.insert("metadata".into(), merged.into());
+    }
+    fields
+}
+
+fn describe(descriptor: &RateLimitDescriptor) -> Value {
+    let entries = descriptor
+        .entries
+        .iter()
+        .map(|entry| [&entry.key[..], b"=", &entry.value].concat());
+    let mut fields = json!({ "entries": Value::from_iter(entries.map(|entry| String::from_utf8_lossy(&entry).into_owned())) });
+    if let Some(limit) = &descriptor.limit {
+        fields["limit"] = format!(
+            "requests_per_unit:{} unit:{}",
+            limit.requests_per_unit,
+            limit.unit().as_str_name()
+        )
+        .into();
+    }
+    if let Some(cost) = descriptor.hits_addend {
+        fields["hitsAddend"] = cost.into();
+    }
+    fields
+}
+
+/// Objects merge; otherwise the earlier value stays.
+fn merge(earlier: &mut Map<String, Value>, later: &Map<String, Value>) {
+    for (key, value) in later {
+        match (earlier.get_mut(key), value) {
+            (Some(Value::Object(earlier)), Value::Object(later)) => merge(earlier, later),
+            (Some(_), _) => {}
+            (None, _) => _ = earlier.insert(key.clone(), value.clone()),
+        }
+    }
+}
+
+fn structure(fields: Map<String, Value>) -> Struct {
+    Struct {
+        fields: fields
+            .into_iter()
+            .map(|(key, value)| (key, protobuf(value)))
+            .collect(),
+    }
+}
+
+fn protobuf(value: Value) -> prost_types::Value {
+    let kind = match value {
+        Value::Null => Kind::NullValue(0),
+        Value::Bool(flag) => Kind::BoolValue(flag),
+        Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
+        Value::String(text) => Kind::StringValue(text),
+        Value::Array(items) => Kind::ListValue(ListValue {
+            values: items.into_iter().map(protobuf).collect(),
+        }),
+        Value::Object(fields) => Kind::StructValue(structure(fields)),
+    };
+    kind.into()
+}

@@ -1,0 +1,64 @@
+//! Opens what the admin routes need of the store, on connections of their own so that reading much holds up no decision.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use super::StartError;
+use crate::admin::LazyStore;
+use crate::config::Settings;
+use crate::model::KeyFormat;
+use crate::overrides::{Book, ItemShelf, MemoryShelf, RedisShelf, Shelf};
+use crate::runtime::{STARTUP_WAIT, Worker};
+use crate::store::redis::RedisStore;
+use crate::store::{Clock, MemoryStore, StoreSettings, StoreUrl};
+
+/// `--store-timeout` is chosen for decisions. No caller of Envoy's waits for these calls.
+const MIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict any item at any time, \
+    which would lift an override unnoticed; put the limit in a rule file, or use Redis or MongoDB";
+
+/// Runs on the thread that serves the admin listener, before any listener opens.
+pub(super) async fn start(
+    settings: &Settings,
+    worker: &Arc<Worker>,
+) -> Result<Arc<Book>, StartError> {
+    let store = patient_store(settings);
+    let namespace = worker.engine().behaviour().keys.namespace();
+    let shelf: Result<Box<dyn Shelf>, _> = match &store.url {
+        StoreUrl::Memory => Ok(Box::new(MemoryShelf::default())),
+        StoreUrl::Redis(url) => Ok(Box::new(RedisShelf::new(
+            RedisStore::connect(url, &store, Clock::default())?,
+            namespace,
+        ))),
+        StoreUrl::Memcached(_) => Err(MEMCACHED_EVICTS),
+        StoreUrl::Mongodb(_) => Ok(Box::new(ItemShelf::new(
+            crate::store::items(&store)?,
+            namespace,
+        ))),
+    };
+    let book = Book::new(worker.engine().clone(), shelf);
+    _ = tokio::time::timeout(STARTUP_WAIT, book.clone().follow()).await;
+    Ok(book)
+}
+
+/// For reading counters outside a call, which many deployments never do.
+pub(super) fn lazy_store(
+    settings: &Settings,
+    memory: &Arc<MemoryStore>,
+    keys: KeyFormat,
+) -> LazyStore {
+    let (store, memory) = (patient_store(settings), memory.clone());
+    let store = LazyLock::new(move || {
+        crate::store::open(&store, &memory, Clock::default(), &keys).map_err(|it| it.to_string())
+    });
+    Arc::new(move || (*store).clone())
+}
+
+fn patient_store(settings: &Settings) -> StoreSettings {
+    let store = settings.stores.main();
+    StoreSettings {
+        timeout: store.timeout.max(MIN_TIMEOUT),
+        ..store
+    }
+}
