@@ -1,34 +1,26 @@
 //! Black-box tests: the real binary, real servers and a real Envoy, all on loopback. `tests/run` installs them.
 //!
-//! They form one binary so that the dependencies link once.
+//! They form one binary so that the dependencies link once. Each module tests the module of
+//! `src/` with the same name.
 
 #[path = "../servers/mod.rs"]
 mod servers;
 mod support;
 
-mod accuracy;
-mod cas;
-mod compat;
-mod connections;
+mod admin;
+mod cli;
 mod console;
-mod counting;
 mod deploy;
-mod envoy;
-mod failures;
-mod holds;
+mod go_compat;
 mod http_api;
-mod keys;
 mod layers;
 mod library;
-mod lifecycle;
-mod limits;
-mod logs;
-mod metrics;
-mod outage;
-mod prefetch;
-mod redis;
-mod replies;
+mod listen;
 mod rlqs;
+mod rls;
+mod rule_source;
 mod rules;
-mod tls;
-mod traces;
+mod runtime;
+mod serve;
+mod store;
+mod telemetry;

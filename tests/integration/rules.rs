@@ -1,10 +1,6 @@
-//! Rule files, from loading to reloading, and the commands that read them.
+//! What rule files can say, and what a caller then gets.
 
-mod commands;
 mod recipes;
-mod reloading;
-mod replaying;
 mod scenarios;
 mod spelling;
 mod telling;
-mod testing;

@@ -1,5 +1,6 @@
 //! What the tests drive weir with. Nothing here uses the crate's own code, so a mistake there cannot cancel out.
 
+pub(crate) mod api;
 pub(crate) mod certificates;
 pub(crate) mod contention;
 pub(crate) mod distant;

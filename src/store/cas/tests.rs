@@ -1,4 +1,4 @@
-//! What a black-box test cannot arrange or see. The rest is in tests/integration/cas.
+//! What a black-box test cannot arrange or see. The rest is in tests/integration/store.
 
 #[cfg(feature = "mongodb")]
 mod on_mongodb;

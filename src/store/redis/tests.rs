@@ -1,4 +1,4 @@
-//! What a black-box test cannot arrange or see. The rest is in tests/integration/redis.
+//! What a black-box test cannot arrange or see. The rest is in tests/integration/store/redis.
 
 use std::io;
 use std::net::SocketAddr;

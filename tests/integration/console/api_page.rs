@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::browser::{Browser, ENTER};
-use crate::http_api::scale::store_overrides;
+use crate::admin::scale::store_overrides;
 use crate::servers::{Memcached, Redis, program};
 use crate::support::http;
 use crate::support::wait::eventually;

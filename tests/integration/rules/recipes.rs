@@ -253,7 +253,7 @@ fn a_shadow_limit_reports_until_it_is_enforced() {
     ];
     assert_eq!(weir.metric("weir_decisions_total", &labels), 3.0);
 
-    super::reloading::reload(&weir, "ok", || {
+    crate::rule_source::reload(&weir, "ok", || {
         weir.write(
             "rules/rules.yaml",
             rules(SHADOW).replace("    shadow_mode: true\n", ""),

@@ -161,7 +161,7 @@ fn an_override_follows_a_reload_that_adds_normalize() {
     .start();
     block(&weir, "user", "Ann");
     assert_eq!(allows(&weir, "user", ["Ann", "ANN"]), [false, true]);
-    super::reloading::reload(&weir, "ok", || {
+    crate::rule_source::reload(&weir, "ok", || {
         weir.write("rules/rules.yaml", RULES.replace("unit: 1,", "unit: 9999,"))
     });
     assert_eq!(allows(&weir, "user", ["Ann"]), [false]);

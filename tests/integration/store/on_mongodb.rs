@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{hit, serve, the_policy_answers_during_an_outage};
+use super::cas::{hit, serve, the_policy_answers_during_an_outage};
 use crate::servers::Mongodb;
 use crate::support::certificates::Authority;
 use crate::support::contention::two_instances_admit_exactly_the_limit;

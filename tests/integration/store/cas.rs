@@ -1,10 +1,5 @@
 //! The compare-and-swap stores: Memcached, MongoDB, and Redis without scripts.
 
-mod memcached;
-#[cfg(feature = "mongodb")]
-mod on_mongodb;
-mod transactions;
-
 use crate::support::contention::{ALGORITHMS, rule_per_algorithm};
 use crate::support::load::Load;
 use crate::support::wait::eventually;
@@ -12,21 +7,25 @@ use crate::support::weir::{Launch, Weir};
 use crate::support::wire::descriptor;
 
 /// With this policy, a reply can only have come from the store.
-fn serve(store: &str, limit: u32) -> Launch {
+pub(super) fn serve(store: &str, limit: u32) -> Launch {
     Weir::serve(&rule_per_algorithm(limit))
         .store(store)
         .flag("--on-store-failure", "error")
 }
 
 /// Whether a call by this user was allowed, and what is then left.
-fn hit(weir: &Weir, user: &str) -> (bool, u32) {
+pub(super) fn hit(weir: &Weir, user: &str) -> (bool, u32) {
     weir.client()
         .hit("test", descriptor("fixed_window", user))
         .verdict()
 }
 
 /// `fault` stops the server when it is given true, and brings it back when it is given false.
-fn the_policy_answers_during_an_outage(store: &str, kind: &str, mut fault: impl FnMut(bool)) {
+pub(super) fn the_policy_answers_during_an_outage(
+    store: &str,
+    kind: &str,
+    mut fault: impl FnMut(bool),
+) {
     let launch = Weir::serve(&rule_per_algorithm(60_000))
         .store(store)
         .flag("--on-store-failure", "deny");

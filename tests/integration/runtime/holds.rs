@@ -185,7 +185,7 @@ fn on_a_cluster_under_all_or_nothing() {
 
 #[test]
 fn on_redis_with_the_documented_acl_and_no_key_without_an_expiry() {
-    let (redis, page) = (Redis::start(), include_str!("../../docs/redis.md"));
+    let (redis, page) = (Redis::start(), include_str!("../../../docs/redis.md"));
     let line = page
         .lines()
         .find(|line| line.starts_with("ACL SETUSER"))

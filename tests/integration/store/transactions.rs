@@ -1,6 +1,6 @@
 //! Redis with `?scripts=off`.
 
-use super::{hit, serve, the_policy_answers_during_an_outage};
+use super::cas::{hit, serve, the_policy_answers_during_an_outage};
 use crate::servers::{Cluster, Redis};
 use crate::support::contention::two_instances_admit_exactly_the_limit;
 

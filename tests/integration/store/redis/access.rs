@@ -6,7 +6,7 @@ use crate::support::wait::eventually;
 
 /// The rules that docs/redis.md gives.
 fn documented_acl() -> Vec<&'static str> {
-    let page = include_str!("../../../docs/redis.md");
+    let page = include_str!("../../../../docs/redis.md");
     page.lines()
         .find(|line| line.starts_with("ACL SETUSER"))
         .unwrap()

@@ -146,7 +146,7 @@ fn a_call_continues_its_callers_trace_over_either_protocol() {
 #[test]
 fn the_go_services_variables_turn_tracing_on() {
     let (collector, redis) = (Collector::default(), Redis::start());
-    let launch = crate::compat::shop_on(&redis)
+    let launch = crate::go_compat::shop_on(&redis)
         .env("TRACING_ENABLED", "true")
         .env("TRACING_SERVICE_NAME", "edge");
     let launch = launch.env(

@@ -154,7 +154,7 @@ fn a_token_file_is_read_as_editors_save_it_and_can_be_rotated() {
 #[test]
 fn in_the_go_services_place_only_its_routes_are_offered_until_there_is_a_token() {
     let redis = crate::servers::Redis::start();
-    let weir = crate::compat::shop_on(&redis).start();
+    let weir = crate::go_compat::shop_on(&redis).start();
     assert_eq!(statuses(&weir, &[]), all(404));
     let status = |path| send(&weir, "GET", path, &[]).status;
     assert_eq!(
@@ -162,7 +162,7 @@ fn in_the_go_services_place_only_its_routes_are_offered_until_there_is_a_token()
         [200, 200, 404, 404]
     );
 
-    let weir = crate::compat::shop_on(&redis)
+    let weir = crate::go_compat::shop_on(&redis)
         .env("WEIR_ADMIN_TOKEN", "s3cret")
         .start();
     assert_eq!(

@@ -152,7 +152,7 @@ fn the_debug_routes_can_be_put_behind_the_token() {
         );
         assert!(!closed.logs().contains("--debug-routes"));
     }
-    let compat = crate::compat::shop_on(&redis)
+    let compat = crate::go_compat::shop_on(&redis)
         .env("WEIR_DEBUG_ROUTES", "token")
         .env("WEIR_ADMIN_TOKEN", "s3cret");
     let compat = compat.start();

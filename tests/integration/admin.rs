@@ -1,0 +1,19 @@
+//! The admin routes.
+
+mod counters;
+mod exposure;
+mod finding;
+mod incident;
+mod openapi;
+mod overrides;
+mod replicas;
+mod safety;
+pub(crate) mod scale;
+
+use serde_json::{Value, json};
+
+use crate::support::api::*;
+use crate::support::http::{self, Reply};
+use crate::support::wait::eventually;
+use crate::support::weir::Weir;
+use crate::support::wire::descriptor;

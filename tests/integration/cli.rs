@@ -1,0 +1,5 @@
+//! The commands other than `weir serve`.
+
+mod commands;
+mod replay;
+mod test;

@@ -1,0 +1,8 @@
+//! Counting, from a call to the store and back, also while the store fails.
+
+mod accuracy;
+mod counting;
+mod failures;
+mod holds;
+mod outage;
+mod prefetch;

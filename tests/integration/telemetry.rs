@@ -1,0 +1,5 @@
+//! Logs, metrics and traces.
+
+mod logs;
+mod metrics;
+mod traces;
