@@ -25,7 +25,7 @@ use http::StatusCode;
 use crate::context::Context;
 use crate::http_api::subject::ApiError;
 use crate::net::Address;
-use crate::overrides::Book;
+use crate::overrides::storage::Book;
 use crate::store::Store;
 use crate::store::url::Secret;
 use guard::{Guard, Need};

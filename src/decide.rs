@@ -10,7 +10,6 @@ mod check;
 mod holds;
 mod ietf_headers;
 mod lockouts;
-pub(crate) mod overrides;
 mod plan;
 mod settle;
 mod status;

@@ -35,6 +35,7 @@ mod library;
 mod metrics;
 mod model;
 mod net;
+mod overrides;
 mod rules;
 mod runtime;
 #[cfg(test)]
@@ -61,8 +62,6 @@ mod health;
 mod http_api;
 #[cfg(feature = "server")]
 mod listen;
-#[cfg(feature = "server")]
-mod overrides;
 #[cfg(feature = "server")]
 mod proto;
 #[cfg(feature = "server")]

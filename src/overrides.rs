@@ -1,244 +1,164 @@
-//! Live overrides: kept in the store, copied into each process, and read by decisions from that copy alone.
+//! What an operator set for some subjects. It beats the rules and a request's own `limit`.
 //!
-//! The store holds [`Record`]s on pages, and an index with a random stamp for each page. A writer changes a page
-//! and then its stamp; every replica polls the index and reads the pages whose stamp is new to it. A page that
-//! cannot be read stays as it was last seen.
+//! An override of one subject is found by its digest, in pages that are replaced whole, so a reader takes no lock
+//! and a change copies one page. A wide one, with a range or "any value" in it, is found by a search.
+//! Each of the two costs a call nothing while there is none of its kind.
 
-mod contents;
-mod follow;
-mod record;
-mod shelf;
+mod coverage;
+mod effect;
+mod respelled;
+#[cfg(feature = "server")]
+pub(crate) mod storage;
 #[cfg(test)]
 mod tests;
+mod wide;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use arc_swap::ArcSwapOption;
+use foldhash::HashMap;
+use parking_lot::RwLock;
 
-pub(crate) use record::{Covers, Record, Terms, id_of, shown_entries};
-pub(crate) use shelf::{ItemShelf, MemoryShelf, RedisShelf, Shelf};
+pub(crate) use coverage::{Cover, Coverage, SubjectId};
+pub(crate) use effect::{Amendment, Effect, fitted};
+pub(crate) use respelled::Respelling;
+pub(crate) use wide::Clue;
 
-use crate::decide::overrides::{PAGES, Respelling, SubjectId};
-use crate::model::Millis;
-use crate::runtime::Engine;
-use crate::store::{Clock, StoreError};
-use contents::Contents;
+use crate::model::{Descriptor, Millis};
+use crate::rules::Rule;
+use respelled::Respelled;
+use wide::WideTable;
 
-pub(crate) const MAX_OVERRIDES: usize = 100_000;
+/// Part of the stored layout, as is [`SubjectId::of`].
+pub(crate) const PAGES: usize = 1024;
 
-pub(crate) struct Book {
-    engine: Arc<Engine>,
-    /// Or why the store cannot hold overrides.
-    shelf: Result<Box<dyn Shelf>, &'static str>,
-    pages: Box<[Page]>,
-    /// New overrides that are on their way to the store.
-    arriving: AtomicUsize,
-    /// Why this process's copy may be out of date.
-    sync_error: Mutex<Option<String>>,
+/// An override, as decisions need it.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Override {
+    pub id: SubjectId,
+    /// Present if it covers more than one subject.
+    pub wide: Option<Coverage>,
+    pub effect: Effect,
+    pub expires_at: Option<Millis>,
 }
 
-#[derive(Default)]
-struct Page {
-    /// Held from reading the page to installing it, so that an older reading never replaces a newer one.
-    turn: tokio::sync::Mutex<()>,
-    known: Mutex<Known>,
+type ById = HashMap<SubjectId, Arc<Override>>;
+
+pub(crate) struct Overrides {
+    pages: Box<[ArcSwapOption<ById>]>,
+    wide: RwLock<WideTable>,
+    pub respelled: Respelled,
+    exact_count: AtomicUsize,
+    wide_count: AtomicUsize,
 }
 
-#[derive(Default)]
-struct Known {
-    /// In the order of their ids.
-    records: Vec<Arc<Record>>,
-    first_expiry: Option<Millis>,
-    respellings: Vec<Respelling>,
-    /// The page may have been changed from here without getting a new stamp.
-    unannounced: bool,
+impl Default for Overrides {
+    fn default() -> Self {
+        let (wide, respelled, exact_count, wide_count) = Default::default();
+        Self {
+            pages: (0..PAGES).map(|_| ArcSwapOption::empty()).collect(),
+            wide,
+            respelled,
+            exact_count,
+            wide_count,
+        }
+    }
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ChangeError {
-    #[error("{0}")]
-    Unsupported(&'static str),
-    #[error("there are {MAX_OVERRIDES} overrides, which is the limit; delete some first")]
-    Full,
-    #[error("the store failed, and nothing was changed: {0}")]
-    NotMade(StoreError),
-    #[error("the store failed, and the change may or may not have been made; send it again: {0}")]
-    PerhapsMade(StoreError),
-}
-
-impl Book {
-    pub(crate) fn new(
-        engine: Arc<Engine>,
-        shelf: Result<Box<dyn Shelf>, &'static str>,
-    ) -> Arc<Self> {
-        let sync_error = Mutex::new(
-            shelf
-                .is_ok()
-                .then(|| "the overrides are still being read".into()),
-        );
-        let pages = (0..PAGES).map(|_| Page::default()).collect();
-        Arc::new(Self {
-            engine,
-            shelf,
-            pages,
-            arriving: AtomicUsize::new(0),
-            sync_error,
-        })
+impl Overrides {
+    /// The most specific live override of a subject. It runs for every descriptor of every call.
+    ///
+    /// An override of one subject may have been stored under an earlier spelling. The one that was sent is tried too,
+    /// because a stored digest of a value cannot be respelled.
+    pub(crate) fn get(
+        &self,
+        domain: &[u8],
+        asked: &Descriptor,
+        rule: Option<&Rule>,
+        now: Millis,
+    ) -> Option<Arc<Override>> {
+        if self.count() == 0 {
+            return None;
+        }
+        let canonical = rule.map_or(asked.entries[..].into(), |rule| {
+            rule.canonical(&asked.entries)
+        });
+        let is_live = |found: &Override| found.expires_at.is_none_or(|expiry| now < expiry);
+        let live = |id| self.by_id(id).filter(|found| is_live(found));
+        let exact = || {
+            let (id, sent) = (SubjectId::of(domain, &canonical), asked.as_sent());
+            let as_sent = || {
+                if *canonical == *sent {
+                    None
+                } else {
+                    live(SubjectId::of(domain, sent))
+                }
+            };
+            live(id)
+                .or_else(as_sent)
+                .or_else(|| self.respelled.find(id, live))
+        };
+        let clues = canonical
+            .iter()
+            .map(|entry| (&entry.key[..], Clue::Text(&entry.value)));
+        (self.exact_count.load(Relaxed) > 0)
+            .then(exact)
+            .flatten()
+            .or_else(|| self.covering(domain, clues, is_live))
     }
 
-    /// Why an override would not outlast this process, if so.
-    pub(crate) fn impermanence(&self) -> Option<&'static str> {
-        self.shelf
-            .as_ref()
-            .map_or_else(|reason| Some(*reason), |shelf| shelf.impermanence())
+    /// The override of just one subject, lapsed or not, by the id of its canonical spelling.
+    pub(crate) fn of_subject(&self, id: SubjectId) -> Option<Arc<Override>> {
+        self.by_id(id)
+            .or_else(|| self.respelled.find(id, |stored| self.by_id(stored)))
     }
 
-    pub(crate) fn sync_error(&self) -> Option<String> {
-        self.sync_error.lock().clone()
+    fn by_id(&self, id: SubjectId) -> Option<Arc<Override>> {
+        self.pages[id.page()].load().as_ref()?.get(&id).cloned()
+    }
+
+    /// The most specific wide override that is live, of subjects whose values may not all be known.
+    pub(crate) fn covering<'a>(
+        &self,
+        domain: &[u8],
+        entries: impl Iterator<Item = (&'a [u8], Clue<'a>)> + Clone,
+        is_live: impl Fn(&Override) -> bool,
+    ) -> Option<Arc<Override>> {
+        if self.wide_count.load(Relaxed) == 0 {
+            return None;
+        }
+        self.wide.read().find(domain, entries, &is_live).cloned()
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.engine.overrides().count()
+        self.exact_count.load(Relaxed) + self.wide_count.load(Relaxed)
     }
 
-    pub(crate) fn get(&self, id: SubjectId) -> Option<Arc<Record>> {
-        self.live_on(id.page()).find(|record| record.id == id)
-    }
-
-    /// In the order of their ids.
-    pub(crate) fn list(&self, after: Option<SubjectId>) -> impl Iterator<Item = Arc<Record>> {
-        let records =
-            (after.map_or(0, SubjectId::page)..PAGES).flat_map(|number| self.live_on(number));
-        records.filter(move |record| Some(record.id) > after)
-    }
-
-    fn live_on(&self, number: usize) -> impl Iterator<Item = Arc<Record>> + use<> {
-        let now = now();
-        self.pages[number]
-            .known
-            .lock()
-            .records
-            .clone()
-            .into_iter()
-            .filter(move |record| record.is_live(now))
-    }
-
-    /// Sets a subject's override, or with `None` removes it, and returns the one that it had. The change applies in
-    /// this process by then. The future must be run to its end.
-    pub(crate) async fn change(
-        &self,
-        id: SubjectId,
-        new: Option<Record>,
-    ) -> Result<Option<Arc<Record>>, ChangeError> {
-        let shelf = self
-            .shelf
-            .as_deref()
-            .map_err(|reason| ChangeError::Unsupported(reason))?;
-        let _turn = self.pages[id.page()].turn.lock().await;
-        let contents = self
-            .read(shelf, id.page())
-            .await
-            .map_err(ChangeError::NotMade)?;
-        let old = contents.live().find(|record| record.id == id).cloned();
-        if old.is_none() && new.is_none() {
-            return Ok(None);
-        }
-        let arriving = usize::from(old.is_none());
-        let others = self.arriving.fetch_add(arriving, Relaxed);
-        let outcome = if old.is_none() && self.count() + others >= MAX_OVERRIDES {
-            Err(ChangeError::Full)
-        } else {
-            self.write(shelf, id, new, &contents).await
-        };
-        self.arriving.fetch_sub(arriving, Relaxed);
-        outcome?;
-        self.announce(shelf, id.page())
-            .await
-            .map_err(ChangeError::PerhapsMade)?;
-        Ok(old)
-    }
-
-    async fn write(
-        &self,
-        shelf: &dyn Shelf,
-        id: SubjectId,
-        new: Option<Record>,
-        contents: &Contents,
-    ) -> Result<(), ChangeError> {
-        let number = id.page();
-        // If the index is out of reach, no other replica could learn of the change, so it is better not made.
-        shelf.announce(number).await.map_err(ChangeError::NotMade)?;
-        let new = new.map(|record| Record {
-            revision: contents.next_revision(id),
-            ..record
-        });
-        if let Err(error) = shelf
-            .edit(
-                number,
-                new.as_ref().map(Record::encode),
-                contents.obsolete(Some(id)),
-            )
-            .await
-        {
-            self.pages[number].known.lock().unannounced = true;
-            return Err(ChangeError::PerhapsMade(error));
-        }
-        self.install(
-            number,
-            contents
-                .live()
-                .filter(|record| record.id != id)
-                .cloned()
-                .chain(new.map(Arc::new)),
+    /// Calls for one page must not overlap.
+    pub(crate) fn replace(&self, number: usize, overrides: impl IntoIterator<Item = Override>) {
+        let new: Arc<ById> = Arc::new(
+            overrides
+                .into_iter()
+                .map(|each| (each.id, Arc::new(each)))
+                .collect(),
         );
-        Ok(())
+        let old = self.pages[number]
+            .swap((!new.is_empty()).then(|| new.clone()))
+            .unwrap_or_default();
+        let [old_wide, new_wide] =
+            [&old, &new].map(|page| page.values().filter(|each| each.wide.is_some()).count());
+        if old_wide + new_wide > 0 {
+            let changed = |id: &SubjectId| old.get(id) != new.get(id);
+            let [gone, added] = [&old, &new]
+                .map(|page| Vec::from_iter(page.values().filter(|each| changed(&each.id))));
+            let mut table = self.wide.write();
+            gone.into_iter().for_each(|each| table.remove(each));
+            added.into_iter().for_each(|each| table.insert(each));
+        }
+        self.wide_count.fetch_add(new_wide, Relaxed);
+        self.wide_count.fetch_sub(old_wide, Relaxed);
+        self.exact_count.fetch_add(new.len() - new_wide, Relaxed);
+        self.exact_count.fetch_sub(old.len() - old_wide, Relaxed);
     }
-
-    /// What fails here is tried again at each poll.
-    async fn announce(&self, shelf: &dyn Shelf, number: usize) -> Result<(), StoreError> {
-        let outcome = shelf.announce(number).await;
-        self.pages[number].known.lock().unannounced = outcome.is_err();
-        outcome
-    }
-
-    /// Brings a page up to date. The caller holds its turn.
-    async fn read(&self, shelf: &dyn Shelf, number: usize) -> Result<Contents, StoreError> {
-        let contents = Contents::decode(number, shelf.page(number).await?, now());
-        self.install(number, contents.live().cloned());
-        Ok(contents)
-    }
-
-    fn install(&self, number: usize, records: impl Iterator<Item = Arc<Record>>) {
-        let mut records: Vec<_> = records.collect();
-        records.sort_unstable_by_key(|record| record.id);
-        let mut known = self.pages[number].known.lock();
-        self.engine
-            .overrides()
-            .replace(number, records.iter().map(|record| record.applied()));
-        known.first_expiry = records.iter().filter_map(|record| record.expires_at).min();
-        known.records = records;
-        self.respell(&mut known);
-    }
-
-    /// Notes which of a page's overrides the present rules spell otherwise.
-    fn respell(&self, known: &mut Known) {
-        let Some(rules) = self.engine.rules() else {
-            return;
-        };
-        let respellings: Vec<_> = known
-            .records
-            .iter()
-            .filter_map(|record| record.respelling(rules.set()))
-            .collect();
-        self.engine
-            .overrides()
-            .respelled
-            .replace(&known.respellings, &respellings);
-        known.respellings = respellings;
-    }
-}
-
-fn now() -> Millis {
-    Clock::default().now()
 }

@@ -14,7 +14,7 @@ use crate::http_api::subject::{
     ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject,
 };
 use crate::model::Intent;
-use crate::overrides::shown_entries;
+use crate::overrides::storage::shown_entries;
 use crate::telemetry::audit::AuditLine;
 
 /// Read a client's usage

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::decide::overrides::{Cover, SubjectId};
 use crate::http_api::subject::{ApiError, Query, Subject, TextEntry};
-use crate::overrides::{Covers, id_of};
+use crate::overrides::storage::{Covers, id_of};
+use crate::overrides::{Cover, SubjectId};
 use crate::rules::{Rule, RuleSet, Values, parse_network};
 
 /// Every replica keeps every override in memory.

@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use crate::admin::Admin;
 use crate::admin::config::ListedOverride;
 use crate::admin::covered::{CoverEntry, Covered};
-use crate::decide::overrides::{Clue, Cover};
 use crate::http_api::subject::{ApiError, Subject, TextEntry};
 use crate::model::{Counted, Entry};
+use crate::overrides::{Clue, Cover};
 use crate::rules::{Explanation, NamedLimit, Rule, Selector};
 use crate::runtime::Refusal;
 

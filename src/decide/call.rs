@@ -7,8 +7,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::check::{Check, Record, Role};
-use super::overrides::Override;
 use crate::model::{Action, Answer, Key, Millis, Operation, RateLimit, StoreError, Verdict};
+use crate::overrides::Override;
 
 /// The counters, as a call sees them.
 pub(crate) trait Counting {

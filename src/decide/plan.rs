@@ -6,13 +6,13 @@ use smallvec::SmallVec;
 
 use super::call::{Call, Part, Scope, Stage, Target};
 use super::check::{Check, Record, Role};
-use super::overrides::{Effect, Overrides};
 use super::{Atomicity, Behaviour};
 use crate::model::{
     Action, Algorithm, Allowance, Counted, DEFAULT_MAX_HOLD, Descriptor, FailurePolicy, Intent,
     Key, MAX_LOG_LIMIT, Meter, Millis, Operation, Overdraft, RateLimit, Request, RequestedLimit,
     Terms, Window,
 };
+use crate::overrides::{Effect, Overrides};
 use crate::rules::{NamedLimit, Rule, RuleSet};
 
 pub(crate) struct Planner<'a> {

@@ -1,360 +1,130 @@
-//! Books that share a shelf stand for replicas, and are polled by hand.
+//! The table, held against a plain reading of "the most specific wins".
 
-use std::sync::atomic::AtomicIsize;
+use std::net::IpAddr;
 
-use super::follow::Follower;
-use super::shelf::{Index, Shelved, Stamp};
 use super::*;
-use crate::decide::overrides::{Amendment, Cover, Effect};
-use crate::model::{Algorithm, Align, Descriptor, Entry, Intent, RateLimit, Window};
-use crate::runtime::Behaviour;
-use crate::store::MemoryStore;
+use crate::model::{Entry, Intent, ValueDigest};
 
-/// Fails every call once `calls_left` has run out.
-#[derive(Clone)]
-struct Failing {
-    shelf: MemoryShelf,
-    calls_left: Arc<AtomicIsize>,
-}
+const KEYS: [&str; 2] = ["a", "b"];
+const VALUES: [&str; 6] = [
+    "x",
+    "10.0.0.1",
+    "10.0.1.1",
+    "10.1.0.1",
+    "11.0.0.1",
+    "2001:db8::1",
+];
+const RANGES: [&str; 6] = [
+    "10.0.0.1/32",
+    "10.0.0.0/24",
+    "10.0.0.0/16",
+    "10.0.0.0/8",
+    "0.0.0.0/0",
+    "2001:db8::/32",
+];
 
-impl Failing {
-    fn call<'a, T: Send + 'a>(
-        &'a self,
-        call: impl FnOnce(&'a MemoryShelf) -> Shelved<'a, T>,
-    ) -> Shelved<'a, T> {
-        if self.calls_left.fetch_sub(1, Relaxed) > 0 {
-            call(&self.shelf)
-        } else {
-            Box::pin(async { Err(StoreError::NotApplied("it is down".into())) })
-        }
-    }
-}
+type Pattern = Vec<(&'static str, Cover<&'static str>)>;
 
-impl Shelf for Failing {
-    fn index(&self, unless_head: Option<Stamp>) -> Shelved<'_, Option<Index>> {
-        self.call(|shelf| shelf.index(unless_head))
-    }
-
-    fn announce(&self, page: usize) -> Shelved<'_, ()> {
-        self.call(|shelf| shelf.announce(page))
-    }
-
-    fn page(&self, page: usize) -> Shelved<'_, Vec<Vec<u8>>> {
-        self.call(|shelf| shelf.page(page))
-    }
-
-    fn edit(&self, page: usize, add: Option<Vec<u8>>, remove: Vec<Vec<u8>>) -> Shelved<'_, ()> {
-        self.call(|shelf| shelf.edit(page, add, remove))
-    }
-}
-
-struct Replica {
-    book: Arc<Book>,
-    follower: Follower,
-    calls_left: Arc<AtomicIsize>,
-}
-
-impl Replica {
-    fn on(shelf: &MemoryShelf) -> Self {
-        let calls_left = Arc::new(AtomicIsize::new(isize::MAX));
-        let engine = Engine::new(
-            Behaviour::default(),
-            Arc::new(MemoryStore::new(10, Clock::default())),
-        );
-        let book = Book::new(
-            engine,
-            Ok(Box::new(Failing {
-                shelf: shelf.clone(),
-                calls_left: calls_left.clone(),
-            })),
-        );
-        Self {
-            follower: Follower::new(book.clone()),
-            book,
-            calls_left,
-        }
-    }
-
-    async fn set(&self, record: Record) -> Result<Option<Arc<Record>>, ChangeError> {
-        self.book.change(record.id, Some(record)).await
-    }
-
-    fn alices_limit(&self) -> Option<u64> {
-        self.book
-            .engine
-            .overrides()
-            .get(
-                b"shop",
-                &Descriptor::new(vec![Entry::new("user", "alice")], Intent::Charge, 1),
-                None,
-                now(),
-            )
-            .and_then(|it| Terms::of(&it.effect).limit)
-    }
-
-    async fn alices_limit_after_poll(&mut self, audit: bool) -> Option<u64> {
-        self.follower.poll(audit).await;
-        self.alices_limit()
-    }
-}
-
-fn bucket(hits: u64) -> RateLimit {
-    RateLimit::new(
-        Algorithm::TokenBucket,
-        hits,
-        Window::of_seconds(60, Align::Epoch).unwrap(),
-    )
-}
-
-fn alice(hits: u64) -> Record {
-    Record::new(
-        "shop",
-        &vec![("user".into(), Cover::Value("alice".into()))],
-        false,
-        Effect::Replace(bucket(hits)),
-    )
-}
-
-const STORED: &str = concat!(
-    r#"{"v":1,"id":"a42ce52ee932c68061ae2ad272d8a9d3","revision":2,"domain":"shop","entries":[["user","alice"]],"#,
-    r#""hashed":false,"algorithm":"token_bucket","limit":5,"burst":9,"window_seconds":60,"#,
-    r#""set_at":1700000000000,"expires_at":1700003600000}"#
-);
-
-#[test]
-fn version_1_is_these_bytes() {
-    let (set_at, expires_at) = (1_700_000_000_000, Some(1_700_003_600_000));
-    let effect = Effect::Replace(RateLimit {
-        burst: Some(9),
-        ..bucket(5)
-    });
-    let record = Record {
-        revision: 2,
-        effect,
-        set_at,
-        expires_at,
-        ..alice(5)
-    };
-    assert_eq!(String::from_utf8(record.encode()).unwrap(), STORED);
-    assert_eq!(record.id.page(), 656);
-    assert_eq!(Record::decode(STORED.as_bytes()), Some(record));
-}
-
-#[test]
-fn a_record_that_could_not_be_applied_or_shown_is_not_read() {
-    for (from, to) in [
-        (r#""v":1"#, r#""v":2"#),
-        ("token_bucket", "leaky_bucket"),
-        ("token_bucket", "sliding_log"),
-        (r#""window_seconds":60"#, r#""window_seconds":0"#),
-        ("1700003600000", "18446744073709551615"),
-    ] {
-        assert_eq!(
-            Record::decode(STORED.replace(from, to).as_bytes()),
-            None,
-            "{to}"
-        );
-    }
-}
-
-#[test]
-fn a_limit_that_version_1_cannot_hold_is_written_as_version_2() {
-    for (hits, version) in [(u64::from(u32::MAX), 1), (1 << 32, 2)] {
-        let Effect::Replace(limit) = alice(1).effect else {
-            panic!("it sets a limit")
-        };
-        let limit = crate::model::RateLimit::new(
-            crate::model::Algorithm::FixedWindow,
-            hits,
-            limit.meter.window,
-        );
-        let record = Record {
-            effect: Effect::Replace(limit),
-            ..alice(1)
-        };
-        assert_eq!(
-            (record.version(), Record::decode(&record.encode())),
-            (version, Some(record))
-        );
-    }
-}
-
-#[test]
-fn version_2_is_these_bytes() {
-    let stored = concat!(
-        r#"{"v":2,"id":"7ddb926258f1bd830396dae6cda37dba","revision":0,"domain":"shop","#,
-        r#""entries":[["user","alice"],["ip",{"cidr":"10.0.0.0/8"}],["path",null]],"hashed":false,"algorithm":null,"#,
-        r#""limit":5,"burst":null,"window_seconds":null,"limit_name":"daily","set_at":7,"expires_at":null,"reason":"why"}"#
-    );
-    let covers = [
-        Cover::Value("alice".into()),
-        Cover::Range("10.0.0.0/8".parse().unwrap()),
-        Cover::Any,
-    ];
-    let entries = ["user", "ip", "path"]
-        .map(String::from)
-        .into_iter()
-        .zip(covers)
+fn override_of(pattern: &Pattern, expires_at: Option<Millis>) -> Override {
+    let exact: Option<Vec<_>> = pattern
+        .iter()
+        .map(|(key, cover)| Some(Entry::new(key, cover.value()?)))
         .collect();
-    let change = Amendment {
-        name: "daily".into(),
-        requests_per_unit: 5,
-        algorithm: None,
-        window: None,
-        burst: None,
+    let digests = |cover: &Cover<&str>| cover.map(|value| ValueDigest::of(value.as_bytes()));
+    let entries = pattern
+        .iter()
+        .map(|(key, cover)| (key.to_string(), digests(cover)))
+        .collect();
+    let coverage = Coverage {
+        domain: "d".into(),
+        entries,
     };
-    let record = |hash| Record::new("shop", &entries, hash, Effect::Amend(change.clone()));
-    let plain = Record {
-        set_at: 7,
-        reason: Some("why".into()),
-        ..record(false)
-    };
-    assert_eq!(String::from_utf8(plain.encode()).unwrap(), stored);
-    assert_eq!(Record::decode(stored.as_bytes()), Some(plain));
-    assert_eq!(
-        Record::decode(stored.replace("alice", "bob").as_bytes()),
-        None
-    );
-    assert_eq!(
-        Record::decode(&record(true).encode()).unwrap().applied(),
-        record(false).applied()
-    );
+    let id = exact
+        .as_ref()
+        .map_or(coverage.id(), |entries| SubjectId::of(b"d", entries));
+    Override {
+        id,
+        wide: exact.is_none().then_some(coverage),
+        effect: Effect::Shadow,
+        expires_at,
+    }
 }
 
-#[tokio::test]
-async fn a_later_override_from_a_replica_that_cannot_see_version_2_wins() {
-    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
-    let mut replica = Replica::on(&shelf);
-    for _ in 0..3 {
-        replica
-            .set(Record {
-                effect: Effect::Shadow,
-                set_at: 1,
-                ..alice(0)
-            })
-            .await
-            .unwrap();
-    }
-    shelf
-        .edit(
+/// How closely each entry fits, if all do; less is closer.
+fn fit(pattern: &Pattern, subject: &[(&str, &str)]) -> Option<Vec<u8>> {
+    let fits = pattern
+        .iter()
+        .zip(subject)
+        .map(|((key, cover), (asked, value))| match cover {
+            _ if key != asked || pattern.len() != subject.len() => None,
+            Cover::Value(own) => (own == value).then_some(0),
+            Cover::Range(range) => range
+                .contains(&value.parse::<IpAddr>().ok()?)
+                .then(|| 200 - range.prefix_len()),
+            Cover::Any => Some(255),
+        });
+    fits.collect()
+}
+
+#[test]
+fn the_most_specific_live_override_wins_as_others_come_and_go() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let table = Overrides::default();
+    let mut held: Vec<(Pattern, Override)> = Vec::new();
+    let mut winners = 0;
+    for _ in 0..1500 {
+        let cover = |random: &mut fastrand::Rng| match random.u8(..3) {
+            0 => Cover::Value(random.choice(VALUES).unwrap()),
+            1 => Cover::Range(random.choice(RANGES).unwrap().parse().unwrap()),
+            _ => Cover::Any,
+        };
+        let pattern = (0..random.u8(1..=3))
+            .map(|_| (random.choice(KEYS).unwrap(), cover(&mut random)))
+            .collect();
+        let new = override_of(&pattern, random.choice([None, Some(5), Some(6)]).unwrap());
+        let page = if held.len() > 150 && random.bool() {
+            held.swap_remove(random.usize(..held.len())).1.id.page()
+        } else {
+            held.retain(|(_, each)| each.id != new.id);
+            held.push((pattern, new));
+            held[held.len() - 1].1.id.page()
+        };
+        let on_page = held.iter().filter(|(_, each)| each.id.page() == page);
+        table.replace(
             page,
-            Some(
-                Record {
-                    revision: 1,
-                    set_at: 2,
-                    ..alice(7)
-                }
-                .encode(),
-            ),
-            Vec::new(),
-        )
-        .await
-        .unwrap();
-    assert_eq!(replica.alices_limit_after_poll(true).await, Some(7));
-}
-
-#[tokio::test]
-async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_records() {
-    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
-    for hits in [7, 3] {
-        shelf
-            .edit(
-                page,
-                Some(
-                    Record {
-                        revision: 1,
-                        set_at: 0,
-                        ..alice(hits)
-                    }
-                    .encode(),
-                ),
-                Vec::new(),
-            )
-            .await
-            .unwrap();
-    }
-    shelf.announce(page).await.unwrap();
-    let (mut one, mut other) = (Replica::on(&shelf), Replica::on(&shelf));
-    assert_eq!(one.alices_limit_after_poll(false).await, Some(7));
-    assert_eq!(other.alices_limit_after_poll(false).await, Some(7));
-
-    one.book.change(alice(0).id, None).await.unwrap();
-    assert_eq!(other.alices_limit_after_poll(false).await, None);
-    assert!(shelf.page(page).await.unwrap().is_empty());
-}
-
-#[tokio::test]
-async fn replicas_agree_wherever_the_store_fails_in_a_change() {
-    for (calls, expected) in [(0, 1), (1, 1), (2, 1), (3, 2)] {
-        let shelf = MemoryShelf::default();
-        let (mut writer, mut reader) = (Replica::on(&shelf), Replica::on(&shelf));
-        writer.set(alice(1)).await.unwrap();
-        writer.calls_left.store(calls, Relaxed);
-        let error = writer.set(alice(2)).await.unwrap_err();
-        assert_eq!(
-            matches!(error, ChangeError::NotMade(_)),
-            calls < 2,
-            "{calls}: {error}"
+            on_page.map(|(pattern, each)| override_of(pattern, each.expires_at)),
         );
+        assert_eq!(table.count(), held.len());
 
-        assert!(writer.alices_limit_after_poll(false).await.is_some());
-        assert_eq!(writer.book.sync_error().as_deref(), Some("it is down"));
-        writer.calls_left.store(isize::MAX, Relaxed);
-        assert_eq!(writer.alices_limit_after_poll(false).await, Some(expected));
-        assert_eq!(reader.alices_limit_after_poll(false).await, Some(expected));
-        assert_eq!(writer.book.sync_error(), None);
+        let entry = |random: &mut fastrand::Rng| {
+            (random.choice(KEYS).unwrap(), random.choice(VALUES).unwrap())
+        };
+        let subject: Vec<_> = (0..random.u8(1..=3)).map(|_| entry(&mut random)).collect();
+        let live = held.iter().filter(|(_, each)| each.expires_at != Some(5));
+        let expected = live
+            .filter_map(|(pattern, each)| Some((fit(pattern, &subject)?, each.id)))
+            .min();
+        let entries: Vec<_> = subject
+            .iter()
+            .map(|(key, value)| Entry::new(key, value))
+            .collect();
+        let asked = Descriptor::new(entries.to_vec(), Intent::Charge, 1);
+        let found = table.get(b"d", &asked, None, 5).map(|found| found.id);
+        assert_eq!(found, expected.map(|(_, id)| id), "{subject:?}");
+        assert_eq!(table.get(b"other", &asked, None, 5), None);
+        winners += usize::from(found.is_some());
     }
+    assert!((500..1400).contains(&winners), "{winners}");
+
+    (0..PAGES).for_each(|page| table.replace(page, []));
+    assert!(table.count() == 0 && table.wide.read().is_empty());
 }
 
-#[tokio::test]
-async fn an_idle_poll_is_one_call_and_an_audit_finds_a_change_that_got_no_stamp() {
-    let shelf = MemoryShelf::default();
-    let mut replica = Replica::on(&shelf);
-    replica.set(alice(1)).await.unwrap();
-    replica.follower.poll(false).await;
-    shelf
-        .edit(
-            alice(0).id.page(),
-            Some(
-                Record {
-                    revision: 9,
-                    ..alice(2)
-                }
-                .encode(),
-            ),
-            Vec::new(),
-        )
-        .await
-        .unwrap();
-
-    replica.calls_left.store(100, Relaxed);
-    assert_eq!(replica.alices_limit_after_poll(false).await, Some(1));
-    assert_eq!(replica.calls_left.load(Relaxed), 99);
-    assert_eq!(replica.alices_limit_after_poll(true).await, Some(2));
-}
-
-#[tokio::test]
-async fn a_lapsed_override_stops_applying_and_is_tidied_away_but_a_later_format_is_kept() {
-    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
-    let later = br#"{"v":2}"#.to_vec();
-    shelf
-        .edit(page, Some(later.clone()), Vec::new())
-        .await
-        .unwrap();
-    let mut replica = Replica::on(&shelf);
-    replica
-        .set(Record {
-            expires_at: Some(now() - 1),
-            ..alice(1)
-        })
-        .await
-        .unwrap();
-    assert_eq!(replica.alices_limit(), None);
-    assert_eq!(shelf.page(page).await.unwrap().len(), 2);
-
-    replica.follower.poll(true).await;
-    assert_eq!(
-        (replica.book.count(), shelf.page(page).await.unwrap()),
-        (0, vec![later])
-    );
+#[test]
+fn moving_a_boundary_between_texts_gives_another_subject() {
+    let id = |domain: &str, key: &str, value: &str| {
+        SubjectId::of(domain.as_bytes(), &[Entry::new(key, value)])
+    };
+    assert_ne!(id("ab", "c", "d"), id("a", "bc", "d"));
+    assert_ne!(id("a", "bc", "d"), id("a", "b", "cd"));
 }

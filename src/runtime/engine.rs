@@ -10,8 +10,8 @@ use super::unmatched::Sampler;
 use crate::algorithm::table::Table;
 use crate::counters::Local;
 use crate::decide::Behaviour;
-use crate::decide::overrides::Overrides;
 use crate::metrics::{Metrics, Series};
+use crate::overrides::Overrides;
 use crate::rules::{Rule, RuleSet};
 use crate::store::{Clock, MemoryStore};
 

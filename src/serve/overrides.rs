@@ -7,8 +7,10 @@ use super::StartError;
 use crate::admin::LazyStore;
 use crate::config::Settings;
 use crate::model::KeyFormat;
-use crate::overrides::{Book, ItemShelf, MemoryShelf, RedisShelf, Shelf};
-use crate::runtime::{STARTUP_WAIT, Worker};
+use crate::overrides::Overrides;
+use crate::overrides::storage::{Book, ItemShelf, MemoryShelf, RedisShelf, Replica, Shelf};
+use crate::rules::RuleSet;
+use crate::runtime::{Engine, STARTUP_WAIT, Worker};
 use crate::store::redis::RedisStore;
 use crate::store::{Clock, MemoryStore, StoreSettings, StoreUrl};
 
@@ -60,5 +62,17 @@ fn patient_store(settings: &Settings) -> StoreSettings {
     StoreSettings {
         timeout: store.timeout.max(MIN_TIMEOUT),
         ..store
+    }
+}
+
+impl Replica for Engine {
+    fn overrides(&self) -> &Overrides {
+        Engine::overrides(self)
+    }
+
+    fn with_rules(&self, visit: &mut dyn FnMut(&RuleSet)) {
+        if let Some(rules) = self.rules() {
+            visit(rules.set());
+        }
     }
 }

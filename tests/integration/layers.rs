@@ -8,11 +8,12 @@ use std::process::Command;
 use regex::Regex;
 
 /// Each room, and the others that it may use. The modules of [`SERVER`] may use any.
-const ROOMS: [(&str, &[&str]); 10] = [
+const ROOMS: [(&str, &[&str]); 11] = [
     ("model", &[]),
     ("algorithm", &["model"]),
     ("rules", &["model"]),
-    ("decide", &["model", "algorithm", "rules"]),
+    ("overrides", &["model", "rules", "store"]),
+    ("decide", &["model", "algorithm", "rules", "overrides"]),
     ("counters", &["model", "algorithm"]),
     ("net", &[]),
     ("store", &["model", "algorithm", "net"]),
@@ -23,6 +24,7 @@ const ROOMS: [(&str, &[&str]); 10] = [
             "model",
             "algorithm",
             "rules",
+            "overrides",
             "decide",
             "counters",
             "net",
@@ -33,7 +35,7 @@ const ROOMS: [(&str, &[&str]); 10] = [
     ("library", &["model", "rules", "decide", "store", "runtime"]),
 ];
 /// The modules of the feature `server`.
-const SERVER: [&str; 16] = [
+const SERVER: [&str; 15] = [
     "admin",
     "cli",
     "config",
@@ -43,7 +45,6 @@ const SERVER: [&str; 16] = [
     "health",
     "http_api",
     "listen",
-    "overrides",
     "proto",
     "rlqs",
     "rls",
@@ -51,7 +52,14 @@ const SERVER: [&str; 16] = [
     "serve",
     "telemetry",
 ];
-const WITHOUT_IO: [&str; 5] = ["model", "algorithm", "rules", "decide", "counters"];
+const WITHOUT_IO: [&str; 6] = [
+    "model",
+    "algorithm",
+    "rules",
+    "overrides",
+    "decide",
+    "counters",
+];
 /// No one of these modules of `store` uses another.
 const STORES: [&str; 4] = ["redis", "memcached", "mongodb", "memory"];
 
@@ -194,7 +202,8 @@ fn the_core_has_no_io_and_only_the_server_has_a_command_line() {
             .iter()
             .filter(|(module, _)| !SERVER.contains(&module[0].as_str()))
             .flat_map(|(module, code)| {
-                let is_pure = WITHOUT_IO.contains(&module[0].as_str());
+                let is_storage = module.join("::").starts_with("overrides::storage");
+                let is_pure = WITHOUT_IO.contains(&module[0].as_str()) && !is_storage;
                 let paths = paths(code, &tokens).into_iter().map(|path| path.join("::"));
                 let forbidden = paths
                     .filter(|path| path.starts_with("clap::") || (is_pure && io.is_match(path)));

@@ -9,9 +9,9 @@ use super::listed::{ListedOverride, Persistence};
 use super::{named_id, take_id};
 use crate::admin::selection::{Words, page_size};
 use crate::admin::{Admin, in_background};
-use crate::decide::overrides::Cover;
 use crate::http_api::subject::{ApiError, Query, SubjectQuery};
-use crate::overrides::Record;
+use crate::overrides::Cover;
+use crate::overrides::storage::Record;
 
 const DEFAULT_PAGE_SIZE: usize = 1000;
 

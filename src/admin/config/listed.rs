@@ -9,7 +9,7 @@ use crate::admin::caller::checked_reason;
 use crate::admin::covered::{CoverEntry, Covered};
 use crate::http_api::subject::ApiError;
 use crate::model::Millis;
-use crate::overrides::{Book, Record, Terms};
+use crate::overrides::storage::{Book, Record, Terms};
 
 /// What an operator set for some subjects. It beats the rule files.
 #[derive(Deserialize, Serialize, ToSchema)]

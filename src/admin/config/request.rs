@@ -6,10 +6,10 @@ use utoipa::ToSchema;
 use super::listed::expiry;
 use crate::admin::caller::checked_reason;
 use crate::admin::covered::{CoverEntry, Covered};
-use crate::decide::overrides::{Amendment, Effect};
 use crate::http_api::subject::{ApiError, algorithm_schema};
 use crate::model::{Algorithm, Align, MAX_WINDOW_MS, RateLimit, Window};
-use crate::overrides::Record;
+use crate::overrides::storage::Record;
+use crate::overrides::{Amendment, Effect};
 use crate::rules::Rule;
 use crate::runtime::Worker;
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 use crate::admin::Admin;
 use crate::admin::covered::Covered;
 use crate::admin::listing::look_at;
-use crate::decide::overrides::{Cover, Effect};
 use crate::model::{Algorithm, Counted, Intent, Verdict};
-use crate::overrides::Record;
+use crate::overrides::storage::Record;
+use crate::overrides::{Cover, Effect};
 use crate::rules::{Rule, client_network};
 
 /// What can be told before the override is set. `rules` are those that its subjects reach.

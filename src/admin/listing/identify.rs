@@ -9,10 +9,10 @@ use foldhash::HashMap;
 
 use crate::admin::seen::SeenSubject;
 use crate::admin::selection::{Narrowing, name_of};
-use crate::decide::overrides::{Clue, Cover, Coverage, Effect, Override, SubjectId, fitted};
 use crate::http_api::subject::TextEntry;
 use crate::model::{CountedAs, Entry, Key, KeyParts, KeyText, RateLimit, ValueDigest};
-use crate::overrides::Book;
+use crate::overrides::storage::Book;
+use crate::overrides::{Clue, Cover, Coverage, Effect, Override, SubjectId, fitted};
 use crate::rules::{Rule, Values};
 use crate::runtime::{ActiveRules, Engine};
 

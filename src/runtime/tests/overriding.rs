@@ -1,8 +1,8 @@
 //! What an operator's override keeps of the rule that it beats.
 
 use super::*;
-use crate::decide::overrides::{Effect, Override, SubjectId};
 use crate::model::{Algorithm, Align, RateLimit, Window};
+use crate::overrides::{Effect, Override, SubjectId};
 
 const RULES: &str = "
 - {key: tokens, rate_limit: {unit: hour, requests_per_unit: 10, algorithm: token_bucket, overdraft: charge}}

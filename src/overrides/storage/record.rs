@@ -5,10 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::decide::overrides::{
-    Amendment, Cover, Coverage, Effect, Override, Respelling, SubjectId,
-};
 use crate::model::{Algorithm, Align, Entry, Millis, RateLimit, ValueDigest, Window};
+use crate::overrides::{Amendment, Cover, Coverage, Effect, Override, Respelling, SubjectId};
 use crate::rules::RuleSet;
 
 /// The end of the year 9999, after which a time cannot be written as a date.

@@ -1,6 +1,6 @@
 //! Keeps this process's copy of the overrides up to date. While nothing changes, a poll is one tiny read.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -10,7 +10,6 @@ use tokio::time::{Instant, sleep_until};
 
 use super::shelf::{Index, Stamp};
 use super::{Book, PAGES, Shelf, now};
-use crate::runtime::ActiveRules;
 use crate::store::StoreError;
 
 /// A change has 2 s to reach every replica, which leaves room for polls that fail.
@@ -27,8 +26,8 @@ pub(super) struct Follower {
     /// The stamp under which each page was last read.
     read_under: Vec<Stamp>,
     audited: usize,
-    /// The rules by which the overrides were last respelled.
-    rules: Weak<ActiveRules>,
+    /// The digest of the rules by which the overrides were last respelled.
+    rules: String,
 }
 
 impl Book {
@@ -85,7 +84,7 @@ impl Follower {
             index: Index::default(),
             read_under: Vec::new(),
             audited: fastrand::usize(..PAGES),
-            rules: Weak::new(),
+            rules: String::new(),
         }
     }
 
@@ -102,13 +101,10 @@ impl Follower {
     }
 
     async fn follow_rules(&mut self, book: &Book) {
-        let rules = book
-            .engine
-            .rules()
-            .as_ref()
-            .map(Arc::downgrade)
-            .unwrap_or_default();
-        if std::mem::replace(&mut self.rules, rules).ptr_eq(&self.rules) || book.count() == 0 {
+        let mut digest = String::new();
+        book.engine
+            .with_rules(&mut |rules| digest.push_str(rules.digest()));
+        if std::mem::replace(&mut self.rules, digest) == self.rules || book.count() == 0 {
             return;
         }
         for page in &book.pages {

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Once};
 
 use super::Record;
-use crate::decide::overrides::SubjectId;
 use crate::model::Millis;
+use crate::overrides::SubjectId;
 
 /// A record, and the bytes by which it is removed.
 type Line = (Arc<Record>, Vec<u8>);
