@@ -14,7 +14,6 @@ pub(crate) mod selection;
 mod token;
 mod top;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Router;
@@ -22,69 +21,14 @@ use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use http::StatusCode;
 
+use crate::config::{AdminSettings, DebugRoutes};
 use crate::context::Context;
 use crate::http_api::subject::ApiError;
 use crate::net::Address;
 use crate::overrides::storage::Book;
 use crate::store::Store;
-use crate::store::url::Secret;
 use guard::{Guard, Need};
 use token::Token;
-
-#[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Admin")]
-pub(crate) struct AdminSettings {
-    /// Require this bearer token on the admin listener. Without one, only a loopback listener accepts changes
-    #[arg(
-        long,
-        env = "WEIR_ADMIN_TOKEN",
-        hide_env_values = true,
-        value_name = "TOKEN",
-        allow_hyphen_values = true
-    )]
-    pub admin_token: Option<Secret>,
-
-    /// A file that holds that token, read again for each request
-    #[arg(
-        long,
-        env = "WEIR_ADMIN_TOKEN_FILE",
-        value_name = "FILE",
-        conflicts_with = "admin_token"
-    )]
-    pub admin_token_file: Option<PathBuf>,
-
-    /// Who may read /rlconfig and /stats
-    #[arg(
-        long,
-        env = "WEIR_DEBUG_ROUTES",
-        value_name = "ACCESS",
-        default_value = "open",
-        ignore_case = true
-    )]
-    pub debug_routes: DebugRoutes,
-
-    /// Set by `weir compat`, whose debug port is open to the network.
-    #[arg(skip)]
-    pub only_go_routes_without_token: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum DebugRoutes {
-    /// They need no token
-    #[default]
-    Open,
-    /// Only whoever may make changes
-    Token,
-}
-
-impl AdminSettings {
-    /// Whether more is served than the Go service's routes.
-    pub(crate) fn serves_own_routes(&self) -> bool {
-        !self.only_go_routes_without_token
-            || self.admin_token.is_some()
-            || self.admin_token_file.is_some()
-    }
-}
 
 /// What the admin routes work with.
 #[derive(Clone)]

@@ -1,4 +1,7 @@
-//! The command line.
+//! The `weir` program's command line: parses it, and runs the subcommand.
+//!
+//! `serve` and `compat` differ only in how they make the [`Config`]. Each other subcommand has a
+//! module here, and all but `check` work without a running service.
 
 mod check;
 mod explain;
@@ -14,11 +17,13 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::config::Settings;
-use crate::config::flags;
+use crate::config::Config;
+use crate::config::flags::{self, ServeFlags};
 use crate::{go_compat, serve, telemetry};
 
-/// The exit code of a command that could not do its work, where 1 is one of its answers.
+/// The exit code of a service that could not start.
+const START_FAILED: u8 = 1;
+/// The exit code of any other command that could not do its work. To those, 1 is an answer.
 const ERROR: u8 = 2;
 
 /// A rate limit service for Envoy
@@ -26,10 +31,10 @@ const ERROR: u8 = 2;
 #[command(name = "weir", version = env!("WEIR_VERSION_TEXT"), max_term_width = 120)]
 enum Subcommand {
     /// Run the service
-    Serve(Box<Settings>),
+    Serve(Box<ServeFlags>),
     /// Run the service from the environment variables of envoyproxy/ratelimit
     Compat {
-        /// Ignored, as they are there
+        /// Ignored, as that service ignores them
         #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
         _arguments: Vec<std::ffi::OsString>,
     },
@@ -37,7 +42,8 @@ enum Subcommand {
     Validate(validate::Args),
     /// Show which rule a descriptor reaches, or why none
     Explain(explain::Args),
-    /// Run test files against their rules on a virtual clock; exit 0 if all pass, 1 if not, 2 for a bad file
+    /// Run test files against their rules on a virtual clock; exit 0 if all pass, 1 if not, 2
+    /// for a bad file
     Test(test::Args),
     /// Run an access log through draft rules, and report whom they would deny
     Replay(replay::Args),
@@ -57,21 +63,35 @@ pub fn main() -> ExitCode {
     } else {
         flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit())
     };
-    let served = match command {
-        Subcommand::Serve(settings) => {
-            telemetry::logs::init(&settings.logs);
-            serve::run(*settings)
-        }
-        Subcommand::Compat { .. } => go_compat::settings()
-            .map_err(Into::into)
-            .and_then(serve::run),
-        Subcommand::Validate(args) => return validate::run(args),
-        Subcommand::Explain(args) => return explain::run(args),
-        Subcommand::Test(args) => return test::run(args),
-        Subcommand::Replay(args) => return replay::run(args),
-        Subcommand::Check(args) => return check::run(args),
-    };
-    served.map_or_else(|error| fail(1, error), |()| ExitCode::SUCCESS)
+    match command {
+        Subcommand::Serve(flags) => match flags.into_config() {
+            Ok(config) => run_service(config, &[]),
+            Err(error) => fail(START_FAILED, error),
+        },
+        Subcommand::Compat { .. } => match go_compat::config() {
+            Ok((config, warnings)) => run_service(config, &warnings),
+            Err(error) => fail(START_FAILED, error),
+        },
+        Subcommand::Validate(args) => validate::run(args),
+        Subcommand::Explain(args) => explain::run(args),
+        Subcommand::Test(args) => test::run(args),
+        Subcommand::Replay(args) => replay::run(args),
+        Subcommand::Check(args) => check::run(args),
+    }
+}
+
+fn run_service(config: Config, warnings: &[String]) -> ExitCode {
+    if let Err(error) = config.check() {
+        return fail(START_FAILED, error);
+    }
+    telemetry::logs::init(&config.logs);
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
+    match serve::run(config) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(START_FAILED, error),
+    }
 }
 
 fn fail(code: u8, error: impl Display) -> ExitCode {

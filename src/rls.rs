@@ -22,8 +22,8 @@ use tonic::{Code, Status};
 use tower::Service;
 
 pub(crate) use adapter::Adapter;
-pub(crate) use extras::ReplySettings;
 
+use crate::config::ReplySettings;
 use crate::context::Context;
 use crate::listen::{ArrivingBody, Peer};
 use crate::metrics::{DropCause, Metrics, Throttle};

@@ -1,4 +1,9 @@
-//! Feeds the engine its rules. A bad file is fatal at the start; any other bad set leaves the last good one in force.
+//! Loads the rules and keeps them up to date, from files (`files`, `watcher`) or from an xDS
+//! server (`xds`).
+//!
+//! A source hands each new set of rules, or the problems with it, to the [`Installer`], which swaps
+//! the engine's rules. Invalid files stop the start. Any later invalid set is logged and counted,
+//! and the last valid one stays in force.
 
 mod files;
 mod xds;
@@ -6,18 +11,21 @@ mod xds;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
+use tower::BoxError;
 
-pub(crate) use files::{RuleFiles, Select, Watcher};
-pub(crate) use xds::{Xds, XdsSettings};
+pub(crate) use files::RuleFiles;
 
-use crate::config::Settings;
+use crate::config::Config;
 use crate::health::Health;
-use crate::rules::{self, Loaded, Problems};
+use crate::rules::{self, Loaded, Options, Problems};
 use crate::runtime::{ActiveRules, Engine, Worker};
 use crate::telemetry::audit::AuditLine;
+use files::Watcher;
+use xds::XdsClient;
 
 const EXAMPLES: [(&str, &[u8]); 2] = [
     (
@@ -29,79 +37,59 @@ const EXAMPLES: [(&str, &[u8]); 2] = [
         include_bytes!("../config/example.yaml"),
     ),
 ];
-/// Long enough for the calls that use replaced rules to end.
-const RETIREMENT: Duration = Duration::from_secs(2);
+/// Replaced rules are kept until the calls that use them have ended. Otherwise the last of those
+/// calls would free them, which takes long for a large set, on a worker's thread.
+const DROP_DELAY: Duration = Duration::from_secs(2);
 const MAX_LOGGED_WARNINGS: usize = 100;
 
 pub(crate) struct RuleSource {
-    /// Cancelled by the first good rules.
+    /// Cancelled when the first valid rules are in force.
     pub loaded: CancellationToken,
     watcher: Option<Watcher>,
 }
 
 impl RuleSource {
+    /// Files are loaded before this returns. Rules from xDS arrive later.
     pub(crate) fn start(
-        settings: &Settings,
+        config: &Config,
         worker: &Arc<Worker>,
         health: &Arc<Health>,
-    ) -> Result<Self, tower::BoxError> {
-        let (store, mut options) = (worker.clone(), settings.counting.defaults.options());
-        options.check = Some(Arc::new(move |limit| store.check(limit)));
-        let source = Self {
-            loaded: CancellationToken::new(),
-            watcher: None,
-        };
-        let sink = RuleInstaller {
-            origin: if settings.xds.xds_addr.is_some() {
-                "xds"
-            } else {
-                "files"
-            },
+    ) -> Result<Self, BoxError> {
+        let settings = &config.rules;
+        let mut options = config.counting.rule_options();
+        let checker = worker.clone();
+        options.check = Some(Arc::new(move |limit| checker.check(limit)));
+
+        let loaded = CancellationToken::new();
+        let installer = |origin| Installer {
+            origin,
             engine: worker.engine().clone(),
             health: health.clone(),
-            loaded: source.loaded.clone(),
+            loaded: loaded.clone(),
             runtime: Handle::current(),
         };
-        if let Some(address) = &settings.xds.xds_addr {
-            tokio::spawn(
-                Xds::new(address, &settings.xds, options, move |change| {
-                    sink.take(change)
-                })?
-                .run(),
-            );
-            return Ok(source);
-        }
-        let Some(path) = &settings.rules else {
+        let mut watcher = None;
+        if let Some(address) = &settings.xds.address {
+            let installer = installer("xds");
+            let on_change = move |change| installer.handle(change);
+            tokio::spawn(XdsClient::new(address, &settings.xds, options, on_change)?.run());
+        } else if let Some(path) = &settings.path {
+            let files = RuleFiles {
+                path: path.clone(),
+                filter: settings.filter.clone(),
+            };
+            watcher = Some(watch_files(files, options, installer("files"))?);
+        } else {
             tracing::warn!(
                 "no --rules given: using the built-in example, for the domains `demo` and `default`"
             );
-            sink.take(Ok(rules::load_files(EXAMPLES, &options).map_err(unusable)?));
-            return Ok(source);
-        };
-        // The watcher's thread waits here, so that a change cannot be overwritten by the first load.
-        let order = Arc::new(parking_lot::Mutex::new(sink));
-        let first = order.lock();
-        let later = order.clone();
-        let files = RuleFiles {
-            path: path.clone(),
-            select: settings.select.clone(),
-        };
-        let (loaded, watcher) = files
-            .watch(options, move |change| later.lock().take(change))
-            .map_err(unusable)?;
-        if loaded.rules.is_empty() {
-            tracing::warn!(
-                ?path,
-                "no rule files are there yet, so every request is allowed"
-            );
+            let examples = rules::load_files(EXAMPLES, &options).map_err(start_error)?;
+            installer("files").install(examples);
         }
-        first.take(Ok(loaded));
-        Ok(Self {
-            watcher: Some(watcher),
-            ..source
-        })
+        Ok(Self { loaded, watcher })
     }
 
+    /// Reads the rule files again, as SIGHUP asks.
     pub(crate) fn reload(&self) {
         if let Some(watcher) = &self.watcher {
             watcher.reload();
@@ -109,11 +97,37 @@ impl RuleSource {
     }
 }
 
-fn unusable(problems: Problems) -> String {
+fn watch_files(
+    files: RuleFiles,
+    options: Options,
+    installer: Installer,
+) -> Result<Watcher, String> {
+    // This lock is held until the first rules are installed, so that they cannot overwrite a
+    // change that the watcher's thread has already found.
+    let shared = Arc::new(Mutex::new(installer));
+    let installer = shared.lock();
+    let for_changes = shared.clone();
+    let on_change = move |change| for_changes.lock().handle(change);
+
+    let path = files.path.clone();
+    let (first, watcher) = files.watch(options, on_change).map_err(start_error)?;
+    if first.rules.is_empty() {
+        tracing::warn!(
+            ?path,
+            "no rule files are there yet, so every request is allowed"
+        );
+    }
+    installer.install(first);
+    Ok(watcher)
+}
+
+fn start_error(problems: Problems) -> String {
     format!("the rules cannot be loaded:\n{problems}")
 }
 
-struct RuleInstaller {
+/// Puts new rules in force, and tells the logs, the metrics and the health checks.
+struct Installer {
+    /// What the audit log names as the author of a change.
     origin: &'static str,
     engine: Arc<Engine>,
     health: Arc<Health>,
@@ -121,53 +135,20 @@ struct RuleInstaller {
     runtime: Handle,
 }
 
-impl RuleInstaller {
-    fn audit(&self, before: &ActiveRules) {
-        let summary = |rules: &ActiveRules| {
-            let set = rules.set();
-            json!({"digest": set.digest(), "domains": set.domains().count(), "rules": set.rules().len()})
-        };
-        let (before, after) = (
-            summary(before),
-            json!(self.engine.rules().as_deref().map(summary)),
-        );
-        let (action, message) = ("rules_reloaded", "loaded rules");
-        AuditLine {
-            action,
-            message,
-            subject: Value::Null,
-            before,
-            after,
-            caller: self.origin,
-            reason: None,
+impl Installer {
+    fn handle(&self, change: Result<Loaded, Problems>) {
+        match change {
+            Ok(loaded) => self.install(loaded),
+            Err(problems) => self.reject(&problems),
         }
-        .log(&self.engine);
     }
 
-    fn take(&self, change: Result<Loaded, Problems>) {
-        let Loaded { rules, warnings } = match change {
-            Ok(loaded) => loaded,
-            Err(problems) => {
-                let problems = problems.to_string();
-                let rules_digest = self
-                    .engine
-                    .rules()
-                    .map(|rules| rules.set().digest().to_owned());
-                let (audit, caller) = ("rules_refused", self.origin);
-                tracing::error!(
-                    audit,
-                    problems,
-                    caller,
-                    rules_digest,
-                    "the new rules are refused; the last good ones stay in force"
-                );
-                return self.engine.metrics().record_reload(Some(problems));
-            }
-        };
+    fn install(&self, Loaded { rules, warnings }: Loaded) {
         for warning in warnings.iter().take(MAX_LOGGED_WARNINGS) {
             tracing::warn!("{warning}");
         }
-        let (domains, count) = (rules.domains().count(), rules.rules().len());
+        let domains = rules.domains().count();
+        let count = rules.rules().len();
         let rules_digest = rules.digest().to_owned();
         let replaced = self.engine.set_rules(rules);
         self.engine.metrics().record_reload(None);
@@ -180,8 +161,42 @@ impl RuleInstaller {
         let health = self.health.clone();
         self.runtime.spawn(async move {
             health.publish().await;
-            tokio::time::sleep(RETIREMENT).await;
+            tokio::time::sleep(DROP_DELAY).await;
             tokio::task::spawn_blocking(move || drop(replaced));
         });
+    }
+
+    fn reject(&self, problems: &Problems) {
+        let problems = problems.to_string();
+        let in_force = self.engine.rules();
+        tracing::error!(
+            audit = "rules_refused",
+            problems,
+            caller = self.origin,
+            rules_digest = in_force.as_ref().map(|rules| rules.set().digest()),
+            "the new rules are refused; the last good ones stay in force"
+        );
+        self.engine.metrics().record_reload(Some(problems));
+    }
+
+    fn audit(&self, before: &ActiveRules) {
+        let summary = |rules: &ActiveRules| {
+            let set = rules.set();
+            json!({
+                "digest": set.digest(),
+                "domains": set.domains().count(),
+                "rules": set.rules().len(),
+            })
+        };
+        let line = AuditLine {
+            action: "rules_reloaded",
+            message: "loaded rules",
+            subject: Value::Null,
+            before: summary(before),
+            after: json!(self.engine.rules().as_deref().map(summary)),
+            caller: self.origin,
+            reason: None,
+        };
+        line.log(&self.engine);
     }
 }

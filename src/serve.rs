@@ -14,10 +14,10 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use crate::admin::Admin;
-use crate::config::Settings;
+use crate::config::Config;
 use crate::context::Context;
-use crate::go_compat::stats::prometheus::Exporter;
-use crate::go_compat::stats::statsd::Statsd;
+use crate::go_compat::prometheus::Exporter;
+use crate::go_compat::statsd::Statsd;
 use crate::health::{Health, HealthNeeds};
 use crate::listen::listener::Listener;
 use crate::rule_source::RuleSource;
@@ -35,7 +35,7 @@ const STORE_HEALTH_INTERVAL: Duration = Duration::from_millis(200);
 pub(crate) type StartError = tower::BoxError;
 
 /// Serves until a signal says to stop.
-pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
+pub(crate) fn run(settings: Config) -> Result<(), StartError> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -44,21 +44,20 @@ pub(crate) fn run(settings: Settings) -> Result<(), StartError> {
     result
 }
 
-async fn serve(mut settings: Settings) -> Result<(), StartError> {
-    settings.replies.all_are_quotas = settings.counting.quota_mode;
+async fn serve(settings: Config) -> Result<(), StartError> {
     let mut signals = Signals::new()?;
     let traces = Traces::start(&settings.traces)
         .map_err(|error| format!("cannot export traces: {error}"))?;
     let traces = traces.map(Arc::new);
 
-    let store = settings.stores.main();
+    let store = &settings.store;
     let listable = matches!(store.url, StoreUrl::Memory) && settings.admin.serves_own_routes();
     let memory = Arc::new(MemoryStore::new(store.max_keys, Clock::default()).listable(listable));
     let mut behaviour = settings.counting.behaviour(store.timeout)?;
     behaviour.track_busiest = settings.admin.serves_own_routes();
     let engine = Engine::new(behaviour, memory.clone());
     let grpc_options = GrpcOptions::new(&settings.listeners, engine.metrics())?;
-    let threads = (0..settings.workers())
+    let threads = (0..settings.workers)
         .map(WorkerThread::start)
         .collect::<Result<Vec<_>, _>>()?;
     let workers = threads
@@ -66,14 +65,14 @@ async fn serve(mut settings: Settings) -> Result<(), StartError> {
         .map(|thread| thread.enter(|| worker(&settings, &engine, &memory)));
     let workers = workers.collect::<Result<Vec<_>, _>>()?;
     let needs = HealthNeeds {
-        rules: settings.health_needs_rules,
-        store: settings.health_needs_store,
-        unnamed_ignores_store: settings.unnamed_health_ignores_store,
+        rules: settings.health.needs_rules,
+        store: settings.health.needs_store,
+        unnamed_ignores_store: settings.health.unnamed_ignores_store,
     };
     let health = Health::new(needs, workers.clone());
     let rules = RuleSource::start(&settings, &workers[0], &health)?;
-    let statsd = Statsd::start(engine.metrics().clone(), &settings.stats)?;
-    if settings.wait_for_rules {
+    let statsd = Statsd::start(engine.metrics().clone(), &settings.go_stats)?;
+    if settings.rules.wait_for_first {
         tokio::select! {
             () = rules.loaded.cancelled() => {}
             _ = until_stopped(&mut signals, &rules) => return Ok(()),
@@ -139,22 +138,21 @@ async fn until_stopped(signals: &mut Signals, rules: &RuleSource) -> Signal {
 }
 
 fn worker(
-    settings: &Settings,
+    settings: &Config,
     engine: &Arc<Engine>,
     memory: &Arc<MemoryStore>,
 ) -> Result<Arc<Worker>, StartError> {
-    let per_second = settings.stores.per_second()?;
     let open =
         |store: &_| crate::store::open(store, memory, Clock::default(), &engine.behaviour().keys);
     Ok(Worker::new(
         engine.clone(),
-        open(&settings.stores.main())?,
-        per_second.as_ref().map(open).transpose()?,
+        open(&settings.store)?,
+        settings.per_second_store.as_ref().map(open).transpose()?,
     ))
 }
 
 async fn listen(
-    settings: &Settings,
+    settings: &Config,
     grpc_options: GrpcOptions,
     threads: &[WorkerThread],
     contexts: &[Context],
@@ -192,15 +190,15 @@ async fn listen(
             vec![Destination::here(http_api::observing_router(&contexts[0]))],
         );
     }
-    if let Some(address) = &settings.stats.go_metrics_addr {
+    if let Some(address) = &settings.go_stats.prometheus_addr {
         let exporter = Exporter::new(
             contexts[0].worker.engine().metrics().clone(),
-            &settings.stats,
+            &settings.go_stats,
         )?;
         let listener = Listener::bind(address, "--go-metrics-addr").await?;
         tracing::info!(address = %listener.address(), "serving the metrics of envoyproxy/ratelimit");
         let routes =
-            go_compat::routes::metrics_router(exporter, settings.stats.go_metrics_path.clone());
+            go_compat::routes::metrics_router(exporter, settings.go_stats.prometheus_path.clone());
         connections.accept(listener, vec![Destination::here(routes)]);
     }
     tracing::info!(grpc = %grpc.address(), http = %http.address(), admin = %admin.address(), workers = threads.len(), "listening");

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::check::Question;
 use super::{ERROR, fail, validate};
-use crate::config::DefaultsSettings;
+use crate::config::LimitDefaultFlags;
 use crate::model::KeyFormat;
 use crate::rules::Explanation;
 
@@ -29,7 +29,7 @@ pub(super) struct Args {
     #[arg(long, env = "WEIR_HASH_VALUES", value_parser = clap::builder::BoolishValueParser::new())]
     hash_values: bool,
     #[command(flatten)]
-    defaults: DefaultsSettings,
+    defaults: LimitDefaultFlags,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -50,7 +50,7 @@ pub(super) fn run(args: Args) -> ExitCode {
         Ok(format) => format,
         Err(cause) => return fail(ERROR, cause),
     };
-    let Some(loaded) = validate::load(args.rules, &args.defaults.options()) else {
+    let Some(loaded) = validate::load(args.rules, &args.defaults.rule_options()) else {
         return ERROR.into();
     };
     let domain = args.question.domain.as_bytes();

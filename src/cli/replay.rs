@@ -18,7 +18,7 @@ use std::process::ExitCode;
 
 use super::rehearsal::Rehearsal;
 use super::{ERROR, fail, validate};
-use crate::config::CountingSettings;
+use crate::config::CountingFlags;
 use crate::model::{Entry, Request};
 use crate::rules::escape;
 use log::Log;
@@ -54,7 +54,7 @@ pub(super) struct Args {
     /// An access log with one JSON object on each line, or - for standard input
     log: PathBuf,
     #[command(flatten)]
-    counting: CountingSettings,
+    counting: CountingFlags,
 }
 
 pub(super) fn run(args: Args) -> ExitCode {
@@ -126,9 +126,10 @@ fn replay(args: &Args) -> Result<ReplayReport, Box<dyn Error>> {
 }
 
 fn rehearse(rules: &Path, args: &Args) -> Result<Rehearsal, String> {
-    let loaded = validate::load(rules.into(), &args.counting.defaults.options())
-        .ok_or("the rules do not load")?;
-    Rehearsal::new(loaded.rules, &args.counting)
+    let counting = args.counting.clone().into_settings();
+    let loaded =
+        validate::load(rules.into(), &counting.rule_options()).ok_or("the rules do not load")?;
+    Rehearsal::new(loaded.rules, &counting)
 }
 
 /// The log, and its size if it has one.

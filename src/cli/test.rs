@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use super::rehearsal::Rehearsal;
 use super::validate::{self, count};
-use crate::config::CountingSettings;
+use crate::config::{CountingFlags, CountingSettings};
 use crate::rules::cases::Suite;
 use crate::rules::{self, MAX_BYTES, Place, Problems, escape};
 use call::TestCall;
@@ -23,11 +23,12 @@ pub(super) struct Args {
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
-    counting: CountingSettings,
+    counting: CountingFlags,
 }
 
 pub(super) fn run(args: Args) -> ExitCode {
-    let code = |path: &PathBuf| match run_file(path, &args.counting) {
+    let counting = args.counting.into_settings();
+    let code = |path: &PathBuf| match run_file(path, &counting) {
         Ok(0) => 0,
         Ok(_) => FAILED,
         Err(problems) => {
@@ -53,7 +54,7 @@ fn run_file(path: &Path, settings: &CountingSettings) -> Result<usize, Problems>
     }
     let unusable = |cause: String| Problems::of(suite.rules.place.clone(), cause);
     let rules = path.parent().unwrap_or(path).join(&suite.rules.value);
-    let loaded = validate::load(rules, &settings.defaults.options());
+    let loaded = validate::load(rules, &settings.rule_options());
     let loaded = loaded.ok_or_else(|| unusable("these rules do not load".into()))?;
     let first = Rehearsal::new(loaded.rules, settings).map_err(unusable)?;
 

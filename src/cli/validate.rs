@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::config::DefaultsSettings;
-use crate::rule_source::{RuleFiles, Select};
+use crate::config::{FileFilter, LimitDefaultFlags};
+use crate::rule_source::RuleFiles;
 use crate::rules::{Loaded, Options, escape};
 
 #[derive(Debug, clap::Args)]
@@ -17,14 +17,14 @@ pub(super) struct Args {
     #[arg(long, env = "WEIR_STRICT", value_parser = clap::builder::BoolishValueParser::new())]
     strict: bool,
     #[command(flatten)]
-    defaults: DefaultsSettings,
+    defaults: LimitDefaultFlags,
 }
 
 pub(super) fn run(args: Args) -> ExitCode {
     let mut code = ExitCode::SUCCESS;
     for path in args.paths {
         let name = escape(path.as_os_str().as_encoded_bytes());
-        let Some(Loaded { rules, warnings }) = load(path, &args.defaults.options()) else {
+        let Some(Loaded { rules, warnings }) = load(path, &args.defaults.rule_options()) else {
             code = ExitCode::FAILURE;
             continue;
         };
@@ -54,7 +54,7 @@ pub(super) fn run(args: Args) -> ExitCode {
 pub(super) fn load(path: PathBuf, options: &Options) -> Option<Loaded> {
     let loaded = RuleFiles {
         path,
-        select: Select::Standard,
+        filter: FileFilter::Standard,
     }
     .load(options);
     let _ = match &loaded {

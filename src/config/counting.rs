@@ -1,92 +1,47 @@
-//! The flags that change how calls are counted and judged.
+//! The settings that change how calls are counted and decided, and their flags.
+//!
+//! They are apart from the other flags because `weir test` and `weir replay` take them too, and
+//! every command that loads rules takes [`LimitDefaultFlags`].
 
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser as Switch, PossibleValue};
+use clap::builder::{
+    BoolishValueParser as Switch, PossibleValue, PossibleValuesParser, TypedValueParser,
+};
 
-use super::defaults::DefaultsSettings;
-use crate::model::{FailurePolicy, KeyFormat};
+use super::values::ratio;
+use crate::model::{Algorithm, FailurePolicy, KeyFormat};
+use crate::rules::{LimitDefaults, Options};
 use crate::runtime::{Atomicity, Behaviour};
 
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Counting")]
+#[derive(Clone)]
 pub(crate) struct CountingSettings {
-    /// Who answers when the store cannot, unless a rule says otherwise
-    #[arg(
-        long,
-        env = "WEIR_ON_STORE_FAILURE",
-        value_name = "POLICY",
-        default_value = "local",
-        ignore_case = true
-    )]
     pub on_store_failure: FailurePolicy,
-
-    /// How many replicas share the store; while it is away, each admits this share of a limit under `local`
-    #[arg(long, env = "WEIR_REPLICAS", value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     pub replicas: u32,
-
-    /// Let workers charge fixed windows ahead in blocks, and admit from those without a store call
-    #[arg(long, env = "WEIR_PREFETCH", value_parser = Switch::new())]
     pub prefetch: bool,
-
-    /// Start a fixed window of an hour or more from the count that envoyproxy/ratelimit has in the same store
-    #[arg(long, env = "WEIR_CARRY_OVER", value_parser = Switch::new())]
     pub carry_over: bool,
-
-    /// That service's CACHE_KEY_PREFIX
-    #[arg(long, env = "WEIR_CARRY_OVER_PREFIX", value_name = "TEXT")]
     pub carry_over_prefix: Option<String>,
-
-    /// The start of every key in the store
-    #[arg(
-        long,
-        env = "WEIR_KEY_PREFIX",
-        value_name = "TEXT",
-        default_value = "weir"
-    )]
     pub key_prefix: String,
-
-    /// Put a digest of each descriptor value in keys, not the value
-    #[arg(long, env = "WEIR_HASH_VALUES", value_parser = Switch::new())]
     pub hash_values: bool,
-
-    /// A denied call is charged to none of its limits
-    #[arg(long, env = "WEIR_ALL_OR_NOTHING", value_parser = Switch::new())]
     pub all_or_nothing: bool,
-
-    /// A denied call is charged only to the fixed windows that denied it
-    #[arg(long, env = "WEIR_STOP_INCREMENT_WHEN_OVER_LIMIT", value_parser = Switch::new())]
     pub stop_increment_when_over_limit: bool,
-
-    /// Count and report as usual, but deny no call
-    #[arg(long, env = "WEIR_SHADOW_MODE", value_parser = Switch::new())]
     pub shadow_mode: bool,
-
-    /// Deny a call only when all of its descriptors are over their limits
-    #[arg(long, env = "WEIR_QUOTA_MODE", value_parser = Switch::new())]
     pub quota_mode: bool,
-
-    #[command(flatten)]
-    pub defaults: DefaultsSettings,
-
-    /// The share of a limit above which a hit counts as near it
-    #[arg(long, env = "WEIR_NEAR_LIMIT_RATIO", value_name = "RATIO", default_value = "0.8", value_parser = ratio)]
+    pub limit_defaults: LimitDefaults,
     pub near_limit_ratio: f64,
-
-    /// Log why a descriptor matched no rule, at most once a second
-    #[arg(long, env = "WEIR_LOG_UNMATCHED", value_parser = Switch::new())]
     pub log_unmatched: bool,
-
-    #[arg(skip)]
+    /// Name the metrics of a request's own `limit` after the descriptor's values, as the Go
+    /// service does.
     pub detailed_override_metrics: bool,
 }
 
 impl CountingSettings {
+    /// The same settings in the form that the decision path takes.
     pub(crate) fn behaviour(&self, store_timeout: Duration) -> Result<Behaviour, String> {
         let mut keys = KeyFormat::new(&self.key_prefix, self.hash_values)?;
-        keys.carry_over = self
-            .carry_over
-            .then(|| self.carry_over_prefix.clone().unwrap_or_default());
+        if self.carry_over {
+            keys.carry_over = Some(self.carry_over_prefix.clone().unwrap_or_default());
+        }
         Ok(Behaviour {
             keys,
             on_store_failure: self.on_store_failure,
@@ -112,6 +67,138 @@ impl CountingSettings {
             detailed_override_metrics: self.detailed_override_metrics,
         })
     }
+
+    /// How to load rules, with no store to check that it can count them.
+    pub(crate) fn rule_options(&self) -> Options {
+        Options {
+            defaults: self.limit_defaults,
+            check: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Counting")]
+pub(crate) struct CountingFlags {
+    /// Who answers when the store cannot, unless a rule says otherwise
+    #[arg(long, env = "WEIR_ON_STORE_FAILURE", value_name = "POLICY")]
+    #[arg(default_value = "local", ignore_case = true)]
+    on_store_failure: FailurePolicy,
+
+    /// How many replicas share the store; while it is away, each admits this share of a limit
+    /// under `local`
+    #[arg(long, env = "WEIR_REPLICAS", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    replicas: u32,
+
+    /// Let workers charge fixed windows ahead in blocks, and admit from those without a store call
+    #[arg(long, env = "WEIR_PREFETCH", value_parser = Switch::new())]
+    prefetch: bool,
+
+    /// Start a fixed window of an hour or more from the count that envoyproxy/ratelimit has in the
+    /// same store
+    #[arg(long, env = "WEIR_CARRY_OVER", value_parser = Switch::new())]
+    carry_over: bool,
+
+    /// That service's CACHE_KEY_PREFIX
+    #[arg(long, env = "WEIR_CARRY_OVER_PREFIX", value_name = "TEXT")]
+    carry_over_prefix: Option<String>,
+
+    /// The start of every key in the store
+    #[arg(long, env = "WEIR_KEY_PREFIX", value_name = "TEXT")]
+    #[arg(default_value = "weir")]
+    key_prefix: String,
+
+    /// Put a digest of each descriptor value in keys, not the value
+    #[arg(long, env = "WEIR_HASH_VALUES", value_parser = Switch::new())]
+    hash_values: bool,
+
+    /// A denied call is charged to none of its limits
+    #[arg(long, env = "WEIR_ALL_OR_NOTHING", value_parser = Switch::new())]
+    all_or_nothing: bool,
+
+    /// A denied call is charged only to the fixed windows that denied it
+    #[arg(long, env = "WEIR_STOP_INCREMENT_WHEN_OVER_LIMIT", value_parser = Switch::new())]
+    stop_increment_when_over_limit: bool,
+
+    /// Count and report as usual, but deny no call
+    #[arg(long, env = "WEIR_SHADOW_MODE", value_parser = Switch::new())]
+    shadow_mode: bool,
+
+    /// Deny a call only when all of its descriptors are over their limits
+    #[arg(long, env = "WEIR_QUOTA_MODE", value_parser = Switch::new())]
+    quota_mode: bool,
+
+    #[command(flatten)]
+    limit_defaults: LimitDefaultFlags,
+
+    /// The share of a limit above which a hit counts as near it
+    #[arg(long, env = "WEIR_NEAR_LIMIT_RATIO", value_name = "RATIO")]
+    #[arg(default_value = "0.8", value_parser = ratio)]
+    near_limit_ratio: f64,
+
+    /// Log why a descriptor matched no rule, at most once a second
+    #[arg(long, env = "WEIR_LOG_UNMATCHED", value_parser = Switch::new())]
+    log_unmatched: bool,
+}
+
+impl CountingFlags {
+    pub(crate) fn into_settings(self) -> CountingSettings {
+        CountingSettings {
+            on_store_failure: self.on_store_failure,
+            replicas: self.replicas,
+            prefetch: self.prefetch,
+            carry_over: self.carry_over,
+            carry_over_prefix: self.carry_over_prefix,
+            key_prefix: self.key_prefix,
+            hash_values: self.hash_values,
+            all_or_nothing: self.all_or_nothing,
+            stop_increment_when_over_limit: self.stop_increment_when_over_limit,
+            shadow_mode: self.shadow_mode,
+            quota_mode: self.quota_mode,
+            limit_defaults: self.limit_defaults.rule_options().defaults,
+            near_limit_ratio: self.near_limit_ratio,
+            log_unmatched: self.log_unmatched,
+            detailed_override_metrics: false,
+        }
+    }
+}
+
+// What a limit means where its rule does not say. A doc comment would become help text.
+#[derive(Clone, Debug, clap::Args)]
+pub(crate) struct LimitDefaultFlags {
+    /// The algorithm of limits that name none and set no `align`
+    #[arg(long, env = "WEIR_DEFAULT_ALGORITHM", value_name = "NAME")]
+    #[arg(default_value = "fixed_window", ignore_case = true, value_parser = algorithm())]
+    default_algorithm: Algorithm,
+
+    /// A fixed window of months follows the calendar, unless its rule has `align`
+    #[arg(long, env = "WEIR_CALENDAR_MONTHS", value_parser = Switch::new())]
+    calendar_months: bool,
+}
+
+impl LimitDefaultFlags {
+    /// How to load rules, with no store to check that it can count them.
+    pub(crate) fn rule_options(&self) -> Options {
+        let defaults = LimitDefaults {
+            algorithm: self.default_algorithm,
+            calendar_months: self.calendar_months,
+        };
+        Options {
+            defaults,
+            check: None,
+        }
+    }
+}
+
+fn algorithm() -> impl TypedValueParser<Value = Algorithm> {
+    PossibleValuesParser::new(Algorithm::ALL.map(Algorithm::name)).map(|name| {
+        let is_named = |algorithm: &Algorithm| algorithm.name().eq_ignore_ascii_case(&name);
+        Algorithm::ALL
+            .into_iter()
+            .find(is_named)
+            .unwrap_or_default()
+    })
 }
 
 impl clap::ValueEnum for FailurePolicy {
@@ -127,11 +214,4 @@ impl clap::ValueEnum for FailurePolicy {
             Self::Error => PossibleValue::new("error").help("Fail the call with UNAVAILABLE"),
         })
     }
-}
-
-fn ratio(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|ratio| (0.0..=1.0).contains(ratio))
-        .ok_or("expected a number from 0 to 1")
 }

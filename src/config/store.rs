@@ -1,31 +1,43 @@
-//! The flags that choose a store and say how to reach it. Neither help nor an error shows a secret.
+//! The flags that choose a store and say how to reach it.
+//!
+//! A store's URL may hold a password, so neither `--help` nor an error shows its value.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{
-    BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser, TypedValueParser,
+    BoolishValueParser as Switch, NonEmptyStringValueParser, RangedU64ValueParser, TypedValueParser,
 };
 use clap::error::ErrorKind;
 
 use crate::store::url::Secret;
 use crate::store::{StoreSettings, StoreUrl};
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Store")]
-pub(crate) struct StoreFlags {
-    /// Where counters live: memory://, redis://HOST, redis+cluster://HOST,HOST, redis+sentinel://HOST,HOST/MASTER,
-    /// redis+unix:///PATH, memcached://HOST,HOST, mongodb://HOST/DATABASE; for TLS, rediss or memcached+tls
-    #[arg(long = "store", env = "WEIR_STORE", hide_env_values = true, default_value = "memory://", value_parser = UrlParser)]
+pub(super) struct StoreFlags {
+    /// Where counters live: memory://, redis://HOST, redis+cluster://HOST,HOST,
+    /// redis+sentinel://HOST,HOST/MASTER, redis+unix:///PATH, memcached://HOST,HOST,
+    /// mongodb://HOST/DATABASE; for TLS, rediss or memcached+tls
+    #[arg(long = "store", env = "WEIR_STORE", hide_env_values = true)]
+    #[arg(default_value = "memory://", value_parser = UrlParser)]
     url: StoreUrl,
 
     /// How long a call to the store may take
-    #[arg(long = "store-timeout", env = "WEIR_STORE_TIMEOUT", value_name = "DURATION", default_value = "100ms", value_parser = timeout)]
-    timeout: Duration,
+    #[arg(long, env = "WEIR_STORE_TIMEOUT", value_name = "DURATION")]
+    #[arg(default_value = "100ms", value_parser = timeout)]
+    store_timeout: Duration,
 
     /// The most counters kept in this process's memory
-    #[arg(long, env = "WEIR_MAX_KEYS", value_name = "N", default_value = "1000000", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    #[arg(
+        long,
+        env = "WEIR_MAX_KEYS",
+        value_name = "N",
+        default_value = "1000000"
+    )]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     max_keys: usize,
 
     /// A file that holds the store's password, read again for each new connection
@@ -37,25 +49,17 @@ pub(crate) struct StoreFlags {
     store_tls_ca: Option<PathBuf>,
 
     /// A client certificate to show to the store, in PEM
-    #[arg(
-        long,
-        env = "WEIR_STORE_TLS_CERT",
-        value_name = "FILE",
-        requires = "store_tls_key"
-    )]
+    #[arg(long, env = "WEIR_STORE_TLS_CERT", value_name = "FILE")]
+    #[arg(requires = "store_tls_key")]
     store_tls_cert: Option<PathBuf>,
 
     /// The private key of --store-tls-cert, in PEM
-    #[arg(
-        long,
-        env = "WEIR_STORE_TLS_KEY",
-        value_name = "FILE",
-        requires = "store_tls_cert"
-    )]
+    #[arg(long, env = "WEIR_STORE_TLS_KEY", value_name = "FILE")]
+    #[arg(requires = "store_tls_cert")]
     store_tls_key: Option<PathBuf>,
 
     /// Accept a store certificate from a trusted CA whatever name it is for
-    #[arg(long, env = "WEIR_STORE_TLS_SKIP_HOSTNAME", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WEIR_STORE_TLS_SKIP_HOSTNAME", value_parser = Switch::new())]
     store_tls_skip_hostname: bool,
 
     /// The ACL user for the Sentinels; the URL's user is for the master
@@ -63,14 +67,9 @@ pub(crate) struct StoreFlags {
     store_sentinel_user: Option<String>,
 
     /// The password for the Sentinels
-    #[arg(
-        long,
-        env = "WEIR_STORE_SENTINEL_PASSWORD",
-        hide_env_values = true,
-        value_name = "PASSWORD",
-        value_parser = NonEmptyStringValueParser::new().map(Secret),
-        allow_hyphen_values = true
-    )]
+    #[arg(long, env = "WEIR_STORE_SENTINEL_PASSWORD", value_name = "PASSWORD")]
+    #[arg(hide_env_values = true, allow_hyphen_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new().map(Secret))]
     store_sentinel_password: Option<Secret>,
 
     /// A file that holds the password for the Sentinels, read again for each new connection
@@ -78,43 +77,31 @@ pub(crate) struct StoreFlags {
     store_sentinel_password_file: Option<PathBuf>,
 
     /// A separate store for one-second windows; the other --store flags apply to it too
-    #[arg(
-        long,
-        env = "WEIR_PER_SECOND_STORE",
-        hide_env_values = true,
-        value_name = "URL"
-    )]
+    #[arg(long, env = "WEIR_PER_SECOND_STORE", value_name = "URL")]
+    #[arg(hide_env_values = true)]
     per_second_store: Option<Secret>,
-
-    /// Set by `weir compat`, where each store has its own login and timeout.
-    #[arg(skip)]
-    pub main: Option<StoreSettings>,
-    #[arg(skip)]
-    pub per_second: Option<StoreSettings>,
 }
 
 impl StoreFlags {
-    pub(crate) fn main(&self) -> StoreSettings {
-        let flags = self.clone();
-        flags.main.unwrap_or(StoreSettings {
-            url: flags.url,
-            timeout: flags.timeout,
-            max_keys: flags.max_keys,
-            store_password_file: flags.store_password_file,
-            store_tls_ca: flags.store_tls_ca,
-            store_tls_cert: flags.store_tls_cert,
-            store_tls_key: flags.store_tls_key,
-            store_tls_skip_hostname: flags.store_tls_skip_hostname,
-            store_sentinel_user: flags.store_sentinel_user,
-            store_sentinel_password: flags.store_sentinel_password,
-            store_sentinel_password_file: flags.store_sentinel_password_file,
-        })
+    pub(super) fn main(&self) -> StoreSettings {
+        StoreSettings {
+            url: self.url.clone(),
+            timeout: self.store_timeout,
+            max_keys: self.max_keys,
+            store_password_file: self.store_password_file.clone(),
+            store_tls_ca: self.store_tls_ca.clone(),
+            store_tls_cert: self.store_tls_cert.clone(),
+            store_tls_key: self.store_tls_key.clone(),
+            store_tls_skip_hostname: self.store_tls_skip_hostname,
+            store_sentinel_user: self.store_sentinel_user.clone(),
+            store_sentinel_password: self.store_sentinel_password.clone(),
+            store_sentinel_password_file: self.store_sentinel_password_file.clone(),
+        }
     }
 
-    /// The store for one-second windows, if they have their own.
-    pub(crate) fn per_second(&self) -> Result<Option<StoreSettings>, String> {
+    pub(super) fn per_second(&self) -> Result<Option<StoreSettings>, String> {
         let Some(Secret(url)) = &self.per_second_store else {
-            return Ok(self.per_second.clone());
+            return Ok(None);
         };
         let url = url
             .parse()
@@ -125,14 +112,13 @@ impl StoreFlags {
 
 fn timeout(text: &str) -> Result<Duration, String> {
     let timeout = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-    if StoreSettings::TIMEOUTS.contains(&timeout) {
-        Ok(timeout)
-    } else {
-        Err("it must be from 1ms to 1h".into())
+    if !StoreSettings::TIMEOUTS.contains(&timeout) {
+        return Err("it must be from 1ms to 1h".into());
     }
+    Ok(timeout)
 }
 
-/// Clap's own parsers quote a bad value, and this one may hold a password.
+/// Parses `--store` without quoting a bad value, which clap's own parsers would do.
 #[derive(Clone)]
 struct UrlParser;
 
@@ -145,18 +131,12 @@ impl TypedValueParser for UrlParser {
         _: Option<&clap::Arg>,
         value: &OsStr,
     ) -> Result<StoreUrl, clap::Error> {
-        let refuse = |cause: &dyn std::fmt::Display| {
-            clap::Error::raw(
-                ErrorKind::ValueValidation,
-                format!("invalid value for '--store <URL>': {cause}\n"),
-            )
-            .with_cmd(command)
+        let invalid = |cause: &dyn Display| {
+            let message = format!("invalid value for '--store <URL>': {cause}\n");
+            clap::Error::raw(ErrorKind::ValueValidation, message).with_cmd(command)
         };
-        value
-            .to_str()
-            .ok_or_else(|| refuse(&"it is not UTF-8"))?
-            .parse()
-            .map_err(|error| refuse(&error))
+        let text = value.to_str().ok_or_else(|| invalid(&"it is not UTF-8"))?;
+        text.parse().map_err(|error| invalid(&error))
     }
 }
 

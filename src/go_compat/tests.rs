@@ -1,31 +1,37 @@
-//! Variables in, settings out. Nothing here connects to anything.
+//! Tests of the `Config` that the Go service's variables make. Nothing here opens a connection.
 
 use std::path::Path;
 use std::time::Duration;
 
-use super::variables::KNOWN;
+use super::environment::KNOWN;
 use super::*;
+use crate::config::FileFilter;
 use crate::model::FailurePolicy;
-use crate::rule_source::Select;
 use crate::store::StoreUrl;
 use crate::store::url::Secret;
 
-fn variables(text: &str) -> Variables {
+fn environment(text: &str) -> Environment {
     let pairs = text
         .split_whitespace()
         .map(|pair| pair.split_once('=').unwrap());
-    Variables::new(pairs.map(|(name, value)| (name.into(), value.into())))
+    Environment::new(pairs.map(|(name, value)| (name.into(), value.into())))
+}
+
+fn translate(environment: &Environment) -> Result<Config, String> {
+    let mut config = Config::from_environment()?;
+    variables::apply(environment, &mut config)?;
+    Ok(config)
 }
 
 #[track_caller]
-fn settings_of(text: &str) -> Settings {
-    translate(&variables(text)).unwrap()
+fn config_of(text: &str) -> Config {
+    translate(&environment(text)).unwrap()
 }
 
 #[test]
 fn the_defaults_are_those_of_the_go_service() {
-    let settings = settings_of("PORT= STATSD_HOST=");
-    let listeners = &settings.listeners;
+    let config = config_of("PORT= STATSD_HOST=");
+    let listeners = &config.listeners;
     for (address, port) in [
         (&listeners.http_addr, 8080),
         (&listeners.grpc_addr, 8081),
@@ -38,29 +44,29 @@ fn the_defaults_are_those_of_the_go_service() {
         );
     }
     assert_eq!(
-        settings.stores.main().url.to_string(),
+        config.store.url.to_string(),
         "redis+unix:///var/run/nutcracker/ratelimit.sock"
     );
-    assert_eq!(settings.stores.main().timeout, Duration::from_secs(10));
-    assert_eq!(settings.counting.on_store_failure, FailurePolicy::Error);
-    assert_eq!(settings.logs.log_level, tracing::Level::WARN);
+    assert_eq!(config.store.timeout, Duration::from_secs(10));
+    assert_eq!(config.counting.on_store_failure, FailurePolicy::Error);
+    assert_eq!(config.logs.log_level, tracing::Level::WARN);
     assert_eq!(
-        settings.stats.statsd_addr.as_deref(),
+        config.go_stats.statsd_addr.as_deref(),
         Some("localhost:8125")
     );
     assert!(
-        settings.wait_for_rules && !settings.health_needs_rules && !settings.health_needs_store
+        config.rules.wait_for_first && !config.health.needs_rules && !config.health.needs_store
     );
-    assert!(!settings.traces.enabled && settings.stats.go_metrics_addr.is_none());
+    assert!(!config.traces.enabled && config.go_stats.prometheus_addr.is_none());
 }
 
 #[test]
 fn values_may_be_spelled_as_go_allows() {
-    let settings = settings_of(
+    let config = config_of(
         "HOST=:: GRPC_HOST=fd00::1 GRPC_MAX_CONNECTION_AGE=1.5h SHADOW_MODE=T LOG_LEVEL=Fatal",
     );
     assert!(
-        settings
+        config
             .listeners
             .http_addr
             .to_string()
@@ -69,15 +75,15 @@ fn values_may_be_spelled_as_go_allows() {
             .ip()
             .is_unspecified()
     );
-    assert_eq!(settings.listeners.grpc_addr.to_string(), "[fd00::1]:8081");
+    assert_eq!(config.listeners.grpc_addr.to_string(), "[fd00::1]:8081");
     assert_eq!(
-        settings.listeners.max_connection_age,
+        config.listeners.max_connection_age,
         Duration::from_secs(5400)
     );
-    assert!(settings.counting.shadow_mode);
-    assert_eq!(settings.logs.log_level, tracing::Level::ERROR);
+    assert!(config.counting.shadow_mode);
+    assert_eq!(config.logs.log_level, tracing::Level::ERROR);
     assert!(
-        settings_of("GRPC_MAX_CONNECTION_AGE=0")
+        config_of("GRPC_MAX_CONNECTION_AGE=0")
             .listeners
             .max_connection_age
             .is_zero()
@@ -110,7 +116,7 @@ fn each_form_of_redis_address_becomes_a_url() {
         ),
     ];
     for (text, url) in cases {
-        assert_eq!(settings_of(text).stores.main().url.to_string(), url);
+        assert_eq!(config_of(text).store.url.to_string(), url);
     }
 }
 
@@ -122,8 +128,7 @@ fn a_login_is_split_at_its_first_colon_and_is_otherwise_kept_as_typed() {
         ("me:a:b", secret("me"), "a:b"),
         (":a:b", None, "a:b"),
     ] {
-        let StoreUrl::Redis(url) = settings_of(&format!("REDIS_AUTH={auth}")).stores.main().url
-        else {
+        let StoreUrl::Redis(url) = config_of(&format!("REDIS_AUTH={auth}")).store.url else {
             panic!()
         };
         assert_eq!((url.user, url.password), (user, secret(password)));
@@ -132,9 +137,7 @@ fn a_login_is_split_at_its_first_colon_and_is_otherwise_kept_as_typed() {
         "REDIS_URL=main,a:1 REDIS_SENTINEL_AUTH=watch:word",
         "REDIS_URL=main,redis://watch:word@a:1",
     ] {
-        let store = settings_of(&format!("REDIS_TYPE=sentinel {login}"))
-            .stores
-            .main();
+        let store = config_of(&format!("REDIS_TYPE=sentinel {login}")).store;
         assert_eq!(
             (
                 store.store_sentinel_user.as_deref(),
@@ -148,11 +151,11 @@ fn a_login_is_split_at_its_first_colon_and_is_otherwise_kept_as_typed() {
 
 #[test]
 fn only_the_redis_that_uses_tls_gets_the_files() {
-    let settings = settings_of(
+    let config = config_of(
         "REDIS_PERSECOND=true REDIS_PERSECOND_SOCKET_TYPE=tcp REDIS_PERSECOND_URL=fast:1 REDIS_PERSECOND_TLS=true
          REDIS_TLS_CACERT=ca REDIS_TLS_CLIENT_CERT=cert REDIS_TLS_CLIENT_KEY=key REDIS_TLS_SKIP_HOSTNAME_VERIFICATION=1",
     );
-    let store = settings.stores.per_second().unwrap().unwrap();
+    let store = config.per_second_store.unwrap();
     assert_eq!(
         (
             store.url.to_string().as_str(),
@@ -166,7 +169,7 @@ fn only_the_redis_that_uses_tls_gets_the_files() {
         store.store_tls_key,
     ];
     assert_eq!(files, ["ca", "cert", "key"].map(|name| Some(name.into())));
-    assert_eq!(settings.stores.main().store_tls_ca, None);
+    assert_eq!(config.store.store_tls_ca, None);
 }
 
 #[test]
@@ -199,11 +202,11 @@ fn the_watch_modes_select_the_files_that_go_selects() {
         ("", "/data", &[]),
     ];
     for (text, folder, selected) in cases {
-        let settings = settings_of(&format!("RUNTIME_ROOT=/data/ {text}"));
-        let Select::Custom(passes) = settings.select else {
+        let config = config_of(&format!("RUNTIME_ROOT=/data/ {text}"));
+        let FileFilter::Custom(passes) = config.rules.filter else {
             panic!()
         };
-        assert_eq!(settings.rules.unwrap(), Path::new(folder));
+        assert_eq!(config.rules.path.unwrap(), Path::new(folder));
         assert_eq!(
             Vec::from_iter((0..names.len()).filter(|&index| passes(names[index].as_ref()))),
             selected,
@@ -214,7 +217,7 @@ fn the_watch_modes_select_the_files_that_go_selects() {
 
 #[test]
 fn tracing_takes_its_resource_from_the_variables() {
-    let traces = settings_of(
+    let traces = config_of(
         "TRACING_ENABLED=true TRACING_EXPORTER_PROTOCOL=grpc TRACING_SERVICE_INSTANCE_ID=pod TRACING_SAMPLING_RATE=0.5",
     )
     .traces;
@@ -266,7 +269,7 @@ fn what_cannot_work_is_refused_by_name_and_without_secrets() {
         ),
     ];
     for (text, cause) in cases {
-        let error = translate(&variables(text))
+        let error = translate(&environment(text))
             .err()
             .unwrap_or_else(|| panic!("{text} is accepted"));
         assert!(
@@ -277,13 +280,13 @@ fn what_cannot_work_is_refused_by_name_and_without_secrets() {
 }
 
 #[test]
-fn a_known_variable_without_effect_gets_one_remark() {
-    let variables = variables(
+fn a_known_variable_without_effect_gets_one_warning() {
+    let environment = environment(
         "RUNTIME_SUBDIRECTORY=a REDIS_POOL_SIZE=4 REDIS_TLS_CACERT=ca SHADOW_MODE=0 OTHER=1",
     );
-    translate(&variables).unwrap();
+    translate(&environment).unwrap();
     assert_eq!(
-        variables.remarks(),
+        environment.warnings(),
         [
             "REDIS_TLS_CACERT has no effect here",
             "REDIS_POOL_SIZE has no effect here"
@@ -301,4 +304,21 @@ fn the_migration_page_names_every_variable() {
             .filter(|name| !page.contains(&format!("`{name}`"))),
     );
     assert!(missing.is_empty(), "{missing:?}");
+}
+
+/// A misspelt name would silently let a Go variable override its `WEIR_*` counterpart.
+#[test]
+fn every_weir_variable_named_here_belongs_to_a_flag() {
+    let command = <crate::config::flags::ServeFlags as clap::CommandFactory>::command();
+    let of_flags: Vec<_> = command
+        .get_arguments()
+        .filter_map(clap::Arg::get_env)
+        .collect();
+    let source = [include_str!("variables.rs"), include_str!("stores.rs")].concat();
+    let quoted_name = regex::Regex::new(r#""(WEIR_[A-Z_]+)""#).unwrap();
+    let named: Vec<_> = quoted_name.captures_iter(&source).collect();
+    assert!(!named.is_empty());
+    for name in named {
+        assert!(of_flags.contains(&name[1].as_ref()), "{}", &name[1]);
+    }
 }

@@ -53,9 +53,10 @@ impl Adapter {
             span.describe(&request.domain, request.descriptors.len(), outcome);
         }
         let decision = result?;
+        let quota_mode = self.context.worker.engine().behaviour().quota_mode;
         let mut response = convert::response(&decision);
         self.replies
-            .add_to(&mut response, &decision, original.as_deref());
+            .add_to(&mut response, &decision, original.as_deref(), quota_mode);
         Ok((response, decision))
     }
 }

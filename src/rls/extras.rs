@@ -1,53 +1,15 @@
 //! What a reply carries besides its statuses: headers and a body for the client, and metadata for later filters.
 
-use clap::builder::BoolishValueParser as Switch;
 use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::{Map, Value, json};
 
+use crate::config::ReplySettings;
 use crate::decide::ietf_headers;
 use crate::proto::rate_limit_response::DescriptorStatus;
 use crate::proto::{HeaderValue, RateLimitDescriptor, RateLimitRequest, RateLimitResponse};
 use crate::rules::Blanks;
 use crate::runtime::{Outcome, Standing, Status};
-
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Replies")]
-pub(crate) struct ReplySettings {
-    /// Have Envoy add three headers about the tightest limit to its response
-    #[arg(long, env = "WEIR_RESPONSE_HEADERS", value_parser = Switch::new())]
-    response_headers: bool,
-
-    /// The header for the limit
-    #[arg(long, env = "WEIR_LIMIT_HEADER", value_name = "NAME", default_value = "RateLimit-Limit", value_parser = header_name)]
-    limit_header: String,
-
-    /// The header for what is left
-    #[arg(long, env = "WEIR_REMAINING_HEADER", value_name = "NAME", default_value = "RateLimit-Remaining", value_parser = header_name)]
-    remaining_header: String,
-
-    /// The header for the seconds until the reset
-    #[arg(long, env = "WEIR_RESET_HEADER", value_name = "NAME", default_value = "RateLimit-Reset", value_parser = header_name)]
-    reset_header: String,
-
-    /// Add RateLimit-Policy and RateLimit, with an item for each limit, through Envoy and on /check
-    #[arg(long, env = "WEIR_IETF_HEADERS", value_parser = Switch::new())]
-    pub ietf_headers: bool,
-
-    /// Give Envoy the request, and the `metadata` of the rules that admitted it, as dynamic metadata
-    #[arg(long, env = "WEIR_RESPONSE_METADATA", value_parser = Switch::new())]
-    response_metadata: bool,
-
-    /// A copy of `--quota-mode`.
-    #[arg(skip)]
-    pub all_are_quotas: bool,
-}
-
-fn header_name(text: &str) -> Result<String, &'static str> {
-    text.parse::<http::HeaderName>()
-        .map(|_| text.into())
-        .map_err(|_| "it is not a header's name")
-}
 
 impl ReplySettings {
     /// Whether `add_to` needs the request as it came.
@@ -60,10 +22,11 @@ impl ReplySettings {
         response: &mut RateLimitResponse,
         decision: &Outcome,
         asked: Option<&RateLimitRequest>,
+        all_are_quotas: bool,
     ) {
         if self.response_headers {
             response.response_headers_to_add = self
-                .headers(&response.statuses, decision)
+                .headers(&response.statuses, decision, all_are_quotas)
                 .unwrap_or_default();
         }
         if self.ietf_headers {
@@ -84,10 +47,10 @@ impl ReplySettings {
         &self,
         statuses: &[DescriptorStatus],
         decision: &Outcome,
+        all_are_quotas: bool,
     ) -> Option<Vec<HeaderValue>> {
-        let is_quota = |status| {
-            self.all_are_quotas || decision.rule(status).is_some_and(|rule| rule.quota_mode)
-        };
+        let is_quota =
+            |status| all_are_quotas || decision.rule(status).is_some_and(|rule| rule.quota_mode);
         let denying = decision
             .statuses
             .iter()

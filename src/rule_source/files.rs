@@ -9,25 +9,16 @@ mod writes;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use self::listing::Listing;
 pub(crate) use self::watcher::Watcher;
+use crate::config::FileFilter;
 use crate::rules::{self, Loaded, MAX_BYTES, Options, Place, Problem, Problems, Severity};
 
 #[derive(Clone)]
 pub(crate) struct RuleFiles {
     pub path: PathBuf,
-    pub select: Select,
-}
-
-/// Which files of a folder hold rules.
-#[derive(Clone)]
-pub(crate) enum Select {
-    /// The `.yaml`, `.yml` and `.json` files directly in it, except hidden ones. There must be at least one.
-    Standard,
-    /// The files, at any depth, whose path relative to the folder passes. There may be none, or no folder.
-    Custom(Arc<dyn Fn(&Path) -> bool + Send + Sync>),
+    pub filter: FileFilter,
 }
 
 impl RuleFiles {

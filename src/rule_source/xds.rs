@@ -4,7 +4,6 @@
 
 mod channel;
 mod resources;
-mod settings;
 #[allow(clippy::all, dead_code, missing_docs, unreachable_pub)]
 mod wire {
     include!(concat!(env!("OUT_DIR"), "/xds/xds.rs"));
@@ -21,10 +20,10 @@ use tonic::metadata::MetadataMap;
 use tonic::{Code, Extensions, Request};
 use tower::BoxError;
 
+use crate::config::XdsSettings;
 use crate::net::Address;
 use crate::rules::{Loaded, Options, Problems};
 use channel::XdsEndpoint;
-pub(crate) use settings::XdsSettings;
 use wire::envoy::config::core::v3::Node;
 use wire::envoy::service::discovery::v3::aggregated_discovery_service_client::AggregatedDiscoveryServiceClient;
 use wire::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse, discovery_request};
@@ -33,7 +32,7 @@ const TYPE_URL: &str = "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLi
 /// go-control-plane answers a NACK by sending the same version again at once.
 const REPEATED_NACK_PAUSE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Xds {
+pub(crate) struct XdsClient {
     endpoint: XdsEndpoint,
     settings: XdsSettings,
     headers: MetadataMap,
@@ -41,7 +40,7 @@ pub(crate) struct Xds {
     on_change: Arc<dyn Fn(Result<Loaded, Problems>) + Send + Sync>,
 }
 
-impl Xds {
+impl XdsClient {
     /// `on_change` is called on a thread where it may block.
     pub(crate) fn new(
         address: &Address,
@@ -49,7 +48,7 @@ impl Xds {
         options: Options,
         on_change: impl Fn(Result<Loaded, Problems>) + Send + Sync + 'static,
     ) -> Result<Self, BoxError> {
-        let headers = settings.xds_header.iter().map(|header| {
+        let headers = settings.headers.iter().map(|header| {
             let (name, value) = header.0.split_once(':')?;
             Some((name.trim().parse().ok()?, value.trim().parse().ok()?))
         });
@@ -69,7 +68,7 @@ impl Xds {
 
     /// Never ends.
     pub(crate) async fn run(self) {
-        let first = self.settings.xds_backoff;
+        let first = self.settings.backoff;
         let (mut backoff, mut reported) = (first, None);
         loop {
             let mut heard = false;
@@ -88,13 +87,13 @@ impl Xds {
             }
             // Replicas that lost the server together should not come back together.
             sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            backoff = (backoff * 2).min(self.settings.xds_max_backoff.max(first));
+            backoff = (backoff * 2).min(self.settings.max_backoff.max(first));
         }
     }
 
     async fn subscribe(&self, heard: &mut bool) -> Result<(), BoxError> {
         let client = AggregatedDiscoveryServiceClient::new(self.endpoint.connect().await?);
-        let mut client = client.max_decoding_message_size(self.settings.xds_max_bytes);
+        let mut client = client.max_decoding_message_size(self.settings.max_message_bytes);
         // No version is named, because a server that has restarted may use an old one for new rules.
         let mut request = DiscoveryRequest {
             node: Some(self.node()),
@@ -154,14 +153,14 @@ impl Xds {
     fn node(&self) -> Node {
         let fields = self
             .settings
-            .xds_node_metadata
+            .node_metadata
             .iter()
             .map(|(key, value)| (key.clone(), value.clone().into()));
         let metadata = Some(Struct {
             fields: fields.collect(),
         });
         Node {
-            id: self.settings.xds_node_id.clone(),
+            id: self.settings.node_id.clone(),
             metadata,
             ..Node::default()
         }

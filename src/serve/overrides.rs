@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::StartError;
 use crate::admin::LazyStore;
-use crate::config::Settings;
+use crate::config::Config;
 use crate::model::KeyFormat;
 use crate::overrides::Overrides;
 use crate::overrides::storage::{Book, ItemShelf, MemoryShelf, RedisShelf, Replica, Shelf};
@@ -22,7 +22,7 @@ const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict an
 
 /// Runs on the thread that serves the admin listener, before any listener opens.
 pub(super) async fn start(
-    settings: &Settings,
+    settings: &Config,
     worker: &Arc<Worker>,
 ) -> Result<Arc<Book>, StartError> {
     let store = patient_store(settings);
@@ -46,7 +46,7 @@ pub(super) async fn start(
 
 /// For reading counters outside a call, which many deployments never do.
 pub(super) fn lazy_store(
-    settings: &Settings,
+    settings: &Config,
     memory: &Arc<MemoryStore>,
     keys: KeyFormat,
 ) -> LazyStore {
@@ -57,8 +57,8 @@ pub(super) fn lazy_store(
     Arc::new(move || (*store).clone())
 }
 
-fn patient_store(settings: &Settings) -> StoreSettings {
-    let store = settings.stores.main();
+fn patient_store(settings: &Config) -> StoreSettings {
+    let store = settings.store.clone();
     StoreSettings {
         timeout: store.timeout.max(MIN_TIMEOUT),
         ..store

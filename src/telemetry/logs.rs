@@ -5,35 +5,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use super::audit;
-
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Logs")]
-pub(crate) struct LogSettings {
-    /// off, error, warn, info, debug or trace
-    #[arg(
-        long,
-        env = "WEIR_LOG_LEVEL",
-        value_name = "LEVEL",
-        default_value = "info"
-    )]
-    pub log_level: LevelFilter,
-
-    /// How log lines are written
-    #[arg(
-        long,
-        env = "WEIR_LOG_FORMAT",
-        value_name = "FORMAT",
-        default_value = "text",
-        ignore_case = true
-    )]
-    pub log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum LogFormat {
-    Text,
-    Json,
-}
+use crate::config::{LogFormat, LogSettings};
 
 pub(crate) fn init(settings: &LogSettings) {
     // Libraries stay at warnings: below that they log frames and commands, which hold clients' values.

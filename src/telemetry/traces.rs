@@ -14,49 +14,7 @@ use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
 use rustls::crypto::CryptoProvider;
 use tonic::transport::ClientTlsConfig;
 
-/// What the SDK does not read from the `OTEL_*` variables by itself.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct TraceSettings {
-    pub enabled: bool,
-    pub over_grpc: bool,
-    /// Resource attributes, such as `service.name`, that beat those of the variables.
-    pub attributes: Vec<(&'static str, String)>,
-    /// The share of new traces to keep, in place of `OTEL_TRACES_SAMPLER`.
-    pub sample_ratio: Option<f64>,
-}
-
-impl TraceSettings {
-    /// Tracing is on when an endpoint or the `otlp` exporter is named.
-    pub(crate) fn from_env() -> Self {
-        let is = |name: &str, value: &str| {
-            variable(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value))
-        };
-        let named = variable("OTEL_SERVICE_NAME").is_some()
-            || variable("OTEL_RESOURCE_ATTRIBUTES")
-                .is_some_and(|attributes| attributes.contains("service.name="));
-        Self {
-            enabled: (otlp_variable("ENDPOINT").is_some() || is("OTEL_TRACES_EXPORTER", "otlp"))
-                && !is("OTEL_TRACES_EXPORTER", "none")
-                && !is("OTEL_SDK_DISABLED", "true"),
-            over_grpc: otlp_variable("PROTOCOL").is_some_and(|protocol| protocol == "grpc"),
-            attributes: if named {
-                Vec::new()
-            } else {
-                vec![("service.name", "weir".into())]
-            },
-            sample_ratio: None,
-        }
-    }
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn otlp_variable(name: &str) -> Option<String> {
-    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
-        .or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
-}
+use crate::config::{TraceSettings, otlp_variable};
 
 pub(crate) struct Traces {
     provider: SdkTracerProvider,

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{RuleFiles, Select, place};
+use super::{FileFilter, RuleFiles, place};
 use crate::rules::Problems;
 
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
@@ -69,15 +69,15 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub(super) fn of(RuleFiles { path, select }: &RuleFiles) -> Self {
+    pub(super) fn of(RuleFiles { path, filter }: &RuleFiles) -> Self {
         let mut listing = Self::default();
-        let standard = matches!(select, Select::Standard);
+        let standard = matches!(filter, FileFilter::Standard);
         match fs::metadata(path) {
             Ok(metadata) if metadata.is_dir() => {
                 listing.walk(
                     ListedFile::new(path.clone(), &metadata),
                     Path::new(""),
-                    select,
+                    filter,
                     &mut Vec::new(),
                 );
                 if standard && listing.files.is_empty() && !listing.problems.has_errors() {
@@ -122,7 +122,7 @@ impl Listing {
         &mut self,
         folder: ListedFile,
         relative: &Path,
-        select: &Select,
+        filter: &FileFilter,
         above: &mut Vec<PathBuf>,
     ) {
         if above.contains(&folder.real) || self.entries > MAX_ENTRIES {
@@ -150,18 +150,20 @@ impl Listing {
         above.push(folder.real);
         for name in names {
             let (path, relative) = (folder.path.join(&name), relative.join(&name));
-            let (selected, descend) = match select {
-                Select::Standard => (is_standard(&relative), false),
+            let (selected, descend) = match filter {
+                FileFilter::Standard => (is_standard(&relative), false),
                 // Kubernetes keeps a volume's real files under `..data` and its twin, and links to them.
-                Select::Custom(_) if name.as_encoded_bytes().starts_with(b"..") => (false, false),
-                Select::Custom(passes) => (passes(&relative), true),
+                FileFilter::Custom(_) if name.as_encoded_bytes().starts_with(b"..") => {
+                    (false, false)
+                }
+                FileFilter::Custom(passes) => (passes(&relative), true),
             };
             if !selected && !descend {
                 continue;
             }
             match fs::metadata(&path) {
                 Ok(metadata) if metadata.is_dir() && descend => {
-                    self.walk(ListedFile::new(path, &metadata), &relative, select, above);
+                    self.walk(ListedFile::new(path, &metadata), &relative, filter, above);
                 }
                 Ok(metadata) if metadata.is_file() && selected => {
                     self.files.push(ListedFile::new(path, &metadata))

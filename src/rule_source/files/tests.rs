@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::{RuleFiles, Select, Watcher};
+use super::{FileFilter, RuleFiles, Watcher};
 use crate::rules::{Loaded, Options, Problems};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -42,23 +42,23 @@ impl Folder {
         fs::rename(self.path(".link"), self.path(name)).unwrap();
     }
 
-    fn load(&self, name: &str, select: Select) -> String {
+    fn load(&self, name: &str, filter: FileFilter) -> String {
         outcome(
             RuleFiles {
                 path: self.path(name),
-                select,
+                filter,
             }
             .load(&Options::default()),
         )
     }
 
     #[track_caller]
-    fn watch(&self, name: &str, select: Select, first: &str) -> Changes {
+    fn watch(&self, name: &str, filter: FileFilter, first: &str) -> Changes {
         let (sender, received) = mpsc::channel();
         let on_change = move |loaded| drop(sender.send(outcome(loaded)));
         let (loaded, watcher) = RuleFiles {
             path: self.path(name),
-            select,
+            filter,
         }
         .watch(Options::default(), on_change)
         .unwrap();
@@ -111,8 +111,8 @@ fn outcome(loaded: Result<Loaded, Problems>) -> String {
     }
 }
 
-fn everything() -> Select {
-    Select::Custom(Arc::new(|_: &Path| true))
+fn everything() -> FileFilter {
+    FileFilter::Custom(Arc::new(|_: &Path| true))
 }
 
 #[test]
@@ -134,22 +134,22 @@ fn a_folder_gives_its_visible_rule_files_in_order() {
     );
     folder.link("r/g.yaml", "../g.txt");
     folder.link("r/same.yaml", "a.yaml");
-    assert_eq!(folder.load("r", Select::Standard), "a b c g");
-    assert_eq!(folder.load("g.txt", Select::Standard), "g");
+    assert_eq!(folder.load("r", FileFilter::Standard), "a b c g");
+    assert_eq!(folder.load("g.txt", FileFilter::Standard), "g");
     assert!(
         folder
-            .load("", Select::Standard)
+            .load("", FileFilter::Standard)
             .contains("has no .yaml, .yml or .json file")
     );
     assert!(
         folder
-            .load("absent", Select::Standard)
+            .load("absent", FileFilter::Standard)
             .contains("absent: error: cannot read it")
     );
     folder.link("r/h.yaml", "absent");
     assert!(
         folder
-            .load("r", Select::Standard)
+            .load("r", FileFilter::Standard)
             .contains("h.yaml: error: cannot read it")
     );
 }
@@ -167,7 +167,7 @@ fn a_custom_selection_descends_through_links_but_not_in_circles() {
     assert_eq!(
         folder.load(
             "r",
-            Select::Custom(Arc::new(|path: &Path| path.starts_with("z")))
+            FileFilter::Custom(Arc::new(|path: &Path| path.starts_with("z")))
         ),
         "a b"
     );
@@ -182,13 +182,17 @@ fn an_oversized_file_is_refused_without_being_read_whole() {
         .unwrap()
         .set_len(64 << 30)
         .unwrap();
-    assert!(folder.load("", Select::Standard).contains("at most 16 MiB"));
+    assert!(
+        folder
+            .load("", FileFilter::Standard)
+            .contains("at most 16 MiB")
+    );
 }
 
 #[test]
 fn writes_renames_creations_and_deletions_reload() {
     let folder = Folder::with(&[("a.yaml", "a")]);
-    let changes = folder.watch("", Select::Standard, "a");
+    let changes = folder.watch("", FileFilter::Standard, "a");
     folder.write("a.yaml", "x");
     changes.until("x");
     folder.write(".new", "y");
@@ -204,18 +208,18 @@ fn writes_renames_creations_and_deletions_reload() {
 fn a_write_to_any_file_of_a_large_folder_reloads() {
     let folder = Folder::with(&[]);
     (100..200).for_each(|n| fs::write(folder.path(&format!("{n}.yaml")), "domain: d").unwrap());
-    let changes = folder.watch("", Select::Standard, "");
+    let changes = folder.watch("", FileFilter::Standard, "");
     folder.write("199.yaml", "last");
     changes.until("last");
 }
 
 #[test]
 fn a_config_map_loads_once_and_follows_its_swaps() {
-    for select in [Select::Standard, everything()] {
+    for filter in [FileFilter::Standard, everything()] {
         let folder = Folder::with(&[("..2026_1/a.yaml", "one"), ("..2026_2/a.yaml", "two")]);
         folder.link("..data", "..2026_1");
         folder.link("a.yaml", "..data/a.yaml");
-        let changes = folder.watch("", select, "one");
+        let changes = folder.watch("", filter, "one");
         folder.link("..data", "..2026_2");
         fs::remove_dir_all(folder.path("..2026_1")).unwrap();
         assert_eq!(changes.next(), "two");
@@ -233,7 +237,7 @@ fn a_swapped_link_above_the_folder_or_file_reloads() {
             ("v2/app/rules/a.yaml", "two"),
         ]);
         folder.link("current", "v1");
-        let changes = folder.watch(path, Select::Standard, "one");
+        let changes = folder.watch(path, FileFilter::Standard, "one");
         folder.link("current", "v2");
         assert_eq!(changes.next(), "two");
         folder.write("v2/app/rules/a.yaml", "edited");
@@ -244,7 +248,7 @@ fn a_swapped_link_above_the_folder_or_file_reloads() {
 #[test]
 fn only_new_content_or_a_request_calls_back_and_dropping_stops_it() {
     let folder = Folder::with(&[("a.yaml", "a"), (".same", "a"), (".bad", "[")]);
-    let changes = folder.watch("", Select::Standard, "a");
+    let changes = folder.watch("", FileFilter::Standard, "a");
     fs::rename(folder.path(".same"), folder.path("a.yaml")).unwrap();
     folder.write("notes.txt", "b");
     changes.assert_quiet();
@@ -268,7 +272,7 @@ fn only_new_content_or_a_request_calls_back_and_dropping_stops_it() {
 #[test]
 fn a_file_is_not_read_while_its_writer_has_it_open() {
     let folder = Folder::with(&[("r/a.yaml", "a"), ("next/a.yaml", "b")]);
-    let changes = folder.watch("r", Select::Standard, "a");
+    let changes = folder.watch("r", FileFilter::Standard, "a");
     // The watch must move to a folder that takes over the name.
     fs::rename(folder.path("r"), folder.path("old")).unwrap();
     fs::rename(folder.path("next"), folder.path("r")).unwrap();
@@ -287,7 +291,7 @@ fn a_file_is_not_read_while_its_writer_has_it_open() {
 #[test]
 fn a_file_that_was_cut_short_is_refused_until_a_reload_is_requested() {
     let folder = Folder::with(&[("a.yaml", "a")]);
-    let changes = folder.watch("", Select::Standard, "a");
+    let changes = folder.watch("", FileFilter::Standard, "a");
     let cut = |length: usize| {
         File::options()
             .write(true)

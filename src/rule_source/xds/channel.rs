@@ -35,9 +35,9 @@ impl XdsEndpoint {
         let mut tls = None;
         if settings.uses_tls() {
             let XdsSettings {
-                xds_tls_ca: ca,
-                xds_tls_cert: cert,
-                xds_tls_key: key,
+                tls_ca: ca,
+                tls_cert: cert,
+                tls_key: key,
                 ..
             } = settings.clone();
             tls = Some(ClientTls::new(
@@ -50,7 +50,7 @@ impl XdsEndpoint {
             endpoint = endpoint.origin(format!("https://{authority}").parse()?);
         }
         let mut dialer = Dialer::new(tls, CONNECT_TIMEOUT);
-        (dialer.tls_name, dialer.alpn) = (settings.xds_tls_name.clone(), &["h2"]);
+        (dialer.tls_name, dialer.alpn) = (settings.tls_name.clone(), &["h2"]);
         Ok(Self {
             address: address.clone(),
             endpoint,
