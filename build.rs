@@ -103,7 +103,7 @@ mod protos {
         tonic_prost_build::configure()
             .build_server(false)
             .bytes(".")
-            .codec_path("crate::rls::codec::Codec")
+            .codec_path("crate::proto::codec::Codec")
             .include_file("rls.rs")
             .compile_fds(files)?;
 

@@ -1,4 +1,4 @@
-//! What the handlers of every listener work with.
+//! What the handlers of every listener are given. `serve` makes one for each worker.
 
 use std::sync::Arc;
 
@@ -6,9 +6,9 @@ use crate::health::Health;
 use crate::runtime::Worker;
 use crate::telemetry::traces::Traces;
 
-/// What a listener's handlers work with. The limiter is that of the worker which serves the connection.
 #[derive(Clone)]
 pub(crate) struct Context {
+    /// The worker whose thread serves the connection.
     pub worker: Arc<Worker>,
     pub health: Arc<Health>,
     pub traces: Option<Arc<Traces>>,

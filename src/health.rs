@@ -1,5 +1,7 @@
-//! Whether to send this process traffic. By default the store has no say in that: deployments use the same
-//! check for liveness, and restarting a limiter does not mend its store.
+//! Health checks: whether this process should be sent traffic, over HTTP and over gRPC.
+//!
+//! By default a failed store does not fail them. Deployments use the same check for liveness, and
+//! restarting a rate limiter does not repair its store.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -54,13 +56,12 @@ pub(crate) struct StoreHealth {
 
 impl Health {
     pub(crate) fn new(needs: HealthNeeds, workers: Vec<Arc<Worker>>) -> Arc<Self> {
-        let (draining, published) = Default::default();
         Arc::new(Self {
             needs,
             workers,
-            draining,
+            draining: CancellationToken::new(),
             reporter: HealthReporter::new(),
-            published,
+            published: Default::default(),
         })
     }
 

@@ -1,14 +1,25 @@
-//! The HTTP listener: decisions, health and metrics.
+//! The HTTP listener, and the parts of its JSON API that the admin listener shares.
+//!
+//! It serves `POST /check`, a decision for callers that are not Envoy, beside the health checks and
+//! `/metrics`. Its connections run on the workers. A *subject* is who is counted: a domain and the
+//! entries of one descriptor.
 
 pub(crate) mod check;
-pub(crate) mod size;
+mod error;
+mod query;
 pub(crate) mod subject;
+mod usage;
 
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use http::{StatusCode, header};
+
+pub(crate) use error::{ApiError, Body, read_body};
+pub(crate) use query::{Query, SubjectQuery};
+pub(crate) use subject::{Subject, TextEntry, body_with_subject};
+pub(crate) use usage::{SubjectUsage, algorithm_schema};
 
 use crate::context::Context;
 use crate::health::StoreState;
@@ -28,12 +39,10 @@ pub(crate) fn observing_router(context: &Context) -> Router {
 }
 
 async fn healthcheck(State(context): State<Context>) -> (StatusCode, &'static str) {
-    context
-        .health
-        .problem()
-        .map_or((StatusCode::OK, "OK"), |problem| {
-            (StatusCode::SERVICE_UNAVAILABLE, problem)
-        })
+    match context.health.problem() {
+        None => (StatusCode::OK, "OK"),
+        Some(problem) => (StatusCode::SERVICE_UNAVAILABLE, problem),
+    }
 }
 
 async fn store_health(State(context): State<Context>) -> Response {
@@ -50,7 +59,7 @@ async fn metrics(State(context): State<Context>) -> Response {
     page(CONTENT_TYPE, move || (context.scrape)()).await
 }
 
-/// A long page would hold up the calls or connections of this thread.
+/// Renders a page on another thread. A long one would hold up this thread's calls and connections.
 pub(crate) async fn page(
     content_type: &'static str,
     render: impl FnOnce() -> String + Send + 'static,

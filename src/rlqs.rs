@@ -18,7 +18,7 @@ use tonic::body::Body;
 use tonic::server::Grpc;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::listen::ArrivingBody;
+use crate::listen::RequestBody;
 use crate::model::MAX_REQUEST_BYTES;
 use crate::runtime::Worker;
 use stream::ProxyStream;
@@ -53,7 +53,7 @@ impl QuotaService {
 
     pub(crate) async fn call(
         self: Arc<Self>,
-        call: http::Request<ArrivingBody>,
+        call: http::Request<RequestBody>,
     ) -> http::Response<Body> {
         let method = tower::service_fn(|request: Request<Streaming<Bytes>>| {
             let stream = ProxyStream::open(self.clone(), request.into_inner()).ok_or_else(|| {

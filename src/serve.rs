@@ -1,9 +1,9 @@
-//! Wiring: start the parts in order, wait for a signal, and stop them in order.
+//! `weir serve`: starts the parts in order, waits for a signal, and stops them in order.
 //!
-//! Workers answer calls. This thread accepts connections and serves the admin listener; rule parsing and
-//! scrapes have threads of their own.
+//! Workers answer calls. The main thread accepts connections and serves the admin listener. Parsing
+//! rules and rendering metrics happen on other threads.
 
-mod connection;
+mod connections;
 mod overrides;
 mod signals;
 
@@ -19,14 +19,14 @@ use crate::context::Context;
 use crate::go_compat::prometheus::Exporter;
 use crate::go_compat::statsd::Statsd;
 use crate::health::{Health, HealthNeeds};
-use crate::listen::listener::Listener;
+use crate::listen::Listener;
 use crate::rule_source::RuleSource;
 use crate::runtime::{Engine, STARTUP_WAIT, Worker, WorkerThread};
 use crate::store::{Clock, MemoryStore, StoreUrl};
 use crate::telemetry::exposition;
 use crate::telemetry::traces::Traces;
 use crate::{admin, console, go_compat, http_api, rls};
-use connection::{Connections, Destination, GrpcOptions, Protocol};
+use connections::{Connections, Destination, GrpcOptions, Protocol};
 use signals::{Signal, Signals};
 
 const STORE_HEALTH_INTERVAL: Duration = Duration::from_millis(200);
@@ -172,7 +172,7 @@ async fn listen(
 
     let (mut grpc_destinations, mut http_destinations) = (Vec::new(), Vec::new());
     for (thread, context) in threads.iter().zip(contexts) {
-        let services = rls::Services::new(context, &settings.replies)?;
+        let services = rls::GrpcService::new(context, &settings.replies)?;
         grpc_destinations.push(Destination::new(
             thread.handle(),
             Protocol::Grpc(services, grpc_options.clone().into()),

@@ -1,4 +1,7 @@
-//! Metrics, logs and traces on their way out of the process. All formatting happens here, away from the calls.
+//! What a running weir tells the outside about itself: logs, the audit log, metrics and traces.
+//!
+//! The counting of metrics is in `metrics`, which the library shares. This module only formats and
+//! exports, away from the calls.
 
 pub(crate) mod audit;
 pub(crate) mod exposition;

@@ -1,4 +1,7 @@
-//! `POST /check`: a decision for a caller that is not Envoy. It runs on the workers.
+//! `POST /check`: a decision for a caller that is not Envoy.
+//!
+//! The body names one subject and a cost. The reply is 200 or 429, with the subject's usage as JSON
+//! and in `X-RateLimit-*` headers. It is answered on a worker, by the same path as a gRPC call.
 
 use std::sync::Arc;
 
@@ -7,18 +10,24 @@ use axum::extract::{FromRequest, Request, State};
 use axum::response::Response;
 use axum::routing::post;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderName, HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::usage::LimitUsage;
+use super::{ApiError, Body, Subject, SubjectUsage, body_with_subject};
 use crate::context::Context;
 use crate::decide::ietf_headers;
-use crate::http_api::subject::{ApiError, Body, Subject, SubjectUsage, body_with_subject};
 use crate::model::{HoldId, Intent};
 use crate::runtime::Outcome;
 
-/// Room for a usual reply, so that it is written without growing.
+/// Enough for a usual reply, so that its buffer need not grow.
 const REPLY_BYTES: usize = 1024;
+
+const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+const ALGORITHM: HeaderName = HeaderName::from_static("x-ratelimit-algorithm");
 
 pub(super) fn router(context: &Context) -> Router {
     Router::new()
@@ -36,10 +45,26 @@ body_with_subject! {
         /// Judge the cost and record nothing.
         #[schema(default = false)]
         dry_run: Option<bool>,
-        /// An id for this call. It takes a slot, or its cost is an estimate, until a call with that id as `settle`.
+        /// An id for this call. It takes a slot, or its cost is an estimate, until a call with that
+        /// id as `settle`.
         hold: Option<String>,
-        /// The id of a hold. Its slot is freed, and this call's cost replaces its estimate. It is always allowed.
+        /// The id of a hold. Its slot is freed, and this call's cost replaces its estimate. It is
+        /// always allowed.
         settle: Option<String>,
+    }
+}
+
+impl CheckRequest {
+    fn intent(&self) -> Result<Intent, ApiError> {
+        match (self.dry_run == Some(true), &self.hold, &self.settle) {
+            (false, None, None) => Ok(Intent::Charge),
+            (true, None, None) => Ok(Intent::DryRun),
+            (false, Some(id), None) => Ok(Intent::Hold(HoldId::of(id.as_bytes()))),
+            (false, None, Some(id)) => Ok(Intent::Settle(HoldId::of(id.as_bytes()))),
+            _ => Err(ApiError::bad_request(
+                "give only one of `dry_run`, `hold` and `settle`",
+            )),
+        }
     }
 }
 
@@ -54,27 +79,46 @@ struct CheckReply {
 
 /// Ask before doing work
 ///
-/// Charges a subject and says whether it may go ahead. This route is on the HTTP port, not the admin port.
+/// Charges a subject and says whether it may go ahead. This route is on the HTTP port, not the
+/// admin port.
 #[utoipa::path(
     post,
     path = "/check",
     tag = "HTTP port",
     request_body = CheckRequest,
     responses(
-        (status = 200, description = "Allowed. The headers are absent if no limit applies.", body = CheckReply, headers(
-            ("X-RateLimit-Limit" = u64, description = "As `limit`"),
-            ("X-RateLimit-Remaining" = u64, description = "As `remaining`"),
-            ("X-RateLimit-Reset" = u64, description = "As `reset_after`: seconds from now"),
-            ("X-RateLimit-Algorithm" = String, description = "As `algorithm`"),
-            ("RateLimit-Policy" = String, description = "With `--ietf-headers`: each limit's quota and window"),
-            ("RateLimit" = String, description = "With `--ietf-headers`: what each limit has left, and its reset"),
-        )),
-        (status = 429, description = "Denied. It has the headers of a 200 too.", body = CheckReply, headers(
-            ("Retry-After" = u64, description = "As `retry_after`"),
-        )),
+        (
+            status = 200,
+            description = "Allowed. The headers are absent if no limit applies.",
+            body = CheckReply,
+            headers(
+                ("X-RateLimit-Limit" = u64, description = "As `limit`"),
+                ("X-RateLimit-Remaining" = u64, description = "As `remaining`"),
+                ("X-RateLimit-Reset" = u64, description = "As `reset_after`: seconds from now"),
+                ("X-RateLimit-Algorithm" = String, description = "As `algorithm`"),
+                (
+                    "RateLimit-Policy" = String,
+                    description = "With `--ietf-headers`: each limit's quota and window"
+                ),
+                (
+                    "RateLimit" = String,
+                    description = "With `--ietf-headers`: what each limit has left, and its reset"
+                ),
+            ),
+        ),
+        (
+            status = 429,
+            description = "Denied. It has the headers of a 200 too.",
+            body = CheckReply,
+            headers(("Retry-After" = u64, description = "As `retry_after`")),
+        ),
         (status = 400, description = "The request is not valid.", body = ApiError),
         (status = 413, description = "The body is over 4 MiB.", body = ApiError),
-        (status = 503, description = "There are no rules yet, or the store failed under the policy `error`.", body = ApiError),
+        (
+            status = 503,
+            description = "There are no rules yet, or the store failed under the policy `error`.",
+            body = ApiError,
+        ),
     ),
 )]
 pub(crate) async fn check(
@@ -87,33 +131,16 @@ pub(crate) async fn check(
         .map(|traces| traces.span("POST /check", request.headers()));
     let Body(mut body) = Body::<CheckRequest>::from_request(request, &()).await?;
     let subject = body.take_subject()?;
-    let intent = match (body.dry_run == Some(true), &body.hold, &body.settle) {
-        (false, None, None) => Intent::Charge,
-        (true, None, None) => Intent::DryRun,
-        (false, Some(id), None) => Intent::Hold(HoldId::of(id.as_bytes())),
-        (false, None, Some(id)) => Intent::Settle(HoldId::of(id.as_bytes())),
-        _ => {
-            return Err(ApiError::new(
-                StatusCode::BAD_REQUEST,
-                "give only one of `dry_run`, `hold` and `settle`",
-            ));
-        }
-    };
-    let outcome = context
-        .worker
-        .decide(&subject.request(intent, body.cost.unwrap_or(1)), None)
-        .await;
+    let request = subject.request(body.intent()?, body.cost.unwrap_or(1));
+    let result = context.worker.decide(&request, None).await;
     if let Some(mut span) = span {
-        let denied = outcome
-            .as_ref()
-            .map(|outcome| outcome.longest_denial().is_some());
-        span.describe(
-            subject.domain.as_bytes(),
-            1,
-            denied.map_err(|refusal| refusal as _),
-        );
+        let over_limit = match &result {
+            Ok(outcome) => Ok(outcome.longest_denial().is_some()),
+            Err(refusal) => Err(refusal as _),
+        };
+        span.describe(subject.domain.as_bytes(), 1, over_limit);
     }
-    respond(subject, &outcome?, context.ietf_headers)
+    respond(subject, &result?, context.ietf_headers)
 }
 
 fn respond(
@@ -140,52 +167,33 @@ fn respond(
     } else {
         StatusCode::TOO_MANY_REQUESTS
     };
-    let usage = reply.usage.telling;
-    let (limit, remaining, reset_after, algorithm) = (
-        usage.limit,
-        usage.remaining,
-        usage.reset_after,
-        usage.algorithm,
-    );
-    let headers = [
-        (
-            CONTENT_TYPE,
-            Some(HeaderValue::from_static("application/json")),
-        ),
-        (
-            const { HeaderName::from_static("x-ratelimit-limit") },
-            limit.map(HeaderValue::from),
-        ),
-        (
-            const { HeaderName::from_static("x-ratelimit-remaining") },
-            remaining.map(HeaderValue::from),
-        ),
-        (
-            const { HeaderName::from_static("x-ratelimit-reset") },
-            reset_after.map(HeaderValue::from),
-        ),
-        (
-            const { HeaderName::from_static("x-ratelimit-algorithm") },
-            algorithm.map(HeaderValue::from_static),
-        ),
-        (RETRY_AFTER, retry_after.map(HeaderValue::from)),
-    ];
-    response.headers_mut().extend(
-        headers
-            .into_iter()
-            .filter_map(|(name, value)| Some((name, value?))),
-    );
-    for (name, value) in with_ietf_headers
-        .then(|| ietf_headers(outcome.readings()))
-        .flatten()
-        .into_iter()
-        .flatten()
-    {
-        response.headers_mut().extend(
-            value
-                .try_into()
-                .map(|value| (HeaderName::from_static(name), value)),
-        );
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    add_usage_headers(headers, &reply.usage.telling);
+    if let Some(seconds) = retry_after {
+        headers.insert(RETRY_AFTER, seconds.into());
+    }
+    if with_ietf_headers {
+        for (name, value) in ietf_headers(outcome.readings()).into_iter().flatten() {
+            if let Ok(value) = value.try_into() {
+                headers.insert(name, value);
+            }
+        }
     }
     Ok(response)
+}
+
+fn add_usage_headers(headers: &mut HeaderMap, usage: &LimitUsage) {
+    if let Some(limit) = usage.limit {
+        headers.insert(LIMIT, limit.into());
+    }
+    if let Some(remaining) = usage.remaining {
+        headers.insert(REMAINING, remaining.into());
+    }
+    if let Some(seconds) = usage.reset_after {
+        headers.insert(RESET, seconds.into());
+    }
+    if let Some(algorithm) = usage.algorithm {
+        headers.insert(ALGORITHM, HeaderValue::from_static(algorithm));
+    }
 }

@@ -1,22 +1,21 @@
-//! Whom an HTTP call is about: a domain with entries, or the shorthand for two entries of the domain `default`.
-
-mod problem;
-mod query;
-mod usage;
+//! The subject of an HTTP call: who is counted.
+//!
+//! A caller names it by `domain` and `entries`, as Envoy would. The shorthand `client_id` and
+//! `endpoint` stands for those two entries in the domain `default`.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub(crate) use problem::{ApiError, Body, read_body};
-pub(crate) use query::{Query, SubjectQuery};
-pub(crate) use usage::{SubjectUsage, algorithm_schema};
-
+pub(crate) use super::{
+    ApiError, Body, Query, SubjectQuery, SubjectUsage, algorithm_schema, read_body,
+};
 use crate::model::{Descriptor, Entry, Intent, Request};
 
 const DEFAULT_DOMAIN: &str = "default";
-const CLIENT_ID: &str = "client_id";
-const ENDPOINT: &str = "endpoint";
+pub(super) const CLIENT_ID: &str = "client_id";
+pub(super) const ENDPOINT: &str = "endpoint";
+const FORMS: &str = "a subject is `client_id` and `endpoint`, or `domain` and `entries`";
 
 /// One level of a descriptor.
 #[derive(Clone, Debug, Deserialize, Serialize, ToSchema)]
@@ -41,20 +40,21 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub(crate) fn new(domain: String, entries: Vec<TextEntry>) -> Self {
-        let (client_id, endpoint) = match &entries[..] {
-            [first, second]
-                if domain == DEFAULT_DOMAIN && first.key == CLIENT_ID && second.key == ENDPOINT =>
-            {
-                (Some(first.value.clone()), Some(second.value.clone()))
-            }
-            _ => (None, None),
-        };
-        Self {
+        let mut subject = Self {
             domain,
             entries,
-            client_id,
-            endpoint,
+            client_id: None,
+            endpoint: None,
+        };
+        if let [first, second] = &subject.entries[..]
+            && subject.domain == DEFAULT_DOMAIN
+            && first.key == CLIENT_ID
+            && second.key == ENDPOINT
+        {
+            subject.client_id = Some(first.value.clone());
+            subject.endpoint = Some(second.value.clone());
         }
+        subject
     }
 
     /// From the fields of both forms, of which a caller must give exactly one.
@@ -64,34 +64,17 @@ impl Subject {
         client_id: Option<String>,
         endpoint: Option<String>,
     ) -> Result<Self, ApiError> {
-        const FORMS: &str = "a subject is `client_id` and `endpoint`, or `domain` and `entries`";
-        let missing = |field: &str| ApiError::field(field, format!("is missing; {FORMS}"));
-        let text = |field: &str, text: Option<String>| match text {
-            Some(text) if text.is_empty() => Err(ApiError::field(field, "must not be empty")),
-            text => text.ok_or_else(|| missing(field)),
-        };
         if domain.is_none() && entries.is_none() {
-            let entry = |key: &str, value| {
-                text(key, value).map(|value| TextEntry {
-                    key: key.into(),
-                    value,
-                })
-            };
-            return Ok(Self::new(
-                DEFAULT_DOMAIN.into(),
-                vec![entry(CLIENT_ID, client_id)?, entry(ENDPOINT, endpoint)?],
-            ));
+            return Self::from_shorthand(client_id, endpoint);
         }
-        if let Some(field) = client_id.map(|_| CLIENT_ID).or(endpoint.map(|_| ENDPOINT)) {
-            return Err(ApiError::field(
-                field,
-                format!("does not go with `domain` or `entries`; {FORMS}"),
-            ));
+        for (field, value) in [(CLIENT_ID, client_id), (ENDPOINT, endpoint)] {
+            if value.is_some() {
+                let complaint = format!("does not go with `domain` or `entries`; {FORMS}");
+                return Err(ApiError::field(field, complaint));
+            }
         }
-        let (domain, entries) = (
-            text("domain", domain)?,
-            entries.ok_or_else(|| missing("entries"))?,
-        );
+        let domain = required("domain", domain)?;
+        let entries = entries.ok_or_else(|| missing("entries"))?;
         if entries.is_empty() {
             return Err(ApiError::field("entries", "must not be empty"));
         }
@@ -102,6 +85,19 @@ impl Subject {
             )),
             None => Ok(Self::new(domain, entries)),
         }
+    }
+
+    fn from_shorthand(
+        client_id: Option<String>,
+        endpoint: Option<String>,
+    ) -> Result<Self, ApiError> {
+        let entry = |key: &str, value| {
+            let value = required(key, value)?;
+            let key = key.into();
+            Ok::<_, ApiError>(TextEntry { key, value })
+        };
+        let entries = vec![entry(CLIENT_ID, client_id)?, entry(ENDPOINT, endpoint)?];
+        Ok(Self::new(DEFAULT_DOMAIN.into(), entries))
     }
 
     pub(crate) fn descriptor_entries(&self) -> Vec<Entry> {
@@ -120,8 +116,20 @@ impl Subject {
     }
 }
 
-/// Declares a request body that starts with a subject. Serde's `flatten` would do that, but it can neither refuse
-/// unknown fields nor say which field is wrong.
+fn required(field: &str, value: Option<String>) -> Result<String, ApiError> {
+    match value {
+        None => Err(missing(field)),
+        Some(text) if text.is_empty() => Err(ApiError::field(field, "must not be empty")),
+        Some(text) => Ok(text),
+    }
+}
+
+fn missing(field: &str) -> ApiError {
+    ApiError::field(field, format!("is missing; {FORMS}"))
+}
+
+/// Declares a request body that starts with a subject. Serde's `flatten` would do that, but it can
+/// neither refuse unknown fields nor say which field is wrong.
 macro_rules! body_with_subject {
     ($(#[$attribute:meta])* $visibility:vis struct $name:ident { $($fields:tt)* }) => {
         #[derive(serde::Deserialize, utoipa::ToSchema)]
@@ -135,13 +143,18 @@ macro_rules! body_with_subject {
             /// With `entries`, names any subject.
             domain: Option<String>,
             /// The descriptor, as Envoy would send it.
-            entries: Option<Vec<$crate::http_api::subject::TextEntry>>,
+            entries: Option<Vec<$crate::http_api::TextEntry>>,
             $($fields)*
         }
 
         impl $name {
             fn take_subject(&mut self) -> Result<Subject, ApiError> {
-                Subject::from_fields(self.domain.take(), self.entries.take(), self.client_id.take(), self.endpoint.take())
+                Subject::from_fields(
+                    self.domain.take(),
+                    self.entries.take(),
+                    self.client_id.take(),
+                    self.endpoint.take(),
+                )
             }
         }
     };

@@ -1,8 +1,12 @@
-//! A request's body, which fails if it stalls or if there is no memory to wait for it.
+//! A request's body, which fails if it stalls or if there is no memory left to wait for it.
+//!
+//! Whoever reads a body keeps its frames until the rest has come. This wrapper estimates that
+//! memory, and counts it in an [`UnfinishedRequest`] whenever the reader has to wait. In a
+//! streaming gRPC call, only a message that has partly arrived counts, and only that can stall.
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use http::Request;
@@ -12,57 +16,59 @@ use tonic::Status;
 use tower::BoxError;
 
 use super::Peer;
-use super::unfinished::{Unarrived, Unfinished};
+use super::unfinished::{ReadError, UnfinishedRequest};
 use crate::model::MAX_REQUEST_BYTES;
 
-/// About what a waiting request takes besides its headers and body, and what each header or piece of body adds.
-const REQUEST_BYTES: usize = 4096;
-const PIECE_BYTES: usize = 64;
-/// A flag and a length come before each gRPC message.
-pub(crate) const PREFIX_BYTES: usize = 5;
+/// Each gRPC message starts with a byte that says whether it is compressed, and four of length.
+pub(crate) const GRPC_PREFIX_BYTES: usize = 5;
+/// Roughly the memory of a waiting request, apart from its headers and body.
+const REQUEST_OVERHEAD: usize = 4096;
+/// Roughly the memory that each header or frame takes beyond its own bytes.
+const ITEM_OVERHEAD: usize = 64;
 /// The most that one byte of gzip inflates to.
-const MAX_INFLATION: usize = 1032;
+const MAX_GZIP_RATIO: usize = 1032;
 
-pub(crate) struct ArrivingBody {
+pub(crate) struct RequestBody {
     inner: Incoming,
     peer: Arc<Peer>,
     is_grpc: bool,
-    /// `None` unless the request names an encoding for its messages.
-    is_gzip: Option<bool>,
+    encoding: Encoding,
     head_bytes: usize,
-    /// What the reader has been given, and keeps until it has the rest.
+    /// What the reader has been given so far: of the body, or in a stream of the current message.
     body_bytes: usize,
-    /// `None` unless the body is a stream of messages.
-    messages: Option<Messages>,
-    unfinished: Option<Unfinished>,
+    /// `Some` in a streaming call.
+    messages: Option<MessageSplitter>,
+    unfinished: Option<UnfinishedRequest>,
 }
 
-/// Finds where a stream's messages end.
-#[derive(Default)]
-struct Messages {
-    prefix: Vec<u8>,
-    /// What is left of the current message.
-    missing: usize,
+/// The `grpc-encoding` header.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Encoding {
+    Absent,
+    Gzip,
+    Other,
 }
 
-impl ArrivingBody {
+impl RequestBody {
     pub(crate) fn wrap(request: Request<Incoming>, peer: &Arc<Peer>) -> Request<Self> {
-        let target = request
-            .uri()
-            .path_and_query()
-            .map_or(0, |target| target.as_str().len());
-        let (mut head_bytes, mut is_gzip) = (REQUEST_BYTES + target, None);
+        let target = request.uri().path_and_query();
+        let mut head_bytes = REQUEST_OVERHEAD + target.map_or(0, |target| target.as_str().len());
+        let mut encoding = Encoding::Absent;
         for (name, value) in request.headers() {
-            head_bytes += name.as_str().len() + value.len() + PIECE_BYTES;
-            is_gzip =
-                is_gzip.or_else(|| (name.as_str() == "grpc-encoding").then(|| value == "gzip"));
+            head_bytes += name.as_str().len() + value.len() + ITEM_OVERHEAD;
+            if encoding == Encoding::Absent && name.as_str() == "grpc-encoding" {
+                encoding = match value.as_bytes() {
+                    b"gzip" => Encoding::Gzip,
+                    _ => Encoding::Other,
+                };
+            }
         }
-        let (is_grpc, peer) = (request.version() == http::Version::HTTP_2, peer.clone());
+        let is_grpc = request.version() == http::Version::HTTP_2;
         request.map(|inner| Self {
             inner,
-            peer,
+            peer: peer.clone(),
             is_grpc,
-            is_gzip,
+            encoding,
             head_bytes,
             body_bytes: 0,
             messages: None,
@@ -70,67 +76,66 @@ impl ArrivingBody {
         })
     }
 
-    pub(crate) fn names_an_encoding(&self) -> bool {
-        self.is_gzip.is_some()
+    pub(crate) fn has_grpc_encoding(&self) -> bool {
+        self.encoding != Encoding::Absent
     }
 
     /// For a streaming call, which may pause between messages for as long as it likes.
     pub(crate) fn into_stream(self) -> Self {
         Self {
-            messages: Some(Messages::default()),
+            messages: Some(MessageSplitter::default()),
             ..self
         }
     }
 
-    fn wait(&mut self, context: &mut Context<'_>) -> Poll<Unarrived> {
+    /// Called when there is nothing to read. It is ready when the request must be given up.
+    fn poll_stalled(&mut self, context: &mut Context<'_>) -> Poll<ReadError> {
         let unfinished = self
             .unfinished
-            .get_or_insert_with(|| Unfinished::new(&self.peer));
-        if self.messages.is_some() && self.body_bytes == 0 {
-            return unfinished
-                .hold(self.head_bytes)
-                .err()
-                .map_or(Poll::Pending, Poll::Ready);
+            .get_or_insert_with(|| UnfinishedRequest::new(&self.peer));
+        let is_between_messages = self.messages.is_some() && self.body_bytes == 0;
+        if is_between_messages {
+            return match unfinished.reserve(self.head_bytes) {
+                Ok(()) => Poll::Pending,
+                Err(error) => Poll::Ready(error),
+            };
         }
-        // The reader inflates a message as soon as it is whole, and then waits for the end of the request.
-        let inflation = if self.is_gzip == Some(true) {
-            MAX_INFLATION
-        } else {
-            0
-        };
-        let inflated = self
-            .body_bytes
-            .saturating_mul(inflation)
-            .min(MAX_REQUEST_BYTES);
-        unfinished.poll(self.head_bytes + self.body_bytes + inflated, context)
+        let mut bytes = self.head_bytes + self.body_bytes;
+        // tonic inflates a message as soon as it is whole, and then waits for the request's end.
+        if self.encoding == Encoding::Gzip {
+            let inflated = self.body_bytes.saturating_mul(MAX_GZIP_RATIO);
+            bytes += inflated.min(MAX_REQUEST_BYTES);
+        }
+        unfinished.poll(bytes, context)
     }
 
-    fn error(&self, why: Unarrived) -> BoxError {
-        match why {
-            _ if !self.is_grpc => why.into(),
-            Unarrived::Stalled => Status::deadline_exceeded(why.to_string()).into(),
-            Unarrived::NoRoom => Status::resource_exhausted(why.to_string()).into(),
+    fn body_error(&self, error: ReadError) -> BoxError {
+        if !self.is_grpc {
+            return error.into();
+        }
+        match error {
+            ReadError::Stalled => Status::deadline_exceeded(error.to_string()).into(),
+            ReadError::MemoryLimit => Status::resource_exhausted(error.to_string()).into(),
         }
     }
 }
 
-impl Body for ArrivingBody {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = BoxError;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let this = &mut *self;
+        let this = self.get_mut();
         let Poll::Ready(frame) = Pin::new(&mut this.inner).poll_frame(context)? else {
-            return this.wait(context).map(|why| Some(Err(this.error(why))));
+            let error = ready!(this.poll_stalled(context));
+            return Poll::Ready(Some(Err(this.body_error(error))));
         };
         match (frame.as_ref().and_then(Frame::data_ref), &mut this.messages) {
-            (Some(data), Some(messages)) => {
-                this.body_bytes = messages.unfinished_after(data, this.body_bytes)
-            }
-            (Some(data), None) => this.body_bytes += data.len() + PIECE_BYTES,
+            (Some(data), Some(messages)) => this.body_bytes = messages.advance(data),
+            (Some(data), None) => this.body_bytes += data.len() + ITEM_OVERHEAD,
             (None, _) => this.unfinished = None,
         }
         Poll::Ready(frame.map(Ok))
@@ -145,27 +150,35 @@ impl Body for ArrivingBody {
     }
 }
 
-impl Messages {
-    /// How many bytes of an unfinished message have come, if `so_far` had before `data`.
-    fn unfinished_after(&mut self, mut data: &[u8], mut so_far: usize) -> usize {
+/// Finds where the messages of a gRPC stream end.
+#[derive(Default)]
+struct MessageSplitter {
+    /// As much of the current message's prefix as has arrived.
+    prefix: Vec<u8>,
+    /// The bytes after that prefix that have arrived.
+    received: usize,
+}
+
+impl MessageSplitter {
+    /// Takes the stream's next bytes. Returns how many bytes of an unfinished message have arrived.
+    fn advance(&mut self, mut data: &[u8]) -> usize {
         while !data.is_empty() {
-            if self.prefix.len() < PREFIX_BYTES {
+            if self.prefix.len() < GRPC_PREFIX_BYTES {
                 self.prefix.push(data.get_u8());
-                so_far += 1;
-                let Ok([_, length @ ..]) = <[u8; PREFIX_BYTES]>::try_from(&self.prefix[..]) else {
-                    continue;
-                };
-                self.missing = u32::from_be_bytes(length) as usize;
             }
-            let taken = self.missing.min(data.len());
+            let Some(&[_, length @ ..]) = self.prefix.first_chunk::<GRPC_PREFIX_BYTES>() else {
+                continue;
+            };
+            let length = u32::from_be_bytes(length) as usize;
+            let taken = data.len().min(length - self.received);
             data.advance(taken);
-            (self.missing, so_far) = (self.missing - taken, so_far + taken);
-            if self.missing == 0 {
+            self.received += taken;
+            if self.received == length {
                 self.prefix.clear();
-                so_far = 0;
+                self.received = 0;
             }
         }
-        so_far
+        self.prefix.len() + self.received
     }
 }
 
@@ -176,15 +189,14 @@ mod tests {
     #[test]
     fn messages_are_found_however_the_stream_is_cut() {
         let stream = b"\0\0\0\0\x03abc\0\0\0\0\0\0\0\0\0\x02xy";
+        let ends = [0, 8, 13, 20];
         for size in 1..=stream.len() {
-            let (mut messages, mut so_far, mut read) = (Messages::default(), 0, 0);
+            let mut messages = MessageSplitter::default();
+            let mut read = 0;
             for piece in stream.chunks(size) {
-                (so_far, read) = (messages.unfinished_after(piece, so_far), read + piece.len());
-                let last_end = [0, 8, 13, 20]
-                    .into_iter()
-                    .rfind(|&end| end <= read)
-                    .unwrap();
-                assert_eq!(so_far, read - last_end, "pieces of {size}");
+                read += piece.len();
+                let last_end = ends.into_iter().rfind(|&end| end <= read).unwrap();
+                assert_eq!(messages.advance(piece), read - last_end, "pieces of {size}");
             }
         }
     }

@@ -1,13 +1,24 @@
-//! A listening socket, TCP or unix.
+//! A listening socket, TCP or unix, and the TLS handshake of its connections.
+//!
+//! The main thread accepts connections and hands them to workers, so they come out as `std`
+//! sockets, which belong to no runtime. The worker does the handshake.
 
 use std::fs::{self, Permissions};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
+use tokio::time::timeout;
 
+use crate::metrics::{Metrics, Throttle};
+use crate::net::tls::{ServerTls, TlsStream};
 use crate::net::{Address, HostPort};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Listener {
     socket: Socket,
@@ -27,22 +38,34 @@ pub(crate) enum Accepted {
 }
 
 impl Listener {
+    /// An error names `flag`, which is where the address came from.
     pub(crate) async fn bind(address: &Address, flag: &str) -> Result<Self, String> {
         let bound = match address {
-            Address::Tcp(HostPort { host, port }) => TcpListener::bind((host.as_str(), *port))
-                .await
-                .and_then(|socket| {
-                    Ok(Self {
-                        address: socket.local_addr()?.into(),
-                        socket: Socket::Tcp(socket),
-                    })
-                }),
-            Address::Unix(path) => bind_unix(path).map(|socket| Self {
-                address: address.clone(),
-                socket: Socket::Unix(socket),
-            }),
+            Address::Tcp(host_port) => Self::bind_tcp(host_port).await,
+            Address::Unix(path) => Self::bind_unix(path),
         };
         bound.map_err(|error| format!("cannot listen on {address} ({flag}): {error}"))
+    }
+
+    async fn bind_tcp(address: &HostPort) -> io::Result<Self> {
+        let socket = TcpListener::bind((address.host.as_str(), address.port)).await?;
+        Ok(Self {
+            address: socket.local_addr()?.into(),
+            socket: Socket::Tcp(socket),
+        })
+    }
+
+    fn bind_unix(path: &Path) -> io::Result<Self> {
+        if is_stale_socket(path) {
+            fs::remove_file(path)?;
+        }
+        let socket = UnixListener::bind(path)?;
+        // Envoy runs as another user. The folder's permissions decide who gets this far.
+        fs::set_permissions(path, Permissions::from_mode(0o666))?;
+        Ok(Self {
+            address: Address::Unix(path.into()),
+            socket: Socket::Unix(socket),
+        })
     }
 
     pub(crate) fn address(&self) -> &Address {
@@ -75,15 +98,50 @@ impl Drop for Listener {
     }
 }
 
-fn bind_unix(path: &Path) -> io::Result<UnixListener> {
+/// Whether `path` is a socket that nobody listens on, as a killed process leaves behind.
+fn is_stale_socket(path: &Path) -> bool {
     let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
-    let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
-    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(refused) {
-        // Left behind by a process that was killed.
-        fs::remove_file(path)?;
+    is_socket
+        && std::os::unix::net::UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+}
+
+/// The TLS of one listener. A refused handshake is counted and logged, because an Envoy that
+/// cannot connect lets every request through.
+pub(crate) struct Tls {
+    server: ServerTls,
+    metrics: Arc<Metrics>,
+    logs: Throttle,
+}
+
+impl Tls {
+    pub(crate) fn new(server: ServerTls, metrics: Arc<Metrics>) -> Self {
+        Self {
+            server,
+            metrics,
+            logs: Throttle::default(),
+        }
     }
-    let socket = UnixListener::bind(path)?;
-    // Envoy runs as another user. The folder's permissions decide who gets this far.
-    fs::set_permissions(path, Permissions::from_mode(0o666))?;
-    Ok(socket)
+
+    pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream> {
+        let peer = stream.peer_addr()?;
+        let result = timeout(HANDSHAKE_TIMEOUT, self.server.accept(stream)).await?;
+        if let Err(error) = &result
+            && !is_port_probe(error)
+        {
+            self.metrics.refused_handshakes.add(1);
+            if self.logs.admits(LOG_INTERVAL) {
+                tracing::warn!(%peer, %error, "a TLS handshake was refused");
+            }
+        }
+        result
+    }
+}
+
+/// A TCP health check only connects and leaves.
+fn is_port_probe(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+    )
 }

@@ -1,7 +1,9 @@
-//! A client's socket. It notes when bytes reach it, and fails if a first byte or the rest of a head never comes.
+//! A client's socket, which notes when bytes reach it, and fails if a request's headers stall.
 //!
-//! A busy worker reads a socket long after it hears that there is something in it. The runtime looks for such news
-//! between tasks however many are queued, so the moment of the wake-up is close to when the bytes came.
+//! A busy worker may read a socket long after bytes have reached it, and overload control needs to
+//! know how long. tokio polls for I/O between tasks however many are queued, so the time at which
+//! it wakes the connection's task is close to the time of arrival. A wrapper around the task's
+//! waker records it.
 
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
@@ -15,118 +17,128 @@ use tokio::task::coop::has_budget_remaining;
 use tokio::time::Instant;
 
 use super::Peer;
-use super::unfinished::Unfinished;
+use super::unfinished::UnfinishedRequest;
 
 const HTTP2_PREFACE_BYTES: usize = 24;
-/// After reading this much, a connection lets the worker's other tasks and sockets have their turn. A flood then
-/// waits in the socket, where it takes none of weir's memory and holds up no call that has been taken.
-const TURN_BYTES: usize = 16 << 10;
+/// After reading this much, a connection yields to the worker's other tasks. A flood then waits in
+/// the kernel's buffer, where it takes none of weir's memory and delays no accepted call.
+const YIELD_BYTES: usize = 16 << 10;
 
-pub(crate) struct WatchedSocket<S> {
+pub(crate) struct ClientSocket<S> {
     inner: S,
     peer: Arc<Peer>,
     is_http2: bool,
-    doorbell: Arc<Doorbell>,
-    /// Rings `doorbell`.
+    wake_timer: Arc<WakeTimer>,
+    /// `wake_timer`, as a waker.
     waker: Waker,
-    read_in_turn: usize,
-    is_resting: bool,
-    unfinished: Option<Unfinished>,
+    read_since_yield: usize,
+    /// Set from a yield until the wake-up that ends it. Nothing is read meanwhile.
+    is_yielding: bool,
+    unfinished: Option<UnfinishedRequest>,
 }
 
-/// Wakes the connection's task, and notes when.
+/// Wakes the connection's task, and records the first time that it did so.
 #[derive(Default)]
-struct Doorbell {
+struct WakeTimer {
     task: AtomicWaker,
-    rung: Mutex<Option<Instant>>,
+    woken: Mutex<Option<Instant>>,
 }
 
-impl Wake for Doorbell {
+impl Wake for WakeTimer {
     fn wake(self: Arc<Self>) {
-        self.rung.lock().get_or_insert_with(Instant::now);
+        self.woken.lock().get_or_insert_with(Instant::now);
         self.task.wake();
     }
 }
 
-impl<S> WatchedSocket<S> {
+impl<S> ClientSocket<S> {
     pub(crate) fn new(inner: S, peer: &Arc<Peer>, is_http2: bool) -> Self {
-        let doorbell = Arc::new(Doorbell::default());
-        let waker = doorbell.clone().into();
+        let wake_timer = Arc::new(WakeTimer::default());
         Self {
             inner,
             peer: peer.clone(),
             is_http2,
-            doorbell,
-            waker,
-            read_in_turn: 0,
-            is_resting: false,
+            waker: wake_timer.clone().into(),
+            wake_timer,
+            read_since_yield: 0,
+            is_yielding: false,
             unfinished: None,
         }
     }
 
-    fn note_read(&mut self, bytes: usize, rung: Option<Instant>) {
-        self.read_in_turn += bytes;
+    fn on_read(&mut self, bytes: usize, woken: Option<Instant>) {
+        self.read_since_yield += bytes;
         let mut progress = self.peer.progress.lock();
-        if std::mem::take(&mut progress.was_empty) {
-            progress.arrived = rung.unwrap_or_else(Instant::now);
+        if progress.is_drained {
+            progress.is_drained = false;
+            progress.arrived = woken.unwrap_or_else(Instant::now);
         }
-        // After the preface, HTTP/2's pings find a client that has stalled.
-        let is_watched = |&head: &usize| !self.is_http2 || head < HTTP2_PREFACE_BYTES;
-        progress.head = progress.head.map(|head| head + bytes).filter(is_watched);
+        if let Some(head_bytes) = &mut progress.head_bytes {
+            *head_bytes += bytes;
+            // After the preface, HTTP/2's pings find a client that has stalled.
+            if self.is_http2 && *head_bytes >= HTTP2_PREFACE_BYTES {
+                progress.head_bytes = None;
+            }
+        }
     }
 
-    fn wait(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// Called when there is nothing to read. It is ready only with an error.
+    fn poll_stalled(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut progress = self.peer.progress.lock();
-        // A task that has had its turn is told to wait too, although there may be more to read.
-        progress.was_empty |= has_budget_remaining();
-        // Between requests, a connection may be idle.
-        let Some(head) = progress
-            .head
-            .filter(|&head| head > 0 || !progress.has_asked)
-        else {
-            self.unfinished = None;
-            return Poll::Pending;
-        };
-        let unfinished = self
-            .unfinished
-            .get_or_insert_with(|| Unfinished::new(&self.peer));
-        unfinished
-            .poll(head, context)
-            .map(|why| Err(io::Error::other(why)))
+        // tokio also returns `Pending` to a task that has used up its budget, with bytes unread.
+        if has_budget_remaining() {
+            progress.is_drained = true;
+        }
+        match progress.head_bytes {
+            Some(bytes) if bytes > 0 || !progress.has_sent_request => self
+                .unfinished
+                .get_or_insert_with(|| UnfinishedRequest::new(&self.peer))
+                .poll(bytes, context)
+                .map(|error| Err(io::Error::other(error))),
+            // Between requests, a connection may be idle.
+            _ => {
+                self.unfinished = None;
+                Poll::Pending
+            }
+        }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for WatchedSocket<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for ClientSocket<S> {
     fn poll_read(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        let (this, filled) = (&mut *self, buffer.filled().len());
-        this.doorbell.task.register(context.waker());
-        let rung = this.doorbell.rung.lock().take();
-        let mut ringing = Context::from_waker(&this.waker);
-        if this.read_in_turn >= TURN_BYTES {
-            (this.read_in_turn, this.is_resting) = (0, true);
-            _ = pin!(tokio::task::yield_now()).poll(&mut ringing);
+        let this = self.get_mut();
+        this.wake_timer.task.register(context.waker());
+        let woken = this.wake_timer.woken.lock().take();
+        let mut timed_context = Context::from_waker(&this.waker);
+
+        if this.read_since_yield >= YIELD_BYTES {
+            this.read_since_yield = 0;
+            this.is_yielding = true;
+            // One poll has tokio wake this task after it has run the others.
+            _ = pin!(tokio::task::yield_now()).poll(&mut timed_context);
             return Poll::Pending;
         }
-        this.is_resting &= rung.is_none();
-        if this.is_resting {
+        if this.is_yielding && woken.is_none() {
             return Poll::Pending;
-        } else if Pin::new(&mut this.inner)
-            .poll_read(&mut ringing, buffer)?
-            .is_pending()
-        {
-            this.read_in_turn = 0;
-            return this.wait(context);
         }
-        this.note_read(buffer.filled().len() - filled, rung);
+        this.is_yielding = false;
+
+        let filled = buffer.filled().len();
+        let read = Pin::new(&mut this.inner).poll_read(&mut timed_context, buffer)?;
+        if read.is_pending() {
+            this.read_since_yield = 0;
+            return this.poll_stalled(context);
+        }
+        this.on_read(buffer.filled().len() - filled, woken);
         Poll::Ready(Ok(()))
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for WatchedSocket<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for ClientSocket<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -1,9 +1,12 @@
-//! The memory and the time that a request may take to arrive. One that arrives whole never comes here.
+//! The limits on the memory and the time that a request may take while it arrives.
+//!
+//! A reader that finds nothing to read creates an [`UnfinishedRequest`], which counts the bytes
+//! held so far and times the pause. A request that arrives in one piece never needs one.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep};
@@ -11,91 +14,101 @@ use tokio::time::{Instant, Sleep, sleep};
 use super::Peer;
 use crate::metrics::DropCause;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const MAX_HELD: usize = 128 << 20;
-const MAX_HELD_BY_ONE: usize = 32 << 20;
-/// The last quarter of [`MAX_HELD`] is for connections that hold no more than this, so that usual requests get
-/// through while a few connections hold all that they can.
-const MODEST: usize = 64 << 10;
+const MAX_PAUSE: Duration = Duration::from_secs(10);
+const MAX_TOTAL_BYTES: usize = 128 << 20;
+const MAX_CONNECTION_BYTES: usize = 32 << 20;
+/// The last quarter of [`MAX_TOTAL_BYTES`] is reserved for connections that hold no more than
+/// this. So ordinary requests get through while a few connections hold all that they can.
+const SMALL_CONNECTION_BYTES: usize = 64 << 10;
 
 /// Why weir stopped waiting for the rest of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Unarrived {
-    #[error("the request stopped arriving for {} s", LONGEST_PAUSE.as_secs())]
+pub(crate) enum ReadError {
+    #[error("the request stopped arriving for {} s", MAX_PAUSE.as_secs())]
     Stalled,
-    #[error("unfinished requests may hold {} MiB, and one connection's {} MiB", MAX_HELD >> 20, MAX_HELD_BY_ONE >> 20)]
-    NoRoom,
+    #[error(
+        "unfinished requests may hold {} MiB, and one connection's {} MiB",
+        MAX_TOTAL_BYTES >> 20,
+        MAX_CONNECTION_BYTES >> 20
+    )]
+    MemoryLimit,
 }
 
-/// A request of which more is awaited. Dropping it frees its share of the memory.
-pub(super) struct Unfinished {
+/// A request that has not fully arrived. Dropping it frees its share of the memory limits.
+pub(super) struct UnfinishedRequest {
     peer: Arc<Peer>,
-    held: usize,
+    bytes: usize,
     pause: Pin<Box<Sleep>>,
 }
 
-impl Unfinished {
+/// The bytes that unfinished requests hold.
+struct Held {
+    total: usize,
+    by_connection: usize,
+}
+
+impl UnfinishedRequest {
     pub(super) fn new(peer: &Arc<Peer>) -> Self {
         Self {
             peer: peer.clone(),
-            held: 0,
-            pause: Box::pin(sleep(LONGEST_PAUSE)),
+            bytes: 0,
+            pause: Box::pin(sleep(MAX_PAUSE)),
         }
     }
 
-    /// Call this whenever there is nothing to read, with the `bytes` that the request holds by now.
-    pub(super) fn poll(&mut self, bytes: usize, context: &mut Context<'_>) -> Poll<Unarrived> {
-        let why = match self.hold(bytes) {
-            Ok(()) => self
-                .pause
-                .as_mut()
-                .poll(context)
-                .map(|()| Unarrived::Stalled),
-            Err(why) => Poll::Ready(why),
+    /// Call this whenever there is nothing to read, with the bytes that the request holds by now.
+    /// It is ready when the request must be given up.
+    pub(super) fn poll(&mut self, bytes: usize, context: &mut Context<'_>) -> Poll<ReadError> {
+        let error = match self.reserve(bytes) {
+            Err(error) => error,
+            Ok(()) => {
+                ready!(self.pause.as_mut().poll(context));
+                ReadError::Stalled
+            }
         };
-        // A connection that never spoke had no call to lose.
-        if why.is_ready() && bytes > 0 {
-            self.peer
-                .intake
-                .metrics
-                .dropped(DropCause::Unfinished)
-                .add(1);
+        // A connection that never sent a byte had no call to drop.
+        if bytes > 0 {
+            let metrics = &self.peer.shared.metrics;
+            metrics.dropped(DropCause::Unfinished).add(1);
         }
-        why
+        Poll::Ready(error)
     }
 
-    /// Any change in `bytes` shows that the request is still arriving.
-    pub(super) fn hold(&mut self, bytes: usize) -> Result<(), Unarrived> {
-        if bytes == self.held {
+    /// Counts `bytes` against the memory limits. Any change in them restarts the pause's timer.
+    pub(super) fn reserve(&mut self, bytes: usize) -> Result<(), ReadError> {
+        if bytes == self.bytes {
             return Ok(());
         }
-        self.pause.as_mut().reset(Instant::now() + LONGEST_PAUSE);
-        let has_grown = bytes > self.held;
-        let (by_all, by_peer) = self.account(bytes);
-        let room = if by_peer <= MODEST {
-            MAX_HELD
+        self.pause.as_mut().reset(Instant::now() + MAX_PAUSE);
+        let has_grown = bytes > self.bytes;
+        let held = self.resize(bytes);
+        let max_total = if held.by_connection <= SMALL_CONNECTION_BYTES {
+            MAX_TOTAL_BYTES
         } else {
-            MAX_HELD / 4 * 3
+            MAX_TOTAL_BYTES / 4 * 3
         };
-        if has_grown && (by_all > room || by_peer > MAX_HELD_BY_ONE) {
-            self.account(0);
-            return Err(Unarrived::NoRoom);
+        if has_grown && (held.total > max_total || held.by_connection > MAX_CONNECTION_BYTES) {
+            self.resize(0);
+            return Err(ReadError::MemoryLimit);
         }
         Ok(())
     }
 
-    /// Gives what all connections hold afterwards, and what this one does.
-    fn account(&mut self, bytes: usize) -> (usize, usize) {
-        let change = bytes.wrapping_sub(std::mem::replace(&mut self.held, bytes));
-        let totals = [&self.peer.intake.held, &self.peer.held];
-        totals
-            .map(|total| total.fetch_add(change, Relaxed).wrapping_add(change))
-            .into()
+    fn resize(&mut self, bytes: usize) -> Held {
+        // When the request shrinks this wraps around, and adding it subtracts.
+        let change = bytes.wrapping_sub(self.bytes);
+        self.bytes = bytes;
+        let total = self.peer.shared.unfinished_bytes.fetch_add(change, Relaxed);
+        let by_connection = self.peer.unfinished_bytes.fetch_add(change, Relaxed);
+        Held {
+            total: total.wrapping_add(change),
+            by_connection: by_connection.wrapping_add(change),
+        }
     }
 }
 
-impl Drop for Unfinished {
+impl Drop for UnfinishedRequest {
     fn drop(&mut self) {
-        self.account(0);
+        self.resize(0);
     }
 }

@@ -7,7 +7,6 @@ use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic_prost::ProstEncoder;
 
 use super::share::Assignment;
-use crate::http_api::size::repeated;
 use crate::model::{Entry, Millis};
 use crate::proto::quota::rate_limit_quota_response::bucket_action::{self, QuotaAssignmentAction};
 use crate::proto::quota::rate_limit_quota_usage_reports::BucketQuotaUsage;
@@ -17,6 +16,7 @@ pub(super) use crate::proto::quota::{
 };
 use crate::proto::quota::{RateLimitStrategy, TokenBucket};
 use crate::proto::rate_limit_descriptor;
+use crate::proto::size::repeated;
 
 pub(super) const MAX_REPORTED: usize = 65_536;
 const MAX_ID_ENTRIES: usize = 64;

@@ -1,43 +1,62 @@
-//! Which calls a worker drops when it is offered more than it can answer in time. There is no I/O here.
+//! Load shedding: which calls a worker drops when it is offered more than it can answer in time.
 //!
-//! A queue that only grows makes every call late. So once most calls wait half their timeout before the worker
-//! turns to them, it is overloaded. It then takes only calls that have hardly waited, and only as many at once as it
-//! can answer in half their timeout. Dropping the others costs little, and keeps every queue short. A burst or a
-//! pause that the worker gets over by itself drops nothing.
+//! A queue that only grows makes every call late. So once most calls wait half their timeout before
+//! the worker reads them, the worker is overloaded. It then accepts only calls that have hardly
+//! waited, up to a concurrency limit that adapts to how fast it answers. Dropping the others costs
+//! little, and keeps every queue short. A burst or a pause that the worker recovers from by itself
+//! drops nothing.
+//!
+//! There is no I/O here: the caller passes the time in.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Parts of a call's timeout: the wait that makes it late, the wait that drops it in an overload, and the time that
-/// the worker then aims to take for it.
-const LATE: f32 = 0.5;
-const STALE: f32 = 0.25;
-const AIM: f32 = 0.35;
-/// An overload starts when most calls were late in a spell of at least this long, and this many.
-const SPELL: Duration = Duration::from_millis(20);
-const SPELL_CALLS: u32 = 64;
-/// It ends when fewer than 1 in 100 calls were dropped for this long.
-const CALM: Duration = Duration::from_millis(250);
-/// How many calls an overloaded worker takes at once to begin with, and at least.
-const FIRST_ROOM: f32 = 128.0;
-const LEAST_ROOM: f32 = 2.0;
+/// A call is late once it has waited this share of its timeout.
+const LATE_SHARE: f32 = 0.5;
+/// During an overload, a call is dropped once it has waited this share of its timeout.
+const DROP_SHARE: f32 = 0.25;
+/// The concurrency limit aims to have calls answered in this share of their timeout.
+const TARGET_SHARE: f32 = 0.35;
+/// An overload starts when most calls were late in a sample of at least this length and size.
+const MIN_SAMPLE_TIME: Duration = Duration::from_millis(20);
+const MIN_SAMPLE_CALLS: u32 = 64;
+/// An overload ends when at most 1 call in 100 was dropped for this long.
+const RECOVERY_TIME: Duration = Duration::from_millis(250);
+const INITIAL_CONCURRENCY: f32 = 128.0;
+const MIN_CONCURRENCY: f32 = 2.0;
 
-pub(super) struct Backlog {
+pub(super) struct OverloadControl {
     in_flight: u32,
+    /// `Some` while the worker is overloaded.
     overload: Option<Overload>,
-    /// When a call was last late.
-    behind: Option<Instant>,
-    /// Since when calls have been counted, how many, and how many of them were late or dropped.
-    since: Instant,
-    calls: u32,
-    missed: u32,
+    /// When a call was last late or dropped.
+    last_late: Option<Instant>,
+    sample: Sample,
 }
 
 struct Overload {
     began: Instant,
     /// How many calls may be in flight.
-    room: f32,
+    concurrency_limit: f32,
+}
+
+/// The calls since the worker's state was last judged.
+struct Sample {
+    began: Instant,
+    calls: u32,
+    /// Those that were late or, during an overload, dropped.
+    missed: u32,
+}
+
+impl Sample {
+    fn new(began: Instant) -> Self {
+        Self {
+            began,
+            calls: 0,
+            missed: 0,
+        }
+    }
 }
 
 /// When a call reached the socket, and how long its caller waits.
@@ -48,21 +67,19 @@ pub(super) struct Timing {
 }
 
 impl Timing {
-    /// The part of the timeout that has passed.
+    /// The share of the timeout that has passed.
     fn spent(self, now: Instant) -> f32 {
         (now - self.arrived).div_duration_f32(self.timeout)
     }
 }
 
-impl Backlog {
+impl OverloadControl {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             in_flight: 0,
             overload: None,
-            behind: None,
-            since: now,
-            calls: 0,
-            missed: 0,
+            last_late: None,
+            sample: Sample::new(now),
         }
     }
 
@@ -70,97 +87,114 @@ impl Backlog {
         self.overload.is_some()
     }
 
-    /// The worker turns to a call. Unless that is dropped, [`Self::ended`] must follow.
-    pub(super) fn takes(&mut self, now: Instant, call: Timing) -> bool {
-        self.judge_spell(now);
+    /// Whether to serve a call that the worker has just read. If so, [`Self::finish`] must follow.
+    pub(super) fn try_accept(&mut self, now: Instant, call: Timing) -> bool {
+        self.judge_sample(now);
         let is_missed = match &self.overload {
-            Some(overload) => call.spent(now) > STALE || self.in_flight as f32 >= overload.room,
-            None => call.spent(now) > LATE,
+            Some(overload) => {
+                call.spent(now) > DROP_SHARE || self.in_flight as f32 >= overload.concurrency_limit
+            }
+            None => call.spent(now) > LATE_SHARE,
         };
-        (self.calls, self.missed) = (self.calls + 1, self.missed + u32::from(is_missed));
-        self.behind = if is_missed { Some(now) } else { self.behind };
-        let is_taken = !(is_missed && self.is_overloaded());
-        self.in_flight += u32::from(is_taken);
-        is_taken
+        self.sample.calls += 1;
+        if is_missed {
+            self.sample.missed += 1;
+            self.last_late = Some(now);
+            if self.is_overloaded() {
+                return false;
+            }
+        }
+        self.in_flight += 1;
+        true
     }
 
-    fn judge_spell(&mut self, now: Instant) {
-        let spell = now - self.since;
-        if spell >= CALM || (!self.is_overloaded() && spell >= SPELL && self.calls >= SPELL_CALLS) {
-            let too_many = if self.is_overloaded() {
-                self.calls / 100
-            } else {
-                self.calls / 2
-            };
-            // A spell that ended long ago says nothing about now.
-            let is_overloaded =
-                self.missed > too_many && self.calls >= SPELL_CALLS && spell < 2 * CALM;
-            let overload = self.overload.take().unwrap_or(Overload {
+    /// Once the sample is complete, starts or ends an overload by it, and begins the next sample.
+    fn judge_sample(&mut self, now: Instant) {
+        let Sample { calls, missed, .. } = self.sample;
+        let age = now - self.sample.began;
+        let has_enough_calls = calls >= MIN_SAMPLE_CALLS;
+        let is_complete = age >= RECOVERY_TIME
+            || (!self.is_overloaded() && age >= MIN_SAMPLE_TIME && has_enough_calls);
+        if !is_complete {
+            return;
+        }
+        let tolerated = match self.overload {
+            Some(_) => calls / 100,
+            None => calls / 2,
+        };
+        // An older sample was followed by silence, and says nothing about now.
+        let is_recent = age < 2 * RECOVERY_TIME;
+        if missed > tolerated && has_enough_calls && is_recent {
+            self.overload.get_or_insert(Overload {
                 began: now,
-                room: FIRST_ROOM,
+                concurrency_limit: INITIAL_CONCURRENCY,
             });
-            self.overload = is_overloaded.then_some(overload);
-            (self.since, self.calls, self.missed) = (now, 0, 0);
+        } else {
+            self.overload = None;
+        }
+        self.sample = Sample::new(now);
+    }
+
+    /// Notes that a call is still waiting for the worker. An accepted call may wait again, behind
+    /// the others that were read with it.
+    pub(super) fn observe_wait(&mut self, now: Instant, call: Timing) {
+        if call.spent(now) > LATE_SHARE {
+            self.last_late = Some(now);
         }
     }
 
-    /// Work starts on a call that was taken, perhaps with many others.
-    pub(super) fn started(&mut self, now: Instant, call: Timing) {
-        self.behind = if call.spent(now) > LATE {
-            Some(now)
-        } else {
-            self.behind
-        };
+    /// Whether the worker, and not the store, may be why a call ran out of time.
+    pub(super) fn may_have_delayed(&self, call: Timing) -> bool {
+        self.is_overloaded() || self.last_late.is_some_and(|late| late >= call.arrived)
     }
 
-    /// Whether a call that ran out of time may have the worker to blame, and not the store.
-    pub(super) fn has_delayed(&self, call: Timing) -> bool {
-        self.is_overloaded() || self.behind.is_some_and(|behind| behind >= call.arrived)
-    }
-
-    /// A call that was `taken` then has been answered or reset.
-    pub(super) fn ended(&mut self, now: Instant, taken: Instant, timeout: Duration) {
+    /// Notes that a call has been answered or reset, and adapts the concurrency limit to its speed.
+    pub(super) fn finish(&mut self, now: Instant, accepted: Instant, timeout: Duration) {
         self.in_flight -= 1;
-        let Some(overload) = self
-            .overload
-            .as_mut()
-            .filter(|overload| taken >= overload.began)
-        else {
+        let Some(overload) = &mut self.overload else {
             return;
         };
-        // A roomful of answers makes the room a quarter larger if they took no time, leaves it as it is if they took
-        // the time aimed at, and makes it a quarter smaller if they took twice that.
-        let slack = 1.0
-            - Timing {
-                arrived: taken,
-                timeout,
-            }
-            .spent(now)
-                / AIM;
-        let is_used = self.in_flight as f32 >= overload.room / 4.0 - 1.0;
-        overload.room += if slack < 0.0 || is_used {
-            slack.max(-1.0) / 4.0
-        } else {
-            0.0
-        };
-        // Calls that are slow with no others in their way are waiting for the store, which is the failure policy's job.
-        if overload.room < LEAST_ROOM {
+        if accepted < overload.began {
+            return;
+        }
+        // `slack` is 1 for an instant reply, 0 for one on target, and -1 for one that took twice
+        // as long or more. Each reply moves the limit by a quarter of that, so a round of replies
+        // moves it by up to 25%.
+        let spent = (now - accepted).div_duration_f32(timeout);
+        let slack = (1.0 - spent / TARGET_SHARE).max(-1.0);
+        // A limit that is mostly unused must not go on growing.
+        let is_in_use = self.in_flight as f32 >= overload.concurrency_limit / 4.0 - 1.0;
+        if slack < 0.0 || is_in_use {
+            overload.concurrency_limit += slack / 4.0;
+        }
+        // Calls that are slow with no others in their way are waiting for the store. That is for
+        // the failure policy to handle.
+        if overload.concurrency_limit < MIN_CONCURRENCY {
             self.overload = None;
-            (self.since, self.calls, self.missed) = (now, 0, 0);
+            self.sample = Sample::new(now);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use super::*;
 
     const TIMEOUT: Duration = Duration::from_millis(20);
     const COST: Duration = Duration::from_micros(100);
 
+    fn arrived_at(arrived: Instant) -> Timing {
+        Timing {
+            arrived,
+            timeout: TIMEOUT,
+        }
+    }
+
     /// One worker and its queue. An answer takes `COST`, and a drop a tenth of that.
     struct Queue {
-        backlog: Backlog,
+        control: OverloadControl,
         arrival: Instant,
         now: Instant,
     }
@@ -169,28 +203,26 @@ mod tests {
         fn new() -> Self {
             let now = Instant::now();
             Self {
-                backlog: Backlog::new(now),
+                control: OverloadControl::new(now),
                 arrival: now,
                 now,
             }
         }
 
-        /// How many calls were answered in time, and how many dropped.
+        /// Returns how many calls were answered in time, and how many were dropped.
         fn offer(&mut self, calls: u32, gap: Duration) -> (u32, u32) {
-            let (mut in_time, mut dropped) = (0, 0);
+            let mut in_time = 0;
+            let mut dropped = 0;
             for _ in 0..calls {
                 self.arrival += gap;
                 self.now = self.now.max(self.arrival);
-                let call = Timing {
-                    arrived: self.arrival,
-                    timeout: TIMEOUT,
-                };
-                if !self.backlog.takes(self.now, call) {
-                    (self.now, dropped) = (self.now + COST / 10, dropped + 1);
-                } else {
+                if self.control.try_accept(self.now, arrived_at(self.arrival)) {
                     self.now += COST;
-                    self.backlog.ended(self.now, self.now - COST, TIMEOUT);
+                    self.control.finish(self.now, self.now - COST, TIMEOUT);
                     in_time += u32::from(self.now - self.arrival <= TIMEOUT);
+                } else {
+                    self.now += COST / 10;
+                    dropped += 1;
                 }
             }
             (in_time, dropped)
@@ -208,7 +240,7 @@ mod tests {
             assert_eq!(
                 queue.offer(150, Duration::ZERO),
                 (150, 0),
-                "a burst is taken whole again"
+                "a whole burst is accepted again"
             );
         }
     }
@@ -217,31 +249,23 @@ mod tests {
     fn a_slow_store_does_not_keep_a_worker_overloaded() {
         let mut queue = Queue::new();
         queue.offer(1000, COST / 3);
-        assert!(queue.backlog.is_overloaded());
+        assert!(queue.control.is_overloaded());
         // Each call now waits three quarters of its timeout, and there is always another.
-        let (mut now, mut waiting) = (queue.now, std::collections::VecDeque::new());
+        let mut now = queue.now;
+        let mut waiting = VecDeque::new();
         for _ in 0..10_000 {
             now += COST;
-            while let Some(taken) = waiting.pop_front_if(|taken| now - *taken >= TIMEOUT * 3 / 4) {
-                queue.backlog.ended(now, taken, TIMEOUT);
+            while let Some(accepted) = waiting.pop_front_if(|at| now - *at >= TIMEOUT * 3 / 4) {
+                queue.control.finish(now, accepted, TIMEOUT);
             }
-            waiting.extend(
-                queue
-                    .backlog
-                    .takes(
-                        now,
-                        Timing {
-                            arrived: now,
-                            timeout: TIMEOUT,
-                        },
-                    )
-                    .then_some(now),
-            );
+            if queue.control.try_accept(now, arrived_at(now)) {
+                waiting.push_back(now);
+            }
         }
         assert_eq!(
             waiting.len(),
             150,
-            "within a second, every call is taken again"
+            "within a second, every call is accepted again"
         );
     }
 
@@ -254,11 +278,9 @@ mod tests {
         }
         for _ in 0..1000 {
             queue.now += TIMEOUT;
-            let call = Timing {
-                arrived: queue.now - TIMEOUT,
-                timeout: TIMEOUT,
-            };
-            assert!(queue.backlog.takes(queue.now, call) && queue.backlog.has_delayed(call));
+            let call = arrived_at(queue.now - TIMEOUT);
+            assert!(queue.control.try_accept(queue.now, call));
+            assert!(queue.control.may_have_delayed(call));
         }
     }
 }

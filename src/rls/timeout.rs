@@ -1,4 +1,7 @@
-//! How long a call may wait for the store, given its `grpc-timeout`.
+//! The deadline of a call, from its `grpc-timeout` header.
+//!
+//! The caller's clock starts before the call gets here and runs until the reply is back, and a timer
+//! may fire a millisecond late. So the deadline leaves a margin of a quarter of the timeout.
 
 use std::time::Duration;
 
@@ -7,32 +10,30 @@ use tokio::time::Instant;
 
 const GRPC_TIMEOUT: &str = "grpc-timeout";
 
-/// The caller's clock started before the call got here and runs until the reply is back, and a timer may fire
-/// a millisecond late. So a quarter of its timeout is kept in hand, within these bounds.
-const LEAST_MARGIN: Duration = Duration::from_millis(2);
-const MOST_MARGIN: Duration = Duration::from_millis(500);
+const MIN_MARGIN: Duration = Duration::from_millis(2);
+const MAX_MARGIN: Duration = Duration::from_millis(500);
 
+/// How long the caller waits. `None` if the header is absent or malformed.
 pub(super) fn of(headers: &HeaderMap) -> Option<Duration> {
     // A call has so few headers that looking at each costs less than hashing the name.
-    parse(
-        headers
-            .iter()
-            .find(|(name, _)| name.as_str() == GRPC_TIMEOUT)?
-            .1
-            .as_bytes(),
-    )
+    let mut headers = headers.iter();
+    let (_, value) = headers.find(|(name, _)| name.as_str() == GRPC_TIMEOUT)?;
+    parse(value.as_bytes())
 }
 
-/// It runs from when the headers `arrived`: queueing, and reading and decoding the body, use up the caller's time too.
+/// When to stop waiting for the store. It counts from when the headers arrived, because queueing
+/// and decoding use up the caller's time too.
 pub(crate) fn deadline(headers: &HeaderMap, arrived: Instant) -> Option<Instant> {
-    arrived.checked_add(patience(of(headers)?))
+    deadline_after(arrived, of(headers)?)
 }
 
-pub(super) fn patience(timeout: Duration) -> Duration {
-    timeout
-        - (timeout / 4)
-            .clamp(LEAST_MARGIN, MOST_MARGIN)
-            .min(timeout / 2)
+pub(super) fn deadline_after(arrived: Instant, timeout: Duration) -> Option<Instant> {
+    arrived.checked_add(without_margin(timeout))
+}
+
+fn without_margin(timeout: Duration) -> Duration {
+    let margin = (timeout / 4).clamp(MIN_MARGIN, MAX_MARGIN);
+    timeout - margin.min(timeout / 2)
 }
 
 fn parse(value: &[u8]) -> Option<Duration> {
@@ -64,7 +65,7 @@ mod tests {
             ("0n", 0),
         ];
         let header = |value: &str| (GRPC_TIMEOUT.parse().unwrap(), value.parse().unwrap());
-        let of = |value| of(&HeaderMap::from_iter([header(value)])).map(patience);
+        let of = |value| of(&HeaderMap::from_iter([header(value)])).map(without_margin);
         for (value, micros) in valid {
             assert_eq!(of(value), Some(Duration::from_micros(micros)), "{value}");
         }

@@ -1,4 +1,4 @@
-//! The record of what was done to a running weir: one log line for each change, at every log level but `off`.
+//! The audit log: one line for each change to a running weir, at every log level but `off`.
 
 use serde_json::Value;
 

@@ -1,4 +1,7 @@
-//! Prometheus text, and weir's own metrics in it.
+//! `/metrics`: weir's own metrics, in Prometheus's text format.
+//!
+//! Workers count in the plain atomics of `metrics`. Each scrape reads those into a new
+//! [`MetricsPage`], so no Prometheus type is on a call's path.
 
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
@@ -112,157 +115,176 @@ pub(crate) fn render(engine: &Engine, nodes: &[NodeHealth]) -> String {
     let metrics = engine.metrics();
     let mut page = MetricsPage::default();
     add_decisions(&mut page, metrics);
-    let one = |value: u64| [(Labels::new(), value)];
+    add_calls(&mut page, metrics);
+    add_store(&mut page, metrics, nodes);
+    add_memory(&mut page, engine);
+    add_quotas(&mut page, metrics);
+    add_rules(&mut page, engine);
+    add_process(&mut page, metrics);
+    page.into_text()
+}
 
-    let calls = CallCode::ALL.map(|code| {
-        (
-            vec![("code", code.name())],
-            metrics.total(|worker| worker.code(code)),
-        )
-    });
-    page.counter("weir_calls_total", "Calls, by their overall result.", calls);
-    let dropped =
-        DropCause::ALL.map(|cause| (vec![("cause", cause.name())], metrics.dropped(cause).get()));
+/// The one sample of a metric that has no labels.
+fn unlabelled<'a>(value: u64) -> [(Labels<'a>, u64); 1] {
+    [(Labels::new(), value)]
+}
+
+/// The samples of a metric that has one label.
+fn by<'a>(
+    label: &'a str,
+    samples: impl IntoIterator<Item = (&'a str, u64)>,
+) -> impl Iterator<Item = (Labels<'a>, u64)> {
+    let labelled = move |(text, value)| (vec![(label, text)], value);
+    samples.into_iter().map(labelled)
+}
+
+fn add_calls(page: &mut MetricsPage, metrics: &Metrics) {
+    let calls = CallCode::ALL.map(|code| (code.name(), metrics.total(|it| it.code(code))));
+    page.counter(
+        "weir_calls_total",
+        "Calls, by their overall result.",
+        by("code", calls),
+    );
+    let dropped = DropCause::ALL.map(|cause| (cause.name(), metrics.dropped(cause).get()));
     page.counter(
         "weir_dropped_calls_total",
         "Calls that were failed to keep weir answering.",
-        dropped,
+        by("cause", dropped),
     );
-    let evicted = one(metrics.evicted_connections.get());
-    page.counter(
-        "weir_evicted_connections_total",
-        "Connections closed for want of file descriptors.",
-        evicted,
-    );
-    let durations = metrics.histogram(|worker| &worker.calls);
     page.histogram(
         "weir_call_duration_seconds",
         "Time taken to decide a call.",
         Labels::new(),
-        durations,
+        metrics.histogram(|worker| &worker.calls),
     );
-    let hits = metrics.total(|worker| &worker.cache_hits);
     page.counter(
         "weir_deny_cache_hits_total",
         "Descriptors denied without a store call.",
-        one(hits),
+        unlabelled(metrics.total(|worker| &worker.cache_hits)),
     );
+    page.counter(
+        "weir_unknown_method_calls_total",
+        "gRPC calls to a method that weir does not have.",
+        unlabelled(metrics.unknown_methods.get()),
+    );
+}
 
-    let durations = metrics.histogram(|worker| &worker.store_calls);
+fn add_store(page: &mut MetricsPage, metrics: &Metrics, nodes: &[NodeHealth]) {
     page.histogram(
         "weir_store_call_duration_seconds",
         "Time taken by a store call.",
         Labels::new(),
-        durations,
+        metrics.histogram(|worker| &worker.store_calls),
     );
-    let errors = metrics.total(|worker| &worker.store_errors);
     page.counter(
         "weir_store_errors_total",
         "Store calls that failed or were refused.",
-        one(errors),
+        unlabelled(metrics.total(|worker| &worker.store_errors)),
     );
-    let up = nodes
-        .iter()
-        .map(|node| (vec![("node", node.address.as_str())], u64::from(node.up)));
+    let by_node = |flag: fn(&NodeHealth) -> bool| {
+        let samples = nodes
+            .iter()
+            .map(move |node| (node.address.as_str(), flag(node).into()));
+        by("node", samples)
+    };
     page.gauge(
         "weir_store_node_up",
         "0 while any worker finds a node down, or refusing to count.",
-        up,
+        by_node(|node| node.up),
     );
-    let refusing = nodes.iter().map(|node| {
-        (
-            vec![("node", node.address.as_str())],
-            u64::from(node.refusing),
-        )
-    });
     page.gauge(
         "weir_store_node_refusing",
         "1 while a node answers but refuses to count.",
-        refusing,
+        by_node(|node| node.refusing),
     );
     let write_back = [
         ("written", metrics.total(|worker| &worker.written_back)),
         ("dropped", metrics.total(|worker| &worker.debts_dropped)),
         ("in_doubt", metrics.total(|worker| &worker.debts_in_doubt)),
     ];
-    let write_back = write_back.map(|(outcome, costs)| (vec![("outcome", outcome)], costs));
     page.counter(
         "weir_write_back_total",
         "Costs owed to the store for calls that were already answered.",
-        write_back,
+        by("outcome", write_back),
     );
-    let owed = one(metrics.total(|worker| &worker.keys_in_debt));
     page.gauge(
         "weir_write_back_keys",
         "Keys with costs that the store has yet to take.",
-        owed,
+        unlabelled(metrics.total(|worker| &worker.keys_in_debt)),
     );
-    let keys = one(engine
-        .tables()
-        .iter()
-        .map(|table| table.keys() as u64)
-        .sum());
-    page.gauge("weir_memory_keys", "Counters held in this process.", keys);
-    let evictions = one(engine.tables().iter().map(|table| table.evictions()).sum());
+}
+
+fn add_memory(page: &mut MetricsPage, engine: &Engine) {
+    let tables = engine.tables();
+    page.gauge(
+        "weir_memory_keys",
+        "Counters held in this process.",
+        unlabelled(tables.iter().map(|table| table.keys() as u64).sum()),
+    );
     page.counter(
         "weir_memory_evictions_total",
         "Live counters dropped to stay within --max-keys.",
-        evictions,
+        unlabelled(tables.iter().map(|table| table.evictions()).sum()),
     );
+}
 
+fn add_quotas(page: &mut MetricsPage, metrics: &Metrics) {
     page.gauge(
         "weir_quota_streams",
         "Open RLQS streams.",
-        one(metrics.quota_streams.get()),
+        unlabelled(metrics.quota_streams.get()),
     );
     page.gauge(
         "weir_quota_buckets",
         "RLQS buckets that are kept, over all streams.",
-        one(metrics.quota_buckets.get()),
+        unlabelled(metrics.quota_buckets.get()),
     );
-    let warnings = one(metrics.quota_warnings.get());
     page.counter(
         "weir_quota_warnings_total",
         "Reports of a bucket that is not limited as its rule reads.",
-        warnings,
+        unlabelled(metrics.quota_warnings.get()),
     );
+}
 
-    let reloads = [("ok", &metrics.reloads), ("error", &metrics.failed_reloads)];
-    let reloads = reloads.map(|(result, count)| (vec![("result", result)], count.get()));
+fn add_rules(page: &mut MetricsPage, engine: &Engine) {
+    let metrics = engine.metrics();
+    let rules = engine.rules().map_or(0, |rules| rules.set().rules().len());
+    page.gauge("weir_rules", "Rules in force.", unlabelled(rules as u64));
+    let reloads = [
+        ("ok", metrics.reloads.get()),
+        ("error", metrics.failed_reloads.get()),
+    ];
     page.counter(
         "weir_rule_reloads_total",
         "Attempts to load rules, the first included.",
-        reloads,
+        by("result", reloads),
     );
-    let stale = metrics
+    let is_stale = metrics
         .last_reload()
         .is_some_and(|reload| reload.error.is_some());
     page.gauge(
         "weir_rules_stale",
         "1 while the newest rules are refused and older ones apply.",
-        one(stale.into()),
+        unlabelled(is_stale.into()),
     );
-    let unknown = one(metrics.unknown_methods.get());
+}
+
+fn add_process(page: &mut MetricsPage, metrics: &Metrics) {
     page.counter(
-        "weir_unknown_method_calls_total",
-        "gRPC calls to a method that weir does not have.",
-        unknown,
+        "weir_evicted_connections_total",
+        "Connections closed for want of file descriptors.",
+        unlabelled(metrics.evicted_connections.get()),
     );
-    let refused = one(metrics.refused_handshakes.get());
     page.counter(
         "weir_tls_handshake_failures_total",
         "Refused TLS handshakes on the gRPC listener.",
-        refused,
+        unlabelled(metrics.refused_handshakes.get()),
     );
-    let build = [(vec![("version", env!("CARGO_PKG_VERSION"))], 1)];
     page.gauge(
         "weir_build_info",
         "Always 1; the label is the version that runs.",
-        build,
+        by("version", [(env!("CARGO_PKG_VERSION"), 1)]),
     );
-    let rules = engine.rules().map_or(0, |rules| rules.set().rules().len());
-    page.gauge("weir_rules", "Rules in force.", one(rules as u64));
-    page.into_text()
 }
 
 fn add_decisions(page: &mut MetricsPage, metrics: &Metrics) {
@@ -333,10 +355,9 @@ fn add_decisions(page: &mut MetricsPage, metrics: &Metrics) {
         "Descriptors that reached no rule.",
         unmatched,
     );
-    let folded = [(Labels::new(), metrics.series().folded.get())];
     page.counter(
         "weir_series_folded_total",
-        "Descriptors counted without their values, for want of room.",
-        folded,
+        "Descriptors counted without their values, because there are too many series.",
+        unlabelled(metrics.series().folded.get()),
     );
 }

@@ -1,5 +1,7 @@
 //! OpenTelemetry traces over OTLP: one server span for each call, under the caller's `traceparent`.
-//! A span holds the domain and the outcome, never a descriptor's values.
+//!
+//! A span holds the domain and the outcome, never a descriptor's values. The standard `OTEL_*`
+//! variables configure the export, which runs on a thread of its own.
 
 use http::HeaderMap;
 use opentelemetry::KeyValue;

@@ -1,17 +1,20 @@
-//! A query string, read strictly: a mistyped parameter must not make a call mean another subject.
+//! A query string, read strictly, so that a mistyped parameter cannot name another subject.
+//!
+//! A handler takes each parameter that it knows, and [`Query::finish`] refuses any that are left.
 
 use axum::extract::FromRequestParts;
-use http::StatusCode;
 use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use utoipa::IntoParams;
 
-use super::{ApiError, CLIENT_ID, ENDPOINT, Subject, TextEntry};
+use super::subject::{CLIENT_ID, ENDPOINT};
+use super::{ApiError, Subject, TextEntry};
 
 /// The parameters that a handler has yet to take.
 pub(crate) struct Query(Vec<(String, String)>);
 
-/// Documents how a query names a subject. Each route describes `value` itself, since some also take `cidr` and `any`.
+/// Documents how a query names a subject. Each route describes `value` itself, since some
+/// also take `cidr` and `any`.
 #[derive(IntoParams)]
 #[into_params(parameter_in = Query)]
 #[expect(dead_code)]
@@ -53,19 +56,19 @@ impl Query {
 
     /// The subject that it names. Anything else in it is refused.
     pub(crate) fn into_subject(mut self) -> Result<Subject, ApiError> {
-        let (client_id, endpoint, domain) = (
-            self.take(CLIENT_ID)?,
-            self.take(ENDPOINT)?,
-            self.take("domain")?,
-        );
-        let (keys, values) = (self.take_all("key"), self.take_all("value"));
+        let client_id = self.take(CLIENT_ID)?;
+        let endpoint = self.take(ENDPOINT)?;
+        let domain = self.take("domain")?;
+        let keys = self.take_all("key");
+        let values = self.take_all("value");
         self.finish()?;
         if domain.is_some() && client_id.is_none() && keys.is_empty() {
             return Err(ApiError::field(
                 "key",
                 "is missing; give `key` and `value` for each entry",
             ));
-        } else if keys.len() != values.len() {
+        }
+        if keys.len() != values.len() {
             return Err(ApiError::field(
                 "value",
                 "must be given once for each `key`",
@@ -86,9 +89,10 @@ impl Query {
 
     /// Refuses whatever is left.
     pub(crate) fn finish(self) -> Result<(), ApiError> {
-        self.0.first().map_or(Ok(()), |(name, _)| {
-            Err(ApiError::field(name, "is not a parameter of this route"))
-        })
+        match self.0.first() {
+            Some((name, _)) => Err(ApiError::field(name, "is not a parameter of this route")),
+            None => Ok(()),
+        }
     }
 }
 
@@ -96,19 +100,14 @@ impl<S: Sync> FromRequestParts<S> for Query {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        // Decoded leniently, such bytes would name another subject.
-        if percent_decode_str(parts.uri.query().unwrap_or_default())
-            .decode_utf8()
-            .is_err()
-        {
-            return Err(ApiError::new(
-                StatusCode::BAD_REQUEST,
-                "the query must be UTF-8",
-            ));
+        // axum replaces bytes that are not UTF-8, which would name another subject.
+        let text = parts.uri.query().unwrap_or_default();
+        if percent_decode_str(text).decode_utf8().is_err() {
+            return Err(ApiError::bad_request("the query must be UTF-8"));
         }
-        let pairs = axum::extract::Query::try_from_uri(&parts.uri);
-        pairs
-            .map(|pairs| Self(pairs.0))
-            .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error.body_text()))
+        match axum::extract::Query::try_from_uri(&parts.uri) {
+            Ok(pairs) => Ok(Self(pairs.0)),
+            Err(error) => Err(ApiError::bad_request(error.body_text())),
+        }
     }
 }

@@ -1,4 +1,7 @@
-//! The reply to a call that cannot be served, and the reading of JSON bodies, which is where most of those start.
+//! Error replies, and the reading of JSON bodies, which causes most of them.
+//!
+//! Every error is a JSON object with `error`, a sentence for a person, and with `field` if one field
+//! or parameter is at fault.
 
 use std::error::Error;
 use std::fmt::Display;
@@ -14,9 +17,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
 
-use crate::http_api::size;
-use crate::listen::Unarrived;
+use crate::listen::ReadError;
 use crate::model::MAX_REQUEST_BYTES;
+use crate::proto::size;
 use crate::runtime::Refusal;
 
 /// Why a call was not served.
@@ -42,6 +45,10 @@ impl ApiError {
         }
     }
 
+    pub(crate) fn bad_request(error: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, error)
+    }
+
     /// `complaint` continues a sentence that starts with the field's name.
     pub(crate) fn field(field: impl Into<String>, complaint: impl Display) -> Self {
         let field = field.into();
@@ -55,14 +62,11 @@ impl ApiError {
 
 impl From<Refusal> for ApiError {
     fn from(refusal: Refusal) -> Self {
-        Self::new(
-            if refusal.is_invalid() {
-                StatusCode::BAD_REQUEST
-            } else {
-                StatusCode::SERVICE_UNAVAILABLE
-            },
-            refusal,
-        )
+        if refusal.is_invalid() {
+            Self::bad_request(refusal)
+        } else {
+            Self::new(StatusCode::SERVICE_UNAVAILABLE, refusal)
+        }
     }
 }
 
@@ -83,79 +87,64 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
         // Serde would take an array's items for the fields, in order.
         if json.trim_ascii_start().starts_with(b"[") {
-            return Err(ApiError::new(
-                StatusCode::BAD_REQUEST,
+            return Err(ApiError::bad_request(
                 "the body must be a JSON object, not an array",
             ));
         }
-        size::check_subject(json).map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
+        size::check_subject(json).map_err(ApiError::bad_request)?;
         serde_json::from_slice(json)
             .map(Self)
             .map_err(|error| explain::<T>(json, &error))
     }
 }
 
+/// Reads a whole body, of at most [`MAX_REQUEST_BYTES`].
 pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes, ApiError> {
-    let too_large = || {
-        ApiError::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20),
-        )
-    };
     if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
         return Err(too_large());
     }
-    axum::body::to_bytes(body, MAX_REQUEST_BYTES)
-        .await
-        .map_err(|error| {
-            let cause = std::iter::successors(error.source(), |&cause| cause.source()).last();
-            match cause.and_then(|cause| cause.downcast_ref()) {
-                Some(why @ Unarrived::Stalled) => ApiError::new(StatusCode::REQUEST_TIMEOUT, why),
-                Some(why @ Unarrived::NoRoom) => {
-                    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why)
-                }
-                None if cause.is_some_and(|cause| cause.is::<LengthLimitError>()) => too_large(),
-                None => ApiError::new(
-                    StatusCode::BAD_REQUEST,
-                    format!("the body could not be read: {error}"),
-                ),
-            }
-        })
+    let bytes = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await;
+    bytes.map_err(|error| read_error(&error))
 }
 
-/// Reads the body again, tracking the path, which good requests should not pay for.
-fn explain<T: DeserializeOwned>(json: &[u8], error: &serde_json::Error) -> ApiError {
-    let tracked =
-        serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json));
-    match tracked
-        .err()
-        .filter(|tracked| tracked.path().iter().next().is_some())
-    {
-        _ if !error.is_data() => ApiError::new(
-            StatusCode::BAD_REQUEST,
-            format!("the body is not JSON: {error}"),
-        ),
-        Some(tracked) => ApiError::field(
-            tracked.path().to_string(),
-            format!("is not valid: {}", plainly(error)),
-        ),
-        None => ApiError::new(
-            StatusCode::BAD_REQUEST,
-            format!("the body is not valid: {error}"),
-        ),
+fn too_large() -> ApiError {
+    let message = format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20);
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}
+
+fn read_error(error: &axum::Error) -> ApiError {
+    let mut cause: &dyn Error = error;
+    while let Some(source) = cause.source() {
+        cause = source;
+    }
+    match cause.downcast_ref() {
+        Some(ReadError::Stalled) => ApiError::new(StatusCode::REQUEST_TIMEOUT, cause),
+        Some(ReadError::MemoryLimit) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause),
+        None if cause.is::<LengthLimitError>() => too_large(),
+        None => ApiError::bad_request(format!("the body could not be read: {error}")),
     }
 }
 
-/// Serde names Rust's types, and a place in the body, which the field's name makes needless.
-fn plainly(error: &serde_json::Error) -> String {
+/// Parses the body again to find the field at fault. Good requests do not pay for that tracking.
+fn explain<T: DeserializeOwned>(json: &[u8], error: &serde_json::Error) -> ApiError {
+    if !error.is_data() {
+        return ApiError::bad_request(format!("the body is not JSON: {error}"));
+    }
+    let mut parser = serde_json::Deserializer::from_slice(json);
+    match serde_path_to_error::deserialize::<_, T>(&mut parser) {
+        Err(tracked) if tracked.path().iter().next().is_some() => {
+            let complaint = format!("is not valid: {}", in_plain_words(error));
+            ApiError::field(tracked.path().to_string(), complaint)
+        }
+        _ => ApiError::bad_request(format!("the body is not valid: {error}")),
+    }
+}
+
+/// Serde's message without Rust's types, and without the position, since the field is named.
+fn in_plain_words(error: &serde_json::Error) -> String {
     let text = error.to_string();
-    let text = text
-        .strip_suffix(&format!(
-            " at line {} column {}",
-            error.line(),
-            error.column()
-        ))
-        .unwrap_or(&text);
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    let text = text.strip_suffix(&position).unwrap_or(&text);
     match text.rsplit_once(", expected ") {
         Some((_, "u32" | "u64")) => {
             "it must be a whole number, neither negative nor too large".into()

@@ -1,5 +1,7 @@
-//! Refuses a request with too many parts before any is built. An empty part takes two bytes on the wire and some
-//! sixty in memory, so a request of 4 MiB could otherwise take 150.
+//! Refuses a request with too many descriptors or entries, by counting them before it is decoded.
+//!
+//! An empty entry takes two bytes on the wire and about sixty in memory, so a request of 4 MiB
+//! could otherwise take 150 MiB.
 
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use serde::Deserialize;
@@ -9,24 +11,21 @@ use tower::BoxError;
 use crate::model::{MAX_DESCRIPTORS, MAX_ENTRIES};
 use crate::runtime::Refusal;
 
-/// A `RateLimitRequest` in protobuf.
+/// Checks a `RateLimitRequest` in protobuf.
 pub(crate) fn check_protobuf(request: &[u8]) -> Result<(), BoxError> {
     const DESCRIPTORS: u32 = 2;
     const ENTRIES: u32 = 1;
     if request.len() <= 2 * MAX_DESCRIPTORS {
         return Ok(());
     }
-    check_descriptors(
-        repeated(request, DESCRIPTORS)
-            .take(MAX_DESCRIPTORS + 1)
-            .count(),
-    )?;
+    let descriptors = repeated(request, DESCRIPTORS);
+    check_descriptors(descriptors.take(MAX_DESCRIPTORS + 1).count())?;
     let entries =
         repeated(request, DESCRIPTORS).flat_map(|descriptor| repeated(descriptor, ENTRIES));
     check_entries(entries.take(MAX_ENTRIES + 1).count())
 }
 
-/// The same in JSON.
+/// Checks a `RateLimitRequest` in JSON.
 pub(crate) fn check_json(request: &[u8]) -> Result<(), BoxError> {
     #[derive(Deserialize)]
     struct RequestOutline<T> {
@@ -36,24 +35,19 @@ pub(crate) fn check_json(request: &[u8]) -> Result<(), BoxError> {
     check_descriptors(descriptors.map_or(0, |descriptors| descriptors.len()))?;
     let descriptors =
         serde_json::from_slice::<RequestOutline<EntriesOutline>>(request)?.descriptors;
-    check_entries(
-        descriptors
-            .iter()
-            .flatten()
-            .map(EntriesOutline::count)
-            .sum(),
-    )
+    let entries = descriptors.iter().flatten().map(EntriesOutline::count);
+    check_entries(entries.sum())
 }
 
-/// A JSON object with `entries`. One that cannot be read is left to its own parser, which explains better.
+/// Checks a JSON object with `entries`. A malformed one passes: its own parser explains better.
 pub(crate) fn check_subject(body: &[u8]) -> Result<(), BoxError> {
-    let outline =
-        (body.len() > 2 * MAX_ENTRIES).then(|| serde_json::from_slice::<EntriesOutline>(body));
-    check_entries(
-        outline
-            .and_then(Result::ok)
-            .map_or(0, |outline| outline.count()),
-    )
+    if body.len() <= 2 * MAX_ENTRIES {
+        return Ok(());
+    }
+    match serde_json::from_slice::<EntriesOutline>(body) {
+        Ok(outline) => check_entries(outline.count()),
+        Err(_) => Ok(()),
+    }
 }
 
 /// A list of ignored items takes no memory.
@@ -84,7 +78,7 @@ fn check_entries(count: usize) -> Result<(), BoxError> {
     }
 }
 
-/// The bytes of each message in a field, up to the first fault, where decoding will stop too.
+/// The bytes of each message in the field `wanted`. It stops at malformed input, as decoding will.
 pub(crate) fn repeated(mut message: &[u8], wanted: u32) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         loop {

@@ -1,4 +1,8 @@
-//! The life of client connections: each goes to the worker that has fewest, and ends without failing a call.
+//! The life of a client's connection, from its accept to its close.
+//!
+//! Each listener has a task on the main thread, which hands every new connection to the worker that
+//! has fewest. The connection stays there, so a call never changes threads. At shutdown, or at its
+//! maximum age, it may finish the calls that it has.
 
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -21,25 +25,27 @@ use tower::Service;
 
 use super::StartError;
 use crate::config::ListenerSettings;
-use crate::listen::handshake::Tls;
-use crate::listen::listener::{Accepted, Listener};
-use crate::listen::{ArrivingBody, Peer, Seat, Seats, WatchedSocket};
+use crate::listen::{
+    Accepted, ClientSocket, ConnectionLimit, Listener, Peer, Permit, RequestBody, Tls,
+};
 use crate::metrics::Metrics;
 use crate::net::Address;
 use crate::net::tls::ServerTls;
-use crate::rls::Services;
+use crate::rls::GrpcService;
 
 /// Longer than the idle timeouts of common clients and proxies, so that they close first.
 const HTTP_IDLE_TIMEOUT: Duration = Duration::from_secs(3900);
-/// How long a connection that was asked to close may take, while the process lives on, and at exit.
+/// How long a connection may take to close once it has been asked to.
 const CLOSING_GRACE: Duration = Duration::from_secs(60);
+/// At exit, how long connections get beyond the time of their longest call.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Envoy overfills new connections when it meets this limit, so it is well above its own 1,024 calls.
 const MAX_STREAMS: u32 = 16_384;
-/// After a stall, the socket holds every call that Envoy gave up on, each followed by its reset. h2 takes
-/// more than 20 of those for an attack and closes the connection, which would fail the calls still alive.
+/// After a stall, the socket holds every call that Envoy gave up on, each followed by its reset. By
+/// default h2 takes more than 20 of those for an attack and closes the connection, which would fail
+/// the calls that are still alive.
 const MAX_PENDING_RESETS: usize = 131_072;
 
 #[derive(Clone)]
@@ -103,15 +109,15 @@ impl GrpcOptions {
 }
 
 pub(super) enum Protocol {
-    Grpc(Arc<Services>, Box<GrpcOptions>),
+    Grpc(Arc<GrpcService>, Box<GrpcOptions>),
     Http(Router),
     /// As `Http`, and each request over TCP is told its caller's address.
     Admin(Router),
 }
 
+/// A thread that serves a listener's connections, and what it serves there.
 pub(super) struct Destination {
     runtime: Handle,
-    /// Each connection holds a reference, so the count of those is its load.
     protocol: Arc<Protocol>,
 }
 
@@ -127,11 +133,17 @@ impl Destination {
     pub(super) fn here(routes: Router) -> Self {
         Self::new(Handle::current(), Protocol::Admin(routes))
     }
+
+    /// Each connection holds one reference to the protocol.
+    fn connections(&self) -> usize {
+        Arc::strong_count(&self.protocol) - 1
+    }
 }
 
+/// The connections of all listeners.
 #[derive(Clone)]
 pub(super) struct Connections {
-    seats: Arc<Seats>,
+    limit: Arc<ConnectionLimit>,
     closing: CancellationToken,
     tasks: TaskTracker,
 }
@@ -139,62 +151,72 @@ pub(super) struct Connections {
 impl Connections {
     pub(super) fn new(metrics: &Arc<Metrics>) -> Result<Self, StartError> {
         Ok(Self {
-            seats: Seats::new(metrics.clone())?,
+            limit: ConnectionLimit::new(metrics.clone())?,
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
     }
 
+    /// Starts the task that accepts this listener's connections.
     pub(super) fn accept(&self, listener: Listener, destinations: Vec<Destination>) {
-        let Self {
-            seats,
-            closing,
-            tasks,
-        } = self.clone();
-        self.tasks.spawn(async move {
-            let mut failing = false;
-            while let Some(accepted) = closing.run_until_cancelled(listener.accept()).await {
-                let was_failing = std::mem::replace(&mut failing, accepted.is_err());
-                match (accepted, destinations.iter().min_by_key(|each| Arc::strong_count(&each.protocol))) {
-                    (Ok(stream), Some(Destination { runtime, protocol })) => {
-                        tasks.spawn_on(
-                            run(stream, seats.take().await, protocol.clone(), closing.child_token()),
-                            runtime,
-                        );
-                    }
-                    (Err(error), _) if !was_failing => {
-                        tracing::warn!(%error, address = %listener.address(), "cannot accept connections");
-                    }
-                    _ => sleep(ACCEPT_RETRY).await,
-                }
-            }
-        });
+        self.tasks
+            .spawn(self.clone().accept_until_closed(listener, destinations));
     }
 
-    /// Stops accepting, asks clients to leave, and waits for their calls, each of which takes `longest_call`.
+    async fn accept_until_closed(self, listener: Listener, destinations: Vec<Destination>) {
+        let mut is_failing = false;
+        while let Some(accepted) = self.closing.run_until_cancelled(listener.accept()).await {
+            match accepted {
+                Ok(stream) => {
+                    is_failing = false;
+                    self.hand_over(stream, &destinations).await;
+                }
+                Err(_) if is_failing => sleep(ACCEPT_RETRY).await,
+                Err(error) => {
+                    is_failing = true;
+                    let address = listener.address();
+                    tracing::warn!(%error, %address, "cannot accept connections");
+                }
+            }
+        }
+    }
+
+    async fn hand_over(&self, stream: Accepted, destinations: &[Destination]) {
+        let Some(destination) = destinations.iter().min_by_key(|each| each.connections()) else {
+            return;
+        };
+        let permit = self.limit.acquire().await;
+        let protocol = destination.protocol.clone();
+        let connection = run(stream, permit, protocol, self.closing.child_token());
+        self.tasks.spawn_on(connection, &destination.runtime);
+    }
+
+    /// Stops accepting, asks clients to leave, and waits for their calls to end.
     pub(super) async fn close(self, longest_call: Duration) {
         self.closing.cancel();
         self.tasks.close();
-        _ = timeout(
-            longest_call.min(CLOSING_GRACE) + EXIT_GRACE,
-            self.tasks.wait(),
-        )
-        .await;
+        let grace = longest_call.min(CLOSING_GRACE) + EXIT_GRACE;
+        _ = timeout(grace, self.tasks.wait()).await;
     }
 }
 
-async fn run(stream: Accepted, seat: Seat, protocol: Arc<Protocol>, closing: CancellationToken) {
+async fn run(
+    stream: Accepted,
+    permit: Permit,
+    protocol: Arc<Protocol>,
+    closing: CancellationToken,
+) {
     let connection = ClientConnection {
-        peer: &seat.peer,
+        peer: &permit.peer,
         protocol: &protocol,
         closing: &closing,
     };
     tokio::select! {
         biased;
         result = connection.open(stream) => if let Err(error) = result {
-            tracing::debug!(%error, "a connection ended badly");
+            tracing::debug!(%error, "a connection ended with an error");
         },
-        () = seat.peer.evicted() => {}
+        () = permit.peer.evicted() => {}
     }
 }
 
@@ -232,30 +254,27 @@ impl ClientConnection<'_> {
             protocol,
             closing,
         } = *self;
-        let stream = TokioIo::new(WatchedSocket::new(
+        let stream = TokioIo::new(ClientSocket::new(
             stream,
             peer,
             matches!(protocol, Protocol::Grpc(..)),
         ));
         match protocol {
-            Protocol::Grpc(services, options) => {
-                let service = service_fn(|call| services.call(call, peer));
+            Protocol::Grpc(grpc, options) => {
+                let service = service_fn(|call| grpc.call(call, peer));
                 let connection = pin!(options.builder().serve_connection(stream, service));
                 let end = closing.run_until_cancelled(options.too_old());
-                until(end, connection, http2::Connection::graceful_shutdown).await
+                serve_until(end, connection, http2::Connection::graceful_shutdown).await
             }
             Protocol::Http(routes) | Protocol::Admin(routes) => {
                 let service = service_fn(|request| {
-                    peer.has_asked();
-                    let mut request = ArrivingBody::wrap(request, peer);
+                    peer.on_request();
+                    let mut request = RequestBody::wrap(request, peer);
                     if let Some(caller) = caller {
                         request.extensions_mut().insert(ConnectInfo(caller));
                     }
                     // A router is always ready.
-                    routes
-                        .clone()
-                        .call(request)
-                        .inspect(|_| peer.was_answered())
+                    routes.clone().call(request).inspect(|_| peer.on_response())
                 });
                 let mut builder = http1::Builder::new();
                 builder
@@ -263,7 +282,7 @@ impl ClientConnection<'_> {
                     .header_read_timeout(HTTP_IDLE_TIMEOUT)
                     .writev(false);
                 let connection = pin!(builder.serve_connection(stream, service));
-                until(
+                serve_until(
                     closing.cancelled(),
                     connection,
                     http1::Connection::graceful_shutdown,
@@ -275,7 +294,7 @@ impl ClientConnection<'_> {
 }
 
 /// Drives a connection; after `end`, it may only finish the calls that it has.
-async fn until<C: Future<Output = hyper::Result<()>>>(
+async fn serve_until<C: Future<Output = hyper::Result<()>>>(
     end: impl Future,
     mut connection: Pin<&mut C>,
     shut_down: impl FnOnce(Pin<&mut C>),

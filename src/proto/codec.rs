@@ -1,4 +1,6 @@
-//! Protobuf for small messages. tonic's own codec allocates 8 KiB for each direction of each call.
+//! A tonic codec for small messages. tonic's own allocates 8 KiB for each direction of each call.
+//!
+//! It also checks a request's size before it decodes it.
 
 use std::any::TypeId;
 use std::marker::PhantomData;
@@ -8,8 +10,7 @@ use prost::Message;
 use tonic::Status;
 use tonic::codec::{BufferSettings, DecodeBuf, Decoder, EncodeBuf, Encoder};
 
-use crate::http_api::size;
-use crate::proto::RateLimitRequest;
+use super::{RateLimitRequest, size};
 
 const BUFFER_BYTES: usize = 256;
 const YIELD_BYTES: usize = 32 << 10;
@@ -67,7 +68,7 @@ impl<Out, In: Message + Default + 'static> Decoder for Codec<Out, In> {
     }
 }
 
-pub(super) fn decode<In: Message + Default + 'static>(bytes: Bytes) -> Result<In, Status> {
+pub(crate) fn decode<In: Message + Default + 'static>(bytes: Bytes) -> Result<In, Status> {
     if TypeId::of::<In>() == TypeId::of::<RateLimitRequest>() {
         size::check_protobuf(&bytes)
             .map_err(|error| Status::invalid_argument(error.to_string()))?;

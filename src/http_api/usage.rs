@@ -1,4 +1,6 @@
-//! The limiter's answer about a subject, as every HTTP route reports it.
+//! A subject's usage of its limits, as `/check` and the admin routes report it in JSON.
+//!
+//! The doc comments of these types are also the descriptions in the OpenAPI document.
 
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -9,7 +11,8 @@ use crate::decide::Reading;
 use crate::model::{Algorithm, Window};
 use crate::runtime::{Outcome, Source, Standing};
 
-/// Where a subject stands against its limits. If none applies, the fields that describe one are null.
+/// Where a subject stands against its limits. If none applies, the fields that describe one are
+/// null.
 #[derive(Debug, Serialize, ToSchema)]
 #[schema(as = Usage)]
 pub(crate) struct SubjectUsage {
@@ -41,7 +44,8 @@ pub(crate) struct LimitUsage {
     burst: Option<u64>,
     /// Null for `concurrent`.
     window_seconds: Option<u64>,
-    /// What counts against the limit now. It can exceed the limit, since a fixed window counts denied hits too.
+    /// What counts against the limit now. It can exceed the limit, since a fixed window counts
+    /// denied hits too.
     requests_in_window: Option<u64>,
     /// What is left; 0 in a denial.
     pub remaining: Option<u64>,
@@ -55,7 +59,8 @@ pub(crate) struct LimitUsage {
     counted_by: Option<CountedBy>,
 }
 
-/// `store`, unless the store failed: then `local` for this process's own count, or `policy` for no count at all.
+/// `store`, unless the store failed: then `local` for this process's own count, or `policy` for no
+/// count at all.
 #[derive(Debug, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum CountedBy {

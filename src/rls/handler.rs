@@ -1,0 +1,166 @@
+//! Answers a decoded `ShouldRateLimit` message, from gRPC or from the Go service's `/json` route.
+//!
+//! It converts Envoy's message to weir's [`Request`], has the worker decide that, and converts the
+//! [`Outcome`] to Envoy's reply.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use crate::config::ReplySettings;
+use crate::context::Context;
+use crate::model::{
+    Align, Descriptor, Entry, Intent, Request, RequestedLimit, Unit, Window, narrow,
+};
+use crate::proto::rate_limit_descriptor::RateLimitOverride;
+use crate::proto::rate_limit_response::{Code, DescriptorStatus, RateLimit, rate_limit};
+use crate::proto::{RateLimitDescriptor, RateLimitRequest, RateLimitResponse};
+use crate::runtime::{Outcome, Refusal, Standing, Status};
+use crate::telemetry::traces::Span;
+
+pub(super) const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+
+pub(crate) struct Adapter {
+    context: Context,
+    replies: ReplySettings,
+}
+
+impl Adapter {
+    pub(crate) fn new(context: &Context, replies: &ReplySettings) -> Arc<Self> {
+        Arc::new(Self {
+            context: context.clone(),
+            replies: replies.clone(),
+        })
+    }
+
+    /// Starts the span of a call with these headers, if tracing is on.
+    pub(crate) fn span(&self, headers: &http::HeaderMap) -> Option<Span> {
+        let traces = self.context.traces.as_ref()?;
+        Some(traces.span(METHOD, headers))
+    }
+
+    /// At `deadline`, the failure policy answers for any limit that the store has not.
+    pub(crate) async fn answer(
+        &self,
+        mut span: Option<Span>,
+        message: RateLimitRequest,
+        deadline: Option<Instant>,
+    ) -> Result<(RateLimitResponse, Outcome), Refusal> {
+        let needs_original = self.replies.quotes_request();
+        let original = needs_original.then(|| Box::new(message.clone()));
+        let request = to_request(message);
+        let result = self.context.worker.decide(&request, deadline).await;
+        if let Some(span) = &mut span {
+            let over_limit = match &result {
+                Ok(outcome) => Ok(outcome.over_limit),
+                Err(refusal) => Err(refusal as _),
+            };
+            span.describe(&request.domain, request.descriptors.len(), over_limit);
+        }
+        let outcome = result?;
+        let quota_mode = self.context.worker.engine().behaviour().quota_mode;
+        let mut response = to_response(&outcome);
+        self.replies
+            .add_to(&mut response, &outcome, original.as_deref(), quota_mode);
+        Ok((response, outcome))
+    }
+}
+
+fn to_request(message: RateLimitRequest) -> Request {
+    let default_cost = u64::from(message.hits_addend.max(1));
+    let descriptors = message.descriptors.into_iter();
+    Request {
+        domain: message.domain,
+        descriptors: descriptors
+            .map(|descriptor| to_descriptor(descriptor, default_cost))
+            .collect(),
+    }
+}
+
+fn to_descriptor(descriptor: RateLimitDescriptor, default_cost: u64) -> Descriptor {
+    let entries = descriptor.entries.into_iter().map(|entry| Entry {
+        key: entry.key,
+        value: entry.value,
+    });
+    Descriptor {
+        entries: entries.collect(),
+        cost: descriptor.hits_addend.unwrap_or(default_cost),
+        intent: if descriptor.is_negative_hits {
+            Intent::Refund
+        } else {
+            Intent::Charge
+        },
+        limit: descriptor.limit.and_then(to_requested_limit),
+        sent: None,
+    }
+}
+
+/// `None` for an unknown unit, which Envoy does send, and for a window above ten years.
+fn to_requested_limit(limit: RateLimitOverride) -> Option<RequestedLimit> {
+    let unit = Unit::ALL
+        .into_iter()
+        .find(|&unit| to_wire_unit(unit) as i32 == limit.unit)?;
+    let multiplier = limit.unit_multiplier.unwrap_or(1).max(1);
+    Some(RequestedLimit {
+        requests_per_unit: limit.requests_per_unit,
+        window: Window::new(unit, multiplier, Align::Epoch)?,
+    })
+}
+
+fn to_response(outcome: &Outcome) -> RateLimitResponse {
+    RateLimitResponse {
+        overall_code: to_code(outcome.over_limit).into(),
+        statuses: outcome.statuses.iter().map(to_status).collect(),
+        ..RateLimitResponse::default()
+    }
+}
+
+fn to_status(status: &Status) -> DescriptorStatus {
+    let mut reply = DescriptorStatus {
+        code: to_code(status.over_limit).into(),
+        ..DescriptorStatus::default()
+    };
+    match &status.standing {
+        Standing::NoLimit => {}
+        Standing::Unlimited => reply.limit_remaining = u32::MAX,
+        Standing::Limited(reading) => {
+            let window = reading.window();
+            let unit = window.map_or(rate_limit::Unit::Unknown, |it| to_wire_unit(it.unit()));
+            reply.current_limit = Some(RateLimit {
+                requests_per_unit: narrow(reading.limit.requests_per_unit),
+                unit: unit.into(),
+                name: reading.name.clone(),
+                unit_multiplier: window
+                    .map(Window::multiplier)
+                    .filter(|&multiplier| multiplier != 1),
+            });
+            reply.limit_remaining = narrow(reading.remaining());
+            // Envoy drops the nanoseconds. Rounding down would invite a retry that is denied.
+            reply.duration_until_reset = Some(prost_types::Duration {
+                seconds: reading.wait().div_ceil(1000) as i64,
+                nanos: 0,
+            });
+        }
+    }
+    reply
+}
+
+fn to_code(over_limit: bool) -> Code {
+    if over_limit {
+        Code::OverLimit
+    } else {
+        Code::Ok
+    }
+}
+
+fn to_wire_unit(unit: Unit) -> rate_limit::Unit {
+    match unit {
+        Unit::Second => rate_limit::Unit::Second,
+        Unit::Minute => rate_limit::Unit::Minute,
+        Unit::Hour => rate_limit::Unit::Hour,
+        Unit::Day => rate_limit::Unit::Day,
+        Unit::Week => rate_limit::Unit::Week,
+        Unit::Month => rate_limit::Unit::Month,
+        Unit::Year => rate_limit::Unit::Year,
+    }
+}
