@@ -1,5 +1,5 @@
-//! Compiles `proto/` for the server with `protox`, so that building needs no `protoc`, and finds the commit
-//! for `weir --version`.
+//! Compiles `proto/` for the server with `protox`, so that building needs no `protoc`, and finds
+//! the commit for `weir --version`.
 
 fn main() {
     println!("cargo::rerun-if-changed=proto");
@@ -36,7 +36,8 @@ mod version {
         Some(info.split_once("\"sha1\"")?.1.split('"').nth(1)?.into())
     }
 
-    /// Without a `.git` of its own, a vendored copy would get the commit of the repository around it.
+    /// Without a `.git` of its own, a vendored copy would get the commit of the repository around
+    /// it.
     fn of_checkout() -> Option<String> {
         let git = |arguments: &[&str]| {
             let output = Command::new("git")
@@ -53,9 +54,9 @@ mod version {
         let watched = ["HEAD", "logs/HEAD"]
             .into_iter()
             .filter_map(|name| git(&["rev-parse", "--git-path", name]));
-        watched
-            .filter(|path| Path::new(path).exists())
-            .for_each(|path| println!("cargo::rerun-if-changed={path}"));
+        for path in watched.filter(|path| Path::new(path).exists()) {
+            println!("cargo::rerun-if-changed={path}");
+        }
         Some(commit)
     }
 }
@@ -69,8 +70,9 @@ mod protos {
     use protox::prost_reflect::prost_types::DescriptorProto;
     use protox::prost_reflect::prost_types::field_descriptor_proto::Type;
 
-    /// Read as bytes, because a `string` with invalid UTF-8 fails the whole call and Envoy then lets the request
-    /// through. Reflection still says `string`, so that `grpcurl` takes plain text.
+    /// Read as bytes, because a `string` with invalid UTF-8 fails the whole call and Envoy then
+    /// lets the request through. Reflection still says `string`, so that `grpcurl` takes plain
+    /// text.
     const AS_BYTES: [(&str, &str); 6] = [
         ("RateLimitRequest", "domain"),
         ("Entry", "key"),
@@ -89,17 +91,16 @@ mod protos {
         ];
         let mut files = protox::compile(services, ["proto"])?;
         let mut reflected = files.clone();
-        reflected
-            .file
-            .iter_mut()
-            .for_each(|file| file.source_code_info = None);
+        for file in &mut reflected.file {
+            file.source_code_info = None;
+        }
         std::fs::write(out.join("rls.descriptors"), reflected.encode_to_vec())?;
 
-        files
-            .file
-            .iter_mut()
-            .flat_map(|file| &mut file.message_type)
-            .for_each(retype);
+        for file in &mut files.file {
+            for message in &mut file.message_type {
+                retype(message);
+            }
+        }
         tonic_prost_build::configure()
             .build_server(false)
             .bytes(".")
@@ -128,6 +129,8 @@ mod protos {
                 field.type_name = None;
             }
         }
-        message.nested_type.iter_mut().for_each(retype);
+        for nested in &mut message.nested_type {
+            retype(nested);
+        }
     }
 }

@@ -1,5 +1,16 @@
-//! Envoy's quota service (RLQS). Each proxy keeps a stream open, reports what it admitted of each bucket, and is
-//! told its share of the bucket's limits. No request waits for any of this.
+//! Envoy's rate limit quota service (RLQS), with which proxies limit requests by themselves.
+//!
+//! Each proxy keeps a stream open. Every 5 s it reports the requests of each *bucket*, which is
+//! Envoy's name for a subject, and is assigned its share of that bucket's limits. No request waits
+//! for any of this.
+//!
+//! - `wire` reads reports and writes assignments.
+//! - `stream` records each reported bucket in the store, and answers it.
+//! - `claim` measures one proxy's demand, and sums that of all proxies through the store.
+//! - `share` divides a limit by those demands.
+//!
+//! The protocol is at
+//! <https://www.envoyproxy.io/docs/envoy/latest/api-v3/service/rate_limit_quota/v3/rlqs.proto>.
 
 mod claim;
 mod share;
@@ -27,17 +38,19 @@ use warnings::Warnings;
 pub(crate) const METHOD: &str =
     "envoy.service.rate_limit_quota.v3.RateLimitQuotaService/StreamRateLimitQuotas";
 
-/// Of one process.
+/// The most streams that one process serves.
 const MAX_STREAMS: u64 = 10_000;
+/// The most buckets that it remembers, over all streams.
 const MAX_BUCKETS: u64 = 500_000;
-/// A worker has at most this many buckets at the store, so that reports do not hold up its other calls.
+/// A worker records at most this many buckets at once, so that reports do not delay its calls.
 const BUCKETS_AT_ONCE: usize = 256;
 
 /// One worker's part of the service.
 pub(crate) struct QuotaService {
     worker: Arc<Worker>,
     draining: CancellationToken,
-    turns: Semaphore,
+    /// One for each bucket that is being recorded.
+    permits: Semaphore,
     warnings: Warnings,
 }
 
@@ -46,7 +59,7 @@ impl QuotaService {
         Arc::new(Self {
             worker,
             draining,
-            turns: Semaphore::new(BUCKETS_AT_ONCE),
+            permits: Semaphore::new(BUCKETS_AT_ONCE),
             warnings: Warnings::default(),
         })
     }
@@ -56,12 +69,13 @@ impl QuotaService {
         call: http::Request<RequestBody>,
     ) -> http::Response<Body> {
         let method = tower::service_fn(|request: Request<Streaming<Bytes>>| {
-            let stream = ProxyStream::open(self.clone(), request.into_inner()).ok_or_else(|| {
-                Status::resource_exhausted(format!(
+            let result = match ProxyStream::open(self.clone(), request.into_inner()) {
+                Some(stream) => Ok(Response::new(stream.responses())),
+                None => Err(Status::resource_exhausted(format!(
                     "a replica serves at most {MAX_STREAMS} quota streams"
-                ))
-            });
-            std::future::ready(stream.map(|stream| Response::new(stream.responses())))
+                ))),
+            };
+            std::future::ready(result)
         });
         Grpc::new(wire::QuotaCodec)
             .max_decoding_message_size(MAX_REQUEST_BYTES)

@@ -1,7 +1,7 @@
 //! Error replies, and the reading of JSON bodies, which causes most of them.
 //!
-//! Every error is a JSON object with `error`, a sentence for a person, and with `field` if one field
-//! or parameter is at fault.
+//! Every error is a JSON object with `error`, a sentence for a person, and with `field` if one
+//! field or parameter is at fault.
 
 use std::error::Error;
 use std::fmt::Display;

@@ -1,7 +1,7 @@
-//! A subject as the summary of the busiest holds it: one allocation, of under 3 KiB.
+//! A subject's label in the summary of the busiest: one allocation, of under 3 KiB.
 //!
-//! That is a list of texts: the domain, then each key and value. A text is a byte for its form, two for its length,
-//! and its bytes.
+//! A label is a list of texts: the domain, then each key and value. Each text is one byte for its
+//! [`Form`], two for its length, and then its bytes.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ const MAX_BYTES: usize = 1024;
 /// As deep as a rule can be.
 const MAX_ENTRIES: usize = 24;
 
-/// How a text stands for what the call had.
+/// What a label holds in place of the call's own text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Whole,
@@ -25,7 +25,8 @@ pub(crate) enum Form {
     Digest,
 }
 
-/// A descriptor, as one client. All the addresses of a network that `ip_prefix` counts as one are one.
+/// A descriptor, with its values as its rule counts them. So under `ip_prefix`, all the addresses
+/// of a network are one subject.
 pub(crate) struct Busy<'a> {
     domain: &'a [u8],
     entries: &'a [Entry],
@@ -42,15 +43,14 @@ impl<'a> Busy<'a> {
     }
 
     fn each_entry(&self, mut visit: impl FnMut(&[u8], Counted)) {
-        match self.rule {
-            Some(rule) => rule
-                .clients(self.entries)
-                .for_each(|(key, counted)| visit(key, counted)),
-            None => self
-                .entries
-                .iter()
-                .take(MAX_ENTRIES)
-                .for_each(|it| visit(&it.key, Counted::Value(&it.value))),
+        if let Some(rule) = self.rule {
+            for (key, counted) in rule.clients(self.entries) {
+                visit(key, counted);
+            }
+        } else {
+            for entry in self.entries.iter().take(MAX_ENTRIES) {
+                visit(&entry.key, Counted::Value(&entry.value));
+            }
         }
     }
 
@@ -77,12 +77,10 @@ impl<'a> Busy<'a> {
     pub(crate) fn texts(mut label: &[u8]) -> impl Iterator<Item = (Form, &[u8])> {
         std::iter::from_fn(move || {
             let (&[form, low, high], rest) = label.split_first_chunk()?;
-            let text;
-            (text, label) = rest.split_at_checked(u16::from_le_bytes([low, high]).into())?;
-            Some((
-                *[Form::Whole, Form::Network, Form::Digest].get(usize::from(form))?,
-                text,
-            ))
+            let (text, rest) = rest.split_at_checked(u16::from_le_bytes([low, high]).into())?;
+            label = rest;
+            let forms = [Form::Whole, Form::Network, Form::Digest];
+            Some((*forms.get(usize::from(form))?, text))
         })
     }
 }
@@ -104,9 +102,16 @@ impl Hash for Busy<'_> {
 type Label = SmallVec<[u8; 256]>;
 
 fn push(label: &mut Label, form: Form, text: &[u8]) {
-    let digest = (label.len() + text.len() > MAX_BYTES).then(|| ValueDigest::of(text).to_string());
-    let shorter = digest.as_ref().filter(|digest| digest.len() < text.len());
-    let (form, text) = shorter.map_or((form, text), |digest| (Form::Digest, digest.as_bytes()));
+    if label.len() + text.len() > MAX_BYTES {
+        let digest = ValueDigest::of(text).to_string();
+        if digest.len() < text.len() {
+            return push_text(label, Form::Digest, digest.as_bytes());
+        }
+    }
+    push_text(label, form, text);
+}
+
+fn push_text(label: &mut Label, form: Form, text: &[u8]) {
     label.push(form as u8);
     label.extend_from_slice(&(text.len() as u16).to_le_bytes());
     label.extend_from_slice(text);

@@ -51,11 +51,10 @@ pub(crate) struct HistogramSnapshot {
 impl Histogram {
     pub(crate) fn observe(&self, duration: Duration) {
         let nanoseconds = duration.as_nanos() as u64;
-        self.buckets[BOUNDS
+        let below = BOUNDS
             .iter()
-            .take_while(|&&bound| bound * 1000 < nanoseconds)
-            .count()]
-        .add(1);
+            .take_while(|&&bound| bound * 1000 < nanoseconds);
+        self.buckets[below.count()].add(1);
         self.nanoseconds.add(nanoseconds);
     }
 

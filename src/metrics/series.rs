@@ -1,6 +1,8 @@
-//! Counts per rule. A series is named as the Go service names its stats: `key_value.key` below the domain.
+//! The counts of each rule and domain, which all workers share.
 //!
-//! Series that rules name are bounded by the rules. Those that hold a request's text are bounded here.
+//! A series is named as the Go service names its stats: `key_value.key`, below the domain. The
+//! rules bound the number of series named after rules. Those named after a request's own text are
+//! limited to 10,000; past that, a request is counted in its rule's series instead.
 
 use std::sync::Arc;
 
@@ -30,13 +32,13 @@ pub(crate) struct Series {
     pub shadow: Counter,
     pub near_limit: Counter,
     pub by_policy: Counter,
-    /// Those of an unknown id, and those that found their hold.
+    /// Settles of an unknown id, and settles that found their hold.
     pub settles: [Counter; 2],
     pub lockouts: Counter,
     pub unmatched: Counter,
     pub unknown_domain: Counter,
     pub hits: Hits,
-    /// For a series made from a request's text, the name of the one that it would fold into.
+    /// For a series made from a request's text, the name of its rule's series.
     pub folds_into: Option<String>,
 }
 
@@ -84,7 +86,7 @@ impl Series {
             ..
         } = judged;
         let cost = judged.cost.min(MAX_COUNT);
-        // A denial that is within the limit, or on it, was not recorded.
+        // A denial that left the count within the limit was not recorded, so add its cost here.
         let after = if admitted || used > capacity {
             used
         } else {
@@ -104,12 +106,11 @@ impl Series {
             }
             return;
         }
-        (if judged.shadow || judged.shadow_everything {
-            &self.shadow
+        if judged.shadow || judged.shadow_everything {
+            self.shadow.add(1);
         } else {
-            &self.denied
-        })
-        .add(1);
+            self.denied.add(1);
+        }
         let over = after.saturating_sub(before.max(capacity));
         self.hits.denied.add(cost);
         self.hits.over_limit.add(over);
@@ -125,7 +126,7 @@ impl Series {
 #[derive(Default)]
 pub(crate) struct AllSeries {
     table: RwLock<Table>,
-    /// Decisions that went to a coarser series because there was no room for their own.
+    /// Decisions that went to a coarser series because there were too many series.
     pub folded: Counter,
 }
 
@@ -256,21 +257,28 @@ impl AllSeries {
         if let Some(series) = table.series.get(&name) {
             return Some(series.clone());
         }
-        let full = table.from_values >= MAX_VALUE_SERIES;
+        let is_full = table.from_values >= MAX_VALUE_SERIES;
         drop(table);
-        let mut table = (!full)
-            .then(|| self.table.write())
-            .filter(|table| table.from_values < MAX_VALUE_SERIES);
-        let Some(Table {
-            series,
-            from_values,
-        }) = table.as_deref_mut()
-        else {
-            self.folded.add(1);
-            return None;
+        // A flood of new values must not take the write lock for each call.
+        let added = if is_full {
+            None
+        } else {
+            self.table.write().add_from_values(name, folds_into)
         };
-        let series = series.entry(name).or_insert_with_key(|name| {
-            *from_values += 1;
+        if added.is_none() {
+            self.folded.add(1);
+        }
+        added
+    }
+}
+
+impl Table {
+    fn add_from_values(&mut self, name: Name, folds_into: &str) -> Option<Arc<Series>> {
+        if self.from_values >= MAX_VALUE_SERIES {
+            return None;
+        }
+        let series = self.series.entry(name).or_insert_with_key(|name| {
+            self.from_values += 1;
             new_series(name, Some(folds_into.into()))
         });
         Some(series.clone())
@@ -300,11 +308,14 @@ fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Stri
         if name.len() > MAX_NAME_BYTES {
             break;
         }
-        name.extend([if index == 0 { "" } else { "." }, key.as_ref()]);
-        name.extend([
-            if value.as_ref().is_empty() { "" } else { "_" },
-            value.as_ref(),
-        ]);
+        if index > 0 {
+            name.push('.');
+        }
+        name.push_str(key.as_ref());
+        if !value.as_ref().is_empty() {
+            name.push('_');
+            name.push_str(value.as_ref());
+        }
     }
     name
 }

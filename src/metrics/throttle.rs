@@ -12,10 +12,13 @@ pub(crate) struct Throttle {
 impl Throttle {
     /// True at most once in `interval`. It never blocks.
     pub(crate) fn admits(&self, interval: Duration) -> bool {
-        let due = self
-            .last
-            .try_lock()
-            .filter(|last| last.is_none_or(|at| at.elapsed() >= interval));
-        due.map(|mut last| *last = Some(Instant::now())).is_some()
+        let Some(mut last) = self.last.try_lock() else {
+            return false;
+        };
+        let is_due = last.is_none_or(|at| at.elapsed() >= interval);
+        if is_due {
+            *last = Some(Instant::now());
+        }
+        is_due
     }
 }

@@ -1,9 +1,10 @@
 //! The busiest subjects of about the last minute, in constant memory.
 //!
-//! Each worker keeps Misra-Gries summaries, of calls and of denials. A summary has room for [`SEATS`] subjects, each
-//! with a credit that its calls raise. A newcomer that finds it full takes one credit from all, and those left with
-//! none make room. Every such round uses up `SEATS` calls, so a subject with more than one in `SEATS` of them cannot be
-//! pushed out for good, and its count is short by at most that share: 1,000 of a million calls. No count is too high.
+//! Each worker keeps Misra-Gries summaries of its calls and of its denials. A summary tracks up to
+//! [`CAPACITY`] subjects, each with a credit that its calls raise. A new subject that finds it full
+//! takes one credit from all, and those left with none are removed. Each such round uses up
+//! `CAPACITY` calls. So a subject with more than one in `CAPACITY` of the calls always stays, and
+//! its count is short by at most that share: 1,000 of a million calls. No count is too high.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash};
@@ -14,7 +15,7 @@ use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 
-const SEATS: usize = 1024;
+const CAPACITY: usize = 1024;
 /// Summaries are begun afresh after each period, and the last four are read: 60 to 80 seconds.
 const PERIOD: Duration = Duration::from_secs(20);
 const PERIODS: u32 = 4;
@@ -22,7 +23,8 @@ const PERIODS: u32 = 4;
 /// The same for all workers, so that their summaries can be merged.
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
-/// One worker's summaries. Only that worker writes, so the lock is held against it only for a reader's short copy.
+/// One worker's summaries. Only that worker writes, so it waits for the lock only while a reader
+/// makes a short copy.
 #[derive(Default)]
 pub(crate) struct Top(Mutex<Periods>);
 
@@ -37,22 +39,23 @@ struct Periods {
 struct Period {
     start: Instant,
     calls: Summary,
-    /// Apart, so that a client with a small share of the calls is found if it has many of the denials.
+    /// Kept apart, to find a client that has few of the calls but many of the denials.
     denials: Summary,
 }
 
 #[derive(Clone, Default)]
 struct Summary {
-    seats: HashMap<u64, Seat>,
+    subjects: HashMap<u64, Tracked>,
     was_full: bool,
 }
 
 #[derive(Clone)]
-struct Seat {
+struct Tracked {
     credit: u64,
-    /// Since the subject got this seat.
+    /// Its calls since it entered the summary.
     seen: u64,
-    /// Once the summary has been full, most newcomers never return. So they get a label only when they do.
+    /// Once the summary has been full, most new subjects never call again. So one gets its label,
+    /// which allocates, only at its second call.
     label: Option<Arc<[u8]>>,
 }
 
@@ -65,7 +68,7 @@ pub(crate) struct Activity {
 }
 
 impl Top {
-    /// `label` is called at most once for each seat. Its length must be bounded.
+    /// `label` is called at most once for each entry of a summary. Its length must be bounded.
     pub(crate) fn record(
         &self,
         now: Instant,
@@ -104,7 +107,7 @@ impl Top {
         parts: impl IntoIterator<Item = &'a Self>,
         now: Instant,
     ) -> Vec<Activity> {
-        let mut tallies = HashMap::<u64, Activity>::default();
+        let mut activities = HashMap::<u64, Activity>::default();
         for part in parts {
             let periods: Vec<_> = {
                 let Periods { current, past } = &*part.0.lock();
@@ -114,27 +117,29 @@ impl Top {
                     .collect()
             };
             for period in periods.iter().filter(|period| period.is_recent(now)) {
-                let (calls, denials) = (&period.calls.seats, &period.denials.seats);
-                for (id, seat) in calls
+                let calls = &period.calls.subjects;
+                let denials = &period.denials.subjects;
+                for (id, tracked) in calls
                     .iter()
                     .chain(denials.iter().filter(|(id, _)| !calls.contains_key(id)))
                 {
                     let denial = denials.get(id);
-                    let Some(label) = seat.label.as_ref().or_else(|| denial?.label.as_ref()) else {
+                    let Some(label) = tracked.label.as_ref().or_else(|| denial?.label.as_ref())
+                    else {
                         continue;
                     };
-                    let tally = tallies.entry(*id).or_insert(Activity {
+                    let activity = activities.entry(*id).or_insert(Activity {
                         label: label.clone(),
                         calls: 0,
                         denied: 0,
                     });
-                    let denied = denial.map_or(0, |seat| seat.seen);
-                    tally.calls += seat.seen.max(denied);
-                    tally.denied += denied;
+                    let denied = denial.map_or(0, |tracked| tracked.seen);
+                    activity.calls += tracked.seen.max(denied);
+                    activity.denied += denied;
                 }
             }
         }
-        tallies.into_values().collect()
+        activities.into_values().collect()
     }
 }
 
@@ -149,15 +154,15 @@ impl Summary {
         if calls == 0 {
             return;
         }
-        if let Some(seat) = self.seats.get_mut(&id) {
-            seat.credit += calls;
-            seat.seen += calls;
-            seat.label.get_or_insert_with(label);
-        } else if self.seats.len() < SEATS {
+        if let Some(tracked) = self.subjects.get_mut(&id) {
+            tracked.credit += calls;
+            tracked.seen += calls;
+            tracked.label.get_or_insert_with(label);
+        } else if self.subjects.len() < CAPACITY {
             let label = (calls > 1 || !self.was_full).then(label);
-            self.seats.insert(
+            self.subjects.insert(
                 id,
-                Seat {
+                Tracked {
                     credit: calls,
                     seen: calls,
                     label,
@@ -168,14 +173,14 @@ impl Summary {
             let taken = if calls == 1 {
                 1
             } else {
-                self.seats
+                self.subjects
                     .values()
-                    .map(|seat| seat.credit)
+                    .map(|tracked| tracked.credit)
                     .fold(calls, u64::min)
             };
-            self.seats.retain(|_, seat| {
-                seat.credit -= taken;
-                seat.credit > 0
+            self.subjects.retain(|_, tracked| {
+                tracked.credit -= taken;
+                tracked.credit > 0
             });
             self.add(id, calls - taken, label);
         }
@@ -190,17 +195,19 @@ mod tests {
         top.record(now, subject, denied, || subject.to_be_bytes().into());
     }
 
-    fn tally(parts: &[Top], now: Instant, subject: u32) -> Option<(u64, u64)> {
+    fn activity(parts: &[Top], now: Instant, subject: u32) -> Option<(u64, u64)> {
         let all = Top::merge(parts, now);
         all.iter()
-            .find(|tally| *tally.label == subject.to_be_bytes())
-            .map(|tally| (tally.calls, tally.denied))
+            .find(|activity| *activity.label == subject.to_be_bytes())
+            .map(|activity| (activity.calls, activity.denied))
     }
 
     #[test]
     fn one_percent_of_the_calls_is_found_among_a_million_others_and_so_is_the_only_one_denied() {
-        let (workers, start) = ([Top::default(), Top::default()], Instant::now());
-        let (mut random, mut busy) = (fastrand::Rng::with_seed(1), 0);
+        let workers = [Top::default(), Top::default()];
+        let start = Instant::now();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut busy = 0;
         let at = |call: u32| start + Duration::from_micros(u64::from(call) * 50);
         for call in 0..1_000_000 {
             let worker = &workers[random.usize(..2)];
@@ -214,28 +221,29 @@ mod tests {
             }
         }
         let end = at(1_000_000);
-        let (calls, denied) = tally(&workers, end, 0).unwrap();
+        let (calls, denied) = activity(&workers, end, 0).unwrap();
         assert!(
             calls <= busy && calls > busy - 1000 && denied == 0,
             "{calls} of {busy}"
         );
-        assert_eq!(tally(&workers, end, 1), Some((10, 10)));
+        assert_eq!(activity(&workers, end, 1), Some((10, 10)));
         assert!(Top::merge(&workers, end).len() == 2);
     }
 
     #[test]
     fn a_call_is_remembered_for_a_minute_and_not_for_long_after() {
-        let (top, start) = ([Top::default()], Instant::now());
+        let top = [Top::default()];
+        let start = Instant::now();
         let at = |second| start + Duration::from_secs(second);
         for second in 0..300 {
             record(&top[0], at(second), 0, second % 2 == 0);
-            let (calls, _) = tally(&top, at(second), 0).unwrap();
+            let (calls, _) = activity(&top, at(second), 0).unwrap();
             assert!(
                 (60.min(second + 1)..=80).contains(&calls),
                 "{calls} at {second}"
             );
         }
         assert_eq!(top[0].0.lock().past.len(), 3);
-        assert_eq!(tally(&top, at(380), 0), None);
+        assert_eq!(activity(&top, at(380), 0), None);
     }
 }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::claim::Claim;
-use super::share::{Assignment, Supply};
+use super::share::{Assignment, LimitState};
 use crate::algorithm::State;
 use crate::model::{
     Action, Algorithm, Align, Allowance, Millis, Operation, Overdraft, RateLimit, Window,
@@ -71,7 +71,8 @@ impl Proxy {
                 admitted
             }
         };
-        (self.allowed, self.denied) = (self.allowed + admitted, self.denied + requests - admitted);
+        self.allowed += admitted;
+        self.denied += requests - admitted;
         admitted
     }
 
@@ -93,20 +94,19 @@ impl World {
             .iter()
             .map(|&limit| (limit, State::unused(limit.meter.algorithm)))
             .collect();
-        let (random, tallies, proxies) =
-            (fastrand::Rng::with_seed(seed), HashMap::new(), Vec::new());
         Self {
             now: START,
-            random,
+            random: fastrand::Rng::with_seed(seed),
             counters,
-            tallies,
-            proxies,
+            tallies: HashMap::new(),
+            proxies: Vec::new(),
             store_is_up: true,
             weir_is_up: true,
         }
     }
 
-    /// Offers each proxy so many requests a second, at random times. Gives the total that they admit.
+    /// Offers each proxy so many requests a second, at random times. Gives the total that they
+    /// admit.
     fn run(&mut self, seconds: u64, demands: &[f64]) -> f64 {
         // A proxy that is left out has vanished without a word.
         self.proxies.resize_with(demands.len(), || None);
@@ -117,18 +117,16 @@ impl World {
                 let mut requests = self.poisson(demand * TICK as f64 / 1000.0);
                 if self.proxies[index].is_none() && requests > 0 {
                     // The first request has no assignment yet.
-                    (requests, admitted) = (requests - 1, admitted + 1);
-                    let (claim, last_report, assignment) =
-                        (Claim::new(self.now), self.now, Assignment::Allow);
-                    let (next_report, tokens, allowed, denied) = (None, 0.0, 1, 0);
+                    requests -= 1;
+                    admitted += 1;
                     self.proxies[index] = Some(Proxy {
-                        claim,
-                        next_report,
-                        last_report,
-                        assignment,
-                        tokens,
-                        allowed,
-                        denied,
+                        claim: Claim::new(self.now),
+                        next_report: None,
+                        last_report: self.now,
+                        assignment: Assignment::Allow,
+                        tokens: 0.0,
+                        allowed: 1,
+                        denied: 0,
                     });
                 }
                 let Some(mut proxy) = self.proxies[index].take() else {
@@ -152,11 +150,10 @@ impl World {
             REPORT
         };
         let stated = (self.now - proxy.last_report) / 1000 * 1000;
-        (proxy.next_report, proxy.last_report) = (Some(self.now + wait), self.now);
-        let (allowed, denied) = (
-            std::mem::take(&mut proxy.allowed),
-            std::mem::take(&mut proxy.denied),
-        );
+        proxy.next_report = Some(self.now + wait);
+        proxy.last_report = self.now;
+        let allowed = std::mem::take(&mut proxy.allowed);
+        let denied = std::mem::take(&mut proxy.denied);
         if !self.weir_is_up {
             return;
         }
@@ -172,7 +169,7 @@ impl World {
                 *tally += change;
                 Some(u64::try_from(*tally).expect("a claim takes back only what it entered"))
             });
-        let supplies = self.counters.iter_mut().map(|(limit, state)| {
+        let limits = self.counters.iter_mut().map(|(limit, state)| {
             let allowance = Allowance {
                 rate: limit.requests_per_unit,
                 capacity: limit.capacity(),
@@ -182,7 +179,7 @@ impl World {
             let verdict = self
                 .store_is_up
                 .then(|| state.step(limit.meter.window, &charge, self.now));
-            Supply {
+            LimitState {
                 limit: *limit,
                 used: verdict.map(|verdict| verdict.used),
                 reset: 1000,
@@ -191,7 +188,7 @@ impl World {
         if let Some(assignment) =
             proxy
                 .claim
-                .assign(&Vec::from_iter(supplies), tallies, self.random.f64())
+                .assign(&Vec::from_iter(limits), tallies, self.random.f64())
         {
             proxy.take(assignment);
         }
@@ -201,9 +198,11 @@ impl World {
         if mean > 20.0 {
             return (mean + (self.random.f64() - 0.5) * (12.0 * mean).sqrt()).round() as u64;
         }
-        let (mut count, mut time) = (0, -self.random.f64().ln());
+        let mut count = 0;
+        let mut time = -self.random.f64().ln();
         while time < mean {
-            (count, time) = (count + 1, time - self.random.f64().ln());
+            count += 1;
+            time -= self.random.f64().ln();
         }
         count
     }
@@ -254,7 +253,8 @@ fn a_rate_holds_from_the_third_report_on() {
 fn shares_follow_demand_and_proxies_that_come_and_go() {
     for seed in SEEDS {
         let mut world = World::new(&[limit(Algorithm::TokenBucket, 1000, 1)], seed);
-        // Each step, and the seconds that it may take to settle. A proxy that vanishes is forgotten within 17 s.
+        // Each step, and the seconds that it may take to converge. A proxy that vanishes is
+        // forgotten within 17 s.
         let steps: [(&[f64], u64); 6] = [
             (&[1600.0, 400.0], 10),
             (&[50.0, 3000.0], 15),
@@ -280,7 +280,8 @@ fn demand_under_the_limit_is_admitted() {
     ] {
         let mut world = World::new(&[limit(Algorithm::FixedWindow, count, seconds)], 0);
         let demand = f64::from(count) / seconds as f64 / 2.0;
-        let (demands, mut denied) = (uneven(demand, proxies), 0);
+        let demands = uneven(demand, proxies);
+        let mut denied = 0;
         for _ in 0..300 {
             world.run(1, &demands);
             // Each denial is seen up to five times before it is reported.
@@ -346,7 +347,9 @@ fn a_long_window_stops_within_two_reports_and_opens_again() {
             (3_000_000, MONTH, 40, 100_000.0),
         ] {
             let mut world = World::new(&[limit(Algorithm::FixedWindow, count, seconds)], seed);
-            let (demands, count, case) = (uneven(demand, proxies), f64::from(count), (seed, count));
+            let demands = uneven(demand, proxies);
+            let case = (seed, count);
+            let count = f64::from(count);
             let mut admitted = 0.0;
             while admitted < count && world.now < START + 200_000 {
                 admitted += world.run(1, &demands);
@@ -355,11 +358,9 @@ fn a_long_window_stops_within_two_reports_and_opens_again() {
             assert_eq!(world.run(30, &demands), 0.0, "{case:?}");
 
             world.now = START + seconds * 1000;
-            world
-                .proxies
-                .iter_mut()
-                .flatten()
-                .for_each(|proxy| proxy.last_report = world.now - REPORT);
+            for proxy in world.proxies.iter_mut().flatten() {
+                proxy.last_report = world.now - REPORT;
+            }
             assert_near(world.run(60, &demands), count, case);
         }
     }
@@ -368,7 +369,7 @@ fn a_long_window_stops_within_two_reports_and_opens_again() {
 #[test]
 fn an_idle_bucket_is_abandoned_and_a_denied_one_much_later() {
     for (used, idle_for) in [(1, 60_000), (100, 600_000)] {
-        let supply = Supply {
+        let supply = LimitState {
             limit: limit(Algorithm::FixedWindow, 100, 86_400),
             used: Some(used),
             reset: 3_600_000,
@@ -408,7 +409,8 @@ fn proxies_go_on_limiting_without_the_store_and_without_weir() {
         world.run(120, &demands);
         let least = if seconds == 1 { 0.9 } else { 0.45 };
         for (store_is_up, weir_is_up) in [(false, true), (true, false)] {
-            (world.store_is_up, world.weir_is_up) = (store_is_up, weir_is_up);
+            world.store_is_up = store_is_up;
+            world.weir_is_up = weir_is_up;
             let share = world.run(60, &demands) / 6000.0;
             assert!(
                 (least..=1.1).contains(&share),

@@ -1,4 +1,8 @@
-//! One proxy's stream: its claims, and the answer to each of its reports.
+//! One proxy's stream, which reads its reports and answers them.
+//!
+//! For each reported bucket it records the requests in the store, corrects the proxy's claim in
+//! the tallies, and works out an assignment. A large report is taken in batches, between which the
+//! worker serves its other calls. When the stream ends, its claims are withdrawn.
 
 use std::hash::Hash;
 use std::sync::{Arc, LazyLock};
@@ -15,7 +19,7 @@ use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
 use super::claim::Claim;
-use super::share::{Assignment, Supply};
+use super::share::{Assignment, LimitState};
 use super::wire::{self, BucketAction, MAX_REPORTED, RateLimitQuotaResponse, Reported};
 use super::{BUCKETS_AT_ONCE, MAX_BUCKETS, MAX_STREAMS, QuotaService};
 use crate::metrics::Metrics;
@@ -23,12 +27,12 @@ use crate::model::{Key, Millis, Source};
 use crate::runtime::{BucketOutcome, BucketReport};
 
 /// Envoy reports every 5 s even if it has no buckets.
-const SILENCE: Duration = Duration::from_secs(300);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Envoy copies all its buckets for each response, so a response covers many.
-const BUCKETS_A_RESPONSE: usize = 4096;
-const BUCKETS_A_TURN: usize = BUCKETS_AT_ONCE / 2;
+const BUCKETS_PER_RESPONSE: usize = 4096;
+const BUCKETS_PER_BATCH: usize = BUCKETS_AT_ONCE / 2;
 /// A bucket that has been left out of reports for this long is forgotten.
-const FORGOTTEN: Millis = 60_000;
+const FORGET_AFTER: Millis = 60_000;
 
 pub(super) struct ProxyStream {
     service: Arc<QuotaService>,
@@ -38,9 +42,9 @@ pub(super) struct ProxyStream {
     domain: Bytes,
     /// The buckets of the last report that are still to be answered.
     unanswered: std::vec::IntoIter<Bytes>,
-    /// By a digest of the domain and the id, so that a long id takes no more memory than a short one.
+    /// Keyed by a digest of the domain and the id, so that a long id takes no more memory.
     buckets: Mutex<HashMap<u128, Bucket>>,
-    swept: Millis,
+    last_sweep: Millis,
 }
 
 struct Bucket {
@@ -51,14 +55,13 @@ struct Bucket {
 impl ProxyStream {
     /// `None` if the process has all the streams that it may.
     pub(super) fn open(service: Arc<QuotaService>, reports: Streaming<Bytes>) -> Option<Self> {
-        let (domain, unanswered, buckets, swept) = Default::default();
         let stream = Self {
             service,
             reports: Mutex::new(reports),
-            domain,
-            unanswered,
-            buckets,
-            swept,
+            domain: Bytes::new(),
+            unanswered: Vec::new().into_iter(),
+            buckets: Mutex::default(),
+            last_sweep: 0,
         };
         stream.metrics().quota_streams.add(1);
         (stream.metrics().quota_streams.get() <= MAX_STREAMS).then_some(stream)
@@ -80,13 +83,13 @@ impl ProxyStream {
         })
     }
 
-    /// False if the proxy has no more.
+    /// Returns false if the proxy has ended the stream.
     async fn read_report(&mut self) -> Result<bool, Status> {
         let report = tokio::select! {
             biased;
-            report = timeout(SILENCE, self.reports.get_mut().message()) => report,
-            // Envoy keeps its assignments, and opens a new stream with its next report. If that comes here again,
-            // it is still answered.
+            report = timeout(REPORT_TIMEOUT, self.reports.get_mut().message()) => report,
+            // Envoy keeps its assignments, and opens a new stream with its next report. If that
+            // stream comes here too, its first report is still answered.
             () = self.service.draining.cancelled(), if !self.domain.is_empty() => {
                 return Err(Status::unavailable("this replica is stopping"));
             }
@@ -97,7 +100,9 @@ impl ProxyStream {
             return Ok(false);
         };
         let (domain, usages) = wire::split(&report)?;
-        self.domain = domain.unwrap_or(self.domain.clone());
+        if let Some(domain) = domain {
+            self.domain = domain;
+        }
         if self.domain.is_empty() {
             return Err(Status::invalid_argument(
                 "a stream's first report must have a domain",
@@ -105,30 +110,30 @@ impl ProxyStream {
         }
         self.unanswered = usages.into_iter();
         let now = self.now();
-        if now.abs_diff(self.swept) >= FORGOTTEN {
+        if now.abs_diff(self.last_sweep) >= FORGET_AFTER {
             let forgotten = self
                 .buckets
                 .lock()
-                .extract_if(|_, bucket| bucket.claim.silence(now) >= FORGOTTEN)
+                .extract_if(|_, bucket| bucket.claim.silence(now) >= FORGET_AFTER)
                 .count();
             self.metrics().quota_buckets.subtract(forgotten as u64);
-            self.swept = now;
+            self.last_sweep = now;
         }
         Ok(true)
     }
 
     async fn answer_some(&mut self) -> Result<Vec<BucketAction>, Status> {
         let mut actions = Vec::new();
-        while self.unanswered.len() > 0 && actions.len() < BUCKETS_A_RESPONSE {
-            let turn = self
+        while self.unanswered.len() > 0 && actions.len() < BUCKETS_PER_RESPONSE {
+            let batch = self
                 .unanswered
                 .by_ref()
-                .take(BUCKETS_A_TURN)
+                .take(BUCKETS_PER_BATCH)
                 .map(Reported::read);
-            let turn = turn.collect::<Result<Vec<_>, _>>()?;
-            let _turn = self.service.turns.acquire_many(turn.len() as u32).await;
-            let answers = join_all(turn.iter().map(|reported| self.answer(reported))).await;
-            let answers = turn
+            let batch = batch.collect::<Result<Vec<_>, _>>()?;
+            let _permits = self.service.permits.acquire_many(batch.len() as u32).await;
+            let answers = join_all(batch.iter().map(|reported| self.answer(reported))).await;
+            let answers = batch
                 .iter()
                 .zip(answers)
                 .filter(|(reported, _)| reported.can_be_answered());
@@ -140,7 +145,9 @@ impl ProxyStream {
     }
 
     async fn answer(&self, reported: &Reported) -> Vec<BucketAction> {
-        let (worker, now, digest) = (&self.service.worker, self.now(), self.digest(reported));
+        let worker = &self.service.worker;
+        let now = self.now();
+        let digest = self.digest(reported);
         let &Reported {
             allowed,
             denied,
@@ -152,49 +159,47 @@ impl ProxyStream {
             counter: None,
         });
         let elapsed = bucket.claim.report(now, allowed + denied, elapsed);
-        let (domain, entries) = (self.domain.clone(), reported.entries.clone());
-        // Without rules, the proxy is best left with what it has.
-        let Ok(outcome) = worker
-            .record_bucket(BucketReport {
-                domain,
-                entries,
-                allowed,
-                denied,
-                elapsed,
-            })
-            .await
-        else {
+        let report = BucketReport {
+            domain: self.domain.clone(),
+            entries: reported.entries.clone(),
+            allowed,
+            denied,
+            elapsed,
+        };
+        // It fails before any rules are loaded. The proxy then keeps the assignment that it has.
+        let Ok(outcome) = worker.record_bucket(report).await else {
             return Vec::new();
         };
         self.service
             .warnings
-            .look_at(&outcome, reported, self.metrics());
+            .check(&outcome, reported, self.metrics());
         if bucket.claim.is_idle(now) {
             return reported.abandon();
-        } else if std::mem::replace(&mut bucket.counter, outcome.counter.clone()) != outcome.counter
-        {
-            bucket.claim.move_on();
         }
-        // A bucket that is not kept could not correct its entry in a tally later, so it enters nothing.
-        let has_room = self.buckets.lock().len() < MAX_REPORTED
+        if bucket.counter != outcome.counter {
+            bucket.counter.clone_from(&outcome.counter);
+            bucket.claim.forget_tallies();
+        }
+        // A bucket that is not kept could not correct its entry later, so it enters no tally.
+        let can_keep = self.buckets.lock().len() < MAX_REPORTED
             && self.metrics().quota_buckets.get() < MAX_BUCKETS;
         let corrections = bucket.claim.corrections(now);
         let tallies = match bucket
             .counter
             .as_ref()
-            .filter(|_| has_room && !outcome.limits.is_empty())
+            .filter(|_| can_keep && !outcome.limits.is_empty())
         {
             Some(counter) => worker.tally(counter, corrections).await,
             None => [None; 2],
         };
-        let assignment = match supplies(&outcome) {
-            Some(supplies) => bucket.claim.assign(&supplies, tallies, fastrand::f64()),
+        let assignment = match limit_states(&outcome) {
+            Some(limits) => bucket.claim.assign(&limits, tallies, fastrand::f64()),
             None => Some(Assignment::Deny(0)),
         };
-        if has_room {
+        if can_keep {
             self.keep(digest, bucket);
         } else {
-            self.service.warnings.no_room(self.metrics());
+            self.service.warnings.too_many_buckets(self.metrics());
             if allowed + denied == 0 {
                 return reported.abandon();
             }
@@ -233,54 +238,49 @@ impl ProxyStream {
 }
 
 /// `None` if the failure policy `deny` has answered.
-fn supplies(outcome: &BucketOutcome) -> Option<SmallVec<[Supply; 1]>> {
-    let supplies = outcome
+fn limit_states(outcome: &BucketOutcome) -> Option<SmallVec<[LimitState; 1]>> {
+    let limits = outcome
         .limits
         .iter()
         .map(|&(limit, ref reading)| match reading {
-            Some(reading) if reading.source != Source::Policy => Some(Supply {
+            Some(reading) if reading.source != Source::Policy => Some(LimitState {
                 limit,
                 used: Some(reading.verdict.used),
                 reset: reading.verdict.reset,
             }),
             Some(reading) if !reading.verdict.admitted => None,
-            _ => Some(Supply {
+            _ => Some(LimitState {
                 limit,
                 used: None,
                 reset: 0,
             }),
         });
-    supplies.collect()
+    limits.collect()
 }
 
 impl Drop for ProxyStream {
     fn drop(&mut self) {
-        let (service, buckets) = (self.service.clone(), std::mem::take(self.buckets.get_mut()));
         self.metrics().quota_streams.subtract(1);
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else {
-            return;
-        };
-        runtime.spawn(async move {
-            let mut buckets = buckets.into_values();
-            while buckets.len() > 0 {
-                let turn: Vec<_> = buckets.by_ref().take(BUCKETS_A_TURN).collect();
-                let _turn = service.turns.acquire_many(turn.len() as u32).await;
-                let withdrawals = turn.iter().filter_map(|Bucket { claim, counter }| {
-                    Some(
-                        service
-                            .worker
-                            .tally(counter.as_ref()?, [claim.withdrawal()]),
-                    )
-                });
-                join_all(withdrawals).await;
-                service
-                    .worker
-                    .engine()
-                    .metrics()
-                    .quota_buckets
-                    .subtract(turn.len() as u64);
-                tokio::task::yield_now().await;
-            }
+        let buckets = std::mem::take(self.buckets.get_mut());
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(withdraw(self.service.clone(), buckets));
+        }
+    }
+}
+
+/// Takes the claims of a stream that has ended out of the tallies.
+async fn withdraw(service: Arc<QuotaService>, buckets: HashMap<u128, Bucket>) {
+    let worker = &service.worker;
+    let mut buckets = buckets.into_values();
+    while buckets.len() > 0 {
+        let batch: Vec<_> = buckets.by_ref().take(BUCKETS_PER_BATCH).collect();
+        let _permits = service.permits.acquire_many(batch.len() as u32).await;
+        let withdrawals = batch.iter().filter_map(|Bucket { claim, counter }| {
+            Some(worker.tally(counter.as_ref()?, [claim.withdrawal()]))
         });
+        join_all(withdrawals).await;
+        let metrics = worker.engine().metrics();
+        metrics.quota_buckets.subtract(batch.len() as u64);
+        tokio::task::yield_now().await;
     }
 }

@@ -1,4 +1,7 @@
-//! Between Envoy's messages and weir's words. A report stays in its bytes, and is read one bucket at a time.
+//! Reads Envoy's usage reports, and writes its assignments.
+//!
+//! A report may hold 65,536 buckets. It stays in its bytes and is decoded one bucket at a time, so
+//! that it takes little memory.
 
 use bytes::{Buf, Bytes};
 use prost::Message;
@@ -23,11 +26,12 @@ const MAX_ID_ENTRIES: usize = 64;
 /// More requests in one report, or a longer time, are taken as this much.
 const MAX_REQUESTS: u64 = 10_000_000;
 const MAX_ELAPSED_SECONDS: i64 = 3600;
-/// How long a proxy keeps an assignment if weir falls silent. A denial outlasts its wait only briefly, so that a
-/// client is not shut out for as long as weir is away.
+/// How long a proxy keeps an assignment if weir stops answering.
 const LIFETIME_SECONDS: u64 = 3600;
+/// A denial outlasts its wait by only this, so that a client is not shut out while weir is down.
 const DENIAL_GRACE_SECONDS: u64 = 60;
 
+/// Encodes responses, and hands reports over undecoded.
 pub(super) struct QuotaCodec;
 
 impl Codec for QuotaCodec {
@@ -104,7 +108,7 @@ impl Reported {
             // A map's entry is laid out as a descriptor's.
             let entry =
                 rate_limit_descriptor::Entry::decode(id.slice_ref(entry)).map_err(invalid)?;
-            // Of two with one key, the later counts.
+            // In a map the last entry of a key wins, and `dedup_by` below keeps the first.
             entries.insert(
                 0,
                 Entry {
@@ -118,13 +122,11 @@ impl Reported {
         let seconds = usage
             .time_elapsed
             .map_or(0, |elapsed| elapsed.seconds.clamp(0, MAX_ELAPSED_SECONDS));
-        let [allowed, denied] =
-            [usage.num_requests_allowed, usage.num_requests_denied].map(|n| n.min(MAX_REQUESTS));
         Ok(Self {
             id,
             entries,
-            allowed,
-            denied,
+            allowed: usage.num_requests_allowed.min(MAX_REQUESTS),
+            denied: usage.num_requests_denied.min(MAX_REQUESTS),
             elapsed: seconds.cast_unsigned() * 1000,
         })
     }
@@ -173,13 +175,15 @@ impl Reported {
             )],
             Assignment::Deny(wait) => vec![deny(wait)],
             Assignment::Pace { tokens, per_second } => vec![bucket(tokens, per_second)],
-            // Envoy fills a bucket only after a blanket rule. It applies a whole response before requests see it.
+            // Envoy starts a bucket full only after a blanket rule. No request sees the denial,
+            // because Envoy applies a whole response at once.
             Assignment::Grant { tokens, per_second } => vec![deny(0), bucket(tokens, per_second)],
         }
     }
 }
 
-/// Envoy takes two buckets that differ only in their interval for the same, so the rate shows in the tokens.
+/// Envoy ignores a change to the interval alone, so the interval is fixed and the tokens per fill
+/// carry the rate.
 fn token_bucket(tokens: f64, per_second: f64) -> Strategy {
     let fits = |&seconds: &u64| per_second * seconds as f64 <= u32::MAX.into();
     let seconds = [10_000_000, 1000].into_iter().find(fits).unwrap_or(1);

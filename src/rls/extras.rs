@@ -1,4 +1,5 @@
-//! What a reply carries besides its statuses: headers and a body for the client, and metadata for later filters.
+//! What a reply carries besides its statuses: headers and a body for the client, and metadata for
+//! later filters.
 
 use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
@@ -20,17 +21,17 @@ impl ReplySettings {
     pub(super) fn add_to(
         &self,
         response: &mut RateLimitResponse,
-        decision: &Outcome,
-        asked: Option<&RateLimitRequest>,
+        outcome: &Outcome,
+        request: Option<&RateLimitRequest>,
         all_are_quotas: bool,
     ) {
         if self.response_headers {
             response.response_headers_to_add = self
-                .headers(&response.statuses, decision, all_are_quotas)
+                .headers(&response.statuses, outcome, all_are_quotas)
                 .unwrap_or_default();
         }
         if self.ietf_headers {
-            let headers = ietf_headers(decision.readings()).into_iter().flatten();
+            let headers = ietf_headers(outcome.readings()).into_iter().flatten();
             response
                 .response_headers_to_add
                 .extend(headers.map(|(key, value)| HeaderValue {
@@ -38,20 +39,20 @@ impl ReplySettings {
                     value,
                 }));
         }
-        shape_denial(response, decision);
-        response.dynamic_metadata = asked.map(|asked| structure(metadata(asked, decision)));
+        add_on_deny(response, outcome);
+        response.dynamic_metadata = request.map(|request| to_struct(metadata(request, outcome)));
     }
 
-    /// About the last descriptor that denies the call by itself, else the first with the least left.
+    /// They describe the last descriptor that denies the call, or else the one with the least left.
     fn headers(
         &self,
         statuses: &[DescriptorStatus],
-        decision: &Outcome,
+        outcome: &Outcome,
         all_are_quotas: bool,
     ) -> Option<Vec<HeaderValue>> {
         let is_quota =
-            |status| all_are_quotas || decision.rule(status).is_some_and(|rule| rule.quota_mode);
-        let denying = decision
+            |status| all_are_quotas || outcome.rule(status).is_some_and(|rule| rule.quota_mode);
+        let denying = outcome
             .statuses
             .iter()
             .rposition(|status| status.over_limit && !is_quota(status));
@@ -80,8 +81,9 @@ impl ReplySettings {
     }
 }
 
-/// Only for a denied call: on an admitted one, Envoy would join a `content-type` to the application's.
-fn shape_denial(response: &mut RateLimitResponse, outcome: &Outcome) {
+/// Adds the body and headers of `on_deny`. Only a denied call gets them: on an admitted one, Envoy
+/// would join a `content-type` to the application's.
+fn add_on_deny(response: &mut RateLimitResponse, outcome: &Outcome) {
     let Some((status, reading)) = outcome.longest_denial() else {
         return;
     };
@@ -102,30 +104,30 @@ fn shape_denial(response: &mut RateLimitResponse, outcome: &Outcome) {
     );
 }
 
-fn metadata(asked: &RateLimitRequest, decision: &Outcome) -> Map<String, Value> {
+fn metadata(request: &RateLimitRequest, outcome: &Outcome) -> Map<String, Value> {
     let mut fields = Map::new();
     fields.insert(
         "domain".into(),
-        String::from_utf8_lossy(&asked.domain).into(),
+        String::from_utf8_lossy(&request.domain).into(),
     );
     fields.insert(
         "descriptors".into(),
-        asked.descriptors.iter().map(describe).collect(),
+        request.descriptors.iter().map(describe).collect(),
     );
-    if asked.hits_addend != 0 {
-        fields.insert("hitsAddend".into(), asked.hits_addend.into());
+    if request.hits_addend != 0 {
+        fields.insert("hitsAddend".into(), request.hits_addend.into());
     }
     let admits =
         |status: &&Status| !status.over_limit && matches!(status.standing, Standing::Limited(_));
-    let rules = decision
+    let rules = outcome
         .statuses
         .iter()
         .filter(admits)
-        .filter_map(|status| decision.rule(status));
+        .filter_map(|status| outcome.rule(status));
     let mut merged = Map::new();
-    rules
-        .filter_map(|rule| rule.metadata.as_ref())
-        .for_each(|metadata| merge(&mut merged, metadata));
+    for metadata in rules.filter_map(|rule| rule.metadata.as_ref()) {
+        merge(&mut merged, metadata);
+    }
     if !merged.is_empty() {
         fields.insert("metadata".into(), merged.into());
     }
@@ -137,7 +139,10 @@ fn describe(descriptor: &RateLimitDescriptor) -> Value {
         .entries
         .iter()
         .map(|entry| [&entry.key[..], b"=", &entry.value].concat());
-    let mut fields = json!({ "entries": Value::from_iter(entries.map(|entry| String::from_utf8_lossy(&entry).into_owned())) });
+    let entries: Value = entries
+        .map(|entry| String::from_utf8_lossy(&entry).into_owned())
+        .collect();
+    let mut fields = json!({ "entries": entries });
     if let Some(limit) = &descriptor.limit {
         fields["limit"] = format!(
             "requests_per_unit:{} unit:{}",
@@ -163,25 +168,25 @@ fn merge(earlier: &mut Map<String, Value>, later: &Map<String, Value>) {
     }
 }
 
-fn structure(fields: Map<String, Value>) -> Struct {
+fn to_struct(fields: Map<String, Value>) -> Struct {
     Struct {
         fields: fields
             .into_iter()
-            .map(|(key, value)| (key, protobuf(value)))
+            .map(|(key, value)| (key, to_value(value)))
             .collect(),
     }
 }
 
-fn protobuf(value: Value) -> prost_types::Value {
+fn to_value(value: Value) -> prost_types::Value {
     let kind = match value {
         Value::Null => Kind::NullValue(0),
         Value::Bool(flag) => Kind::BoolValue(flag),
         Value::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or_default()),
         Value::String(text) => Kind::StringValue(text),
         Value::Array(items) => Kind::ListValue(ListValue {
-            values: items.into_iter().map(protobuf).collect(),
+            values: items.into_iter().map(to_value).collect(),
         }),
-        Value::Object(fields) => Kind::StructValue(structure(fields)),
+        Value::Object(fields) => Kind::StructValue(to_struct(fields)),
     };
     kind.into()
 }

@@ -1,7 +1,7 @@
 //! The deadline of a call, from its `grpc-timeout` header.
 //!
-//! The caller's clock starts before the call gets here and runs until the reply is back, and a timer
-//! may fire a millisecond late. So the deadline leaves a margin of a quarter of the timeout.
+//! The caller's clock starts before the call gets here and runs until the reply is back, and a
+//! timer may fire a millisecond late. So the deadline leaves a margin of a quarter of the timeout.
 
 use std::time::Duration;
 

@@ -41,7 +41,8 @@ const CLOSING_GRACE: Duration = Duration::from_secs(60);
 const EXIT_GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// Envoy overfills new connections when it meets this limit, so it is well above its own 1,024 calls.
+/// Envoy overfills new connections when it meets this limit, so it is well above its own 1,024
+/// calls.
 const MAX_STREAMS: u32 = 16_384;
 /// After a stall, the socket holds every call that Envoy gave up on, each followed by its reset. By
 /// default h2 takes more than 20 of those for an attack and closes the connection, which would fail
@@ -68,10 +69,8 @@ impl GrpcOptions {
                 return Err("gRPC TLS needs a TCP address, not a unix socket".into());
             }
             (Some(cert), Some(key)) => {
-                let (client_ca, sans) = (
-                    settings.grpc_tls_client_ca.clone(),
-                    settings.grpc_tls_client_san.clone(),
-                );
+                let client_ca = settings.grpc_tls_client_ca.clone();
+                let sans = settings.grpc_tls_client_san.clone();
                 Some(Arc::new(Tls::new(
                     ServerTls::new(cert, key, client_ca, sans)?,
                     metrics.clone(),

@@ -8,7 +8,8 @@ use super::audit;
 use crate::config::{LogFormat, LogSettings};
 
 pub(crate) fn init(settings: &LogSettings) {
-    // Libraries stay at warnings: below that they log frames and commands, which hold clients' values.
+    // Libraries stay at warnings: below that they log frames and commands, which hold clients'
+    // values.
     let level = settings.log_level;
     let filter = Targets::new()
         .with_default(level.min(LevelFilter::WARN))

@@ -26,12 +26,17 @@ fn it_answers_200_then_429_with_the_numbers_in_body_and_headers() {
     let first = check(&weir, &client("alice"));
     let expected = json!({
         "allowed": true, "client_id": "alice", "endpoint": "/search", "domain": "default",
-        "entries": [{"key": "client_id", "value": "alice"}, {"key": "endpoint", "value": "/search"}],
-        "algorithm": "fixed_window", "limit": 3, "burst": null, "window_seconds": 3600, "requests_in_window": 1,
-        "remaining": 2, "retry_after": 0, "reset_after": 3600, "overridden": false, "counted_by": "store",
+        "entries": [
+            {"key": "client_id", "value": "alice"},
+            {"key": "endpoint", "value": "/search"},
+        ],
+        "algorithm": "fixed_window", "limit": 3, "burst": null, "window_seconds": 3600,
+        "requests_in_window": 1, "remaining": 2, "retry_after": 0, "reset_after": 3600,
+        "overridden": false, "counted_by": "store",
         "limits": [{
-            "name": null, "algorithm": "fixed_window", "limit": 3, "burst": null, "window_seconds": 3600,
-            "requests_in_window": 1, "remaining": 2, "reset_after": 3600, "overridden": false, "counted_by": "store",
+            "name": null, "algorithm": "fixed_window", "limit": 3, "burst": null,
+            "window_seconds": 3600, "requests_in_window": 1, "remaining": 2, "reset_after": 3600,
+            "overridden": false, "counted_by": "store",
         }],
     });
     assert_eq!((first.status, first.json()), (200, expected));

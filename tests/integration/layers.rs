@@ -1,14 +1,16 @@
-//! Keeps the rooms of `docs/architecture.md` apart, by reading the paths that `src/` names outside its tests.
+//! Holds the code to the map in `docs/architecture.md`: which module may use which, and which may
+//! do I/O. It reads the paths that `src/` names outside its comments and tests.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// Each room, and the others that it may use. The modules of [`SERVER`] may use any.
-const ROOMS: [(&str, &[&str]); 11] = [
+/// Each module of the library, and the others that it may use.
+const LIBRARY: [(&str, &[&str]); 11] = [
     ("model", &[]),
     ("algorithm", &["model"]),
     ("rules", &["model"]),
@@ -34,7 +36,7 @@ const ROOMS: [(&str, &[&str]); 11] = [
     ),
     ("library", &["model", "rules", "decide", "store", "runtime"]),
 ];
-/// The modules of the feature `server`.
+/// The modules of the feature `server`. They may use any other, short of a cycle.
 const SERVER: [&str; 15] = [
     "admin",
     "cli",
@@ -60,73 +62,68 @@ const WITHOUT_IO: [&str; 6] = [
     "decide",
     "counters",
 ];
-/// No one of these modules of `store` uses another.
+/// None of these modules of `store` uses another.
 const STORES: [&str; 4] = ["redis", "memcached", "mongodb", "memory"];
 
+/// Such as `["store", "redis"]`.
 type ModulePath = Vec<String>;
 
 /// The code of each module, without comments and tests.
 fn modules() -> BTreeMap<ModulePath, String> {
-    fn read(folder: &Path, parent: &[String], modules: &mut BTreeMap<ModulePath, String>) {
-        let declarations = fs::read_to_string(folder.with_extension("rs"))
-            .unwrap_or_default()
-            .replace("pub(crate) ", "");
-        for path in fs::read_dir(folder)
-            .unwrap()
-            .map(|entry| entry.unwrap().path())
-        {
-            let name = path.file_stem().unwrap().to_str().unwrap();
-            let module = [parent, &[name.to_owned()]].concat();
-            if declarations.contains(&format!("#[cfg(test)]\nmod {name};"))
-                || name == "tests"
-                || module == ["lib"]
-                || module == ["main"]
-            {
-                continue;
-            } else if path.is_dir() {
-                read(&path, &module, modules);
-            } else if path.extension().is_some_and(|extension| extension == "rs") {
-                let text = fs::read_to_string(&path).unwrap();
-                let code = text
-                    .split("#[cfg(test)]\nmod tests {")
-                    .next()
-                    .unwrap()
-                    .split_inclusive('\n');
-                modules.insert(
-                    module,
-                    code.filter(|line| !line.trim_start().starts_with("//"))
-                        .collect(),
-                );
-            }
-        }
-    }
     let mut modules = BTreeMap::new();
-    read(
-        &Path::new(env!("CARGO_MANIFEST_DIR")).join("src"),
-        &[],
-        &mut modules,
-    );
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    read_folder(&source, &[], &mut modules);
     modules
 }
 
+fn read_folder(folder: &Path, parent: &[String], modules: &mut BTreeMap<ModulePath, String>) {
+    let declarations = fs::read_to_string(folder.with_extension("rs"))
+        .unwrap_or_default()
+        .replace("pub(crate) ", "");
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        let module = [parent, &[name.to_owned()]].concat();
+        let is_test =
+            name == "tests" || declarations.contains(&format!("#[cfg(test)]\nmod {name};"));
+        if is_test || module == ["lib"] || module == ["main"] {
+            continue;
+        }
+        if path.is_dir() {
+            read_folder(&path, &module, modules);
+        } else if path.extension().is_some_and(|extension| extension == "rs") {
+            modules.insert(module, code_of(&fs::read_to_string(&path).unwrap()));
+        }
+    }
+}
+
+fn code_of(file: &str) -> String {
+    let before_tests = file.split("#[cfg(test)]\nmod tests {").next().unwrap();
+    before_tests
+        .split_inclusive('\n')
+        .filter(|line| !line.trim_start().starts_with("//"))
+        .collect()
+}
+
 /// Every path of several parts in some code, with `a::{b, c}` as `a::b` and `a::c`.
-fn paths(code: &str, tokens: &Regex) -> Vec<ModulePath> {
-    let (mut found, mut groups, mut path, mut previous) =
-        (Vec::new(), Vec::<ModulePath>::new(), Vec::new(), "");
-    for token in tokens.find_iter(code).map(|token| token.as_str()) {
+fn paths(code: &str) -> Vec<ModulePath> {
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w+|::|\S").unwrap());
+    let mut found = Vec::new();
+    // The path before each `::{` that is still open.
+    let mut prefixes = Vec::<ModulePath>::new();
+    let mut path = Vec::new();
+    let mut previous = "";
+    for token in TOKEN.find_iter(code).map(|token| token.as_str()) {
         match token {
             "::" => {}
-            "{" if previous == "::" => groups.push(std::mem::take(&mut path)),
+            "{" if previous == "::" => prefixes.push(std::mem::take(&mut path)),
             _ if previous == "::" => path.push(token.to_owned()),
             _ => {
                 found.push(path);
-                path = [
-                    groups.last().map_or(&[][..], Vec::as_slice),
-                    &[token.to_owned()],
-                ]
-                .concat();
+                path = prefixes.last().cloned().unwrap_or_default();
+                path.push(token.to_owned());
                 if token == "}" {
-                    groups.pop();
+                    prefixes.pop();
                 }
             }
         }
@@ -136,26 +133,22 @@ fn paths(code: &str, tokens: &Regex) -> Vec<ModulePath> {
     found
 }
 
-fn tokens() -> Regex {
-    Regex::new(r"\w+|::|\S").unwrap()
-}
-
 /// Pairs of a module and one that it names.
 fn uses() -> BTreeSet<(ModulePath, ModulePath)> {
-    let (modules, tokens, mut uses) = (modules(), tokens(), BTreeSet::new());
+    let modules = modules();
+    let mut uses = BTreeSet::new();
     for (module, code) in &modules {
-        for path in paths(code, &tokens) {
+        for path in paths(code) {
             let ups = path.iter().take_while(|part| *part == "super").count();
-            let whole = match path[0].as_str() {
+            let absolute = match path[0].as_str() {
                 "crate" => path[1..].to_vec(),
                 "super" => [&module[..module.len().saturating_sub(ups)], &path[ups..]].concat(),
                 _ => continue,
             };
-            let named = (1..=whole.len())
-                .rev()
-                .map(|parts| &whole[..parts])
-                .find(|path| modules.contains_key(*path));
-            uses.extend(named.map(|named| (module.clone(), named.to_vec())));
+            let mut prefixes = (1..=absolute.len()).rev().map(|parts| &absolute[..parts]);
+            if let Some(named) = prefixes.find(|prefix| modules.contains_key(*prefix)) {
+                uses.insert((module.clone(), named.to_vec()));
+            }
         }
     }
     assert!(
@@ -166,62 +159,67 @@ fn uses() -> BTreeSet<(ModulePath, ModulePath)> {
     uses
 }
 
-#[track_caller]
-fn assert_none(findings: impl IntoIterator<Item = String>) {
-    let findings: BTreeSet<_> = findings.into_iter().collect();
-    assert!(findings.is_empty(), "{findings:#?}");
+/// Which of [`STORES`] a module belongs to.
+fn store_of(module: &ModulePath) -> Option<&'static str> {
+    STORES
+        .into_iter()
+        .find(|store| module[0] == "store" && module.iter().any(|part| part == store))
+}
+
+fn may_use(from: &ModulePath, to: &ModulePath) -> bool {
+    let Some((_, allowed)) = LIBRARY.iter().find(|(name, _)| *name == from[0]) else {
+        return SERVER.contains(&from[0].as_str());
+    };
+    if let (Some(from), Some(to)) = (store_of(from), store_of(to)) {
+        return from == to;
+    }
+    from[0] == to[0] || allowed.contains(&to[0].as_str())
 }
 
 #[test]
-fn a_room_uses_only_what_it_may() {
-    let store = |module: &ModulePath| {
-        STORES
-            .into_iter()
-            .find(|store| module[0] == "store" && module.iter().any(|part| part == store))
-    };
-    let is_allowed = |(from, to): &(ModulePath, ModulePath)| match ROOMS
-        .iter()
-        .find(|(room, _)| *room == from[0])
-    {
-        None => SERVER.contains(&from[0].as_str()),
-        Some(_) if from[0] == to[0] => store(from)
-            .zip(store(to))
-            .is_none_or(|(from, to)| from == to),
-        Some((_, others)) => others.contains(&to[0].as_str()),
-    };
-    let forbidden = uses().into_iter().filter(|pair| !is_allowed(pair));
-    assert_none(forbidden.map(|(from, to)| format!("{} uses {}", from.join("::"), to.join("::"))));
+fn a_module_uses_only_what_it_may() {
+    let mut faults = BTreeSet::new();
+    for (from, to) in uses() {
+        if !may_use(&from, &to) {
+            faults.insert(format!("{} uses {}", from.join("::"), to.join("::")));
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
 #[test]
 fn the_core_has_no_io_and_only_the_server_has_a_command_line() {
-    let io = r"^(tokio|redis::|std::(fs|io|env|process|thread|os|net::(Tcp|Udp|ToSocket)))|SystemTime|Instant::now";
-    let (io, tokens) = (Regex::new(io).unwrap(), tokens());
-    assert_none(
-        modules()
-            .iter()
-            .filter(|(module, _)| !SERVER.contains(&module[0].as_str()))
-            .flat_map(|(module, code)| {
-                let is_storage = module.join("::").starts_with("overrides::storage");
-                let is_pure = WITHOUT_IO.contains(&module[0].as_str()) && !is_storage;
-                let paths = paths(code, &tokens).into_iter().map(|path| path.join("::"));
-                let forbidden = paths
-                    .filter(|path| path.starts_with("clap::") || (is_pure && io.is_match(path)));
-                forbidden
-                    .map(|path| format!("{} uses {path}", module.join("::")))
-                    .collect::<Vec<_>>()
-            }),
+    let io = concat!(
+        "^(tokio|redis::|std::(fs|io|env|process|thread|os|net::(Tcp|Udp|ToSocket)))",
+        "|SystemTime|Instant::now",
     );
+    let io = Regex::new(io).unwrap();
+    let mut faults = BTreeSet::new();
+    for (module, code) in modules() {
+        if SERVER.contains(&module[0].as_str()) {
+            continue;
+        }
+        let is_storage = module.join("::").starts_with("overrides::storage");
+        let is_pure = WITHOUT_IO.contains(&module[0].as_str()) && !is_storage;
+        for path in paths(&code) {
+            let path = path.join("::");
+            if path.starts_with("clap::") || (is_pure && io.is_match(&path)) {
+                faults.insert(format!("{} uses {path}", module.join("::")));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
-/// A module and its children are one whole, so a cycle is one among siblings, each with all that is inside it.
+/// A module and its children count as one, so a cycle is always one among siblings.
 #[test]
 fn no_modules_use_each_other() {
-    let among_siblings = uses().into_iter().filter_map(|(from, to)| {
-        let parts = 1 + from.iter().zip(&to).position(|(from, to)| from != to)?;
-        Some((from[..parts].join("::"), to[..parts].join("::")))
-    });
-    let mut edges: BTreeSet<_> = among_siblings.collect();
+    let mut edges = BTreeSet::new();
+    for (from, to) in uses() {
+        if let Some(last) = from.iter().zip(&to).position(|(from, to)| from != to) {
+            edges.insert((from[..=last].join("::"), to[..=last].join("::")));
+        }
+    }
     // `config` gathers the flags that these modules declare, and they read the result.
     for part in ["admin", "go_compat", "rule_source"] {
         edges.remove(&("config".to_owned(), part.to_owned()));
@@ -232,40 +230,40 @@ fn no_modules_use_each_other() {
     }) {
         edges.remove(&loose.clone());
     }
-    assert_none(
-        edges
-            .into_iter()
-            .map(|(from, to)| format!("{from} is in a cycle through {to}")),
-    );
+    assert!(edges.is_empty(), "these uses form cycles: {edges:#?}");
+}
+
+/// What `cargo tree` lists with these options.
+fn dependencies(options: &[&str]) -> String {
+    let output = Command::new(env!("CARGO"))
+        .args(["tree", "--locked", "--offline"])
+        .args(["--edges=no-dev", "--prefix=none"])
+        .args(options)
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .output()
+        .unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{errors}");
+    String::from_utf8(output.stdout).unwrap()
 }
 
 #[test]
 fn the_library_alone_builds_none_of_the_servers_crates() {
-    let crates = |features: &[&str]| {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo
-            .args([
-                "tree",
-                "--locked",
-                "--offline",
-                "--edges=no-dev",
-                "--prefix=none",
-            ])
-            .args(features);
-        let output = cargo
-            .current_dir(env!("CARGO_MANIFEST_DIR"))
-            .output()
-            .unwrap();
-        assert!(
-            output.status.success(),
-            "{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout).unwrap()
-    };
-    let (server, library) = (crates(&[]), crates(&["--no-default-features"]));
-    let names = "clap opentelemetry prost protox prometheus mimalloc notify reqwest utoipa tonic-health tracing-subscriber";
-    for name in names.split(' ') {
+    let server = dependencies(&[]);
+    let library = dependencies(&["--no-default-features"]);
+    for name in [
+        "clap",
+        "opentelemetry",
+        "prost",
+        "protox",
+        "prometheus",
+        "mimalloc",
+        "notify",
+        "reqwest",
+        "utoipa",
+        "tonic-health",
+        "tracing-subscriber",
+    ] {
         let has = |tree: &str| tree.lines().any(|line| line.starts_with(name));
         assert!(has(&server) && !has(&library), "{name}");
     }

@@ -125,7 +125,8 @@ fn sigterm_under_load_answers_every_call_that_it_took() {
     weir.signal(SIGTERM);
     assert!(weir.wait().success());
 
-    // The load goes on after weir has closed the connection. Only those calls may fail, and none of them counted.
+    // The load goes on after weir has closed the connection. Only those calls may fail, and none of
+    // them counted.
     let (answered, failed): (Vec<_>, Vec<_>) = load
         .stop()
         .into_iter()
@@ -165,7 +166,8 @@ fn a_rolling_restart_behind_envoy_fails_no_request() {
     let addresses = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
     let start = |address| serve(&redis).flag("--grpc-addr", address).start();
     let mut replicas = addresses.each_ref().map(start);
-    let checks = "health_checks: [{ grpc_health_check: {}, timeout: 10s, interval: 0.1s, no_traffic_interval: 0.1s, \
+    let checks = "health_checks: [{ grpc_health_check: {}, timeout: 10s, interval: 0.1s, \
+        no_traffic_interval: 0.1s, \
                   unhealthy_threshold: 1, healthy_threshold: 1 }]";
     let envoy = Arc::new(
         Envoy::in_front_of(&[&addresses[0], &addresses[1]])

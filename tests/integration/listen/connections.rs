@@ -27,7 +27,8 @@ fn send_hits(client: &Client, users: std::ops::Range<u32>) -> Vec<Call> {
         .collect()
 }
 
-/// Needs no store. Streams are read in order, so its answer shows that the earlier calls have arrived.
+/// Needs no store. Streams are read in order, so its answer shows that the earlier calls have
+/// arrived.
 fn round_trip(client: &Client) {
     assert!(client.hit("test", descriptor("no rule", "a")).allowed());
 }
@@ -87,7 +88,10 @@ fn grpcurl_needs_no_proto_file() {
     assert!(grpcurl(json!({}), "grpc.health.v1.Health/Check").contains(r#""SERVING""#));
 
     // Written as for the Go service: plain text, although the values travel as bytes.
-    let call = json!({ "domain": "test", "descriptors": [{ "entries": [{ "key": "user", "value": "alice" }] }] });
+    let call = json!({
+        "domain": "test",
+        "descriptors": [{ "entries": [{ "key": "user", "value": "alice" }] }],
+    });
     let reply: Value =
         serde_json::from_str(&grpcurl(call, &format!("{service}/ShouldRateLimit"))).unwrap();
     assert_eq!(reply["overallCode"], "OK");
@@ -132,7 +136,9 @@ fn a_storm_of_reset_streams_after_a_stall_keeps_the_connection() {
         let calls = send_hits(&client, 0..500);
         // As Envoy's timeout does, this lets the calls reach the socket before their resets.
         sleep(Duration::from_millis(50));
-        calls.into_iter().for_each(Call::reset);
+        for call in calls {
+            call.reset();
+        }
     }
     weir.process.thaw();
     assert_eq!(

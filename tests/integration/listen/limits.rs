@@ -119,9 +119,9 @@ fn a_request_that_has_arrived_is_not_unfinished_while_it_waits_for_the_store() {
             .collect();
         // When this call is answered, weir has begun on those before it.
         assert!(client.hit("test", descriptor("unlimited", "a")).allowed());
-        calls
-            .iter_mut()
-            .for_each(|call| call.write(framed(&request("test", [descriptor("user", "a")])), true));
+        for call in &mut calls {
+            call.write(framed(&request("test", [descriptor("user", "a")])), true);
+        }
         waiting.append(&mut calls);
     }
     redis.process.thaw();
@@ -160,13 +160,12 @@ fn many_connections_cannot_take_it_from_usual_requests() {
 fn silence_and_stalled_requests_end_after_ten_seconds_and_idle_connections_do_not() {
     let weir = Weir::serve(RULES).start();
     let health = b"GET /healthcheck HTTP/1.1\r\nhost: a\r\n\r\n";
-    let (idle_grpc, mut idle_http, start) =
-        (weir.client(), socket(&weir.http, health), Instant::now());
+    let idle_grpc = weir.client();
+    let mut idle_http = socket(&weir.http, health);
+    let start = Instant::now();
     let (stalled, _) = unfinished(&weir.client(), 10);
-    let (mut slow, rest) = (
-        weir.client().open(SHOULD_RATE_LIMIT).unwrap(),
-        framed(&request("test", [descriptor("user", "a")])),
-    );
+    let mut slow = weir.client().open(SHOULD_RATE_LIMIT).unwrap();
+    let rest = framed(&request("test", [descriptor("user", "a")]));
     let half_a_body = b"POST /check HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{";
     let sockets = [
         (socket(&weir.grpc, b""), ""),
@@ -219,7 +218,7 @@ fn silent_sockets_leave_file_descriptors_for_probes_callers_and_the_store() {
     let _silent: Vec<_> = (0..300)
         .map(|index| socket([&weir.grpc, &weir.http][index % 2], b""))
         .collect();
-    eventually("weir has made room", || {
+    eventually("weir has evicted them", || {
         weir.metric("weir_evicted_connections_total", &[]) >= 200.0
     });
     assert_eq!(weir.get("/healthcheck").status, 200);
@@ -247,14 +246,10 @@ fn an_overloaded_worker_drops_calls_and_never_admits_a_spent_key() {
         (0..41).map(move |user| descriptor("user", (call % 20 * 41 + user).to_string()))
     };
     let other = launch().start();
-    (0..20).for_each(|call| {
-        assert!(
-            other
-                .client()
-                .ask("test", users(call).map(|user| user.cost(2)))
-                .allowed()
-        )
-    });
+    for call in 0..20 {
+        let spend_all = users(call).map(|user| user.cost(2));
+        assert!(other.client().ask("test", spend_all).allowed());
+    }
 
     let weir = launch().start();
     let client = weir.client();

@@ -9,7 +9,11 @@ use crate::support::wait::eventually;
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::{descriptor, request};
 
-const RULES: &str = "domain: demo\ndescriptors: [{ key: api_key, rate_limit: { unit: year, requests_per_unit: 2 } }]";
+const RULES: &str = "
+domain: demo
+descriptors:
+  - { key: api_key, rate_limit: { unit: year, requests_per_unit: 2 } }
+";
 
 fn with_tls(authority: &Authority) -> Launch {
     let Identity { certificate, key } = authority.issue(&["localhost"]);
@@ -51,7 +55,8 @@ fn a_tls_listener_refuses_plain_text_and_is_not_held_up_by_a_silent_client() {
 
 #[test]
 fn mutual_tls_admits_only_clients_of_its_authority() {
-    let (ours, theirs) = (Authority::new("ours"), Authority::new("theirs"));
+    let ours = Authority::new("ours");
+    let theirs = Authority::new("theirs");
     let weir = with_mutual_tls(&ours).start();
     assert!(!admits(&weir, &ours, None));
     assert!(!admits(&weir, &ours, Some(&theirs.issue(&["envoy"]))));
@@ -77,7 +82,8 @@ fn refused_handshakes_are_all_counted_and_seldom_logged() {
 
 #[test]
 fn the_san_check_admits_only_the_named_clients() {
-    let (ours, theirs) = (Authority::new("ours"), Authority::new("theirs"));
+    let ours = Authority::new("ours");
+    let theirs = Authority::new("theirs");
     let spiffe = "spiffe://example.test/ns/edge/sa/envoy";
     let launch = with_mutual_tls(&ours).flag("--grpc-tls-client-san", "envoy.example.test");
     let weir = launch.flag("--grpc-tls-client-san", spiffe).start();
@@ -100,8 +106,10 @@ fn the_san_check_admits_only_the_named_clients() {
 
 #[test]
 fn replaced_files_serve_new_connections_and_leave_old_ones_open() {
-    let (old, new) = (Authority::new("old"), Authority::new("new"));
-    let (old_client, new_client) = (old.issue(&["envoy"]), new.issue(&["envoy"]));
+    let old = Authority::new("old");
+    let new = Authority::new("new");
+    let old_client = old.issue(&["envoy"]);
+    let new_client = new.issue(&["envoy"]);
     let weir = with_mutual_tls(&old).start();
     let established = Client::connect_tls(&weir.grpc, old.client_config(Some(&old_client)));
     assert!(answers(established.clone()));
@@ -159,7 +167,10 @@ fn envoy_connects_with_mutual_tls() {
         "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
         "common_tls_context": {
             "tls_certificates": [
-                { "certificate_chain": { "inline_string": certificate }, "private_key": { "inline_string": key } },
+                {
+                    "certificate_chain": { "inline_string": certificate },
+                    "private_key": { "inline_string": key },
+                },
             ],
             "validation_context": { "trusted_ca": { "inline_string": authority.pem() } },
         },

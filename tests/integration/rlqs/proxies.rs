@@ -1,4 +1,5 @@
-//! Real Envoys, configured by `deploy/envoy/rlqs.yaml`. They report every 5 s, so these tests take a while.
+//! Real Envoys, configured by `deploy/envoy/rlqs.yaml`. They report every 5 s, so these tests take
+//! a while.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -34,7 +35,8 @@ fn offer(envoy: &Envoy, key: &[u8], per_second: f64, seconds: f64) -> f64 {
         b"\r\n\r\n",
     ]
     .concat();
-    let (start, mut admitted) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut admitted = 0;
     for sent in 1..=(per_second * seconds) as u32 {
         socket.get_mut().write_all(&request).unwrap();
         let head: Vec<_> = (&mut socket)
@@ -97,7 +99,9 @@ fn two_proxies_share_a_rate_by_demand_and_keep_to_it_when_weir_is_killed() {
         )
     };
     assert!(decisions("allowed") > 400.0 && decisions("denied") > 1000.0);
-    weirs.iter_mut().for_each(|weir| weir.process.kill());
+    for weir in &mut weirs {
+        weir.process.kill();
+    }
     holds_for(2.0 * REPORT);
 }
 
@@ -157,7 +161,8 @@ fn on_sigterm_a_proxy_moves_to_another_replica_and_limits_meanwhile() {
             .flag("--drain", "60s")
             .start()
     });
-    let checks = "health_checks: [{ grpc_health_check: {}, timeout: 10s, interval: 0.1s, no_traffic_interval: 0.1s, \
+    let checks = "health_checks: [{ grpc_health_check: {}, timeout: 10s, interval: 0.1s, \
+        no_traffic_interval: 0.1s, \
                   healthy_threshold: 1, unhealthy_threshold: 1 }]";
     let envoy = Envoy::with_quotas_from(&[&weirs[0].grpc, &weirs[1].grpc])
         .cluster(checks)

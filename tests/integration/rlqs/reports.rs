@@ -99,9 +99,8 @@ fn a_bucket_reaches_the_rule_with_exactly_its_keys_in_any_order() {
 fn a_stream_follows_resets_overrides_reloads_and_shadow_mode() {
     let redis = Redis::start();
     let weir = Weir::serve(RULES).store(&redis.url()).start();
-    let (mut proxy, alice) = (Proxy::new(&weir), |allowed| {
-        usage(&[("api_key", "alice")], allowed, 0)
-    });
+    let mut proxy = Proxy::new(&weir);
+    let alice = |allowed| usage(&[("api_key", "alice")], allowed, 0);
     assert_eq!(proxy.report(alice(130)).blanket, Some(DENY_ALL));
     assert_eq!(used(&weir, "key=api_key&value=alice"), 130);
     post(&weir, "/reset", "alice", json!({}));
@@ -192,7 +191,8 @@ descriptors:
 #[test]
 fn bad_reports_are_refused_or_bounded_and_harm_no_other_stream() {
     let weir = Weir::serve(RULES).start();
-    let (mut good, one) = (Proxy::new(&weir), usage(&[("api_key", "good")], 1, 0));
+    let mut good = Proxy::new(&weir);
+    let one = usage(&[("api_key", "good")], 1, 0);
     assert_eq!(good.tokens(one.clone()), 99);
 
     let keys: Vec<_> = (0..65).map(|key| key.to_string()).collect();

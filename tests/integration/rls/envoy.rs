@@ -1,4 +1,5 @@
-//! A client's view through a real Envoy, with `failure_mode_deny` on so that an error cannot pass for a 200.
+//! A client's view through a real Envoy, with `failure_mode_deny` on so that an error cannot pass
+//! for a 200.
 
 use std::sync::Arc;
 
@@ -122,7 +123,10 @@ fn a_token_budget_is_charged_after_each_response() {
     let (_cluster, weir) = on_a_cluster(&hourly(1000));
     let envoy = Envoy::in_front_of(&[&weir.grpc])
         .filter("rate_limits: []")
-        .app("response_headers_to_add: [{ header: { key: x-tokens-used, value: '%REQ(x-tokens)%' } }]")
+        .app(
+            "response_headers_to_add: \
+            [{ header: { key: x-tokens-used, value: '%REQ(x-tokens)%' } }]",
+        )
         .route(
             "
 typed_per_filter_config:

@@ -15,9 +15,13 @@ const RULES: &str = "
 domain: test
 descriptors:
   - { key: user, rate_limit: { unit: hour, requests_per_unit: 2, align: first_hit, name: hourly } }
-  - { key: bucket, rate_limit: { unit: minute, unit_multiplier: 15, requests_per_unit: 1, burst: 5, algorithm: token_bucket } }
+  - key: bucket
+    rate_limit:
+      { unit: minute, unit_multiplier: 15, requests_per_unit: 1, burst: 5, algorithm: token_bucket }
   - { key: free, rate_limit: { unlimited: true } }
-  - { key: shadow, shadow_mode: true, rate_limit: { unit: hour, requests_per_unit: 1, align: first_hit } }
+  - key: shadow
+    shadow_mode: true
+    rate_limit: { unit: hour, requests_per_unit: 1, align: first_hit }
   - { key: quota, quota_mode: true, rate_limit: { unit: year, requests_per_unit: 1 } }
   - key: tenant
     descriptors:
@@ -115,7 +119,8 @@ fn every_unit_has_envoys_number() {
     let names = ["second", "minute", "hour", "day", "week", "month", "year"];
     let rule = |unit| {
         format!(
-            "  - {{ key: {unit}, rate_limit: {{ unit: {unit}, requests_per_unit: 9, align: first_hit }} }}\n"
+            "  - {{ key: {unit}, \
+             rate_limit: {{ unit: {unit}, requests_per_unit: 9, align: first_hit }} }}\n"
         )
     };
     let weir = Weir::serve(&format!(
@@ -170,10 +175,8 @@ fn the_shadow_mode_flag_lets_every_call_through() {
 
 #[test]
 fn quota_descriptors_deny_only_when_all_of_them_are_spent() {
-    let (by_rule, by_flag) = (
-        Weir::serve(RULES).start(),
-        Weir::serve(RULES).arg("--quota-mode").start(),
-    );
+    let by_rule = Weir::serve(RULES).start();
+    let by_flag = Weir::serve(RULES).arg("--quota-mode").start();
     let ask = |weir: &Weir, descriptors: [Descriptor; 2]| {
         let reply = weir.client().ask("test", descriptors);
         (
@@ -181,10 +184,8 @@ fn quota_descriptors_deny_only_when_all_of_them_are_spent() {
             [reply.statuses[0].code, reply.statuses[1].code],
         )
     };
-    let (quota, user) = (
-        |name| descriptor("quota", name),
-        |name| descriptor("user", name),
-    );
+    let quota = |name| descriptor("quota", name);
+    let user = |name| descriptor("user", name);
     assert_eq!(
         ask(&by_rule, [quota("a").cost(2), quota("b")]),
         (OK, [OVER_LIMIT, OK])

@@ -10,7 +10,11 @@ use crate::support::wait::eventually;
 use crate::support::weir::{BINARY, Weir};
 use crate::support::wire::{descriptor, request};
 
-const RULES: &str = "domain: test\ndescriptors: [{ key: user, rate_limit: { unit: year, requests_per_unit: 9999 } }]";
+const RULES: &str = "
+domain: test
+descriptors:
+  - { key: user, rate_limit: { unit: year, requests_per_unit: 9999 } }
+";
 
 #[test]
 fn a_value_cannot_forge_a_log_line_in_either_format() {
@@ -55,8 +59,11 @@ fn unmatched_descriptors_are_sampled_and_private_values_stay_out() {
         .arg("--log-unmatched")
         .arg("--hash-values")
         .start();
-    let (client, start) = (weir.client(), std::time::Instant::now());
-    (0..300).for_each(|_| assert!(client.hit("test", descriptor("User", "private")).allowed()));
+    let client = weir.client();
+    let start = std::time::Instant::now();
+    for _ in 0..300 {
+        assert!(client.hit("test", descriptor("User", "private")).allowed());
+    }
     weir.wait_for_log("keys=\"User\"");
     let logs = weir.logs();
     assert!(

@@ -125,7 +125,8 @@ fn reloads_are_counted_and_keep_the_counts_of_decisions() {
     let weir = Weir::serve(RULES).start();
     weir.client().hit("test", descriptor("trial", "a"));
     let reloads = |result| weir.metric("weir_rule_reloads_total", &[("result", result)]);
-    let (loaded, rules) = (reloads("ok"), weir.metric("weir_rules", &[]));
+    let loaded = reloads("ok");
+    let rules = weir.metric("weir_rules", &[]);
 
     weir.write("rules/rules.yaml", "domain: [");
     eventually("the error is counted", || reloads("error") > 0.0);

@@ -30,7 +30,11 @@ use crate::support::wait::eventually_some;
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::descriptor;
 
-const RULES: &str = "domain: demo\ndescriptors: [{ key: api_key, rate_limit: { unit: year, requests_per_unit: 99 } }]";
+const RULES: &str = "
+domain: demo
+descriptors:
+  - { key: api_key, rate_limit: { unit: year, requests_per_unit: 99 } }
+";
 const PARENT: u64 = 0x00f0_67aa_0ba9_02b7;
 
 #[derive(Clone, Default)]
@@ -145,7 +149,8 @@ fn a_call_continues_its_callers_trace_over_either_protocol() {
 
 #[test]
 fn the_go_services_variables_turn_tracing_on() {
-    let (collector, redis) = (Collector::default(), Redis::start());
+    let collector = Collector::default();
+    let redis = Redis::start();
     let launch = crate::go_compat::shop_on(&redis)
         .env("TRACING_ENABLED", "true")
         .env("TRACING_SERVICE_NAME", "edge");
@@ -193,10 +198,8 @@ fn behind_tls(server: String, identity: &Identity, alpn: &str) -> String {
 
 #[test]
 fn spans_reach_an_https_collector_that_the_system_trusts() {
-    let (authority, roots) = (
-        Authority::new("collector"),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let authority = Authority::new("collector");
+    let roots = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&roots, authority.pem()).unwrap();
     for (protocol, alpn) in [("grpc", "h2"), ("http/protobuf", "http/1.1")] {
         let collector = Collector::default();
@@ -292,7 +295,9 @@ fn an_absent_collector_harms_neither_calls_nor_the_exit() {
         .env("OTEL_BSP_SCHEDULE_DELAY", "1")
         .flag("--drain", "0s")
         .start();
-    (1..20).for_each(|trace| hit(&weir, &traceparent(trace, true)));
+    for trace in 1..20 {
+        hit(&weir, &traceparent(trace, true));
+    }
     weir.signal(SIGTERM);
     assert!(weir.wait().success());
 }
