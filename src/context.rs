@@ -13,6 +13,4 @@ pub(crate) struct Context {
     pub health: Arc<Health>,
     pub traces: Option<Arc<Traces>>,
     pub ietf_headers: bool,
-    /// Renders `/metrics`. With many series that takes too long for a worker's thread.
-    pub scrape: Arc<dyn Fn() -> String + Send + Sync>,
 }

@@ -5,14 +5,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
+use crate::config::HealthSettings;
 use crate::runtime::Worker;
 use crate::store::NodeHealth;
+
+const STORE_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Envoy asks about the first; the Go service's users about the second.
 const GRPC_NAMES: [&str; 3] = [
@@ -21,17 +25,8 @@ const GRPC_NAMES: [&str; 3] = [
     "envoy.service.ratelimit.v3.RateLimitService",
 ];
 
-/// What must hold for the process to be healthy, besides not draining.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct HealthNeeds {
-    pub rules: bool,
-    pub store: bool,
-    /// Whether the gRPC name "" ignores the store all the same, as it does in the Go service.
-    pub unnamed_ignores_store: bool,
-}
-
 pub(crate) struct Health {
-    needs: HealthNeeds,
+    settings: HealthSettings,
     workers: Vec<Arc<Worker>>,
     pub draining: CancellationToken,
     reporter: HealthReporter,
@@ -55,9 +50,9 @@ pub(crate) struct StoreHealth {
 }
 
 impl Health {
-    pub(crate) fn new(needs: HealthNeeds, workers: Vec<Arc<Worker>>) -> Arc<Self> {
+    pub(crate) fn new(settings: HealthSettings, workers: Vec<Arc<Worker>>) -> Arc<Self> {
         Arc::new(Self {
-            needs,
+            settings,
             workers,
             draining: CancellationToken::new(),
             reporter: HealthReporter::new(),
@@ -67,7 +62,7 @@ impl Health {
 
     /// Why the process should get no traffic, if so.
     pub(crate) fn problem(&self) -> Option<&'static str> {
-        self.problem_needing(self.needs.store)
+        self.problem_needing(self.settings.needs_store)
     }
 
     fn problem_needing(&self, store: bool) -> Option<&'static str> {
@@ -79,7 +74,7 @@ impl Health {
         };
         if self.draining.is_cancelled() {
             Some("draining")
-        } else if self.needs.rules && !self.workers.iter().all(has_rules) {
+        } else if self.settings.needs_rules && !self.workers.iter().all(has_rules) {
             Some("no rules are loaded")
         } else if store && self.store().status == StoreState::Down {
             Some("the store is unreachable")
@@ -114,9 +109,9 @@ impl Health {
     pub(crate) async fn publish(&self) {
         let mut published = self.published.lock().await;
         for (name, published) in GRPC_NAMES.into_iter().zip(&mut *published) {
-            let ignores_store = name.is_empty() && self.needs.unnamed_ignores_store;
+            let ignores_store = name.is_empty() && self.settings.unnamed_ignores_store;
             let serving = self
-                .problem_needing(self.needs.store && !ignores_store)
+                .problem_needing(self.settings.needs_store && !ignores_store)
                 .is_none();
             if published.replace(serving) != Some(serving) {
                 let status = if serving {
@@ -126,6 +121,14 @@ impl Health {
                 };
                 self.reporter.set_service_status(name, status).await;
             }
+        }
+    }
+
+    /// Keeps gRPC health up to date with the store's, for as long as the process runs.
+    pub(crate) async fn follow_store(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(STORE_POLL_INTERVAL).await;
+            self.publish().await;
         }
     }
 

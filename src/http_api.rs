@@ -23,7 +23,7 @@ pub(crate) use usage::{SubjectUsage, algorithm_schema};
 
 use crate::context::Context;
 use crate::health::StoreState;
-use crate::telemetry::exposition::CONTENT_TYPE;
+use crate::telemetry::exposition;
 
 pub(crate) fn router(context: &Context) -> Router {
     observing_router(context).merge(check::router(context))
@@ -56,7 +56,8 @@ async fn store_health(State(context): State<Context>) -> Response {
 }
 
 async fn metrics(State(context): State<Context>) -> Response {
-    page(CONTENT_TYPE, move || (context.scrape)()).await
+    let render = move || exposition::render(context.worker.engine(), &context.health.store().nodes);
+    page(exposition::CONTENT_TYPE, render).await
 }
 
 /// Renders a page on another thread. A long one would hold up this thread's calls and connections.

@@ -8,115 +8,103 @@ mod overrides;
 mod signals;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::admin::Admin;
 use crate::config::Config;
 use crate::context::Context;
 use crate::go_compat::prometheus::Exporter;
 use crate::go_compat::statsd::Statsd;
-use crate::health::{Health, HealthNeeds};
+use crate::health::Health;
 use crate::listen::Listener;
 use crate::rule_source::RuleSource;
 use crate::runtime::{Engine, STARTUP_WAIT, Worker, WorkerThread};
 use crate::store::{Clock, MemoryStore, StoreUrl};
-use crate::telemetry::exposition;
 use crate::telemetry::traces::Traces;
 use crate::{admin, console, go_compat, http_api, rls};
 use connections::{Connections, Destination, GrpcOptions, Protocol};
 use signals::{Signal, Signals};
 
-const STORE_HEALTH_INTERVAL: Duration = Duration::from_millis(200);
-
 /// Why the service could not start, in words for whoever started it.
 pub(crate) type StartError = tower::BoxError;
 
 /// Serves until a signal says to stop.
-pub(crate) fn run(settings: Config) -> Result<(), StartError> {
+pub(crate) fn run(config: Config) -> Result<(), StartError> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let result = runtime.block_on(serve(settings));
+    let result = runtime.block_on(serve(config));
     runtime.shutdown_background();
     result
 }
 
-async fn serve(settings: Config) -> Result<(), StartError> {
+async fn serve(config: Config) -> Result<(), StartError> {
     let mut signals = Signals::new()?;
-    let traces = Traces::start(&settings.traces)
-        .map_err(|error| format!("cannot export traces: {error}"))?;
-    let traces = traces.map(Arc::new);
+    let traces = Traces::start(&config.traces)
+        .map_err(|error| format!("cannot export traces: {error}"))?
+        .map(Arc::new);
 
-    let store = &settings.store;
-    let listable = matches!(store.url, StoreUrl::Memory) && settings.admin.serves_own_routes();
-    let memory = Arc::new(MemoryStore::new(store.max_keys, Clock::default()).listable(listable));
-    let mut behaviour = settings.counting.behaviour(store.timeout)?;
-    behaviour.track_busiest = settings.admin.serves_own_routes();
+    let has_admin_routes = config.admin.serves_own_routes();
+    let is_listable = has_admin_routes && matches!(config.store.url, StoreUrl::Memory);
+    let memory = MemoryStore::new(config.store.max_keys, Clock::default());
+    let memory = Arc::new(memory.listable(is_listable));
+    let mut behaviour = config.counting.behaviour(config.store.timeout)?;
+    behaviour.track_busiest = has_admin_routes;
     let engine = Engine::new(behaviour, memory.clone());
-    let grpc_options = GrpcOptions::new(&settings.listeners, engine.metrics())?;
-    let threads = (0..settings.workers)
-        .map(WorkerThread::start)
-        .collect::<Result<Vec<_>, _>>()?;
-    let workers = threads
-        .iter()
-        .map(|thread| thread.enter(|| worker(&settings, &engine, &memory)));
-    let workers = workers.collect::<Result<Vec<_>, _>>()?;
-    let needs = HealthNeeds {
-        rules: settings.health.needs_rules,
-        store: settings.health.needs_store,
-        unnamed_ignores_store: settings.health.unnamed_ignores_store,
-    };
-    let health = Health::new(needs, workers.clone());
-    let rules = RuleSource::start(&settings, &workers[0], &health)?;
-    let statsd = Statsd::start(engine.metrics().clone(), &settings.go_stats)?;
-    if settings.rules.wait_for_first {
+    let grpc_options = GrpcOptions::new(&config.listeners, engine.metrics())?;
+
+    let mut threads = Vec::new();
+    let mut workers = Vec::new();
+    for index in 0..config.workers {
+        let thread = WorkerThread::start(index)?;
+        workers.push(thread.enter(|| new_worker(&config, &engine, &memory))?);
+        threads.push(thread);
+    }
+    let health = Health::new(config.health, workers.clone());
+    let rules = RuleSource::start(&config, &workers[0], &health)?;
+    let statsd = Statsd::start(engine.metrics().clone(), &config.go_stats)?;
+    if config.rules.wait_for_first {
         tokio::select! {
             () = rules.loaded.cancelled() => {}
             _ = until_stopped(&mut signals, &rules) => return Ok(()),
         }
     }
-    let stores_tried = timeout(
-        STARTUP_WAIT,
-        join_all(workers.iter().map(|worker| worker.started())),
-    );
-    let book = tokio::join!(overrides::start(&settings, &workers[0]), stores_tried).0?;
+
+    // weir starts even if the store is down, but first gives it a moment to connect.
+    let connected = join_all(workers.iter().map(|worker| worker.started()));
+    let connected = timeout(STARTUP_WAIT, connected);
+    let book = tokio::join!(overrides::start(&config, &workers[0]), connected).0?;
     health.publish().await;
-    if needs.store {
-        tokio::spawn(follow_store(health.clone()));
+    if config.health.needs_store {
+        tokio::spawn(health.clone().follow_store());
     }
 
-    let lister = overrides::lazy_store(&settings, &memory, engine.behaviour().keys.clone());
-    let scraped = health.clone();
-    let scrape = Arc::new(move || exposition::render(&engine, &scraped.store().nodes));
-    let ietf_headers = settings.replies.ietf_headers;
-    let context = |worker| Context {
-        worker,
+    let context = |worker: &Arc<Worker>| Context {
+        worker: worker.clone(),
         health: health.clone(),
         traces: traces.clone(),
-        ietf_headers,
-        scrape: scrape.clone(),
+        ietf_headers: config.replies.ietf_headers,
     };
-    let contexts: Vec<_> = workers.iter().cloned().map(context).collect();
+    let contexts: Vec<_> = workers.iter().map(context).collect();
     let admin = Admin {
         context: contexts[0].clone(),
         book,
-        store: lister,
+        store: overrides::lazy_store(&config, &memory, engine.behaviour().keys.clone()),
     };
-    let connections = listen(&settings, grpc_options, &threads, &contexts, admin).await?;
+    let connections = listen(&config, grpc_options, &threads, &contexts, admin).await?;
 
     let signal = until_stopped(&mut signals, &rules).await;
     health.start_draining().await;
     if signal == Signal::Terminate {
-        tracing::info!(drain = %humantime::format_duration(settings.listeners.drain), "draining");
-        _ = timeout(settings.listeners.drain, async {
-            while signals.next().await == Signal::Reload {}
-        })
-        .await;
+        let drain = config.listeners.drain;
+        tracing::info!(drain = %humantime::format_duration(drain), "draining");
+        // A second signal to stop cuts the drain short.
+        let stopped_again = async { while signals.next().await == Signal::Reload {} };
+        _ = timeout(drain, stopped_again).await;
     }
-    connections.close(2 * store.timeout).await;
+    connections.close(2 * config.store.timeout).await;
     join_all(workers.iter().map(|worker| worker.drain())).await;
     if let Some(statsd) = statsd {
         statsd.stop().await;
@@ -128,6 +116,7 @@ async fn serve(settings: Config) -> Result<(), StartError> {
     Ok(())
 }
 
+/// Reloads the rules at each SIGHUP, until a signal says to stop.
 async fn until_stopped(signals: &mut Signals, rules: &RuleSource) -> Signal {
     loop {
         match signals.next().await {
@@ -137,8 +126,8 @@ async fn until_stopped(signals: &mut Signals, rules: &RuleSource) -> Signal {
     }
 }
 
-fn worker(
-    settings: &Config,
+fn new_worker(
+    config: &Config,
     engine: &Arc<Engine>,
     memory: &Arc<MemoryStore>,
 ) -> Result<Arc<Worker>, StartError> {
@@ -146,71 +135,79 @@ fn worker(
         |store: &_| crate::store::open(store, memory, Clock::default(), &engine.behaviour().keys);
     Ok(Worker::new(
         engine.clone(),
-        open(&settings.store)?,
-        settings.per_second_store.as_ref().map(open).transpose()?,
+        open(&config.store)?,
+        config.per_second_store.as_ref().map(open).transpose()?,
     ))
 }
 
+/// Opens every listener. `contexts` has one item for each of `threads`.
 async fn listen(
-    settings: &Config,
+    config: &Config,
     grpc_options: GrpcOptions,
     threads: &[WorkerThread],
     contexts: &[Context],
     for_admin: Admin,
 ) -> Result<Connections, StartError> {
-    let grpc = Listener::bind(&settings.listeners.grpc_addr, "--grpc-addr").await?;
-    let http = Listener::bind(&settings.listeners.http_addr, "--http-addr").await?;
-    let admin = Listener::bind(&settings.listeners.admin_addr, "--admin-addr").await?;
+    let grpc = Listener::bind(&config.listeners.grpc_addr, "--grpc-addr").await?;
+    let http = Listener::bind(&config.listeners.http_addr, "--http-addr").await?;
+    let admin = Listener::bind(&config.listeners.admin_addr, "--admin-addr").await?;
     let admin_routes = admin::router(
         for_admin.clone(),
         console::router(&for_admin),
         console::pages(),
-        &settings.admin,
+        &config.admin,
         admin.is_local(),
         http.address(),
     )?;
 
-    let (mut grpc_destinations, mut http_destinations) = (Vec::new(), Vec::new());
+    let mut grpc_destinations = Vec::new();
+    let mut http_destinations = Vec::new();
     for (thread, context) in threads.iter().zip(contexts) {
-        let services = rls::GrpcService::new(context, &settings.replies)?;
+        let services = rls::GrpcService::new(context, &config.replies)?;
         grpc_destinations.push(Destination::new(
             thread.handle(),
             Protocol::Grpc(services, grpc_options.clone().into()),
         ));
         let routes = http_api::router(context)
-            .merge(go_compat::routes::http_router(context, &settings.replies));
+            .merge(go_compat::routes::http_router(context, &config.replies));
         http_destinations.push(Destination::new(thread.handle(), Protocol::Http(routes)));
     }
     let connections = Connections::new(contexts[0].worker.engine().metrics())?;
-    if let Some(address) = &settings.listeners.metrics_addr {
-        let listener = Listener::bind(address, "--metrics-addr").await?;
-        tracing::info!(address = %listener.address(), "serving metrics and health");
-        connections.accept(
-            listener,
-            vec![Destination::here(http_api::observing_router(&contexts[0]))],
-        );
-    }
-    if let Some(address) = &settings.go_stats.prometheus_addr {
-        let exporter = Exporter::new(
-            contexts[0].worker.engine().metrics().clone(),
-            &settings.go_stats,
-        )?;
-        let listener = Listener::bind(address, "--go-metrics-addr").await?;
-        tracing::info!(address = %listener.address(), "serving the metrics of envoyproxy/ratelimit");
-        let routes =
-            go_compat::routes::metrics_router(exporter, settings.go_stats.prometheus_path.clone());
-        connections.accept(listener, vec![Destination::here(routes)]);
-    }
-    tracing::info!(grpc = %grpc.address(), http = %http.address(), admin = %admin.address(), workers = threads.len(), "listening");
+    listen_for_scrapers(config, &contexts[0], &connections).await?;
+    tracing::info!(
+        grpc = %grpc.address(),
+        http = %http.address(),
+        admin = %admin.address(),
+        workers = threads.len(),
+        "listening"
+    );
     connections.accept(grpc, grpc_destinations);
     connections.accept(http, http_destinations);
     connections.accept(admin, vec![Destination::here(admin_routes)]);
     Ok(connections)
 }
 
-async fn follow_store(health: Arc<Health>) {
-    loop {
-        sleep(STORE_HEALTH_INTERVAL).await;
-        health.publish().await;
+/// Opens the optional listeners that serve only metrics.
+async fn listen_for_scrapers(
+    config: &Config,
+    context: &Context,
+    connections: &Connections,
+) -> Result<(), StartError> {
+    if let Some(address) = &config.listeners.metrics_addr {
+        let listener = Listener::bind(address, "--metrics-addr").await?;
+        tracing::info!(address = %listener.address(), "serving metrics and health");
+        let routes = http_api::observing_router(context);
+        connections.accept(listener, vec![Destination::here(routes)]);
     }
+    if let Some(address) = &config.go_stats.prometheus_addr {
+        let metrics = context.worker.engine().metrics().clone();
+        let exporter = Exporter::new(metrics, &config.go_stats)?;
+        let listener = Listener::bind(address, "--go-metrics-addr").await?;
+        let address = listener.address();
+        tracing::info!(%address, "serving the metrics of envoyproxy/ratelimit");
+        let path = config.go_stats.prometheus_path.clone();
+        let routes = go_compat::routes::metrics_router(exporter, path);
+        connections.accept(listener, vec![Destination::here(routes)]);
+    }
+    Ok(())
 }

@@ -220,10 +220,6 @@ fn no_modules_use_each_other() {
             edges.insert((from[..=last].join("::"), to[..=last].join("::")));
         }
     }
-    // `config` gathers the flags that these modules declare, and they read the result.
-    for part in ["admin", "go_compat", "rule_source"] {
-        edges.remove(&("config".to_owned(), part.to_owned()));
-    }
     // An edge that nothing leads to, or that leads nowhere, is in no cycle.
     while let Some(loose) = edges.iter().find(|(from, to)| {
         !edges.iter().any(|(_, other)| other == from) || !edges.iter().any(|(other, _)| other == to)
