@@ -1,31 +1,30 @@
-//! Rules: what a file says, its validation, and the immutable tree that descriptors are matched against.
+//! Rules: reading rule files, validating them, and matching descriptors against them. No I/O.
 //!
-//! Text becomes a `yaml` tree, `read` turns that into a `spec`, and `compile` turns specs into a `RuleSet`.
-//! Each stage carries on after a problem, so that one run reports them all.
+//! Loading has three stages. Each carries on after a problem, so that one run reports them all.
+//!
+//! 1. `yaml` parses text into a tree that remembers lines and columns.
+//! 2. `read` turns that tree into the plain structs of `spec`, and checks each field's type. Rules
+//!    from xDS and from the library start as specs.
+//! 3. `compile` checks what the specs mean, and builds the immutable [`RuleSet`] of `tree`.
+//!
+//! For each call, `normalize` rewrites the request's values and `tree` finds the [`Rule`] that each
+//! descriptor reaches. `explain` says why a descriptor reached a rule, or none.
 
 mod address;
-#[cfg(feature = "server")]
-pub(crate) mod cases;
+
 mod compile;
 mod explain;
 mod fields;
-mod holds;
-mod networks;
 mod normalize;
 mod on_deny;
 mod pattern;
-mod pattern_list;
 mod problem;
-mod reach;
 mod read;
 mod rule;
-#[cfg(test)]
-mod schema;
 pub(crate) mod spec;
 #[cfg(test)]
 mod tests;
 mod tree;
-mod unordered;
 mod wording;
 mod yaml;
 
@@ -33,13 +32,13 @@ pub(crate) use address::{canonical_address, client_network, parse_network};
 pub(crate) use compile::{LimitDefaults, Loaded, Options, compile};
 pub(crate) use explain::{Explanation, descriptor_text, limit_text};
 pub(crate) use fields::Choice;
-pub(crate) use on_deny::{Blanks, OnDeny};
-pub(crate) use problem::{Problem, Problems, Severity};
-pub(crate) use reach::Values;
+pub(crate) use on_deny::{OnDeny, Placeholders};
+pub(crate) use problem::{Place, Problem, Problems, Severity};
+
 #[cfg(feature = "server")]
-pub(crate) use read::suite::load_suite;
-pub(crate) use rule::{NamedLimit, Place, Rule, Selector, Step};
-pub(crate) use tree::{Domain, RuleSet};
+pub(crate) use read::suite::{self, load_suite};
+pub(crate) use rule::{NamedLimit, Rule, Selector, Step};
+pub(crate) use tree::{Domain, RuleSet, Values};
 pub(crate) use wording::{escape, quoted, shown, suggestion};
 
 use crate::model::ValueDigest;
@@ -47,6 +46,7 @@ use crate::model::ValueDigest;
 /// The most that all rule files may hold together.
 pub(crate) const MAX_BYTES: usize = 16 << 20;
 const MAX_RULES: usize = 100_000;
+/// How deeply descriptors may nest.
 const MAX_LEVELS: usize = 24;
 
 /// Loads one file's text. `name` stands for the file in problems.
@@ -62,7 +62,9 @@ pub(crate) fn load_files<'a>(
     let mut problems = Problems::default();
     let mut budget = yaml::Budget::default();
     let mut domains = Vec::new();
-    let (mut bytes, mut first_suite, mut digests) = (0, None, Vec::new());
+    let mut bytes = 0;
+    let mut first_suite = None;
+    let mut digests = Vec::new();
     for (name, content) in files {
         bytes += content.len();
         if bytes > MAX_BYTES {
@@ -83,9 +85,10 @@ pub(crate) fn load_files<'a>(
             "this is a file for `weir test`, and there are no rules beside it",
         );
     }
-    compile::compile_after(problems, domains, options).map(|loaded| loaded.read_from(digests))
+    compile::compile_after(problems, domains, options).map(|loaded| loaded.with_digest_of(digests))
 }
 
+/// The error message for rule files that exceed [`MAX_BYTES`].
 pub(crate) fn too_many_bytes() -> String {
     format!("rule files may hold at most {} MiB in all", MAX_BYTES >> 20)
 }

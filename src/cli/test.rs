@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use super::rehearsal::Rehearsal;
 use super::validate::{self, count};
 use crate::config::{CountingFlags, CountingSettings};
-use crate::rules::cases::Suite;
+use crate::rules::suite::Suite;
 use crate::rules::{self, MAX_BYTES, Place, Problems, escape};
 use call::TestCall;
 

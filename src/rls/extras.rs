@@ -9,7 +9,7 @@ use crate::config::ReplySettings;
 use crate::decide::ietf_headers;
 use crate::proto::rate_limit_response::DescriptorStatus;
 use crate::proto::{HeaderValue, RateLimitDescriptor, RateLimitRequest, RateLimitResponse};
-use crate::rules::Blanks;
+use crate::rules::Placeholders;
 use crate::runtime::{Outcome, Standing, Status};
 
 impl ReplySettings {
@@ -91,7 +91,7 @@ fn add_on_deny(response: &mut RateLimitResponse, outcome: &Outcome) {
         return;
     };
     let name = reading.public_name();
-    let blanks = Blanks {
+    let blanks = Placeholders {
         retry_after: reading.retry_after(),
         limit: reading.limit.requests_per_unit,
         name: &name,

@@ -1,9 +1,11 @@
-//! Specs into a `RuleSet`. Every check of meaning is here, so that all sources of rules get the same ones.
+//! The last stage of loading: validates specs, and builds a [`RuleSet`] from them.
+//!
+//! Every check of meaning is made here, so rules from files, xDS and the library get the same ones.
+//! The compiler walks each domain's descriptors depth first. `selector` compiles what a descriptor
+//! matches, and `limits` compiles its limits. The `lint_` functions warn of rules that can never
+//! take effect, and only when that is certain.
 
 mod limits;
-mod lint;
-mod normalize;
-mod on_deny;
 mod selector;
 
 use std::collections::HashSet;
@@ -14,24 +16,26 @@ use hashbrown::HashMap;
 use indexmap::IndexMap;
 
 use super::normalize::Normalizer;
-use super::spec::{DescriptorSpec, DomainSpec, Located};
-use super::tree::{Level, Node};
-use super::wording::quoted;
+use super::spec::{DescriptorSpec, DomainSpec, Located, NormalizeSpec};
+use super::tree::{Level, Node, Patterned};
+use super::wording::{quoted, suggestion};
 use super::{
     Domain, MAX_LEVELS, MAX_RULES, OnDeny, Place, Problem, Problems, Rule, RuleSet, Selector, Step,
 };
 use crate::model::{RateLimit, ValueDigest};
 pub(crate) use limits::LimitDefaults;
 
-/// A store's veto: why it cannot count a limit.
+/// Asks the store whether it can count a limit. The error says why not.
 pub(crate) type LimitCheck = Arc<dyn Fn(&RateLimit) -> Result<(), String> + Send + Sync>;
 
+/// The settings that affect how rules compile.
 #[derive(Clone, Default)]
 pub(crate) struct Options {
     pub defaults: LimitDefaults,
     pub check: Option<LimitCheck>,
 }
 
+/// Rules that compiled without an error.
 #[derive(Debug, Default)]
 pub(crate) struct Loaded {
     pub rules: RuleSet,
@@ -39,8 +43,8 @@ pub(crate) struct Loaded {
 }
 
 impl Loaded {
-    /// Gives the rules a digest of their sources' digests, whatever order those came in.
-    pub(crate) fn read_from(mut self, sources: Vec<ValueDigest>) -> Self {
+    /// Sets the rules' digest from those of their sources. The sources' order does not matter.
+    pub(crate) fn with_digest_of(mut self, sources: Vec<ValueDigest>) -> Self {
         let mut sources: Vec<_> = sources.iter().map(ValueDigest::to_string).collect();
         sources.sort_unstable();
         self.rules.digest = format!(
@@ -55,7 +59,7 @@ pub(crate) fn compile(domains: Vec<DomainSpec>, options: &Options) -> Result<Loa
     compile_after(Problems::default(), domains, options)
 }
 
-/// Adds to the problems that reading the specs has found.
+/// Like [`compile`], but starts from the problems that reading the files has found.
 pub(super) fn compile_after(
     problems: Problems,
     specs: Vec<DomainSpec>,
@@ -77,7 +81,7 @@ pub(super) fn compile_after(
         problems,
         rules: Vec::new(),
         regex_bytes: 0,
-        domain: Draft::default(),
+        domain: DomainBuilder::default(),
     };
     set.domains = by_name
         .into_iter()
@@ -103,12 +107,12 @@ struct Compiler<'o> {
     rules: Vec<Rule>,
     /// The size of all regular expressions so far, compiled.
     regex_bytes: usize,
-    domain: Draft,
+    domain: DomainBuilder,
 }
 
 /// The domain being compiled.
 #[derive(Default)]
-struct Draft {
+struct DomainBuilder {
     name: Arc<str>,
     nodes: Vec<Node>,
     /// The steps down to the level being compiled.
@@ -119,14 +123,18 @@ struct Draft {
 }
 
 /// A descriptor, with the `on_deny` of its document.
-type InDocument = (DescriptorSpec, Option<Arc<OnDeny>>);
+type DescriptorInDocument = (DescriptorSpec, Option<Arc<OnDeny>>);
 
 impl Compiler<'_> {
-    /// From all the documents that name one domain.
+    /// Compiles all the documents that name one domain.
     fn domain(&mut self, mut documents: Vec<DomainSpec>) -> Domain {
-        let (mut descriptors, mut first_on_deny) = (Vec::new(), None);
+        let mut descriptors = Vec::new();
+        let mut first_on_deny = None;
         for document in &mut documents {
-            let on_deny = document.on_deny.as_ref().map(|spec| self.on_deny(spec));
+            let on_deny = document
+                .on_deny
+                .as_ref()
+                .map(|spec| OnDeny::compile(spec, &mut self.problems));
             descriptors.extend(
                 document
                     .descriptors
@@ -149,7 +157,7 @@ impl Compiler<'_> {
         self.gather_normalizers(&normalize);
         let top = self.level(descriptors);
         self.lint_names(&normalize);
-        let Draft {
+        let DomainBuilder {
             name,
             nodes,
             normalizers,
@@ -164,7 +172,8 @@ impl Compiler<'_> {
         }
     }
 
-    fn level(&mut self, descriptors: Vec<InDocument>) -> Level {
+    /// Compiles sibling descriptors, and all that is nested in them.
+    fn level(&mut self, descriptors: Vec<DescriptorInDocument>) -> Level {
         let mut level = Level::default();
         let mut seen: HashMap<(String, Selector), Place> = HashMap::new();
         for (mut spec, on_deny) in descriptors {
@@ -224,12 +233,16 @@ impl Compiler<'_> {
         level
     }
 
+    /// Adds the descriptor's rule, if it has a limit, and returns its id.
     fn rule(
         &mut self,
         spec: &mut DescriptorSpec,
         of_document: Option<&Arc<OnDeny>>,
     ) -> Option<usize> {
-        let on_deny = spec.on_deny.as_ref().map(|own| self.on_deny(own));
+        let on_deny = spec
+            .on_deny
+            .as_ref()
+            .map(|own| OnDeny::compile(own, &mut self.problems));
         if spec.rate_limit.is_none() && spec.rate_limits.is_empty() {
             self.lint_unused_modes(spec);
             return None;
@@ -257,5 +270,133 @@ impl Compiler<'_> {
         };
         self.rules.push(rule);
         Some(id)
+    }
+}
+
+/// Bounds the work for suggestions: only this many unknown names get one, from this many known
+/// names.
+const MAX_COMPARED: usize = 100;
+
+impl Compiler<'_> {
+    /// Warns of a name in `replaces`, or a key in `normalize`, that the domain does not have.
+    pub(super) fn lint_names(&mut self, normalize: &[&NormalizeSpec]) {
+        // After an error, the named rule or key may be one that was left out.
+        if self.problems.has_errors() {
+            return;
+        }
+        let names = self.domain.limit_names.iter().map(String::as_str).collect();
+        let replaced = self
+            .domain
+            .replaced
+            .iter()
+            .map(|name| (&name.place, &*name.value));
+        warn_of_unknown(
+            &mut self.problems,
+            "replaces",
+            replaced,
+            &names,
+            "no limit of this domain has that name",
+        );
+        let keys = self
+            .domain
+            .nodes
+            .iter()
+            .map(|node| &*node.step.key)
+            .collect();
+        let listed = normalize.iter().map(|spec| (&spec.place, &*spec.key));
+        warn_of_unknown(
+            &mut self.problems,
+            "normalize",
+            listed,
+            &keys,
+            "no descriptor of this domain has that key",
+        );
+    }
+
+    /// Warns of nodes that never match, because an earlier pattern matches all their values. `any`
+    /// is the node of the bare key.
+    pub(super) fn lint_hidden(
+        &mut self,
+        Patterned {
+            wildcards,
+            networks,
+            regexes,
+        }: &Patterned,
+        any: Option<usize>,
+    ) {
+        let mut hidden = Vec::new();
+        hidden.extend(
+            wildcards
+                .iter()
+                .map(|(pattern, node)| (node, wildcards.covering(&pattern.as_wildcard()))),
+        );
+        let catch_all = wildcards.covering(b"*");
+        hidden.extend(networks.nodes().map(|node| (node, catch_all)));
+        for (pattern, node) in regexes.iter() {
+            let outline = pattern.as_wildcard();
+            hidden.push((
+                node,
+                wildcards
+                    .covering(&outline)
+                    .or(regexes.covering(&outline).filter(|&by| by < node)),
+            ));
+        }
+        hidden.extend(any.map(|node| (node, catch_all.or_else(|| regexes.covering(b"*")))));
+        for (node, by) in hidden {
+            let Some(by) = by.filter(|&by| by != node) else {
+                continue;
+            };
+            let node = &self.domain.nodes[node];
+            let by = &self.domain.nodes[by];
+            let step = quoted(node.step.to_string());
+            let winner = quoted(by.step.to_string());
+            let message = format!(
+                "{step} is hidden: {winner} at {} is tried first and matches all its values",
+                by.place
+            );
+            self.problems.warn(node.place.clone(), message);
+        }
+    }
+
+    /// Warns of settings on a descriptor that has no limit for them to act on.
+    pub(super) fn lint_unused_modes(&mut self, spec: &DescriptorSpec) {
+        if self.problems.has_errors() {
+            return;
+        }
+        let modes = [
+            ("shadow_mode", spec.shadow_mode),
+            ("quota_mode", spec.quota_mode),
+            ("on_deny", spec.on_deny.is_some()),
+        ];
+        for (field, set) in modes {
+            if set {
+                let message = format!(
+                    "`{field}` does nothing without a limit beside it; nested descriptors do not \
+                     inherit it"
+                );
+                self.problems.warn(spec.place.clone(), message);
+            }
+        }
+    }
+}
+
+fn warn_of_unknown<'a>(
+    problems: &mut Problems,
+    field: &str,
+    named: impl Iterator<Item = (&'a Place, &'a str)>,
+    known: &HashSet<&str>,
+    cause: &str,
+) {
+    for (count, (place, name)) in named.filter(|(_, name)| !known.contains(name)).enumerate() {
+        let compared = if count < MAX_COMPARED {
+            MAX_COMPARED
+        } else {
+            0
+        };
+        let hint = suggestion(name, known.iter().copied().take(compared));
+        problems.warn(
+            place.clone(),
+            format!("`{field}` names {}, but {cause}{hint}", quoted(name)),
+        );
     }
 }

@@ -1,10 +1,14 @@
-//! The fields of a rule file. The reader and the JSON Schema both follow these tables.
+//! Tables of the fields that each mapping of a rule file may have, and of the words that a field
+//! may take.
+//!
+//! The reader uses them to refuse an unknown field and to say where a misplaced one belongs. The
+//! JSON Schema is generated from them too, so the two cannot disagree.
 
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, Unit};
 
-/// A kind of mapping.
+/// A kind of mapping, such as a descriptor, and its fields.
 pub(super) struct Shape {
-    /// As in "this field belongs ...".
+    /// Completes the message "this field belongs ...".
     pub location: &'static str,
     pub fields: &'static [&'static str],
 }
@@ -70,7 +74,7 @@ pub(super) const ON_DENY: Shape = Shape {
     fields: &["body", "headers"],
 };
 
-/// A kind of file.
+/// The mappings of one kind of file: rules, or tests.
 pub(super) struct Grammar {
     pub shapes: &'static [&'static Shape],
     /// Fields that are ignored, with a warning, in a mapping that has no use for them.
@@ -82,7 +86,7 @@ pub(super) const RULES: Grammar = Grammar {
     tolerated: &TOLERATED_ANYWHERE,
 };
 
-/// Where a field belongs, if anywhere.
+/// The kind of mapping that has this field, if any.
 pub(super) fn home(field: &str, grammar: &Grammar) -> Option<&'static Shape> {
     grammar
         .shapes

@@ -1,6 +1,9 @@
-//! `normalize`: the steps that turn each spelling of a value into one.
+//! Rewrites a request before it is matched, so that one client always has one subject.
 //!
-//! Any bytes have a normal form, found in linear time, and a normal form stays as it is when normalised again.
+//! - The rule field `normalize` lists steps for a key, such as `trim` and `lowercase`. They run in
+//!   linear time on any bytes, and normalising a value twice changes nothing more.
+//! - A last entry with the key `weir.hold` or `weir.settle` is a marker, and no part of the
+//!   subject. It is removed, and becomes the descriptor's [`Intent`].
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -11,10 +14,11 @@ use unicase::UniCase;
 
 use super::fields::Choice;
 use super::{Domain, RuleSet, address};
-use crate::model::{Entry, Request};
+use crate::model::{Entry, HoldId, Intent, Request};
 
-/// A later step can uncover work for an earlier one: `[lowercase, path]` turns `%41` into `A`. So the list is run
-/// until it changes nothing, which no list takes this often to do.
+/// The steps repeat until the value stops changing, because a later step can make work for an
+/// earlier one: in `[lowercase, path]`, `path` turns `%41` into `A`. No list needs this many
+/// passes.
 const MAX_PASSES: usize = 5;
 
 /// One step of a key's list.
@@ -38,15 +42,15 @@ impl Choice for Normalizer {
 }
 
 impl RuleSet {
-    /// The request as the rest of the decision path sees it. It is copied only if a value changes, or it has a hold.
+    /// The request as the rest of the decision path sees it. It is copied only if a value changes,
+    /// or it has a hold.
     pub(crate) fn normalize<'r>(&self, request: &'r Request) -> Cow<'r, Request> {
         let mut normal = Cow::Borrowed(request);
-        self.take_off_holds(&mut normal);
-        let Some(domain) = self
-            .normalizes
-            .then(|| self.domain(&request.domain))
-            .flatten()
-        else {
+        self.strip_hold_markers(&mut normal);
+        if !self.normalizes {
+            return normal;
+        }
+        let Some(domain) = self.domain(&request.domain) else {
             return normal;
         };
         for index in 0..normal.descriptors.len() {
@@ -58,7 +62,8 @@ impl RuleSet {
         normal
     }
 
-    /// The one spelling of a subject: normalised, and with the canonical text of each address that its rule reads.
+    /// The one spelling of a subject: normalised, and with the canonical text of each address that
+    /// its rule reads.
     pub(crate) fn subject(&self, domain: &[u8], entries: &[Entry]) -> Vec<Entry> {
         let Some(domain) = self.domain(domain) else {
             return entries.to_vec();
@@ -87,6 +92,7 @@ impl Domain {
     }
 }
 
+/// Applies `steps` until the value stops changing.
 pub(super) fn normal_form(steps: &[Normalizer], value: &Bytes) -> Bytes {
     let mut value = value.clone();
     for _ in 0..MAX_PASSES {
@@ -172,13 +178,14 @@ fn path(value: &[u8]) -> String {
     path
 }
 
-/// An escape is needed for what would end the segment, start another escape, or not be visible text.
+/// An escape is needed for what would end the segment, start another escape, or not be visible
+/// text.
 fn push_segment(path: &mut String, decoded: &[u8]) {
     // Writing to a `String` cannot fail.
     let escape = |path: &mut String, bytes: &[u8]| {
-        bytes
-            .iter()
-            .for_each(|byte| _ = write!(path, "%{byte:02X}"))
+        for byte in bytes {
+            let _ = write!(path, "%{byte:02X}");
+        }
     };
     path.push('/');
     for chunk in decoded.utf8_chunks() {
@@ -193,5 +200,55 @@ fn push_segment(path: &mut String, decoded: &[u8]) {
             }
         }
         escape(path, chunk.invalid());
+    }
+}
+
+const HOLD: &[u8] = b"weir.hold";
+const SETTLE: &[u8] = b"weir.settle";
+
+impl RuleSet {
+    /// Removes each marker entry, and sets the descriptor's intent from it. A refund, a dry run or
+    /// a reset keeps its intent.
+    pub(super) fn strip_hold_markers(&self, request: &mut Cow<Request>) {
+        for index in 0..request.descriptors.len() {
+            let entries = &request.descriptors[index].entries;
+            if !entries.last().is_some_and(is_marker) {
+                continue;
+            }
+            let Some(intent) = self
+                .domain(&request.domain)
+                .and_then(|domain| domain.marker_intent(&domain.normalize(entries)))
+            else {
+                continue;
+            };
+            let descriptor = &mut request.to_mut().descriptors[index];
+            descriptor.entries.pop();
+            if descriptor.intent == Intent::Charge {
+                descriptor.intent = intent;
+            }
+        }
+    }
+}
+
+fn is_marker(entry: &Entry) -> bool {
+    entry.key == HOLD || entry.key == SETTLE
+}
+
+impl Domain {
+    /// The intent of the last entry, if it is a marker. It is an ordinary entry if a rule has its
+    /// key at that level.
+    pub(super) fn marker_intent(&self, entries: &[Entry]) -> Option<Intent> {
+        let (last, subject) = entries.split_last().filter(|(last, _)| is_marker(last))?;
+        let level = subject.iter().try_fold(&self.top, |level, entry| {
+            Some(&self.child(level, entry)?.below)
+        });
+        let intent = if last.key == HOLD {
+            Intent::Hold
+        } else {
+            Intent::Settle
+        };
+        level
+            .is_none_or(|level| !level.contains_key(&last.key[..]))
+            .then(|| intent(HoldId::of(&last.value)))
     }
 }

@@ -1,15 +1,22 @@
-//! `on_deny`: the body and headers of Envoy's 429.
+//! The rule field `on_deny`: the body and headers of Envoy's 429.
 //!
-//! Envoy passes this text on unchecked. So a template is checked when it loads, and what is filled in is escaped for
-//! its place and never comes from the request.
+//! Both are templates, in which `{retry_after}`, `{limit}` and `{name}` are filled in. Envoy passes
+//! the result on unchecked. So a template is validated when the rules load, and each value is
+//! escaped for its place: a header, JSON or HTML. No value comes from the request.
+
+use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use serde::de::IgnoredAny;
 
+use super::Problems;
+use super::spec::{Located, OnDenySpec};
 use super::wording::{quoted, suggestion};
 
 const PLACEHOLDERS: [&str; 3] = ["retry_after", "limit", "name"];
 
-/// What would end an item or a link in a header. Bytes that are not ASCII are always encoded.
+/// The characters that are percent-encoded in a header, as they would end an item or a link. Bytes
+/// that are not ASCII always are.
 const IN_HEADERS: &AsciiSet = &CONTROLS
     .add(b'"')
     .add(b'\\')
@@ -20,14 +27,14 @@ const IN_HEADERS: &AsciiSet = &CONTROLS
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct OnDeny {
-    pub(super) body: String,
-    pub(super) format: BodyFormat,
+    body: String,
+    format: BodyFormat,
     /// Names are in lower case.
-    pub(super) headers: Vec<(String, String)>,
+    headers: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum BodyFormat {
+enum BodyFormat {
     #[default]
     Text,
     Json,
@@ -37,7 +44,7 @@ pub(super) enum BodyFormat {
 
 /// The values of the placeholders.
 #[derive(Clone, Copy)]
-pub(crate) struct Blanks<'a> {
+pub(crate) struct Placeholders<'a> {
     /// In seconds.
     pub retry_after: u64,
     pub limit: u64,
@@ -45,11 +52,11 @@ pub(crate) struct Blanks<'a> {
 }
 
 impl OnDeny {
-    pub(crate) fn body(&self, blanks: Blanks) -> String {
+    pub(crate) fn body(&self, values: Placeholders) -> String {
         let name = match self.format {
-            BodyFormat::Text => blanks.name.to_owned(),
+            BodyFormat::Text => values.name.to_owned(),
             BodyFormat::Json => {
-                let quoted = serde_json::Value::from(blanks.name).to_string();
+                let quoted = serde_json::Value::from(values.name).to_string();
                 quoted[1..quoted.len() - 1].to_owned()
             }
             BodyFormat::Markup => {
@@ -62,30 +69,30 @@ impl OnDeny {
                 ];
                 entities
                     .iter()
-                    .fold(blanks.name.to_owned(), |name, (plain, entity)| {
+                    .fold(values.name.to_owned(), |name, (plain, entity)| {
                         name.replace(*plain, entity)
                     })
             }
         };
         fill(
             &self.body,
-            Blanks {
+            Placeholders {
                 name: &name,
-                ..blanks
+                ..values
             },
         )
     }
 
-    pub(crate) fn headers(&self, blanks: Blanks) -> impl Iterator<Item = (String, String)> {
-        let name = utf8_percent_encode(blanks.name, IN_HEADERS).to_string();
+    pub(crate) fn headers(&self, values: Placeholders) -> impl Iterator<Item = (String, String)> {
+        let name = utf8_percent_encode(values.name, IN_HEADERS).to_string();
         self.headers.iter().map(move |(header, value)| {
             (
                 header.clone(),
                 fill(
                     value,
-                    Blanks {
+                    Placeholders {
                         name: &name,
-                        ..blanks
+                        ..values
                     },
                 ),
             )
@@ -109,7 +116,7 @@ impl OnDeny {
 }
 
 impl BodyFormat {
-    pub(super) fn of(content_type: &str) -> Self {
+    fn of(content_type: &str) -> Self {
         let essence = content_type
             .split(';')
             .next()
@@ -134,14 +141,15 @@ fn placeholders(template: &str) -> impl Iterator<Item = (usize, &str)> {
     })
 }
 
-fn fill(template: &str, blanks: Blanks) -> String {
-    let (mut text, mut copied) = (String::with_capacity(template.len()), 0);
+fn fill(template: &str, values: Placeholders) -> String {
+    let mut text = String::with_capacity(template.len());
+    let mut copied = 0;
     for (start, word) in placeholders(template) {
         text += &template[copied..start];
         match word {
-            "retry_after" => text += itoa::Buffer::new().format(blanks.retry_after),
-            "limit" => text += itoa::Buffer::new().format(blanks.limit),
-            _ => text += blanks.name,
+            "retry_after" => text += itoa::Buffer::new().format(values.retry_after),
+            "limit" => text += itoa::Buffer::new().format(values.limit),
+            _ => text += values.name,
         }
         copied = start + word.len() + 2;
     }
@@ -149,16 +157,125 @@ fn fill(template: &str, blanks: Blanks) -> String {
 }
 
 /// Refuses a word in braces that is no placeholder.
-pub(super) fn check_placeholders(template: &str) -> Result<(), String> {
+fn check_placeholders(template: &str) -> Result<(), String> {
     let Some((_, word)) = placeholders(template).find(|(_, word)| !PLACEHOLDERS.contains(word))
     else {
         return Ok(());
     };
-    let (typed, hint) = (
-        quoted(format!("{{{word}}}")),
-        suggestion(word, PLACEHOLDERS),
-    );
+    let typed = quoted(format!("{{{word}}}"));
+    let hint = suggestion(word, PLACEHOLDERS);
     Err(format!(
         "{typed} cannot be filled in; only {{retry_after}}, {{limit}} and {{name}} can{hint}"
     ))
+}
+
+const MAX_BODY_BYTES: usize = 16 << 10;
+const MAX_HEADERS: usize = 32;
+/// Of all names and values together.
+const MAX_HEADER_BYTES: usize = 8 << 10;
+
+/// Headers that only Envoy may set: a wrong length or encoding would corrupt the response.
+const FRAMING_HEADERS: [&str; 10] = [
+    "connection",
+    "content-encoding",
+    "content-length",
+    "host",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+impl OnDeny {
+    /// Validates the templates, and reports what is wrong with them to `problems`.
+    pub(super) fn compile(spec: &OnDenySpec, problems: &mut Problems) -> Arc<Self> {
+        let mut on_deny = OnDeny::default();
+        for (name, value) in &spec.headers {
+            if let Err(cause) = add_header(&mut on_deny, &name.value, value) {
+                problems.error(name.place.clone(), cause);
+            }
+        }
+        let Some(Located { place, value }) = &spec.body else {
+            return Arc::new(on_deny);
+        };
+        on_deny.body.clone_from(value);
+        let content_type = on_deny
+            .headers
+            .iter()
+            .find(|(name, _)| name == "content-type");
+        on_deny.format = content_type.map_or(BodyFormat::Text, |(_, value)| BodyFormat::of(value));
+        if let Err(cause) = check_body(&on_deny) {
+            problems.error(place.clone(), cause);
+        } else if content_type.is_none()
+            && value.trim_start().starts_with('{')
+            && parse_json(&on_deny).is_ok()
+        {
+            let message = "Envoy sends this JSON as text/plain; add `content-type: \
+                application/json` to `headers`";
+            problems.warn(place.clone(), message);
+        }
+        Arc::new(on_deny)
+    }
+}
+
+fn add_header(on_deny: &mut OnDeny, typed: &str, value: &str) -> Result<(), String> {
+    let name = typed.to_ascii_lowercase();
+    let bytes: usize = on_deny
+        .headers
+        .iter()
+        .map(|(name, value)| name.len() + value.len())
+        .sum();
+    if on_deny.headers.len() == MAX_HEADERS || bytes + name.len() + value.len() > MAX_HEADER_BYTES {
+        return Err(format!(
+            "`on_deny` may have at most {MAX_HEADERS} headers, of {} KiB in all",
+            MAX_HEADER_BYTES >> 10
+        ));
+    } else if name.parse::<http::HeaderName>().is_err() || name.contains('"') {
+        return Err(format!("{} is not a header's name", quoted(typed)));
+    } else if FRAMING_HEADERS.contains(&&*name) {
+        return Err(format!("the header `{name}` is for Envoy to set"));
+    } else if on_deny.headers.iter().any(|(earlier, _)| *earlier == name) {
+        return Err(format!(
+            "the header `{name}` is set twice; join its values with a comma"
+        ));
+    }
+    let value = value.trim_ascii();
+    if let Some(bad) = value
+        .chars()
+        .find(|character| !matches!(character, ' '..='~' | '\t'))
+    {
+        return Err(format!(
+            "the header `{name}` has {}, but must be one line of ASCII",
+            quoted(bad.to_string())
+        ));
+    }
+    check_placeholders(value)?;
+    on_deny.headers.push((name, value.into()));
+    Ok(())
+}
+
+fn check_body(on_deny: &OnDeny) -> Result<(), String> {
+    if on_deny.body.len() > MAX_BODY_BYTES {
+        return Err(format!(
+            "`body` may hold at most {} KiB",
+            MAX_BODY_BYTES >> 10
+        ));
+    }
+    check_placeholders(&on_deny.body)?;
+    match (on_deny.format, parse_json(on_deny)) {
+        (BodyFormat::Json, Err(cause)) => Err(format!(
+            "`body` is not the JSON that its content-type says: {cause}"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn parse_json(on_deny: &OnDeny) -> serde_json::Result<IgnoredAny> {
+    serde_json::from_str(&on_deny.body(Placeholders {
+        retry_after: 1,
+        limit: 1,
+        name: "some name",
+    }))
 }

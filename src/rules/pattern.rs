@@ -1,7 +1,15 @@
-//! A wildcard or a regular expression, matched against the whole of a value in linear time.
+//! Wildcards and regular expressions, matched against the whole of a value in linear time.
 //!
-//! Both work on bytes, and `.` matches any byte: a client cannot slip past a pattern with a newline or invalid UTF-8.
+//! A [`Pattern`] works on bytes, and `.` matches any byte, so a client cannot slip past it with a
+//! newline or invalid UTF-8. A regex that is only literals and `.*` is matched as a wildcard.
+//!
+//! A [`PatternList`] holds the patterns of sibling nodes in file order, and the first match wins. A
+//! long list indexes each pattern by the rarest literal that it requires. One Aho-Corasick pass
+//! over a value then finds the few patterns worth trying.
 
+use std::collections::{BTreeMap, HashMap};
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use memchr::memmem;
 use regex_automata::meta::Regex;
 use regex_automata::nfa::thompson::WhichCaptures;
@@ -15,9 +23,10 @@ const MAX_COMPILED_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(super) struct Pattern {
-    /// The fixed pieces of every match, in order, with anything between them. The first and last may be empty.
+    /// The fixed pieces of every match, in order, with anything between them. The first and last
+    /// may be empty.
     pieces: Vec<Vec<u8>>,
-    /// `None` if the pieces say it all.
+    /// `None` if matching the pieces is enough.
     regex: Option<Regex>,
     /// Only with a `regex`: like `pieces`, but with the letters that match in either case too.
     caseless: Vec<Vec<u8>>,
@@ -63,15 +72,14 @@ impl Pattern {
         let mut exact = true;
         for part in parts {
             match (part.kind(), self.pieces.last_mut()) {
-                // A `*` in a piece would read as a gap in the outline.
+                // A `*` in a piece would read as a gap in `as_wildcard`.
                 (HirKind::Literal(literal), Some(piece)) if !literal.0.contains(&b'*') => {
                     piece.extend(&literal.0)
                 }
                 (HirKind::Capture(group), _) => exact &= self.add_pieces(parts_of(&group.sub)),
                 (kind, _) => {
                     self.pieces.push(Vec::new());
-                    exact &= matches!(kind, HirKind::Repetition(repeat)
-                        if (repeat.min, repeat.max) == (0, None) && *repeat.sub == Hir::dot(Dot::AnyByte));
+                    exact &= is_dot_star(kind);
                 }
             }
         }
@@ -114,14 +122,14 @@ impl Pattern {
     }
 
     /// A wildcard that matches at least what this pattern does.
-    pub(super) fn outline(&self) -> Vec<u8> {
+    pub(super) fn as_wildcard(&self) -> Vec<u8> {
         self.pieces.join(&b'*')
     }
 
-    /// Whether this surely matches everything that the wildcard `outline` does. No piece holds a `*`, so each
-    /// of the outline's gaps can only fall into a gap here.
-    pub(super) fn covers(&self, outline: &[u8]) -> bool {
-        self.regex.is_none() && self.pieces_match(outline)
+    /// Whether this pattern is certain to match everything that `wildcard` does. No piece holds a
+    /// `*`, so each `*` of the wildcard can only be matched by a gap between pieces.
+    pub(super) fn covers(&self, wildcard: &[u8]) -> bool {
+        self.regex.is_none() && self.pieces_match(wildcard)
     }
 
     pub(super) fn compiled_bytes(&self) -> usize {
@@ -150,6 +158,7 @@ fn parse(text: &str) -> Result<Hir, String> {
     })
 }
 
+/// Collects the literals of `parts`, taking a class such as `[Aa]` as its letter.
 fn add_caseless(pieces: &mut Vec<Vec<u8>>, parts: &[Hir]) {
     for part in parts {
         match (part.kind(), pieces.last_mut()) {
@@ -167,6 +176,13 @@ fn add_caseless(pieces: &mut Vec<Vec<u8>>, parts: &[Hir]) {
     }
 }
 
+fn is_dot_star(kind: &HirKind) -> bool {
+    let HirKind::Repetition(repeat) = kind else {
+        return false;
+    };
+    repeat.min == 0 && repeat.max.is_none() && *repeat.sub == Hir::dot(Dot::AnyByte)
+}
+
 fn parts_of(hir: &Hir) -> &[Hir] {
     match hir.kind() {
         HirKind::Concat(parts) => parts,
@@ -180,4 +196,148 @@ fn without_anchors(hir: &Hir) -> &[Hir] {
         .strip_prefix(&[Hir::look(Look::Start)])
         .unwrap_or(parts);
     parts.strip_suffix(&[Hir::look(Look::End)]).unwrap_or(parts)
+}
+
+/// Up to here, trying each pattern is faster than an index.
+const SHORT_LIST: usize = 8;
+/// This and `LITERAL_BYTES` bound an automaton's size, as building one can take quadratic time.
+const LITERALS_PER_INDEX: usize = 4096;
+const LITERAL_BYTES: usize = 32;
+
+#[derive(Debug, Default)]
+pub(super) struct PatternList {
+    /// Each pattern, with the index of its tree node.
+    patterns: Vec<(Pattern, usize)>,
+    indexes: Vec<Index>,
+    /// The positions of the patterns that are in no index, ascending.
+    unindexed: Vec<usize>,
+}
+
+#[derive(Debug)]
+struct Index {
+    literals: AhoCorasick,
+    /// For each literal, the positions of its patterns, ascending.
+    positions: Vec<Vec<usize>>,
+}
+
+impl PatternList {
+    pub(super) fn push(&mut self, pattern: Pattern, node: usize) {
+        self.unindexed.push(self.patterns.len());
+        self.patterns.push((pattern, node));
+    }
+
+    /// Call it after the last `push`.
+    pub(super) fn build_index(&mut self) {
+        if self.patterns.len() <= SHORT_LIST {
+            return;
+        }
+        let mut uses: HashMap<&[u8], usize> = HashMap::new();
+        for literal in self
+            .patterns
+            .iter()
+            .flat_map(|(pattern, _)| literals(pattern))
+        {
+            *uses.entry(literal).or_default() += 1;
+        }
+        let mut groups: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
+        self.unindexed.clear();
+        for (position, (pattern, _)) in self.patterns.iter().enumerate() {
+            match literals(pattern)
+                .min_by_key(|literal| (uses.get(literal), LITERAL_BYTES - literal.len()))
+            {
+                Some(literal) => groups.entry(literal).or_default().push(position),
+                None => self.unindexed.push(position),
+            }
+        }
+        for part in Vec::from_iter(groups).chunks(LITERALS_PER_INDEX) {
+            let (literals, positions): (Vec<_>, Vec<_>) = part.iter().cloned().unzip();
+            match AhoCorasick::builder()
+                .kind(Some(AhoCorasickKind::ContiguousNFA))
+                .ascii_case_insensitive(true)
+                .build(literals)
+            {
+                Ok(literals) => self.indexes.push(Index {
+                    literals,
+                    positions,
+                }),
+                Err(_) => self.unindexed.extend(positions.concat()),
+            }
+        }
+        self.unindexed.sort_unstable();
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&Pattern, usize)> {
+        self.patterns.iter().map(|(pattern, node)| (pattern, *node))
+    }
+
+    pub(super) fn find(&self, value: &[u8]) -> Option<usize> {
+        self.first(value, Pattern::matches)
+    }
+
+    /// The node of the first pattern that surely matches everything that `wildcard` does.
+    pub(super) fn covering(&self, wildcard: &[u8]) -> Option<usize> {
+        self.first(wildcard, Pattern::covers)
+    }
+
+    /// The node of the earliest pattern for which `test` holds.
+    fn first(&self, text: &[u8], test: impl Fn(&Pattern, &[u8]) -> bool) -> Option<usize> {
+        let improve = |best: usize, positions: &[usize]| {
+            let mut earlier = positions
+                .iter()
+                .copied()
+                .take_while(|&position| position < best);
+            earlier
+                .find(|&position| test(&self.patterns[position].0, text))
+                .unwrap_or(best)
+        };
+        let mut best = usize::MAX;
+        for index in &self.indexes {
+            let mut seen = [0_u64; LITERALS_PER_INDEX / 64];
+            for literal in index
+                .literals
+                .find_overlapping_iter(text)
+                .map(|found| found.pattern().as_usize())
+            {
+                let word = &mut seen[literal / 64];
+                let bit = 1 << (literal % 64);
+                if *word & bit == 0 {
+                    *word |= bit;
+                    best = improve(best, &index.positions[literal]);
+                }
+            }
+        }
+        self.patterns
+            .get(improve(best, &self.unindexed))
+            .map(|(_, node)| *node)
+    }
+}
+
+fn literals(pattern: &Pattern) -> impl Iterator<Item = &[u8]> {
+    pattern
+        .required()
+        .iter()
+        .flat_map(|piece| piece.chunks(LITERAL_BYTES))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_that_ignore_case_are_indexed_and_the_others_still_mind_it() {
+        let mut list = PatternList::default();
+        for n in 0..20 {
+            list.push(Pattern::regex(&format!(r"Bot{n}/\d+")).unwrap(), 2 * n);
+            list.push(
+                Pattern::regex(&format!("(?i).*(bot{n})/.+")).unwrap(),
+                2 * n + 1,
+            );
+        }
+        list.push(Pattern::regex("(?i)crawler").unwrap(), 40);
+        list.build_index();
+        assert!(list.unindexed.is_empty());
+        let found = ["Bot7/1", "bot7/1", "a BOT19/x", "CrAwLeR", "bot7"]
+            .map(|value| list.find(value.as_bytes()));
+        assert_eq!(found, [Some(14), Some(15), Some(39), Some(40), None]);
+    }
 }

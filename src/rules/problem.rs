@@ -1,11 +1,16 @@
-//! What is wrong with a set of rules, and where.
+//! Errors and warnings about rules, each with its file, line and column.
+//!
+//! Every stage of loading adds to one [`Problems`], which sorts them by place, drops duplicates and
+//! caps their number.
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::Arc;
 
-use super::Place;
+use super::wording::escape;
 
-/// Of each severity. One mistake in a generated file can repeat 100,000 times.
+/// The most problems kept of each severity. One mistake in a generated file can repeat 100,000
+/// times.
 const MAX_REPORTED: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +39,8 @@ impl fmt::Display for Problem {
     }
 }
 
-/// Problems in the order of their places, each once however many aliases lead to it. Displays one per line.
+/// Problems in the order of their places, each once however many aliases lead to it. Displays one
+/// per line.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Problems {
     found: BTreeSet<Problem>,
@@ -92,14 +98,38 @@ impl Problems {
 
 impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            &self
-                .iter()
-                .map(Problem::to_string)
-                .collect::<Vec<_>>()
-                .join("\n"),
-        )
+        let lines: Vec<String> = self.iter().map(Problem::to_string).collect();
+        f.write_str(&lines.join("\n"))
     }
 }
 
 impl std::error::Error for Problems {}
+
+/// Where something is written: a file's path, or an xDS resource's name with line and column 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Place {
+    pub file: Arc<str>,
+    pub line: u32,
+    pub column: u32,
+}
+
+impl Place {
+    /// The whole of a file or resource.
+    pub(crate) fn whole(file: impl Into<Arc<str>>) -> Self {
+        Self {
+            file: file.into(),
+            line: 0,
+            column: 0,
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let file = escape(self.file.as_bytes());
+        match self.line {
+            0 => write!(f, "{file}"),
+            line => write!(f, "{file}:{line}:{}", self.column),
+        }
+    }
+}

@@ -1,4 +1,8 @@
-//! A compiled rule: everything the limiter needs once a descriptor has reached it.
+//! A compiled rule: all that deciding a call needs once a descriptor has reached it.
+//!
+//! A [`Rule`] has its limits, and one [`Step`] for each node on its path through the tree. The
+//! steps say what each entry is counted by: its value, its network under `ip_prefix`, or the rule's
+//! own pattern under `share_threshold`.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,8 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ipnet::IpNet;
 
-use super::wording::escape;
-use super::{OnDeny, address};
+use super::{OnDeny, Place, address};
 use crate::model::{Counted, Entry, Millis, RateLimit, Window};
 
 /// A node of the tree that has a `rate_limit` or `rate_limits`.
@@ -17,7 +20,8 @@ pub(crate) struct Rule {
     /// The rule's index in its `RuleSet`.
     pub id: usize,
     pub domain: Arc<str>,
-    /// The nodes from the domain's root to this one. A descriptor that reaches the rule has one entry for each.
+    /// The nodes from the domain's root to this one. A descriptor that reaches the rule has one
+    /// entry for each.
     pub path: Vec<Arc<Step>>,
     /// Empty means `unlimited: true`.
     pub limits: Vec<NamedLimit>,
@@ -29,17 +33,20 @@ pub(crate) struct Rule {
     pub quota_mode: bool,
     pub detailed_metric: bool,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
-    /// Its own, or else that of its document.
+    /// The rule's own `on_deny`, or else that of its document.
     pub on_deny: Option<Arc<OnDeny>>,
     pub place: Place,
 }
 
+/// One limit of a rule, with the settings that its counter does not depend on.
 #[derive(Clone, Debug)]
 pub(crate) struct NamedLimit {
     pub limit: RateLimit,
-    /// UTF-8, possibly empty, and safe inside a quoted header value: Envoy copies it there unchecked.
+    /// UTF-8, possibly empty, and safe inside a quoted header value: Envoy copies it there
+    /// unchecked.
     pub name: Bytes,
-    /// How long a hold lasts if it is never settled. For `concurrent`, it is the meter's window too.
+    /// How long a hold lasts if it is never settled. For `concurrent`, it is the meter's window
+    /// too.
     pub max_hold: Window,
     /// The waits after a key's first, second and later violations. Never empty.
     pub lockout: Option<Arc<[Millis]>>,
@@ -93,35 +100,6 @@ impl IpPrefix {
     }
 }
 
-/// Where something is written: a file's path, or an xDS resource's name with line and column 0.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Place {
-    pub file: Arc<str>,
-    pub line: u32,
-    pub column: u32,
-}
-
-impl Place {
-    /// The whole of a file or resource.
-    pub(crate) fn whole(file: impl Into<Arc<str>>) -> Self {
-        Self {
-            file: file.into(),
-            line: 0,
-            column: 0,
-        }
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let file = escape(self.file.as_bytes());
-        match self.line {
-            0 => write!(f, "{file}"),
-            line => write!(f, "{file}:{line}:{}", self.column),
-        }
-    }
-}
-
 impl Rule {
     /// Whether it has a `concurrent` limit.
     pub(crate) fn has_slots(&self) -> bool {
@@ -141,7 +119,7 @@ impl Rule {
             .map(|(step, entry)| (&entry.key[..], step.counted(&entry.value)))
     }
 
-    /// The same, but for `share_threshold`: what tells one client from another.
+    /// Like `counted`, but ignores `share_threshold`, so that it tells clients apart.
     pub(crate) fn clients<'a>(
         &'a self,
         entries: &'a [Entry],
@@ -152,7 +130,8 @@ impl Rule {
             .map(|(step, entry)| (&entry.key[..], step.client(&entry.value)))
     }
 
-    /// The entries of a descriptor that reached this rule, with one text for each address that the rule reads.
+    /// The entries of a descriptor that reached this rule, with one text for each address that the
+    /// rule reads.
     pub(crate) fn canonical<'e>(&self, entries: &'e [Entry]) -> Cow<'e, [Entry]> {
         let mut canonical = Cow::Borrowed(entries);
         for (index, (step, entry)) in self.path.iter().zip(entries).enumerate() {
@@ -197,7 +176,8 @@ impl Step {
         })
     }
 
-    /// `None` unless this step reads its values as addresses. In a range, each whole address is one client.
+    /// `None` unless this step reads its values as addresses. In a range, each whole address is one
+    /// client.
     fn address_prefix(&self) -> Option<IpPrefix> {
         self.ip_prefix
             .or(matches!(self.selector, Selector::Cidr(_)).then_some(IpPrefix { v4: 32, v6: 128 }))

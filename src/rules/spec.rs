@@ -1,4 +1,8 @@
-//! What a source of rules says, before any validation. A file and an xDS resource both come down to this.
+//! Rules as their source states them, before validation.
+//!
+//! A rule file, an xDS resource and a library call each become these structs, and `compile` takes
+//! them from there. The fields have the names of the rule file's fields, which `docs/rules.md`
+//! describes.
 
 use super::Place;
 use super::normalize::Normalizer;
@@ -16,6 +20,7 @@ pub(crate) struct DomainSpec {
     pub descriptors: Vec<DescriptorSpec>,
 }
 
+/// The `normalize` steps of one key.
 #[derive(Clone, Debug)]
 pub(crate) struct NormalizeSpec {
     pub place: Place,
@@ -50,6 +55,7 @@ pub(crate) struct DescriptorSpec {
     pub descriptors: Vec<DescriptorSpec>,
 }
 
+/// A `rate_limit`, or one item of `rate_limits`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LimitSpec {
     pub place: Place,
@@ -72,6 +78,7 @@ pub(crate) struct LimitSpec {
     pub prefetch: Option<bool>,
 }
 
+/// A value, and where it is written.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Located<T> {
     pub place: Place,

@@ -5,8 +5,11 @@ mod forms;
 mod matching;
 mod on_deny;
 mod problems;
+mod schema;
 mod sizes;
 mod spelling;
+#[cfg(feature = "server")]
+mod suite_schema;
 
 use super::{Loaded, Options, Rule, RuleSet, load_text};
 use crate::model::Entry;
@@ -28,7 +31,7 @@ fn load(text: &str) -> Loaded {
 }
 
 #[track_caller]
-fn refusal(text: &str) -> String {
+fn load_error(text: &str) -> String {
     load_text("f", text, &Options::default())
         .map(|_| ())
         .expect_err("it loaded")

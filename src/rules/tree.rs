@@ -1,14 +1,23 @@
-//! The compiled rules, and the matching of a descriptor against them. Immutable once `compile` returns.
+//! The compiled rule tree, and how descriptors are matched against it. It never changes once built.
+//!
+//! A [`RuleSet`] has one [`Domain`] for each domain name. A domain is a tree with one level for
+//! each entry of a descriptor. At each level the entry's key picks the [`Branches`], and its value
+//! picks one node: an exact value first, then a wildcard, a range, a regex, and last the bare key.
+//! There is no backtracking. The node of the last entry holds the rule, if any.
+//!
+//! Calls use [`Domain::find`]. RLQS buckets have no order, and use [`Domain::find_unordered`]. The
+//! admin API asks about whole sets of values with [`Domain::reached_by`].
 
 use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashMap};
 use indexmap::IndexMap;
+use ipnet::IpNet;
 
-use super::networks::Networks;
+use super::address::RangeTable;
 use super::normalize::Normalizer;
-use super::pattern_list::PatternList;
-use super::{LimitDefaults, OnDeny, Place, Rule, Step};
+use super::pattern::PatternList;
+use super::{LimitDefaults, MAX_LEVELS, OnDeny, Place, Rule, Step, client_network};
 use crate::model::Entry;
 
 #[derive(Debug, Default)]
@@ -36,12 +45,13 @@ impl RuleSet {
         &self.rules
     }
 
-    /// What its limits were compiled with, for the limits that requests and operators bring.
+    /// The defaults that the rules were compiled with. They also apply to a request's own limit and
+    /// to overrides.
     pub(crate) fn defaults(&self) -> LimitDefaults {
         self.defaults
     }
 
-    /// The same wherever the rules were read from files or resources with the same contents.
+    /// A hash of the rules' sources. Replicas that loaded the same contents have the same digest.
     pub(crate) fn digest(&self) -> &str {
         &self.digest
     }
@@ -60,7 +70,8 @@ pub(crate) struct Domain {
     pub(super) nodes: Vec<Node>,
     /// By key. No list is empty.
     pub(super) normalizers: HashMap<Box<[u8]>, Box<[Normalizer]>>,
-    /// That of its first document which has one, for a denial that no rule made.
+    /// The first `on_deny` at the top of one of its documents. It is used for a denial that no rule
+    /// made.
     pub on_deny: Option<Arc<OnDeny>>,
 }
 
@@ -71,10 +82,12 @@ impl Domain {
 
     /// The id of the rule that a normalised descriptor reaches.
     pub(crate) fn find(&self, entries: &[Entry]) -> Option<usize> {
-        let (mut level, mut rule) = (&self.top, None);
+        let mut level = &self.top;
+        let mut rule = None;
         for entry in entries {
             let node = self.child(level, entry)?;
-            (level, rule) = (&node.below, node.rule);
+            level = &node.below;
+            rule = node.rule;
         }
         rule
     }
@@ -82,10 +95,15 @@ impl Domain {
     /// The nodes that the entries match, up to the first that matches none.
     pub(super) fn walk(&self, entries: &[Entry]) -> Vec<&Node> {
         let mut level = &self.top;
-        entries
-            .iter()
-            .map_while(|entry| self.child(level, entry).inspect(|node| level = &node.below))
-            .collect()
+        let mut path = Vec::new();
+        for entry in entries {
+            let Some(node) = self.child(level, entry) else {
+                break;
+            };
+            level = &node.below;
+            path.push(node);
+        }
+        path
     }
 
     pub(super) fn child(&self, level: &Level, entry: &Entry) -> Option<&Node> {
@@ -98,6 +116,7 @@ impl Domain {
 pub(super) struct Node {
     pub step: Arc<Step>,
     pub place: Place,
+    /// The id of the rule for descriptors that end here.
     pub rule: Option<usize>,
     pub below: Level,
 }
@@ -111,14 +130,15 @@ pub(super) struct Branches {
     /// As in the Go service, a wildcard's own text is also an exact value.
     pub exact: HashMap<Box<[u8]>, usize>,
     pub patterned: Option<Box<Patterned>>,
+    /// The node of the bare key, which matches any value.
     pub any: Option<usize>,
 }
 
-/// Apart from `Branches`, because most keys have none.
+/// The nodes that match by pattern. They are boxed, because most keys have none.
 #[derive(Debug, Default)]
 pub(super) struct Patterned {
     pub wildcards: PatternList,
-    pub networks: Networks,
+    pub networks: RangeTable,
     pub regexes: PatternList,
 }
 
@@ -154,4 +174,137 @@ impl Patterned {
             .or_else(|| self.networks.find(value))
             .or_else(|| self.regexes.find(value))
     }
+}
+
+impl Domain {
+    /// The ids of the rules that the entries reach in any order, lowest first. The entries' keys
+    /// must differ.
+    pub(crate) fn find_unordered(&self, entries: &[Entry]) -> Vec<usize> {
+        let mut found = Vec::new();
+        if entries.len() <= MAX_LEVELS {
+            self.search(&self.top, entries, (1 << entries.len()) - 1, &mut found);
+        }
+        found.sort_unstable();
+        found
+    }
+
+    /// `unused` has a bit for each entry that is not on the way to `level`. No node is visited
+    /// twice.
+    fn search(&self, level: &Level, entries: &[Entry], unused: u32, found: &mut Vec<usize>) {
+        for (index, entry) in entries.iter().enumerate() {
+            if unused & (1 << index) == 0 {
+                continue;
+            }
+            match (self.child(level, entry), unused & !(1 << index)) {
+                (Some(node), 0) => found.extend(node.rule),
+                (Some(node), unused) => self.search(&node.below, entries, unused, found),
+                (None, _) => {}
+            }
+        }
+    }
+}
+
+impl Rule {
+    /// Puts entries that reach this rule in the order of its path.
+    pub(crate) fn arrange(&self, entries: &mut [Entry]) {
+        entries.sort_by_key(|entry| {
+            self.path
+                .iter()
+                .position(|step| step.key.as_bytes() == entry.key)
+        });
+    }
+}
+
+/// The most nodes tried for an unknown value, which could match any pattern.
+const MAX_GUESSES: usize = 64;
+
+/// The values that one entry may have.
+#[derive(Clone, Copy)]
+pub(crate) enum Values<'a> {
+    /// One normalised value.
+    One(&'a [u8]),
+    Range(IpNet),
+    All,
+    /// One value of which only a hash is known, and which equals no rule's exact `value`.
+    Unknown,
+    /// The values that `share_threshold` counts together under this pattern.
+    Sharing(&'a str),
+}
+
+impl Domain {
+    /// The ids of the rules that any descriptor of this set reaches. `Range` and `All` take time in
+    /// proportion to the number of rules.
+    pub(crate) fn reached_by(&self, entries: &[(&[u8], Values)]) -> Vec<usize> {
+        let mut reached = vec![(&self.top, None)];
+        for &(key, values) in entries {
+            let nodes = reached
+                .iter()
+                .filter_map(|(level, _)| level.get(key))
+                .flat_map(|each| self.matching_nodes(each, values));
+            reached = nodes
+                .map(|node| (&self.nodes[node].below, self.nodes[node].rule))
+                .collect();
+        }
+        reached.into_iter().filter_map(|(_, rule)| rule).collect()
+    }
+
+    /// The nodes that match some of the values, the most general one first.
+    fn matching_nodes(&self, branches: &Branches, values: Values) -> Vec<usize> {
+        let text = |node: usize| self.nodes[node].step.selector.text();
+        let patterned = branches.patterned.iter();
+        let regexes = patterned
+            .clone()
+            .flat_map(|each| each.regexes.iter().map(|(_, node)| node));
+        match values {
+            Values::One(value) => Vec::from_iter(branches.find(value)),
+            Values::All => branches
+                .any
+                .into_iter()
+                .chain(without(branches.nodes(), branches.any))
+                .collect(),
+            Values::Range(range) => {
+                let whole = branches.find(range.to_string().as_bytes());
+                let inside = |&node: &usize| {
+                    client_network(text(node).as_bytes()).is_some_and(|it| range.contains(&it))
+                };
+                whole
+                    .into_iter()
+                    .chain(without(branches.nodes(), whole).filter(inside))
+                    .collect()
+            }
+            Values::Unknown => {
+                let others = patterned.flat_map(|each| {
+                    each.wildcards
+                        .iter()
+                        .map(|(_, node)| node)
+                        .chain(each.networks.nodes())
+                });
+                branches
+                    .any
+                    .into_iter()
+                    .chain(others)
+                    .chain(regexes)
+                    .take(MAX_GUESSES)
+                    .collect()
+            }
+            Values::Sharing(pattern) => {
+                let mut nodes = branches
+                    .find(pattern.as_bytes())
+                    .into_iter()
+                    .chain(branches.any)
+                    .chain(regexes);
+                Vec::from_iter(
+                    nodes.find(|&node| {
+                        self.nodes[node].step.share_threshold && text(node) == pattern
+                    }),
+                )
+            }
+        }
+    }
+}
+
+fn without(nodes: Vec<usize>, left_out: Option<usize>) -> impl Iterator<Item = usize> {
+    nodes
+        .into_iter()
+        .filter(move |&node| Some(node) != left_out)
 }

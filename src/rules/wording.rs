@@ -1,4 +1,7 @@
-//! Users' text inside messages. Whatever it holds, it comes out as printable text on one line.
+//! Helpers for messages that quote a user's text.
+//!
+//! Whatever the text holds, it comes out as printable characters on one line. A misspelt name gets
+//! the nearest known one as a suggestion.
 
 use std::fmt::Write;
 
@@ -35,6 +38,7 @@ pub(crate) fn shown(text: impl AsRef<[u8]>) -> String {
     }
 }
 
+/// Like [`shown`], in backticks.
 pub(crate) fn quoted(text: impl AsRef<[u8]>) -> String {
     format!("`{}`", shown(text))
 }
@@ -53,21 +57,22 @@ pub(super) fn alternatives<S: AsRef<str>>(names: impl IntoIterator<Item = S>) ->
     }
 }
 
-/// The name that `typed` most resembles, if it is near: a slip of the fingers away, or much the same from the start.
+/// The name that `typed` most resembles, if it is within a typo of it or starts much the same.
 pub(super) fn nearest<'a>(
     typed: &str,
     names: impl IntoIterator<Item = &'a str>,
 ) -> Option<&'a str> {
     let typed = (typed.len() <= MAX_COMPARED_BYTES).then(|| typed.to_lowercase())?;
-    let likeness = |name: &str| {
+    let similarity = |name: &str| {
         let name = name.to_lowercase();
-        let is_slip = strsim::osa_distance(&typed, &name) <= (name.len() + 1) / 4;
-        Some(strsim::jaro_winkler(&typed, &name)).filter(|&likeness| is_slip || likeness >= 0.85)
+        let is_typo = strsim::osa_distance(&typed, &name) <= (name.len() + 1) / 4;
+        Some(strsim::jaro_winkler(&typed, &name))
+            .filter(|&similarity| is_typo || similarity >= 0.85)
     };
     let near = names
         .into_iter()
         .filter(|name| name.len() <= MAX_COMPARED_BYTES)
-        .filter_map(|name| Some((name, likeness(name)?)));
+        .filter_map(|name| Some((name, similarity(name)?)));
     near.max_by(|a, b| a.1.total_cmp(&b.1))
         .map(|(name, _)| name)
 }

@@ -1,7 +1,8 @@
 //! YAML (and so JSON) as a tree that keeps each node's position and each scalar's typed text.
 //!
-//! This is the only module that knows the parser. An alias shares its anchor's nodes but is charged to the
-//! [`Budget`] in full, so whoever walks the tree does a bounded amount of work at a bounded depth.
+//! This is the only module that knows the parser. An alias shares its anchor's nodes but is charged
+//! to the [`Budget`] in full, so whoever walks the tree does a bounded amount of work at a bounded
+//! depth.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -12,13 +13,13 @@ use serde_saphyr::granit_parser::{self, ErrorKind, Event, Marker, Parser, Scalar
 use super::MAX_LEVELS;
 use super::wording::shown;
 
-/// Each level of descriptors takes two; the rest is room for `metadata`.
+/// Each level of descriptors takes two; the rest is left for `metadata`.
 const MAX_DEPTH: usize = 100;
 const MAX_EXPANDED_BYTES: usize = 128 << 20;
 /// What a node is charged besides its text.
 const NODE_BYTES: usize = 24;
 
-/// Both count from 1.
+/// A place in the text. Lines and columns count from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Position {
     pub line: u32,
@@ -70,7 +71,10 @@ pub(super) struct Pair<'n> {
 
 impl Node<'_> {
     pub(super) fn is_null(&self) -> bool {
-        matches!(&self.value, Value::Scalar(text, Style::Plain) if matches!(&**text, "" | "~" | "null" | "Null" | "NULL"))
+        let Value::Scalar(text, Style::Plain) = &self.value else {
+            return false;
+        };
+        matches!(&**text, "" | "~" | "null" | "Null" | "NULL")
     }
 
     pub(super) fn text(&self) -> Option<&str> {
@@ -94,7 +98,8 @@ impl Node<'_> {
         let Value::Map(nodes) = &self.value else {
             return None;
         };
-        let (mut merged, mut own) = (Vec::new(), Vec::new());
+        let mut merged = Vec::new();
+        let mut own = Vec::new();
         for [key, value] in nodes.as_chunks().0 {
             let sources = value.one_or_many();
             if key.text() == Some("<<")

@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut, Bytes};
 use crate::cli::check::parse_descriptor;
 use crate::model::{Descriptor, Entry, Intent, Millis};
 use crate::rules::canonical_address;
-use crate::rules::cases::parse_time;
+use crate::rules::suite::parse_time;
 
 /// In place of a length, for a field with no value.
 const ABSENT: u32 = u32::MAX;

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use crate::cli::check::parse_descriptor;
 use crate::cli::rehearsal::Rehearsal;
 use crate::model::{Descriptor, Entry, Intent, Request};
-use crate::rules::cases::{CallSpec, Expectation};
+use crate::rules::suite::{CallSpec, Expectation};
 use crate::rules::{Choice, Problems, descriptor_text, limit_text};
 use crate::runtime::Outcome;
 

@@ -54,7 +54,7 @@ pub(super) fn load(resources: Vec<Any>, options: &Options) -> Result<Loaded, Pro
         })
     });
     rules::compile(domains.collect::<Result<_, _>>()?, options)
-        .map(|loaded| loaded.read_from(digests))
+        .map(|loaded| loaded.with_digest_of(digests))
 }
 
 /// A resource has no lines, so a place is the way down to the descriptor: `resource/key=value/key`.

@@ -1,4 +1,7 @@
-//! A descriptor's limits, their names, and the names that they replace.
+//! Compiles a descriptor's `rate_limit` or `rate_limits`, and the names in `name` and `replaces`.
+//!
+//! It fills in the defaults, refuses fields that contradict each other, and asks the store whether
+//! it can count the result.
 
 use std::fmt::Write;
 
@@ -11,10 +14,10 @@ use crate::rules::fields::Choice;
 use crate::rules::spec::{DescriptorSpec, LimitSpec, Located};
 use crate::rules::wording::{alternatives, quoted};
 
-/// In one `rate_limits` list. Each costs a store call for every request.
+/// The most items in `rate_limits` or `lockout`. Each limit costs a store call for every request.
 const MAX_LISTED: usize = 16;
 
-/// What a limit gets where it does not say.
+/// The settings of a limit that does not state them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LimitDefaults {
     pub algorithm: Algorithm,
@@ -23,7 +26,7 @@ pub(crate) struct LimitDefaults {
 }
 
 impl LimitDefaults {
-    /// For a limit of this unit that names no algorithm. Only a fixed window can follow the calendar.
+    /// The algorithm of a limit that names none. Only a fixed window can follow the calendar.
     pub(crate) fn algorithm_for(self, unit: Unit) -> Algorithm {
         if self.align_for(unit, Algorithm::FixedWindow) == Align::Epoch {
             self.algorithm
@@ -71,10 +74,10 @@ impl Compiler<'_> {
             match checked {
                 Ok(None) => {}
                 Ok(Some(limit)) => {
-                    let twin = limits
+                    let duplicate = limits
                         .iter()
                         .find(|(other, _)| other.limit.meter.shares_counter_with(limit.meter));
-                    if let Some((_, twin)) = twin {
+                    if let Some((_, duplicate)) = duplicate {
                         let rates = limit.meter.algorithm.is_rate();
                         let cause = if rates {
                             "they have the same algorithm and window"
@@ -83,7 +86,7 @@ impl Compiler<'_> {
                         };
                         let message = format!(
                             "this limit would share a counter with the one at {}: {cause}",
-                            twin.place
+                            duplicate.place
                         );
                         self.problems.error(spec.place.clone(), message);
                     }
@@ -112,7 +115,11 @@ impl Compiler<'_> {
                 "`lockout` may hold at most {MAX_LISTED} durations; the last one repeats"
             ));
         } else if !spec.lockout.is_empty() && spec.prefetch == Some(true) {
-            return Err("`lockout` contradicts `prefetch: true`: each call must ask the store for the lockout".into());
+            return Err(
+                "`lockout` contradicts `prefetch: true`: each call must ask the store for \
+                the lockout"
+                    .into(),
+            );
         } else if !spec.lockout.is_empty() && spec.overdraft == Some(Overdraft::Charge) {
             return Err(
                 "`lockout` contradicts `overdraft: charge`: calls during a lockout do not count"
@@ -169,19 +176,20 @@ impl Compiler<'_> {
             prefetch: spec.prefetch,
             ..RateLimit::new(algorithm, spec.requests_per_unit.unwrap_or(0), window)
         };
-        // A default must not make rules fail to load that load without it.
+        // A default algorithm must not stop rules from loading, so a log that would be too long
+        // becomes a sliding counter.
         if spec.algorithm.is_none()
             && algorithm == Algorithm::SlidingLog
-            && self.countable(&limit).is_err()
+            && self.check_countable(&limit).is_err()
         {
             limit.meter.algorithm = Algorithm::SlidingCounter;
         }
-        self.countable(&limit).map(|()| limit)
+        self.check_countable(&limit).map(|()| limit)
     }
 
     fn concurrent(&self, spec: &LimitSpec, slots: u32) -> Result<RateLimit, String> {
         let count = spec.requests_per_unit.map(|_| "requests_per_unit");
-        if let Some(field) = count.or_else(|| setting_of_a_rate(spec)) {
+        if let Some(field) = count.or_else(|| first_rate_field(spec)) {
             return Err(format!(
                 "`{field}` belongs to a rate, not to `concurrent`; list the two in `rate_limits`"
             ));
@@ -195,10 +203,10 @@ impl Compiler<'_> {
             on_store_failure: spec.on_store_failure,
             ..limit
         };
-        self.countable(&limit).map(|()| limit)
+        self.check_countable(&limit).map(|()| limit)
     }
 
-    fn countable(&self, limit: &RateLimit) -> Result<(), String> {
+    fn check_countable(&self, limit: &RateLimit) -> Result<(), String> {
         limit.check()?;
         self.options
             .check
@@ -206,6 +214,7 @@ impl Compiler<'_> {
             .map_or(Ok(()), |check| check(limit))
     }
 
+    /// Checks that `unlimited: true` has no field beside it that needs a counter.
     fn unlimited(&mut self, spec: &LimitSpec, listed: bool) -> Result<Option<RateLimit>, String> {
         if listed {
             return Err(
@@ -219,7 +228,7 @@ impl Compiler<'_> {
             ("on_store_failure", spec.on_store_failure.is_some()),
             ("prefetch", spec.prefetch.is_some()),
         ];
-        if let Some(field) = setting_of_a_rate(spec).or_else(|| first_set(settings)) {
+        if let Some(field) = first_rate_field(spec).or_else(|| first_set(settings)) {
             return Err(format!(
                 "`{field}` contradicts `unlimited: true`; keep only one"
             ));
@@ -281,7 +290,7 @@ impl Compiler<'_> {
 }
 
 /// The first field that says how a rate is counted, if any is set.
-fn setting_of_a_rate(spec: &LimitSpec) -> Option<&'static str> {
+fn first_rate_field(spec: &LimitSpec) -> Option<&'static str> {
     first_set([
         ("unit", spec.unit.is_some()),
         ("unit_multiplier", spec.unit_multiplier.is_some()),

@@ -1,17 +1,23 @@
-//! Which entries a descriptor matches, and what it counts them by.
+//! Compiles what a descriptor matches (`value`, `cidr` or `regex`) and what it counts by
+//! (`ip_prefix`, `share_threshold`).
+//!
+//! A rule's own `value` goes through the domain's `normalize` steps, as a request's does, so that
+//! the two still match.
 
+use bytes::Bytes;
+use hashbrown::HashMap;
 use ipnet::IpNet;
 
 use super::Compiler;
-use crate::rules::normalize::Normalizer;
+use crate::rules::normalize::{Normalizer, normal_form};
 use crate::rules::pattern::Pattern;
 use crate::rules::rule::IpPrefix;
-use crate::rules::spec::{DescriptorSpec, Located};
+use crate::rules::spec::{DescriptorSpec, Located, NormalizeSpec};
 use crate::rules::tree::Branches;
 use crate::rules::wording::quoted;
 use crate::rules::{Selector, Step, parse_network};
 
-/// Of all regular expressions together, compiled.
+/// The most memory that all compiled regular expressions may take together.
 const MAX_REGEX_BYTES: usize = 256 << 20;
 
 /// A valid `Selector`, ready for matching.
@@ -24,6 +30,7 @@ pub(super) enum Matcher {
 }
 
 impl Matcher {
+    /// Makes `node` reachable from its siblings' lookup tables.
     pub(super) fn add_to(self, branches: &mut Branches, step: &Step, node: usize) {
         let text = step.selector.text();
         if matches!(self, Self::Exact | Self::Wildcard) {
@@ -52,7 +59,7 @@ impl Matcher {
 }
 
 impl Compiler<'_> {
-    /// The matcher is `None` after an error.
+    /// Compiles a descriptor's step. The matcher is `None` after an error.
     pub(super) fn step(&mut self, spec: &DescriptorSpec) -> (Step, Option<Matcher>) {
         let (selector, matcher) = self.selector(spec).unzip();
         let starred_key = spec.key.contains('*');
@@ -144,18 +151,19 @@ impl Compiler<'_> {
         // A capital letter would never match a value that has been folded.
         let folded = self.normalizers_of(key).contains(&Normalizer::Lowercase)
             && value.contains(char::is_uppercase);
-        let pattern = Pattern::regex(&if folded {
+        let text = if folded {
             format!("(?i){value}")
         } else {
             value.clone()
-        })
-        .map_err(|cause| {
-            self.problems.error(
-                place.clone(),
-                format!("invalid `regex` {}: {cause}", quoted(value)),
-            )
-        })
-        .ok()?;
+        };
+        let pattern = Pattern::regex(&text)
+            .map_err(|cause| {
+                self.problems.error(
+                    place.clone(),
+                    format!("invalid `regex` {}: {cause}", quoted(value)),
+                )
+            })
+            .ok()?;
         self.regex_bytes += pattern.compiled_bytes();
         if self.regex_bytes > MAX_REGEX_BYTES {
             let message = format!(
@@ -183,11 +191,71 @@ impl Compiler<'_> {
                 "`ip_prefix` does nothing for one exact `value`; use `cidr` for a range"
             }
             Some(Matcher::Cidr(range)) if range.prefix_len() > prefix.length_for(range) => {
-                "`ip_prefix` is wider than the `cidr`; to count the range as one, use `share_threshold`"
+                "`ip_prefix` is wider than the `cidr`; to count the range as one, use \
+                 `share_threshold`"
             }
             _ => return Some(*prefix),
         };
         self.problems.error(place.clone(), message);
         None
+    }
+}
+
+impl Compiler<'_> {
+    /// Collects `normalize` from all documents of a domain, which must agree on each key.
+    pub(super) fn gather_normalizers(&mut self, specs: &[&NormalizeSpec]) {
+        let mut first_of: HashMap<&str, &NormalizeSpec> = HashMap::new();
+        for &spec in specs {
+            let first = *first_of.entry(&spec.key).or_insert(spec);
+            if first.steps != spec.steps {
+                let key = quoted(&spec.key);
+                let here = Normalizer::listed(&spec.steps);
+                let there = Normalizer::listed(&first.steps);
+                let message = format!(
+                    "`normalize` has {here} for {key} here, but {there} at {}",
+                    first.place
+                );
+                self.problems.error(spec.place.clone(), message);
+            }
+        }
+        let in_use = first_of
+            .into_iter()
+            .filter(|(_, spec)| !spec.steps.is_empty());
+        self.domain.normalizers = in_use
+            .map(|(key, spec)| (key.as_bytes().into(), spec.steps[..].into()))
+            .collect();
+    }
+
+    pub(super) fn normalizers_of(&self, key: &str) -> &[Normalizer] {
+        self.domain
+            .normalizers
+            .get(key.as_bytes())
+            .map_or(&[], |steps| steps)
+    }
+
+    /// The descriptor's `value` as requests will spell it. `None` if it has none.
+    pub(super) fn normal_value(&mut self, spec: &DescriptorSpec) -> Option<String> {
+        let steps = self.normalizers_of(&spec.key);
+        if steps.is_empty() || spec.value.is_empty() {
+            return Some(spec.value.clone()).filter(|value| !value.is_empty());
+        }
+        let drops_query = steps.contains(&Normalizer::Path) && spec.value.contains(['?', '#']);
+        let normal = String::from_utf8_lossy(&normal_form(steps, &Bytes::from(spec.value.clone())))
+            .into_owned();
+        if normal.is_empty() {
+            let message = format!(
+                "`normalize` leaves nothing of the value {}",
+                quoted(&spec.value)
+            );
+            self.problems.error(spec.place.clone(), message);
+        } else if drops_query {
+            let message = format!(
+                "`normalize` drops the query, so {} means {}",
+                quoted(&spec.value),
+                quoted(&normal)
+            );
+            self.problems.warn(spec.place.clone(), message);
+        }
+        Some(normal)
     }
 }

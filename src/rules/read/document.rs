@@ -1,20 +1,26 @@
-//! One document as a `DomainSpec`. A part that cannot be read is reported and left out.
+//! Reads one YAML document of rules into a [`DomainSpec`], with one function for each kind of
+//! mapping.
+//!
+//! A part that cannot be read is reported and left out, so that the rest is still checked.
 
-use super::mapping::Mapping;
-use super::{Reader, foreign, scalar};
+use super::mapping::{Mapping, parse_duration, parse_flag, parse_zone, to_json};
+use super::{Reader, is_suite};
 use crate::model::{MAX_COUNT, Unit};
-use crate::rules::fields::{DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, REPLACED};
+use crate::rules::fields::{Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, ON_DENY, REPLACED};
+use crate::rules::normalize::Normalizer;
 use crate::rules::rule::IpPrefix;
-use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec, Located};
-use crate::rules::wording::quoted;
+use crate::rules::spec::{
+    DescriptorSpec, DomainSpec, LimitSpec, Located, NormalizeSpec, OnDenySpec,
+};
+use crate::rules::wording::{alternatives, quoted};
 use crate::rules::yaml::Node;
 
 impl Reader<'_> {
     pub(super) fn document(&mut self, node: &Node) -> Option<DomainSpec> {
         // A folder's tests come along when it is joined into one file, or made into a ConfigMap.
-        if foreign::is_suite(node) {
+        if is_suite(node) {
             return None;
-        } else if let Some(message) = self.foreign(node) {
+        } else if let Some(message) = self.not_rules_message(node) {
             self.error(node.at, message);
             return None;
         }
@@ -26,14 +32,14 @@ impl Reader<'_> {
             .map(|node| self.normalize(node))
             .unwrap_or_default();
         let on_deny = fields.get("on_deny").and_then(|node| self.on_deny(node));
-        if !fields.flawed && fields.get("descriptors").is_none() && normalize.is_empty() {
+        if !fields.has_error && fields.get("descriptors").is_none() && normalize.is_empty() {
             self.warn(
                 node.at,
                 "this document has no `descriptors`, so it limits nothing",
             );
         }
         let place = self.place(fields.key("domain").unwrap_or(node).at);
-        (!fields.flawed || !name.is_empty()).then_some(DomainSpec {
+        (!fields.has_error || !name.is_empty()).then_some(DomainSpec {
             place,
             name,
             normalize,
@@ -88,7 +94,7 @@ impl Reader<'_> {
                 );
             }
         }
-        (!fields.flawed).then_some(spec)
+        (!fields.has_error).then_some(spec)
     }
 
     fn ip_prefix(&mut self, node: &Node) -> Option<Located<IpPrefix>> {
@@ -109,14 +115,15 @@ impl Reader<'_> {
     }
 
     fn metadata(&mut self, node: &Node) -> Option<serde_json::Map<String, serde_json::Value>> {
-        let serde_json::Value::Object(metadata) = scalar::json(node) else {
+        let serde_json::Value::Object(metadata) = to_json(node) else {
             self.error(node.at, "`metadata` must be a mapping");
             return None;
         };
         (!metadata.is_empty()).then_some(metadata)
     }
 
-    /// The limit is placed at `label`, which for an alias is where it is used and not where it is defined.
+    /// The limit is placed at `label`, which for an alias is where it is used and not where it is
+    /// defined.
     fn limit<'n>(
         &mut self,
         node: &'n Node,
@@ -148,17 +155,18 @@ impl Reader<'_> {
             align: self.choice(fields, "align"),
             burst: self.number_up_to(fields, "burst", MAX_COUNT),
             concurrent: self.number(fields, "concurrent"),
-            max_hold: self.scalar(fields, "max_hold", scalar::span),
-            lockout: self.spans(fields, "lockout"),
-            timezone: self.scalar(fields, "timezone", scalar::zone),
+            max_hold: self.scalar(fields, "max_hold", parse_duration),
+            lockout: self.durations(fields, "lockout"),
+            timezone: self.scalar(fields, "timezone", parse_zone),
             overdraft: self.choice(fields, "overdraft"),
             on_store_failure: self.choice(fields, "on_store_failure"),
-            prefetch: self.scalar(fields, "prefetch", scalar::flag),
+            prefetch: self.scalar(fields, "prefetch", parse_flag),
         };
-        (!fields.flawed).then_some(spec)
+        (!fields.has_error).then_some(spec)
     }
 
-    /// The Go service reads an overriding `rate_limit` on top of the overridden one, so files may rely on that.
+    /// The Go service reads an overriding `rate_limit` on top of the overridden one, so files may
+    /// rely on that.
     fn inherit<'n>(&mut self, fields: &mut Mapping<'n>, label: &Node, overridden: &'n Node) {
         for pair in overridden.pairs().into_iter().flatten().rev() {
             let Some(name @ ("unit" | "requests_per_unit" | "name" | "replaces")) = pair.key.text()
@@ -195,9 +203,105 @@ impl Reader<'_> {
     fn replaced(&mut self, node: &Node) -> Option<Located<String>> {
         let fields = &mut self.mapping(node, &REPLACED, "an item of `replaces`")?;
         let value = self.string(fields, "name");
-        (!fields.flawed).then(|| Located {
+        (!fields.has_error).then(|| Located {
             place: self.place(node.at),
             value,
         })
+    }
+
+    fn normalize(&mut self, node: &Node) -> Vec<NormalizeSpec> {
+        let mut specs = Vec::new();
+        let listed = self.free_form_pairs(node, "normalize", "user: [trim, lowercase]");
+        for (key, steps) in listed.into_iter().filter(|(_, steps)| !steps.is_null()) {
+            let mut spec = NormalizeSpec {
+                place: key.place,
+                key: key.value,
+                steps: Vec::new(),
+            };
+            for item in steps.one_or_many() {
+                match item
+                    .text()
+                    .and_then(|word| Normalizer::from_word(word.trim()))
+                {
+                    Some(step) if spec.steps.contains(&step) => {
+                        self.error(item.at, format!("`{}` is listed twice", step.word()))
+                    }
+                    Some(step) => spec.steps.push(step),
+                    None => {
+                        let found = item.text().map_or("nested".into(), quoted);
+                        let words = Normalizer::words();
+                        self.error(
+                            item.at,
+                            format!(
+                                "a step of `normalize` is {found}, but must be {}",
+                                alternatives(words)
+                            ),
+                        );
+                    }
+                }
+            }
+            specs.push(spec);
+        }
+        specs
+    }
+
+    fn on_deny(&mut self, node: &Node) -> Option<OnDenySpec> {
+        let fields = &mut self.mapping(node, &ON_DENY, "`on_deny`")?;
+        let mut spec = OnDenySpec {
+            body: self.text(fields, "body"),
+            headers: Vec::new(),
+        };
+        let headers = fields
+            .get("headers")
+            .map(|node| self.free_form_pairs(node, "headers", "content-type: application/json"));
+        for (name, value) in headers
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
+        {
+            match value.text() {
+                Some(text) => spec.headers.push((name, text.into())),
+                None => {
+                    let message = "a header must be a single value; text that starts with `[` or \
+                        `{` needs quotes";
+                    self.error(value.at, message);
+                }
+            }
+        }
+        (!fields.has_error).then_some(spec)
+    }
+
+    /// The pairs of a mapping whose keys the user chooses. One that came through `<<` gives way to
+    /// a later one of the same name.
+    fn free_form_pairs<'n>(
+        &mut self,
+        node: &'n Node,
+        field: &str,
+        example: &str,
+    ) -> Vec<(Located<String>, &'n Node<'n>)> {
+        let Some(pairs) = node.pairs() else {
+            self.error(
+                node.at,
+                format!("`{field}` must be a mapping such as `{example}`"),
+            );
+            return Vec::new();
+        };
+        let mut later = hashbrown::HashSet::new();
+        let mut named = Vec::new();
+        for pair in pairs.iter().rev() {
+            match pair.key.text().filter(|name| !name.is_empty()) {
+                Some(name) if !later.insert(name) && pair.merged_at.is_some() => {}
+                Some(name) => named.push((
+                    Located {
+                        place: self.place(pair.key.at),
+                        value: name.into(),
+                    },
+                    pair.value,
+                )),
+                None => self.error(pair.key.at, format!("each name in `{field}` must be text")),
+            }
+        }
+        named.reverse();
+        named
     }
 }

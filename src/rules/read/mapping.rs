@@ -1,12 +1,19 @@
-//! A mapping's fields by name and type. A null field counts as absent.
+//! Typed access to the fields of a YAML mapping, with an error for each unknown field or bad value.
+//!
+//! A null field counts as absent. Scalars are read as in YAML 1.1, the dialect of the Go service
+//! and of Helm: `yes` is true, and `010` is octal. The error of each `parse_` function completes
+//! the sentence "this field must be ...".
 
-use super::{Reader, scalar};
-use crate::model::{Window, narrow};
+use serde_json::Value as Json;
+
+use super::Reader;
+use crate::model::{Align, Window, Zone, narrow};
 use crate::rules::fields::{self, Choice, Shape};
 use crate::rules::spec::Located;
 use crate::rules::wording::{alternatives, nearest, quoted};
 use crate::rules::yaml::{Node, Pair, Position, Style, Value};
 
+/// A mapping whose field names have been checked against a [`Shape`].
 pub(super) struct Mapping<'n> {
     pub at: Position,
     /// At most one pair for each field of the shape.
@@ -14,7 +21,7 @@ pub(super) struct Mapping<'n> {
     /// The `rate_limit` that a later one overrode.
     pub overridden_limit: Option<&'n Node<'n>>,
     /// Whether a field was unknown or unreadable. Its absence should then cause no second message.
-    pub flawed: bool,
+    pub has_error: bool,
 }
 
 impl<'n> Mapping<'n> {
@@ -38,13 +45,16 @@ impl<'n> Mapping<'n> {
             .key
             .text()
             .is_some_and(|name| self.pair(name).is_none());
-        self.pairs.extend(missing.then_some(pair));
+        if missing {
+            self.pairs.push(pair);
+        }
         missing
     }
 }
 
 impl Reader<'_> {
-    /// `what` names the node in the error if it is not a mapping.
+    /// Checks a node's fields against `shape`. `what` names the node in the error if it is not a
+    /// mapping.
     pub(super) fn mapping<'n>(
         &mut self,
         node: &'n Node,
@@ -66,12 +76,12 @@ impl Reader<'_> {
             at: node.at,
             pairs: Vec::new(),
             overridden_limit: None,
-            flawed: false,
+            has_error: false,
         };
         for pair in pairs {
             let name = pair.key.text().unwrap_or_default();
             if !shape.fields.contains(&name) {
-                mapping.flawed |= !self.tolerate(pair.key, shape);
+                mapping.has_error |= !self.report_unknown_field(pair.key, shape);
             } else if let Some(earlier) = mapping
                 .pairs
                 .iter_mut()
@@ -89,16 +99,19 @@ impl Reader<'_> {
         Some(mapping)
     }
 
+    /// Warns of a field that is set twice, where the author may not expect the later one to win.
     fn note_override(&mut self, name: &str, earlier: &Pair, later: &Pair) {
         let message = match (earlier.merged_at, later.merged_at) {
             (None, None) => {
                 let line = self.place(earlier.key.at).line;
                 format!(
-                    "`{name}` is also set on line {line}, and only this one counts; is a `-` missing?"
+                    "`{name}` is also set on line {line}, and only this one counts; is a `-` \
+                     missing?"
                 )
             }
             (Some(merge), None) if later.key.at < merge => format!(
-                "this `{name}` counts, but envoyproxy/ratelimit lets the `<<` below override it; put the `<<` first"
+                "this `{name}` counts, but envoyproxy/ratelimit lets the `<<` below override it; \
+                 put the `<<` first"
             ),
             _ => return,
         };
@@ -106,7 +119,7 @@ impl Reader<'_> {
     }
 
     /// Reports a field that the shape lacks, and returns whether the file may load anyway.
-    fn tolerate(&mut self, key: &Node, shape: &Shape) -> bool {
+    fn report_unknown_field(&mut self, key: &Node, shape: &Shape) -> bool {
         let name = key.text().unwrap_or_default();
         let message = match (
             fields::home(name, self.grammar),
@@ -138,7 +151,7 @@ impl Reader<'_> {
 
     fn reject(&mut self, mapping: &mut Mapping, at: Position, message: impl Into<String>) {
         self.error(at, message);
-        mapping.flawed = true;
+        mapping.has_error = true;
     }
 
     /// Reports what is wrong, unless an earlier message about the mapping explains it.
@@ -148,7 +161,7 @@ impl Reader<'_> {
         at: Position,
         message: impl Into<String>,
     ) {
-        if !mapping.flawed {
+        if !mapping.has_error {
             self.reject(mapping, at, message);
         }
     }
@@ -208,7 +221,7 @@ impl Reader<'_> {
     }
 
     pub(super) fn flag(&mut self, mapping: &mut Mapping, name: &str) -> bool {
-        self.scalar(mapping, name, scalar::flag) == Some(true)
+        self.scalar(mapping, name, parse_flag) == Some(true)
     }
 
     pub(super) fn number(&mut self, mapping: &mut Mapping, name: &str) -> Option<u32> {
@@ -227,7 +240,7 @@ impl Reader<'_> {
         if let Some(octal) = node
             .text()
             .filter(|_| plain)
-            .and_then(scalar::octal)
+            .and_then(parse_octal)
             .filter(|octal| (8..=most).contains(octal))
         {
             self.warn(
@@ -236,14 +249,14 @@ impl Reader<'_> {
             );
             return Some(octal);
         }
-        self.scalar(mapping, name, |text| scalar::count(text, most))
+        self.scalar(mapping, name, |text| parse_count(text, most))
     }
 
-    pub(super) fn spans(&mut self, mapping: &mut Mapping, name: &str) -> Vec<Window> {
-        let mut spans = Vec::new();
+    pub(super) fn durations(&mut self, mapping: &mut Mapping, name: &str) -> Vec<Window> {
+        let mut durations = Vec::new();
         for item in self.items(mapping, name) {
-            match scalar::span(item.text().unwrap_or_default()) {
-                Ok(span) => spans.push(span),
+            match parse_duration(item.text().unwrap_or_default()) {
+                Ok(duration) => durations.push(duration),
                 Err(wanted) => self.reject(
                     mapping,
                     item.at,
@@ -251,7 +264,7 @@ impl Reader<'_> {
                 ),
             }
         }
-        spans
+        durations
     }
 
     pub(super) fn choice<T: Choice>(&mut self, mapping: &mut Mapping, name: &str) -> Option<T> {
@@ -274,5 +287,99 @@ impl Reader<'_> {
             format!("`{name}` must be a list; start each item with `- `"),
         );
         Vec::new()
+    }
+}
+
+fn parse_bool(text: &str) -> Option<bool> {
+    let among = |words: [&str; 4]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
+    among(["true", "yes", "on", "y"])
+        .then_some(true)
+        .or(among(["false", "no", "off", "n"]).then_some(false))
+}
+
+pub(super) fn parse_flag(text: &str) -> Result<bool, String> {
+    parse_bool(text.trim()).ok_or_else(|| "true or false".into())
+}
+
+pub(super) fn parse_octal(text: &str) -> Option<u64> {
+    u64::from_str_radix(
+        &text
+            .trim_start_matches('+')
+            .strip_prefix('0')?
+            .replace('_', ""),
+        8,
+    )
+    .ok()
+}
+
+fn parse_number(text: &str) -> Option<f64> {
+    let digits = text.replace('_', "").to_ascii_lowercase();
+    let prefixed = [("0x", 16), ("0o", 8), ("0b", 2)]
+        .into_iter()
+        .find_map(|(prefix, radix)| u64::from_str_radix(digits.strip_prefix(prefix)?, radix).ok());
+    prefixed
+        .map(|whole| whole as f64)
+        .or_else(|| digits.parse().ok())
+        .filter(|number| number.is_finite())
+}
+
+pub(super) fn parse_count(text: &str, most: u64) -> Result<u64, String> {
+    let text = text.trim();
+    // `5.000` is five to YAML, and five thousand to much of the world.
+    let grouped = text
+        .strip_suffix(".000")
+        .is_some_and(|whole| (1..=3).contains(&whole.len()));
+    match parse_number(text) {
+        Some(number)
+            if !grouped && number.fract() == 0.0 && (0.0..=most as f64).contains(&number) =>
+        {
+            Ok(number as u64)
+        }
+        _ => Err(format!(
+            "a whole number from 0 to {most}, without separators"
+        )),
+    }
+}
+
+/// A duration in whole seconds, such as `90s`.
+pub(super) fn parse_duration(text: &str) -> Result<Window, String> {
+    let length = humantime::parse_duration(text.trim())
+        .ok()
+        .filter(|length| length.subsec_nanos() == 0);
+    let duration = length.and_then(|length| Window::of_seconds(length.as_secs(), Align::Epoch));
+    duration.ok_or_else(|| {
+        "a duration such as 90s, 10m or 1h, in whole seconds from 1s to 3650d".into()
+    })
+}
+
+pub(super) fn parse_zone(text: &str) -> Result<Zone, String> {
+    let example = nearest(text, Zone::names())
+        .or_else(|| Zone::of_city(text))
+        .unwrap_or("Asia/Tokyo");
+    Zone::named(text.trim())
+        .ok_or_else(|| format!("the IANA name of a time zone, such as {example}"))
+}
+
+/// Free-form data, with unquoted scalars typed.
+pub(super) fn to_json(node: &Node) -> Json {
+    match &node.value {
+        _ if node.is_null() => Json::Null,
+        Value::Scalar(text, Style::Plain) => (parse_bool(text).map(Json::from))
+            .or_else(|| parse_octal(text).map(Json::from))
+            .or_else(|| text.parse::<i64>().ok().map(Json::from))
+            .or_else(|| {
+                parse_number(text)
+                    .filter(|_| !text.starts_with('_'))
+                    .map(Json::from)
+            })
+            .unwrap_or_else(|| Json::from(&**text)),
+        Value::Scalar(text, _) => Json::from(&**text),
+        Value::List(items) => items.iter().map(to_json).collect(),
+        Value::Map(_) => {
+            let pairs = node.pairs().into_iter().flatten();
+            pairs
+                .map(|pair| (pair.key.text().unwrap_or_default(), to_json(pair.value)))
+                .collect()
+        }
     }
 }

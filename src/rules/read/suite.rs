@@ -1,14 +1,110 @@
-//! A file for `weir test` as a `Suite`. A test that could not fail, or whose clock runs backwards, is an error.
+//! Reads a file for `weir test` into a [`Suite`]: named tests, each a list of timed calls and their
+//! expected answers.
+//!
+//! It uses the same reader as rule files, so it takes the same YAML and gives the same messages. A
+//! test that could not fail, or whose clock runs backwards, is an error.
 
-use super::mapping::Mapping;
-use super::{Embedding, Reader, scalar};
+use super::mapping::{Mapping, parse_count};
+use super::{Embedding, Reader};
 use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis};
-use crate::rules::cases::{
-    CALL, CASE, CallSpec, Case, DEFAULT_START, SUITE, Suite, TESTS, parse_time,
-};
+use crate::rules::fields::{Choice, Grammar, Shape};
 use crate::rules::spec::Located;
 use crate::rules::yaml::{Budget, Node, Style, Value};
 use crate::rules::{MAX_BYTES, Place, Problems};
+
+/// 2024-01-01T00:00Z: a Monday, and the start of a month and a year.
+const DEFAULT_START: Millis = 1_704_067_200_000;
+
+pub(in crate::rules) const SUITE: Shape = Shape {
+    location: "at the top of the file",
+    fields: &["rules", "tests", "start", "domain"],
+};
+pub(in crate::rules) const CASE: Shape = Shape {
+    location: "on a test, beside `name`",
+    fields: &["name", "calls", "start", "domain"],
+};
+pub(in crate::rules) const CALL: Shape = Shape {
+    location: "on a call",
+    fields: &[
+        "descriptors",
+        "at",
+        "domain",
+        "cost",
+        "hold",
+        "settle",
+        "times",
+        "expect",
+        "remaining",
+        "retry_after",
+    ],
+};
+const TESTS: Grammar = Grammar {
+    shapes: &[&CALL, &CASE, &SUITE],
+    tolerated: &[],
+};
+
+#[derive(Debug)]
+pub(crate) struct Suite {
+    /// A path, relative to the file.
+    pub rules: Located<String>,
+    pub cases: Vec<Case>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Case {
+    pub name: String,
+    /// In the order of their times.
+    pub calls: Vec<CallSpec>,
+}
+
+#[derive(Debug)]
+pub(crate) struct CallSpec {
+    pub place: Place,
+    /// When the call is made, since the Unix epoch.
+    pub at: Millis,
+    pub domain: String,
+    /// Each as `key=value,key=value`.
+    pub descriptors: Vec<Located<String>>,
+    pub cost: u64,
+    pub hold: Option<String>,
+    pub settle: Option<String>,
+    pub times: u64,
+    /// The expected answer, each time that the call is made.
+    pub expect: Option<Expectation>,
+    /// What the tightest limit is expected to have left, after the last time.
+    pub remaining: Option<u64>,
+    /// The expected wait after the last time, in seconds.
+    pub retry_after: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Expectation {
+    Allowed,
+    Denied,
+    /// Allowed because no descriptor reaches a rule.
+    NoRule,
+}
+
+impl Choice for Expectation {
+    fn choices() -> impl IntoIterator<Item = (&'static str, Self)> {
+        [
+            ("allowed", Self::Allowed),
+            ("denied", Self::Denied),
+            ("no_rule", Self::NoRule),
+        ]
+    }
+}
+
+/// A date and time as ISO 8601 writes it, in UTC unless it has an offset. `None` also before 1970.
+pub(crate) fn parse_time(text: &str) -> Option<Millis> {
+    let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse().ok()?).ok();
+    text.parse::<jiff::Timestamp>()
+        .ok()
+        .or_else(in_utc)?
+        .as_millisecond()
+        .try_into()
+        .ok()
+}
 
 const MAX_TIMES: u64 = 10_000_000;
 const A_TIME: &str = "a time such as 2024-02-29T23:59Z";
@@ -67,7 +163,8 @@ impl Reader<'_> {
                 domain: String::new(),
             },
         );
-        let (rules, tests) = (self.text(fields, "rules"), self.items(fields, "tests"));
+        let rules = self.text(fields, "rules");
+        let tests = self.items(fields, "tests");
         self.require(
             fields,
             rules.is_some(),
@@ -97,7 +194,7 @@ impl Reader<'_> {
                 &inherited,
                 calls.last().map_or(inherited.start, |last| last.at),
             );
-            fields.flawed |= call.is_none();
+            fields.has_error |= call.is_none();
             calls.extend(call);
         }
         let asserts = |call: &CallSpec| {
@@ -124,7 +221,7 @@ impl Reader<'_> {
             }
         });
         let times = self.scalar(fields, "times", |text| {
-            let times = scalar::count(text, MAX_TIMES).ok();
+            let times = parse_count(text, MAX_TIMES).ok();
             times
                 .filter(|&times| times > 0)
                 .ok_or_else(|| format!("from 1 to {MAX_TIMES}"))
@@ -164,7 +261,7 @@ impl Reader<'_> {
             call.hold.is_none() || call.settle.is_none(),
             "keep only one of `hold` and `settle`",
         );
-        (!fields.flawed).then_some(call)
+        (!fields.has_error).then_some(call)
     }
 
     fn inherited(&mut self, fields: &mut Mapping, outer: &Inherited) -> Inherited {
@@ -185,7 +282,8 @@ impl Reader<'_> {
         let Some(node) = fields.get("descriptors") else {
             return Vec::new();
         };
-        let (items, mut texts) = (node.one_or_many(), Vec::new());
+        let items = node.one_or_many();
+        let mut texts = Vec::new();
         for (index, item) in items.iter().enumerate() {
             match item.text() {
                 None => self.reject_once(
@@ -193,7 +291,8 @@ impl Reader<'_> {
                     item.at,
                     r#"a descriptor must be text, such as "path=/,user=a""#,
                 ),
-                // YAML reads `[a=1,b=2]` as two descriptors, where its author almost surely meant one.
+                // YAML reads `[a=1,b=2]` as two descriptors, where its author almost surely meant
+                // one.
                 Some(_) if index > 0 && are_joined(&items[index - 1], item) => {
                     let message =
                         "put quotes around a descriptor that has a comma, or a space between two";
@@ -208,8 +307,8 @@ impl Reader<'_> {
         texts
     }
 
-    fn require(&mut self, fields: &mut Mapping, holds: bool, message: &str) {
-        if !holds {
+    fn require(&mut self, fields: &mut Mapping, condition: bool, message: &str) {
+        if !condition {
             self.reject_once(fields, fields.at, message);
         }
     }

@@ -106,7 +106,8 @@ fn a_hit_shows_the_path_and_the_limits() {
             .to_string(),
         expected
     );
-    let bucket = "1 per 15 minutes, token_bucket, burst 5, overdraft charge, on_store_failure deny, named `basic`";
+    let bucket = "1 per 15 minutes, token_bucket, burst 5, overdraft charge, on_store_failure \
+        deny, named `basic`";
     assert_eq!(
         rules
             .explain(b"shop", &entries("user=u"))
@@ -132,7 +133,8 @@ fn a_callers_text_stays_short_and_on_its_line() {
 
 #[test]
 fn a_hold_reaches_the_rule_of_its_subject() {
-    let daily = "{unit: day, requests_per_unit: 5, align: calendar, timezone: asia/tokyo, lockout: [90s, 1h]}";
+    let daily = "{unit: day, requests_per_unit: 5, align: calendar, timezone: asia/tokyo, \
+        lockout: [90s, 1h]}";
     let rules = load(&file([format!(
         "key: k, rate_limits: [{{concurrent: 5}}, {daily}]"
     )]));

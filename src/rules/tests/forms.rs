@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{EVERY_FIELD, entries, file, line, load, reach, refusal};
+use super::{EVERY_FIELD, entries, file, line, load, load_error, reach};
 use crate::model::{Algorithm, Align, FailurePolicy, Overdraft, RateLimit, Unit, Window};
 use crate::rules::{LimitDefaults, Options, RuleSet, load_files, load_text};
 
@@ -14,7 +14,7 @@ fn rate(rules: &RuleSet, descriptor: &str) -> Option<(u64, Unit)> {
 }
 
 #[test]
-fn tests_among_the_rules_are_passed_over() {
+fn tests_among_the_rules_are_skipped() {
     let (rules, tests) = (file(["key: k, LIMIT"]), "{rules: ., domain: d, tests: []}");
     let config_map =
         serde_json::json!({"kind": "ConfigMap", "data": {"a.yaml": rules, "a.test.yaml": tests}});
@@ -22,7 +22,7 @@ fn tests_among_the_rules_are_passed_over() {
         let loaded = load(&text);
         assert_eq!((loaded.rules.rules().len(), loaded.warnings), (1, vec![]));
     }
-    assert!(refusal(&format!("{rules}tests: []")).contains("unknown field `tests`"));
+    assert!(load_error(&format!("{rules}tests: []")).contains("unknown field `tests`"));
 }
 
 #[test]
@@ -54,7 +54,9 @@ fn every_field_reaches_the_rule() {
         ],
         [true, true, false, false]
     );
-    let metadata = json!({"tier": "free", "weight": 2, "ratio": 0.5, "beta": true, "code": "7", "tags": ["a", null]});
+    let metadata = json!({
+        "tier": "free", "weight": 2, "ratio": 0.5, "beta": true, "code": "7", "tags": ["a", null],
+    });
     assert_eq!(user.metadata.as_ref(), metadata.as_object());
     let aligns: Vec<_> = api_key
         .limits
@@ -187,7 +189,8 @@ fn encodings_and_line_ends_change_nothing() {
 
 #[test]
 fn json_loads_with_tabs_and_escapes() {
-    let text = "{\n\t\"domain\":\"d\",\n\t\"descriptors\":[{\"key\":\"k\",\"value\":\"\\/\\u00e9\\ud83d\\ude00\",\n\t\t\
+    let text = "{\n\t\"domain\":\"d\",\n\
+        \t\"descriptors\":[{\"key\":\"k\",\"value\":\"\\/\\u00e9\\ud83d\\ude00\",\n\t\t\
                 \"rate_limit\":{\"unit\":\"day\",\"requests_per_unit\":3}}]\n}";
     assert_eq!(rate(&load(text).rules, "k=/é😀"), Some((3, Unit::Day)));
 }
@@ -210,8 +213,10 @@ fn anchors_and_merge_keys_apply() {
 
 #[test]
 fn an_overriding_limit_keeps_what_it_leaves_out() {
-    let text = "domain: d\ndescriptors:\n- &a {key: a, rate_limit: {unit: day, requests_per_unit: 1}}\n\
-                - {<<: *a, key: b, rate_limit: {requests_per_unit: 2}}\n- {<<: *a, key: c, rate_limit: {unlimited: true}}";
+    let text = "domain: d\ndescriptors:\n- &a {key: a, rate_limit: {unit: day, requests_per_unit: \
+        1}}\n\
+                - {<<: *a, key: b, rate_limit: {requests_per_unit: 2}}\n\
+        - {<<: *a, key: c, rate_limit: {unlimited: true}}";
     let loaded = load(text);
     assert_eq!(rate(&loaded.rules, "b=v"), Some((2, Unit::Day)));
     assert_eq!(
@@ -236,14 +241,14 @@ fn a_config_map_is_read_with_the_places_of_its_file() {
         assert_eq!(places, ["shop f:20:9", "search f:24:16"]);
     }
     assert!(
-        refusal(&MANIFEST.replace("minute", "minuet"))
+        load_error(&MANIFEST.replace("minute", "minuet"))
             .starts_with("f:22:17: error: `unit` is `minuet`")
     );
     assert!(
-        refusal(&MANIFEST.replace("unit: minute", "unit: a: b"))
+        load_error(&MANIFEST.replace("unit: minute", "unit: a: b"))
             .starts_with("f:22:18: error: invalid YAML")
     );
-    assert!(refusal("apiVersion: v1\nkind: Service").contains("no ConfigMap"));
+    assert!(load_error("apiVersion: v1\nkind: Service").contains("no ConfigMap"));
     assert_eq!(load(MANIFEST).warnings, []);
     for remnant in ["'# domain: d'", "'- key: k'"] {
         let warnings = load(&format!("{MANIFEST}  old.yaml: {remnant}")).warnings;

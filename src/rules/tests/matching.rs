@@ -198,7 +198,8 @@ fn counters_are_shared_by_network_or_pattern_and_otherwise_not() {
     }
 }
 
-/// Compares with trying each pattern in turn through the `regex` crate. A rule called hidden must never win.
+/// Compares with trying each pattern in turn through the `regex` crate. A rule called hidden must
+/// never win.
 fn agrees_with_a_plain_scan(
     field: &str,
     patterns: &[String],
@@ -236,7 +237,8 @@ fn agrees_with_a_plain_scan(
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None,
+        ..ProptestConfig::default()
     })]
 
     #[test]
@@ -249,7 +251,10 @@ proptest! {
 
     #[test]
     fn the_first_matching_regex_wins(
-        patterns in prop::collection::vec(r"(a|b|ab|c|\.\*|\.\+|\.|b\?|\[ab\]\+|\(a\|bc\)|\(ab\)|\\\*|\|c){1,4}", 1..30),
+        patterns in prop::collection::vec(
+            r"(a|b|ab|c|\.\*|\.\+|\.|b\?|\[ab\]\+|\(a\|bc\)|\(ab\)|\\\*|\|c){1,4}",
+            1..30,
+        ),
         values in prop::collection::vec("[abc*]{0,5}", 60),
     ) {
         agrees_with_a_plain_scan("regex", &patterns, &values, str::to_owned);

@@ -1,10 +1,10 @@
 //! `on_deny`: which rule gets which, what is filled in, and what is refused.
 
 use super::problems::{assert_only, warnings};
-use super::{file, load, refusal};
-use crate::rules::Blanks;
+use super::{file, load, load_error};
+use crate::rules::Placeholders;
 
-const BLANKS: Blanks = Blanks {
+const BLANKS: Placeholders = Placeholders {
     retry_after: 7,
     limit: 5,
     name: "<é> {limit}\"",
@@ -88,7 +88,7 @@ fn a_template_that_would_break_the_response_is_refused() {
             "8 KiB in all",
         ),
     ] {
-        assert_only(&refusal(&with(fields)), 3, cause);
+        assert_only(&load_error(&with(fields)), 3, cause);
     }
     assert_only(&warnings(&with(r#"body: '{"a": 1}'"#)), 3, "as text/plain");
     assert_only(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{file, load, refusal};
+use super::{file, load, load_error};
 use crate::model::RateLimit;
 use crate::rules::{Options, load_files, load_text};
 
@@ -90,11 +90,12 @@ fn a_bad_descriptor_is_refused() {
             "cannot be one of several",
         ),
         (
-            "key: k, rate_limits: [{unit: hour, requests_per_unit: 1}, {unit: minute, unit_multiplier: 60, requests_per_unit: 2}]",
+            "key: k, rate_limits: [{unit: hour, requests_per_unit: 1}, {unit: minute, \
+             unit_multiplier: 60, requests_per_unit: 2}]",
             "would share a counter with the one at f:3:",
         ),
     ] {
-        assert_only(&refusal(&file([fields])), 3, cause);
+        assert_only(&load_error(&file([fields])), 3, cause);
     }
 }
 
@@ -181,7 +182,7 @@ fn a_bad_limit_is_refused() {
         ),
     ] {
         assert_only(
-            &refusal(&file([format!("key: k, rate_limit: {{{fields}}}")])),
+            &load_error(&file([format!("key: k, rate_limit: {{{fields}}}")])),
             3,
             cause,
         );
@@ -201,7 +202,7 @@ fn a_bad_limit_is_refused() {
             "key: k, rate_limit: {{unit: day, requests_per_unit: {typed}}}"
         )]);
         assert_only(
-            &refusal(&text),
+            &load_error(&text),
             3,
             "a whole number from 0 to 4503599627370496",
         );
@@ -278,7 +279,7 @@ fn a_bad_file_is_refused() {
             "a single value",
         ),
     ] {
-        assert_only(&refusal(text), line, cause);
+        assert_only(&load_error(text), line, cause);
     }
 }
 
@@ -286,14 +287,14 @@ fn a_bad_file_is_refused() {
 fn a_name_is_suggested_only_when_it_is_near() {
     for name in ["colour", "rules", "lowercase", "x"] {
         assert_eq!(
-            refusal(&format!("domain: d\n{name}: 1")),
+            load_error(&format!("domain: d\n{name}: 1")),
             format!("f:2:1: error: unknown field `{name}`")
         );
     }
 }
 
 #[test]
-fn every_problem_of_every_file_is_reported_and_a_twin_names_both_places() {
+fn every_problem_of_every_file_is_reported_and_a_duplicate_names_both_places() {
     let a = file([
         "key: k, cidr: '::ffff:10.0.0.0/104'",
         "key: j, shadow_mode: 2",

@@ -1,6 +1,6 @@
 //! Each stated limit, at its edge and just past it.
 
-use super::{file, line, load, refusal};
+use super::{file, line, load, load_error};
 use crate::rules::{MAX_BYTES, Options, load_files};
 
 #[test]
@@ -38,7 +38,7 @@ fn there_may_be_100_000_rules() {
         (rules.rules().len(), line(&rules, "k=99999")),
         (100_000, Some(100_002))
     );
-    let problems = refusal(&(text + "- {key: j, rate_limit: *l }"));
+    let problems = load_error(&(text + "- {key: j, rate_limit: *l }"));
     assert_eq!(
         problems,
         "f:100003:3: error: there may be at most 100000 rules"
@@ -56,7 +56,10 @@ fn there_may_be_24_levels() {
         Some(3)
     );
     for levels in [25, 60, 100_000] {
-        assert!(refusal(&nested(levels)).contains("24 levels"), "{levels}");
+        assert!(
+            load_error(&nested(levels)).contains("24 levels"),
+            "{levels}"
+        );
     }
 }
 
@@ -93,7 +96,7 @@ fn windows_logs_and_lists_have_a_largest_size() {
             1
         );
         assert!(
-            refusal(&limit(&format!("{fields} {}", edge + 1))).contains(cause),
+            load_error(&limit(&format!("{fields} {}", edge + 1))).contains(cause),
             "{fields}"
         );
     }
@@ -104,7 +107,7 @@ fn windows_logs_and_lists_have_a_largest_size() {
         file([format!("key: k, rate_limits: [{limits}]")])
     };
     assert_eq!(load(&list(16)).rules.rules()[0].limits.len(), 16);
-    assert!(refusal(&list(17)).contains("at most 16 limits"));
+    assert!(load_error(&list(17)).contains("at most 16 limits"));
 }
 
 #[test]
@@ -116,13 +119,13 @@ fn aliases_cannot_multiply_or_deepen_a_file_without_bound() {
             + &lines.collect::<String>().replace("  -", "    -")
     };
     assert_eq!(load(&chain(4, 9)).warnings, []);
-    assert!(refusal(&chain(30, 9)).contains("with aliases expanded"));
-    assert!(refusal(&chain(1000, 1)).contains("nested too deeply"));
+    assert!(load_error(&chain(30, 9)).contains("with aliases expanded"));
+    assert!(load_error(&chain(1000, 1)).contains("nested too deeply"));
 }
 
 #[test]
 fn a_repeated_mistake_is_reported_a_bounded_number_of_times() {
-    let problems = refusal(&file(["kye: k"; 5000]));
+    let problems = load_error(&file(["kye: k"; 5000]));
     assert_eq!(problems.lines().count(), 1001);
     assert!(problems.ends_with("the rest are not shown"));
 }

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::problems::{assert_only, warnings};
-use super::{entries, file, line, load, refusal};
+use super::{entries, file, line, load, load_error};
 use crate::rules::fields::Choice;
 use crate::rules::normalize::Normalizer::{self, Address, Lowercase, Path, Trim};
 use crate::rules::normalize::normal_form;
@@ -153,7 +153,11 @@ fn the_rules_own_values_are_normalised_too() {
     );
 
     let twins = normalizing("lowercase", &["key: k, value: Ann", "key: k, value: ann"]);
-    assert_only(&refusal(&twins), 4, "`k=ann` is already defined at f:3:3");
+    assert_only(
+        &load_error(&twins),
+        4,
+        "`k=ann` is already defined at f:3:3",
+    );
     assert_only(
         &warnings(&normalizing("path", &["key: k, value: '/s?q=*'"])),
         3,
@@ -255,12 +259,16 @@ fn value() -> impl Strategy<Value = Vec<u8>> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 10_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        cases: 10_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None,
+        ..ProptestConfig::default()
     })]
 
     #[test]
     fn any_bytes_normalised_twice_are_as_normalised_once(
-        steps in prop::sample::subsequence(Vec::from_iter(Normalizer::choices().into_iter().map(|(_, step)| step)), 1..=4).prop_shuffle(),
+        steps in prop::sample::subsequence(
+            Vec::from_iter(Normalizer::choices().into_iter().map(|(_, step)| step)),
+            1..=4,
+        ).prop_shuffle(),
         value in value(),
     ) {
         let once = normal_form(&steps, &value.into());

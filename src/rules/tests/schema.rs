@@ -1,21 +1,24 @@
-//! Generates `docs/rules.schema.json` from the reader's field tables, and checks the committed copy.
+//! Generates `docs/rules.schema.json` from the reader's field tables, and checks the committed
+//! copy.
 //!
 //! After a change to the fields, run `UPDATE_SCHEMA=1 cargo test --lib schema`.
-
-#[cfg(feature = "server")]
-mod suite;
 
 use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use super::fields::{Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, ON_DENY, REPLACED, Shape};
-use super::normalize::Normalizer;
-use super::{Options, load_text};
 use crate::model::{Algorithm, Align, FailurePolicy, MAX_COUNT, MAX_LOG_LIMIT, Overdraft, Unit};
+use crate::rules::fields::{
+    Choice, DESCRIPTOR, DOCUMENT, IP_PREFIX, LIMIT, ON_DENY, REPLACED, Shape,
+};
+use crate::rules::normalize::Normalizer;
+use crate::rules::{Options, load_text};
 
 fn schema() -> Value {
-    let set = |field: &str| json!({ "required": [field], "properties": { field: { "not": { "enum": [null, "", []] } } } });
+    let set = |field: &str| {
+        let not_empty = json!({ "not": { "enum": [null, "", []] } });
+        json!({ "required": [field], "properties": { field: not_empty } })
+    };
     let excluded = [
         ["value", "cidr"],
         ["value", "regex"],
@@ -23,13 +26,19 @@ fn schema() -> Value {
         ["rate_limit", "rate_limits"],
     ];
     let excluded = excluded.map(|pair| json!({ "type": "object", "allOf": pair.map(set) }));
-    let unlimited = json!({ "required": ["unlimited"], "properties": { "unlimited": { "not": { "enum": [false, null] } } } });
+    let is_true = json!({ "not": { "enum": [false, null] } });
+    let unlimited = json!({ "required": ["unlimited"], "properties": { "unlimited": is_true } });
+    let descriptor = json!({ "required": ["key"], "not": { "anyOf": excluded } });
+    let limit = json!({ "if": unlimited, "else": { "required": ["unit", "requests_per_unit"] } });
     let truth = ["true", "false", "yes", "no", "on", "off", "y", "n"];
     let definitions = json!({
-        "descriptor": with(object(&DESCRIPTOR), json!({ "required": ["key"], "not": { "anyOf": excluded } })),
-        "limit": with(object(&LIMIT), json!({ "if": unlimited, "else": { "required": ["unit", "requests_per_unit"] } })),
+        "descriptor": with(object(&DESCRIPTOR), descriptor),
+        "limit": with(object(&LIMIT), limit),
         "text": { "type": ["string", "number", "boolean", "null"] },
-        "flag": { "type": ["boolean", "string", "null"], "pattern": any_case(truth.into_iter(), "") },
+        "flag": {
+            "type": ["boolean", "string", "null"],
+            "pattern": any_case(truth.into_iter(), ""),
+        },
     });
     let head = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -181,7 +190,7 @@ fn field(name: &str) -> Value {
     with(form, json!({ "description": description }))
 }
 
-fn with(mut base: Value, more: Value) -> Value {
+pub(super) fn with(mut base: Value, more: Value) -> Value {
     base.as_object_mut()
         .unwrap()
         .extend(more.as_object().unwrap().clone());
@@ -210,8 +219,13 @@ fn mapping_of(value: Value) -> Value {
     json!({ "type": ["object", "null"], "additionalProperties": value })
 }
 
-fn count(least: u64, most: u64) -> Value {
-    json!({ "type": ["integer", "string", "null"], "minimum": least, "maximum": most, "pattern": "^[0-9][0-9_.eE+]*$" })
+pub(super) fn count(least: u64, most: u64) -> Value {
+    json!({
+        "type": ["integer", "string", "null"],
+        "minimum": least,
+        "maximum": most,
+        "pattern": "^[0-9][0-9_.eE+]*$",
+    })
 }
 
 fn duration() -> Value {
@@ -219,7 +233,7 @@ fn duration() -> Value {
 }
 
 /// Editors offer the `enum` as completions; the pattern admits the other spellings.
-fn choice<T: Choice>(suffix: &str) -> Value {
+pub(super) fn choice<T: Choice>(suffix: &str) -> Value {
     let spelled = json!({ "type": ["string", "null"], "pattern": any_case(T::words(), suffix) });
     json!({ "anyOf": [{ "enum": T::words().collect::<Vec<_>>() }, spelled] })
 }
@@ -242,8 +256,9 @@ fn accepts(text: &str) -> bool {
     accepted_by(schema(), text)
 }
 
-fn accepted_by(schema: Value, text: &str) -> bool {
-    let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+pub(super) fn accepted_by(schema: Value, text: &str) -> bool {
+    let mut schemas = boon::Schemas::new();
+    let mut compiler = boon::Compiler::new();
     compiler.add_resource("urn:rules", schema).unwrap();
     let index = compiler.compile("urn:rules", &mut schemas).unwrap();
     schemas
@@ -252,7 +267,7 @@ fn accepted_by(schema: Value, text: &str) -> bool {
 }
 
 #[track_caller]
-fn assert_committed(name: &str, schema: &Value) {
+pub(super) fn assert_committed(name: &str, schema: &Value) {
     let path = format!("{}/docs/{name}", env!("CARGO_MANIFEST_DIR"));
     if env::var_os("UPDATE_SCHEMA").is_some() {
         fs::write(&path, format!("{schema:#}\n")).unwrap();
@@ -272,11 +287,11 @@ fn the_committed_schema_is_current() {
 #[test]
 fn the_schema_accepts_files_that_load() {
     for text in [
-        include_str!("../../config/example.yaml"),
-        include_str!("../../config/default.yaml"),
-        include_str!("../../tests/fixtures/rules/every-field.yaml"),
-        include_str!("../../tests/fixtures/rules/helm.yaml"),
-        include_str!("../../tests/fixtures/rules/spelling.yaml"),
+        include_str!("../../../config/example.yaml"),
+        include_str!("../../../config/default.yaml"),
+        include_str!("../../../tests/fixtures/rules/every-field.yaml"),
+        include_str!("../../../tests/fixtures/rules/helm.yaml"),
+        include_str!("../../../tests/fixtures/rules/spelling.yaml"),
     ] {
         assert_eq!(
             load_text("f", text, &Options::default()).unwrap().warnings,

@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{accepted_by, assert_committed, choice, count, with};
+use super::schema::{accepted_by, assert_committed, choice, count, with};
 use crate::model::MAX_COUNT;
-use crate::rules::cases::{CALL, CASE, Expectation, SUITE};
 use crate::rules::fields::Shape;
 use crate::rules::load_suite;
+use crate::rules::suite::{CALL, CASE, Expectation, SUITE};
 
 fn schema() -> Value {
     let head =
@@ -75,7 +75,12 @@ fn object(shape: &Shape, required: &[&str]) -> Value {
         .iter()
         .map(|&name| (name, field(name)))
         .collect();
-    json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false })
+    json!({
+        "type": "object",
+        "properties": properties,
+        "required": required,
+        "additionalProperties": false,
+    })
 }
 
 #[test]
