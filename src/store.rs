@@ -1,43 +1,58 @@
-//! Where counters live. A store owns the clock, applies a key's operations atomically and in order, and
-//! classifies its failures; what a failure means for the caller is the limiter's decision.
+//! Where counters live: the [`Store`] trait, and [`open`], which makes a store from its URL.
+//!
+//! A store owns the clock, and applies one key's operations atomically and in order. When it fails,
+//! it says whether they may have been applied. What a failure means for the caller is decided above
+//! it.
+//!
+//! - `memory` counts in this process.
+//! - `redis` runs a Lua script for each call.
+//! - `cas` reads a counter, changes it here, and writes it back by compare-and-swap. It serves
+//!   `memcached`, `mongodb`, and a Redis that forbids scripts.
+//!
+//! `health` finds a node that answers but cannot count, and `data_loss` one that restarted empty.
+//! `contract` has the tests that every store must pass.
 
-mod access;
 pub(crate) mod cas;
-mod clock;
 #[cfg(test)]
 pub(crate) mod contract;
-mod listing;
+mod data_loss;
+mod health;
 mod memcached;
 mod memory;
 #[cfg(feature = "mongodb")]
 mod mongodb;
-mod open;
 pub(crate) mod redis;
 mod settings;
 pub(crate) mod url;
-mod vigil;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
 
 use futures_util::future::BoxFuture;
 
-pub(crate) use clock::Clock;
-pub(crate) use listing::{KeyPage, KeyStep, KeyWalk, ListError};
+use self::cas::{CasStore, Items};
+use self::memcached::Memcached;
+use self::redis::{RedisStore, Transactions};
+use self::settings::ConnectError;
+use crate::model::{Key, KeyFormat, Millis, Operation, RateLimit, Verdict, Verdicts};
+use crate::net::{Breaker, Unanswered};
 pub(crate) use memory::MemoryStore;
-pub(crate) use open::{items, open};
+
 pub(crate) use settings::StoreSettings;
 pub(crate) use url::StoreUrl;
 
 #[cfg(test)]
 pub(crate) use crate::model::MAX_BATCH;
 pub(crate) use crate::model::StoreError;
-use crate::model::{Key, Operation, RateLimit, Verdict, Verdicts};
 pub(crate) use crate::net::NodeHealth;
-use crate::net::{Breaker, Unanswered};
 
 /// The value under a name that is not one of weir's keys, if there is one.
 pub(crate) type ForeignRead<'a> = BoxFuture<'a, Result<Option<Vec<u8>>, StoreError>>;
 
 pub(crate) trait Store: Send + Sync + 'static {
-    /// Applies 1 to [`MAX_BATCH`](crate::model::MAX_BATCH) operations, at most once, and ends by the store's timeout.
+    /// Applies 1 to [`MAX_BATCH`](crate::model::MAX_BATCH) operations, at most once, and ends by
+    /// the store's timeout.
     fn apply<'a>(
         &'a self,
         key: &'a Key,
@@ -53,12 +68,13 @@ pub(crate) trait Store: Send + Sync + 'static {
         None
     }
 
-    /// One short step of a walk over the store's keys.
+    /// Lists one page of the store's keys.
     fn keys<'a>(&'a self, _walk: KeyWalk<'a>) -> KeyStep<'a> {
         Box::pin(async { Err(ListError::Unsupported("this store cannot list its keys")) })
     }
 
-    /// For carry-over. [`StoreError::Key`] means that weir may not read it, which says nothing of the store's health.
+    /// For carry-over. [`StoreError::Key`] means that weir may not read it, which says nothing of
+    /// the store's health.
     fn read<'a>(&'a self, _name: &'a str) -> ForeignRead<'a> {
         Box::pin(async { Ok(None) })
     }
@@ -79,24 +95,142 @@ pub(crate) trait Store: Send + Sync + 'static {
     }
 }
 
+/// The error for a key whose value is not in weir's format.
 fn foreign_value() -> StoreError {
     StoreError::Key("the key holds a value that weir did not write".into())
 }
 
-/// Classes a command that got no reply, and has the breaker check on its server.
+/// The error for a command that got no reply. It also has the breaker ping the server.
 fn unanswered<L: Send + Sync + 'static>(breaker: &Breaker<L>, why: Unanswered) -> StoreError {
-    breaker.suspect();
+    breaker.ping_now();
     match why {
-        Unanswered::Unsent(cause) => StoreError::NotApplied(breaker.says(cause)),
-        Unanswered::Sent(cause) => StoreError::PerhapsApplied(breaker.says(cause)),
+        Unanswered::Unsent(cause) => StoreError::NotApplied(breaker.message(cause)),
+        Unanswered::Sent(cause) => StoreError::PerhapsApplied(breaker.message(cause)),
     }
 }
 
-/// For the failure of a read, which records nothing whatever became of it.
-fn unwritten(error: StoreError) -> StoreError {
+/// The error for a failed read, which has changed nothing even if it ran.
+fn as_not_applied(error: StoreError) -> StoreError {
     if let StoreError::PerhapsApplied(cause) = error {
         StoreError::NotApplied(cause)
     } else {
         error
     }
+}
+
+/// Opens the store that the settings name. It returns at once, and the store dials in the
+/// background on the current runtime. `memory` is what `memory://` stands for, since all workers
+/// must share it.
+pub(crate) fn open(
+    settings: &StoreSettings,
+    memory: &Arc<MemoryStore>,
+    clock: Clock,
+    keys: &KeyFormat,
+) -> Result<Arc<dyn Store>, ConnectError> {
+    Ok(match &settings.url {
+        StoreUrl::Memory => memory.clone(),
+        StoreUrl::Redis(url) if url.scripts => {
+            health::watch(RedisStore::connect(url, settings, clock)?, keys.clone())
+        }
+        _ => health::watch(CasStore::new(items(settings)?, clock), keys.clone()),
+    })
+}
+
+/// A shared store as plain bytes under keys. Like [`open`], it dials in the background.
+pub(crate) fn items(settings: &StoreSettings) -> Result<Items, ConnectError> {
+    Ok(match &settings.url {
+        StoreUrl::Memory => return Err("memory:// is not a shared store".into()),
+        StoreUrl::Redis(url) => Transactions::connect(url, settings)?,
+        StoreUrl::Memcached(url) => Memcached::connect(url, settings)?,
+        #[cfg(feature = "mongodb")]
+        StoreUrl::Mongodb(url) => mongodb::Mongodb::connect(url, settings)?,
+        #[cfg(not(feature = "mongodb"))]
+        StoreUrl::Mongodb(_) => {
+            return Err(
+                "this weir was built without MongoDB; use the container image, or build it with \
+                 `cargo install --path . --features mongodb`"
+                    .into(),
+            );
+        }
+    })
+}
+
+/// The time by which a store counts: real time by default. Clones of a manual clock move together.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Clock(Option<Arc<AtomicU64>>);
+
+impl Clock {
+    /// A clock that moves only when it is set.
+    pub(crate) fn manual(now: Millis) -> Self {
+        Self(Some(Arc::new(AtomicU64::new(now))))
+    }
+
+    /// Moves a manual clock; real time cannot be set.
+    pub(crate) fn set(&self, now: Millis) {
+        if let Some(time) = &self.0 {
+            time.store(now, Ordering::Relaxed);
+        }
+    }
+
+    /// `None` for real time, which a store with a clock of its own then uses.
+    pub(crate) fn manual_now(&self) -> Option<Millis> {
+        self.0.as_ref().map(|time| time.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn now(&self) -> Millis {
+        let real = || {
+            SystemTime::UNIX_EPOCH
+                .elapsed()
+                .map_or(0, |since| since.as_millis() as Millis)
+        };
+        self.manual_now().unwrap_or_else(real)
+    }
+}
+
+/// One page of a listing of the store's keys. A key that exists from the first page to the last is
+/// in at least one of them.
+pub(crate) struct KeyPage {
+    /// It may be empty before the end, and may name counters that have expired.
+    pub keys: Vec<String>,
+    /// The cursor of the next page, unless this is the last.
+    pub next: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ListError {
+    #[error("{0}")]
+    Unsupported(&'static str),
+    #[error("is not the `next` of a page, or the store's servers have changed since; start again")]
+    Cursor,
+    #[error("the store failed: {0}")]
+    Store(#[from] StoreError),
+}
+
+/// Asks for one page: look at about `count` keys from the cursor `after` on, and return those that
+/// start with `prefix`.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyWalk<'a> {
+    pub prefix: &'a str,
+    pub after: Option<&'a str>,
+    pub count: usize,
+}
+
+pub(crate) type KeyStep<'a> = BoxFuture<'a, Result<KeyPage, ListError>>;
+
+impl KeyWalk<'_> {
+    /// Reads the cursor of a store in several parts: the part, and the position in it.
+    fn position(&self) -> Result<Option<(u64, u64)>, ListError> {
+        let read = |text: &str| {
+            text.split_once('-')
+                .and_then(|(part, at)| part.parse().ok().zip(at.parse().ok()))
+        };
+        self.after
+            .map(|text| read(text).ok_or(ListError::Cursor))
+            .transpose()
+    }
+}
+
+/// Writes the cursor that [`KeyWalk::position`] reads.
+fn cursor((part, at): (u64, u64)) -> String {
+    format!("{part}-{at}")
 }

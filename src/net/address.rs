@@ -1,4 +1,6 @@
-//! Where a server is, or where a listener listens.
+//! The address of a server or a listener: a TCP host and port, or the path of a unix socket.
+//!
+//! A host name is kept as text, and `dial` resolves it again for each connection.
 
 use std::fmt;
 use std::net::SocketAddr;

@@ -1,6 +1,7 @@
 //! Opens connections: the name lookup, TCP or a unix socket, and TLS.
 //!
-//! Names and certificates are read afresh for each connection. An error is its cause, in words for an operator.
+//! Names and certificates are read afresh for each connection. An error is its cause, in words for
+//! an operator.
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,26 +14,28 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
 use super::address::{Address, HostPort};
-use super::patience::patiently;
+use super::timeout::lag_aware_timeout;
 use super::tls::ClientTls;
 
-const LEAST_DIAL_LIMIT: Duration = Duration::from_secs(1);
+const MIN_DIAL_TIMEOUT: Duration = Duration::from_secs(1);
 /// Long enough for a resolver to resend a lost query, which it does after 5 s.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(6);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(6);
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// An open connection.
-pub(crate) struct Dialled {
+/// An open connection, on which nothing has been said yet.
+pub(crate) struct Socket {
     pub stream: Box<dyn Stream>,
     /// `None` for a unix socket.
     pub peer: Option<SocketAddr>,
 }
 
+/// Looks up a host's addresses. Tests replace it.
 pub(crate) type Resolver =
     Arc<dyn Fn(HostPort) -> BoxFuture<'static, io::Result<Vec<SocketAddr>>> + Send + Sync>;
 
+/// The settings with which connections are opened.
 #[derive(Clone)]
 pub(crate) struct Dialer {
     pub resolver: Resolver,
@@ -43,38 +46,39 @@ pub(crate) struct Dialer {
     pub alpn: &'static [&'static str],
     /// Whether to try a name's addresses in a random order.
     pub shuffle: bool,
-    limit: Duration,
+    dial_timeout: Duration,
 }
 
 impl Dialer {
-    /// Each of a name's addresses gets `limit`, or a second if that is longer.
-    pub(crate) fn new(tls: Option<ClientTls>, limit: Duration) -> Self {
+    /// Each of a name's addresses gets `dial_timeout`, or a second if that is longer.
+    pub(crate) fn new(tls: Option<ClientTls>, dial_timeout: Duration) -> Self {
         let resolver: Resolver = Arc::new(|HostPort { host, port }| {
             Box::pin(async move { Ok(tokio::net::lookup_host((host, port)).await?.collect()) })
         });
-        let limit = limit.max(LEAST_DIAL_LIMIT);
+        let dial_timeout = dial_timeout.max(MIN_DIAL_TIMEOUT);
         Self {
             resolver,
             tls: tls.map(Arc::new),
             tls_name: None,
             alpn: &[],
             shuffle: false,
-            limit,
+            dial_timeout,
         }
     }
 
     pub(crate) async fn resolve(&self, host: &HostPort) -> Result<Vec<SocketAddr>, String> {
-        let found = timeout(LOOKUP_LIMIT, (self.resolver)(host.clone())).await;
+        let found = timeout(LOOKUP_TIMEOUT, (self.resolver)(host.clone())).await;
         found
             .map_err(|_| "the lookup of its name timed out")?
             .map_err(|error| format!("its name does not resolve: {error}"))
     }
 
-    /// Tries each of the name's addresses until `greet` accepts one, and gives what `greet` made of it.
+    /// Tries each of the name's addresses until `handshake` succeeds on one, and returns its
+    /// result.
     pub(crate) async fn dial<T, F>(
         &self,
         address: &Address,
-        greet: impl Fn(Dialled) -> F,
+        handshake: impl Fn(Socket) -> F,
     ) -> Result<T, String>
     where
         F: Future<Output = Result<T, String>>,
@@ -93,10 +97,10 @@ impl Dialer {
                     .open(address, peer)
                     .await
                     .map_err(|error| format!("cannot connect: {error}"))?;
-                greet(Dialled { stream, peer }).await
+                handshake(Socket { stream, peer }).await
             };
-            cause = match patiently(self.limit, attempt).await {
-                Some(Ok(greeted)) => return Ok(greeted),
+            cause = match lag_aware_timeout(self.dial_timeout, attempt).await {
+                Some(Ok(connection)) => return Ok(connection),
                 Some(Err(cause)) => cause,
                 None if self.tls.is_some() => "it does not answer, or does not speak TLS".into(),
                 None => "it does not answer".into(),

@@ -1,89 +1,118 @@
-//! Logs the start and the end of an outage once per process, however many workers and calls meet it.
+//! Logs the start and the end of an outage once for the process.
+//!
+//! Each worker has its own connections, so each finds the same server down. A shared table counts
+//! the workers that do. The first to find it down logs the start, and the last to find it well
+//! again logs the end.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-/// What the log says at the start and at the end.
-type Wording = [&'static str; 2];
+static OUTAGES: Mutex<BTreeMap<OutageId, Ongoing>> = Mutex::new(BTreeMap::new());
 
-/// For each subject that is down: since when, and how many workers find it so.
-static OUTAGES: Mutex<BTreeMap<(Wording, String), (Instant, usize)>> = Mutex::new(BTreeMap::new());
+/// Which node fails, and how.
+type OutageId = (Failure, String);
 
-/// One worker's view of whether something is down.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Failure {
+    Down,
+    /// It answers, but does not count.
+    Refusing,
+}
+
+struct Ongoing {
+    since: Instant,
+    workers: usize,
+}
+
+/// One worker's view of whether one node is failing.
 pub(crate) struct Outage {
+    /// What the log calls this sort of server.
     kind: &'static str,
-    subject: (Wording, String),
-    down: bool,
+    failure: Failure,
+    node: String,
+    is_ongoing: bool,
 }
 
 impl Outage {
-    pub(crate) fn of(kind: &'static str, subject: String) -> Self {
+    /// For a node that cannot be reached.
+    pub(crate) fn of(kind: &'static str, node: String) -> Self {
+        Self::new(kind, Failure::Down, node)
+    }
+
+    /// For a node that answers, but does not count.
+    pub(crate) fn of_counting(kind: &'static str, node: String) -> Self {
+        Self::new(kind, Failure::Refusing, node)
+    }
+
+    fn new(kind: &'static str, failure: Failure, node: String) -> Self {
         Self {
             kind,
-            subject: (["is down", "is back"], subject),
-            down: false,
+            failure,
+            node,
+            is_ongoing: false,
         }
     }
 
-    /// For a server that answers, but does not count.
-    pub(crate) fn of_counting(kind: &'static str, subject: String) -> Self {
-        Self {
-            kind,
-            subject: (["refuses to count", "counts again"], subject),
-            down: false,
-        }
-    }
-
+    /// Notes that the node is failing. It does nothing if this worker knew that.
     pub(crate) fn begin(&mut self, cause: &str) {
-        if std::mem::replace(&mut self.down, true) {
+        if !self.join() {
             return;
         }
-        let workers = {
-            let mut outages = OUTAGES.lock();
-            let (_, workers) = outages
-                .entry(self.subject.clone())
-                .or_insert((Instant::now(), 0));
-            *workers += 1;
-            *workers
+        let event = match self.failure {
+            Failure::Down => "is down",
+            Failure::Refusing => "refuses to count",
         };
-        if workers == 1 {
-            tracing::warn!(
-                node = self.subject.1,
-                cause,
-                "{} {}",
-                self.kind,
-                self.subject.0[0]
-            );
-        }
+        tracing::warn!(node = self.node, cause, "{} {event}", self.kind);
     }
 
+    /// Notes that the node is well. It does nothing if this worker knew that.
     pub(crate) fn end(&mut self) {
-        if let Some(lasted_ms) = self.leave() {
-            tracing::info!(
-                node = self.subject.1,
-                lasted_ms,
-                "{} {}",
-                self.kind,
-                self.subject.0[1]
-            );
-        }
+        let Some(lasted_ms) = self.leave() else {
+            return;
+        };
+        let event = match self.failure {
+            Failure::Down => "is back",
+            Failure::Refusing => "counts again",
+        };
+        tracing::info!(node = self.node, lasted_ms, "{} {event}", self.kind);
     }
 
-    /// How many milliseconds it lasted, if this worker was the last in it.
+    fn id(&self) -> OutageId {
+        (self.failure, self.node.clone())
+    }
+
+    /// Adds this worker to the outage, and returns whether it is the first.
+    fn join(&mut self) -> bool {
+        if self.is_ongoing {
+            return false;
+        }
+        self.is_ongoing = true;
+        let mut outages = OUTAGES.lock();
+        let ongoing = outages.entry(self.id()).or_insert(Ongoing {
+            since: Instant::now(),
+            workers: 0,
+        });
+        ongoing.workers += 1;
+        ongoing.workers == 1
+    }
+
+    /// Takes this worker out of the outage. If it was the last, returns how many milliseconds the
+    /// outage lasted.
     fn leave(&mut self) -> Option<u64> {
-        if !std::mem::take(&mut self.down) {
+        if !self.is_ongoing {
             return None;
         }
+        self.is_ongoing = false;
         let mut outages = OUTAGES.lock();
-        let (_, workers) = outages.get_mut(&self.subject)?;
-        *workers -= 1;
-        if *workers > 0 {
-            None
-        } else {
-            Some(outages.remove(&self.subject)?.0.elapsed().as_millis() as u64)
+        let ongoing = outages.get_mut(&self.id())?;
+        ongoing.workers -= 1;
+        if ongoing.workers > 0 {
+            return None;
         }
+        let ended = outages.remove(&self.id())?;
+        Some(ended.since.elapsed().as_millis() as u64)
     }
 }
 
@@ -91,7 +120,7 @@ impl Drop for Outage {
     fn drop(&mut self) {
         if let Some(lasted_ms) = self.leave() {
             tracing::info!(
-                node = self.subject.1,
+                node = self.node,
                 lasted_ms,
                 "this {} is no longer used",
                 self.kind

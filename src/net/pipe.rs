@@ -1,29 +1,37 @@
-//! One pipelined connection. It is never reopened, and closes when its last user lets go of it.
+//! One pipelined connection, for any protocol whose replies come in the order of its commands.
 //!
-//! Callers append to a buffer, and a task sends whatever has gathered by its turn in one write. Replies come back in
-//! the same order. One timer serves every deadline, so a call that is answered in time never touches one.
+//! Callers append their commands to a buffer. A task writes all that has gathered in one go, reads
+//! the replies, and hands each to the caller that is next in line. One timer serves every deadline,
+//! so a call that is answered in time never sets one.
+//!
+//! A command counts as sent from the moment that it joins the bytes being written. One whose
+//! deadline passes before that is withdrawn, and never runs. [`Unanswered`] tells the caller which
+//! happened, and so whether its cost may have been counted.
+//!
+//! A pipe is never reopened. It closes when it is dropped.
 
-mod pump;
-
+use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::io;
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll, Waker, ready};
 
+use bytes::{Buf, BytesMut};
 use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-pub(crate) use self::pump::Unanswered;
-use self::pump::{BROKE, Framing, Pump, Replies};
-use super::dial::Dialled;
+use super::dial::{Socket, Stream};
 
 pub(crate) struct Pipe {
     /// `None` once the connection has ended.
-    pump: Arc<Mutex<Option<Pump>>>,
+    pipeline: Arc<Mutex<Option<Pipeline>>>,
     /// `None` for a unix socket.
     pub peer: Option<SocketAddr>,
     /// Cancelled when the connection has ended, before its callers are told.
@@ -32,43 +40,43 @@ pub(crate) struct Pipe {
 }
 
 impl Pipe {
-    pub(crate) fn new(Dialled { stream, peer }: Dialled, framing: Framing) -> Self {
-        let (pump, closed) = (
-            Arc::new(Mutex::new(Some(Pump::new(stream, framing)))),
-            CancellationToken::new(),
-        );
+    pub(crate) fn new(Socket { stream, peer }: Socket, framing: Framing) -> Self {
+        let pipeline = Arc::new(Mutex::new(Some(Pipeline::new(stream, framing))));
+        let closed = CancellationToken::new();
         Self {
-            _task: AbortOnDropHandle::new(tokio::spawn(run(pump.clone(), closed.clone()))),
-            pump,
+            _task: AbortOnDropHandle::new(tokio::spawn(run(pipeline.clone(), closed.clone()))),
+            pipeline,
             peer,
             closed,
         }
     }
 
-    /// Sends the commands that `write` appends, with no other caller's between them, and gives their `replies`.
-    pub(crate) async fn ask(
+    /// Sends the commands that `write` appends, with no other caller's between them, and gives
+    /// their `replies`.
+    pub(crate) async fn request(
         &self,
         write: impl FnOnce(&mut Vec<u8>),
         replies: usize,
         deadline: Option<Instant>,
     ) -> Result<Replies, Unanswered> {
         let (reply, receiver) = oneshot::channel();
-        self.pump
+        self.pipeline
             .lock()
             .as_mut()
-            .ok_or(Unanswered::Unsent(BROKE))?
+            .ok_or(Unanswered::Unsent(BROKEN))?
             .push(write, replies, deadline, reply)?;
-        receiver.await.unwrap_or(Err(Unanswered::Sent(BROKE)))
+        receiver.await.unwrap_or(Err(Unanswered::Sent(BROKEN)))
     }
 }
 
-async fn run(pump: Arc<Mutex<Option<Pump>>>, closed: CancellationToken) {
+/// The pipe's task: polls the pipeline until the connection ends.
+async fn run(pipeline: Arc<Mutex<Option<Pipeline>>>, closed: CancellationToken) {
     let mut timer = pin!(sleep_until(Instant::now()));
     let end = poll_fn(|context| {
-        match pump
+        match pipeline
             .lock()
             .as_mut()
-            .map(|pump| pump.turn(timer.as_mut(), context))
+            .map(|pipeline| pipeline.poll(timer.as_mut(), context))
         {
             Some(Ok(())) => Poll::Pending,
             end => Poll::Ready(end),
@@ -77,7 +85,249 @@ async fn run(pump: Arc<Mutex<Option<Pump>>>, closed: CancellationToken) {
     let end = end.await;
     tracing::debug!(?end, "a connection has ended");
     closed.cancel();
-    pump.lock().take().into_iter().for_each(Pump::close);
+    let ended = pipeline.lock().take();
+    if let Some(pipeline) = ended {
+        pipeline.close();
+    }
+}
+
+const BUFFER_BYTES: usize = 32 << 10;
+const MAX_UNSENT_BYTES: usize = 32 << 20;
+/// Once this many commands have gathered, they are written without waiting for the task. The server
+/// then works on the start of a burst while this thread prepares the rest.
+const EAGER_WRITE_COMMANDS: usize = 32;
+const BROKEN: &str = "the connection broke";
+
+/// The length of the reply that the bytes start with, if all of it is there. An error ends the
+/// connection.
+pub(crate) type Framing = fn(&[u8]) -> io::Result<Option<usize>>;
+
+/// One caller's replies, as the server sent them. Those of a single counter fit without an
+/// allocation.
+pub(crate) type Replies = SmallVec<[u8; 56]>;
+
+type ReplySender = oneshot::Sender<Result<Replies, Unanswered>>;
+
+/// Why there is no reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Unanswered {
+    /// The server never saw the command, and never will.
+    #[error("{0}")]
+    Unsent(&'static str),
+    #[error("{0}")]
+    Sent(&'static str),
+}
+
+/// Someone who waits for replies.
+struct Caller {
+    /// The size of its commands, in bytes.
+    length: usize,
+    /// How many replies it waits for.
+    replies: usize,
+    deadline: Option<Instant>,
+    /// `None` once it has been told that its time is up.
+    reply: Option<ReplySender>,
+}
+
+impl Caller {
+    fn answer(&mut self, outcome: Result<Replies, Unanswered>) {
+        self.deadline = None;
+        if let Some(reply) = self.reply.take() {
+            _ = reply.send(outcome);
+        }
+    }
+
+    fn is_late(&self, now: Instant) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= now)
+    }
+}
+
+/// A connection's buffers, and who waits for which reply.
+struct Pipeline {
+    stream: Box<dyn Stream>,
+    framing: Framing,
+    /// The commands of `unsent`, one after another.
+    outbox: Vec<u8>,
+    unsent: Vec<Caller>,
+    /// The bytes being written to the socket.
+    writing: io::Cursor<Vec<u8>>,
+    /// Everyone who is owed a reply, in order, even after their deadline.
+    sent: VecDeque<Caller>,
+    /// The bytes read that do not yet make up the next caller's replies.
+    inbox: BytesMut,
+    /// No caller's deadline is earlier.
+    next_deadline: Option<Instant>,
+    task: Waker,
+    /// Whether the task has been woken already.
+    woken: bool,
+}
+
+impl Pipeline {
+    fn new(stream: Box<dyn Stream>, framing: Framing) -> Self {
+        Self {
+            stream,
+            framing,
+            outbox: Vec::new(),
+            unsent: Vec::new(),
+            writing: io::Cursor::default(),
+            sent: VecDeque::new(),
+            inbox: BytesMut::new(),
+            next_deadline: None,
+            task: Waker::noop().clone(),
+            woken: true,
+        }
+    }
+
+    /// Queues one caller's commands.
+    fn push(
+        &mut self,
+        write: impl FnOnce(&mut Vec<u8>),
+        replies: usize,
+        deadline: Option<Instant>,
+        reply: ReplySender,
+    ) -> Result<(), Unanswered> {
+        let start = self.outbox.len();
+        if start >= MAX_UNSENT_BYTES && deadline.is_some() {
+            return Err(Unanswered::Unsent("too many commands are waiting"));
+        }
+        write(&mut self.outbox);
+        self.unsent.push(Caller {
+            length: self.outbox.len() - start,
+            replies,
+            deadline,
+            reply: Some(reply),
+        });
+        self.next_deadline = self.next_deadline.into_iter().chain(deadline).min();
+        if self.unsent.len() == EAGER_WRITE_COMMANDS {
+            // The task runs next, and meets any error again.
+            _ = self.send(&mut Context::from_waker(Waker::noop()));
+        }
+        if !std::mem::replace(&mut self.woken, true) {
+            self.task.wake_by_ref();
+        }
+        Ok(())
+    }
+
+    /// Does all that can be done now, and arranges to be woken for the rest. An error ends the
+    /// connection.
+    fn poll(&mut self, timer: Pin<&mut Sleep>, context: &mut Context) -> io::Result<()> {
+        self.task.clone_from(context.waker());
+        self.woken = false;
+        _ = self.send(context)?;
+        _ = self.receive(context)?;
+        // Last, so that a reply that waited while this thread was busy still counts.
+        self.time_out_callers(timer, context);
+        Ok(())
+    }
+
+    /// Tells the callers whose commands were not sent. The others find their channel closed.
+    fn close(self) {
+        for mut caller in self.unsent {
+            caller.answer(Err(Unanswered::Unsent(BROKEN)));
+        }
+    }
+
+    fn send(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        loop {
+            if !self.writing.has_remaining() && !self.unsent.is_empty() {
+                self.withdraw_late_commands(Instant::now());
+                self.writing.set_position(0);
+                std::mem::swap(self.writing.get_mut(), &mut self.outbox);
+                self.outbox.clear();
+                self.outbox.shrink_to(BUFFER_BYTES);
+                self.sent.extend(self.unsent.drain(..));
+            }
+            if !self.writing.has_remaining() {
+                return Pin::new(&mut self.stream).poll_flush(context);
+            }
+            match ready!(Pin::new(&mut self.stream).poll_write(context, self.writing.chunk()))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => self.writing.advance(written),
+            }
+        }
+    }
+
+    /// Takes out the unsent commands whose time is up, so that they never run.
+    fn withdraw_late_commands(&mut self, now: Instant) {
+        if self
+            .next_deadline
+            .is_none_or(|next_deadline| now < next_deadline)
+        {
+            return;
+        }
+        let mut from = 0;
+        let mut to = 0;
+        self.unsent.retain_mut(|caller| {
+            if caller.is_late(now) {
+                caller.answer(Err(Unanswered::Unsent(
+                    "weir could not send the call within the store timeout",
+                )));
+            } else {
+                if from != to {
+                    self.outbox.copy_within(from..from + caller.length, to);
+                }
+                to += caller.length;
+            }
+            from += caller.length;
+            caller.reply.is_some()
+        });
+        self.outbox.truncate(to);
+    }
+
+    fn receive(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        loop {
+            self.inbox.reserve(BUFFER_BYTES / 2);
+            if ready!(pin!(self.stream.read_buf(&mut self.inbox)).poll(context))? == 0 {
+                return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+            }
+            while let Some(length) = self.next_replies()? {
+                let replies = Replies::from_slice(&self.inbox[..length]);
+                self.inbox.advance(length);
+                if let Some(mut caller) = self.sent.pop_front() {
+                    caller.answer(Ok(replies));
+                }
+            }
+        }
+    }
+
+    /// The length of all that the first caller waits for, once it has arrived.
+    fn next_replies(&self) -> io::Result<Option<usize>> {
+        if self.inbox.is_empty() {
+            return Ok(None);
+        }
+        let mut end = 0;
+        // Bytes that nobody asked for would put every later reply out of step.
+        for _ in 0..self.sent.front().ok_or(io::ErrorKind::InvalidData)?.replies {
+            let Some(length) = (self.framing)(&self.inbox[end..])? else {
+                return Ok(None);
+            };
+            end += length;
+        }
+        Ok(Some(end))
+    }
+
+    /// Answers the callers whose deadline has passed, and sets the timer for the next.
+    fn time_out_callers(&mut self, mut timer: Pin<&mut Sleep>, context: &mut Context) {
+        while let Some(next_deadline) = self.next_deadline {
+            if timer.deadline() != next_deadline {
+                timer.as_mut().reset(next_deadline);
+            }
+            if timer.as_mut().poll(context).is_pending() {
+                return;
+            }
+            let now = Instant::now();
+            self.withdraw_late_commands(now);
+            for caller in self.sent.iter_mut().filter(|caller| caller.is_late(now)) {
+                caller.answer(Err(Unanswered::Sent("no answer within the store timeout")));
+            }
+            self.next_deadline = self
+                .sent
+                .iter()
+                .chain(&self.unsent)
+                .filter_map(|caller| caller.deadline)
+                .min();
+        }
+    }
 }
 
 #[cfg(test)]
@@ -89,12 +339,12 @@ mod tests {
 
     use super::*;
 
-    /// Each reply is one byte. The connection holds `room` bytes that the server has not read.
-    fn connect(room: usize) -> (Pipe, DuplexStream) {
-        let (client, server) = duplex(room);
+    /// Each reply is one byte. The connection holds `capacity` bytes that the server has not read.
+    fn connect(capacity: usize) -> (Pipe, DuplexStream) {
+        let (client, server) = duplex(capacity);
         (
             Pipe::new(
-                Dialled {
+                Socket {
                     stream: Box::new(client),
                     peer: None,
                 },
@@ -104,8 +354,8 @@ mod tests {
         )
     }
 
-    async fn ask(pipe: &Pipe, command: &[u8], millis: u64) -> Result<Replies, Unanswered> {
-        pipe.ask(
+    async fn request(pipe: &Pipe, command: &[u8], millis: u64) -> Result<Replies, Unanswered> {
+        pipe.request(
             |out| out.extend(command),
             1,
             Some(Instant::now() + Duration::from_millis(millis)),
@@ -117,13 +367,13 @@ mod tests {
     async fn a_command_that_times_out_unsent_never_runs_and_a_late_reply_goes_to_nobody_else() {
         let (pipe, mut server) = connect(1);
         assert!(matches!(
-            ask(&pipe, b"aa", 10).await,
+            request(&pipe, b"aa", 10).await,
             Err(Unanswered::Sent(_))
         ));
         let start = Instant::now();
         let then_serve = async {
             assert!(matches!(
-                ask(&pipe, b"bbb", 5).await,
+                request(&pipe, b"bbb", 5).await,
                 Err(Unanswered::Unsent(_))
             ));
             assert_eq!(start.elapsed(), Duration::from_millis(5));
@@ -133,7 +383,7 @@ mod tests {
             server.write_all(b"AC").await.unwrap();
         };
         assert_eq!(
-            join(then_serve, ask(&pipe, b"c", 100)).await.1,
+            join(then_serve, request(&pipe, b"c", 100)).await.1,
             Ok(Replies::from_slice(b"C"))
         );
     }
@@ -143,14 +393,22 @@ mod tests {
         let (pipe, server) = connect(1);
         let later = async {
             tokio::time::sleep(Duration::from_millis(1)).await;
-            join(ask(&pipe, b"b", 100), async { drop(server) }).await.0
+            join(request(&pipe, b"b", 100), async { drop(server) })
+                .await
+                .0
         };
-        let outcomes = join(ask(&pipe, b"aa", 100), later).await;
+        let outcomes = join(request(&pipe, b"aa", 100), later).await;
         assert_eq!(
             outcomes,
-            (Err(Unanswered::Sent(BROKE)), Err(Unanswered::Unsent(BROKE)))
+            (
+                Err(Unanswered::Sent(BROKEN)),
+                Err(Unanswered::Unsent(BROKEN))
+            )
         );
-        assert_eq!(ask(&pipe, b"c", 100).await, Err(Unanswered::Unsent(BROKE)));
+        assert_eq!(
+            request(&pipe, b"c", 100).await,
+            Err(Unanswered::Unsent(BROKEN))
+        );
     }
 
     #[tokio::test]

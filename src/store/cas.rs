@@ -14,11 +14,11 @@ use futures_util::future::BoxFuture;
 
 pub(super) use self::items::{Backend, Change, Swap, Swapping};
 pub(crate) use self::items::{Found, Items, Write};
-use super::vigil::{Occasion, Vigil, Watched, trial_operations};
+use super::health::{HealthCheck, HealthChecked, TrialReason, trial_operations};
 use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, foreign_value};
 use crate::algorithm::State;
 use crate::model::{Action, Algorithm, Key, Meter, Operation, RateLimit, Verdicts};
-use crate::net::Pulse;
+use crate::net::NodeStatus;
 
 /// The first byte of a stored counter.
 const FORMAT_VERSION: u8 = 1;
@@ -31,7 +31,7 @@ const SKEW_ALLOWANCE: Duration = Duration::from_secs(10);
 pub(crate) struct CasStore {
     items: Items,
     clock: Clock,
-    vigil: Vigil,
+    health_check: HealthCheck,
 }
 
 impl CasStore {
@@ -39,7 +39,7 @@ impl CasStore {
         Self {
             items,
             clock,
-            vigil: Vigil::default(),
+            health_check: HealthCheck::default(),
         }
     }
 
@@ -106,7 +106,7 @@ impl Store for CasStore {
                     self.step(key.meter(), operations, found)
                 })
                 .await;
-            verdicts.inspect(|verdicts| self.vigil.saw(key, operations, verdicts))
+            verdicts.inspect(|verdicts| self.health_check.observe(key, operations, verdicts))
         })
     }
 
@@ -121,7 +121,7 @@ impl Store for CasStore {
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
-        Box::pin(self.vigil.tried())
+        Box::pin(self.health_check.first_round())
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
@@ -146,23 +146,23 @@ impl Store for CasStore {
     }
 }
 
-impl Watched for CasStore {
-    fn vigil(&self) -> &Vigil {
-        &self.vigil
+impl HealthChecked for CasStore {
+    fn health_check(&self) -> &HealthCheck {
+        &self.health_check
     }
 
-    async fn reached(&self) {
+    async fn first_dial(&self) {
         self.items.backend.started().await;
     }
 
-    fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
-        self.items.backend.pulse(key)
+    fn node_status(&self, key: &str) -> Option<Arc<NodeStatus>> {
+        self.items.backend.node_status(key)
     }
 
     /// To the server, every algorithm is the same, so one key is enough.
-    async fn trial(&self, keys: &[Key], occasion: Occasion) -> Result<(), StoreError> {
-        let is_due = occasion == Occasion::Doubt
-            || (occasion == Occasion::NewLink && !self.items.backend.evicts());
+    async fn trial(&self, keys: &[Key], reason: TrialReason) -> Result<(), StoreError> {
+        let is_due = reason == TrialReason::ErrorReply
+            || (reason == TrialReason::NewConnection && !self.items.backend.evicts());
         let Some(key) = keys.first().filter(|_| is_due) else {
             return Ok(());
         };

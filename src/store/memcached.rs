@@ -1,6 +1,8 @@
-//! Items in Memcached: `gets`, then `add` or `cas`, on one pipelined connection to each server.
+//! The Memcached back end of `cas`: it reads with `gets`, and writes with `add` or `cas`, on one
+//! pipelined connection to each server.
 //!
-//! A key has one server, whichever are up. Moving it during an outage would give it a second count.
+//! Keys are spread by rendezvous hashing. A key stays on its server even while that is down,
+//! because moving it would give it a second count. `protocol` has the wire format.
 
 mod protocol;
 
@@ -11,23 +13,26 @@ use siphasher::sip::SipHasher13;
 use tokio::time::Instant;
 
 use self::protocol::MemcachedReply;
-use super::access::{self, ConnectError};
 use super::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
+use super::settings::{self, ConnectError};
 use super::url::MemcachedUrl;
 use super::{
     Clock, ForeignRead, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings,
-    foreign_value, unanswered, unwritten,
+    as_not_applied, foreign_value, unanswered,
 };
-use crate::net::{Address, Breaker, Dialer, Pipe, Pulse, Server, Unanswered, patience};
+use crate::net::{
+    Address, Breaker, Dialer, Fault, NodeStatus, Pipe, Server, Unanswered, ping_timeout,
+};
 
 const KIND: &str = "Memcached";
-/// The server's default item size, less room for the key and its own header.
+/// The server's default item size, less the space for the key and its own header.
 const MAX_VALUE: usize = (1 << 20) - 1024;
 
 pub(crate) struct Memcached {
-    /// Each server, after the function that scores keys for it.
+    /// Each server, with the hash function that scores keys for it.
     servers: Vec<(SipHasher13, Breaker<Pipe>)>,
-    /// Indexes into `servers`, in the URL's order, which is how envoyproxy/ratelimit finds a key's server.
+    /// Indexes into `servers`, in the URL's order, which is how envoyproxy/ratelimit finds a key's
+    /// server.
     as_listed: Vec<usize>,
 }
 
@@ -40,7 +45,7 @@ impl Memcached {
         if settings.store_password_file.is_some() {
             return Err("weir does not log in to Memcached; use a TLS client certificate".into());
         }
-        let dialer = access::dialer(settings, url.tls, "memcached+tls://", &[])?;
+        let dialer = settings::dialer(settings, url.tls, "memcached+tls://", &[])?;
         let mut addresses = url.servers.clone();
         for address in &mut addresses {
             if let Address::Tcp(server) = address {
@@ -55,16 +60,14 @@ impl Memcached {
             .filter_map(|one| addresses.iter().position(|other| other == one))
             .collect();
         let start = |address: Address| {
-            let (label, server) = (
-                address.label(),
-                MemcachedServer {
-                    address,
-                    dialer: dialer.clone(),
-                },
-            );
+            let label = address.label();
+            let server = MemcachedServer {
+                address,
+                dialer: dialer.clone(),
+            };
             (
                 scorer(&label),
-                Breaker::start(KIND, label, server, patience(settings.timeout)),
+                Breaker::start(KIND, label, server, ping_timeout(settings.timeout)),
             )
         };
         let backend = Box::new(Self {
@@ -80,13 +83,14 @@ impl Memcached {
     }
 }
 
-/// Rendezvous hashing: a key is on the server that scores it highest. The order of the servers does not matter,
-/// and adding or removing one moves only its own keys. Replicas of different versions must agree on this.
+/// Rendezvous hashing: a key is on the server that scores it highest. The order of the servers does
+/// not matter, and adding or removing one moves only its own keys. Replicas of different versions
+/// must agree on this.
 fn scorer(address: &str) -> SipHasher13 {
     SipHasher13::new_with_keys(SipHasher13::new().hash(address.as_bytes()), 0)
 }
 
-fn place<'a, T>(servers: &'a [(SipHasher13, T)], key: &str) -> Option<&'a T> {
+fn server_for<'a, T>(servers: &'a [(SipHasher13, T)], key: &str) -> Option<&'a T> {
     match servers {
         [(_, only)] => Some(only),
         _ => servers
@@ -99,7 +103,7 @@ fn place<'a, T>(servers: &'a [(SipHasher13, T)], key: &str) -> Option<&'a T> {
 impl Backend for Memcached {
     fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a> {
         Box::pin(async move {
-            let server = place(&self.servers, key).filter(|_| protocol::is_key(key));
+            let server = server_for(&self.servers, key).filter(|_| protocol::is_key(key));
             let server =
                 server.ok_or_else(|| StoreError::Key("Memcached cannot hold such a key".into()))?;
             swap(server, key, change, deadline).await
@@ -122,8 +126,8 @@ impl Backend for Memcached {
         })
     }
 
-    fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
-        Some(place(&self.servers, key)?.pulse().clone())
+    fn node_status(&self, key: &str) -> Option<Arc<NodeStatus>> {
+        Some(server_for(&self.servers, key)?.status().clone())
     }
 
     fn evicts(&self) -> bool {
@@ -139,7 +143,9 @@ impl Backend for Memcached {
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async { _ = join_all(self.servers.iter().map(|(_, server)| server.link())).await })
+        Box::pin(async {
+            _ = join_all(self.servers.iter().map(|(_, server)| server.connection())).await
+        })
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
@@ -150,32 +156,35 @@ impl Backend for Memcached {
     }
 }
 
-/// Both commands go over one connection, because a restarted server gives out the same versions again.
+/// Both commands go over one connection, because a restarted server gives out the same versions
+/// again.
 async fn swap(
     server: &Breaker<Pipe>,
     key: &str,
     change: Change<'_>,
     deadline: Instant,
 ) -> Result<Swap, StoreError> {
-    let (pipe, _place) = server
+    let (pipe, _permit) = server
         .admit(deadline)
         .await
         .map_err(StoreError::NotApplied)?;
     let found = pipe
-        .ask(|out| protocol::gets(out, key), 1, Some(deadline))
+        .request(|out| protocol::gets(out, key), 1, Some(deadline))
         .await;
-    let found = found.map_err(|why| unwritten(unanswered(server, why)))?;
-    let (value, version) = match reply(&found) {
+    let found = found.map_err(|why| as_not_applied(unanswered(server, why)))?;
+    let (value, version) = match parse_reply(&found) {
         Some(MemcachedReply::Item { version: 0, .. }) => {
             let cause = "it runs with -C, which turns compare-and-swap off; start it without";
-            return Err(StoreError::NotApplied(server.pulse().rebuffed(cause, true)));
+            return Err(StoreError::NotApplied(
+                server.status().note_error(cause, Fault::Server),
+            ));
         }
         Some(MemcachedReply::Item { value, .. }) if value.len() > MAX_VALUE => {
             return Err(foreign_value());
         }
         Some(MemcachedReply::Item { value, version }) => (Some(value), Some(version)),
         Some(MemcachedReply::Miss) => (None, None),
-        reply => return Err(unwritten(unwelcome(server, reply))),
+        reply => return Err(as_not_applied(unexpected_reply(server, reply))),
     };
     let (value, expiry) = match change(Found { value, now: None }) {
         Write::Nothing => return Ok(Swap::Done),
@@ -187,39 +196,42 @@ async fn swap(
         ),
     };
     let stored = pipe
-        .ask(
+        .request(
             |out| protocol::store(out, key, &value, expiry, version),
             1,
             Some(deadline),
         )
         .await;
-    match reply(&stored.map_err(|why| unanswered(server, why))?) {
+    match parse_reply(&stored.map_err(|why| unanswered(server, why))?) {
         Some(MemcachedReply::Stored) => Ok(Swap::Done),
         Some(MemcachedReply::Conflict) => Ok(Swap::Conflict),
-        reply => Err(unwelcome(server, reply)),
+        reply => Err(unexpected_reply(server, reply)),
     }
 }
 
-fn reply(bytes: &[u8]) -> Option<MemcachedReply<'_>> {
+fn parse_reply(bytes: &[u8]) -> Option<MemcachedReply<'_>> {
     Some(protocol::read(bytes).ok()??.0)
 }
 
-/// Classes a reply that the command did not hope for. The server's words are not passed on: a proxy's may hold a key.
-fn unwelcome(server: &Breaker<Pipe>, reply: Option<MemcachedReply>) -> StoreError {
+/// The error for an unexpected reply. The server's words are not passed on, as a proxy's may hold a
+/// key.
+fn unexpected_reply(server: &Breaker<Pipe>, reply: Option<MemcachedReply>) -> StoreError {
     match reply {
         Some(MemcachedReply::ServerError(text)) if text.starts_with("object too large") => {
             StoreError::Key("the value is larger than Memcached's item size (-I)".into())
         }
         Some(MemcachedReply::ServerError(text)) if text.starts_with("out of memory") => {
-            StoreError::NotApplied(server.pulse().rebuffed(
+            StoreError::NotApplied(server.status().note_error(
                 "it is out of memory; raise -m, or start it without -M",
-                true,
+                Fault::Server,
             ))
         }
         // A proxy says so when the server behind it timed out.
-        Some(MemcachedReply::ServerError(_)) => {
-            StoreError::PerhapsApplied(server.pulse().rebuffed("it answered SERVER_ERROR", false))
-        }
+        Some(MemcachedReply::ServerError(_)) => StoreError::PerhapsApplied(
+            server
+                .status()
+                .note_error("it answered SERVER_ERROR", Fault::Unclear),
+        ),
         _ => unanswered(
             server,
             Unanswered::Sent("its reply does not fit the command"),
@@ -233,32 +245,32 @@ struct MemcachedServer {
 }
 
 impl Server for MemcachedServer {
-    type Link = Pipe;
+    type Connection = Pipe;
 
     async fn dial(&self) -> Result<Pipe, String> {
-        let greet = |dialled| async {
-            let pipe = Pipe::new(dialled, protocol::frame);
+        let handshake = |socket| async {
+            let pipe = Pipe::new(socket, protocol::frame);
             self.ping(&pipe).await.map_err(|cause| {
                 format!("{cause}; it may want TLS, a client certificate or a login")
             })?;
             Ok(pipe)
         };
-        self.dialer.dial(&self.address, greet).await
+        self.dialer.dial(&self.address, handshake).await
     }
 
     async fn ping(&self, pipe: &Pipe) -> Result<(), String> {
         let version = pipe
-            .ask(protocol::version, 1, None)
+            .request(protocol::version, 1, None)
             .await
             .map_err(|why| why.to_string())?;
-        if reply(&version) == Some(MemcachedReply::Version) {
+        if parse_reply(&version) == Some(MemcachedReply::Version) {
             Ok(())
         } else {
             Err("it refused `version`".into())
         }
     }
 
-    async fn outlived(&self, pipe: &Pipe) -> Option<Pipe> {
+    async fn until_stale(&self, pipe: &Pipe) -> Option<Pipe> {
         pipe.closed.cancelled().await;
         None
     }
@@ -272,7 +284,7 @@ mod tests {
         let server = |&port| (scorer(&format!("cache:{port}")), port);
         let servers: Vec<_> = ports.iter().map(server).collect();
         (0..3000)
-            .map(|user| *place(&servers, &format!("weir:1:fw:60:shop|user={user}")).unwrap())
+            .map(|user| *server_for(&servers, &format!("weir:1:fw:60:shop|user={user}")).unwrap())
             .collect()
     }
 

@@ -2,7 +2,7 @@
 
 use futures_util::future::BoxFuture;
 
-use super::listing::cursor;
+use super::cursor;
 use super::{Clock, KeyPage, KeyStep, KeyWalk, Store, StoreError};
 use crate::algorithm::table::{Rank, Room, Table};
 use crate::model::{Key, Operation, Verdict, Verdicts};

@@ -1,9 +1,10 @@
-//! Items in MongoDB: one document each, `{_id, version, value, expires}`, replaced only where its version matches.
+//! The MongoDB back end of `cas`. Each key is one document, `{_id, version, value, expires}`, which
+//! is replaced only if its version is still the one that was read.
 //!
-//! A version is random, so a document that was deleted and made again never passes for the one that was read.
+//! A version is random, so a document that was deleted and made again never passes for the old one.
+//! A TTL index on `expires` deletes old documents. `connection` sets up the driver.
 
-mod clock;
-mod deployment;
+mod connection;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,23 +17,25 @@ use mongodb::error::{Error, ErrorKind, WriteFailure};
 use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
-use self::deployment::{Deployment, MongoLink, describe};
-use super::access::ConnectError;
+use self::connection::{Deployment, MongoConnection, describe};
 use super::cas::{Backend, Change, Found, Items, Swap, Swapping, Write};
+use super::settings::ConnectError;
 use super::url::Secret;
 use super::{
-    KeyPage, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, foreign_value,
-    unanswered, unwritten,
+    KeyPage, KeyStep, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, as_not_applied,
+    foreign_value, unanswered,
 };
-use crate::net::{Breaker, Pulse, Unanswered, patience};
+use crate::net::{Breaker, Fault, NodeStatus, Unanswered, ping_timeout};
 
 const KIND: &str = "MongoDB";
-/// The largest document, less room for the other fields.
+/// The largest document, less the space for the other fields.
 const MAX_VALUE: usize = (16 << 20) - 1024;
 const DUPLICATE_KEY: i32 = 11000;
 
-/// The server, and the store timeout.
-pub(crate) struct Mongodb(Breaker<MongoLink>, Duration);
+pub(crate) struct Mongodb {
+    breaker: Breaker<MongoConnection>,
+    timeout: Duration,
+}
 
 impl Mongodb {
     /// Returns at once, and connects in the background on the current runtime until it is dropped.
@@ -42,9 +45,12 @@ impl Mongodb {
             KIND,
             deployment.address(),
             deployment,
-            patience(settings.timeout),
+            ping_timeout(settings.timeout),
         );
-        let backend = Box::new(Self(server, settings.timeout));
+        let backend = Box::new(Self {
+            breaker: server,
+            timeout: settings.timeout,
+        });
         Ok(Items {
             backend,
             kind: KIND,
@@ -56,35 +62,38 @@ impl Mongodb {
 
 impl Backend for Mongodb {
     fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a> {
-        Box::pin(async move { swap(Call::begin(&self.0, deadline).await?, key, change).await })
+        Box::pin(
+            async move { swap(Call::begin(&self.breaker, deadline).await?, key, change).await },
+        )
     }
 
-    fn pulse(&self, _key: &str) -> Option<Arc<Pulse>> {
-        Some(self.0.pulse().clone())
+    fn node_status(&self, _key: &str) -> Option<Arc<NodeStatus>> {
+        Some(self.breaker.status().clone())
     }
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
-        let deadline = Instant::now() + self.1;
-        Box::pin(async move { keys(Call::begin(&self.0, deadline).await?, walk).await })
+        let deadline = Instant::now() + self.timeout;
+        Box::pin(async move { keys(Call::begin(&self.breaker, deadline).await?, walk).await })
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
-        Box::pin(async { _ = self.0.link().await })
+        Box::pin(async { _ = self.breaker.connection().await })
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
-        vec![self.0.health()]
+        vec![self.breaker.health()]
     }
 }
 
 async fn swap(call: Call<'_>, key: &str, change: Change<'_>) -> Result<Swap, StoreError> {
-    let (items, filter) = (call.link.items.clone(), doc! { "_id": key });
+    let items = call.connection.items.clone();
+    let filter = doc! { "_id": key };
     let document = call
         .finish(async move { items.find_one(filter).await })
         .await
-        .map_err(unwritten)?;
+        .map_err(as_not_applied)?;
 
-    let now = call.link.clock.now();
+    let now = call.connection.clock.now();
     let (value, version) = match &document {
         Some(document) => read(document, now).ok_or_else(foreign_value)?,
         None => (None, None),
@@ -110,10 +119,8 @@ async fn swap(call: Call<'_>, key: &str, change: Change<'_>) -> Result<Swap, Sto
         }
     };
 
-    let (items, unchanged) = (
-        call.link.items.clone(),
-        version.map(|version| doc! { "_id": key, "version": version }),
-    );
+    let items = call.connection.items.clone();
+    let unchanged = version.map(|version| doc! { "_id": key, "version": version });
     let write = async move {
         Ok(match (unchanged, replacement) {
             (None, None) => true,
@@ -134,19 +141,18 @@ async fn swap(call: Call<'_>, key: &str, change: Change<'_>) -> Result<Swap, Sto
     })
 }
 
-/// In the order of their names, so the last name of a step is where the next starts.
+/// Lists keys in the order of their names, so the last name of a page is the next page's cursor.
 async fn keys(call: Call<'_>, walk: KeyWalk<'_>) -> Result<KeyPage, ListError> {
-    // In hex, as a key has characters that mean something in a query. Keys are ASCII, so none sorts after DEL.
+    // In hex, as a key has characters that mean something in a query. Keys are ASCII, so none sorts
+    // after DEL.
     let after = walk.after.map_or(Some(walk.prefix.into()), |hex| {
         String::from_utf8(hex::decode(hex).ok()?).ok()
     });
     let after = after
         .filter(|after| after.starts_with(walk.prefix))
         .ok_or(ListError::Cursor)?;
-    let (items, range) = (
-        call.link.items.clone(),
-        doc! { "_id": { "$gt": after, "$lt": format!("{}\x7f", walk.prefix) } },
-    );
+    let items = call.connection.items.clone();
+    let range = doc! { "_id": { "$gt": after, "$lt": format!("{}\x7f", walk.prefix) } };
     let count = walk.count;
     let find = async move {
         let found = items
@@ -167,34 +173,37 @@ async fn keys(call: Call<'_>, walk: KeyWalk<'_>) -> Result<KeyPage, ListError> {
     })
 }
 
-/// The value and the version. The server deletes expired documents only once a minute, so their values are hidden.
+/// The value and the version. The server deletes expired documents only once a minute, so their
+/// values are hidden.
 fn read(document: &Document, now: u64) -> Option<(Option<&[u8]>, Option<i64>)> {
-    let (value, version) = (
-        document.get_binary_generic("value").ok()?,
-        document.get_i64("version").ok()?,
-    );
+    let value = document.get_binary_generic("value").ok()?;
+    let version = document.get_i64("version").ok()?;
     let expired = document
         .get_datetime("expires")
         .is_ok_and(|expires| expires.timestamp_millis() <= now.cast_signed());
     Some(((!expired).then_some(value), Some(version)))
 }
 
-/// A call that the breaker has admitted, and that has a seat.
+/// A call that the breaker has admitted, and that has a permit for one of the driver's connections.
 struct Call<'a> {
-    server: &'a Breaker<MongoLink>,
-    link: Arc<MongoLink>,
-    seat: Arc<OwnedSemaphorePermit>,
+    server: &'a Breaker<MongoConnection>,
+    connection: Arc<MongoConnection>,
+    permit: Arc<OwnedSemaphorePermit>,
     deadline: Instant,
-    _place: SemaphorePermit<'a>,
+    _permit: SemaphorePermit<'a>,
 }
 
 impl<'a> Call<'a> {
-    async fn begin(server: &'a Breaker<MongoLink>, deadline: Instant) -> Result<Self, StoreError> {
-        let (link, _place) = server
+    async fn begin(
+        server: &'a Breaker<MongoConnection>,
+        deadline: Instant,
+    ) -> Result<Self, StoreError> {
+        let (connection, _permit) = server
             .admit(deadline)
             .await
             .map_err(StoreError::NotApplied)?;
-        let Ok(Ok(seat)) = timeout_at(deadline, link.seats.clone().acquire_owned()).await else {
+        let Ok(Ok(permit)) = timeout_at(deadline, connection.permits.clone().acquire_owned()).await
+        else {
             return Err(unanswered(
                 server,
                 Unanswered::Unsent("no connection within the store timeout"),
@@ -202,23 +211,25 @@ impl<'a> Call<'a> {
         };
         Ok(Self {
             server,
-            link,
-            seat: Arc::new(seat),
+            connection,
+            permit: Arc::new(permit),
             deadline,
-            _place,
+            _permit,
         })
     }
 
-    /// The driver's futures must not be dropped halfway while their client is in use. So each is a task, which keeps
-    /// its seat after its caller has left, and is cut short only when the link has been given up.
+    /// Runs a command until the call's deadline. The driver's futures must not be dropped halfway
+    /// while their client is in use. So each runs as a task, which keeps its permit after its
+    /// caller has left, and is cut short only when the connection is dropped.
     async fn finish<T: Send + 'static>(
         &self,
         command: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (seat, given_up) = (self.seat.clone(), self.link.given_up.clone());
+        let permit = self.permit.clone();
+        let closed = self.connection.closed.clone();
         let task = tokio::spawn(async move {
-            let _seat = seat;
-            given_up.run_until_cancelled(command).await
+            let _connection_permit = permit;
+            closed.run_until_cancelled(command).await
         });
         match timeout_at(self.deadline, task).await {
             Ok(Ok(Some(outcome))) => outcome.map_err(|error| classify(self.server, &error)),
@@ -231,28 +242,33 @@ impl<'a> Call<'a> {
 }
 
 fn is_duplicate(error: &Error) -> bool {
-    matches!(&*error.kind, ErrorKind::Write(WriteFailure::WriteError(error)) if error.code == DUPLICATE_KEY)
+    match &*error.kind {
+        ErrorKind::Write(WriteFailure::WriteError(error)) => error.code == DUPLICATE_KEY,
+        _ => false,
+    }
 }
 
-fn classify(server: &Breaker<MongoLink>, error: &Error) -> StoreError {
+fn classify(server: &Breaker<MongoConnection>, error: &Error) -> StoreError {
     const UNAUTHORIZED: i32 = 13;
-    let rebuffed = |way_out, certain| server.pulse().rebuffed(describe(error) + way_out, certain);
+    let note = |remedy, fault| server.status().note_error(describe(error) + remedy, fault);
     match &*error.kind {
         ErrorKind::Command(failure) if failure.code == UNAUTHORIZED => {
-            StoreError::NotApplied(rebuffed("; give the user the readWrite role", true))
+            StoreError::NotApplied(note("; give the user the readWrite role", Fault::Server))
         }
-        ErrorKind::Write(WriteFailure::WriteError(_)) => StoreError::NotApplied(rebuffed("", true)),
+        ErrorKind::Write(WriteFailure::WriteError(_)) => {
+            StoreError::NotApplied(note("", Fault::Server))
+        }
         ErrorKind::Command(_) | ErrorKind::Write(_) => {
-            StoreError::PerhapsApplied(rebuffed("", false))
+            StoreError::PerhapsApplied(note("", Fault::Unclear))
         }
         kind => {
-            server.suspect();
+            server.ping_now();
             // The driver had no connection on which to send the command.
             let unsent = matches!(
                 kind,
                 ErrorKind::ServerSelection { .. } | ErrorKind::Authentication { .. }
             );
-            let cause = server.says(describe(error));
+            let cause = server.message(describe(error));
             if unsent {
                 StoreError::NotApplied(cause)
             } else {

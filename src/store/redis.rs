@@ -1,21 +1,25 @@
-//! Counters in Redis: one script call on one key, timed by the Redis clock.
+//! The Redis store. Each call is one Lua script on one key, timed by the Redis clock. No command
+//! that may have run is ever sent again.
 //!
-//! This file knows the scripts and nothing of servers. [`router`] finds the node for a key, and [`node`] sends to it.
-//! At no level is a command that may have run sent again.
+//! This file calls the scripts, and knows nothing of servers. Below it:
+//!
+//! - [`router`] sends a command to the master of its key, and follows redirects.
+//! - [`topology`] keeps the routing table current, by asking a [`cluster`] or the [`sentinel`]s.
+//! - [`node`] is one server behind its breaker. [`connector`] opens a [`connection`] to it.
+//! - [`errors`] says what each error reply means.
+//! - [`transactions`] replaces the scripts where Redis forbids them.
 
 mod cluster;
+mod connection;
+mod connector;
+mod errors;
 mod estimates;
-mod greeter;
-mod link;
 mod node;
-mod refusal;
 mod router;
-mod routes;
-mod scan;
 mod sentinel;
-mod survey;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod transactions;
 
 use std::sync::Arc;
@@ -23,26 +27,26 @@ use std::sync::Arc;
 use futures_util::future::{BoxFuture, join_all};
 use redis::{Cmd, Value, cmd};
 
+use self::connection::pack;
+use self::connector::Connector;
+use self::errors::CommandError;
 use self::estimates::LoneEstimates;
-use self::greeter::Greeter;
-use self::link::pack;
-use self::node::tell_of_own_clock;
-use self::refusal::Setback;
+use self::node::warn_of_refused_time;
 use self::router::Router;
 pub(crate) use self::transactions::Transactions;
-use super::access::ConnectError;
+use super::health::{HealthCheck, HealthChecked, TrialReason, trial_operations};
+use super::settings::ConnectError;
 use super::url::RedisUrl;
-use super::vigil::{Occasion, Vigil, Watched, trial_operations};
 use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, StoreSettings};
 use crate::algorithm::script::{Invocation, Skew, WHICH_CLOCK};
 use crate::model::{Algorithm, Key, Operation, Verdicts};
-use crate::net::Pulse;
+use crate::net::NodeStatus;
 
 pub(crate) struct RedisStore {
     router: Router,
     clock: Clock,
     skew: Skew,
-    vigil: Vigil,
+    health_check: HealthCheck,
     estimates: LoneEstimates,
 }
 
@@ -53,14 +57,13 @@ impl RedisStore {
         settings: &StoreSettings,
         clock: Clock,
     ) -> Result<Self, ConnectError> {
-        let router = Router::start(url, settings, Greeter::new(url, settings)?)?;
-        let (skew, vigil, estimates) = Default::default();
+        let router = Router::start(url, settings, Connector::new(url, settings)?)?;
         Ok(Self {
             router,
             clock,
-            skew,
-            vigil,
-            estimates,
+            skew: Skew::default(),
+            health_check: HealthCheck::default(),
+            estimates: LoneEstimates::default(),
         })
     }
 
@@ -109,7 +112,7 @@ impl RedisStore {
             self.router.send(key.as_str(), write, deadline)
         };
         let mut reply = send("EVALSHA", &call.script().sha).await;
-        if matches!(reply, Err(Setback::NoScript)) {
+        if matches!(reply, Err(CommandError::NoScript)) {
             // EVAL also caches the script, on just the server that lacks it, even behind a proxy.
             reply = send("EVAL", call.script().source).await;
         }
@@ -118,7 +121,7 @@ impl RedisStore {
             Value::Int(reply) => call.verdicts_from_number(reply),
             _ => None,
         }
-        .inspect(|verdicts| self.vigil.saw(key, operations, verdicts))
+        .inspect(|verdicts| self.health_check.observe(key, operations, verdicts))
         .ok_or_else(super::foreign_value)
     }
 }
@@ -133,7 +136,7 @@ impl Store for RedisStore {
     }
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
-        Box::pin(scan::scan(&self.router, walk, ""))
+        Box::pin(self.router.scan(walk, ""))
     }
 
     fn read<'a>(&'a self, name: &'a str) -> ForeignRead<'a> {
@@ -141,7 +144,7 @@ impl Store for RedisStore {
     }
 
     fn started(&self) -> BoxFuture<'_, ()> {
-        Box::pin(self.vigil.tried())
+        Box::pin(self.health_check.first_round())
     }
 
     fn nodes(&self) -> Vec<NodeHealth> {
@@ -149,25 +152,26 @@ impl Store for RedisStore {
     }
 }
 
-impl Watched for RedisStore {
-    fn vigil(&self) -> &Vigil {
-        &self.vigil
+impl HealthChecked for RedisStore {
+    fn health_check(&self) -> &HealthCheck {
+        &self.health_check
     }
 
-    async fn reached(&self) {
+    async fn first_dial(&self) {
         self.router.started().await;
     }
 
-    fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
-        self.router.pulse(key)
+    fn node_status(&self, key: &str) -> Option<Arc<NodeStatus>> {
+        self.router.node_status(key)
     }
 
-    async fn trial(&self, keys: &[Key], occasion: Occasion) -> Result<(), StoreError> {
+    async fn trial(&self, keys: &[Key], reason: TrialReason) -> Result<(), StoreError> {
         let Some(first) = keys.first().map(Key::as_str) else {
             return Ok(());
         };
-        if occasion == Occasion::Routine {
-            // The key is not there, so this writes nothing. Yet whatever refuses writes refuses it.
+        if reason == TrialReason::Routine {
+            // The key does not exist, so this writes nothing. A server that refuses writes still
+            // refuses it.
             return self
                 .send(
                     first,
@@ -180,16 +184,16 @@ impl Watched for RedisStore {
         let calls = keys.iter().flat_map(|key| {
             trial_operations().map(|each| async move { self.run(key, &[each]).await })
         });
-        join_all(calls)
-            .await
-            .into_iter()
-            .try_for_each(|verdicts| verdicts.map(drop))?;
-        if let (Value::Int(0), Some(pulse)) = (
-            self.send(first, cmd("EVAL").arg(WHICH_CLOCK).arg(1).arg(first))
-                .await?,
-            self.pulse(first),
-        ) {
-            tell_of_own_clock(&pulse.address);
+        for outcome in join_all(calls).await {
+            outcome?;
+        }
+        let clock = self
+            .send(first, cmd("EVAL").arg(WHICH_CLOCK).arg(1).arg(first))
+            .await?;
+        if clock == Value::Int(0)
+            && let Some(status) = self.node_status(first)
+        {
+            warn_of_refused_time(&status.address);
         }
         Ok(())
     }

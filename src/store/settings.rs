@@ -1,10 +1,16 @@
-//! Which store to use, and how to reach it.
+//! The settings of a store: its URL, its timeout, and the files that hold its certificates and
+//! password.
+//!
+//! Each shared store gets its [`Dialer`] and its [`Password`] from here. Both read their files
+//! again for each connection, so secrets can be rotated without a restart.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::url::{Secret, StoreUrl};
+use crate::net::tls::{ClientTls, ServerNames};
+use crate::net::{Dialer, FileError, HostPort, Reloading, ping_timeout};
 
 /// The `--store` flags of the same names say what each field means.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,4 +49,52 @@ impl Default for StoreSettings {
             store_sentinel_password_file: None,
         }
     }
+}
+
+/// Why a store could never be reached with these settings, in words for an operator.
+pub(crate) type ConnectError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The dialer for a store. `tls_scheme` is how its URL would ask for TLS. A server's certificate
+/// may be for the host that is dialled, or for one of `hosts`.
+pub(super) fn dialer(
+    settings: &StoreSettings,
+    tls: bool,
+    tls_scheme: &'static str,
+    hosts: &[HostPort],
+) -> Result<Dialer, ConnectError> {
+    let StoreSettings {
+        store_tls_ca: ca,
+        store_tls_cert: cert,
+        store_tls_key: key,
+        ..
+    } = settings.clone();
+    if !tls && (ca.is_some() || cert.is_some()) {
+        return Err(format!(
+            "TLS files are given for the store, but its URL does not start with {tls_scheme}"
+        )
+        .into());
+    }
+    let names = if settings.store_tls_skip_hostname {
+        ServerNames::Any
+    } else {
+        ServerNames::DialledOr(hosts.iter().map(|host| host.host.clone()).collect())
+    };
+    Ok(Dialer::new(
+        tls.then(|| ClientTls::new(ca, cert, key, names))
+            .transpose()?,
+        ping_timeout(settings.timeout),
+    ))
+}
+
+pub(super) type Password = Reloading<Option<String>, FileError, 1>;
+
+/// A password that follows the content of `file`, or else is `fixed`.
+pub(super) fn password(
+    file: Option<PathBuf>,
+    fixed: Option<String>,
+) -> Result<Password, FileError> {
+    Reloading::new([file], move |[file]| {
+        file.as_ref()
+            .map_or(Ok(fixed.clone()), |file| Ok(Some(file.password()?.into())))
+    })
 }

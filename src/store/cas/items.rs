@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until};
 
 use crate::model::Millis;
-use crate::net::Pulse;
+use crate::net::NodeStatus;
 use crate::store::{ForeignRead, KeyStep, KeyWalk, NodeHealth, StoreError};
 
 /// The longest pause after a conflict. A longer one would leave few tries within a caller's 20 ms.
@@ -57,8 +57,8 @@ pub(crate) trait Backend: Send + Sync + 'static {
         Box::pin(async { Ok(None) })
     }
 
-    /// That of the server which has this key.
-    fn pulse(&self, key: &str) -> Option<Arc<Pulse>>;
+    /// The status of the server which has this key.
+    fn node_status(&self, key: &str) -> Option<Arc<NodeStatus>>;
 
     /// Whether any write may push out a live counter, so that none is made without a reason.
     fn evicts(&self) -> bool {

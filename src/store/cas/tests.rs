@@ -353,7 +353,7 @@ impl Backend for Scripted {
         })
     }
 
-    fn pulse(&self, _: &str) -> Option<Arc<Pulse>> {
+    fn node_status(&self, _: &str) -> Option<Arc<NodeStatus>> {
         None
     }
 

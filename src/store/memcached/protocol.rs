@@ -1,6 +1,7 @@
 //! The four commands of Memcached's text protocol that weir uses, and their replies.
 //!
-//! Replies carry no mark of their command, so anything that could put them out of step ends the connection.
+//! A reply does not say which command it answers, so anything that could put them out of step ends
+//! the connection.
 
 use std::io::{self, Write};
 use std::time::Duration;

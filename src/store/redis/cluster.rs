@@ -1,7 +1,8 @@
 //! Asks a Redis Cluster which master has which slots.
 //!
-//! Only masters are kept connected, and they are asked first: a failover needs the votes of most of them, so they know
-//! of it. With fewer than two masters up, the URL's hosts and the replicas are dialled for one question each.
+//! Only masters are kept connected, and they are asked first: a failover needs the votes of most of
+//! them, so they know of it. With fewer than two masters up, the URL's hosts and the replicas are
+//! socket for one question each.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -9,20 +10,19 @@ use std::time::Duration;
 
 use redis::{Value, cmd, from_redis_value_ref};
 
-use super::link::RedisLink;
-use super::node::{RedisNode, neighbour};
-use super::refusal::describe;
-use super::routes::{RouteTable, Routes, SLOTS};
-use super::survey::{Inquiry, Sighting, Topology};
-use crate::net::{Address, HostPort, patiently};
+use super::connection::RedisConnection;
+use super::errors::describe;
+use super::node::{RedisNode, announced_address};
+use super::topology::{Query, RouteTable, Routes, SLOTS, Topology, View};
+use crate::net::{Address, HostPort, lag_aware_timeout};
 
 const MASTERS_ASKED: usize = 3;
-const SPARES_ASKED: usize = 8;
+const FALLBACKS_ASKED: usize = 8;
 
 pub(super) struct Cluster {
     seeds: Vec<Address>,
     replicas: Vec<Address>,
-    /// Whether the URL does not promise a cluster, so that its host may become a single server.
+    /// True for a plain `redis://` URL, whose host may stop being a cluster node.
     optional: bool,
 }
 
@@ -42,7 +42,8 @@ impl Cluster {
         }
     }
 
-    /// The cluster that the host of a plain URL has turned out to be in, for as long as it is in one.
+    /// The cluster that the host of a plain URL has turned out to be in, for as long as it is in
+    /// one.
     pub(super) fn behind(host: Address) -> Self {
         Self {
             optional: true,
@@ -63,11 +64,11 @@ impl Topology for Cluster {
             .join(",")
     }
 
-    fn inquiries<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Inquiry<'a, Self::Layout>> {
-        let patience = routes.greeter.patience;
+    fn queries<'a>(&'a self, routes: &'a Routes, urgent: bool) -> Vec<Query<'a, Self::Layout>> {
+        let ping_timeout = routes.connector.ping_timeout;
         let may_be_single = move |address: &Address| self.optional && self.seeds.contains(address);
         let table = routes.table.load();
-        let mut inquiries: Vec<Inquiry<_>> = Vec::new();
+        let mut queries: Vec<Query<_>> = Vec::new();
         for node in fastrand::choose_multiple(
             table
                 .masters()
@@ -76,34 +77,39 @@ impl Topology for Cluster {
             MASTERS_ASKED,
         ) {
             let node = node.clone();
-            inquiries.push(Box::pin(async move {
-                let link = node
+            queries.push(Box::pin(async move {
+                let connection = node
                     .breaker
-                    .link()
+                    .connection()
                     .await
                     .map_err(|cause| cause.to_string())?;
-                ask(&link, &node.address, patience, may_be_single(&node.address))
-                    .await
-                    .map_err(|cause| format!("Redis at {}: {cause}", node.address))
+                query_slots(
+                    &connection,
+                    &node.address,
+                    ping_timeout,
+                    may_be_single(&node.address),
+                )
+                .await
+                .map_err(|cause| format!("Redis at {}: {cause}", node.address))
             }));
         }
-        let spares = match inquiries.len() {
+        let fallbacks = match queries.len() {
             ..2 if urgent => {
-                fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), SPARES_ASKED)
+                fastrand::choose_multiple(self.seeds.iter().chain(&self.replicas), FALLBACKS_ASKED)
             }
             _ => Vec::new(),
         };
         let hosts = self
             .seeds
             .iter()
-            .filter(|host| self.optional && !spares.contains(host));
-        for address in hosts.chain(spares.iter().copied()) {
-            inquiries.push(Box::pin(async move {
+            .filter(|host| self.optional && !fallbacks.contains(host));
+        for address in hosts.chain(fallbacks.iter().copied()) {
+            queries.push(Box::pin(async move {
                 let answer = async {
-                    ask(
-                        &routes.greeter.dial(address).await?,
+                    query_slots(
+                        &routes.connector.dial(address).await?,
                         address,
-                        patience,
+                        ping_timeout,
                         may_be_single(address),
                     )
                     .await
@@ -113,12 +119,12 @@ impl Topology for Cluster {
                     .map_err(|cause| format!("Redis at {address}: {cause}"))
             }));
         }
-        inquiries
+        queries
     }
 
     fn table(&mut self, layout: Self::Layout, routes: &Routes) -> RouteTable {
-        let (mut masters, mut owners) =
-            (Vec::<Arc<RedisNode>>::new(), vec![u16::MAX; SLOTS.into()]);
+        let mut masters = Vec::<Arc<RedisNode>>::new();
+        let mut owners = vec![u16::MAX; SLOTS.into()];
         self.replicas.clear();
         for SlotRange {
             slots,
@@ -140,15 +146,16 @@ impl Topology for Cluster {
     }
 }
 
-/// With `may_be_single`, a server that is no cluster has every slot, whatever the old cluster says.
-async fn ask(
-    link: &RedisLink,
+/// Asks one server for the cluster's slots. With `may_be_single`, a server that is in no cluster
+/// has every slot, whatever the old cluster says.
+async fn query_slots(
+    connection: &RedisConnection,
     address: &Address,
-    patience: Duration,
+    ping_timeout: Duration,
     may_be_single: bool,
-) -> Result<Sighting<Vec<SlotRange>>, String> {
+) -> Result<View<Vec<SlotRange>>, String> {
     let commands = ["INFO", "SLOTS"].map(|name| cmd("CLUSTER").arg(name).take());
-    let replies = patiently(patience, link.ask_all(&commands, None))
+    let replies = lag_aware_timeout(ping_timeout, connection.request_all(&commands, None))
         .await
         .ok_or("it does not answer")?;
     let Ok([info, slots]) = replies.as_deref() else {
@@ -165,7 +172,7 @@ async fn ask(
                 master: address.clone(),
                 replicas: Vec::new(),
             }];
-            let single = Some(Sighting {
+            let single = Some(View {
                 epoch: u64::MAX,
                 layout,
             })
@@ -184,7 +191,7 @@ async fn ask(
     let epoch = info
         .lines()
         .find_map(|line| line.strip_prefix("cluster_current_epoch:")?.parse().ok());
-    Ok(Sighting {
+    Ok(View {
         epoch: epoch.unwrap_or(0),
         layout,
     })
@@ -197,7 +204,7 @@ fn parse(reply: &Value, source: &Address) -> Option<Vec<SlotRange>> {
             return None;
         };
         let host: Option<String> = from_redis_value_ref(host).ok()?;
-        Some(neighbour(
+        Some(announced_address(
             source,
             HostPort {
                 host: host.unwrap_or_default(),
@@ -260,7 +267,7 @@ mod tests {
     }
 
     #[test]
-    fn slots_that_cannot_exist_spoil_the_reply() {
+    fn a_reply_with_impossible_slots_is_refused() {
         for (first, last) in [(0, 16_384), (5, 4), (-1, 4)] {
             assert_eq!(parse_range(first, last, Value::Nil), None);
         }

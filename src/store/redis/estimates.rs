@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use redis::Value;
 use tokio::time::Instant;
 
-use super::link::pack;
+use super::connection::pack;
 use super::router::Router;
 use crate::algorithm::script::words;
 use crate::model::{Action, Key, Operation, Verdict};
@@ -56,7 +56,7 @@ impl LoneEstimates {
                 Ok((reply != Value::Nil).then(|| verdict([0, 0])))
             }
             Action::GiveBack(_) if self.has_getdel.get() != Some(&false) => {
-                let reply = router.attempt("GETDEL", key.as_str(), deadline).await;
+                let reply = router.send_optional("GETDEL", key.as_str(), deadline).await;
                 // A timeout says nothing of the command, but a proxy may refuse one by hanging up.
                 if reply.is_ok()
                     || (!matches!(reply, Err(StoreError::NotApplied(_)))

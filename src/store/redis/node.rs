@@ -1,5 +1,8 @@
-//! One Redis server behind its breaker, and the reasons to leave a connection that still works: the server has
-//! become a replica, or its name now leads elsewhere.
+//! One Redis server behind its breaker.
+//!
+//! [`RedisNode`] is what calls send to. [`RedisServer`] tells the breaker how to dial and ping, and
+//! when to leave a connection that still works: the server has become a replica, or its name now
+//! resolves elsewhere. It also logs in again when the password file changes.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,10 +14,10 @@ use redis::{ServerError, Value, cmd, from_redis_value};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::greeter::{Greeter, step};
-use super::link::{RedisLink, pack};
-use super::refusal::{Setback, classify, has_code, is_unknown_command, means_unready};
-use crate::net::{Address, Breaker, HostPort, Server, patiently};
+use super::connection::{RedisConnection, pack};
+use super::connector::{Connector, expect_ok};
+use super::errors::{CommandError, classify, has_code, is_unknown_command, means_unready};
+use crate::net::{Address, Breaker, HostPort, Server, lag_aware_timeout};
 use crate::store::{StoreError, unanswered};
 
 const PASSWORD_PERIOD: Duration = Duration::from_secs(1);
@@ -22,28 +25,31 @@ const LOOKUP_PERIOD: Duration = Duration::from_secs(5);
 
 pub(super) struct RedisNode {
     pub address: Address,
-    pub breaker: Breaker<RedisLink>,
+    pub breaker: Breaker<RedisConnection>,
 }
 
 impl RedisNode {
-    /// `doubt` is raised when the node goes down, since its keys may then move. With `check_role`, a replica
-    /// counts as down from the start; otherwise only once it has refused a write.
+    /// Starts connecting. `refresh_now` is notified when the node goes down, since its keys may
+    /// then move. With `check_role`, a replica counts as down from the start; otherwise only once
+    /// it has refused a write.
     pub(super) fn start(
         address: Address,
-        greeter: Arc<Greeter>,
-        doubt: Arc<Notify>,
+        connector: Arc<Connector>,
+        refresh_now: Arc<Notify>,
         check_role: bool,
     ) -> Arc<Self> {
-        let Greeter { kind, patience, .. } = *greeter;
+        let Connector {
+            kind, ping_timeout, ..
+        } = *connector;
         let server = RedisServer {
             address: address.clone(),
-            greeter,
-            doubt,
+            connector,
+            refresh_now,
             check_role,
             demoted: false.into(),
         };
         Arc::new(Self {
-            breaker: Breaker::start(kind, address.label(), server, patience),
+            breaker: Breaker::start(kind, address.label(), server, ping_timeout),
             address,
         })
     }
@@ -54,73 +60,80 @@ impl RedisNode {
         command: impl Fn(&mut Vec<u8>),
         asking: bool,
         deadline: Instant,
-    ) -> Result<Value, Setback> {
-        let (link, _place) = self
+    ) -> Result<Value, CommandError> {
+        let (connection, _permit) = self
             .breaker
             .admit(deadline)
             .await
             .map_err(StoreError::NotApplied)?;
-        match link
-            .ask(command, asking, Some(deadline))
+        match connection
+            .request(command, asking, Some(deadline))
             .await
             .map_err(|why| unanswered(&self.breaker, why))?
         {
-            Value::ServerError(error) => Err(self.refused(&link, &error)),
+            Value::ServerError(error) => Err(self.on_error_reply(&connection, &error)),
             reply => Ok(reply),
         }
     }
 
-    /// As `send`, for a command on one key that weir can do without. If the server or its ACL does not allow it, that
-    /// is a [`StoreError::Key`], and not held against the node. `WRONGTYPE` is a reply like any other.
-    pub(super) async fn attempt(
+    /// As `send`, for a command on one key that weir can do without. If the server or its ACL does
+    /// not allow it, that is a [`StoreError::Key`], and not held against the node. `WRONGTYPE` is a
+    /// reply like any other.
+    pub(super) async fn send_optional(
         &self,
         command: &str,
         key: &str,
         asking: bool,
         deadline: Instant,
-    ) -> Result<Value, Setback> {
-        let (link, _place) = self
+    ) -> Result<Value, CommandError> {
+        let (connection, _permit) = self
             .breaker
             .admit(deadline)
             .await
             .map_err(StoreError::NotApplied)?;
         let write = |out: &mut Vec<u8>| pack(out, 2, [command, key].map(str::as_bytes));
-        match link
-            .ask(write, asking, Some(deadline))
+        match connection
+            .request(write, asking, Some(deadline))
             .await
             .map_err(|why| unanswered(&self.breaker, why))?
         {
             Value::ServerError(error) if has_code(&error, "NOPERM") => Err(StoreError::Key(
                 self.breaker
-                    .says("the ACL denies this user its keys (NOPERM)"),
+                    .message("the ACL denies this user its keys (NOPERM)"),
             )
             .into()),
             Value::ServerError(error) if is_unknown_command(&error) => Err(StoreError::Key(
                 self.breaker
-                    .says(format_args!("it does not know {command}")),
+                    .message(format_args!("it does not know {command}")),
             )
             .into()),
             Value::ServerError(error) if !has_code(&error, "WRONGTYPE") => {
-                Err(self.refused(&link, &error))
+                Err(self.on_error_reply(&connection, &error))
             }
             reply => Ok(reply),
         }
     }
 
-    pub(super) fn refused(&self, link: &RedisLink, error: &ServerError) -> Setback {
+    /// Classifies an error reply, and tells the breaker what it shows about the server.
+    pub(super) fn on_error_reply(
+        &self,
+        connection: &RedisConnection,
+        error: &ServerError,
+    ) -> CommandError {
         if has_code(error, "READONLY") {
-            link.demoted.notify_one();
+            connection.demoted.notify_one();
         } else if means_unready(error) {
-            self.breaker.suspect();
+            self.breaker.ping_now();
         }
-        classify(error, |cause, certain| {
-            self.breaker.pulse().rebuffed(cause, certain)
+        classify(error, |cause, fault| {
+            self.breaker.status().note_error(cause, fault)
         })
     }
 }
 
-/// Where to find a node that the one at `source` names. A node that has no name for another means its own host.
-pub(super) fn neighbour(source: &Address, mut named: HostPort) -> Address {
+/// The address of a node that the one at `source` has announced. An empty or unknown host means
+/// that of `source`.
+pub(super) fn announced_address(source: &Address, mut named: HostPort) -> Address {
     if let ("" | "?", Address::Tcp(own)) = (named.host.as_str(), source) {
         named.host.clone_from(&own.host);
     }
@@ -128,9 +141,9 @@ pub(super) fn neighbour(source: &Address, mut named: HostPort) -> Address {
 }
 
 /// Logs, once for each node, that it refuses TIME.
-pub(super) fn tell_of_own_clock(node: &str) {
-    static TOLD: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if TOLD.lock().insert(node.into()) {
+pub(super) fn warn_of_refused_time(node: &str) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if WARNED.lock().insert(node.into()) {
         tracing::warn!(
             node,
             "Redis refuses TIME, so each replica counts by its own clock; keep those clocks in step"
@@ -140,49 +153,56 @@ pub(super) fn tell_of_own_clock(node: &str) {
 
 struct RedisServer {
     address: Address,
-    greeter: Arc<Greeter>,
-    doubt: Arc<Notify>,
+    connector: Arc<Connector>,
+    refresh_now: Arc<Notify>,
     check_role: bool,
-    /// Whether the last link ended on READONLY. The address may lead to the new master, by DNS or a load balancer.
+    /// Whether the last connection ended on READONLY. The address may lead to the new master, by
+    /// DNS or a load balancer.
     demoted: AtomicBool,
 }
 
 impl RedisServer {
-    async fn dial_master(&self) -> Result<RedisLink, String> {
-        // A name may lead to a master and its replicas, so repeated dials must not all end at its first address.
-        let mut dialer = self.greeter.dialer.clone();
+    /// Dials, and refuses a server that turns out to be a replica.
+    async fn dial_master(&self) -> Result<RedisConnection, String> {
+        // A name may lead to a master and its replicas, so repeated dials must not all end at its
+        // first address.
+        let mut dialer = self.connector.dialer.clone();
         dialer.shuffle = true;
-        let link = dialer
-            .dial(&self.address, |dialled| self.greeter.greet(dialled))
+        let connection = dialer
+            .dial(&self.address, |socket| self.connector.handshake(socket))
             .await?;
         // Unlike ROLE and INFO, HELLO is open to every ACL user.
-        match patiently(self.greeter.patience, link.ask_all(&[cmd("HELLO")], None))
-            .await
-            .ok_or("it does not answer")?
+        match lag_aware_timeout(
+            self.connector.ping_timeout,
+            connection.request_all(&[cmd("HELLO")], None),
+        )
+        .await
+        .ok_or("it does not answer")?
         {
             Ok(hello) if hello.iter().any(is_replica) => Err("it is a replica (READONLY)".into()),
-            Ok(_) => Ok(link),
+            Ok(_) => Ok(connection),
             // A proxy that hangs up on HELLO has no role to check.
-            Err(_) => self.greeter.dial(&self.address).await,
+            Err(_) => self.connector.dial(&self.address).await,
         }
     }
 
-    /// Logs in again whenever the password file has changed, since a server closes a connection whose token has run
-    /// out. It never ends.
-    async fn follow_password(&self, link: &RedisLink) {
-        let mut warned = false;
+    /// Logs in again whenever the password file has changed, since a server closes a connection
+    /// whose token has run out. It never ends.
+    async fn follow_password(&self, connection: &RedisConnection) {
+        let mut is_failing = false;
         loop {
             sleep(PASSWORD_PERIOD).await;
-            if self.greeter.password() == *link.password.lock() {
+            if self.connector.password() == *connection.password.lock() {
                 continue;
             }
             // A proxy may log a connection out for a wrong password, so a spare one tries it first.
-            let outcome = match self.greeter.dial(&self.address).await {
+            let outcome = match self.connector.dial(&self.address).await {
                 Err(cause) if cause.contains("refused AUTH") => Err(cause),
-                _ => self.greeter.log_in(link).await,
+                _ => self.connector.log_in(connection).await,
             };
-            if let (Err(cause), false) =
-                (&outcome, std::mem::replace(&mut warned, outcome.is_err()))
+            let was_failing = std::mem::replace(&mut is_failing, outcome.is_err());
+            if let Err(cause) = &outcome
+                && !was_failing
             {
                 let node = self.address.label();
                 tracing::warn!(
@@ -194,56 +214,56 @@ impl RedisServer {
         }
     }
 
-    /// Ends with a new connection, once the host's name no longer leads to where `link` goes.
-    async fn follow_name(&self, link: &RedisLink) -> Option<RedisLink> {
-        let (Address::Tcp(host), Some(peer)) = (&self.address, link.pipe.peer) else {
+    /// Ends with a new connection, once the host's name no longer leads to where `connection` goes.
+    async fn follow_name(&self, connection: &RedisConnection) -> Option<RedisConnection> {
+        let (Address::Tcp(host), Some(peer)) = (&self.address, connection.pipe.peer) else {
             return None;
         };
         loop {
             sleep(LOOKUP_PERIOD).await;
             if self
-                .greeter
+                .connector
                 .dialer
                 .resolve(host)
                 .await
                 .is_ok_and(|peers| !peers.contains(&peer))
-                && let Ok(link) = self.dial_master().await
+                && let Ok(connection) = self.dial_master().await
             {
-                return Some(link);
+                return Some(connection);
             }
         }
     }
 }
 
 impl Server for RedisServer {
-    type Link = RedisLink;
+    type Connection = RedisConnection;
 
-    async fn dial(&self) -> Result<RedisLink, String> {
+    async fn dial(&self) -> Result<RedisConnection, String> {
         let check_role = self.check_role || self.demoted.load(Relaxed);
-        let link = if check_role {
+        let connection = if check_role {
             self.dial_master().await
         } else {
-            self.greeter.dial(&self.address).await
+            self.connector.dial(&self.address).await
         };
-        link.inspect(|_| self.demoted.store(false, Relaxed))
+        connection.inspect(|_| self.demoted.store(false, Relaxed))
     }
 
-    async fn ping(&self, link: &RedisLink) -> Result<(), String> {
-        step(link, "PING", &cmd("PING")).await
+    async fn ping(&self, connection: &RedisConnection) -> Result<(), String> {
+        expect_ok(connection, "PING", &cmd("PING")).await
     }
 
-    async fn outlived(&self, link: &RedisLink) -> Option<RedisLink> {
+    async fn until_stale(&self, connection: &RedisConnection) -> Option<RedisConnection> {
         tokio::select! {
-            () = link.pipe.closed.cancelled() => {}
-            () = link.demoted.notified() => self.demoted.store(true, Relaxed),
-            () = self.follow_password(link) => {}
-            Some(next) = self.follow_name(link) => return Some(next),
+            () = connection.pipe.closed.cancelled() => {}
+            () = connection.demoted.notified() => self.demoted.store(true, Relaxed),
+            () = self.follow_password(connection) => {}
+            Some(next) = self.follow_name(connection) => return Some(next),
         }
         None
     }
 
-    fn lost(&self) {
-        self.doubt.notify_one();
+    fn on_disconnect(&self) {
+        self.refresh_now.notify_one();
     }
 }
 

@@ -1,33 +1,35 @@
 //! Sends a command to the master of its key, whatever the topology, within one deadline.
 //!
-//! It sends a command again only after a redirect, which says that the command did not run.
+//! It looks the key up in the routing table, and follows up to five MOVED or ASK redirects. It
+//! sends a command again only after a redirect, which says that the command did not run.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::Value;
+use redis::{FromRedisValue, Value};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::Cluster;
-use super::greeter::Greeter;
-use super::node::{RedisNode, neighbour};
-use super::refusal::Setback;
-use super::routes::{RouteTable, Routes};
+use super::connector::Connector;
+use super::errors::CommandError;
+use super::node::{RedisNode, announced_address};
 use super::sentinel::Sentinels;
-use super::survey::follow;
-use crate::net::{Address, HostPort, Pulse};
-use crate::store::access::ConnectError;
+use super::topology::{RouteTable, Routes, refresh_forever};
+use crate::model::ValueDigest;
+use crate::net::{Address, HostPort, NodeStatus};
+use crate::store::settings::ConnectError;
 use crate::store::url::{RedisServers, RedisUrl};
-use crate::store::{NodeHealth, StoreError, StoreSettings};
+use crate::store::{KeyPage, KeyWalk, ListError, NodeHealth, StoreError, StoreSettings, cursor};
 
 const MAX_REDIRECTS: usize = 5;
 
-/// A `redis://` URL may lead to a node of a cluster, which shows when it redirects a call. The token of that address is
-/// then cancelled, so that all workers learn the cluster. An idle one would otherwise know no other node when it dies.
+/// A token for each plain `redis://` address, cancelled once that server has redirected a call and
+/// so shown itself to be a cluster node. All workers then learn the cluster. An idle worker would
+/// otherwise know no other node when that one dies.
 static CLUSTERED: Mutex<BTreeMap<String, CancellationToken>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Router {
@@ -35,11 +37,11 @@ pub(super) struct Router {
     timeout: Duration,
     /// The hosts in the URL, which stand for the masters until these are found.
     seeds: Vec<HostPort>,
-    _follower: AbortOnDropHandle<()>,
+    _refresh_task: AbortOnDropHandle<()>,
 }
 
-/// Where a call has got to, on its way to its key.
-pub(super) struct Trip {
+/// The node that a call is sent to next.
+pub(super) struct Target {
     pub node: Arc<RedisNode>,
     /// Whether the node takes the key only after ASKING.
     pub asking: bool,
@@ -50,12 +52,12 @@ impl Router {
     pub(super) fn start(
         url: &RedisUrl,
         settings: &StoreSettings,
-        greeter: Greeter,
+        connector: Connector,
     ) -> Result<Self, ConnectError> {
-        let routes = Arc::new(Routes::new(greeter));
+        let routes = Arc::new(Routes::new(connector));
         let direct = |address: Address| {
             routes.install(RouteTable::One(routes.node_at(&address, false)));
-            routes.searched.cancel();
+            routes.first_refresh.cancel();
             let routes = routes.clone();
             let known = CLUSTERED
                 .lock()
@@ -67,24 +69,27 @@ impl Router {
                     .run_until_cancelled(routes.redirected.cancelled())
                     .await;
                 known.cancel();
-                follow(Cluster::behind(address), routes).await;
+                refresh_forever(Cluster::behind(address), routes).await;
             })
         };
-        let (follower, seeds) = match &url.servers {
+        let (refresh_task, seeds) = match &url.servers {
             RedisServers::Single(host) => (direct(Address::Tcp(host.clone())), Vec::new()),
             RedisServers::Unix(path) => (direct(Address::Unix(path.clone())), Vec::new()),
             RedisServers::Cluster(seeds) => {
                 let cluster = Cluster::new(seeds.iter().cloned().map(Address::Tcp).collect());
-                (tokio::spawn(follow(cluster, routes.clone())), seeds.clone())
+                (
+                    tokio::spawn(refresh_forever(cluster, routes.clone())),
+                    seeds.clone(),
+                )
             }
             RedisServers::Sentinel {
                 sentinels: seeds,
                 master,
             } => {
                 let sentinels =
-                    Sentinels::start(seeds, master, routes.greeter.for_sentinels(settings)?);
+                    Sentinels::start(seeds, master, routes.connector.for_sentinels(settings)?);
                 (
-                    tokio::spawn(follow(sentinels, routes.clone())),
+                    tokio::spawn(refresh_forever(sentinels, routes.clone())),
                     seeds.clone(),
                 )
             }
@@ -93,7 +98,7 @@ impl Router {
             routes,
             timeout: settings.timeout,
             seeds,
-            _follower: AbortOnDropHandle::new(follower),
+            _refresh_task: AbortOnDropHandle::new(refresh_task),
         })
     }
 
@@ -107,28 +112,32 @@ impl Router {
         key: &str,
         command: impl Fn(&mut Vec<u8>),
         deadline: Instant,
-    ) -> Result<Value, Setback> {
-        let mut trip = self.trip(key, deadline).await?;
+    ) -> Result<Value, CommandError> {
+        let mut target = self.target(key, deadline).await?;
         loop {
-            match trip.node.send(&command, trip.asking, deadline).await {
+            match target.node.send(&command, target.asking, deadline).await {
                 Ok(reply) => return Ok(reply),
-                Err(setback) => self.redirect(&mut trip, setback)?,
+                Err(error) => self.redirect(&mut target, error)?,
             }
         }
     }
 
-    /// See [`RedisNode::attempt`].
-    pub(super) async fn attempt(
+    /// See [`RedisNode::send_optional`].
+    pub(super) async fn send_optional(
         &self,
         command: &str,
         key: &str,
         deadline: Instant,
     ) -> Result<Value, StoreError> {
-        let mut trip = self.trip(key, deadline).await?;
+        let mut target = self.target(key, deadline).await?;
         loop {
-            match trip.node.attempt(command, key, trip.asking, deadline).await {
+            match target
+                .node
+                .send_optional(command, key, target.asking, deadline)
+                .await
+            {
                 Ok(value) => return Ok(value),
-                Err(setback) => self.redirect(&mut trip, setback)?,
+                Err(error) => self.redirect(&mut target, error)?,
             }
         }
     }
@@ -140,7 +149,7 @@ impl Router {
         deadline: Instant,
     ) -> Result<Option<Vec<u8>>, StoreError> {
         Ok(
-            if let Value::BulkString(value) = self.attempt("GET", key, deadline).await? {
+            if let Value::BulkString(value) = self.send_optional("GET", key, deadline).await? {
                 Some(value)
             } else {
                 None
@@ -148,73 +157,79 @@ impl Router {
         )
     }
 
-    pub(super) async fn trip(&self, key: &str, deadline: Instant) -> Result<Trip, StoreError> {
+    pub(super) async fn target(&self, key: &str, deadline: Instant) -> Result<Target, StoreError> {
         let node = match self.master(key) {
             Ok(node) => node,
-            Err(_) => Box::pin(self.master_after_search(key, deadline)).await?,
+            Err(_) => Box::pin(self.master_after_refresh(key, deadline)).await?,
         };
-        Ok(Trip {
+        Ok(Target {
             node,
             asking: false,
             redirects: 0,
         })
     }
 
-    /// Moves the trip on to the node that a redirect names. Any other setback ends it.
-    pub(super) fn redirect(&self, trip: &mut Trip, setback: Setback) -> Result<(), Setback> {
-        match setback {
-            Setback::Redirect { to, ask } if trip.redirects < MAX_REDIRECTS => {
-                let node = self.routes.redirect_to(neighbour(&trip.node.address, to));
-                *trip = Trip {
+    /// Points `target` at the node that a redirect names. Any other error is returned.
+    pub(super) fn redirect(
+        &self,
+        target: &mut Target,
+        error: CommandError,
+    ) -> Result<(), CommandError> {
+        match error {
+            CommandError::Redirect { to, ask } if target.redirects < MAX_REDIRECTS => {
+                let node = self
+                    .routes
+                    .redirect_to(announced_address(&target.node.address, to));
+                *target = Target {
                     node,
                     asking: ask,
-                    redirects: trip.redirects + 1,
+                    redirects: target.redirects + 1,
                 };
                 if !ask {
-                    self.routes.doubt.notify_one();
+                    self.routes.refresh_now.notify_one();
                 }
                 Ok(())
             }
-            Setback::Store(StoreError::NotApplied(_) | StoreError::PerhapsApplied(_)) => {
-                self.routes.doubt.notify_one();
-                Err(setback)
+            CommandError::Store(StoreError::NotApplied(_) | StoreError::PerhapsApplied(_)) => {
+                self.routes.refresh_now.notify_one();
+                Err(error)
             }
-            _ => Err(setback),
+            _ => Err(error),
         }
     }
 
-    pub(super) fn greeter(&self) -> &Arc<Greeter> {
-        &self.routes.greeter
+    pub(super) fn connector(&self) -> &Arc<Connector> {
+        &self.routes.connector
     }
 
-    pub(super) fn pulse(&self, key: &str) -> Option<Arc<Pulse>> {
-        Some(self.master(key).ok()?.breaker.pulse().clone())
+    pub(super) fn node_status(&self, key: &str) -> Option<Arc<NodeStatus>> {
+        Some(self.master(key).ok()?.breaker.status().clone())
     }
 
     fn master(&self, key: &str) -> Result<Arc<RedisNode>, Arc<str>> {
         self.routes.table.load().node(key).cloned()
     }
 
-    /// Only the first search is waited for.
-    async fn master_after_search(
+    /// Asks for a refresh, and waits for it only if it is the first.
+    async fn master_after_refresh(
         &self,
         key: &str,
         deadline: Instant,
     ) -> Result<Arc<RedisNode>, StoreError> {
-        self.routes.doubt.notify_one();
-        let _ = timeout_at(deadline, self.routes.searched.cancelled()).await;
+        self.routes.refresh_now.notify_one();
+        let _ = timeout_at(deadline, self.routes.first_refresh.cancelled()).await;
         self.master(key).map_err(StoreError::NotApplied)
     }
 
     pub(super) async fn masters(&self) -> Result<Vec<Arc<RedisNode>>, StoreError> {
-        self.master_after_search("", self.deadline()).await?;
+        self.master_after_refresh("", self.deadline()).await?;
         Ok(self.routes.table.load().masters().to_vec())
     }
 
     pub(super) async fn started(&self) {
-        self.routes.searched.cancelled().await;
+        self.routes.first_refresh.cancelled().await;
         for node in self.routes.table.load_full().masters() {
-            let _ = node.breaker.link().await;
+            let _ = node.breaker.connection().await;
         }
     }
 
@@ -235,5 +250,68 @@ impl Router {
                 .map(|node| node.breaker.health())
                 .collect(),
         }
+    }
+
+    /// Lists one page of keys with `SCAN`, on one master after another. It returns the keys that
+    /// end in `suffix`, without it.
+    pub(super) async fn scan(&self, walk: KeyWalk<'_>, suffix: &str) -> Result<KeyPage, ListError> {
+        // A server's cursor means nothing to another, so ours names the server, and not its place
+        // in the list.
+        let name = |address: String| ValueDigest::of(address.as_bytes()).short();
+        let mut masters: Vec<_> = self
+            .masters()
+            .await?
+            .into_iter()
+            .map(|node| (name(node.address.to_string()), node))
+            .collect();
+        masters.sort_unstable_by_key(|(name, _)| *name);
+        let (index, from) = match walk.position()? {
+            Some((name, at)) => (
+                masters
+                    .iter()
+                    .position(|(each, _)| *each == name)
+                    .ok_or(ListError::Cursor)?,
+                at,
+            ),
+            None => (0, 0),
+        };
+        let Some((name, node)) = masters.get(index) else {
+            return Ok(KeyPage {
+                keys: Vec::new(),
+                next: None,
+            });
+        };
+
+        let literal = walk.prefix.chars().flat_map(|each| ['\\', each]);
+        let pattern: String = literal.chain(['*']).collect();
+        let mut command = redis::cmd("SCAN");
+        command
+            .arg(from)
+            .arg("MATCH")
+            .arg(pattern)
+            .arg("COUNT")
+            .arg(walk.count);
+        let reply = node
+            .send(
+                |out| command.write_packed_command(out),
+                false,
+                self.deadline(),
+            )
+            .await;
+        let reply = <(u64, Vec<Vec<u8>>)>::from_redis_value(reply.map_err(StoreError::from)?);
+        let (to, keys) =
+            reply.map_err(|_| StoreError::Key("Redis gave an odd reply to SCAN".into()))?;
+        let next = if to == 0 {
+            masters.get(index + 1).map(|(name, _)| (*name, 0))
+        } else {
+            Some((*name, to))
+        };
+        Ok(KeyPage {
+            keys: keys
+                .into_iter()
+                .filter_map(|key| Some(str::from_utf8(&key).ok()?.strip_suffix(suffix)?.to_owned()))
+                .collect(),
+            next: next.map(cursor),
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! Asks the Sentinels where the master is.
 //!
-//! They are asked all the time, because after a planned failover the old master goes on accepting writes,
-//! and losing them, for some seconds.
+//! They are asked all the time, because after a planned failover the old master goes on accepting
+//! writes, and losing them, for some seconds.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use redis::{Value, cmd, from_redis_value_ref};
 
-use super::greeter::Greeter;
+use super::connector::Connector;
+use super::errors::describe;
 use super::node::RedisNode;
-use super::refusal::describe;
-use super::routes::{RouteTable, Routes};
-use super::survey::{Inquiry, Sighting, Topology};
-use crate::net::{Address, HostPort, patiently};
+use super::topology::{Query, RouteTable, Routes, Topology, View};
+use crate::net::{Address, HostPort, lag_aware_timeout};
 
 pub(super) struct Sentinels {
     nodes: Vec<Arc<RedisNode>>,
@@ -22,12 +21,12 @@ pub(super) struct Sentinels {
 }
 
 impl Sentinels {
-    pub(super) fn start(hosts: &[HostPort], master: &str, greeter: Greeter) -> Self {
-        let greeter = Arc::new(greeter);
+    pub(super) fn start(hosts: &[HostPort], master: &str, connector: Connector) -> Self {
+        let connector = Arc::new(connector);
         let start = |host: &HostPort| {
             RedisNode::start(
                 Address::Tcp(host.clone()),
-                greeter.clone(),
+                connector.clone(),
                 Arc::default(),
                 false,
             )
@@ -38,36 +37,49 @@ impl Sentinels {
         }
     }
 
-    async fn ask(&self, node: &RedisNode, patience: Duration) -> Result<Sighting<Address>, String> {
-        let says = |cause: &str| node.breaker.says(cause).to_string();
-        let link = node
+    async fn query_master(
+        &self,
+        node: &RedisNode,
+        ping_timeout: Duration,
+    ) -> Result<View<Address>, String> {
+        let message = |cause: &str| node.breaker.message(cause).to_string();
+        let connection = node
             .breaker
-            .link()
+            .connection()
             .await
             .map_err(|cause| cause.to_string())?;
-        // MASTER has the epoch, but keeps the old address until every replica has been told of the new one.
+        // MASTER has the epoch, but keeps the old address until every replica has been told of the
+        // new one.
         let commands = ["MASTER", "GET-MASTER-ADDR-BY-NAME"]
             .map(|name| cmd("SENTINEL").arg(name).arg(&self.master).take());
-        let replies = patiently(patience, link.ask_all(&commands, None))
+        let replies = lag_aware_timeout(ping_timeout, connection.request_all(&commands, None))
             .await
             .and_then(Result::ok);
         let Some([state, address]) = replies.as_deref() else {
-            return Err(says("it does not answer"));
+            return Err(message("it does not answer"));
         };
         let (host, port) = match address {
-            Value::Nil => return Err(says(&format!("it knows no master named {}", self.master))),
+            Value::Nil => {
+                return Err(message(&format!(
+                    "it knows no master named {}",
+                    self.master
+                )));
+            }
             Value::ServerError(error) => {
-                return Err(says(&format!("it refused SENTINEL: {}", describe(error))));
+                return Err(message(&format!(
+                    "it refused SENTINEL: {}",
+                    describe(error)
+                )));
             }
             address => {
-                from_redis_value_ref(address).map_err(|_| says("its reply cannot be read"))?
+                from_redis_value_ref(address).map_err(|_| message("its reply cannot be read"))?
             }
         };
         let state: HashMap<String, String> = from_redis_value_ref(state).unwrap_or_default();
         let epoch = state
             .get("config-epoch")
             .and_then(|epoch| epoch.parse().ok());
-        Ok(Sighting {
+        Ok(View {
             epoch: epoch.unwrap_or(0),
             layout: Address::Tcp(HostPort { host, port }),
         })
@@ -82,10 +94,12 @@ impl Topology for Sentinels {
         self.master.clone()
     }
 
-    fn inquiries<'a>(&'a self, routes: &'a Routes, _urgent: bool) -> Vec<Inquiry<'a, Address>> {
+    fn queries<'a>(&'a self, routes: &'a Routes, _urgent: bool) -> Vec<Query<'a, Address>> {
         self.nodes
             .iter()
-            .map(|node| Box::pin(self.ask(node, routes.greeter.patience)) as Inquiry<_>)
+            .map(|node| {
+                Box::pin(self.query_master(node, routes.connector.ping_timeout)) as Query<_>
+            })
             .collect()
     }
 

@@ -19,19 +19,19 @@ use crate::servers::{Cluster, Redis};
 use crate::store::StoreUrl;
 use crate::store::contract::generate::meter;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn router(url: &str, dns: Option<&Dns>) -> Router {
     let Ok(StoreUrl::Redis(url)) = url.parse() else {
         panic!("{url} is not a Redis URL")
     };
     let settings = StoreSettings {
-        timeout: PATIENCE,
+        timeout: LONG_TIMEOUT,
         ..StoreSettings::default()
     };
-    let mut greeter = Greeter::new(&url, &settings).unwrap();
+    let mut connector = Connector::new(&url, &settings).unwrap();
     if let Some(Dns(answer)) = dns.cloned() {
-        greeter.dialer.resolver = Arc::new(move |_| {
+        connector.dialer.resolver = Arc::new(move |_| {
             let peers = answer.lock().clone();
             Box::pin(async {
                 if peers.is_empty() {
@@ -42,10 +42,10 @@ fn router(url: &str, dns: Option<&Dns>) -> Router {
             })
         });
     }
-    Router::start(&url, &settings, greeter).unwrap()
+    Router::start(&url, &settings, connector).unwrap()
 }
 
-async fn increment(router: &Router, key: &str) -> Result<Value, Setback> {
+async fn increment(router: &Router, key: &str) -> Result<Value, CommandError> {
     router
         .send(
             key,
@@ -61,7 +61,7 @@ async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, polling)
+    timeout(LONG_TIMEOUT, polling)
         .await
         .unwrap_or_else(|_| panic!("gave up waiting until {what}"));
 }
@@ -81,7 +81,9 @@ impl Dns {
 
 #[tokio::test]
 async fn a_changed_dns_answer_is_followed_while_the_old_server_is_well() {
-    let (old, new, dns) = (Redis::start(), Redis::start(), Dns::default());
+    let old = Redis::start();
+    let new = Redis::start();
+    let dns = Dns::default();
     dns.answer(&[&old]);
     let router = router("redis://redis.test", Some(&dns));
     increment(&router, "hits").await.unwrap();
@@ -101,7 +103,9 @@ async fn a_changed_dns_answer_is_followed_while_the_old_server_is_well() {
 
 #[tokio::test]
 async fn a_name_is_looked_up_again_for_each_dial_and_each_address_is_tried() {
-    let (mut old, new, dns) = (Redis::start(), Redis::start(), Dns::default());
+    let mut old = Redis::start();
+    let new = Redis::start();
+    let dns = Dns::default();
     let router = router("redis://redis.test", Some(&dns));
     router.started().await;
     assert!(
@@ -127,7 +131,9 @@ async fn a_name_is_looked_up_again_for_each_dial_and_each_address_is_tried() {
 
 #[tokio::test]
 async fn of_a_names_addresses_the_master_is_found_though_a_replica_comes_first() {
-    let (replica, master, dns) = (Redis::start(), Redis::start(), Dns::default());
+    let replica = Redis::start();
+    let master = Redis::start();
+    let dns = Dns::default();
     replica.run(&["REPLICAOF", "127.0.0.1", &master.port.to_string()]);
     dns.answer(&[&replica, &master]);
     let router = router("redis://redis.test", Some(&dns));
@@ -149,7 +155,8 @@ async fn past_the_limit_of_waiting_calls_the_next_is_refused_and_the_rest_lose_n
         .collect();
     let refused = calls.next().await.unwrap();
     assert!(
-        matches!(&refused, Err(Setback::Store(StoreError::NotApplied(cause))) if cause.contains("too many"))
+        matches!(&refused, Err(CommandError::Store(StoreError::NotApplied(cause)))
+            if cause.contains("too many"))
     );
     redis.process.thaw();
     assert!(calls.all(async |reply| reply.is_ok()).await);
@@ -244,16 +251,10 @@ async fn a_first_getdel_that_times_out_is_not_taken_for_a_refusal() {
             overdraft: Overdraft::Refuse,
         },
     );
-    let within = |patience| {
-        estimates.apply(
-            &router,
-            &key,
-            &settle,
-            tokio::time::Instant::now() + patience,
-        )
-    };
+    let within =
+        |limit| estimates.apply(&router, &key, &settle, tokio::time::Instant::now() + limit);
     redis.process.freeze();
     assert!(within(Duration::from_millis(50)).await.is_err());
     redis.process.thaw();
-    assert!(within(PATIENCE).await.unwrap().is_some());
+    assert!(within(LONG_TIMEOUT).await.unwrap().is_some());
 }

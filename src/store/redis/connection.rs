@@ -1,4 +1,7 @@
-//! One connection to Redis, in version 2 of its protocol.
+//! One pipelined connection to Redis, in RESP2.
+//!
+//! Commands are encoded straight into the pipe's buffer, and the replies that calls get are decoded
+//! here. Other replies go to the `redis` crate's parser, which costs several times as much.
 
 use std::io;
 
@@ -7,29 +10,29 @@ use redis::{Cmd, Value};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::net::{Dialled, Pipe, Unanswered};
+use crate::net::{Pipe, Socket, Unanswered};
 
 const UNREADABLE: Unanswered = Unanswered::Sent("its reply cannot be read");
 
-pub(super) struct RedisLink {
+pub(super) struct RedisConnection {
     pub pipe: Pipe,
-    /// Raised by a call that was told READONLY.
+    /// Notified by a call that got the error READONLY: the server has become a replica.
     pub demoted: Notify,
     /// What it last logged in with.
     pub password: Mutex<Option<String>>,
 }
 
-impl RedisLink {
-    pub(super) fn new(dialled: Dialled) -> Self {
+impl RedisConnection {
+    pub(super) fn new(socket: Socket) -> Self {
         Self {
-            pipe: Pipe::new(dialled, frame),
+            pipe: Pipe::new(socket, frame),
             demoted: Notify::new(),
             password: Mutex::default(),
         }
     }
 
     /// Sends one command, after ASKING if `asking`. The server's own errors are values.
-    pub(super) async fn ask(
+    pub(super) async fn request(
         &self,
         command: impl Fn(&mut Vec<u8>),
         asking: bool,
@@ -43,30 +46,30 @@ impl RedisLink {
         };
         let replies = self
             .pipe
-            .ask(write, 1 + usize::from(asking), deadline)
+            .request(write, 1 + usize::from(asking), deadline)
             .await?;
         let start = if asking {
             frame(&replies).ok().flatten().ok_or(UNREADABLE)?
         } else {
             0
         };
-        value(&replies[start..]).ok_or(UNREADABLE)
+        parse_reply(&replies[start..]).ok_or(UNREADABLE)
     }
 
     /// Sends commands with no other caller's between them, and gives the reply to each.
-    pub(super) async fn ask_all(
+    pub(super) async fn request_all(
         &self,
         commands: &[Cmd],
         deadline: Option<Instant>,
     ) -> Result<Vec<Value>, Unanswered> {
         let write = |out: &mut Vec<u8>| {
-            commands
-                .iter()
-                .for_each(|command| command.write_packed_command(out))
+            for command in commands {
+                command.write_packed_command(out);
+            }
         };
-        let replies = self.pipe.ask(write, commands.len(), deadline).await?;
+        let replies = self.pipe.request(write, commands.len(), deadline).await?;
         let list = [format!("*{}\r\n", commands.len()).as_bytes(), &replies].concat();
-        value(&list)
+        parse_reply(&list)
             .and_then(|list| list.into_sequence().ok())
             .ok_or(UNREADABLE)
     }
@@ -74,7 +77,8 @@ impl RedisLink {
 
 /// Appends a command of `count` words.
 pub(super) fn pack<'a>(out: &mut Vec<u8>, count: usize, words: impl IntoIterator<Item = &'a [u8]>) {
-    // Nearly every length has one or two digits, which are written here without a call to copy them.
+    // Nearly every length has one or two digits, which are written here without a call to copy
+    // them.
     let header = |out: &mut Vec<u8>, mark: u8, number: usize| match number {
         ..10 => out.extend_from_slice(&[mark, b'0' + number as u8, b'\r', b'\n']),
         10..100 => out.extend_from_slice(&[
@@ -102,8 +106,11 @@ pub(super) fn pack<'a>(out: &mut Vec<u8>, count: usize, words: impl IntoIterator
     }
 }
 
+/// The length of the reply that `bytes` start with, if all of it is there.
 fn frame(bytes: &[u8]) -> io::Result<Option<usize>> {
-    let (mut end, mut values) = (0_usize, 1_usize);
+    let mut end = 0_usize;
+    // The values still to be read. An array adds its items.
+    let mut values = 1_usize;
     while values > 0 {
         let Some(rest @ [mark, ..]) = bytes.get(end..) else {
             return Ok(None);
@@ -114,7 +121,8 @@ fn frame(bytes: &[u8]) -> io::Result<Option<usize>> {
         let Some(line) = memchr::memchr(b'\n', rest).map(|last| &rest[..=last]) else {
             return Ok(None);
         };
-        (end, values) = (end + line.len(), values - 1);
+        end += line.len();
+        values -= 1;
         // A length of -1 stands for nil, and nothing follows it.
         match (
             mark,
@@ -136,8 +144,8 @@ fn number(line: &[u8]) -> Option<i64> {
         .ok()
 }
 
-/// The replies that calls get are read here, at a fraction of the general parser's cost.
-fn value(reply: &[u8]) -> Option<Value> {
+/// Decodes one whole reply.
+fn parse_reply(reply: &[u8]) -> Option<Value> {
     match reply {
         b"+OK\r\n" => Some(Value::Okay),
         b"$-1\r\n" => Some(Value::Nil),
@@ -157,10 +165,8 @@ mod tests {
 
     #[test]
     fn a_command_is_packed_as_the_redis_crate_packs_it() {
-        let (words, mut packed) = (
-            [0, 9, 10, 99, 100, 70_000].map(|length| vec![b'x'; length]),
-            Vec::new(),
-        );
+        let words = [0, 9, 10, 99, 100, 70_000].map(|length| vec![b'x'; length]);
+        let mut packed = Vec::new();
         pack(&mut packed, words.len(), words.iter().map(Vec::as_slice));
         assert_eq!(packed, Cmd::new().arg(&words[..]).get_packed_command());
     }
@@ -183,7 +189,10 @@ mod tests {
                 frame(&[reply, b":1\r\n"].concat()).unwrap(),
                 Some(reply.len())
             );
-            assert_eq!(value(reply), Some(redis::parse_redis_value(reply).unwrap()));
+            assert_eq!(
+                parse_reply(reply),
+                Some(redis::parse_redis_value(reply).unwrap())
+            );
         }
         assert!(frame(b"HTTP/1.1 400").is_err());
     }

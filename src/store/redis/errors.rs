@@ -1,16 +1,19 @@
-//! What an error reply means: whether the command ran, and what should happen next.
+//! What each error reply of Redis means: whether the command ran, whether the server is at fault,
+//! and what an operator can do.
 //!
-//! Redis quotes arguments in some errors, and ours are keys and passwords. Its words are passed on without those.
+//! [`classify`] looks the error's code up in the tables below. Redis quotes arguments in some
+//! errors, and ours are keys and passwords, so its words are passed on without those.
 
 use std::sync::Arc;
 
 use redis::ServerError;
 
-use crate::net::HostPort;
+use crate::net::{Fault, HostPort};
 use crate::store::{StoreError, foreign_value};
 
+/// Why a command has no result.
 #[derive(Debug, PartialEq)]
-pub(super) enum Setback {
+pub(super) enum CommandError {
     /// The command did not run, because the server lacks the script.
     NoScript,
     /// The command did not run, because another node has the key; for this command only, if `ask`.
@@ -22,30 +25,30 @@ pub(super) enum Setback {
     Store(StoreError),
 }
 
-impl From<StoreError> for Setback {
+impl From<StoreError> for CommandError {
     fn from(error: StoreError) -> Self {
         Self::Store(error)
     }
 }
 
-impl From<Setback> for StoreError {
-    fn from(setback: Setback) -> Self {
-        match setback {
-            Setback::NoScript => Self::NotApplied("Redis does not keep the script".into()),
-            Setback::Redirect { .. } => {
+impl From<CommandError> for StoreError {
+    fn from(error: CommandError) -> Self {
+        match error {
+            CommandError::NoScript => Self::NotApplied("Redis does not keep the script".into()),
+            CommandError::Redirect { .. } => {
                 Self::NotApplied("Redis redirected the call too many times".into())
             }
-            Setback::Store(error) => error,
+            CommandError::Store(error) => error,
         }
     }
 }
 
-/// An error's code, what it means, and the way out if there is one.
+/// An error's code, what it means, and the remedy if there is one.
 type Meaning = (&'static str, &'static str, &'static str);
 
 const GRANT: &str = "grant the commands and keys that docs/redis.md lists";
 
-/// Refusals of the whole server, for which its breaker opens.
+/// Errors that say that the whole server is not ready. A ping that meets one opens the breaker.
 const UNREADY: [Meaning; 7] = [
     ("LOADING", "it is loading its data", ""),
     ("BUSY", "it is busy with a long script", ""),
@@ -60,8 +63,8 @@ const UNREADY: [Meaning; 7] = [
     ("DENIED", "it is in protected mode", ""),
 ];
 
-/// Refusals of one command before it wrote anything, which the next will meet too.
-const LASTING: [Meaning; 4] = [
+/// Errors that stop a command before it writes, and will stop the next one too.
+const PERSISTENT: [Meaning; 4] = [
     (
         "OOM",
         "it is out of memory",
@@ -84,14 +87,14 @@ const LASTING: [Meaning; 4] = [
     ),
 ];
 
-/// Refusals of one command before it wrote anything, which a new connection or a moment may mend.
-const PASSING: [Meaning; 2] = [
+/// Errors that stop a command before it writes, and that a new connection or a short wait may cure.
+const TRANSIENT: [Meaning; 2] = [
     ("READONLY", "it is a replica", ""),
     ("TRYAGAIN", "the key's slot is being moved", ""),
 ];
 
 /// How Redis, Lua and the scripts word a value of the wrong form.
-const MISFITS: [&str; 5] = [
+const WRONG_VALUE_ERRORS: [&str; 5] = [
     "WRONGTYPE",
     "not an integer",
     "not a hit",
@@ -136,7 +139,7 @@ pub(super) fn means_unready(error: &ServerError) -> bool {
 }
 
 /// The server's own words, without a user's name, a key, or a command's arguments.
-fn own_words(error: &ServerError) -> String {
+fn redacted(error: &ServerError) -> String {
     let details = error.details().unwrap_or_default();
     let details = details.split(", with args").next().unwrap_or_default();
     let words: Vec<_> = [error.code()]
@@ -158,12 +161,13 @@ fn own_words(error: &ServerError) -> String {
         .join(" ")
 }
 
+/// The error in words for an operator, with its remedy.
 pub(super) fn describe(error: &ServerError) -> String {
-    let known = [&UNREADY[..], &LASTING, &PASSING]
+    let known = [&UNREADY[..], &PERSISTENT, &TRANSIENT]
         .into_iter()
         .find_map(|table| look_up(error, table));
-    let (meaning, way_out) = match known {
-        Some(&(_, meaning, way_out)) => (meaning, way_out),
+    let (meaning, remedy) = match known {
+        Some(&(_, meaning, remedy)) => (meaning, remedy),
         None if mentions(error, &["ACL failure", "The user executing"]) => {
             ("the ACL stopped a script", GRANT)
         }
@@ -175,46 +179,51 @@ pub(super) fn describe(error: &ServerError) -> String {
             "a script failed",
             "?scripts=off in the URL counts without Lua",
         ),
-        None => return own_words(error),
+        None => return redacted(error),
     };
     format!(
-        "{meaning} ({}){}{way_out}",
-        own_words(error),
-        if way_out.is_empty() { "" } else { "; " }
+        "{meaning} ({}){}{remedy}",
+        redacted(error),
+        if remedy.is_empty() { "" } else { "; " }
     )
 }
 
-/// `rebuffed` is told the cause, and whether that certainly lies with the server. It adds the server's name.
-pub(super) fn classify(error: &ServerError, rebuffed: impl Fn(&str, bool) -> Arc<str>) -> Setback {
+/// Classifies an error reply. `note_error` is given its cause and where the fault lies, and returns
+/// the cause with the server's name.
+pub(super) fn classify(
+    error: &ServerError,
+    note_error: impl Fn(&str, Fault) -> Arc<str>,
+) -> CommandError {
     match (error.code(), target(error.details().unwrap_or_default())) {
-        ("NOSCRIPT", _) => return Setback::NoScript,
+        ("NOSCRIPT", _) => return CommandError::NoScript,
         (code @ ("MOVED" | "ASK"), Some(to)) => {
-            return Setback::Redirect {
+            return CommandError::Redirect {
                 to,
                 ask: code == "ASK",
             };
         }
         _ => {}
     }
-    let cause = |certain| rebuffed(&describe(error), certain);
-    Setback::Store(
-        if means_unready(error) || look_up(error, &PASSING).is_some() {
-            StoreError::NotApplied(cause(false))
-        } else if look_up(error, &LASTING).is_some()
+    let cause = |fault| note_error(&describe(error), fault);
+    CommandError::Store(
+        if means_unready(error) || look_up(error, &TRANSIENT).is_some() {
+            StoreError::NotApplied(cause(Fault::Unclear))
+        } else if look_up(error, &PERSISTENT).is_some()
             || mentions(error, &["unknown command", "Connection refused"])
         {
             // The last is a proxy's, for a server behind it.
-            StoreError::NotApplied(cause(true))
+            StoreError::NotApplied(cause(Fault::Server))
         } else if mentions(error, &["ACL failure", "The user executing"]) {
             // The script was stopped partway, and keeps what it had written.
-            StoreError::PerhapsApplied(cause(true))
-        } else if mentions(error, &MISFITS) {
-            // Should weir's own key fail in the same way, the server is at fault after all.
-            cause(false);
+            StoreError::PerhapsApplied(cause(Fault::Server))
+        } else if mentions(error, &WRONG_VALUE_ERRORS) {
+            // If the health check's own key fails in the same way, the server is at fault after
+            // all.
+            cause(Fault::Unclear);
             foreign_value()
         } else {
             // A script that failed partway, or a proxy whose server timed out.
-            StoreError::PerhapsApplied(cause(false))
+            StoreError::PerhapsApplied(cause(Fault::Unclear))
         },
     )
 }
@@ -232,7 +241,7 @@ fn target(details: &str) -> Option<HostPort> {
 mod tests {
     use super::*;
 
-    fn class(reply: &str) -> Setback {
+    fn class(reply: &str) -> CommandError {
         match redis::parse_redis_value(format!("-{reply}\r\n").as_bytes()) {
             Ok(redis::Value::ServerError(error)) => classify(&error, |cause, _| cause.into()),
             other => panic!("{other:?}"),
@@ -248,7 +257,7 @@ mod tests {
         ] {
             assert_eq!(
                 class(reply),
-                Setback::Redirect {
+                CommandError::Redirect {
                     to: HostPort {
                         host: host.into(),
                         port: 7
@@ -268,7 +277,8 @@ mod tests {
             ),
             ("BUSY Redis is busy running a script.", "NotApplied"),
             (
-                "OOM command not allowed when used memory > 'maxmemory'. script: 1f, on @user_script:8.",
+                "OOM command not allowed when used memory > 'maxmemory'. script: 1f, on \
+                 @user_script:8.",
                 "NotApplied",
             ),
             (
@@ -281,7 +291,8 @@ mod tests {
             ),
             ("CLUSTERDOWN Hash slot not served", "NotApplied"),
             (
-                "ERR Error running script (call to f_1f): @user_script:8: @user_script: 8: -READONLY You can't",
+                "ERR Error running script (call to f_1f): @user_script:8: @user_script: 8: \
+                 -READONLY You can't",
                 "NotApplied",
             ),
             (
@@ -289,7 +300,8 @@ mod tests {
                 "NotApplied",
             ),
             (
-                "ERR ACL setback in script: No permissions to access the 'alice' key on @user_script:8.",
+                "ERR ACL error in script: No permissions to access the 'alice' key on \
+                 @user_script:8.",
                 "PerhapsApplied",
             ),
             ("ERR Connection timed out", "PerhapsApplied"),

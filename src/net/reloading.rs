@@ -1,7 +1,8 @@
-//! A value made from small files, and made again when their content changes.
+//! A value made from small files, such as certificates or a password, and made again when they
+//! change.
 //!
-//! The files are read whenever the value is asked for, which is once per connection. That needs no watcher,
-//! and no way of replacing a file escapes it.
+//! The files are read whenever the value is asked for, which is once for each connection. That
+//! needs no file watcher, and notices every way of replacing a file.
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -75,15 +76,17 @@ impl<T: Clone, E: Display, const N: usize> Reloading<T, E, N> {
         })
     }
 
+    /// The value for what the files hold now, or the last good one if they are not usable.
     pub(crate) fn current(&self) -> T {
         let files = read(&self.paths);
         let (seen, value) = &mut *self.last.lock();
         if *seen != files {
             match (self.make)(&files) {
                 Ok(new) => *value = new,
-                Err(error) => {
-                    tracing::warn!(%error, "a changed file is not usable; its last good content stays in use")
-                }
+                Err(error) => tracing::warn!(
+                    %error,
+                    "a changed file is not usable; its last good content stays in use"
+                ),
             }
             *seen = files;
         }

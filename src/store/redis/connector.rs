@@ -1,32 +1,34 @@
-//! Makes a new connection ready for calls: login, the database, and a PING that must be answered.
+//! Opens a connection to Redis, and makes the handshake: AUTH, SELECT, and a PING that must be
+//! answered.
 //!
-//! Nothing is sent unless it is needed, because twemproxy hangs up on a command that it does not know, SELECT and
-//! CLIENT among them.
+//! A command is sent only if it is needed, because twemproxy hangs up on any that it does not know,
+//! SELECT and CLIENT among them.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use redis::{Cmd, Value, cmd};
 
-use super::link::RedisLink;
-use super::refusal::{describe, means_unready};
-use crate::net::{Address, Dialer, Dialled, patience};
+use super::connection::RedisConnection;
+use super::errors::{describe, means_unready};
+use crate::net::{Address, Dialer, Socket, ping_timeout};
 use crate::store::StoreSettings;
-use crate::store::access::{self, ConnectError, Password};
+use crate::store::settings::{self, ConnectError, Password};
 use crate::store::url::{RedisServers, RedisUrl, Secret};
 
-pub(super) struct Greeter {
+/// What is the same for every server: TLS, the login and the database.
+pub(super) struct Connector {
     /// What messages call its servers.
     pub kind: &'static str,
     pub dialer: Dialer,
-    /// How long a server may leave a question unanswered before it counts as down.
-    pub patience: Duration,
+    /// How long a server may take to answer a ping or a topology query.
+    pub ping_timeout: Duration,
     user: Option<String>,
     password: Password,
     database: u32,
 }
 
-impl Greeter {
+impl Connector {
     pub(super) fn new(url: &RedisUrl, settings: &StoreSettings) -> Result<Self, ConnectError> {
         // Nodes often announce addresses, and share a certificate for the name in the URL.
         let hosts = match &url.servers {
@@ -37,20 +39,20 @@ impl Greeter {
             } => hosts,
             RedisServers::Unix(_) => &[],
         };
-        let dialer = access::dialer(settings, url.tls, "rediss", hosts)?;
+        let dialer = settings::dialer(settings, url.tls, "rediss", hosts)?;
         let user = url.user.clone().map(|user| user.0);
         let password = password(&user, &url.password, &settings.store_password_file)?;
         Ok(Self {
             kind: "Redis",
             dialer,
-            patience: patience(settings.timeout),
+            ping_timeout: ping_timeout(settings.timeout),
             user,
             password,
             database: url.database,
         })
     }
 
-    /// Sentinels have logins of their own, and no databases.
+    /// A connector for Sentinels, which have logins of their own and no databases.
     pub(super) fn for_sentinels(&self, settings: &StoreSettings) -> Result<Self, ConnectError> {
         let user = settings.store_sentinel_user.clone();
         let password = password(
@@ -61,7 +63,7 @@ impl Greeter {
         Ok(Self {
             kind: "Sentinel",
             dialer: self.dialer.clone(),
-            patience: self.patience,
+            ping_timeout: self.ping_timeout,
             user,
             password,
             database: 0,
@@ -69,42 +71,52 @@ impl Greeter {
     }
 
     /// An error is the cause, in words for an operator.
-    pub(super) async fn dial(&self, address: &Address) -> Result<RedisLink, String> {
+    pub(super) async fn dial(&self, address: &Address) -> Result<RedisConnection, String> {
         self.dialer
-            .dial(address, |dialled| self.greet(dialled))
+            .dial(address, |socket| self.handshake(socket))
             .await
     }
 
-    pub(super) async fn greet(&self, dialled: Dialled) -> Result<RedisLink, String> {
-        let link = RedisLink::new(dialled);
-        self.log_in(&link).await?;
+    pub(super) async fn handshake(&self, socket: Socket) -> Result<RedisConnection, String> {
+        let connection = RedisConnection::new(socket);
+        self.log_in(&connection).await?;
         if self.database != 0 {
-            step(&link, "SELECT", cmd("SELECT").arg(self.database)).await?;
+            expect_ok(&connection, "SELECT", cmd("SELECT").arg(self.database)).await?;
         }
-        step(&link, "PING", &cmd("PING")).await?;
-        Ok(link)
+        expect_ok(&connection, "PING", &cmd("PING")).await?;
+        Ok(connection)
     }
 
-    /// As the password file has it now.
+    /// The password as the password file has it now.
     pub(super) fn password(&self) -> Option<String> {
         self.password
             .current()
             .filter(|password| self.user.is_some() || !password.is_empty())
     }
 
-    pub(super) async fn log_in(&self, link: &RedisLink) -> Result<(), String> {
+    pub(super) async fn log_in(&self, connection: &RedisConnection) -> Result<(), String> {
         let Some(password) = self.password() else {
             return Ok(());
         };
-        step(link, "AUTH", cmd("AUTH").arg(&self.user).arg(&password)).await?;
-        *link.password.lock() = Some(password);
+        expect_ok(
+            connection,
+            "AUTH",
+            cmd("AUTH").arg(&self.user).arg(&password),
+        )
+        .await?;
+        *connection.password.lock() = Some(password);
         Ok(())
     }
 }
 
-pub(super) async fn step(link: &RedisLink, name: &str, command: &Cmd) -> Result<(), String> {
-    match link
-        .ask(|out| command.write_packed_command(out), false, None)
+/// Sends one command of the handshake. The error says why the server did not accept it.
+pub(super) async fn expect_ok(
+    connection: &RedisConnection,
+    name: &str,
+    command: &Cmd,
+) -> Result<(), String> {
+    match connection
+        .request(|out| command.write_packed_command(out), false, None)
         .await
     {
         // A user who may not PING has still been answered.
@@ -130,11 +142,12 @@ fn password(
             "a password for Redis is given both directly and in a file"
         }
         (Some(_), None, None) => {
-            "a Redis user has no password: write redis://user:password@host or redis://:password@host, \
+            "a Redis user has no password: write redis://user:password@host or \
+             redis://:password@host, \
              or give a password file"
         }
         _ => {
-            return Ok(access::password(
+            return Ok(settings::password(
                 file.clone(),
                 given.clone().map(|given| given.0),
             )?);

@@ -1,0 +1,246 @@
+//! The health check of a shared store. It finds a node that answers pings but cannot count, such as
+//! one that is out of memory, so that it is never reported as healthy.
+//!
+//! A background task runs a trial on each node: it counts on a key of its own, and deletes it. It
+//! does so on each new connection, after a call has had an error reply, and once a second. The
+//! result changes only `/health`, the metrics and the log. Calls still go to such a node, since
+//! some may work.
+//!
+//! A trial that times out proves nothing, as the delay may be this process's own. Silence is for
+//! the breaker to judge.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::data_loss::DataLossCheck;
+use super::{Store, StoreError};
+use crate::model::{
+    Action, Algorithm, Align, Allowance, Counted, Key, KeyFormat, Meter, Operation, Overdraft,
+    Verdicts, Window,
+};
+use crate::net::{Fault, NodeStatus, Outage, lag_aware_timeout};
+
+const TICK: Duration = Duration::from_millis(250);
+/// The time between trials of a node that is not new. A refusal also stands for this long after a
+/// call met it.
+const TRIAL_PERIOD: Duration = Duration::from_secs(1);
+/// One node that hangs must not keep the others from being tried.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(1);
+/// Enough to find a key on a master that has one slot of 16,384.
+const KEYS_SEARCHED: usize = 200_000;
+
+/// Why a trial is run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum TrialReason {
+    NewConnection,
+    /// It has given an error reply, or is known to refuse.
+    ErrorReply,
+    /// Nothing is wrong. A trial is optional, and must write nothing.
+    Routine,
+}
+
+/// What the health check needs from a shared store.
+pub(super) trait HealthChecked: Store {
+    fn health_check(&self) -> &HealthCheck;
+
+    /// Ends when the first attempt to reach the nodes has ended, well or not.
+    fn first_dial(&self) -> impl Future<Output = ()> + Send;
+
+    /// The status of the node that has this key.
+    fn node_status(&self, key: &str) -> Option<Arc<NodeStatus>>;
+
+    /// Applies each of [`trial_operations`] in a call of its own. `keys` has one key for each
+    /// algorithm.
+    fn trial(
+        &self,
+        keys: &[Key],
+        reason: TrialReason,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send;
+}
+
+/// The operations of a trial. They create a counter, add to it, and delete it.
+pub(super) fn trial_operations() -> [Operation; 3] {
+    let allowance = Allowance {
+        rate: 10,
+        capacity: 10,
+        overdraft: Overdraft::Charge,
+    };
+    [Action::Charge, Action::Charge, Action::Reset]
+        .map(|action| Operation::new(action, 1, allowance))
+}
+
+/// The part of the health check that its store holds. It does nothing until [`watch`] starts the
+/// task.
+#[derive(Default)]
+pub(super) struct HealthCheck {
+    data_loss: DataLossCheck,
+    first_round: OnceLock<CancellationToken>,
+}
+
+impl HealthCheck {
+    /// Called for each call that the store has answered.
+    pub(super) fn observe(&self, key: &Key, operations: &[Operation], verdicts: &Verdicts) {
+        self.data_loss.observe(key, operations, verdicts);
+    }
+
+    /// Ends when every node that could be reached at the start has been tried.
+    pub(super) async fn first_round(&self) {
+        if let Some(first_round) = self.first_round.get() {
+            first_round.cancelled().await;
+        }
+    }
+}
+
+/// Checks `store` on the current runtime until it is dropped. Trial keys are made by `format`,
+/// since an ACL may allow only weir's own prefix.
+pub(super) fn watch<S: HealthChecked>(store: S, format: KeyFormat) -> Arc<S> {
+    let store = Arc::new(store);
+    let mut first_round = Some(
+        store
+            .health_check()
+            .first_round
+            .get_or_init(CancellationToken::new)
+            .clone()
+            .drop_guard(),
+    );
+    let weak = Arc::downgrade(&store);
+    let mut checks = HashMap::<String, NodeCheck>::new();
+    tokio::spawn(async move {
+        while let Some(store) = weak.upgrade() {
+            if first_round.is_some() {
+                store.first_dial().await;
+            }
+            let nodes = store.nodes();
+            checks.retain(|address, _| nodes.iter().any(|node| node.address == *address));
+            for node in nodes.into_iter().filter(|node| node.up || node.refusing) {
+                checks.entry(node.address).or_default();
+            }
+            let rounds = checks
+                .iter_mut()
+                .map(|(address, check)| check.round(&*store, address, &format));
+            lag_aware_timeout(ROUND_TIMEOUT, join_all(rounds)).await;
+            store.health_check().data_loss.allow_more_samples();
+            // Holding the store while asleep would keep it from being dropped.
+            drop(store);
+            drop(first_round.take());
+            sleep(TICK).await;
+        }
+    });
+    store
+}
+
+/// The state of one node's health check.
+#[derive(Default)]
+struct NodeCheck {
+    /// Trial keys that are on this node, one for each algorithm.
+    keys: Vec<Key>,
+    /// The ids of the last connections on which a trial got an answer, and on which the node was
+    /// checked for data loss.
+    tried_connection: Option<u64>,
+    verified_connection: Option<u64>,
+    tried_at: Option<Instant>,
+    refused_at: Option<Instant>,
+    outage: Option<Outage>,
+}
+
+impl NodeCheck {
+    /// Runs a trial if one is due, and updates the node's status.
+    async fn round(&mut self, store: &impl HealthChecked, address: &str, format: &KeyFormat) {
+        let status_if_here = |key: &Key| {
+            store
+                .node_status(key.as_str())
+                .filter(|status| status.address == address)
+        };
+        if self.keys.is_empty() || !self.keys.iter().all(|key| status_if_here(key).is_some()) {
+            let here =
+                |algorithm| trial_keys(format, algorithm).find(|key| status_if_here(key).is_some());
+            self.keys = Algorithm::ALL.into_iter().map_while(here).collect();
+        }
+        let Some(status) = self.keys.first().and_then(status_if_here) else {
+            return;
+        };
+        let connection = status.connection_id();
+        if connection.is_none() {
+            return;
+        }
+        if self.verified_connection != connection
+            && store
+                .health_check()
+                .data_loss
+                .verify(store, &status, |key| status_if_here(key).is_some())
+                .await
+        {
+            self.verified_connection = connection;
+        }
+
+        let error = status.take_error();
+        if let Some(error) = error.as_ref().filter(|error| error.fault == Fault::Server) {
+            return self.mark_refusing(&status, &error.cause);
+        }
+        let refusing = status.refusal.lock().is_some();
+        let is_recent =
+            |time: Option<Instant>| time.is_some_and(|time| time.elapsed() < TRIAL_PERIOD);
+        let reason = if !refusing && self.tried_connection != connection {
+            TrialReason::NewConnection
+        } else if !refusing && error.is_some() {
+            TrialReason::ErrorReply
+        } else if is_recent(self.tried_at) || is_recent(self.refused_at) {
+            return;
+        } else if refusing {
+            TrialReason::ErrorReply
+        } else {
+            TrialReason::Routine
+        };
+        self.tried_at = Some(Instant::now());
+        let outcome = store.trial(&self.keys, reason).await;
+        match (outcome, status.take_error()) {
+            (Err(_), Some(error)) => self.mark_refusing(&status, &error.cause),
+            (Ok(()), Some(error)) if error.fault == Fault::Server => {
+                self.mark_refusing(&status, &error.cause)
+            }
+            (Err(StoreError::Key(_)), None) => {
+                self.mark_refusing(&status, "it does not give back what weir has just written")
+            }
+            (Err(_), None) => return,
+            (Ok(()), _) => {
+                *status.refusal.lock() = None;
+                if let Some(outage) = &mut self.outage {
+                    outage.end();
+                }
+            }
+        }
+        if reason == TrialReason::NewConnection {
+            self.tried_connection = connection;
+        }
+    }
+
+    fn mark_refusing(&mut self, status: &NodeStatus, cause: &str) {
+        self.refused_at = Some(Instant::now());
+        *status.refusal.lock() = Some(status.message(cause));
+        self.outage
+            .get_or_insert_with(|| Outage::of_counting(status.kind, status.address.clone()))
+            .begin(cause);
+    }
+}
+
+/// Random keys for trials. Their domain is empty, which no rule's is, so they name no client's
+/// counter.
+fn trial_keys(format: &KeyFormat, algorithm: Algorithm) -> impl Iterator<Item = Key> {
+    let meter = Window::of_seconds(10, Align::Epoch).map(|window| Meter { algorithm, window });
+    let key = move |_| {
+        Some(format.key(
+            meter?,
+            b"",
+            [(
+                &b"trial"[..],
+                Counted::Value(fastrand::u32(..).to_string().as_bytes()),
+            )],
+        ))
+    };
+    (0..KEYS_SEARCHED).map_while(key)
+}
