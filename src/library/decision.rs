@@ -1,9 +1,11 @@
-//! What a limiter answers.
+//! A limiter's answer: a [`Decision`], and the [`Usage`] of the key.
+//!
+//! Both are plain copies of a few numbers from the engine's outcome, so that no internal type is
+//! part of the public API.
 
 use std::time::Duration;
 
 use super::Algorithm;
-use crate::model::narrow;
 use crate::runtime::{Outcome, Standing};
 
 /// Whether a cost fits, and where the key stands afterwards.
@@ -16,21 +18,22 @@ pub struct Decision {
 
 /// How much of its limit a key has spent.
 ///
-/// For a rule with several limits it describes the denial with the longest wait, else the limit with the least left.
+/// For a rule with several limits it describes the denial with the longest wait, else the limit
+/// with the least left.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
     /// How the limit counts.
     pub algorithm: Algorithm,
-    /// The cost allowed per window. For a token bucket it is the rate of refill, not the burst. It stops at
-    /// `u32::MAX`, as `remaining` does, though a rule file may set more.
-    pub limit: u32,
-    /// The limit's window. A calendar month is given as 30 days. For a concurrent limit, its `max_hold`.
+    /// The cost allowed per window. For a token bucket it is the rate of refill, not the burst.
+    pub limit: u64,
+    /// The limit's window. A calendar month is given as 30 days. For a concurrent limit, its
+    /// `max_hold`.
     pub window: Duration,
     /// What counts against the limit now.
     pub used: u64,
     /// What is left. It is 0 in a denial, even if a smaller cost would fit.
-    pub remaining: u32,
+    pub remaining: u64,
     /// How long until the whole limit is back.
     pub reset_after: Duration,
 }
@@ -46,15 +49,16 @@ impl Decision {
         self.retry_after
     }
 
-    /// `None` only with [`Rules`](super::Rules), for a key that reaches no rule or an unlimited one.
+    /// `None` only with [`Rules`](super::Rules), for a key that reaches no rule or an unlimited
+    /// one.
     pub fn usage(&self) -> Option<&Usage> {
         self.usage.as_ref()
     }
 
-    /// Of a request with one descriptor.
-    pub(super) fn new(decision: &Outcome) -> Self {
+    /// From the outcome of a request with one descriptor.
+    pub(super) fn new(outcome: &Outcome) -> Self {
         let Some(Standing::Limited(usage)) =
-            decision.statuses.first().map(|status| &status.standing)
+            outcome.statuses.first().map(|status| &status.standing)
         else {
             return Self {
                 retry_after: None,
@@ -62,15 +66,15 @@ impl Decision {
             };
         };
         Self {
-            retry_after: decision
+            retry_after: outcome
                 .over_limit
                 .then(|| Duration::from_millis(usage.verdict.retry)),
             usage: Some(Usage {
                 algorithm: Algorithm::of(&usage.limit),
-                limit: narrow(usage.limit.requests_per_unit),
+                limit: usage.limit.requests_per_unit,
                 window: Duration::from_secs(usage.limit.meter.window.seconds()),
                 used: usage.verdict.used,
-                remaining: narrow(usage.remaining()),
+                remaining: usage.remaining(),
                 reset_after: Duration::from_millis(usage.verdict.reset),
             }),
         }

@@ -1,27 +1,30 @@
-//! A limit given in code. It becomes a rule, and is judged by the compiler of rule files.
+//! A limit given in code, and the names of the algorithms.
+//!
+//! A [`Limit`] becomes the spec of a rule, so it is validated by the same compiler as a rule file.
 
 use std::time::Duration;
 
 use super::Error;
-use crate::model::{Algorithm, Align, Overdraft, Window};
+use crate::model::{self, Align, Overdraft, Window};
 use crate::rules::spec::LimitSpec;
 
-/// How much one key may spend, for [`Store::limiter`](super::Store::limiter), which also validates it.
+/// How much one key may spend, for [`Store::limiter`](super::Store::limiter), which also validates
+/// it.
 ///
-/// A window is a whole number of seconds, up to ten years. A denied cost is not recorded, and a limit of 0 denies
-/// everything.
+/// A window is a whole number of seconds, up to ten years. A count or a burst is at most 2^52. A
+/// denied cost is not recorded, and a limit of 0 denies everything.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limit {
     algorithm: Algorithm,
-    count: u32,
+    count: u64,
     window: Duration,
-    burst: Option<u32>,
+    burst: Option<u64>,
 }
 
 impl Limit {
-    /// `count` in each window, with windows aligned to the Unix epoch. It is the cheapest, and admits up to twice
-    /// `count` around a boundary.
-    pub const fn fixed_window(count: u32, window: Duration) -> Self {
+    /// `count` in each window, with windows aligned to the Unix epoch. It is the cheapest, and
+    /// admits up to twice `count` around a boundary.
+    pub const fn fixed_window(count: u64, window: Duration) -> Self {
         Self {
             algorithm: Algorithm::FixedWindow,
             count,
@@ -30,8 +33,9 @@ impl Limit {
         }
     }
 
-    /// Exactly "at most `count` in any window". It keeps up to an entry for each call, so `count` is at most 100,000.
-    pub const fn sliding_log(count: u32, window: Duration) -> Self {
+    /// Exactly "at most `count` in any window". It keeps up to an entry for each call, so `count`
+    /// is at most 100,000.
+    pub const fn sliding_log(count: u64, window: Duration) -> Self {
         Self {
             algorithm: Algorithm::SlidingLog,
             count,
@@ -41,7 +45,7 @@ impl Limit {
     }
 
     /// About `count` in any window, estimated from the counts of two fixed ones.
-    pub const fn sliding_counter(count: u32, window: Duration) -> Self {
+    pub const fn sliding_counter(count: u64, window: Duration) -> Self {
         Self {
             algorithm: Algorithm::SlidingCounter,
             count,
@@ -51,7 +55,7 @@ impl Limit {
     }
 
     /// A bucket that holds `burst`, starts full, and refills continuously at `count` per window.
-    pub const fn token_bucket(count: u32, window: Duration, burst: u32) -> Self {
+    pub const fn token_bucket(count: u64, window: Duration, burst: u64) -> Self {
         Self {
             algorithm: Algorithm::TokenBucket,
             count,
@@ -61,8 +65,9 @@ impl Limit {
     }
 
     /// At most `count` in flight, up to 100,000, for [`Limiter::hold`](super::Limiter::hold) or a
-    /// [`RateLimitLayer`](super::RateLimitLayer). A slot that is never freed lapses after `max_hold`.
-    pub const fn concurrent(count: u32, max_hold: Duration) -> Self {
+    /// [`RateLimitLayer`](super::RateLimitLayer). A slot that is never freed lapses after
+    /// `max_hold`.
+    pub const fn concurrent(count: u64, max_hold: Duration) -> Self {
         Self {
             algorithm: Algorithm::Concurrent,
             count,
@@ -91,11 +96,58 @@ impl Limit {
         Ok(LimitSpec {
             unit: Some(window.unit()),
             unit_multiplier: Some(window.multiplier()),
-            requests_per_unit: Some(self.count.into()),
-            algorithm: Some(self.algorithm),
-            burst: self.burst.map(u64::from),
+            requests_per_unit: Some(self.count),
+            algorithm: Some(self.algorithm.to_model()),
+            burst: self.burst,
             overdraft: Some(Overdraft::Refuse),
             ..LimitSpec::default()
         })
+    }
+}
+
+/// How hits are counted against a limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// A count per window.
+    #[default]
+    FixedWindow,
+    /// Exactly "at most N in any window".
+    SlidingLog,
+    /// The current window's count, plus the previous one's weighted by its overlap.
+    SlidingCounter,
+    /// A bucket that starts full and refills continuously.
+    TokenBucket,
+    /// At most N in flight. Each takes a slot, which lapses if it is not freed.
+    Concurrent,
+}
+
+impl Algorithm {
+    /// The name that rule files use, such as `token_bucket`.
+    pub const fn name(self) -> &'static str {
+        self.to_model().name()
+    }
+
+    const fn to_model(self) -> model::Algorithm {
+        match self {
+            Self::FixedWindow => model::Algorithm::FixedWindow,
+            Self::SlidingLog => model::Algorithm::SlidingLog,
+            Self::SlidingCounter => model::Algorithm::SlidingCounter,
+            Self::TokenBucket => model::Algorithm::TokenBucket,
+            Self::Concurrent => model::Algorithm::Concurrent,
+        }
+    }
+
+    pub(super) fn of(limit: &model::RateLimit) -> Self {
+        match limit.meter.algorithm {
+            model::Algorithm::FixedWindow => Self::FixedWindow,
+            model::Algorithm::SlidingLog => Self::SlidingLog,
+            model::Algorithm::SlidingCounter => Self::SlidingCounter,
+            model::Algorithm::TokenBucket => Self::TokenBucket,
+            // No limit has the last two.
+            model::Algorithm::Concurrent
+            | model::Algorithm::Estimate
+            | model::Algorithm::Lockout => Self::Concurrent,
+        }
     }
 }

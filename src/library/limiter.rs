@@ -1,4 +1,7 @@
-//! The questions, async and blocking. Each is one request with one descriptor.
+//! [`Limiter`], and its blocking twin.
+//!
+//! A limiter is a descriptor that lacks its last value. Each method fills that in with the caller's
+//! key, and has the engine decide a request with that one descriptor.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,14 +15,16 @@ use crate::runtime::Outcome;
 
 /// Counts what each key spends. A key is any bytes, such as a user's name.
 ///
-/// It comes from [`Store::limiter`](super::Store::limiter) or [`Rules::limiter`], is cheap to clone, and works on any
-/// executor. Its methods fail only with [`ErrorKind::Store`](super::ErrorKind::Store).
+/// It comes from [`Store::limiter`](super::Store::limiter) or [`Rules::limiter`], is cheap to
+/// clone, and works on any executor. Its methods fail only with
+/// [`ErrorKind::Store`](super::ErrorKind::Store).
 ///
 /// ```
 /// # use std::time::Duration;
 /// # use weir::{Limit, Store};
 /// # #[tokio::main] async fn main() -> Result<(), weir::Error> {
-/// let uploads = Store::open("memory://")?.limiter("megabytes", Limit::sliding_log(100, Duration::from_secs(3600)))?;
+/// let limit = Limit::sliding_log(100, Duration::from_secs(3600));
+/// let uploads = Store::open("memory://")?.limiter("megabytes", limit)?;
 ///
 /// assert!(uploads.check("alice", 70).await?.is_allowed());
 /// assert!(!uploads.dry_run("alice", 40).await?.is_allowed());
@@ -41,24 +46,28 @@ struct PartialDescriptor {
 }
 
 impl Limiter {
-    /// Spends `cost` if it fits, in one atomic step. Dropping the future does not take the cost back.
+    /// Spends `cost` if it fits, in one atomic step. Dropping the future does not take the cost
+    /// back.
     pub async fn check(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
-        self.ask(key, Intent::Charge, cost).await
+        self.decide(key, Intent::Charge, cost).await
     }
 
-    /// Says whether `cost` would fit, and records nothing. The decision's usage does not include the cost.
+    /// Says whether `cost` would fit, and records nothing. The decision's usage does not include
+    /// the cost.
     pub async fn dry_run(&self, key: impl AsRef<[u8]>, cost: u64) -> Result<Decision, Error> {
-        self.ask(key, Intent::DryRun, cost).await
+        self.decide(key, Intent::DryRun, cost).await
     }
 
-    /// What the key has spent. `None` only with [`Rules`], for a key that reaches no rule or an unlimited one.
+    /// What the key has spent. `None` only with [`Rules`], for a key that reaches no rule or an
+    /// unlimited one.
     pub async fn usage(&self, key: impl AsRef<[u8]>) -> Result<Option<Usage>, Error> {
         Ok(self.dry_run(key, 0).await?.usage().cloned())
     }
 
-    /// Gives the key its whole limit back. Other limiters of the same counter may go on denying it for a second.
+    /// Gives the key its whole limit back. Other limiters of the same counter may go on denying it
+    /// for a second.
     pub async fn reset(&self, key: impl AsRef<[u8]>) -> Result<(), Error> {
-        self.ask(key, Intent::Reset, 0).await.map(drop)
+        self.decide(key, Intent::Reset, 0).await.map(drop)
     }
 
     /// The same limiter, for code that is not async.
@@ -67,8 +76,8 @@ impl Limiter {
     }
 
     pub(super) fn new(rules: Rules, domain: &str, leading: Vec<Entry>, last_key: &str) -> Self {
-        let [domain, last_key] =
-            [domain, last_key].map(|text| Bytes::copy_from_slice(text.as_bytes()));
+        let domain = Bytes::copy_from_slice(domain.as_bytes());
+        let last_key = Bytes::copy_from_slice(last_key.as_bytes());
         Self(Arc::new(PartialDescriptor {
             rules,
             domain,
@@ -99,7 +108,7 @@ impl Limiter {
         })
     }
 
-    async fn ask(
+    async fn decide(
         &self,
         key: impl AsRef<[u8]>,
         intent: Intent,
@@ -144,7 +153,8 @@ impl Limiter {
 
 /// A [`Limiter`] whose methods block the thread. It needs no async runtime.
 ///
-/// Async code should use the `Limiter` itself: these methods stall a tokio task, and panic in `futures::executor`.
+/// Async code should use the `Limiter` itself: these methods stall a tokio task, and panic in
+/// `futures::executor`.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -181,8 +191,8 @@ impl BlockingLimiter {
     }
 }
 
-/// Called from a tokio task, tokio's own `block_on` would panic, and a future that had used up the task's budget
-/// would wait for a yield that never comes.
+/// Blocks on a future, from any thread. Inside a tokio task, tokio's own `block_on` would panic,
+/// and a future that had used up the task's budget would wait for a yield that never comes.
 pub(super) fn block_on<T>(future: impl Future<Output = T>) -> T {
     futures_executor::block_on(tokio::task::coop::unconstrained(future))
 }

@@ -1,7 +1,10 @@
-//! A store, and the thread that talks to it.
+//! The library's [`Store`], its settings, and the [`Rules`] that count on it.
 //!
-//! Connections and timers live on that thread's runtime, never on the caller's, so callers may use any executor
-//! or none, and a runtime that ends takes nothing with it.
+//! A store has a thread of its own. Connections and timers live on that thread's runtime, never on
+//! the caller's, so callers may use any executor or none, and a runtime that ends takes nothing
+//! with it.
+//!
+//! Every limiter is made from rules: a limit given in code is a set of one rule.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -12,19 +15,21 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use super::{Error, ErrorKind, Limit, Limiter, Rules};
-use crate::model::{FailurePolicy, KeyFormat, Request};
+use super::{Error, ErrorKind, Limit, Limiter};
+use crate::model::{Entry, FailurePolicy, KeyFormat, Request};
 use crate::rules::spec::{DescriptorSpec, DomainSpec, LimitSpec};
 use crate::rules::{self, Loaded, Options, Place};
 use crate::runtime::{Behaviour, Engine, Outcome, STARTUP_WAIT, Worker, WorkerThread};
 use crate::store::{self, Clock, MemoryStore, StoreSettings};
 
-/// The entry that a limit given in code counts by. It is part of stored keys, so it must not change.
+/// The entry that a limit given in code counts by. It is part of stored keys, so it must not
+/// change.
 const ENTRY: &str = "key";
 
 /// Where counters live. Open one for the process and make all limiters from it.
 ///
-/// Clones share one thread and its connections, which end when the last clone and the last limiter are dropped.
+/// Clones share one thread and its connections, which end when the last clone and the last limiter
+/// are dropped.
 #[derive(Clone)]
 pub struct Store(Arc<OpenStore>);
 
@@ -33,7 +38,7 @@ struct OpenStore {
     memory: Arc<MemoryStore>,
     behaviour: Behaviour,
     /// Set when the first attempt to reach the store has ended.
-    tried: OnceCell<()>,
+    first_dial: OnceCell<()>,
     thread: WorkerThread,
 }
 
@@ -41,7 +46,10 @@ struct OpenStore {
 ///
 /// ```
 /// # use std::time::Duration;
-/// let store = weir::Store::builder("memory://").key_prefix("shop").timeout(Duration::from_millis(50)).open()?;
+/// let store = weir::Store::builder("memory://")
+///     .key_prefix("shop")
+///     .timeout(Duration::from_millis(50))
+///     .open()?;
 /// # Ok::<(), weir::Error>(())
 /// ```
 #[derive(Clone)]
@@ -54,10 +62,11 @@ pub struct StoreBuilder {
 }
 
 impl Store {
-    /// Opens any URL that `weir serve --store` takes, such as `memory://` or `redis+cluster://a:6379,b:6379`.
+    /// Opens any URL that `weir serve --store` takes, such as `memory://` or
+    /// `redis+cluster://a:6379,b:6379`.
     ///
-    /// It returns at once, also if the store is down, and connects and reconnects in the background. Each
-    /// `memory://` is a store of its own.
+    /// It returns at once, also if the store is down, and connects and reconnects in the
+    /// background. Each `memory://` is a store of its own.
     ///
     /// # Errors
     ///
@@ -78,7 +87,8 @@ impl Store {
 
     /// A limiter that gives each key this limit.
     ///
-    /// Limiters with the same name, algorithm and window share their counters, in all processes that use the store.
+    /// Limiters with the same name, algorithm and window share their counters, in all processes
+    /// that use the store.
     ///
     /// # Errors
     ///
@@ -103,18 +113,19 @@ impl Store {
             ..DomainSpec::default()
         };
         let loaded = rules::compile(vec![domain], &self.options()).map_err(Error::configuration)?;
-        self.with(loaded).limiter(name, &[], ENTRY)
+        self.start_worker(loaded).limiter(name, &[], ENTRY)
     }
 
     /// Loads the text of a rule file. Warnings go to the `tracing` log.
     ///
     /// # Errors
     ///
-    /// If `weir validate` would refuse the text, or the store cannot count one of its limits. The message lists every
-    /// problem with its line and column.
+    /// If `weir validate` would refuse the text, or the store cannot count one of its limits. The
+    /// message lists every problem with its line and column.
     pub fn rules(&self, yaml: &str) -> Result<Rules, Error> {
-        Ok(self
-            .with(rules::load_text("rules", yaml, &self.options()).map_err(Error::configuration)?))
+        let loaded =
+            rules::load_text("rules", yaml, &self.options()).map_err(Error::configuration)?;
+        Ok(self.start_worker(loaded))
     }
 
     fn options(&self) -> Options {
@@ -125,11 +136,10 @@ impl Store {
         }
     }
 
-    fn with(&self, loaded: Loaded) -> Rules {
-        loaded
-            .warnings
-            .iter()
-            .for_each(|warning| tracing::warn!("{warning}"));
+    fn start_worker(&self, loaded: Loaded) -> Rules {
+        for warning in &loaded.warnings {
+            tracing::warn!("{warning}");
+        }
         let engine = Engine::new(self.0.behaviour.clone(), self.0.memory.clone());
         engine.set_rules(loaded.rules);
         Rules {
@@ -149,7 +159,7 @@ impl Store {
     ) -> Result<Outcome, Error> {
         let mut decision = pin!(async {
             self.0
-                .tried
+                .first_dial
                 .get_or_init(|| async { _ = timeout(STARTUP_WAIT, self.0.store.started()).await })
                 .await;
             worker.decide(request, None).await
@@ -175,14 +185,15 @@ impl StoreBuilder {
         self
     }
 
-    /// Stores a digest of each limiter's key in place of its text. Use it when keys are secrets, as API keys are.
+    /// Stores a digest of each limiter's key in place of its text. Use it when keys are secrets, as
+    /// API keys are.
     pub fn hash_values(mut self) -> Self {
         self.hash_values = true;
         self
     }
 
-    /// The most counters kept in this process. Past it expired ones go first, then the least recently used. The
-    /// default is 1,000,000.
+    /// The most counters kept in this process. Past it expired ones go first, then the least
+    /// recently used. The default is 1,000,000.
     pub fn max_keys(mut self, keys: usize) -> Self {
         self.settings.max_keys = keys;
         self
@@ -192,7 +203,8 @@ impl StoreBuilder {
     ///
     /// # Errors
     ///
-    /// As there, or if a setting is out of range.
+    /// If the URL is malformed or names a store that this build lacks, or a setting is out of
+    /// range.
     pub fn open(self) -> Result<Store, Error> {
         let settings = StoreSettings {
             url: self.url.parse().map_err(Error::configuration)?,
@@ -226,7 +238,7 @@ impl StoreBuilder {
             store,
             memory,
             behaviour,
-            tried: OnceCell::new(),
+            first_dial: OnceCell::new(),
             thread,
         })))
     }
@@ -244,5 +256,75 @@ impl fmt::Debug for StoreBuilder {
         f.debug_struct("StoreBuilder")
             .field("key_prefix", &self.key_prefix)
             .finish_non_exhaustive()
+    }
+}
+
+/// The rules of a rule file, from [`Store::rules`]. They have all that [`Limit`](super::Limit)
+/// leaves out, such as exceptions for some keys, several limits at once, calendar windows and
+/// failure policies.
+///
+/// They count in the same counters as a `weir serve` that has the same rules, store and key prefix.
+///
+/// ```
+/// let rules = weir::Store::open("memory://")?.rules(
+///     "
+/// domain: shop
+/// descriptors:
+///   - key: api_key
+///     rate_limit: { unit: hour, requests_per_unit: 10 }
+///   - key: api_key
+///     value: gold
+///     rate_limit: { unit: hour, requests_per_unit: 1000 }
+/// ",
+/// )?;
+/// let api = rules.limiter("shop", &[], "api_key")?.blocking();
+/// assert!(api.check("gold", 50)?.is_allowed());
+/// assert!(!api.check("alice", 50)?.is_allowed());
+/// # Ok::<(), weir::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Rules {
+    pub(super) worker: Arc<Worker>,
+    pub(super) store: Store,
+}
+
+impl Rules {
+    /// A limiter for the descriptors that have the entries `leading`, and then `key` with the value
+    /// that is checked.
+    ///
+    /// So `rules.limiter("shop", &[("path", "/login")], "user")?.check("alice", 1)` asks about
+    /// `path=/login,user=alice`. A descriptor that reaches no rule is allowed. Making a limiter
+    /// only copies the arguments, so one may be made for each request.
+    ///
+    /// # Errors
+    ///
+    /// If the rules have no such domain.
+    pub fn limiter(
+        &self,
+        domain: &str,
+        leading: &[(&str, &str)],
+        key: &str,
+    ) -> Result<Limiter, Error> {
+        if self
+            .worker
+            .engine()
+            .rules()
+            .is_none_or(|rules| rules.set().domain(domain.as_bytes()).is_none())
+        {
+            return Err(Error::configuration(format!(
+                "the rules have no domain {domain:?}"
+            )));
+        }
+        let leading = leading
+            .iter()
+            .map(|(key, value)| Entry::new(key, value))
+            .collect();
+        Ok(Limiter::new(self.clone(), domain, leading, key))
+    }
+}
+
+impl fmt::Debug for Rules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rules").finish_non_exhaustive()
     }
 }

@@ -70,7 +70,7 @@ pub(crate) struct LimitSpec {
     pub align: Option<Align>,
     pub burst: Option<u64>,
     pub timezone: Option<Zone>,
-    pub concurrent: Option<u32>,
+    pub concurrent: Option<u64>,
     pub max_hold: Option<Window>,
     pub lockout: Vec<Window>,
     pub overdraft: Option<Overdraft>,

@@ -187,7 +187,7 @@ impl Compiler<'_> {
         self.check_countable(&limit).map(|()| limit)
     }
 
-    fn concurrent(&self, spec: &LimitSpec, slots: u32) -> Result<RateLimit, String> {
+    fn concurrent(&self, spec: &LimitSpec, slots: u64) -> Result<RateLimit, String> {
         let count = spec.requests_per_unit.map(|_| "requests_per_unit");
         if let Some(field) = count.or_else(|| first_rate_field(spec)) {
             return Err(format!(
@@ -196,7 +196,7 @@ impl Compiler<'_> {
         }
         let limit = RateLimit::new(
             Algorithm::Concurrent,
-            slots.into(),
+            slots,
             spec.max_hold.unwrap_or(DEFAULT_MAX_HOLD),
         );
         let limit = RateLimit {

@@ -154,7 +154,7 @@ impl Reader<'_> {
             algorithm: self.choice(fields, "algorithm"),
             align: self.choice(fields, "align"),
             burst: self.number_up_to(fields, "burst", MAX_COUNT),
-            concurrent: self.number(fields, "concurrent"),
+            concurrent: self.number(fields, "concurrent").map(u64::from),
             max_hold: self.scalar(fields, "max_hold", parse_duration),
             lockout: self.durations(fields, "lockout"),
             timezone: self.scalar(fields, "timezone", parse_zone),

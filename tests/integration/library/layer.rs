@@ -21,11 +21,11 @@ use crate::support::http::Reply;
 
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 
-fn hourly(count: u32) -> Limiter {
+fn hourly(count: u64) -> Limiter {
     on(&open("memory://"), count)
 }
 
-fn on(store: &Store, count: u32) -> Limiter {
+fn on(store: &Store, count: u64) -> Limiter {
     store
         .limiter("api", Limit::sliding_log(count, HOUR))
         .unwrap()

@@ -307,3 +307,35 @@ fn a_hold_is_settled_at_its_cost_or_dropped_at_its_estimate() {
     });
     assert_eq!(tokens.usage("alice").unwrap().unwrap().used, 110);
 }
+
+#[test]
+fn limits_past_32_bits_are_counted_and_reported_whole() {
+    const LIMIT: u64 = 50_000_000_000;
+    let redis = Redis::start();
+    let year = 365 * 24 * HOUR;
+    let rules = format!(
+        "{{ domain: d, descriptors: [{{ key: k, rate_limit: \
+         {{ unit: year, requests_per_unit: {LIMIT} }} }}] }}"
+    );
+    for store in [open("memory://"), open(&redis.url())] {
+        let limiters = [
+            store.limiter("bytes", Limit::fixed_window(LIMIT, year)),
+            store.rules(&rules).unwrap().limiter("d", &[], "k"),
+        ];
+        for limiter in limiters {
+            let decision = limiter.unwrap().blocking().check("a", 1 << 33).unwrap();
+            let usage = decision.usage().unwrap();
+            assert_eq!(usage.limit, LIMIT);
+            assert_eq!(usage.used, 1 << 33);
+            assert_eq!(usage.remaining, LIMIT - (1 << 33));
+        }
+        for too_large in [
+            Limit::fixed_window(u64::MAX, year),
+            Limit::token_bucket(1, year, u64::MAX),
+            Limit::concurrent(u64::MAX, HOUR),
+        ] {
+            let error = store.limiter("bytes", too_large).unwrap_err();
+            assert!(error.to_string().contains("at most"), "{error}");
+        }
+    }
+}

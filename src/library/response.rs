@@ -1,17 +1,30 @@
-//! The layer's own responses and headers. They never tell a client why the store failed.
+//! The responses of the tower layer: its rejections, its `X-RateLimit` headers, and the body type
+//! that wraps the inner service's.
+//!
+//! A rejection is plain text for HTTP and a status for gRPC, and never tells a client why the store
+//! failed. The body keeps a request's slot until it ends, so a streamed response counts for as long
+//! as it runs.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use http_body::{Body, Frame, SizeHint};
 use tonic::Code;
 
-use super::{DeniedHook, Usage};
-use crate::library::Decision;
+use super::hold::OpenHold;
+use super::{Decision, Usage};
 
 const REMAINING: &str = "x-ratelimit-remaining";
 
+/// Makes the response to a denied HTTP request.
+pub(super) type DeniedHook = Arc<dyn Fn(&Decision) -> Response<String> + Send + Sync>;
+
+/// Why a request does not reach the inner service.
 pub(super) enum Rejection {
     Denied(Decision),
     StoreFailed,
@@ -32,7 +45,8 @@ impl Rejection {
             .get(CONTENT_TYPE)
             .filter(|kind| kind.as_bytes().starts_with(b"application/grpc"));
         let mut response = match (grpc, self, on_denied) {
-            // A gRPC client would read HTTP's 429 as UNAVAILABLE. This is the protocol's "trailers-only" response.
+            // A gRPC client would read HTTP's 429 as UNAVAILABLE. This is the protocol's
+            // "trailers-only" response.
             (Some(kind), ..) => {
                 with_type(tonic::Status::new(code, message).into_http(), kind.clone())
             }
@@ -48,7 +62,7 @@ impl Rejection {
         if let Self::Denied(decision) = self
             && let Some((usage, wait)) = decision.usage().zip(decision.retry_after())
         {
-            describe(response.headers_mut(), usage);
+            set_headers(response.headers_mut(), usage);
             response.headers_mut().insert(RETRY_AFTER, seconds(wait));
             if grpc.is_some() {
                 // Clients that have a retry policy wait this long in place of their own backoff.
@@ -97,17 +111,18 @@ fn with_type(mut response: Response<String>, kind: HeaderValue) -> Response<Stri
     response
 }
 
-/// Leaves the headers of an inner layer that has no more left than this one, as one that denied has not.
-pub(super) fn describe_if_tighter(headers: &mut HeaderMap, usage: &Usage) {
+/// Sets the `X-RateLimit` headers, unless an inner layer has set them for a limit with no more left
+/// than this one.
+pub(super) fn set_headers_if_tighter(headers: &mut HeaderMap, usage: &Usage) {
     let inner = headers
         .get(REMAINING)
-        .and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+        .and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
     if inner.is_none_or(|inner| usage.remaining < inner) {
-        describe(headers, usage);
+        set_headers(headers, usage);
     }
 }
 
-fn describe(headers: &mut HeaderMap, usage: &Usage) {
+fn set_headers(headers: &mut HeaderMap, usage: &Usage) {
     headers.insert("x-ratelimit-limit", usage.limit.into());
     headers.insert(REMAINING, usage.remaining.into());
     headers.insert("x-ratelimit-reset", seconds(usage.reset_after));
@@ -120,4 +135,76 @@ fn describe(headers: &mut HeaderMap, usage: &Usage) {
 /// Rounded up, so that a client that waits this long is not early.
 fn seconds(wait: Duration) -> HeaderValue {
     (wait.as_secs() + u64::from(wait.subsec_nanos() > 0)).into()
+}
+
+/// The body of a response from a [`RateLimitService`](super::RateLimitService): the inner
+/// service's, untouched, or the layer's own text.
+#[derive(Debug)]
+pub struct RateLimitBody<B>(Kind<B>);
+
+#[derive(Debug)]
+enum Kind<B> {
+    /// With the slot that it keeps until it ends.
+    Inner(B, Option<OpenHold>),
+    /// Empty once it is sent.
+    Text(Vec<u8>),
+}
+
+// A slot is only ever dropped, so a panic cannot leave it half changed.
+impl<B: std::panic::UnwindSafe> std::panic::UnwindSafe for RateLimitBody<B> {}
+impl<B: std::panic::RefUnwindSafe> std::panic::RefUnwindSafe for RateLimitBody<B> {}
+
+impl<B> RateLimitBody<B> {
+    pub(super) fn inner(body: B, slot: Option<OpenHold>) -> Self {
+        Self(Kind::Inner(body, slot))
+    }
+
+    pub(super) fn text(text: String) -> Self {
+        Self(Kind::Text(text.into()))
+    }
+}
+
+/// Empty. Outer layers that answer by themselves, such as CORS, need it.
+impl<B> Default for RateLimitBody<B> {
+    fn default() -> Self {
+        Self::text(String::new())
+    }
+}
+
+impl<B> Body for RateLimitBody<B>
+where
+    B: Body + Unpin,
+    B::Data: From<Vec<u8>>,
+{
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        match &mut self.get_mut().0 {
+            Kind::Inner(body, slot) => {
+                let frame = ready!(Pin::new(&mut *body).poll_frame(context));
+                slot.take_if(|_| !matches!(frame, Some(Ok(_))) || body.is_end_stream());
+                Poll::Ready(frame)
+            }
+            Kind::Text(text) if text.is_empty() => Poll::Ready(None),
+            Kind::Text(text) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(text).into())))),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.0 {
+            Kind::Inner(body, _) => body.is_end_stream(),
+            Kind::Text(text) => text.is_empty(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.0 {
+            Kind::Inner(body, _) => body.size_hint(),
+            Kind::Text(text) => SizeHint::with_exact(text.len() as u64),
+        }
+    }
 }
