@@ -1,18 +1,21 @@
-//! The admin listener: usage, resets, overrides, lists of subjects, the console and the Go service's debug routes.
+//! The admin listener: the API with which operators look at and change a running weir.
 //!
-//! Only static pages are outside the guard.
+//! [`router`] joins its routes with the console's and the Go service's debug routes. Every route
+//! but the static pages passes the [`guard`], which checks the token or the request's origin.
+//!
+//! The listener's thread also accepts every connection, so handlers move long work off it with
+//! [`in_background`]. They read counters on a store connection that no decision uses.
 
-mod caller;
 pub(crate) mod config;
 mod counters;
 pub(crate) mod covered;
 mod guard;
-mod listing;
+mod identify;
+pub(crate) mod lists;
 mod openapi;
-mod seen;
-pub(crate) mod selection;
 mod token;
 mod top;
+mod usage;
 
 use std::sync::Arc;
 
@@ -27,7 +30,7 @@ use crate::http_api::subject::ApiError;
 use crate::net::Address;
 use crate::overrides::storage::Book;
 use crate::store::Store;
-use guard::{Guard, Need};
+use guard::{Access, Guard};
 use token::Token;
 
 /// What the admin routes work with.
@@ -51,7 +54,8 @@ impl Admin {
 /// Connects when it is first asked for, and keeps that connection.
 pub(crate) type LazyStore = Arc<dyn Fn() -> Result<Arc<dyn Store>, String> + Send + Sync>;
 
-/// `local` says whether the listener is on loopback or a unix socket, and `http` where the HTTP port listens.
+/// `local` says whether the listener is on loopback or a unix socket, and `http` where the HTTP
+/// port listens.
 pub(crate) fn router(
     admin: Admin,
     console_routes: Router,
@@ -64,32 +68,33 @@ pub(crate) fn router(
         token: Token::new(settings)?,
         local,
     });
-    let needing = |need| from_fn_with_state((guard.clone(), need), guard::admit);
+    let guarded = |access| from_fn_with_state((guard.clone(), access), guard::check_access);
     let go_routes = crate::go_compat::routes::debug_router(&admin.context);
     if guard.token.is_some() && settings.debug_routes == DebugRoutes::Open {
         tracing::warn!(
-            "/rlconfig and /stats show the rules without the admin token; --debug-routes token closes them"
+            "/rlconfig and /stats show the rules without the admin token; \
+             --debug-routes token closes them"
         );
     }
     let go_routes = match settings.debug_routes {
-        DebugRoutes::Token => go_routes.route_layer(needing(Need::Change)),
+        DebugRoutes::Token => go_routes.route_layer(guarded(Access::Change)),
         DebugRoutes::Open if settings.only_go_routes_without_token => go_routes,
-        DebugRoutes::Open => go_routes.layer(needing(Need::Look)),
+        DebugRoutes::Open => go_routes.layer(guarded(Access::Debug)),
     };
     if !settings.serves_own_routes() {
         return Ok(go_routes);
     }
     let reads = Router::new()
-        .route("/stats/{client_id}", get(counters::stats))
-        .route("/usage", get(counters::usage))
+        .route("/stats/{client_id}", get(usage::stats))
+        .route("/usage", get(usage::usage))
         .route("/top", get(top::top))
-        .route("/counters", get(listing::counters))
+        .route("/counters", get(counters::counters))
         .route("/config", get(config::list::list))
         .with_state(admin.clone())
         .merge(console_routes)
-        .route_layer(needing(Need::Read));
+        .route_layer(guarded(Access::Read));
     let changes = Router::new()
-        .route("/reset", post(counters::reset))
+        .route("/reset", post(usage::reset))
         .route(
             "/config",
             post(config::set)
@@ -97,7 +102,7 @@ pub(crate) fn router(
                 .delete(config::remove),
         )
         .with_state(admin)
-        .route_layer(needing(Need::Change));
+        .route_layer(guarded(Access::Change));
     let http = http.clone();
     let pages = console_pages.route("/openapi.json", get(async move || openapi::document(&http)));
     Ok(pages
@@ -106,7 +111,7 @@ pub(crate) fn router(
         .fallback_service(go_routes))
 }
 
-/// For work that grows with the rules or the overrides: this listener's thread also accepts every connection.
+/// Runs work that grows with the rules or the overrides on a blocking thread.
 pub(crate) async fn in_background<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
@@ -115,8 +120,9 @@ pub(crate) async fn in_background<T: Send + 'static>(
         .map_err(interrupted)?
 }
 
-/// For a change: a caller who hangs up must not leave it half made, or out of the audit log.
-async fn to_its_end<T: Send + 'static>(
+/// Runs a change to its end even if the caller hangs up, so that it is neither left half made nor
+/// missing from the audit log.
+async fn uncancellable<T: Send + 'static>(
     change: impl Future<Output = T> + Send + 'static,
 ) -> Result<T, ApiError> {
     tokio::spawn(change).await.map_err(interrupted)

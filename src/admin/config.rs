@@ -16,9 +16,9 @@ use utoipa::ToSchema;
 
 pub(crate) use listed::ListedOverride;
 
-use super::caller::{Peer, checked_reason};
 use super::covered::{CoverEntry, Covered};
-use super::{Admin, in_background, to_its_end};
+use super::guard::{Caller, checked_reason};
+use super::{Admin, in_background, uncancellable};
 use crate::http_api::subject::{ApiError, Body, Query, SubjectQuery};
 use crate::overrides::storage::{ChangeError, Record};
 use crate::overrides::{Effect, SubjectId};
@@ -60,8 +60,9 @@ impl OverrideReply {
 
 /// Set an override
 ///
-/// It replaces any that has the same entries, applies here at once and reaches every replica within 2 s. Of several
-/// that cover a subject, the most specific wins, entry by entry from the left: a value, the longest range, any.
+/// It replaces any that has the same entries, applies here at once and reaches every replica within
+/// 2 s. Of several that cover a subject, the most specific wins, entry by entry from the left: a
+/// value, the longest range, any.
 #[utoipa::path(
     post,
     path = "/config",
@@ -75,12 +76,13 @@ impl OverrideReply {
 )]
 pub(super) async fn set(
     State(admin): State<Admin>,
-    caller: Peer,
+    caller: Caller,
     Body(mut body): Body<OverrideRequest>,
 ) -> Result<Json<OverrideReply>, ApiError> {
     let worker = admin.context.worker.clone();
     let (covered, record, mut warnings) = in_background(move || {
-        let (mut covered, active) = (body.take_covered()?, worker.engine().rules());
+        let mut covered = body.take_covered()?;
+        let active = worker.engine().rules();
         let rules = active
             .as_ref()
             .map_or_else(Vec::new, |active| covered.resolve(active.set()));
@@ -117,8 +119,8 @@ pub(super) async fn set(
 
 /// Put an override back
 ///
-/// Undoes a change. It takes an override as any reply has shown it, and keeps its expiry. That works under
-/// `--hash-values` too, where the values are no longer known.
+/// Undoes a change. It takes an override as any reply has shown it, and keeps its expiry. That
+/// works under `--hash-values` too, where the values are no longer known.
 #[utoipa::path(
     put,
     path = "/config",
@@ -132,7 +134,7 @@ pub(super) async fn set(
 )]
 pub(super) async fn restore(
     State(admin): State<Admin>,
-    caller: Peer,
+    caller: Caller,
     Body(body): Body<ListedOverride>,
 ) -> Result<Json<OverrideReply>, ApiError> {
     let worker = &admin.context.worker;
@@ -163,21 +165,31 @@ pub(super) async fn restore(
     params(
         ("id" = Option<String>, Query, description = "In place of a subject."),
         SubjectQuery,
-        ("value" = Option<Vec<String>>, Query, description = "The value of each entry, in order. `cidr=RANGE` or `any=true` may take the place of one."),
+        (
+            "value" = Option<Vec<String>>,
+            Query,
+            description = "The value of each entry, in order. `cidr=RANGE` or `any=true` may take \
+                the place of one.",
+        ),
         ("reason" = Option<String>, Query, description = "Free text, for the log."),
     ),
     responses(
-        (status = 200, description = "The override that was removed. `PUT /config` puts it back.", body = ListedOverride),
+        (
+            status = 200,
+            description = "The override that was removed. `PUT /config` puts it back.",
+            body = ListedOverride,
+        ),
         (status = 404, description = "There is no such override.", body = ApiError),
         (status = 501, description = "The store cannot hold overrides.", body = ApiError),
     ),
 )]
 pub(super) async fn remove(
     State(admin): State<Admin>,
-    caller: Peer,
+    caller: Caller,
     mut query: Query,
 ) -> Result<Json<ListedOverride>, ApiError> {
-    let (reason, reader) = (checked_reason(query.take("reason")?)?, admin.clone());
+    let reason = checked_reason(query.take("reason")?)?;
+    let reader = admin.clone();
     let id = in_background(move || named_id(query, &reader)).await?;
     let id = id.ok_or_else(|| {
         ApiError::field(
@@ -196,11 +208,11 @@ async fn change(
     admin: &Admin,
     id: SubjectId,
     new: Option<Record>,
-    Peer(caller): Peer,
+    Caller(caller): Caller,
     reason: Option<String>,
 ) -> Result<Option<Arc<Record>>, ApiError> {
     let Admin { context, book, .. } = admin.clone();
-    let outcome = to_its_end(async move {
+    let outcome = uncancellable(async move {
         let known = book.get(id);
         let outcome = book.change(id, new.clone()).await;
         let (action, message, old) = match (&outcome, &new) {
@@ -243,10 +255,12 @@ async fn change(
     })
 }
 
-/// The override that the rest of a query names, if it names one. One that was set before its values had their
-/// present spelling is named as it is listed, or by any spelling if its values are not hashed.
+/// The override that the rest of a query names, if it names one. One that was set before its values
+/// had their present spelling is named as it is listed, or by any spelling if its values are not
+/// hashed.
 fn named_id(mut query: Query, admin: &Admin) -> Result<Option<SubjectId>, ApiError> {
-    let (id, covered) = (take_id(&mut query, "id")?, Covered::take_from(&mut query)?);
+    let id = take_id(&mut query, "id")?;
+    let covered = Covered::take_from(&mut query)?;
     query.finish()?;
     let Some(mut covered) = covered else {
         return Ok(id);

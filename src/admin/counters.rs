@@ -1,137 +1,333 @@
-//! Reads and clears a subject's counters.
+//! `GET /counters`: the live counters of the whole store, as JSON pages or as one CSV file.
+//!
+//! A page scans the store's keys in a bounded number of short steps. [`Identifier`] works out the
+//! subject and the limit of each key, and the counter is then read without spending anything. All
+//! this uses a store connection of its own, and no worker's thread.
 
+use std::sync::Arc;
+
+use axum::BoxError;
 use axum::Json;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use http::StatusCode;
+use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use serde::Serialize;
-use serde_json::json;
 use utoipa::ToSchema;
 
-use super::caller::{Peer, checked_reason};
-use super::covered::{CoverEntry, Covered};
-use super::{Admin, to_its_end};
-use crate::http_api::subject::{
-    ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject,
-};
-use crate::model::Intent;
-use crate::overrides::storage::shown_entries;
-use crate::telemetry::audit::AuditLine;
+use super::identify::{Identified, Identifier};
+use super::lists::ListedSubject;
+use super::lists::{RuleFilter, page_size};
+use super::{Admin, in_background};
+use crate::http_api::subject::{ApiError, Query, algorithm_schema};
+use crate::model::{Action, Allowance, Key, Operation, Overdraft, RateLimit, Verdict};
+use crate::runtime::Refusal;
+use crate::store::{KeyWalk, ListError, Store, StoreError};
 
-/// Read a client's usage
-///
-/// Spends nothing.
-#[utoipa::path(
-    get,
-    path = "/stats/{client_id}",
-    params(("client_id" = String, Path, example = "alice"), ("endpoint" = String, Query, example = "/search")),
-    responses((status = 200, description = "Where the client stands.", body = SubjectUsage)),
-)]
-pub(super) async fn stats(
-    State(admin): State<Admin>,
-    client_id: Result<Path<String>, PathRejection>,
-    mut query: Query,
-) -> Result<Json<SubjectUsage>, ApiError> {
-    let Path(client_id) = client_id.map_err(|_| ApiError::field("client_id", "must be UTF-8"))?;
-    let endpoint = query.take("endpoint")?;
-    query.finish()?;
-    ask(
-        &admin,
-        Subject::from_fields(None, None, Some(client_id), endpoint)?,
-        Intent::DryRun,
-    )
-    .await
-    .map(Json)
-}
+const DEFAULT_PAGE_SIZE: usize = 1000;
+const MIN_KEYS_PER_STEP: usize = 10;
+/// Redis serves nobody else during a step, and scans this many keys in well under a millisecond.
+const MAX_KEYS_PER_STEP: usize = 500;
+/// A page ends after this many steps, or once it has looked at this many counters.
+const STEPS_PER_PAGE: usize = 200;
+const KEYS_PER_PAGE: usize = 20_000;
+/// Enough to hide the round trips, and few enough not to hold up the store's other callers.
+const READS_AT_ONCE: usize = 16;
 
-/// Read any subject's usage
-///
-/// Spends nothing.
-#[utoipa::path(
-    get,
-    path = "/usage",
-    params(SubjectQuery, ("value" = Option<Vec<String>>, Query, description = "The value of each entry, in order.")),
-    responses((status = 200, description = "Where the subject stands.", body = SubjectUsage)),
-)]
-pub(super) async fn usage(
-    State(admin): State<Admin>,
-    query: Query,
-) -> Result<Json<SubjectUsage>, ApiError> {
-    ask(&admin, query.into_subject()?, Intent::DryRun)
-        .await
-        .map(Json)
-}
-
-/// With a cost of 0.
-async fn ask(admin: &Admin, subject: Subject, intent: Intent) -> Result<SubjectUsage, ApiError> {
-    let outcome = admin
-        .context
-        .worker
-        .decide(&subject.request(intent, 0), None)
-        .await?;
-    Ok(SubjectUsage::new(subject, &outcome))
-}
-
-body_with_subject! {
-    /// A subject.
-    #[schema(examples(json!({"client_id": "alice", "endpoint": "/search"})))]
-    pub(super) struct ResetRequest {
-        /// Free text of up to 1 KiB, for the log.
-        reason: Option<String>,
-    }
+#[derive(Default, Serialize, ToSchema)]
+pub(super) struct CounterPage {
+    /// In no order. A page may have none and still not be the last.
+    counters: Vec<LiveCounter>,
+    /// The `after` of the next page; null at the end.
+    next: Option<String>,
+    /// Counters left out because no rule or override gives their limit, as with a request's own
+    /// `limit`, or because their key was too long to keep whole.
+    skipped: usize,
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct ResetReply {
-    /// False if no limit applies to the subject, so that it has no counters.
-    cleared: bool,
+struct LiveCounter {
     #[serde(flatten)]
-    usage: SubjectUsage,
+    subject: ListedSubject,
+    /// The limit's `name`, if it has one.
+    name: Option<String>,
+    #[schema(schema_with = algorithm_schema)]
+    algorithm: &'static str,
+    /// Hits per window.
+    limit: u64,
+    /// What a token bucket holds, if that was set.
+    burst: Option<u64>,
+    /// Null for `concurrent`.
+    window_seconds: Option<u64>,
+    /// What counts against the limit now. It can exceed the limit, since a fixed window counts
+    /// denied hits too.
+    used: u64,
+    remaining: u64,
+    /// Seconds until the whole limit is back.
+    reset_after: u64,
+    /// Whether an override has changed the limit.
+    overridden: bool,
+    /// Whether a digest hides which of several rules it reaches. The limit is then the lowest of
+    /// theirs.
+    guessed: bool,
 }
 
-/// Clear a subject's counters
+/// List live counters
 ///
-/// Clears those of its rule and of its override. Every replica sees that within a second.
+/// Those of the whole store that have counted something, a page at a time. Spends nothing. A
+/// counter that lasts from the first page to the last is listed at least once.
 #[utoipa::path(
-    post,
-    path = "/reset",
-    request_body = ResetRequest,
-    responses((status = 200, description = "Where the subject stands afterwards.", body = ResetReply)),
+    get,
+    path = "/counters",
+    params(
+        ("domain" = Option<String>, Query, description = "Only those of this domain."),
+        (
+            "rule" = Option<String>,
+            Query,
+            description = "Only those of the rule with this name, as in the metrics.",
+        ),
+        (
+            "min_used" = Option<f64>,
+            Query,
+            minimum = 0,
+            description = "Only those that have used this share of their limit, such as 0.8.",
+        ),
+        (
+            "format" = Option<String>,
+            Query,
+            description = "`json`, the default; or `csv`, which gives all the pages as one file.",
+        ),
+        (
+            "page_size" = Option<u32>,
+            Query,
+            minimum = 1,
+            maximum = 10000,
+            description = "About how many; 1,000 by default.",
+        ),
+        ("after" = Option<String>, Query, description = "The `next` of the previous page."),
+    ),
+    responses(
+        (
+            status = 200,
+            description = "The counters.",
+            content((CounterPage = "application/json"), (String = "text/csv")),
+        ),
+        (status = 501, description = "The store cannot list its keys.", body = ApiError),
+    ),
 )]
-pub(super) async fn reset(
+pub(super) async fn counters(
     State(admin): State<Admin>,
-    Peer(caller): Peer,
-    Body(mut body): Body<ResetRequest>,
-) -> Result<Json<ResetReply>, ApiError> {
-    let (subject, reason) = (body.take_subject()?, checked_reason(body.reason)?);
-    let change = to_its_end(async move {
-        let engine = admin.context.worker.engine();
-        let Covered { domain, entries } = Covered::from(&subject);
-        let entries = shown_entries(&entries, engine.behaviour().keys.hashes_values());
-        let before = ask(&admin, subject.clone(), Intent::DryRun).await;
-        let after = ask(&admin, subject, Intent::Reset).await;
-        let limits = |usage: &Result<SubjectUsage, _>| json!(usage.as_ref().ok())["limits"].take();
-        let (action, message) = if after.is_ok() {
-            ("reset", "counters reset")
-        } else {
-            ("reset_failed", "a reset failed, perhaps midway")
+    mut query: Query,
+) -> Result<Response, ApiError> {
+    let min_used = query
+        .take("min_used")?
+        .map_or(Some(0.0), |text| text.parse().ok());
+    let min_used = min_used.filter(|share: &f64| share.is_finite() && *share >= 0.0);
+    let min_used = min_used
+        .ok_or_else(|| ApiError::field("min_used", "must be a share of the limit, such as 0.8"))?;
+    let as_csv = match query.take("format")?.as_deref() {
+        None | Some("json") => false,
+        Some("csv") => true,
+        Some(_) => return Err(ApiError::field("format", "must be `json` or `csv`")),
+    };
+    let size = page_size(&mut query, DEFAULT_PAGE_SIZE)?;
+    let after = query.take("after")?;
+    let filter = RuleFilter::take_from(&mut query)?;
+    query.finish()?;
+
+    let store = admin.store().await?;
+    let engine = admin.context.worker.engine().clone();
+    let rules = engine.rules().ok_or(Refusal::NoRules)?;
+    let prefix = engine.behaviour().keys.namespace().to_owned();
+    let identifier = Arc::new(Identifier::new(engine, rules, admin.book, filter));
+    let search = CounterSearch {
+        store,
+        identifier,
+        prefix,
+        min_used,
+        size,
+    };
+    let page = search.page(after).await?;
+    Ok(if as_csv {
+        csv_response(search, page)
+    } else {
+        Json(page).into_response()
+    })
+}
+
+struct CounterSearch {
+    store: Arc<dyn Store>,
+    identifier: Arc<Identifier>,
+    prefix: String,
+    min_used: f64,
+    size: usize,
+}
+
+impl CounterSearch {
+    async fn page(&self, after: Option<String>) -> Result<CounterPage, ApiError> {
+        let mut page = CounterPage {
+            next: after,
+            ..CounterPage::default()
         };
-        let subject = json!({"domain": domain, "entries": CoverEntry::all_of(&entries)});
-        let (caller, reason) = (caller.as_str(), reason.as_deref());
-        AuditLine {
-            action,
-            message,
-            subject,
-            before: limits(&before),
-            after: limits(&after),
-            caller,
-            reason,
+        let mut looked_at = 0;
+        for _ in 0..STEPS_PER_PAGE {
+            let count =
+                (self.size - page.counters.len()).clamp(MIN_KEYS_PER_STEP, MAX_KEYS_PER_STEP);
+            let step = self
+                .store
+                .keys(KeyWalk {
+                    prefix: &self.prefix,
+                    after: page.next.as_deref(),
+                    count,
+                })
+                .await?;
+            page.next = step.next;
+            looked_at += step.keys.len();
+            let identifier = self.identifier.clone();
+            let (known, unknown) =
+                in_background(move || Ok(identifier.identify(&step.keys))).await?;
+            page.skipped += unknown;
+            let mut readings = stream::iter(known)
+                .map(|each| self.read(each))
+                .buffer_unordered(READS_AT_ONCE);
+            while let Some(reading) = readings.next().await {
+                match reading {
+                    Ok(counter) => page.counters.extend(counter),
+                    Err(StoreError::Key(_)) => page.skipped += 1,
+                    Err(error) => return Err(ListError::Store(error).into()),
+                }
+            }
+            if page.next.is_none() || page.counters.len() >= self.size || looked_at >= KEYS_PER_PAGE
+            {
+                break;
+            }
         }
-        .log(engine);
-        after
+        Ok(page)
+    }
+
+    async fn read(&self, counter: Identified) -> Result<Option<LiveCounter>, StoreError> {
+        let Identified {
+            key,
+            subject,
+            name,
+            limit,
+            overridden,
+            guessed,
+        } = counter;
+        let rate = limit.requests_per_unit;
+        let capacity = limit.capacity();
+        let verdict = read_counter(&*self.store, &key, &limit).await?;
+        let wanted = verdict.used > 0 && verdict.used as f64 / capacity as f64 >= self.min_used;
+        Ok(wanted.then(|| LiveCounter {
+            subject,
+            name,
+            algorithm: limit.meter.algorithm.name(),
+            limit: rate,
+            burst: limit.burst,
+            window_seconds: limit
+                .meter
+                .algorithm
+                .is_rate()
+                .then(|| limit.meter.window.seconds()),
+            used: verdict.used,
+            remaining: capacity.saturating_sub(verdict.used),
+            reset_after: verdict.reset.div_ceil(1000),
+            overridden,
+            guessed,
+        }))
+    }
+}
+
+/// Reads a counter, and spends nothing. The limit must not be 0.
+pub(super) async fn read_counter(
+    store: &dyn Store,
+    key: &Key,
+    limit: &RateLimit,
+) -> Result<Verdict, StoreError> {
+    let allowance = Allowance {
+        rate: limit.requests_per_unit,
+        capacity: limit.capacity(),
+        overdraft: Overdraft::Refuse,
+    };
+    Ok(store
+        .apply(key, &[Operation::new(Action::DryRun, 0, allowance)])
+        .await?
+        .pop()
+        .unwrap_or_default())
+}
+
+impl From<ListError> for ApiError {
+    fn from(error: ListError) -> Self {
+        match error {
+            ListError::Unsupported(_) => Self::new(StatusCode::NOT_IMPLEMENTED, error),
+            ListError::Cursor => Self::field("after", error),
+            ListError::Store(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+        }
+    }
+}
+
+const CSV_HEADING: &str = "domain,subject,rule,name,algorithm,limit,burst,window_seconds,\
+    used,remaining,reset_after,overridden,guessed\n";
+
+/// Streams the pages as the caller reads them. If the store fails after the first page, the
+/// transfer is broken off, so that a partial file cannot be taken for a whole one.
+fn csv_response(search: CounterSearch, first: CounterPage) -> Response {
+    let later = stream::try_unfold((search, first.next.clone()), async |(search, after)| {
+        let Some(after) = after else { return Ok(None) };
+        let page = search.page(Some(after)).await?;
+        Ok::<_, BoxError>(Some((csv_rows(&page, Vec::new())?, (search, page.next))))
     });
-    let usage = change.await??;
-    Ok(Json(ResetReply {
-        cleared: usage.telling.limit.is_some(),
-        usage,
-    }))
+    let body = Body::from_stream(stream::iter([csv_rows(&first, CSV_HEADING.into())]).chain(later));
+    let headers = [
+        (CONTENT_TYPE, "text/csv; charset=utf-8"),
+        (CONTENT_DISPOSITION, "attachment; filename=counters.csv"),
+    ];
+    (headers, body).into_response()
+}
+
+fn csv_rows(page: &CounterPage, start: Vec<u8>) -> Result<Vec<u8>, BoxError> {
+    let mut writer = csv::Writer::from_writer(start);
+    for counter in &page.counters {
+        let LiveCounter {
+            subject,
+            algorithm,
+            limit,
+            burst,
+            window_seconds,
+            used,
+            remaining,
+            reset_after,
+            ..
+        } = counter;
+        let entries: Vec<_> = subject
+            .entries
+            .iter()
+            .map(|entry| format!("{}={}", entry.key, entry.value))
+            .collect();
+        let rule = subject.rule.as_deref().unwrap_or_default();
+        let name = counter.name.as_deref().unwrap_or_default();
+        let texts = [&subject.domain, &entries.join(","), rule, name].map(as_text);
+        let terms = (algorithm, limit, burst, window_seconds);
+        writer.serialize((
+            texts,
+            terms,
+            used,
+            remaining,
+            reset_after,
+            counter.overridden,
+            counter.guessed,
+        ))?;
+    }
+    Ok(writer.into_inner()?)
+}
+
+/// A spreadsheet would run a cell that starts like a formula.
+fn as_text(cell: &str) -> String {
+    if cell.starts_with(['=', '+', '-', '@', '\t', '\r', '\n']) {
+        format!("'{cell}")
+    } else {
+        cell.into()
+    }
 }

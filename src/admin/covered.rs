@@ -101,17 +101,14 @@ impl Covered {
         Ok(covered)
     }
 
-    /// The subjects that a query names, if it names any. Each `key` has a `value`, `cidr` or `any`, in order.
+    /// The subjects that a query names, if it names any. Each `key` has a `value`, `cidr` or `any`,
+    /// in order.
     pub(crate) fn take_from(query: &mut Query) -> Result<Option<Self>, ApiError> {
-        let (domain, client_id, endpoint) = (
-            query.take("domain")?,
-            query.take("client_id")?,
-            query.take("endpoint")?,
-        );
-        let (keys, covers) = (
-            query.take_each(&["key"]),
-            query.take_each(&["value", "cidr", "any"]),
-        );
+        let domain = query.take("domain")?;
+        let client_id = query.take("client_id")?;
+        let endpoint = query.take("endpoint")?;
+        let keys = query.take_each(&["key"]);
+        let covers = query.take_each(&["value", "cidr", "any"]);
         if keys.len() != covers.len() {
             return Err(ApiError::field(
                 "value",
@@ -178,7 +175,8 @@ impl Covered {
             .then(|| self.example())
     }
 
-    /// One of the subjects, as far as it can be written: a range stands as its own text, and "any" as an empty value.
+    /// One of the subjects, as far as it can be written: a range stands as its own text, and "any"
+    /// as an empty value.
     pub(crate) fn example(&self) -> Subject {
         let entries = self.entries.iter().map(|(key, cover)| match cover {
             Cover::Value(value) => TextEntry {
@@ -197,8 +195,8 @@ impl Covered {
         Subject::new(self.domain.clone(), entries.collect())
     }
 
-    /// Gives each value the one spelling that calls are matched by, and finds the rules that the subjects reach.
-    /// For many subjects, it takes time in proportion to the rules.
+    /// Gives each value the one spelling that calls are matched by, and finds the rules that the
+    /// subjects reach. For many subjects, it takes time in proportion to the rules.
     pub(crate) fn resolve<'r>(&mut self, set: &'r RuleSet) -> Vec<&'r Rule> {
         let Some(domain) = set.domain(self.domain.as_bytes()) else {
             return Vec::new();

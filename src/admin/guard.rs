@@ -1,28 +1,32 @@
-//! Who may use the admin listener.
+//! Access control for the admin listener, and the caller's identity for the audit log.
 //!
-//! With a token, its bearer may do anything. Without one, being able to connect is the credential, and a browser
-//! lends that to every page that it shows. So a request must not come from another origin, and must name this
-//! listener in a way that a page's own DNS cannot: a page that rebinds its name to our address is same-origin.
+//! With a token, its bearer may do anything. Without one, anyone who can connect is trusted, and
+//! that includes every page in a browser on that machine. Two checks keep such pages out. A request
+//! must not come from another origin. And its `Host` must be an IP address or `localhost`, because
+//! a page that points its own name at this listener (DNS rebinding) counts as the same origin.
 
-use std::net::IpAddr;
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http::header::{
     AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
 };
+use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
 use super::token::Token;
 use crate::http_api::subject::ApiError;
 
+/// What a route lets its caller do.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Need {
+pub(super) enum Access {
     /// The Go service's routes, under `--debug-routes open`.
-    Look,
+    Debug,
     Read,
     Change,
 }
@@ -33,12 +37,13 @@ pub(super) struct Guard {
     pub local: bool,
 }
 
-pub(super) async fn admit(
-    State((guard, need)): State<(Arc<Guard>, Need)>,
+/// The middleware in front of every guarded route.
+pub(super) async fn check_access(
+    State((guard, access)): State<(Arc<Guard>, Access)>,
     request: Request,
     next: Next,
 ) -> Response {
-    let mut response = match guard.check(need, request.method(), request.headers()) {
+    let mut response = match guard.check(access, request.method(), request.headers()) {
         Ok(()) => next.run(request).await,
         Err(problem) => problem.into_response(),
     };
@@ -57,16 +62,17 @@ pub(super) async fn admit(
 }
 
 impl Guard {
-    fn check(&self, need: Need, method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
+    fn check(&self, access: Access, method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
         match &self.token {
-            // Callers on a network know the listener by its name.
-            Some(_) if need == Need::Look && !self.local => Ok(()),
-            Some(token) if need == Need::Look => {
+            // Callers on a network use a host name, so the origin check would refuse them.
+            Some(_) if access == Access::Debug && !self.local => Ok(()),
+            Some(token) if access == Access::Debug => {
                 check_origin(method, headers).or_else(|_| check_token(token, headers))
             }
             Some(token) => check_token(token, headers),
-            None if need == Need::Change && !self.local => Err(forbidden(
-                "the admin listener is open to the network, so this needs a token; start weir with --admin-token-file",
+            None if access == Access::Change && !self.local => Err(forbidden(
+                "the admin listener is open to the network, so this needs a token; \
+                 start weir with --admin-token-file",
             )),
             None => check_origin(method, headers),
         }
@@ -109,7 +115,7 @@ fn check_origin(method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
     };
     // Browsers always send `Host`.
     let host = text(HOST.as_str());
-    if !host.is_none_or(is_beyond_dns) {
+    if !host.is_none_or(is_ip_or_localhost) {
         return Err(forbidden(
             "without an admin token, address this listener by IP address or as localhost; \
              to use another name, start weir with --admin-token-file",
@@ -133,7 +139,7 @@ fn check_origin(method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
     }
 }
 
-fn is_beyond_dns(host: &str) -> bool {
+fn is_ip_or_localhost(host: &str) -> bool {
     host.parse::<Authority>().is_ok_and(|authority| {
         let name = authority.host();
         name.eq_ignore_ascii_case("localhost")
@@ -145,6 +151,36 @@ fn forbidden(reason: &str) -> ApiError {
     ApiError::new(StatusCode::FORBIDDEN, reason)
 }
 
+/// Every replica keeps every override's reason in memory.
+const MAX_REASON_BYTES: usize = 1024;
+
+/// The peer's address. A header such as `X-Forwarded-For` is not read, since the caller could write
+/// anything in it.
+pub(super) struct Caller(pub String);
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        let peer = parts.extensions.get::<ConnectInfo<SocketAddr>>();
+        Ok(Self(peer.map_or_else(
+            || "unix socket".into(),
+            |peer| peer.to_string(),
+        )))
+    }
+}
+
+/// The `reason` of a change, unless it is blank.
+pub(super) fn checked_reason(reason: Option<String>) -> Result<Option<String>, ApiError> {
+    match reason {
+        Some(text) if text.len() > MAX_REASON_BYTES => Err(ApiError::field(
+            "reason",
+            format!("is at most {MAX_REASON_BYTES} bytes"),
+        )),
+        reason => Ok(reason.filter(|text| !text.trim().is_empty())),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -152,7 +188,7 @@ mod tests {
     fn status(
         token: Option<&str>,
         local: bool,
-        need: Need,
+        access: Access,
         headers: &[(&'static str, &str)],
     ) -> u16 {
         let guard = Guard {
@@ -163,7 +199,7 @@ mod tests {
             .iter()
             .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
             .collect();
-        guard.check(need, &Method::GET, &headers).map_or_else(
+        guard.check(access, &Method::GET, &headers).map_or_else(
             |problem| problem.into_response().status().as_u16(),
             |()| 200,
         )
@@ -171,7 +207,7 @@ mod tests {
 
     #[test]
     fn what_each_listener_allows_by_address_and_by_name() {
-        let needs = [Need::Look, Need::Read, Need::Change];
+        let needs = [Access::Debug, Access::Read, Access::Change];
         for (token, local, by_address, by_name) in [
             (None, true, [200, 200, 200], [403, 403, 403]),
             (None, false, [200, 200, 403], [403, 403, 403]),
@@ -179,17 +215,17 @@ mod tests {
             (Some("t"), false, [200, 401, 401], [200, 401, 401]),
         ] {
             assert_eq!(
-                needs.map(|need| status(token, local, need, &[("host", "[::1]:6070")])),
+                needs.map(|access| status(token, local, access, &[("host", "[::1]:6070")])),
                 by_address
             );
             assert_eq!(
-                needs.map(|need| status(token, local, need, &[("host", "weir.test")])),
+                needs.map(|access| status(token, local, access, &[("host", "weir.test")])),
                 by_name
             );
             let bearer = [("host", "weir.test"), ("authorization", "bearer t")];
             let with_token = if token.is_some() { [200; 3] } else { by_name };
             assert_eq!(
-                needs.map(|need| status(token, local, need, &bearer)),
+                needs.map(|access| status(token, local, access, &bearer)),
                 with_token
             );
         }
@@ -204,14 +240,14 @@ mod tests {
             "",
         ] {
             assert_eq!(
-                status(None, true, Need::Read, &[("host", host)]),
+                status(None, true, Access::Read, &[("host", host)]),
                 403,
                 "{host}"
             );
         }
         for host in ["LocalHost", "localhost:16070", "127.0.0.1:6070"] {
             assert_eq!(
-                status(None, true, Need::Read, &[("host", host)]),
+                status(None, true, Access::Read, &[("host", host)]),
                 200,
                 "{host}"
             );

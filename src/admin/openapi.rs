@@ -1,4 +1,7 @@
-//! The OpenAPI document, made from the handlers' own types and comments.
+//! The OpenAPI document at `/openapi.json`.
+//!
+//! utoipa builds it from the handlers' types and comments. This module adds what all admin routes
+//! share, which is the token and the error replies, and the address of the HTTP port.
 
 use std::net::IpAddr;
 
@@ -7,14 +10,14 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder, Server, ServerVariable};
 
-use super::{config, counters, listing, top};
+use super::{config, counters, top, usage};
 use crate::http_api::check;
 use crate::net::Address;
 
 const TAG: &str = "Admin port";
 const SCHEME: &str = "token";
-const ACCESS: &str = "If weir has an admin token, send it to the admin port as the header `Authorization: Bearer TOKEN`. \
-    With curl, that is `-H \"Authorization: Bearer $TOKEN\"`.";
+const ACCESS: &str = "If weir has an admin token, send it to the admin port as the header \
+    `Authorization: Bearer TOKEN`. With curl, that is `-H \"Authorization: Bearer $TOKEN\"`.";
 
 /// What any admin route may answer.
 const PROBLEMS: [(&str, &str); 4] = [
@@ -28,9 +31,21 @@ const PROBLEMS: [(&str, &str); 4] = [
 #[openapi(
     info(
         title = "weir",
-        description = "A subject is `client_id` and `endpoint`, or a `domain` with `entries`. Times are whole seconds.",
+        description = "A subject is `client_id` and `endpoint`, or a `domain` with `entries`. \
+            Times are whole seconds.",
     ),
-    paths(check::check, counters::stats, counters::usage, counters::reset, config::set, config::list::list, config::restore, config::remove, top::top, listing::counters),
+    paths(
+        check::check,
+        usage::stats,
+        usage::usage,
+        usage::reset,
+        config::set,
+        config::list::list,
+        config::restore,
+        config::remove,
+        top::top,
+        counters::counters,
+    ),
     tags(
         (name = "HTTP port", description = "Served on `--http-addr`."),
         (name = "Admin port", description = "Served on `--admin-addr`."),
@@ -85,7 +100,7 @@ pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
     Json(document)
 }
 
-/// Only the reader knows the name of a host that listens on every address.
+/// For a listener on every address, the host is a variable that the document's reader fills in.
 fn server(address: &Address) -> Server {
     match address {
         Address::Tcp(tcp)

@@ -1,4 +1,7 @@
-//! The admin token. It is compared in constant time, and no message quotes it.
+//! The admin token, from a flag or from a file.
+//!
+//! A file is read for each request, so that the token can be rotated without a restart. Tokens are
+//! compared in constant time, and no message quotes one.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,17 +13,18 @@ use super::AdminSettings;
 
 pub(super) enum Token {
     Fixed(String),
-    /// Read for each request, so that a rotated secret needs no restart.
+
     File(PathBuf),
 }
 
 impl Token {
-    /// A token that is asked for but unusable is an error: going on without one would open the listener.
+    /// A token that is asked for but unusable is an error: going on without one would open the
+    /// listener.
     pub(super) fn new(settings: &AdminSettings) -> Result<Option<Self>, String> {
         match (&settings.admin_token_file, &settings.admin_token) {
             (Some(path), _) => read(path).map(|_| Some(Self::File(path.clone()))),
             (None, Some(token)) => {
-                clean(&token.0, "--admin-token").map(|token| Some(Self::Fixed(token)))
+                parse(&token.0, "--admin-token").map(|token| Some(Self::Fixed(token)))
             }
             (None, None) => Ok(None),
         }
@@ -38,13 +42,13 @@ impl Token {
 
 fn read(path: &Path) -> Result<String, String> {
     let source = format!("--admin-token-file {}", path.display());
-    clean(
+    parse(
         &fs::read_to_string(path).map_err(|error| format!("cannot read {source}: {error}"))?,
         &source,
     )
 }
 
-fn clean(text: &str, source: &str) -> Result<String, String> {
+fn parse(text: &str, source: &str) -> Result<String, String> {
     let token = text.trim_start_matches('\u{feff}').trim();
     if token.is_empty() {
         Err(format!("{source} is empty"))

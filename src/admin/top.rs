@@ -1,4 +1,7 @@
-//! `GET /top`: this replica's busiest subjects.
+//! `GET /top`: the subjects that called this replica most, or were denied most, in the last minute.
+//!
+//! Each worker keeps a bounded summary of its busiest subjects (see `metrics`). This route merges
+//! and ranks those summaries, and reads nothing from the store.
 
 use std::cmp::Reverse;
 use std::time::Instant;
@@ -8,8 +11,8 @@ use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::seen::SeenSubject;
-use super::selection::{Narrowing, name_of, page_size};
+use super::lists::ListedSubject;
+use super::lists::{RuleFilter, page_size, short_rule_name};
 use super::{Admin, in_background};
 use crate::http_api::subject::{ApiError, Query, TextEntry};
 use crate::metrics::{Activity, Busy, Form};
@@ -27,7 +30,7 @@ pub(super) struct TopReply {
 #[derive(Serialize, ToSchema)]
 struct BusySubject {
     #[serde(flatten)]
-    subject: SeenSubject,
+    subject: ListedSubject,
     /// Calls that charged it, whatever their cost.
     hits: u64,
     /// Those of them that were over its limit, including any that shadow mode let through.
@@ -36,16 +39,32 @@ struct BusySubject {
 
 /// Find the busiest subjects
 ///
-/// Those of this replica, over the last 60 to 80 seconds. The counts are exact up to 1,024 subjects. With more, a count
-/// may be short by a thousandth of all the calls, or of all the denials.
+/// Those of this replica, over the last 60 to 80 seconds. The counts are exact up to 1,024
+/// subjects. With more, a count may be short by a thousandth of all the calls, or of all the
+/// denials.
 #[utoipa::path(
     get,
     path = "/top",
     params(
-        ("by" = Option<String>, Query, description = "`denied`, the default, which leaves out subjects with no denial; or `hits`."),
+        (
+            "by" = Option<String>,
+            Query,
+            description = "`denied`, the default, which leaves out subjects with no denial; or \
+                `hits`.",
+        ),
         ("domain" = Option<String>, Query, description = "Only the subjects of this domain."),
-        ("rule" = Option<String>, Query, description = "Only those that reach the rule of this name."),
-        ("page_size" = Option<u32>, Query, minimum = 1, maximum = 10000, description = "How many; 100 by default."),
+        (
+            "rule" = Option<String>,
+            Query,
+            description = "Only those that reach the rule of this name.",
+        ),
+        (
+            "page_size" = Option<u32>,
+            Query,
+            minimum = 1,
+            maximum = 10000,
+            description = "How many; 100 by default.",
+        ),
     ),
     responses((status = 200, description = "The subjects.", body = TopReply)),
 )]
@@ -58,35 +77,39 @@ pub(super) async fn top(
         Some("hits") => false,
         Some(_) => return Err(ApiError::field("by", "must be `denied` or `hits`")),
     };
-    let (narrowing, size) = (
-        Narrowing::take_from(&mut query)?,
-        page_size(&mut query, DEFAULT_PAGE_SIZE)?,
-    );
+    let filter = RuleFilter::take_from(&mut query)?;
+    let size = page_size(&mut query, DEFAULT_PAGE_SIZE)?;
     query.finish()?;
     in_background(move || {
         let engine = admin.context.worker.engine();
-        let (rules, hash) = (engine.rules(), engine.behaviour().keys.hashes_values());
-        let mut tallies = engine.metrics().busiest(Instant::now());
-        tallies.retain(|tally| !by_denied || tally.denied > 0);
-        // The label settles ties, so that the order holds still between two polls.
-        let rank = |tally: &Activity| {
+        let rules = engine.rules();
+        let hash = engine.behaviour().keys.hashes_values();
+        let mut activities = engine.metrics().busiest(Instant::now());
+        activities.retain(|activity| !by_denied || activity.denied > 0);
+        // Ties go by label, so that the order is the same from one poll to the next.
+        let rank = |activity: &Activity| {
             Reverse((
-                if by_denied { tally.denied } else { tally.calls },
-                tally.calls,
+                if by_denied {
+                    activity.denied
+                } else {
+                    activity.calls
+                },
+                activity.calls,
             ))
         };
-        tallies.sort_unstable_by(|a, b| rank(a).cmp(&rank(b)).then_with(|| a.label.cmp(&b.label)));
-        let subjects = tallies.iter().map(|tally| BusySubject {
+        activities
+            .sort_unstable_by(|a, b| rank(a).cmp(&rank(b)).then_with(|| a.label.cmp(&b.label)));
+        let subjects = activities.iter().map(|activity| BusySubject {
             subject: subject_of(
-                &tally.label,
+                &activity.label,
                 rules.as_deref().map(|rules| rules.set()),
                 hash,
             ),
-            hits: tally.calls,
-            denied: tally.denied,
+            hits: activity.calls,
+            denied: activity.denied,
         });
         let subjects = subjects
-            .filter(|each| narrowing.admits(&each.subject.domain, each.subject.rule.as_deref()));
+            .filter(|each| filter.accepts(&each.subject.domain, each.subject.rule.as_deref()));
         Ok(Json(TopReply {
             subjects: subjects.take(size).collect(),
         }))
@@ -94,23 +117,22 @@ pub(super) async fn top(
     .await
 }
 
-fn subject_of(label: &[u8], rules: Option<&RuleSet>, hash: bool) -> SeenSubject {
+/// Decodes a summary's label. With `hash`, values are shown as digests.
+fn subject_of(label: &[u8], rules: Option<&RuleSet>, hash: bool) -> ListedSubject {
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let mut texts = Busy::texts(label);
     let domain = texts.next().map_or(&[][..], |(_, domain)| domain);
-    let (mut subject, mut entries) = (
-        SeenSubject {
-            domain: text(domain),
-            ..SeenSubject::default()
-        },
-        Vec::new(),
-    );
+    let mut subject = ListedSubject {
+        domain: text(domain),
+        ..ListedSubject::default()
+    };
+    let mut entries = Vec::new();
     while let (Some((_, key)), Some((form, value))) = (texts.next(), texts.next()) {
         entries.push(Entry::new(key, value));
         subject.values_hashed |= hash || form == Form::Digest;
-        subject
-            .networks
-            .extend((form == Form::Network).then(|| text(key)));
+        if form == Form::Network {
+            subject.networks.push(text(key));
+        }
         let value = if hash && form != Form::Digest {
             ValueDigest::of(value).to_string()
         } else {
@@ -122,7 +144,7 @@ fn subject_of(label: &[u8], rules: Option<&RuleSet>, hash: bool) -> SeenSubject 
         });
     }
     subject.rule = rules.and_then(|rules| {
-        Some(name_of(
+        Some(short_rule_name(
             &rules.rules()[rules.domain(domain)?.find(&entries)?],
         ))
     });

@@ -1,17 +1,20 @@
-//! What the console polls: the store's health, the last reload, and one page of rules with their counts.
+//! `GET /console/overview`, which the console polls: the store's health, the last reload, and one
+//! page of rules with their counts.
 //!
-//! Counts are totals since the start, which the page turns into rates. A reply's size does not grow with the rules.
+//! Counts are totals since the start, which the page turns into rates. Rules are filtered, ranked
+//! and paged here, so that a reply's size does not grow with their number.
 
 use std::cmp::Reverse;
 use std::iter::once_with;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::ops::AddAssign;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::recent::{Counts, RecentCounts};
-use crate::admin::selection::{MAX_TEXT_BYTES, Words, cut, name_of};
+use crate::admin::lists::{MAX_TEXT_BYTES, WordFilter, short_rule_name, truncate};
 use crate::context::Context;
 use crate::health::StoreHealth;
 use crate::http_api::subject::ApiError;
@@ -95,11 +98,13 @@ impl Selection {
         context: &Context,
         recent: &RecentCounts,
     ) -> Result<Overview, ApiError> {
-        let words = Words::new(&self.filter)?;
+        let words = WordFilter::new(&self.filter)?;
         let engine = context.worker.engine();
         let all_series = engine.metrics().series().snapshot();
         let mut counts = Counts::default();
-        all_series.iter().for_each(|series| counts += series);
+        for series in &all_series {
+            counts += series;
+        }
         Ok(Overview {
             version: env!("CARGO_PKG_VERSION"),
             store: context.health.store(),
@@ -108,7 +113,7 @@ impl Selection {
                     .duration_since(reload.at)
                     .unwrap_or_default()
                     .as_secs(),
-                error: reload.error.map(|error| cut(&error, MAX_ERROR_BYTES)),
+                error: reload.error.map(|error| truncate(&error, MAX_ERROR_BYTES)),
             }),
             counts,
             unmatched: all_series
@@ -125,7 +130,7 @@ impl Selection {
     fn listing(
         &self,
         rules: &Arc<ActiveRules>,
-        words: &Words,
+        words: &WordFilter,
         all_series: &[Arc<Series>],
         recent: &RecentCounts,
     ) -> Listing {
@@ -152,7 +157,7 @@ impl Selection {
         let earlier = recent.earlier(rules, &totals);
         let mut matching: Vec<_> = all
             .iter()
-            .filter(|rule| words.are_in(texts_of(rule)))
+            .filter(|rule| words.matches(texts_of(rule)))
             .map(|rule| (rule, totals[rule.id]))
             .collect();
         let measure = match self.order {
@@ -160,7 +165,7 @@ impl Selection {
             Order::Busiest => |each: &Counts| each.allowed + each.denied + each.shadow,
             Order::MostDenied => |each: &Counts| each.denied + each.shadow,
         };
-        // The totals only rank the rules that are idle now.
+        // Recent counts decide. The totals break ties, which ranks the idle rules.
         matching.sort_by_key(|(rule, now)| {
             Reverse((
                 measure(now).saturating_sub(measure(&earlier[rule.id])),
@@ -198,7 +203,7 @@ fn texts_of(rule: &Rule) -> impl Iterator<Item = String> {
     let modes = [(rule.shadow_mode, "shadow"), (rule.quota_mode, "quota")]
         .into_iter()
         .filter(|(on, _)| *on);
-    let domain = once_with(|| format!("domain {}", cut(&rule.domain, MAX_TEXT_BYTES)));
+    let domain = once_with(|| format!("domain {}", truncate(&rule.domain, MAX_TEXT_BYTES)));
     let limits = once_with(|| rule.limits_in_words().join(" ").replace('`', ""));
     domain
         .chain(steps)
@@ -209,8 +214,8 @@ fn texts_of(rule: &Rule) -> impl Iterator<Item = String> {
 fn row(rule: &Rule, counts: Counts) -> Row {
     Row {
         id: rule.id,
-        name: name_of(rule),
-        domain: cut(&rule.domain, MAX_TEXT_BYTES),
+        name: short_rule_name(rule),
+        domain: truncate(&rule.domain, MAX_TEXT_BYTES),
         path: rule.path.iter().map(|step| node(step)).collect(),
         limits: rule.limits_in_words(),
         shadow_mode: rule.shadow_mode,
@@ -229,8 +234,71 @@ fn node(step: &Step) -> Node {
         Selector::Regex(_) => "regex",
     };
     Node {
-        key: cut(&step.key, MAX_TEXT_BYTES),
+        key: truncate(&step.key, MAX_TEXT_BYTES),
         selector,
-        value: cut(step.selector.text(), MAX_TEXT_BYTES),
+        value: truncate(step.selector.text(), MAX_TEXT_BYTES),
+    }
+}
+
+/// A poll is compared with a sample that is at least this old, if there is one.
+const SPAN: Duration = Duration::from_secs(4);
+/// A comparison over longer than this would not tell what is happening now.
+const MAX_AGE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub(super) struct Counts {
+    pub allowed: u64,
+    pub denied: u64,
+    pub shadow: u64,
+}
+
+impl AddAssign<&Series> for Counts {
+    fn add_assign(&mut self, series: &Series) {
+        self.allowed += series.allowed.get();
+        self.denied += series.denied.get();
+        self.shadow += series.shadow.get();
+    }
+}
+
+struct Sample {
+    at: Instant,
+    /// A reload gives the rules new ids.
+    of: Weak<ActiveRules>,
+    totals: Arc<[Counts]>,
+}
+
+/// Earlier totals of each rule, so that rules can be ranked by the last few seconds. The polls
+/// themselves take the samples, so this costs nothing until the console is open.
+#[derive(Default)]
+pub(super) struct RecentCounts(Mutex<Vec<Sample>>);
+
+impl RecentCounts {
+    /// Takes each rule's totals now, and gives those of a little earlier.
+    pub(super) fn earlier(
+        &self,
+        rules: &Arc<ActiveRules>,
+        totals: &Arc<[Counts]>,
+    ) -> Arc<[Counts]> {
+        let mut samples = self.0.lock();
+        samples.retain(|sample| {
+            sample.of.as_ptr() == Arc::as_ptr(rules) && sample.at.elapsed() < MAX_AGE
+        });
+        if samples
+            .last()
+            .is_none_or(|sample| sample.at.elapsed() >= SPAN)
+        {
+            samples.push(Sample {
+                at: Instant::now(),
+                of: Arc::downgrade(rules),
+                totals: totals.clone(),
+            });
+        }
+        if samples.len() > 2 {
+            samples.remove(0);
+        }
+        samples
+            .first()
+            .map_or(totals, |sample| &sample.totals)
+            .clone()
     }
 }

@@ -1,6 +1,7 @@
-//! The playground: one list of requests, replayed through each algorithm in a store made for the occasion.
+//! `POST /console/playground`: replays one list of requests through each algorithm.
 //!
-//! The page keeps the list, so nothing here outlives a request or touches the service's counters or metrics.
+//! Each algorithm gets a private memory store with a manual clock. The page keeps the list, so
+//! nothing here outlives a request or touches the service's counters or metrics.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,8 +15,10 @@ use crate::store::{Clock, MemoryStore, Store};
 const MAX_LIMIT: u32 = 1000;
 const MAX_EVENTS: usize = 1000;
 const MAX_REQUESTS: u64 = 20_000;
-/// The timeline grows from the first to the second of these, in windows, and then scrolls.
-const SHOWN_WINDOWS: (u64, u64) = (3, 5);
+/// The timeline starts this many windows long.
+const MIN_SHOWN_WINDOWS: u64 = 3;
+/// Past this many, it scrolls.
+const MAX_SHOWN_WINDOWS: u64 = 5;
 const SAMPLES_PER_WINDOW: u64 = 120;
 
 /// Times count from the start of a window.
@@ -50,7 +53,8 @@ struct Lane {
     admitted: Vec<u32>,
     /// The most admitted within any stretch of one window's length.
     peak: u32,
-    /// Times on the timeline with what remains then. Past `now_ms`, what would remain with no more requests.
+    /// Times on the timeline with what remains then. Past `now_ms`, what would remain with no more
+    /// requests.
     curve: Vec<(Millis, u64)>,
     remaining: u64,
     /// Until one more request would pass.
@@ -66,8 +70,8 @@ impl Script {
         // At least half a window of what lies ahead is in view.
         let last = (self.now_ms + length / 2)
             .div_ceil(length)
-            .max(SHOWN_WINDOWS.0);
-        let first = last.saturating_sub(SHOWN_WINDOWS.1);
+            .max(MIN_SHOWN_WINDOWS);
+        let first = last.saturating_sub(MAX_SHOWN_WINDOWS);
         let samples: Vec<Millis> = (first * SAMPLES_PER_WINDOW..=last * SAMPLES_PER_WINDOW)
             .map(|index| index * length / SAMPLES_PER_WINDOW)
             .collect();
@@ -90,7 +94,8 @@ impl Script {
             ))
         } else if self.events.len() > MAX_EVENTS || requests > MAX_REQUESTS {
             let complaint = format!(
-                "holds at most {MAX_REQUESTS} requests at {MAX_EVENTS} moments, so these were not sent"
+                "holds at most {MAX_REQUESTS} requests at {MAX_EVENTS} moments, \
+                 so these were not sent"
             );
             Err(ApiError::field("events", complaint))
         } else if self.now_ms > MAX_WINDOW_MS {
@@ -154,7 +159,9 @@ impl Script {
     }
 
     fn peak(&self, admitted: &[u32], length: Millis) -> u32 {
-        let (mut oldest, mut within, mut peak) = (0, 0, 0);
+        let mut oldest = 0;
+        let mut within = 0;
+        let mut peak = 0;
         for (event, count) in self.events.iter().zip(admitted) {
             within += count;
             while self.events[oldest].at_ms + length <= event.at_ms {
@@ -170,11 +177,9 @@ impl Script {
 /// Asks the only counter of a private store, at a given time.
 fn private_counter(meter: Meter, limit: u32) -> impl Fn(Action, Millis) -> Verdict {
     let clock = Clock::manual(0);
-    let (store, key) = (
-        MemoryStore::new(1, clock.clone()),
-        KeyFormat::default().key(meter, b"playground", []),
-    );
-    // A fixed window defaults to `charge`, which at a cost of 1 admits the same requests.
+    let store = MemoryStore::new(1, clock.clone());
+    let key = KeyFormat::default().key(meter, b"playground", []);
+    // A fixed window defaults to `charge`, which at a cost of 1 accepts the same requests.
     let allowance = Allowance {
         rate: limit.into(),
         capacity: limit.into(),

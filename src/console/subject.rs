@@ -1,4 +1,5 @@
-//! What the subject view needs besides `/usage`: the rules that some subjects reach, and the override that applies.
+//! What the subject view needs besides `/usage`: the rules that some subjects reach, and the
+//! override that applies.
 
 use serde::{Deserialize, Serialize};
 
@@ -52,7 +53,8 @@ struct RuleLimit {
 impl LookUp {
     pub(super) fn answer(self, admin: &Admin) -> Result<Findings, ApiError> {
         let mut covered = Covered::from_fields(Some(self.domain), Some(self.entries), None, None)?;
-        let (engine, as_typed) = (admin.context.worker.engine(), covered.clone());
+        let engine = admin.context.worker.engine();
+        let as_typed = covered.clone();
         let active = engine.rules().ok_or(Refusal::NoRules)?;
         let rules = covered.resolve(active.set());
         let counted_as = as_typed
@@ -136,7 +138,8 @@ fn rule_limit(
     }
 }
 
-/// Which rule of the table was chosen. The place tells whether a reload has given its id to another.
+/// Which rule of the table was chosen. The place tells whether a reload has given its id to
+/// another.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Chosen {

@@ -44,7 +44,8 @@ pub(crate) struct Coverage {
 }
 
 impl Coverage {
-    /// The id of a wide override. It starts with a length that no domain has, so it is never a subject's.
+    /// The id of a wide override. It starts with a length that no domain has, so it is never a
+    /// subject's.
     pub(crate) fn id(&self) -> SubjectId {
         let mut hasher = Sha256::new_with_prefix(u32::MAX.to_be_bytes());
         add_text(&mut hasher, self.domain.as_bytes());
@@ -61,8 +62,8 @@ impl Coverage {
     }
 }
 
-/// A subject's digest. It is cryptographic because clients choose their values, and must not be able to pick one
-/// that shares another's override.
+/// A subject's digest. It is cryptographic because clients choose their values, and must not be
+/// able to pick one that shares another's override.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct SubjectId(u128);
 

@@ -1,6 +1,7 @@
 //! What an override does to a subject's limits.
 //!
-//! Rules may change after an override was set, so whatever the rule, the result is a limit that can be counted.
+//! Rules may change after an override was set, so whatever the rule, the result is a limit that can
+//! be counted.
 
 use crate::model::{Algorithm, MAX_COUNT, MAX_LOG_LIMIT, Meter, RateLimit, Window};
 use crate::rules::{NamedLimit, Rule};
@@ -32,7 +33,8 @@ impl Effect {
         !matches!(self, Self::Amend(amendment) if amendment.name.as_bytes() != name)
     }
 
-    /// What becomes of one limit of a rule that is kept. If that could not be counted, the limit stays as it is.
+    /// What becomes of one limit of a rule that is kept. If that could not be counted, the limit
+    /// stays as it is.
     pub(crate) fn on(&self, named: &NamedLimit, rule: &Rule) -> RateLimit {
         self.try_on(named, rule).unwrap_or(named.limit)
     }
@@ -56,7 +58,8 @@ impl Effect {
         changed.check().map(|()| changed)
     }
 
-    /// The limit that takes the place of the rule's, if any does. `requested` is the request's own `limit`.
+    /// The limit that takes the place of the rule's, if any does. `requested` is the request's own
+    /// `limit`.
     pub(crate) fn substitute(
         &self,
         requested: Option<RateLimit>,
@@ -71,7 +74,8 @@ impl Effect {
     }
 }
 
-/// A limit that replaces a rule's keeps its `overdraft` and, where it can go on with the rule's count, its `align`.
+/// A limit that replaces a rule's keeps its `overdraft` and, where it can go on with the rule's
+/// count, its `align`.
 pub(crate) fn fitted(set: RateLimit, rule: Option<&Rule>) -> RateLimit {
     let mut limits = rule
         .into_iter()
@@ -113,7 +117,8 @@ impl Amendment {
     }
 }
 
-/// To the nearest whole number, from 1 to the most that the algorithm counts: only a factor of 0 blocks.
+/// To the nearest whole number, from 1 to the most that the algorithm counts: only a factor of 0
+/// blocks.
 fn scaled(limit: RateLimit, factor: f64) -> RateLimit {
     let most = if matches!(
         limit.meter.algorithm,

@@ -1,5 +1,6 @@
-//! Overrides that were stored under a spelling which the rules have since stopped using, such as `Ann` before
-//! `normalize` made it `ann`. Their ids are stored data, so they stay, and this finds them by today's id.
+//! Overrides that were stored under a spelling which the rules have since stopped using, such as
+//! `Ann` before `normalize` made it `ann`. Their ids are stored data, so they stay, and this finds
+//! them by today's id.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -19,7 +20,8 @@ pub(crate) struct Respelled {
 }
 
 impl Respelled {
-    /// The first answer of `find` for the stored ids that mean this subject. Every replica tries them in one order.
+    /// The first answer of `find` for the stored ids that mean this subject. Every replica tries
+    /// them in one order.
     pub(crate) fn find<T>(
         &self,
         today: SubjectId,

@@ -1,8 +1,9 @@
-//! Live overrides: kept in the store, copied into each process, and read by decisions from that copy alone.
+//! Live overrides: kept in the store, copied into each process, and read by decisions from that
+//! copy alone.
 //!
-//! The store holds [`Record`]s on pages, and an index with a random stamp for each page. A writer changes a page
-//! and then its stamp; every replica polls the index and reads the pages whose stamp is new to it. A page that
-//! cannot be read stays as it was last seen.
+//! The store holds [`Record`]s on pages, and an index with a random stamp for each page. A writer
+//! changes a page and then its stamp; every replica polls the index and reads the pages whose stamp
+//! is new to it. A page that cannot be read stays as it was last seen.
 
 mod contents;
 mod follow;
@@ -48,7 +49,8 @@ pub(crate) struct Book {
 
 #[derive(Default)]
 struct Page {
-    /// Held from reading the page to installing it, so that an older reading never replaces a newer one.
+    /// Held from reading the page to installing it, so that an older reading never replaces a newer
+    /// one.
     turn: tokio::sync::Mutex<()>,
     known: Mutex<Known>,
 }
@@ -132,8 +134,8 @@ impl Book {
             .filter(move |record| record.is_live(now))
     }
 
-    /// Sets a subject's override, or with `None` removes it, and returns the one that it had. The change applies in
-    /// this process by then. The future must be run to its end.
+    /// Sets a subject's override, or with `None` removes it, and returns the one that it had. The
+    /// change applies in this process by then. The future must be run to its end.
     pub(crate) async fn change(
         &self,
         id: SubjectId,
@@ -175,7 +177,8 @@ impl Book {
         contents: &Contents,
     ) -> Result<(), ChangeError> {
         let number = id.page();
-        // If the index is out of reach, no other replica could learn of the change, so it is better not made.
+        // If the index is out of reach, no other replica could learn of the change, so it is better
+        // not made.
         shelf.announce(number).await.map_err(ChangeError::NotMade)?;
         let new = new.map(|record| Record {
             revision: contents.next_revision(id),

@@ -1,10 +1,11 @@
 //! Finds the most specific of the overrides that cover many subjects.
 //!
-//! They form a tree with a level for each entry. The search goes from the left, tries at each level the value, then
-//! ranges from the longest, then "any", and backs up from a dead end. It costs one probe for each prefix length in use
-//! at a level, however many overrides there are.
+//! They form a tree with a level for each entry. The search goes from the left, tries at each level
+//! the value, then ranges from the longest, then "any", and backs up from a dead end. It costs one
+//! probe for each prefix length in use at a level, however many overrides there are.
 //!
-//! The tree has no pointers. A spot in it is a keyed digest of the way there, so a level takes a few words of memory.
+//! The tree has no pointers. A spot in it is a keyed digest of the way there, so a level takes a
+//! few words of memory.
 
 use std::cmp::Reverse;
 use std::hash::{BuildHasher, Hash, RandomState};

@@ -1,13 +1,14 @@
 //! The admin routes.
 
-mod counters;
-mod exposure;
-mod finding;
+mod access;
+mod audit;
 mod incident;
+mod lists;
 mod openapi;
 mod overrides;
 mod replicas;
-mod safety;
+mod usage;
+
 pub(crate) mod scale;
 
 use serde_json::{Value, json};

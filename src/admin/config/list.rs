@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::listed::{ListedOverride, Persistence};
 use super::{named_id, take_id};
-use crate::admin::selection::{Words, page_size};
+use crate::admin::lists::{WordFilter, page_size};
 use crate::admin::{Admin, in_background};
 use crate::http_api::subject::{ApiError, Query, SubjectQuery};
 use crate::overrides::Cover;
@@ -34,7 +34,8 @@ pub(in crate::admin) struct OverrideList {
 
 /// List overrides
 ///
-/// Those that this replica applies: all of them, a page at a time, or the one with these entries or this `id`.
+/// Those that this replica applies: all of them, a page at a time, or the one with these entries or
+/// this `id`.
 #[utoipa::path(
     get,
     path = "/config",
@@ -54,11 +55,9 @@ pub(in crate::admin) async fn list(
     State(admin): State<Admin>,
     mut query: Query,
 ) -> Result<Json<OverrideList>, ApiError> {
-    let (size, after) = (
-        page_size(&mut query, DEFAULT_PAGE_SIZE)?,
-        take_id(&mut query, "after")?,
-    );
-    let words = Words::new(&query.take("filter")?.unwrap_or_default())?;
+    let size = page_size(&mut query, DEFAULT_PAGE_SIZE)?;
+    let after = take_id(&mut query, "after")?;
+    let words = WordFilter::new(&query.take("filter")?.unwrap_or_default())?;
     let blocks = query.take("blocks")?.map_or(Ok(false), |text| text.parse());
     let blocks = blocks.map_err(|_| ApiError::field("blocks", "must be `true` or `false`"))?;
     in_background(move || {
@@ -70,7 +69,7 @@ pub(in crate::admin) async fn list(
             }
             None => {
                 let passes = |record: &Record| {
-                    (!blocks || record.blocks()) && words.are_in([text_of(record)])
+                    (!blocks || record.blocks()) && words.matches([text_of(record)])
                 };
                 let all: Vec<_> = book.list(None).filter(|record| passes(record)).collect();
                 let page = all
@@ -103,9 +102,7 @@ fn text_of(record: &Record) -> String {
         Cover::Range(range) => format!("{key} in {range}"),
         Cover::Any => format!("any {key}"),
     });
-    let (entries, reason) = (
-        entries.collect::<Vec<_>>().join(", "),
-        record.reason.as_deref().unwrap_or_default(),
-    );
+    let entries = entries.collect::<Vec<_>>().join(", ");
+    let reason = record.reason.as_deref().unwrap_or_default();
     format!("{}: {entries} {reason}", record.domain)
 }

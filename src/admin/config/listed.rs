@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::admin::caller::checked_reason;
 use crate::admin::covered::{CoverEntry, Covered};
+use crate::admin::guard::checked_reason;
 use crate::http_api::subject::ApiError;
 use crate::model::Millis;
 use crate::overrides::storage::{Book, Record, Terms};
@@ -69,7 +69,8 @@ impl From<&Record> for ListedOverride {
 }
 
 impl ListedOverride {
-    /// The override that this shows, set anew. With `hash`, values that it has in the clear become digests.
+    /// The override that this shows, set anew. With `hash`, values that it has in the clear become
+    /// digests.
     pub(super) fn record(self, hash: bool) -> Result<Record, ApiError> {
         let covered = Covered::from_fields(Some(self.domain), Some(self.entries), None, None)?;
         covered.check_size()?;

@@ -4,8 +4,8 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use super::listed::expiry;
-use crate::admin::caller::checked_reason;
 use crate::admin::covered::{CoverEntry, Covered};
+use crate::admin::guard::checked_reason;
 use crate::http_api::subject::{ApiError, algorithm_schema};
 use crate::model::{Algorithm, Align, MAX_WINDOW_MS, RateLimit, Window};
 use crate::overrides::storage::Record;
@@ -17,8 +17,8 @@ const MAX_SECONDS: u64 = MAX_WINDOW_MS / 1000;
 const MAX_SCALE: f64 = 1e6;
 const MAX_NAME_BYTES: usize = 1024;
 
-/// Some subjects, and one of `limit`, `scale` and `shadow`. Without `algorithm`, a limit has that of the rule, or else
-/// the default one.
+/// Some subjects, and one of `limit`, `scale` and `shadow`. Without `algorithm`, a limit has that
+/// of the rule, or else the default one.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
 #[schema(examples(json!({
@@ -63,7 +63,8 @@ pub(in crate::admin) struct OverrideRequest {
 
 impl OverrideRequest {
     pub(super) fn take_covered(&mut self) -> Result<Covered, ApiError> {
-        let (client_id, endpoint) = (self.client_id.take(), self.endpoint.take());
+        let client_id = self.client_id.take();
+        let endpoint = self.endpoint.take();
         let covered =
             Covered::from_fields(self.domain.take(), self.entries.take(), client_id, endpoint)?;
         covered.check_size().map(|()| covered)
@@ -151,10 +152,8 @@ impl OverrideRequest {
             Window::of_seconds(seconds, Align::Epoch)
                 .ok_or_else(|| not_a_duration("window_seconds"))
         };
-        let (algorithm, window) = (
-            self.algorithm()?,
-            self.window_seconds.map(window).transpose()?,
-        );
+        let algorithm = self.algorithm()?;
+        let window = self.window_seconds.map(window).transpose()?;
         if let Some(name) = self.limit_name.clone() {
             check_name(&name, rules)?;
             return Ok(Effect::Amend(Amendment {

@@ -1,10 +1,11 @@
-//! The ways in which an override may not do what it seems to. Each is a clause, which the console puts after "But".
+//! The ways in which an override may not do what it seems to. Each is a clause, which the console
+//! puts after "But".
 
 use std::time::Duration;
 
 use crate::admin::Admin;
+use crate::admin::counters::read_counter;
 use crate::admin::covered::Covered;
-use crate::admin::listing::look_at;
 use crate::model::{Algorithm, Counted, Intent, Verdict};
 use crate::overrides::storage::Record;
 use crate::overrides::{Cover, Effect};
@@ -89,7 +90,8 @@ fn part_of_a_network(covered: &Covered, rule: &Rule) -> Option<String> {
 }
 
 fn against_rule(effect: &Effect, rule: &Rule) -> Option<String> {
-    let (place, count) = (&rule.place, rule.limits.len());
+    let place = &rule.place;
+    let count = rule.limits.len();
     let burst = rule.limits.first().and_then(|named| named.limit.burst);
     Some(match effect {
         Effect::Replace(_) if count > 1 => format!(
@@ -115,10 +117,8 @@ fn against_rule(effect: &Effect, rule: &Rule) -> Option<String> {
         Effect::Replace(limit)
             if limit.meter.algorithm == Algorithm::TokenBucket && limit.burst.is_none() =>
         {
-            let (burst, capacity) = (
-                burst.filter(|&burst| burst != limit.capacity())?,
-                limit.capacity(),
-            );
+            let burst = burst.filter(|&burst| burst != limit.capacity())?;
+            let capacity = limit.capacity();
             format!(
                 "the burst goes from the rule's {burst} to {capacity}, the new limit; give `burst` to choose it"
             )
@@ -139,7 +139,8 @@ fn against_rule(effect: &Effect, rule: &Rule) -> Option<String> {
     })
 }
 
-/// A subject has one override, so changing a second limit of its list undoes the change to the first.
+/// A subject has one override, so changing a second limit of its list undoes the change to the
+/// first.
 pub(super) fn about_replaced(new: &Effect, old: &Effect) -> Option<String> {
     let Effect::Amend(new) = new else { return None };
     let undone = match old {
@@ -152,8 +153,8 @@ pub(super) fn about_replaced(new: &Effect, old: &Effect) -> Option<String> {
     ))
 }
 
-/// Once the override is set: whether what the subject has spent still keeps it out. The store is read directly, so
-/// that setting an override shows in no metric of calls.
+/// Once the override is set: whether what the subject has spent still keeps it out. The store is
+/// read directly, so that setting an override shows in no metric of calls.
 pub(super) async fn still_spent(
     covered: &Covered,
     record: &Record,
@@ -162,19 +163,19 @@ pub(super) async fn still_spent(
     let subject = covered
         .only_subject()
         .filter(|_| record.effect != Effect::Shadow && !record.blocks())?;
-    let (counters, store) = (
-        admin
-            .context
-            .worker
-            .counters(&subject.request(Intent::DryRun, 0)),
-        admin.store().await.ok()?,
-    );
+    let counters = admin
+        .context
+        .worker
+        .counters(&subject.request(Intent::DryRun, 0));
+    let store = admin.store().await.ok()?;
     for (key, limit) in counters
         .into_iter()
         .filter(|(_, limit)| limit.capacity() > 0)
     {
-        let (Verdict { used, reset, .. }, capacity) =
-            (look_at(&*store, &key, &limit).await.ok()?, limit.capacity());
+        let (Verdict { used, reset, .. }, capacity) = (
+            read_counter(&*store, &key, &limit).await.ok()?,
+            limit.capacity(),
+        );
         if used >= capacity {
             let wait = humantime::format_duration(Duration::from_secs(reset.div_ceil(1000)));
             return Some(format!(

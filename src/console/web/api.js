@@ -1,4 +1,5 @@
-// Requests to the admin port. Paths are relative, so the pages also work behind a proxy that adds a prefix.
+// Requests to the admin port. Paths are relative, so the pages also work behind a proxy that adds a
+// prefix.
 
 import { html } from "./dom.js";
 import { askForToken, token } from "./token.js";
@@ -59,7 +60,8 @@ async function succeeded(response) {
 }
 
 /**
- * Wraps an asynchronous function so that only its latest call reaches `show`: replies may overtake each other.
+ * Wraps an asynchronous function so that only its latest call reaches `show`: replies may overtake
+ * each other.
  * @template T
  * @param {() => Promise<T>} load
  * @param {(value: T) => void} show

@@ -1,11 +1,11 @@
-// The clients view: this replica's busiest subjects, and under them the counters near their limit. The address holds
-// the domain and the rule that both are narrowed to.
+// The clients view: this replica's busiest subjects, and under them the counters near their limit.
+// The address holds the domain and the rule that both are narrowed to.
 
 import { call, latestOnly } from "./api.js";
-import { narrowCounters } from "./counters.js";
+import { filterCounters } from "./counters.js";
 import { attempt, byId, html, onSearch, setText } from "./dom.js";
 import { count } from "./format.js";
-import { arrange } from "./lists.js";
+import { arrange } from "./widgets.js";
 import { subjectLink } from "./subjects.js";
 
 /** @import { Marks, Subject } from "./subjects.js" */
@@ -15,7 +15,7 @@ const domainInput = byId("clients-domain", HTMLInputElement);
 const order = byId("top-order", HTMLSelectElement);
 
 /** `domain` and `rule`, as both routes take them. */
-let narrowing = new URLSearchParams();
+let filters = new URLSearchParams();
 /** @type {Map<string, HTMLElement>} */
 let rows = new Map();
 
@@ -32,7 +32,11 @@ export const clientsLink = (domain, rule) => `#clients?${queryFor(domain, rule)}
 
 /** @param {Busy} busy */
 function newRow(busy) {
-  const rule = html("span", { class: "hint" }, busy.rule === null ? "no rule" : `rule ${busy.rule}`);
+  const rule = html(
+    "span",
+    { class: "hint" },
+    busy.rule === null ? "no rule" : `rule ${busy.rule}`,
+  );
   const numbers = [html("td", { class: "number" }), html("td", { class: "number" })];
   return html("tr", {}, html("th", { scope: "row" }, subjectLink(busy), rule), ...numbers);
 }
@@ -50,22 +54,27 @@ function show({ subjects }) {
   });
   rows = new Map(entries);
   arrange(byId("top"), order, [...rows.values()]);
-  const nobody = order.value === "denied" ? "Nobody was denied. “Busiest” shows who called." : "Nobody called.";
+  const nobody =
+    order.value === "denied" ? "Nobody was denied. “Busiest” shows who called." : "Nobody called.";
   setText(byId("top-note"), subjects.length === 0 ? nobody : "");
 }
 
-const load = latestOnly(() => call("GET", `/top?${new URLSearchParams([...narrowing, ["by", order.value]])}`), show);
+const load = latestOnly(
+  () => call("GET", `/top?${new URLSearchParams([...filters, ["by", order.value]])}`),
+  show,
+);
 
 export const refreshClients = () => attempt(byId("top-error"), load);
 
 /** @param {URLSearchParams} query */
 export function showClients(query) {
-  const [domain, rule] = [query.get("domain"), query.get("rule")];
-  narrowing = queryFor(domain, rule);
+  const domain = query.get("domain");
+  const rule = query.get("rule");
+  filters = queryFor(domain, rule);
   domainInput.value = domain ?? "";
   setText(byId("clients-rule"), rule ? `rule ${rule} ×` : "");
   byId("clients-rule").setAttribute("href", clientsLink(domain));
-  narrowCounters(narrowing);
+  filterCounters(filters);
   refreshClients();
 }
 

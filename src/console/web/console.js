@@ -1,4 +1,5 @@
-// The console's entry: shows the view that the address names, such as `#subject?domain=shop`, and keeps it current.
+// The console's entry: shows the view that the address names, such as `#subject?domain=shop`, and
+// keeps it current.
 
 import { refreshClients, showClients } from "./clients.js";
 import { refresh } from "./overview.js";
@@ -7,7 +8,13 @@ import { refreshSubject, showSubject } from "./subject.js";
 
 const POLL_MS = 2000;
 
-/** @type {Record<string, {show?: (query: URLSearchParams) => void, refresh?: () => Promise<unknown>}>} */
+/**
+ * @typedef {object} View
+ * @property {(query: URLSearchParams) => void} [show]
+ * @property {() => Promise<unknown>} [refresh]
+ */
+
+/** @type {Record<string, View>} */
 const VIEWS = {
   rules: {},
   clients: { show: showClients, refresh: refreshClients },
@@ -20,7 +27,8 @@ let view = VIEWS.rules;
 function route() {
   const { pathname, searchParams } = new URL(`view:/${location.hash.slice(1).replace(/^\/+/, "")}`);
   const name = Object.keys(VIEWS).find((each) => pathname === `/${each}`) ?? "rules";
-  for (const section of document.querySelectorAll("section")) section.hidden = section.id !== `${name}-view`;
+  for (const section of document.querySelectorAll("section"))
+    section.hidden = section.id !== `${name}-view`;
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.getAttribute("href") === `#${name}` ? "page" : null;
   }
@@ -28,7 +36,7 @@ function route() {
   view.show?.(searchParams);
 }
 
-/** One round at a time, and none while the tab is out of sight. Every view has the overview's health in it. */
+/** Refreshes the view and the health banners, one round at a time, while the tab is visible. */
 async function poll() {
   if (!document.hidden) await Promise.all([refresh(), view.refresh?.()]);
   setTimeout(poll, POLL_MS);

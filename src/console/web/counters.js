@@ -3,7 +3,7 @@
 import { call, download } from "./api.js";
 import { attempt, byId, fill, html, setText } from "./dom.js";
 import { count, duration, limit, plural } from "./format.js";
-import { onPress } from "./presses.js";
+import { onPress } from "./widgets.js";
 import { subjectLink } from "./subjects.js";
 
 /** @import { RateLimit } from "./draft.js" */
@@ -11,13 +11,16 @@ import { subjectLink } from "./subjects.js";
 /** @typedef {Subject & Marks & RateLimit & {used: number, reset_after: number}} Counter */
 /** @typedef {{found: Map<string, Counter>, next: ?string, skipped: number}} Search */
 
-/** One press reads pages until it has found this many more counters, or has read this many pages. */
-const [ROWS_AT_ONCE, PAGES_AT_ONCE] = [100, 10];
+/**
+ * One press reads pages until it has found this many more counters, or has read this many pages.
+ */
+const ROWS_AT_ONCE = 100;
+const PAGES_AT_ONCE = 10;
 
 const minUsed = byId("min-used", HTMLSelectElement);
 const more = byId("more-counters", HTMLButtonElement);
 
-let narrowing = new URLSearchParams();
+let filters = new URLSearchParams();
 /** @type {Search | undefined} */
 let search;
 
@@ -26,25 +29,36 @@ const share = (/** @type {Counter} */ counter) => counter.used / capacity(counte
 
 /** @param {Record<string, string>} rest */
 function path(rest) {
-  return `/counters?${new URLSearchParams({ ...Object.fromEntries(narrowing), min_used: minUsed.value, ...rest })}`;
+  return `/counters?${new URLSearchParams({ ...Object.fromEntries(filters), min_used: minUsed.value, ...rest })}`;
 }
 
 /** @param {Search} mine */
 async function searchOn(mine) {
   setText(byId("counters-note"), "Searching…");
   const enough = mine.found.size + ROWS_AT_ONCE;
-  const well = await attempt(byId("counters-error"), async () => {
-    for (let pages = 0; pages < PAGES_AT_ONCE && mine === search && mine.found.size < enough; pages++) {
-      const page = await call("GET", path({ page_size: String(ROWS_AT_ONCE), ...(mine.next && { after: mine.next }) }));
+  const succeeded = await attempt(byId("counters-error"), async () => {
+    for (
+      let pages = 0;
+      pages < PAGES_AT_ONCE && mine === search && mine.found.size < enough;
+      pages++
+    ) {
+      const page = await call(
+        "GET",
+        path({ page_size: String(ROWS_AT_ONCE), ...(mine.next && { after: mine.next }) }),
+      );
       // A store may list a counter twice.
       for (const each of /** @type {Counter[]} */ (page.counters)) {
-        mine.found.set(JSON.stringify([each.domain, each.entries, each.algorithm, each.window_seconds]), each);
+        mine.found.set(
+          JSON.stringify([each.domain, each.entries, each.algorithm, each.window_seconds]),
+          each,
+        );
       }
-      [mine.next, mine.skipped] = [page.next, mine.skipped + page.skipped];
+      mine.next = page.next;
+      mine.skipped = mine.skipped + page.skipped;
       if (!mine.next) break;
     }
   });
-  if (!well && mine === search && !mine.next) search = undefined;
+  if (!succeeded && mine === search && !mine.next) search = undefined;
   show();
 }
 
@@ -66,7 +80,9 @@ function show() {
   fill(byId("counters"), ...counters.map(row));
   byId("counters-table").hidden = counters.length === 0;
   const found = plural(counters.length, "counter") + (search?.next ? " so far" : "");
-  const skipped = search?.skipped ? ` · ${count(search.skipped)} left out, whose limit is not known` : "";
+  const skipped = search?.skipped
+    ? ` · ${count(search.skipped)} left out, whose limit is not known`
+    : "";
   setText(byId("counters-note"), search ? found + skipped : "“List” reads the store's counters.");
   if (!search?.next && document.activeElement === more) byId("counters-note").focus();
   more.hidden = !search?.next;
@@ -78,9 +94,9 @@ function start() {
 }
 
 /** @param {URLSearchParams} to */
-export function narrowCounters(to) {
-  if (String(to) !== String(narrowing)) search = undefined;
-  narrowing = to;
+export function filterCounters(to) {
+  if (String(to) !== String(filters)) search = undefined;
+  filters = to;
   show();
 }
 

@@ -3,14 +3,22 @@
 import { call } from "./api.js";
 import { attempt, byId, fill, html, prose, setText } from "./dom.js";
 import { fieldsView, kindOf, member, resolve } from "./schema.js";
-import { trialView } from "./trial.js";
+import { tryItView } from "./try-it.js";
 
 /** @import { Named, Schema } from "./schema.js" */
+/** @typedef {{description?: string}} Described */
 /** @typedef {{schema?: Schema, example?: unknown}} Value */
-/** @typedef {Value & {name: string, in: string, required?: boolean, description?: string}} Parameter */
+/**
+ * @typedef {Value & {name: string, in: string, required?: boolean, description?: string}} Parameter
+ */
 /** @typedef {{url: string, "x-unix-socket"?: string}} Server */
 /** @typedef {Record<string, Value>} Content By media type. */
-/** @typedef {{description?: string, content?: Content, headers?: Record<string, {description?: string}>}} Reply */
+/**
+ * @typedef {object} Reply
+ * @property {string} [description]
+ * @property {Content} [content]
+ * @property {Record<string, Described>} [headers]
+ */
 /**
  * @typedef {object} Operation
  * @property {string[]} [tags]
@@ -26,7 +34,7 @@ import { trialView } from "./trial.js";
  * @property {{version: string, description?: string}} info
  * @property {{name: string, description?: string}[]} [tags]
  * @property {Record<string, Record<string, Operation>>} paths
- * @property {{schemas?: Named, securitySchemes?: Record<string, {description?: string}>}} [components]
+ * @property {{schemas?: Named, securitySchemes?: Record<string, Described>}} [components]
  */
 
 /**
@@ -35,8 +43,12 @@ import { trialView } from "./trial.js";
  */
 function contentView(content, named) {
   const schema = content?.["application/json"]?.schema ?? {};
-  const [{ description }, fields] = [resolve(schema, named), fieldsView(schema, named)];
-  return fields && html("div", { class: "stack" }, description && html("p", {}, ...prose(description)), fields);
+  const { description } = resolve(schema, named);
+  const fields = fieldsView(schema, named);
+  return (
+    fields &&
+    html("div", { class: "stack" }, description && html("p", {}, ...prose(description)), fields)
+  );
 }
 
 /**
@@ -45,9 +57,16 @@ function contentView(content, named) {
  * @param {Named} named
  */
 function replyView(status, { description, content, headers = {} }, named) {
-  const lines = Object.entries(headers).map(([name, header]) => member(name, "header", header.description));
-  const parts = [contentView(content, named), lines.length > 0 && html("ul", { class: "members" }, ...lines)];
-  const more = parts.some(Boolean) && html("details", {}, html("summary", { class: "hint" }, "Fields"), ...parts);
+  const lines = Object.entries(headers).map(([name, header]) =>
+    member(name, "header", header.description),
+  );
+  const parts = [
+    contentView(content, named),
+    lines.length > 0 && html("ul", { class: "members" }, ...lines),
+  ];
+  const more =
+    parts.some(Boolean) &&
+    html("details", {}, html("summary", { class: "hint" }, "Fields"), ...parts);
   return member(status, "", description, more);
 }
 
@@ -60,7 +79,9 @@ function operationView({ method, path, operation }, named) {
     const kind = kindOf(each.schema ?? {}, named, Boolean(each.required));
     return member(each.name, `${kind}, in the ${each.in}`, each.description);
   });
-  const replies = Object.entries(operation.responses).map(([status, reply]) => replyView(status, reply, named));
+  const replies = Object.entries(operation.responses).map(([status, reply]) =>
+    replyView(status, reply, named),
+  );
   const parts = Object.entries({
     Parameters: parameters.length > 0 && html("ul", { class: "members" }, ...parameters),
     Body: contentView(operation.requestBody?.content, named),
@@ -83,7 +104,12 @@ function operationView({ method, path, operation }, named) {
       html("code", {}, path),
       html("span", { class: "quiet" }, ...prose(operation.summary ?? "")),
     ),
-    html("div", { class: "operation padded foot" }, reference, trialView(verb, path, operation, named)),
+    html(
+      "div",
+      { class: "operation padded foot" },
+      reference,
+      tryItView(verb, path, operation, named),
+    ),
   );
 }
 
@@ -96,14 +122,20 @@ attempt(byId("docs-error"), async () => {
   const routes = Object.entries(paths).flatMap(([path, methods]) =>
     Object.entries(methods).map(([method, operation]) => ({ method, path, operation })),
   );
-  const groups = [...Map.groupBy(routes, (route) => route.operation.tags?.[0] ?? "")].map(([name, members]) => {
-    const about = tags.find((tag) => tag.name === name)?.description ?? "";
-    return html(
-      "section",
-      {},
-      html("div", {}, html("h2", {}, name), html("p", { class: "lede" }, ...prose(about))),
-      html("div", { class: "card" }, ...members.map((route) => operationView(route, components?.schemas ?? {}))),
-    );
-  });
+  const groups = [...Map.groupBy(routes, (route) => route.operation.tags?.[0] ?? "")].map(
+    ([name, members]) => {
+      const about = tags.find((tag) => tag.name === name)?.description ?? "";
+      return html(
+        "section",
+        {},
+        html("div", {}, html("h2", {}, name), html("p", { class: "lede" }, ...prose(about))),
+        html(
+          "div",
+          { class: "card" },
+          ...members.map((route) => operationView(route, components?.schemas ?? {})),
+        ),
+      );
+    },
+  );
   fill(byId("groups"), ...groups);
 });

@@ -1,4 +1,5 @@
-// Builds elements. Strings only ever become text nodes or attribute values: nothing here parses markup.
+// Builds elements. Strings only ever become text nodes or attribute values: nothing here parses
+// markup.
 
 /** @typedef {Node | string | false | null | undefined} Child */
 /** @typedef {Record<string, string | number | boolean | undefined>} Attributes */
@@ -13,7 +14,8 @@ const TYPING_MS = 200;
  */
 function build(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (value !== false && value !== undefined) element.setAttribute(name, value === true ? "" : String(value));
+    if (value !== false && value !== undefined)
+      element.setAttribute(name, value === true ? "" : String(value));
   }
   fill(element, ...children);
   return element;
@@ -44,11 +46,14 @@ export function svg(tag, attributes = {}, ...children) {
  * @param {Child[]} children
  */
 export function fill(element, ...children) {
-  element.replaceChildren(...children.filter((child) => typeof child === "string" || child instanceof Node));
+  element.replaceChildren(
+    ...children.filter((child) => typeof child === "string" || child instanceof Node),
+  );
 }
 
 /**
- * Like `fill`, but leaves equal children alone, so that a poll clears no selection. They must have no listeners.
+ * Like `fill`, but leaves equal children alone, so that a poll clears no selection. They must have
+ * no listeners.
  * @param {Element} element
  * @param {Child[]} children
  */
@@ -73,7 +78,8 @@ export function setText(element, text) {
  * @param {new () => E} [kind] Any HTML element by default.
  */
 export function byId(id, kind) {
-  const [element, wanted] = [document.getElementById(id), kind ?? HTMLElement];
+  const element = document.getElementById(id);
+  const wanted = kind ?? HTMLElement;
   if (!(element instanceof wanted)) throw new Error(`the page has no ${wanted.name} #${id}`);
   return /** @type {E} */ (element);
 }

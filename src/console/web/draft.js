@@ -1,4 +1,5 @@
-// The override form's fields. They start from what applies now, so that only what is edited changes.
+// The override form's fields. They start from what applies now, so that only what is edited
+// changes.
 
 import { byId, fill, html, setText } from "./dom.js";
 import { expiryText } from "./terms.js";
@@ -23,8 +24,8 @@ const NAMED = "name:";
 const [kind, algorithm, expiry] = ["kind", "algorithm", "expiry"].map((id) =>
   byId(`override-${id}`, HTMLSelectElement),
 );
-const [scale, limit, length, burst, reason] = ["scale", "limit", "window", "burst", "reason"].map((id) =>
-  byId(`override-${id}`, HTMLInputElement),
+const [scale, limit, length, burst, reason] = ["scale", "limit", "window", "burst", "reason"].map(
+  (id) => byId(`override-${id}`, HTMLInputElement),
 );
 const sameExpiry = byId("same-expiry", HTMLOptionElement);
 
@@ -33,12 +34,19 @@ let limits = [];
 /** @type {Override | undefined} The subject's own. */
 let current;
 
-const chosenName = () => (kind.value.startsWith(NAMED) ? kind.value.slice(NAMED.length) : undefined);
+const chosenName = () =>
+  kind.value.startsWith(NAMED) ? kind.value.slice(NAMED.length) : undefined;
 const namedLimit = () => limits.find(({ name }) => name && name === chosenName());
 
 /** @param {Override} override */
 function kindOf({ limit_name, scale, shadow }) {
-  return shadow ? "shadow" : scale !== undefined ? "scale" : limit_name ? NAMED + limit_name : "limit";
+  return shadow
+    ? "shadow"
+    : scale !== undefined
+      ? "scale"
+      : limit_name
+        ? NAMED + limit_name
+        : "limit";
 }
 
 /**
@@ -46,9 +54,11 @@ function kindOf({ limit_name, scale, shadow }) {
  * @param {Override | undefined} override
  */
 export function startDraft(ruleLimits, override) {
-  [limits, current] = [ruleLimits, override];
+  limits = ruleLimits;
+  current = override;
   // A rate in place of a concurrent limit or a lockout drops it, as it drops the others of a list.
-  const several = limits.length > 1 || limits.some((each) => each.has_lockout || each.algorithm === "concurrent");
+  const several =
+    limits.length > 1 || limits.some((each) => each.has_lockout || each.algorithm === "concurrent");
   const names = new Set([...(several ? limits.map(({ name }) => name) : []), override?.limit_name]);
   // The first choice is the default, and must drop no limit.
   const whole = ["limit", several ? "all its limits, to a single one" : "its limit"];
@@ -74,7 +84,8 @@ function showLimit() {
   const own = current && kindOf(current) === kind.value ? current : undefined;
   limit.valueAsNumber = own?.limit ?? rules.limit;
   length.valueAsNumber = own?.window_seconds ?? rules.window_seconds;
-  algorithm.value = own?.algorithm ?? (rules.algorithm === "concurrent" ? BLANK.algorithm : rules.algorithm);
+  algorithm.value =
+    own?.algorithm ?? (rules.algorithm === "concurrent" ? BLANK.algorithm : rules.algorithm);
   // An override that replaces a limit and gives no burst has none, unless it only blocks.
   burst.valueAsNumber = own?.burst ?? (own?.limit && !own.limit_name ? NaN : (rules.burst ?? NaN));
   showFields();
@@ -83,7 +94,10 @@ function showLimit() {
 /** A field that is disabled is also hidden, and not checked. */
 function showFields() {
   scale.disabled = kind.value !== "scale";
-  limit.disabled = length.disabled = algorithm.disabled = kind.value === "scale" || kind.value === "shadow";
+  limit.disabled =
+    length.disabled =
+    algorithm.disabled =
+      kind.value === "scale" || kind.value === "shadow";
   if (namedLimit()?.algorithm === "concurrent") length.disabled = algorithm.disabled = true;
   burst.disabled = algorithm.disabled || algorithm.value !== "token_bucket";
 }
@@ -102,11 +116,14 @@ export function readDraft() {
   if (kind.value === "scale") return { scale: scale.valueAsNumber, ...circumstances() };
   // What is left out of a named limit follows the rule.
   const rules = namedLimit();
-  const unless = (/** @type {unknown} */ same, /** @type {unknown} */ value) => (value === same ? undefined : value);
+  const unless = (/** @type {unknown} */ same, /** @type {unknown} */ value) =>
+    value === same ? undefined : value;
   return {
     limit_name: chosenName(),
     limit: limit.valueAsNumber,
-    window_seconds: length.disabled ? undefined : unless(rules?.window_seconds, length.valueAsNumber),
+    window_seconds: length.disabled
+      ? undefined
+      : unless(rules?.window_seconds, length.valueAsNumber),
     algorithm: algorithm.disabled ? undefined : unless(rules?.algorithm, algorithm.value),
     burst: burst.disabled ? undefined : unless(rules?.burst, burst.valueAsNumber || undefined),
     ...circumstances(),

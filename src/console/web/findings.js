@@ -45,8 +45,10 @@ const CAVEATS = {
 export function usageView({ usage }) {
   if (usage === undefined)
     return [html("p", { class: "quiet" }, "These are many subjects, each with its own counter.")];
-  if (typeof usage === "string") return [html("p", { class: "warning" }, ...prose(`Its usage is unknown: ${usage}`))];
-  if (usage.limit === null) return [html("p", { class: "quiet" }, "No limit applies, so nothing is counted.")];
+  if (typeof usage === "string")
+    return [html("p", { class: "warning" }, ...prose(`Its usage is unknown: ${usage}`))];
+  if (usage.limit === null)
+    return [html("p", { class: "quiet" }, "No limit applies, so nothing is counted.")];
   const caveat = usage.limits.map((each) => CAVEATS[each.counted_by]).find(Boolean);
   return [...usage.limits.map(limitView), caveat && html("p", { class: "warning" }, caveat)];
 }
@@ -64,7 +66,11 @@ function limitView(counted) {
     overridden && html("span", { class: "tag warning" }, "overridden"),
   );
   if (counted.limit === 0) {
-    const blocked = html("dl", { class: "figures" }, figure("Every call is denied", "Blocked", "denied"));
+    const blocked = html(
+      "dl",
+      { class: "figures" },
+      figure("Every call is denied", "Blocked", "denied"),
+    );
     return html("div", { class: "limit stack" }, terms, blocked);
   }
   const capacity = burst ?? counted.limit;
@@ -94,7 +100,12 @@ function limitView(counted) {
 export function inForceView({ override, is_own }) {
   if (!override) return [];
   return [
-    html("h2", {}, "Override in force ", html("span", { class: "hint" }, `set ${moment(override.set_at)}`)),
+    html(
+      "h2",
+      {},
+      "Override in force ",
+      html("span", { class: "hint" }, `set ${moment(override.set_at)}`),
+    ),
     !is_own && html("p", {}, "It was set for ", subjectLink(override)),
     termsView(override),
   ];
@@ -103,7 +114,9 @@ export function inForceView({ override, is_own }) {
 /** @param {Findings} findings */
 export function explanationView({ explanation, rule_count }) {
   if (!explanation) {
-    return [html("p", { class: !rule_count && "warning" }, `They reach ${plural(rule_count, "rule")}.`)];
+    return [
+      html("p", { class: !rule_count && "warning" }, `They reach ${plural(rule_count, "rule")}.`),
+    ];
   }
   const { levels, rule, miss } = explanation;
   const steps = levels.map(({ entry, node, place }) =>

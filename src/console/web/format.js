@@ -31,7 +31,8 @@ export function rate(perSecond) {
 }
 
 /**
- * At most two units, such as "1 min 5 s". It rounds up, so that whoever waits this long has waited enough.
+ * At most two units, such as "1 min 5 s". It rounds up, so that whoever waits this long has waited
+ * enough.
  * @param {number} ms
  */
 export function duration(ms) {
@@ -55,7 +56,8 @@ export function duration(ms) {
  */
 export function clock(ms) {
   const two = (/** @type {number} */ value) => String(Math.floor(value) % 60).padStart(2, "0");
-  const minutes = ms < 3600000 ? Math.floor(ms / 60000) : `${Math.floor(ms / 3600000)}:${two(ms / 60000)}`;
+  const minutes =
+    ms < 3600000 ? Math.floor(ms / 60000) : `${Math.floor(ms / 3600000)}:${two(ms / 60000)}`;
   return `${minutes}:${two(ms / 1000)}${String((ms % 1000) / 1000).slice(1)}`;
 }
 
@@ -74,5 +76,6 @@ export function moment(date) {
 export function limit({ limit, window_seconds }) {
   if (window_seconds === null) return `${count(limit)} in flight`;
   const [length, unit] = UNITS.find(([length]) => window_seconds % length === 0) ?? [1, "second"];
-  return `${count(limit)} per ${window_seconds === length ? unit : plural(window_seconds / length, unit)}`;
+  const span = window_seconds === length ? unit : plural(window_seconds / length, unit);
+  return `${count(limit)} per ${span}`;
 }

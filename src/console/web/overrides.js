@@ -1,11 +1,10 @@
-// The list of overrides in force. While a page is on show its rows stay where they are: one that is removed is struck
-// out and can be put back, and new ones join at the end.
+// The list of overrides in force. While a page is on show its rows stay where they are: one that is
+// removed is struck out and can be put back, and new ones join at the end.
 
 import { call, latestOnly } from "./api.js";
 import { attempt, byId, html, onSearch, refill, setText } from "./dom.js";
 import { count } from "./format.js";
-import { arrange, pager } from "./lists.js";
-import { onPress } from "./presses.js";
+import { arrange, onPress, pager } from "./widgets.js";
 import { subjectLink, subjectText } from "./subjects.js";
 import { blocks, termsView } from "./terms.js";
 
@@ -41,7 +40,14 @@ class Row {
   #undo = html("button", { type: "button", class: "undo", "data-once": true }, "Undo");
   #remove = html("button", { type: "button", class: "danger", "data-once": true });
   #gone = false;
-  element = html("li", { class: "padded foot" }, this.#about, this.#undo, this.#remove, this.#alert);
+  element = html(
+    "li",
+    { class: "padded foot" },
+    this.#about,
+    this.#undo,
+    this.#remove,
+    this.#alert,
+  );
 
   /** @param {Override} override */
   constructor(override) {
@@ -110,8 +116,13 @@ function show({ overrides, total, matching = total, note, sync_error, next: next
   const amount = matching < total ? `${count(matching)} of ${count(total)}` : count(total);
   setText(byId("override-count"), total ? amount : "none");
   const page =
-    (cursors.length > 0 || next) && `Page ${cursors.length + 1} of ${count(Math.ceil(matching / PAGE_SIZE))}`;
-  const notes = [page, total > 0 && note, sync_error && `This list may be out of date: ${sync_error}`].filter(Boolean);
+    (cursors.length > 0 || next) &&
+    `Page ${cursors.length + 1} of ${count(Math.ceil(matching / PAGE_SIZE))}`;
+  const notes = [
+    page,
+    total > 0 && note,
+    sync_error && `This list may be out of date: ${sync_error}`,
+  ].filter(Boolean);
   setText(byId("overrides-note"), notes.join(" · "));
   byId("override-pages").hidden = notes.length === 0;
   showPages(cursors.length > 0, next !== null);
@@ -124,7 +135,8 @@ export const refreshOverrides = () => attempt(byId("overrides-error"), load);
  * @param {string[]} to
  */
 export function turnOverrides(to = cursors) {
-  [cursors, rows] = [to, new Map()];
+  cursors = to;
+  rows = new Map();
   refreshOverrides();
 }
 

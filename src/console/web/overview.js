@@ -1,19 +1,20 @@
-// Shows the rules with their rates, the store's health and the last reload.
+// The Rules view, and the banners that every view has: the store's health and the last reload.
+// It polls `/console/overview`, and works out rates from the totals of successive replies.
 
 import { call, latestOnly } from "./api.js";
 import { clientsLink } from "./clients.js";
 import { attempt, byId, fill, html, onSearch, setText } from "./dom.js";
 import { count, duration, plural, rate } from "./format.js";
-import { keepingFocus, pager } from "./lists.js";
-import { Rates } from "./rates.js";
+import { keepingFocus, pager } from "./widgets.js";
 import { beginSubject } from "./subject.js";
 import { nameOf, treeRows } from "./tree.js";
 
 /** @import { Counts, Rule } from "./tree.js" */
+/** @typedef {{address: string, up: boolean, error?: string}} StoreNode */
 /**
  * @typedef {object} Overview
  * @property {string} version
- * @property {{status: "ok" | "degraded" | "down", nodes: {address: string, up: boolean, error?: string}[]}} store
+ * @property {{status: "ok" | "degraded" | "down", nodes: StoreNode[]}} store
  * @property {?{age_seconds: number, error: ?string}} reload
  * @property {Counts} counts
  * @property {number} unmatched
@@ -23,6 +24,47 @@ import { nameOf, treeRows } from "./tree.js";
  * @property {number} pages
  * @property {Rule[]} rules
  */
+
+/** Rates are averaged over about this long, which steadies slow traffic. */
+const SPAN_MS = 6000;
+/** Two readings closer than this give too rough a rate. */
+const MIN_SPAN_MS = 500;
+
+/** Turns totals, read now and then, into rates. */
+class Rates {
+  /** @type {{at: number, totals: Map<string, number>}[]} Oldest first. */
+  #readings = [];
+
+  /** @param {Map<string, number>} totals */
+  record(totals) {
+    const at = performance.now();
+    const recent = (/** @type {{at: number}} */ reading) => at - reading.at <= SPAN_MS;
+    // The reading before this one stays however old it is, so that slow replies still give a rate.
+    this.#readings = [
+      ...this.#readings.slice(0, -1).filter(recent),
+      ...this.#readings.slice(-1),
+      { at, totals },
+    ];
+  }
+
+  /** Forgets every reading, after a gap across which an average would mislead. */
+  clear() {
+    this.#readings = [];
+  }
+
+  /**
+   * Per second, or `undefined` if the total has been read only once.
+   * @param {string} name
+   */
+  of(name) {
+    const last = this.#readings.at(-1);
+    const total = last?.totals.get(name) ?? 0;
+    // A total falls when weir restarts or a rule goes. Readings from before that are passed over.
+    const first = this.#readings.find((reading) => (reading.totals.get(name) ?? Infinity) <= total);
+    if (!first || !last || last.at - first.at < MIN_SPAN_MS) return undefined;
+    return ((total - (first.totals.get(name) ?? 0)) * 1000) / (last.at - first.at);
+  }
+}
 
 const STORE_TONES = { ok: "admitted", degraded: "warning", down: "denied" };
 
@@ -40,7 +82,11 @@ let cells = new Map();
 const overLimit = (/** @type {Counts} */ counts) => counts.denied + counts.shadow;
 
 const load = latestOnly(() => {
-  const query = new URLSearchParams({ filter: filter.value, order: order.value, page: String(page) });
+  const query = new URLSearchParams({
+    filter: filter.value,
+    order: order.value,
+    page: String(page),
+  });
   return call("GET", `/console/overview?${query}`);
 }, show);
 
@@ -81,12 +127,20 @@ function showHealth({ version, store, reload, total }) {
   setText(byId("store-status"), `Store ${store.status}`);
   byId("store-status").className = `status ${STORE_TONES[store.status]}`;
   const down = store.nodes.filter((node) => !node.up);
-  const nodes = `${count(store.nodes.length - down.length)} of ${plural(store.nodes.length, "store node")} up`;
-  const loaded = reload && !reload.error ? `, loaded ${duration(reload.age_seconds * 1000)} ago` : "";
-  setText(byId("summary"), `${plural(total, "rule")}${loaded}${store.nodes.length ? ` · ${nodes}` : ""}`);
+  const up = store.nodes.length - down.length;
+  const nodes = `${count(up)} of ${plural(store.nodes.length, "store node")} up`;
+  const loaded =
+    reload && !reload.error ? `, loaded ${duration(reload.age_seconds * 1000)} ago` : "";
+  setText(
+    byId("summary"),
+    `${plural(total, "rule")}${loaded}${store.nodes.length ? ` · ${nodes}` : ""}`,
+  );
 
   byId("store-problem").hidden = down.length === 0;
-  setText(byId("store-errors"), down.map((node) => `${node.address}: ${node.error ?? "down"}`).join("\n"));
+  setText(
+    byId("store-errors"),
+    down.map((node) => `${node.address}: ${node.error ?? "down"}`).join("\n"),
+  );
   byId("reload-problem").hidden = !reload?.error;
   setText(byId("reload-age"), duration((reload?.age_seconds ?? 0) * 1000));
   setText(byId("reload-error"), reload?.error ?? "");
@@ -109,8 +163,12 @@ function showRules({ rules, total, matching, pages, page: shownPage }) {
   }
 
   page = shownPage;
-  const found = matching === total ? plural(total, "rule") : `${count(matching)} of ${plural(total, "rule")}`;
-  setText(byId("page"), pages > 1 ? `${found} · page ${count(page + 1)} of ${count(pages)}` : found);
+  const found =
+    matching === total ? plural(total, "rule") : `${count(matching)} of ${plural(total, "rule")}`;
+  setText(
+    byId("page"),
+    pages > 1 ? `${found} · page ${count(page + 1)} of ${count(pages)}` : found,
+  );
   showPages(page > 0, page + 1 < pages);
 }
 
@@ -119,7 +177,10 @@ function lastCells(rule) {
   const tones = ["admitted", rule.shadow_mode ? "warning" : "denied", "totals quiet"];
   const href = clientsLink(rule.domain, rule.name);
   const clients = html("a", { href, "data-key": `clients ${nameOf(rule)}` }, "Clients");
-  return [...tones.map((tone) => html("td", { class: `number ${tone}` })), html("td", { class: "who" }, clients)];
+  return [
+    ...tones.map((tone) => html("td", { class: `number ${tone}` })),
+    html("td", { class: "who" }, clients),
+  ];
 }
 
 /**
@@ -128,7 +189,9 @@ function lastCells(rule) {
  */
 function choose({ id, place }) {
   attempt(byId("connection"), async () => {
-    beginSubject(await call("GET", `/console/rule?${new URLSearchParams({ id: String(id), place })}`));
+    beginSubject(
+      await call("GET", `/console/rule?${new URLSearchParams({ id: String(id), place })}`),
+    );
   });
 }
 

@@ -1,12 +1,11 @@
-// The playground. It keeps the list of requests; weir replays the list and makes every decision.
+// The Playground view. It keeps the list of requests, and sends the whole list after each change.
+// weir replays it through each algorithm and makes every decision.
 
 import { call } from "./api.js";
 import { attempt, button, byId, figure, fill, html, onSubmit, setText } from "./dom.js";
 import { clock, count, duration } from "./format.js";
-import { SCENARIO_RATE, SCENARIOS } from "./scenarios.js";
 import { drawTimeline } from "./timeline.js";
 
-/** @import { Arrival, Scenario } from "./scenarios.js" */
 /** @typedef {{limit: number, window_seconds: number, events: Arrival[], now_ms: number}} Script */
 /**
  * @typedef {object} Lane
@@ -18,7 +17,68 @@ import { drawTimeline } from "./timeline.js";
  * @property {number} retry_ms
  * @property {number} reset_ms
  */
-/** @typedef {{script: Script, scenario?: Scenario, from_ms: number, until_ms: number, lanes: Lane[]}} Replay */
+/**
+ * @typedef {object} Replay
+ * @property {Script} script
+ * @property {Scenario} [scenario]
+ * @property {number} from_ms
+ * @property {number} until_ms
+ * @property {Lane[]} lanes
+ */
+
+/** @typedef {{at_ms: number, count: number}} Arrival Requests that arrive together. */
+/** @typedef {{name: string, note: string, events: Arrival[]}} Scenario */
+
+const SCENARIO_RATE = { limit: 10, window_seconds: 60 };
+
+/**
+ * @param {number} second
+ * @param {number} count
+ */
+const burst = (second, count) => ({ at_ms: second * 1000, count });
+
+/**
+ * One request every `gap` seconds.
+ * @param {number} first
+ * @param {number} last
+ * @param {number} gap
+ */
+const steady = (first, last, gap) =>
+  Array.from({ length: Math.floor((last - first) / gap) + 1 }, (_, index) =>
+    burst(first + index * gap, 1),
+  );
+
+/** @type {Scenario[]} Traffic that tells the algorithms apart, at `SCENARIO_RATE`. */
+const SCENARIOS = [
+  {
+    name: "Across a boundary",
+    note:
+      "Ten requests at 0:53 and ten at 1:07. The fixed window starts afresh between them " +
+      "and admits twice the limit in 14 seconds.",
+    events: [burst(53, 10), burst(67, 10)],
+  },
+  {
+    name: "Burst, then a trickle",
+    note:
+      "After a burst the client slows to the allowed pace. The token bucket serves it at " +
+      "once; the sliding log makes it sit out a whole minute.",
+    events: [burst(20, 25), ...steady(26, 140, 6)],
+  },
+  {
+    name: "Steady overload",
+    note:
+      "Twice the allowed rate. The fixed window and the log alternate between all and " +
+      "nothing; the counter and the bucket settle on every other request.",
+    events: steady(3, 147, 3),
+  },
+  {
+    name: "The counter's estimate",
+    note:
+      "Two bursts more than a minute apart. The sliding counter assumes that the first was " +
+      "spread over its window, so it denies requests that the exact log admits.",
+    events: [burst(5, 10), burst(75, 10)],
+  },
+];
 
 /** @type {Record<string, string>} */
 const SUMMARIES = {
@@ -28,17 +88,31 @@ const SUMMARIES = {
   token_bucket: "Starts full and refills steadily.",
 };
 
-/** @type {Record<string, number[]>} The steps of time on offer, in milliseconds, by the window's seconds. */
-const STEPS = { 1: [50, 250, 1000], 10: [500, 2000, 10000], 60: [1000, 10000, 60000], 3600: [60000, 600000, 3600000] };
+/**
+ * The steps of time on offer, in milliseconds, by the window's seconds.
+ * @type {Record<string, number[]>}
+ */
+const STEPS = {
+  1: [50, 250, 1000],
+  10: [500, 2000, 10000],
+  60: [1000, 10000, 60000],
+  3600: [60000, 600000, 3600000],
+};
 
 const form = byId("play-form", HTMLFormElement);
 const limitInput = byId("play-limit", HTMLInputElement);
 const windowInput = byId("play-window", HTMLSelectElement);
 const lanes = byId("lanes");
 
-/** @type {Replay | undefined} What weir last accepted. Nothing else is kept, so a click that fails leaves no trace. */
+/**
+ * What weir last accepted. Nothing else is kept, so a click that fails leaves no trace.
+ * @type {Replay | undefined}
+ */
 let shown;
-/** @type {((script: Script) => Script & {scenario?: Scenario})[]} Changes that wait for the replay under way. */
+/**
+ * Changes that wait for the replay under way.
+ * @type {((script: Script) => Script & {scenario?: Scenario})[]}
+ */
 let waiting = [];
 let isReplaying = false;
 
@@ -53,20 +127,26 @@ function change(edit, scenario) {
   if (!isReplaying) replayAll();
 }
 
-/** The changes that gather during one replay go into the next. If a replay fails, they are dropped with it. */
+/**
+ * The changes that gather during one replay go into the next. If a replay fails, they are dropped
+ * with it.
+ */
 async function replayAll() {
   isReplaying = true;
-  const well = await attempt(byId("play-error"), async () => {
+  const succeeded = await attempt(byId("play-error"), async () => {
     while (waiting.length > 0) {
       /** @type {Script & {scenario?: Scenario}} */
       const start = shown?.script ?? { ...SCENARIO_RATE, events: [], now_ms: 0 };
-      const { scenario, ...script } = waiting.splice(0).reduce((before, apply) => apply(before), start);
+      const { scenario, ...script } = waiting
+        .splice(0)
+        .reduce((before, apply) => apply(before), start);
       shown = { script, scenario, ...(await call("POST", "/console/playground", script)) };
       draw();
     }
   });
-  [isReplaying, waiting] = [false, []];
-  if (!well) showRate(shown?.script);
+  isReplaying = false;
+  waiting = [];
+  if (!succeeded) showRate(shown?.script);
 }
 
 /** @param {{limit: number, window_seconds: number}} rate */
@@ -79,7 +159,12 @@ function showRate({ limit, window_seconds } = SCENARIO_RATE) {
 function sendRequests(amount) {
   change(({ events, now_ms }) => {
     const together = events.find((event) => event.at_ms === now_ms)?.count ?? 0;
-    return { events: [...events.filter((event) => event.at_ms < now_ms), { at_ms: now_ms, count: together + amount }] };
+    return {
+      events: [
+        ...events.filter((event) => event.at_ms < now_ms),
+        { at_ms: now_ms, count: together + amount },
+      ],
+    };
   });
 }
 
@@ -98,10 +183,14 @@ function load(scenario) {
 function draw() {
   if (!shown) return;
   const { script, scenario, from_ms: from, until_ms: until } = shown;
-  scenarioButtons.forEach((each, index) => each.setAttribute("aria-pressed", String(SCENARIOS[index] === scenario)));
+  for (const [index, each] of scenarioButtons.entries()) {
+    each.setAttribute("aria-pressed", String(SCENARIOS[index] === scenario));
+  }
   const invitation = "Send requests and move time forward. A new limit replays the same requests.";
   setText(byId("play-note"), scenario?.note ?? invitation);
-  stepButtons.forEach((each, index) => setText(each, `+${duration(STEPS[script.window_seconds][index])}`));
+  for (const [index, each] of stepButtons.entries()) {
+    setText(each, `+${duration(STEPS[script.window_seconds][index])}`);
+  }
   const { limit, now_ms } = script;
   const marksOf = (/** @type {Lane} */ { admitted }) =>
     script.events.map(({ at_ms, count }, index) => ({
@@ -114,10 +203,17 @@ function draw() {
   fill(lanes, ...shown.lanes.map((lane) => laneView(lane, script)));
   const charts = [...lanes.querySelectorAll(".chart")];
   const width = charts[0].clientWidth;
-  const scale = { from, until, now: now_ms, window: script.window_seconds * 1000, limit, mostDenied };
-  shown.lanes.forEach((lane, index) => {
+  const scale = {
+    from,
+    until,
+    now: now_ms,
+    window: script.window_seconds * 1000,
+    limit,
+    mostDenied,
+  };
+  for (const [index, lane] of shown.lanes.entries()) {
     fill(charts[index], drawTimeline({ ...scale, curve: lane.curve, marks: marksOf(lane) }, width));
-  });
+  }
 }
 
 /**
@@ -138,7 +234,12 @@ function laneView(lane, script) {
       {},
       html("h3", {}, lane.algorithm),
       html("p", { class: "hint" }, SUMMARIES[lane.algorithm]),
-      html("p", { class: "left" }, html("strong", {}, `${count(lane.remaining)} left`), outlook && ` · ${outlook}`),
+      html(
+        "p",
+        { class: "left" },
+        html("strong", {}, `${count(lane.remaining)} left`),
+        outlook && ` · ${outlook}`,
+      ),
     ),
     html("div", { class: "chart" }),
     html(
@@ -151,7 +252,9 @@ function laneView(lane, script) {
   );
 }
 
-const scenarioButtons = SCENARIOS.map((scenario) => button(scenario.name, () => load(scenario), { class: "chip" }));
+const scenarioButtons = SCENARIOS.map((scenario) =>
+  button(scenario.name, () => load(scenario), { class: "chip" }),
+);
 const stepButtons = [0, 1, 2].map((step) => button("", () => wait(step)));
 fill(byId("scenarios"), ...scenarioButtons);
 fill(byId("play-steps"), ...stepButtons);

@@ -80,7 +80,15 @@ export function kindOf(schema, named, required) {
  */
 export function member(name, kind, description, more) {
   const text = html("p", {}, ...prose(description ?? ""));
-  return html("li", {}, html("code", {}, name), " ", html("span", { class: "hint" }, kind), text, more);
+  return html(
+    "li",
+    {},
+    html("code", {}, name),
+    " ",
+    html("span", { class: "hint" }, kind),
+    text,
+    more,
+  );
 }
 
 /**
@@ -94,7 +102,12 @@ export function fieldsView(schema, named, depth = 0) {
   const fields = Object.entries(depth < MAX_DEPTH ? properties : {}).map(([name, field]) => {
     const { description, items = {} } = resolve(field, named);
     const about = [description, resolve(items, named).description].filter(Boolean).join(" ");
-    return member(name, kindOf(field, named, required.includes(name)), about, fieldsView(field, named, depth + 1));
+    return member(
+      name,
+      kindOf(field, named, required.includes(name)),
+      about,
+      fieldsView(field, named, depth + 1),
+    );
   });
   return fields.length > 0 && html("ul", { class: "members" }, ...fields);
 }

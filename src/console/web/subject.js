@@ -1,4 +1,5 @@
-// The subject view: look one up, reset its counters, and set or remove its override. The address names the subject.
+// The subject view: look one up, reset its counters, and set or remove its override. The address
+// names the subject.
 
 import { call, latestOnly } from "./api.js";
 import { attempt, byId, fill, html, onSubmit, prose, refill, setText } from "./dom.js";
@@ -6,18 +7,24 @@ import { readBlock, readDraft, startDraft } from "./draft.js";
 import { focusGap, readSubject, writeSubject } from "./entries.js";
 import { explanationView, inForceView, usageView } from "./findings.js";
 import { refreshOverrides, removeOverride, restoreOverride, turnOverrides } from "./overrides.js";
-import { onPress } from "./presses.js";
+import { onPress } from "./widgets.js";
 import { subjectOf, subjectQuery, subjectText } from "./subjects.js";
 import { effectText, expiryText } from "./terms.js";
 
 /** @import { Findings } from "./findings.js" */
 /** @import { Subject } from "./subjects.js" */
-/** @typedef {{text: string, warning?: string, undo?: () => Promise<unknown>}} Done What a change did. */
+/**
+ * What a change did.
+ * @typedef {{text: string, warning?: string, undo?: () => Promise<unknown>}} Done
+ */
 /** @typedef {Findings & {subject: Subject}} Found */
 
 /** @type {Subject | undefined} The one that the address names. */
 let wanted;
-/** @type {Found | undefined} What is on show. Changes go to its subject, whatever has been typed since. */
+/**
+ * What is on show. Changes go to its subject, whatever has been typed since.
+ * @type {Found | undefined}
+ */
 let shown;
 
 const lookUp = latestOnly(async () => {
@@ -27,15 +34,18 @@ const lookUp = latestOnly(async () => {
   const found = { subject, ...(await call("POST", "/console/subject", subject)) };
   // A subject can still be overridden when its usage cannot be read.
   const unread = (/** @type {Error} */ error) => error.message;
-  if (found.counted_as) found.usage = await call("GET", `/usage?${subjectQuery(found.counted_as)}`).catch(unread);
+  if (found.counted_as)
+    found.usage = await call("GET", `/usage?${subjectQuery(found.counted_as)}`).catch(unread);
   return found;
 }, show);
 
-const ownOverride = (/** @type {Found | undefined} */ found) => (found?.is_own && found.override) || undefined;
+const ownOverride = (/** @type {Found | undefined} */ found) =>
+  (found?.is_own && found.override) || undefined;
 
 /** @param {Found | undefined} found */
 function show(found) {
-  const basis = (/** @type {Found | undefined} */ each) => JSON.stringify([each?.subject, ownOverride(each)]);
+  const basis = (/** @type {Found | undefined} */ each) =>
+    JSON.stringify([each?.subject, ownOverride(each)]);
   if (found && basis(found) !== basis(shown)) startDraft(found.limits, ownOverride(found));
   shown = found;
   byId("found").hidden = !found;
@@ -59,7 +69,8 @@ export function refreshSubject() {
  * @param {() => Promise<Done>} change
  */
 async function report(place, change) {
-  const [result, done] = [byId("result"), byId("subject-done")];
+  const result = byId("result");
+  const done = byId("subject-done");
   const hadFocus = place.contains(document.activeElement);
   fill(done);
   place.append(result);
@@ -75,7 +86,11 @@ async function report(place, change) {
   await refreshSubject();
   result.scrollIntoView({ block: "nearest" });
   // The button may have gone with what it changed.
-  if (hadFocus && !(place.contains(document.activeElement) && document.activeElement?.checkVisibility())) done.focus();
+  if (
+    hadFocus &&
+    !(place.contains(document.activeElement) && document.activeElement?.checkVisibility())
+  )
+    done.focus();
 }
 
 /**
@@ -85,7 +100,9 @@ async function report(place, change) {
 async function reset({ subject, counted_as }) {
   const { cleared } = await call("POST", "/reset", counted_as ?? subject);
   return {
-    text: cleared ? `Reset the counters of ${subjectText(subject)}.` : "No limit applies, so nothing was reset.",
+    text: cleared
+      ? `Reset the counters of ${subjectText(subject)}.`
+      : "No limit applies, so nothing was reset.",
   };
 }
 
@@ -110,10 +127,16 @@ async function override({ subject }, terms) {
  */
 async function remove({ subject }) {
   const removed = await call("DELETE", `/config?${subjectQuery(subject)}`);
-  return { text: `Removed the override of ${subjectText(subject)}.`, undo: () => restoreOverride(removed) };
+  return {
+    text: `Removed the override of ${subjectText(subject)}.`,
+    undo: () => restoreOverride(removed),
+  };
 }
 
-/** @type {[string, string, (found: Found) => Promise<Done>][]} Each button, the block that it is in, and its change. */
+/**
+ * Each button, the block that it is in, and its change.
+ * @type {[string, string, (found: Found) => Promise<Done>][]}
+ */
 const CHANGES = [
   ["reset", "standing", reset],
   ["set-override", "override-form", (found) => override(found, readDraft())],

@@ -2,13 +2,16 @@
 
 import { html } from "./dom.js";
 
-/** @typedef {{key: string, value?: string, cidr?: string, any?: boolean}} Entry It has one of the last three. */
+/**
+ * It has one of the last three.
+ * @typedef {{key: string, value?: string, cidr?: string, any?: boolean}} Entry
+ */
 /** @typedef {{domain: string, entries: Entry[]}} Subject */
 /**
  * @typedef {object} Marks What a list says of a subject's values.
  * @property {boolean} [values_hashed] Some are digests, which cannot be looked up.
  * @property {string[]} [networks] The keys whose value is the network that the rule counts by.
- * @property {string[]} [shared] The keys whose value is a pattern, with one counter for all that it matches.
+ * @property {string[]} [shared] The keys whose value is a pattern, whose matches share a counter.
  */
 
 /** @param {Subject} subject */
@@ -50,7 +53,9 @@ export function subjectOf(query) {
  * @param {Subject & Marks} listed
  */
 export function subjectLink({ domain, entries, values_hashed, networks = [], shared = [] }) {
-  const covered = entries.map((each) => (networks.includes(each.key) ? { key: each.key, cidr: each.value } : each));
+  const covered = entries.map((each) =>
+    networks.includes(each.key) ? { key: each.key, cidr: each.value } : each,
+  );
   const subject = { domain, entries: covered };
   const href = `#subject?${subjectQuery(subject)}`;
   return values_hashed || shared.length > 0

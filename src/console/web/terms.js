@@ -20,13 +20,15 @@ import { count, limit, moment } from "./format.js";
  */
 /** @typedef {Subject & Marks & Terms} Override */
 
-export const blocks = (/** @type {Override} */ override) => override.limit === 0 || override.scale === 0;
+export const blocks = (/** @type {Override} */ override) =>
+  override.limit === 0 || override.scale === 0;
 
 /** @param {Override} override */
 export function effectText(override) {
   const { limit: hits, window_seconds, limit_name, burst, scale } = override;
   if (blocks(override)) return "blocked";
-  if (hits === null) return scale === undefined ? "shadow: counted, never denied" : `all limits × ${scale}`;
+  if (hits === null)
+    return scale === undefined ? "shadow: counted, never denied" : `all limits × ${scale}`;
   const rate = window_seconds === null ? count(hits) : limit({ limit: hits, window_seconds });
   return `${limit_name ? `“${limit_name}” at ` : ""}${rate}${burst ? `, burst ${count(burst)}` : ""}`;
 }
@@ -36,13 +38,16 @@ export const expiryText = (/** @type {Override} */ { expires_at }) =>
 
 /** @param {Override} override */
 export function termsView(override) {
-  const details = [!blocks(override) && override.algorithm, expiryText(override)].filter(Boolean).join(", ");
+  const details = [!blocks(override) && override.algorithm, expiryText(override)]
+    .filter(Boolean)
+    .join(", ");
   return html(
     "p",
     {},
     html("span", { class: blocks(override) && "tag denied" }, effectText(override)),
     " ",
     html("span", { class: "hint" }, details),
-    override.reason && html("span", { class: "hint" }, " · ", html("q", {}, html("bdi", {}, override.reason))),
+    override.reason &&
+      html("span", { class: "hint" }, " · ", html("q", {}, html("bdi", {}, override.reason))),
   );
 }

@@ -1,4 +1,5 @@
-// One algorithm's timeline: admitted requests above the axis, denied ones below, and what remains behind them.
+// One algorithm's timeline: admitted requests above the axis, denied ones below, and what remains
+// behind them.
 
 import { svg } from "./dom.js";
 import { clock } from "./format.js";
@@ -15,23 +16,34 @@ import { clock } from "./format.js";
  * @property {number} mostDenied In one mark of any algorithm, so that all four share a scale.
  */
 
-/** @typedef {{left: number, right: number, top: number, amount: number, labelled: boolean}} Run Neighbouring bars. */
+/**
+ * Neighbouring bars.
+ * @typedef {{left: number, right: number, top: number, amount: number, labelled: boolean}} Run
+ */
 
 // In pixels.
-const [TOP, AXIS, FLOOR, HEIGHT, MARGIN] = [16, 72, 96, 112, 6];
-const [MIN_BAR, DIGIT_WIDTH] = [4, 8];
+const TOP = 16;
+const AXIS = 72;
+const FLOOR = 96;
+const HEIGHT = 112;
+const MARGIN = 6;
+const MIN_BAR = 4;
+const DIGIT_WIDTH = 8;
 
 /**
  * @param {Timeline} timeline
  * @param {number} width
  */
 export function drawTimeline({ from, until, now, window, limit, curve, marks, mostDenied }, width) {
-  const x = (/** @type {number} */ at) => MARGIN + ((at - from) / (until - from)) * (width - 2 * MARGIN);
+  const x = (/** @type {number} */ at) =>
+    MARGIN + ((at - from) / (until - from)) * (width - 2 * MARGIN);
   const y = (/** @type {number} */ amount) => AXIS - (amount / limit) * (AXIS - TOP);
   const chart = svg("svg", { width, height: HEIGHT, "aria-hidden": "true" });
 
   const steps = (/** @type {[number, number][]} */ points) =>
-    points.map(([at, left], index) => (index ? `H${x(at)}V${y(left)}` : `M${x(at)},${y(left)}`)).join("");
+    points
+      .map(([at, left], index) => (index ? `H${x(at)}V${y(left)}` : `M${x(at)},${y(left)}`))
+      .join("");
   const present = curve.findLastIndex(([at]) => at <= now);
   const past = steps(curve.slice(0, present + 1));
   chart.append(
@@ -55,13 +67,24 @@ export function drawTimeline({ from, until, now, window, limit, curve, marks, mo
     const bars = marks
       .filter((mark) => mark.at >= from && mark[kind] > 0)
       .map((mark) => {
-        const [amount, left] = [mark[kind], x(mark.at) - thickness / 2];
-        const full = up ? AXIS - y(amount) : (amount / Math.max(mostDenied, limit)) * (FLOOR - AXIS);
+        const amount = mark[kind];
+        const left = x(mark.at) - thickness / 2;
+        const full = up
+          ? AXIS - y(amount)
+          : (amount / Math.max(mostDenied, limit)) * (FLOOR - AXIS);
         const height = Math.max(MIN_BAR, full);
         const top = up ? AXIS - height : AXIS + 1;
         const title = svg("title", {}, `${amount} ${kind} at ${clock(mark.at)}`);
-        chart.append(svg("rect", { class: kind, x: left, y: top, width: thickness, height, rx: 1 }, title));
-        return { left, right: left + thickness, top, amount, labelled: mark.admitted + mark.denied > 1 };
+        chart.append(
+          svg("rect", { class: kind, x: left, y: top, width: thickness, height, rx: 1 }, title),
+        );
+        return {
+          left,
+          right: left + thickness,
+          top,
+          amount,
+          labelled: mark.admitted + mark.denied > 1,
+        };
       });
     for (const { left, right, top, amount } of labelledRuns(bars)) {
       const place = up
@@ -74,8 +97,8 @@ export function drawTimeline({ from, until, now, window, limit, curve, marks, mo
 }
 
 /**
- * Bars that touch look like one, and labels that would overlap cannot be read. Both are joined, and their label is
- * the sum of all the bars that it spans.
+ * Bars that touch look like one, and labels that would overlap cannot be read. Both are joined, and
+ * their label is the sum of all the bars that it spans.
  * @param {Run[]} bars From the left.
  */
 function labelledRuns(bars) {
@@ -83,16 +106,25 @@ function labelledRuns(bars) {
   const runs = [];
   const joinFrom = (/** @type {number} */ index) => {
     const parts = runs.splice(index);
-    const [top, amount] = [Math.min(...parts.map((run) => run.top)), parts.reduce((sum, run) => sum + run.amount, 0)];
-    runs.push({ left: parts[0].left, right: parts[parts.length - 1].right, top, amount, labelled: true });
+    const top = Math.min(...parts.map((run) => run.top));
+    const amount = parts.reduce((sum, run) => sum + run.amount, 0);
+    runs.push({
+      left: parts[0].left,
+      right: parts[parts.length - 1].right,
+      top,
+      amount,
+      labelled: true,
+    });
   };
   for (const bar of bars) {
     const touches = bar.left <= (runs.at(-1)?.right ?? -Infinity) + 1;
     runs.push(bar);
     if (touches) joinFrom(runs.length - 2);
     const before = runs.slice(0, -1).findLastIndex((run) => run.labelled);
-    const [earlier, last] = [runs[before], runs[runs.length - 1]];
-    const crowded = earlier && last.right - earlier.right < (String(earlier.amount).length + 1) * DIGIT_WIDTH;
+    const earlier = runs[before];
+    const last = runs[runs.length - 1];
+    const crowded =
+      earlier && last.right - earlier.right < (String(earlier.amount).length + 1) * DIGIT_WIDTH;
     if (crowded && last.labelled) joinFrom(before);
   }
   return runs.filter((run) => run.labelled);

@@ -1,4 +1,5 @@
-// The admin token: asked for when weir wants it, and kept for this tab only. Entering one fires `token` on the window.
+// The admin token: asked for when weir wants it, and kept for this tab only. Entering one fires
+// `token` on the window.
 
 import { button, html, onSubmit, setText } from "./dom.js";
 
@@ -6,7 +7,13 @@ const KEY = "weir-admin-token";
 
 const reason = html("p", { class: "hint" });
 // A header can carry nothing but visible ASCII and spaces.
-const input = html("input", { id: "token", type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
+const input = html("input", {
+  id: "token",
+  type: "password",
+  required: true,
+  pattern: "[ -~]+",
+  autocomplete: "off",
+});
 const form = html(
   "form",
   { class: "stack" },
@@ -46,7 +53,9 @@ function signOut() {
 function open() {
   setText(
     reason,
-    token() ? "weir refused that token. Try another." : "weir needs its token. It is kept in this tab only.",
+    token()
+      ? "weir refused that token. Try another."
+      : "weir needs its token. It is kept in this tab only.",
   );
   dialog.returnValue = "";
   dialog.showModal();

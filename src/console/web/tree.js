@@ -2,7 +2,12 @@
 
 import { button, html, prose } from "./dom.js";
 
-/** @typedef {{key: string, selector: "any" | "exact" | "wildcard" | "cidr" | "regex", value: string}} Step */
+/**
+ * @typedef {object} Step
+ * @property {string} key
+ * @property {"any" | "exact" | "wildcard" | "cidr" | "regex"} selector
+ * @property {string} value
+ */
 /** @typedef {{allowed: number, denied: number, shadow: number}} Counts */
 /**
  * @typedef {object} Rule
@@ -16,12 +21,16 @@ import { button, html, prose } from "./dom.js";
  * @property {string} place
  * @property {Counts} counts
  */
-/** @typedef {{step?: Step, rules: Rule[], below: Map<string, Branch>}} Branch A domain has no step. */
+/**
+ * A domain has no step.
+ * @typedef {{step?: Step, rules: Rule[], below: Map<string, Branch>}} Branch
+ */
 
 const RELATIONS = { any: "", exact: " = ", wildcard: " = ", cidr: " in ", regex: " ~ " };
 
 /** Stays the same while a rule only moves in its file. */
-export const nameOf = (/** @type {Rule} */ rule) => JSON.stringify([rule.domain, rule.path, rule.name]);
+export const nameOf = (/** @type {Rule} */ rule) =>
+  JSON.stringify([rule.domain, rule.path, rule.name]);
 
 /**
  * @param {Rule[]} rules
@@ -45,11 +54,22 @@ export function treeRows(rules, cellsOf, choose) {
   function rows({ step, rules, below }, depth) {
     const heading = { scope: "row", class: depth ? "step nested" : "step" };
     const own = rules.map((rule) => {
-      const link = button("", () => choose(rule), { class: "link", title: rule.place, "data-key": nameOf(rule) });
+      const link = button("", () => choose(rule), {
+        class: "link",
+        title: rule.place,
+        "data-key": nameOf(rule),
+      });
       link.append(stepView(step));
-      return html("tr", { class: "rule" }, html("th", heading, link), limitsCell(rule), ...cellsOf(rule));
+      return html(
+        "tr",
+        { class: "rule" },
+        html("th", heading, link),
+        limitsCell(rule),
+        ...cellsOf(rule),
+      );
     });
-    if (own.length === 0) own.push(html("tr", {}, html("th", { ...heading, colspan: 6 }, stepView(step))));
+    if (own.length === 0)
+      own.push(html("tr", {}, html("th", { ...heading, colspan: 6 }, stepView(step))));
     for (const row of own) row.style.setProperty("--depth", String(depth));
     return [...own, ...[...below.values()].flatMap((child) => rows(child, depth + 1))];
   }
@@ -58,7 +78,12 @@ export function treeRows(rules, cellsOf, choose) {
     html(
       "tr",
       { class: "domain" },
-      html("th", { colspan: 6, scope: "rowgroup" }, html("span", { class: "hint" }, "domain "), name),
+      html(
+        "th",
+        { colspan: 6, scope: "rowgroup" },
+        html("span", { class: "hint" }, "domain "),
+        name,
+      ),
     ),
     ...[...domain.below.values()].flatMap((branch) => rows(branch, 0)),
   ]);
@@ -86,7 +111,13 @@ function stepView(step) {
 function limitsCell(rule) {
   const lines = rule.limits.map((text) => {
     const [rate, ...details] = text.split(", ");
-    return html("div", {}, rate, " ", html("span", { class: "hint" }, ...prose(details.join(", "))));
+    return html(
+      "div",
+      {},
+      rate,
+      " ",
+      html("span", { class: "hint" }, ...prose(details.join(", "))),
+    );
   });
   if (rule.shadow_mode) lines[0].append(" ", html("span", { class: "tag warning" }, "shadow"));
   if (rule.quota_mode) lines[0].append(" ", html("span", { class: "tag" }, "quota"));

@@ -1,7 +1,8 @@
 //! What was on a stored page at one time.
 //!
-//! A page is a set of lines, which are added and removed but never rewritten. So writers need no lock, and
-//! removing a lapsed record cannot remove its successor. Of a subject's records, the highest revision counts.
+//! A page is a set of lines, which are added and removed but never rewritten. So writers need no
+//! lock, and removing a lapsed record cannot remove its successor. Of a subject's records, the
+//! highest revision counts.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Once};
@@ -70,8 +71,8 @@ impl Contents {
     }
 }
 
-/// A replica that knows only version 1 numbers its record without seeing one of version 2. So between the newest of
-/// each version, the time decides and not the revision.
+/// A replica that knows only version 1 numbers its record without seeing one of version 2. So
+/// between the newest of each version, the time decides and not the revision.
 fn put_in_order(lines: &mut [Line]) {
     lines.sort_by(|(a, a_line), (b, b_line)| (a.revision, a_line).cmp(&(b.revision, b_line)));
     let newest = |version| {

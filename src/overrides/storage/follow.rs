@@ -1,4 +1,5 @@
-//! Keeps this process's copy of the overrides up to date. While nothing changes, a poll is one tiny read.
+//! Keeps this process's copy of the overrides up to date. While nothing changes, a poll is one tiny
+//! read.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +32,8 @@ pub(super) struct Follower {
 }
 
 impl Book {
-    /// Follows the store for as long as the current runtime lives. Ends when the first attempt to read it has.
+    /// Follows the store for as long as the current runtime lives. Ends when the first attempt to
+    /// read it has.
     pub(crate) async fn follow(self: Arc<Self>) {
         let (tried, first_attempt) = oneshot::channel();
         tokio::spawn(async move {
@@ -159,7 +161,8 @@ impl Follower {
         outcome
     }
 
-    /// A page can change without its stamp: a writer dies between the two, or a failover loses one of them.
+    /// A page can change without its stamp: a writer dies between the two, or a failover loses one
+    /// of them.
     fn next_to_audit(&mut self) -> Option<usize> {
         let mut pages = (1..=PAGES).map(|step| (self.audited + step) % PAGES);
         self.audited = pages.find(|&number| self.index.stamp(number) != 0)?;
@@ -177,7 +180,8 @@ async fn refresh(
     let page = &book.pages[number];
     let _turn = page.turn.lock().await;
     let contents = book.read(shelf, number).await?;
-    // Replicas that start later read only pages with a stamp, so one that the index has lost needs it back.
+    // Replicas that start later read only pages with a stamp, so one that the index has lost needs
+    // it back.
     if stamp == 0 && contents.live().next().is_some() || page.known.lock().unannounced {
         book.announce(shelf, number).await?;
     }

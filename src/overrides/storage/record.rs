@@ -1,7 +1,8 @@
 //! An override as operators see it, and as it is stored: one line of JSON with a format version.
 //!
-//! Version 1 is one limit of 32 bits for one subject. Whatever fits that is written in it, so that a replica which
-//! knows only version 1 applies it too. The rest is version 2, which such a replica passes over and leaves in place.
+//! Version 1 is one limit of 32 bits for one subject. Whatever fits that is written in it, so that
+//! a replica which knows only version 1 applies it too. The rest is version 2, which such a replica
+//! passes over and leaves in place.
 
 use serde::{Deserialize, Serialize};
 
@@ -76,7 +77,8 @@ enum StoredCover {
 }
 
 impl Record {
-    /// An override that starts now and lasts until it is removed. With `hash`, it keeps only digests of the values.
+    /// An override that starts now and lasts until it is removed. With `hash`, it keeps only
+    /// digests of the values.
     pub(crate) fn new(domain: &str, entries: &Covers, hash: bool, effect: Effect) -> Self {
         Self {
             id: id_of(domain, entries),
@@ -107,7 +109,8 @@ impl Record {
         coverage_of(&self.domain, &self.entries, self.hashed)
     }
 
-    /// Whether it can be applied and shown. The id of one subject cannot be worked out from digests of its values.
+    /// Whether it can be applied and shown. The id of one subject cannot be worked out from digests
+    /// of its values.
     pub(crate) fn is_sound(&self) -> bool {
         let named = !self.is_wide() || self.id == self.coverage().id();
         named && self.set_at.max(self.expires_at.unwrap_or(0)) <= LAST_TIME
@@ -123,7 +126,8 @@ impl Record {
         }
     }
 
-    /// `None` unless it is for one subject, whose values are known, and which these rules spell otherwise.
+    /// `None` unless it is for one subject, whose values are known, and which these rules spell
+    /// otherwise.
     pub(super) fn respelling(&self, rules: &RuleSet) -> Option<Respelling> {
         let stored = exact_entries(&self.entries).filter(|_| !self.hashed)?;
         let today = rules.subject(self.domain.as_bytes(), &stored);
@@ -168,12 +172,10 @@ impl Record {
             ),
             Cover::Any => (key, StoredCover::Any),
         });
-        let (v, id, entries, terms) = (
-            self.version(),
-            id.to_string(),
-            entries.collect(),
-            Terms::of(&effect),
-        );
+        let v = self.version();
+        let id = id.to_string();
+        let entries = entries.collect();
+        let terms = Terms::of(&effect);
         let stored = Stored {
             v,
             id,
@@ -208,11 +210,9 @@ impl Record {
             StoredCover::Range { cidr } => Some((key, Cover::Range(cidr.parse().ok()?))),
             StoredCover::Any => Some((key, Cover::Any)),
         });
-        let (id, entries, effect) = (
-            id.parse().ok()?,
-            entries.collect::<Option<_>>()?,
-            terms.effect()?,
-        );
+        let id = id.parse().ok()?;
+        let entries = entries.collect::<Option<_>>()?;
+        let effect = terms.effect()?;
         let record = Self {
             id,
             revision,
@@ -308,7 +308,8 @@ pub(crate) fn id_of(domain: &str, entries: &Covers) -> SubjectId {
     }
 }
 
-/// Entries as they may be stored and logged. A range stays as it is, since it cannot be matched by its digest.
+/// Entries as they may be stored and logged. A range stays as it is, since it cannot be matched by
+/// its digest.
 pub(crate) fn shown_entries(entries: &Covers, hash: bool) -> Covers {
     let shown = |value: &String| {
         if hash {

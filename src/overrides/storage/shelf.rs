@@ -1,4 +1,5 @@
-//! What overrides need of a store: pages that are sets of lines, and an index that says which have changed.
+//! What overrides need of a store: pages that are sets of lines, and an index that says which have
+//! changed.
 
 mod items;
 mod memory;
@@ -12,7 +13,8 @@ pub(crate) use self::redis::RedisShelf;
 use super::PAGES;
 use crate::store::StoreError;
 
-/// Random rather than counted, so that a store that was emptied does not repeat one. 0 means never written.
+/// Random rather than counted, so that a store that was emptied does not repeat one. 0 means never
+/// written.
 pub(crate) type Stamp = u32;
 const STAMP_BYTES: usize = size_of::<Stamp>();
 

@@ -123,7 +123,8 @@ const STORED: &str = concat!(
 
 #[test]
 fn version_1_is_these_bytes() {
-    let (set_at, expires_at) = (1_700_000_000_000, Some(1_700_003_600_000));
+    let set_at = 1_700_000_000_000;
+    let expires_at = Some(1_700_003_600_000);
     let effect = Effect::Replace(RateLimit {
         burst: Some(9),
         ..bucket(5)
@@ -223,7 +224,8 @@ fn version_2_is_these_bytes() {
 
 #[tokio::test]
 async fn a_later_override_from_a_replica_that_cannot_see_version_2_wins() {
-    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
+    let shelf = MemoryShelf::default();
+    let page = alice(0).id.page();
     let mut replica = Replica::on(&shelf);
     for _ in 0..3 {
         replica
@@ -255,7 +257,8 @@ async fn a_later_override_from_a_replica_that_cannot_see_version_2_wins() {
 
 #[tokio::test]
 async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_records() {
-    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
+    let shelf = MemoryShelf::default();
+    let page = alice(0).id.page();
     for hits in [7, 3] {
         shelf
             .edit(
@@ -274,7 +277,8 @@ async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_records() {
             .unwrap();
     }
     shelf.announce(page).await.unwrap();
-    let (mut one, mut other) = (Replica::on(&shelf), Replica::on(&shelf));
+    let mut one = Replica::on(&shelf);
+    let mut other = Replica::on(&shelf);
     assert_eq!(one.alices_limit_after_poll(false).await, Some(7));
     assert_eq!(other.alices_limit_after_poll(false).await, Some(7));
 
@@ -287,7 +291,8 @@ async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_records() {
 async fn replicas_agree_wherever_the_store_fails_in_a_change() {
     for (calls, expected) in [(0, 1), (1, 1), (2, 1), (3, 2)] {
         let shelf = MemoryShelf::default();
-        let (mut writer, mut reader) = (Replica::on(&shelf), Replica::on(&shelf));
+        let mut writer = Replica::on(&shelf);
+        let mut reader = Replica::on(&shelf);
         writer.set(alice(1)).await.unwrap();
         writer.calls_left.store(calls, Relaxed);
         let error = writer.set(alice(2)).await.unwrap_err();
@@ -335,7 +340,8 @@ async fn an_idle_poll_is_one_call_and_an_audit_finds_a_change_that_got_no_stamp(
 
 #[tokio::test]
 async fn a_lapsed_override_stops_applying_and_is_tidied_away_but_a_later_format_is_kept() {
-    let (shelf, page) = (MemoryShelf::default(), alice(0).id.page());
+    let shelf = MemoryShelf::default();
+    let page = alice(0).id.page();
     let later = br#"{"v":2}"#.to_vec();
     shelf
         .edit(page, Some(later.clone()), Vec::new())

@@ -10,14 +10,22 @@ descriptors:
     rate_limit: { unit: year, requests_per_unit: 5, align: first_hit }
     descriptors:
       - { key: path, rate_limit: { unit: year, requests_per_unit: 6, align: first_hit } }
-      - { key: path, value: /login, rate_limit: { unit: year, requests_per_unit: 7, align: first_hit } }
-  - { key: net, ip_prefix: { v4: 24, v6: 64 }, rate_limit: { unit: year, requests_per_unit: 5, align: first_hit } }
-  - { key: pool, value: 'p*', share_threshold: true, rate_limit: { unit: year, requests_per_unit: 5, align: first_hit } }
+      - key: path
+        value: /login
+        rate_limit: { unit: year, requests_per_unit: 7, align: first_hit }
+  - key: net
+    ip_prefix: { v4: 24, v6: 64 }
+    rate_limit: { unit: year, requests_per_unit: 5, align: first_hit }
+  - key: pool
+    value: 'p*'
+    share_threshold: true
+    rate_limit: { unit: year, requests_per_unit: 5, align: first_hit }
   - key: plan
     rate_limits:
       - { name: hourly, unit: hour, requests_per_unit: 2, align: first_hit }
       - { name: yearly, unit: year, requests_per_unit: 4, algorithm: token_bucket, burst: 6 }
-  - { key: bucket, rate_limit: { unit: year, requests_per_unit: 10, algorithm: token_bucket, burst: 20 } }
+  - key: bucket
+    rate_limit: { unit: year, requests_per_unit: 10, algorithm: token_bucket, burst: 20 }
   - { key: trial, shadow_mode: true, rate_limit: { unit: year, requests_per_unit: 5 } }
   - { key: slots, rate_limit: { concurrent: 2 } }
   - { key: login, rate_limit: { unit: year, requests_per_unit: 5, lockout: [1m] } }
@@ -66,11 +74,10 @@ fn the_most_specific_override_wins_on_every_replica_with_values_hashed_or_not() 
             }
             .start()
         };
-        let (weir, other) = (start(), start());
-        let (any_path, login) = (
-            json!({"key": "path", "any": true}),
-            json!({"key": "path", "value": "/login"}),
-        );
+        let weir = start();
+        let other = start();
+        let any_path = json!({"key": "path", "any": true});
+        let login = json!({"key": "path", "value": "/login"});
         for (ip, path, limit) in [
             (json!({"key": "ip", "any": true}), &login, 11),
             (json!({"key": "ip", "cidr": "10.0.0.0/8"}), &any_path, 12),

@@ -4,7 +4,8 @@ use super::*;
 
 #[track_caller]
 fn assert_fits(document: &Value, schema: &Value, instance: &Value) {
-    let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+    let mut schemas = boon::Schemas::new();
+    let mut compiler = boon::Compiler::new();
     compiler
         .add_resource(
             "urn:weir",

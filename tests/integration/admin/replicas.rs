@@ -12,7 +12,8 @@ fn is_in_sync(weir: &Weir) -> bool {
 }
 
 fn overrides_reach_the_other_replica_and_survive_restarting_both(url: &str) {
-    let (one, other) = (replica(url), replica(url));
+    let one = replica(url);
+    let other = replica(url);
     eventually("both have read the store", || {
         is_in_sync(&one) && is_in_sync(&other)
     });
@@ -42,7 +43,8 @@ fn overrides_reach_the_other_replica_and_survive_restarting_both(url: &str) {
     wait_for_limit(&one, "a", 3);
 
     drop((one, other));
-    let (one, other) = (replica(url), replica(url));
+    let one = replica(url);
+    let other = replica(url);
     for weir in [&one, &other] {
         eventually("it has read the store", || is_in_sync(weir));
         assert_eq!(grpc_limit(weir, "a"), 3);
@@ -143,7 +145,8 @@ fn decisions_make_no_store_call_for_overrides() {
     let redis = Redis::start();
     let weir = replica(&redis.url());
     ok(post(&weir, "/config", &yearly("a", 1000)));
-    let (client, started) = (weir.client(), std::time::Instant::now());
+    let client = weir.client();
+    let started = std::time::Instant::now();
     redis.run(&["CONFIG", "RESETSTAT"]);
     for left in (800..1000).rev() {
         assert_eq!(

@@ -1,4 +1,5 @@
-//! The most overrides that there may be. They are written straight into Redis, which also pins the stored layout.
+//! The most overrides that there may be. They are written straight into Redis, which also pins the
+//! stored layout.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,8 +17,9 @@ pub(crate) fn store_overrides(redis: &Redis, count: usize) {
             .map(|text| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat());
         let id = u128::from_be_bytes(Sha256::digest(texts.concat())[..16].try_into().unwrap());
         pages.entry(id >> 118).or_default().push(format!(
-            r#"{{"v":1,"id":"{id:032x}","revision":1,"domain":"shop","entries":[["user","{user}"]],"hashed":false,
-            "algorithm":"sliding_log","limit":9,"burst":null,"window_seconds":60,"set_at":0,"expires_at":null}}"#
+            r#"{{"v":1,"id":"{id:032x}","revision":1,"domain":"shop",
+            "entries":[["user","{user}"]],"hashed":false,"algorithm":"sliding_log","limit":9,
+            "burst":null,"window_seconds":60,"set_at":0,"expires_at":null}}"#
         ));
     }
     let mut commands = ::redis::pipe();
@@ -69,7 +71,9 @@ fn the_hundred_thousandth_override_spreads_and_one_more_is_refused() {
     ok(delete(&other, "/config?domain=shop&key=user&value=8"));
     ok(post(&other, "/config", &yearly("extra", 2)));
 
-    let (mut ids, mut after, mut pages) = (BTreeSet::new(), Some(String::new()), 0);
+    let mut ids = BTreeSet::new();
+    let mut after = Some(String::new());
+    let mut pages = 0;
     while let Some(cursor) = after {
         let page = ok(get(&other, &format!("/config?page_size=10000{cursor}")));
         ids.extend(
@@ -79,10 +83,8 @@ fn the_hundred_thousandth_override_spreads_and_one_more_is_refused() {
                 .iter()
                 .map(|each| each["id"].as_str().unwrap().to_owned()),
         );
-        (after, pages) = (
-            page["next"].as_str().map(|next| format!("&after={next}")),
-            pages + 1,
-        );
+        after = page["next"].as_str().map(|next| format!("&after={next}"));
+        pages += 1;
     }
     assert_eq!((ids.len(), pages), (LIMIT, 10));
 }

@@ -88,7 +88,8 @@ fn the_page_tells_of_the_token_and_defaults_sends_once_and_names_the_real_http_a
 
 #[test]
 fn refusals_are_shown_with_their_cause_and_are_all_documented() {
-    let (redis, memcached) = (Redis::start(), Memcached::start());
+    let redis = Redis::start();
+    let memcached = Memcached::start();
     store_overrides(&redis, 100_000);
     let [full, unable] =
         [redis.url(), memcached.url()].map(|url| Weir::serve(RULES).store(&url).start());

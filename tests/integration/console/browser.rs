@@ -1,4 +1,5 @@
-//! Headless Chromium, driven through chromedriver's WebDriver API. Elements are named by CSS selectors.
+//! Headless Chromium, driven through chromedriver's WebDriver API. Elements are named by CSS
+//! selectors.
 
 use std::process::{Command, Stdio};
 
@@ -35,7 +36,8 @@ pub(super) struct Browser {
 
 impl Browser {
     pub(super) fn open(url: &str) -> Self {
-        let (port, profile) = (free_port(), tempfile::tempdir().unwrap());
+        let port = free_port();
+        let profile = tempfile::tempdir().unwrap();
         let mut command = Command::new(program("chromedriver"));
         let driver = Process::spawn(command.arg(format!("--port={port}")).stdout(Stdio::null()));
         let root = format!("http://127.0.0.1:{port}");
@@ -99,7 +101,10 @@ impl Browser {
         for delay in [0.0, 0.15] {
             std::thread::sleep(std::time::Duration::from_secs_f64(delay));
             for kind in ["mousePressed", "mouseReleased"] {
-                let event = json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 1, "timestamp": start + delay});
+                let event = json!({
+                    "type": kind, "x": x, "y": y, "button": "left", "clickCount": 1,
+                    "timestamp": start + delay,
+                });
                 self.devtools("Input.dispatchMouseEvent", event);
             }
         }
@@ -193,10 +198,10 @@ impl Browser {
         .unwrap()
     }
 
-    /// No script failed, the Content-Security-Policy had nothing to block, no text became an element, and at a
-    /// phone's width the page does not scroll sideways.
+    /// No script failed, the Content-Security-Policy had nothing to block, no text became an
+    /// element, and at a phone's width the page does not scroll sideways.
     #[track_caller]
-    pub(super) fn assert_sound(&self) {
+    pub(super) fn assert_clean(&self) {
         let log = self.command("se/log", json!({"type": "browser"})).unwrap();
         // A 4xx reply is logged too, and some tests provoke one.
         let errors = log
@@ -216,7 +221,8 @@ impl Browser {
         self.set_width(1400);
     }
 
-    /// Tries until the element is there and takes the action, since the page redraws as replies arrive.
+    /// Tries until the element is there and takes the action, since the page redraws as replies
+    /// arrive.
     #[track_caller]
     fn act(&self, selector: &str, action: &str, body: Value) {
         let attempt = || {

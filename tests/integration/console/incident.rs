@@ -17,8 +17,11 @@ descriptors:
       - { name: hourly, unit: hour, requests_per_unit: 2, align: first_hit }
       - { name: yearly, unit: year, requests_per_unit: 50, align: first_hit }
   - { key: plain, rate_limit: { unit: hour, requests_per_unit: 5, align: first_hit } }
-  - { key: bucket, rate_limit: { unit: year, requests_per_unit: 10, algorithm: token_bucket, burst: 20 } }
-  - { key: ip, ip_prefix: { v4: 24, v6: 64 }, rate_limit: { unit: hour, requests_per_unit: 1, align: first_hit } }
+  - key: bucket
+    rate_limit: { unit: year, requests_per_unit: 10, algorithm: token_bucket, burst: 20 }
+  - key: ip
+    ip_prefix: { v4: 24, v6: 64 }
+    rate_limit: { unit: hour, requests_per_unit: 1, align: first_hit }
 ";
 const ANN: &str = "<img src=x> ann&#?";
 
@@ -60,7 +63,7 @@ fn a_denying_rule_leads_to_its_client_a_block_a_raise_and_back() {
         [2, 5]
     );
     browser.expect("#top tr", &[&format!("shop: user={ANN} rule user 5 3")]);
-    browser.assert_sound();
+    browser.assert_clean();
     browser.click("#top a");
     browser.expect(
         "#usage .limit > p",
@@ -75,7 +78,7 @@ fn a_denying_rule_leads_to_its_client_a_block_a_raise_and_back() {
     browser.expect("#usage dd", &["Blocked"]);
     browser.expect_within("#in-force", "blocked until");
     browser.expect_within("#overrides .block", "scraping");
-    browser.assert_sound();
+    browser.assert_clean();
     browser.click("#undo");
     browser.expect("#override-count", &["none"]);
     browser.expect("#in-force", &[]);
@@ -128,10 +131,8 @@ fn a_client_near_its_limit_is_found_and_saved_and_a_raise_that_is_too_small_says
         ],
         [5, 1]
     );
-    let (browser, folder) = (
-        Browser::open(&weir.admin_url("/#clients")),
-        tempfile::tempdir().unwrap(),
-    );
+    let browser = Browser::open(&weir.admin_url("/#clients"));
+    let folder = tempfile::tempdir().unwrap();
     browser.devtools(
         "Browser.setDownloadBehavior",
         json!({"behavior": "allow", "downloadPath": folder.path()}),
@@ -144,7 +145,7 @@ fn a_client_near_its_limit_is_found_and_saved_and_a_raise_that_is_too_small_says
 
     browser.click("#list-counters");
     browser.expect("#counters .denied", &["60 of 5"]);
-    browser.assert_sound();
+    browser.assert_clean();
     browser.click("#counters a");
     browser.fill("#override-limit", &format!("50{ENTER}"));
     browser.expect_within("#subject-done", "already used 60 of its 50");
@@ -189,7 +190,9 @@ fn the_form_starts_from_the_subject_so_only_what_is_edited_changes() {
 #[test]
 fn many_overrides_are_paged_and_filtered_and_two_clicks_remove_one_which_can_be_put_back() {
     let weir = Weir::serve(RULES).start();
-    (0..230).for_each(|number| set(&weir, "plain", &format!("user{number}"), number % 100));
+    for number in 0..230 {
+        set(&weir, "plain", &format!("user{number}"), number % 100);
+    }
     let browser = Browser::open(&weir.admin_url("/#subject"));
     browser.expect("#override-count", &["230"]);
     let before = overrides(&weir)["overrides"].take();
@@ -236,7 +239,8 @@ fn a_failure_shows_beside_its_button_on_a_phone_too() {
         browser.click(button);
         browser.expect_within(&format!("{place} #subject-error"), "the store failed");
         browser.expect_true(&format!(
-            "[...document.querySelectorAll('{button}, #subject-error')].map((each) => each.getBoundingClientRect())
+            "[...document.querySelectorAll('{button}, #subject-error')]
+                .map((each) => each.getBoundingClientRect())
                 .every((box) => box.top >= 0 && box.bottom <= innerHeight)"
         ));
     }

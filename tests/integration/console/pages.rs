@@ -59,7 +59,7 @@ fn the_tree_shows_rules_as_text_with_live_rates_and_reload_errors() {
         format!("domain: shop\n{RULE_VALUE}: 1\n"),
     );
     browser.expect_within("#reload-error", RULE_VALUE);
-    browser.assert_sound();
+    browser.assert_clean();
     weir.write(
         "rules/rules.yaml",
         RULES.replace("10.0.0.0/8", "10.1.0.0/16"),
@@ -109,7 +109,7 @@ fn a_subject_is_looked_up_explained_reset_and_overridden() {
     browser.expect_within("#usage", "0 per day sliding_log overridden");
     browser.expect_within("#overrides", USER);
     assert!(!hit(&weir));
-    browser.assert_sound();
+    browser.assert_clean();
     browser.click("#overrides .danger");
     browser.expect("#override-count", &["none"]);
     assert!(hit(&weir));
@@ -139,7 +139,7 @@ fn the_playground_tells_the_algorithms_apart() {
     browser.expect("#sliding_counter .amount", &["10", "2", "8"]);
     browser.click("#scenarios :last-child");
     admitted(["20", "20", "13", "20"]);
-    browser.assert_sound();
+    browser.assert_clean();
 
     browser.click("#play-clear");
     browser.fill("#play-limit", &format!("6{ENTER}"));
@@ -227,7 +227,7 @@ fn the_api_page_sends_admin_requests_and_gives_curl_for_the_http_port() {
         String::from_utf8_lossy(&output.stdout).contains(r#""remaining":0"#),
         "{output:?}"
     );
-    browser.assert_sound();
+    browser.assert_clean();
 }
 
 #[test]
@@ -236,7 +236,9 @@ fn slots_and_a_lockout_are_shown_and_a_concurrent_limit_is_raised() {
 domain: shop
 descriptors:
   - key: user
-    rate_limits: [{ name: open, concurrent: 2 }, { name: tries, unit: year, requests_per_unit: 1, lockout: [1h] }]";
+    rate_limits:
+      - { name: open, concurrent: 2 }
+      - { name: tries, unit: year, requests_per_unit: 1, lockout: [1h] }";
     let weir = Weir::serve(rules).start();
     let hold = |id| {
         weir.client()
@@ -249,5 +251,5 @@ descriptors:
     browser.expect_within("#usage", "tries: 1 per year fixed_window locked out");
     browser.fill("#override-limit", &format!("7{ENTER}"));
     browser.expect_within("#usage", "open: 7 in flight concurrent overridden");
-    browser.assert_sound();
+    browser.assert_clean();
 }

@@ -24,7 +24,8 @@ fn the_largest_figures_fit_and_a_request_too_many_leaves_the_page_working() {
     for width in [380, 1000, 1400] {
         browser.set_width(width);
         browser.expect_true(
-            "[...document.querySelectorAll('.lane, .lane dl, .lane dd')].every((it) => it.scrollWidth <= it.clientWidth)",
+            "[...document.querySelectorAll('.lane, .lane dl, .lane dd')]
+                .every((it) => it.scrollWidth <= it.clientWidth)",
         );
     }
     browser.click("#send-1");
@@ -48,7 +49,8 @@ fn bursts_that_touch_are_labelled_with_their_sum_and_waits_round_up() {
     }
     browser.expect("#fixed_window .amount", &["48", "102"]);
     let shown = browser.evaluate(
-        "import('./console/format.js').then((it) => [5001, 5000, 59901, 60001, 3600001].map(it.duration).join())",
+        "import('./console/format.js')
+            .then((it) => [5001, 5000, 59901, 60001, 3600001].map(it.duration).join())",
     );
     assert_eq!(shown, "5.1 s,5 s,1 min,1 min 1 s,1 h 1 min");
 }

@@ -94,7 +94,8 @@ fn the_most_rules_are_paged_filtered_and_ranked_on_the_server() {
 #[test]
 fn the_playground_keeps_nothing_and_counts_nothing() {
     let weir = Weir::serve(RULES).start();
-    let script = json!({"limit": 5, "window_seconds": 60, "events": [{"at_ms": 0, "count": 50}], "now_ms": 30_000});
+    let events = json!([{"at_ms": 0, "count": 50}]);
+    let script = json!({"limit": 5, "window_seconds": 60, "events": events, "now_ms": 30_000});
     let first = replay(&weir, &script).json();
     let lanes = first["lanes"].as_array().unwrap().iter();
     let lanes: Value = lanes

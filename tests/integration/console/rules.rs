@@ -23,7 +23,9 @@ fn start() -> (Weir, String) {
 fn the_rule_that_is_denying_now_comes_first_and_the_focus_follows_its_row() {
     let (weir, _) = start();
     let client = weir.client();
-    (0..5).for_each(|_| _ = client.ask("shop", vec![descriptor("idle", "a"); 1000]));
+    for _ in 0..5 {
+        client.ask("shop", vec![descriptor("idle", "a"); 1000]);
+    }
     let browser = Browser::open(&weir.admin_url("/"));
     browser.click("#order [value=most_denied]");
     browser.expect_within("#tree .totals", "0 / 5,000");

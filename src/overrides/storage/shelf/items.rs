@@ -1,4 +1,5 @@
-//! Overrides in a compare-and-swap store that keeps what it is given: an item for the index and one for each page.
+//! Overrides in a compare-and-swap store that keeps what it is given: an item for the index and one
+//! for each page.
 
 use std::collections::BTreeSet;
 

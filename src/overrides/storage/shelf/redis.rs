@@ -1,6 +1,7 @@
 //! Overrides in Redis: a set for each page and a string for the index.
 //!
-//! Every command is a plain one on one key, so this works on a cluster, behind a proxy and without Lua.
+//! Every command is a plain one on one key, so this works on a cluster, behind a proxy and without
+//! Lua.
 
 use redis::{FromRedisValue, ToRedisArgs};
 

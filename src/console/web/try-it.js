@@ -1,8 +1,9 @@
-// The form that tries an operation: it sends the request, or for the HTTP port gives it as a curl line.
+// The form that tries an operation: it sends the request, or for the HTTP port gives it as a curl
+// line.
 
 import { send } from "./api.js";
 import { attempt, fill, html, onSubmit, setText } from "./dom.js";
-import { onPress } from "./presses.js";
+import { onPress } from "./widgets.js";
 import { resolve } from "./schema.js";
 
 /** @import { Named } from "./schema.js" */
@@ -38,9 +39,16 @@ async function bodyOf(response) {
 function parameterField(parameter, named) {
   const repeats = Boolean(resolve(parameter.schema ?? {}, named).items);
   const required = Boolean(parameter.required);
-  const attributes = { name: parameter.name, class: "mono", required, spellcheck: "false", autocapitalize: "off" };
+  const attributes = {
+    name: parameter.name,
+    class: "mono",
+    required,
+    spellcheck: "false",
+    autocapitalize: "off",
+  };
   const input = repeats ? html("textarea", { ...attributes, rows: 2 }) : html("input", attributes);
-  if (parameter.example !== undefined) input[required ? "value" : "placeholder"] = String(parameter.example);
+  if (parameter.example !== undefined)
+    input[required ? "value" : "placeholder"] = String(parameter.example);
   return {
     parameter,
     label: html("label", {}, parameter.name + (repeats ? ", one on each line" : ""), input),
@@ -56,7 +64,11 @@ function bodyField({ requestBody }, named) {
   const media = requestBody?.content["application/json"];
   if (!media) return undefined;
   const text = JSON.stringify(resolve(media.schema ?? {}, named).examples?.[0] ?? {}, null, 2);
-  return html("textarea", { name: "body", rows: text.split("\n").length + 1, spellcheck: "false" }, text);
+  return html(
+    "textarea",
+    { name: "body", rows: text.split("\n").length + 1, spellcheck: "false" },
+    text,
+  );
 }
 
 /**
@@ -65,10 +77,15 @@ function bodyField({ requestBody }, named) {
  * @param {Operation} operation
  * @param {Named} named
  */
-export function trialView(method, path, operation, named) {
+export function tryItView(method, path, operation, named) {
   const fields = (operation.parameters ?? []).map((parameter) => parameterField(parameter, named));
   const body = bodyField(operation, named);
-  const form = html("form", { class: "stack" }, html("h3", {}, "Try it"), ...fields.map((field) => field.label));
+  const form = html(
+    "form",
+    { class: "stack" },
+    html("h3", {}, "Try it"),
+    ...fields.map((field) => field.label),
+  );
   if (body) form.append(html("label", {}, "Body", body));
 
   function target() {
@@ -87,14 +104,20 @@ export function trialView(method, path, operation, named) {
   if (server) {
     const line = html("pre", { class: "curl", tabindex: 0 });
     const update = () => {
-      const data = body ? ` \\\n  -H 'Content-Type: application/json' \\\n  -d ${shellQuoted(body.value)}` : "";
+      const data = body
+        ? ` \\\n  -H 'Content-Type: application/json' \\\n  -d ${shellQuoted(body.value)}`
+        : "";
       setText(line, `curl -i -X ${method} ${curlTarget(server, target())}${data}`);
     };
     form.addEventListener("input", update);
     onSubmit(form, update);
     update();
     form.append(
-      html("p", { class: "hint" }, "This route is on the HTTP port, at the address that weir listens on."),
+      html(
+        "p",
+        { class: "hint" },
+        "This route is on the HTTP port, at the address that weir listens on.",
+      ),
       line,
     );
     return form;
@@ -109,7 +132,11 @@ export function trialView(method, path, operation, named) {
       fill(reply);
       const sent = target();
       const response = await send(method, sent, body?.value);
-      const status = html("span", { class: response.ok ? "tag admitted" : "tag denied" }, String(response.status));
+      const status = html(
+        "span",
+        { class: response.ok ? "tag admitted" : "tag denied" },
+        String(response.status),
+      );
       const text = html("pre", { tabindex: 0 }, await bodyOf(response));
       fill(reply, html("p", {}, status, " ", html("code", {}, `${method} ${sent}`)), text);
     }),

@@ -1,14 +1,14 @@
-//! From the name of a counter to its subject and the limit that it is judged against.
+//! Works out the subject of a counter, and the limit that it is judged against, from its key.
 //!
-//! A name may hold digests. One is resolved if a rule or an override has the same text, which is all that matching
-//! them needs. What is shown is still the digest.
+//! A key may hold digests in place of values. A digest is resolved if a rule or an override has the
+//! same text, which is enough to match them. The subject is still shown with the digest.
 
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 
-use crate::admin::seen::SeenSubject;
-use crate::admin::selection::{Narrowing, name_of};
+use crate::admin::lists::ListedSubject;
+use crate::admin::lists::{RuleFilter, short_rule_name};
 use crate::http_api::subject::TextEntry;
 use crate::model::{CountedAs, Entry, Key, KeyParts, KeyText, RateLimit, ValueDigest};
 use crate::overrides::storage::Book;
@@ -18,7 +18,7 @@ use crate::runtime::{ActiveRules, Engine};
 
 pub(super) struct Identified {
     pub key: Key,
-    pub subject: SeenSubject,
+    pub subject: ListedSubject,
     pub name: Option<String>,
     /// Not 0.
     pub limit: RateLimit,
@@ -30,8 +30,9 @@ pub(super) struct Identifier {
     engine: Arc<Engine>,
     rules: Arc<ActiveRules>,
     book: Arc<Book>,
-    narrowing: Narrowing,
-    /// The rules' texts, and the overrides of single subjects, by digests. Each is made when first needed.
+    filter: RuleFilter,
+    /// The rules' texts, and the overrides of single subjects, by digests. Each is made when first
+    /// needed.
     texts: OnceLock<HashMap<ValueDigest, String>>,
     exact: OnceLock<HashMap<SubjectId, Arc<Override>>>,
 }
@@ -49,13 +50,13 @@ impl Identifier {
         engine: Arc<Engine>,
         rules: Arc<ActiveRules>,
         book: Arc<Book>,
-        narrowing: Narrowing,
+        filter: RuleFilter,
     ) -> Self {
         Self {
             engine,
             rules,
             book,
-            narrowing,
+            filter,
             texts: OnceLock::new(),
             exact: OnceLock::new(),
         }
@@ -63,13 +64,15 @@ impl Identifier {
 
     /// The counters that are asked for, and how many more have no known limit.
     pub(super) fn identify(&self, names: &[String]) -> (Vec<Identified>, usize) {
-        let (keys, mut known, mut unknown) = (&self.engine.behaviour().keys, Vec::new(), 0);
+        let keys = &self.engine.behaviour().keys;
+        let mut known = Vec::new();
+        let mut unknown = 0;
         for parts in names
             .iter()
             .filter(|name| keys.is_counter(name))
             .map(|name| keys.read(name))
         {
-            let wanted = self.narrowing.domain.as_ref().zip(parts.as_ref());
+            let wanted = self.filter.domain.as_ref().zip(parts.as_ref());
             if wanted
                 .is_some_and(|(domain, parts)| self.clear(&parts.domain) != Some(domain.as_bytes()))
             {
@@ -78,8 +81,8 @@ impl Identifier {
             match parts.and_then(|parts| self.counter(&parts)) {
                 Some(one)
                     if self
-                        .narrowing
-                        .admits(&one.subject.domain, one.subject.rule.as_deref()) =>
+                        .filter
+                        .accepts(&one.subject.domain, one.subject.rule.as_deref()) =>
                 {
                     known.push(one)
                 }
@@ -128,8 +131,8 @@ impl Identifier {
                 overridden,
             },
         ) = fitting.into_iter().next()?;
-        let subject = SeenSubject {
-            rule: rule.map(name_of),
+        let subject = ListedSubject {
+            rule: rule.map(short_rule_name),
             ..shown(domain, parts, &entries)
         };
         Some(Identified {
@@ -153,7 +156,8 @@ impl Identifier {
                 .clone()
                 .flat_map(|rule| &rule.path)
                 .flat_map(|step| [&step.key, step.selector.text()]);
-            // One text may be on the path of every rule, so those at the same address are hashed once.
+            // One text may be on the path of every rule, so those at the same address are hashed
+            // once.
             let texts: HashMap<_, _> = rules
                 .map(|rule| &*rule.domain)
                 .chain(steps)
@@ -199,7 +203,8 @@ impl Identifier {
             Some(entries) => overrides.of_subject(SubjectId::of(domain, &entries)),
             None => self.exact_by_digests(domain, clues.clone()),
         };
-        // A limit for one subject is counted under its values, so a counter of a network is still the rule's.
+        // A limit for one subject is counted under its values, so a counter of a network is still
+        // the rule's.
         let by_values = parts
             .entries
             .iter()
@@ -229,7 +234,8 @@ impl Identifier {
     }
 }
 
-/// A limit of 0 counts nothing, so a counter that is left from before a block is listed under the rule's limit.
+/// A limit of 0 counts nothing, so a counter that is left from before a block is listed under the
+/// rule's limit.
 fn candidates<'a>(
     rules: &'a [&'a Rule],
     effect: Option<&'a Effect>,
@@ -265,10 +271,10 @@ fn candidates<'a>(
         .filter(|each| each.limit.capacity() > 0)
 }
 
-fn shown(domain: &[u8], parts: &KeyParts, entries: &[(&[u8], Values)]) -> SeenSubject {
-    let mut subject = SeenSubject {
+fn shown(domain: &[u8], parts: &KeyParts, entries: &[(&[u8], Values)]) -> ListedSubject {
+    let mut subject = ListedSubject {
         domain: text(domain),
-        ..SeenSubject::default()
+        ..ListedSubject::default()
     };
     for (&(key, values), (_, counted_as, written)) in entries.iter().zip(&parts.entries) {
         let value = match (values, written) {

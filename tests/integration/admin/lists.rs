@@ -1,4 +1,4 @@
-//! Finding clients: the busiest, and those near their limit.
+//! `GET /top` and `GET /counters`: the busiest clients, and those near their limit.
 
 use std::collections::BTreeSet;
 
@@ -11,8 +11,13 @@ domain: shop
 descriptors:
   - { key: user, rate_limit: { unit: year, requests_per_unit: 5, align: first_hit } }
   - { key: user, value: vip, rate_limit: { unit: year, requests_per_unit: 50, align: first_hit } }
-  - { key: net, ip_prefix: { v4: 32, v6: 64 }, rate_limit: { unit: year, requests_per_unit: 2, algorithm: sliding_log } }
-  - { key: pool, value: 'p*', share_threshold: true, rate_limit: { unit: year, requests_per_unit: 9, align: first_hit } }
+  - key: net
+    ip_prefix: { v4: 32, v6: 64 }
+    rate_limit: { unit: year, requests_per_unit: 2, algorithm: sliding_log }
+  - key: pool
+    value: 'p*'
+    share_threshold: true
+    rate_limit: { unit: year, requests_per_unit: 9, align: first_hit }
   - key: plan
     rate_limits:
       - { name: hourly, unit: hour, requests_per_unit: 2, align: first_hit }
@@ -45,7 +50,9 @@ fn traffic(weir: &Weir) {
         ("net", "2001:db8::2", 1),
     ];
     for (key, value, times) in calls.into_iter().chain(more) {
-        (0..times).for_each(|_| _ = client.hit("shop", descriptor(key, value)));
+        for _ in 0..times {
+            client.hit("shop", descriptor(key, value));
+        }
     }
     client.hit("a:b", descriptor("=key", ODD));
 }
@@ -62,7 +69,8 @@ fn rows(list: &Value, fields: &[&str]) -> Vec<String> {
 }
 
 fn all_counters(weir: &Weir, query: &str) -> Value {
-    let (mut counters, mut after) = (Vec::new(), Some(String::new()));
+    let mut counters = Vec::new();
+    let mut after = Some(String::new());
     while let Some(cursor) = after {
         let page = ok(get(weir, &format!("/counters?{query}{cursor}")));
         assert_eq!(page["skipped"], 0);
@@ -127,7 +135,9 @@ fn assert_lists(launch: Launch) {
     assert_eq!(listed(&weir, "domain=a:b"), [format!("{ODD} 1 5")].into());
 
     let client = weir.client();
-    (0..60).for_each(|user| _ = client.hit("shop", descriptor("user", user.to_string())));
+    for user in 0..60 {
+        client.hit("shop", descriptor("user", user.to_string()));
+    }
     assert!(ok(get(&weir, "/counters?page_size=5"))["next"].is_string());
     assert_eq!(listed(&weir, "rule=user&page_size=5").len(), 62);
     assert_eq!(
@@ -194,10 +204,8 @@ fn memcached_says_that_it_cannot_list() {
 fn with_hashed_values_no_value_is_shown_and_the_limits_are_still_known() {
     let weir = Weir::serve(SITE).arg("--hash-values").start();
     traffic(&weir);
-    let (counters, top) = (
-        all_counters(&weir, "domain=shop"),
-        ok(get(&weir, "/top?by=hits")),
-    );
+    let counters = all_counters(&weir, "domain=shop");
+    let top = ok(get(&weir, "/top?by=hits"));
     for value in ["ann", "raised", "2001:db8", "10.0.0.1"] {
         assert!(
             !format!("{counters}{top}").contains(value),

@@ -1,7 +1,7 @@
-//! The record of changes, and the listeners that give less away.
+//! The audit log: one line for each change to a running weir.
 
 use super::*;
-use crate::servers::{Redis, free_port};
+use crate::servers::free_port;
 
 fn audit(weir: &Weir) -> Vec<Value> {
     let lines = weir.logs();
@@ -51,8 +51,10 @@ fn each_change_gives_one_line_at_every_level_but_off() {
             ok(get(weir, "/usage?domain=shop&key=user&value=a"))["limit"] == 6
         });
     };
-    let (silent, weir) = (logging_at("off"), logging_at("error"));
-    [&silent, &weir].into_iter().for_each(change);
+    let silent = logging_at("off");
+    let weir = logging_at("error");
+    change(&silent);
+    change(&weir);
     assert_eq!(silent.logs(), "");
 
     weir.wait_for_log("rules_reloaded");
@@ -102,78 +104,5 @@ fn each_change_gives_one_line_at_every_level_but_off() {
     assert!(
         digests[0] != digests[1]
             && digests == [0, 4].map(|index| lines[index]["rules_digest"].clone())
-    );
-}
-
-#[test]
-fn the_metrics_listener_serves_only_metrics_and_health() {
-    let address = format!("127.0.0.1:{}", free_port());
-    let weir = Weir::serve(RULES)
-        .env("WEIR_METRICS_ADDR", &address)
-        .start();
-    let status = |method, path| {
-        http::send(http::build(method, &format!("http://{address}{path}")).body("{}")).status
-    };
-    assert_eq!(
-        ["/metrics", "/health", "/healthcheck"].map(|path| status("GET", path)),
-        [200; 3]
-    );
-    assert_eq!(
-        ["/check", "/json", "/reset", "/rlconfig", "/stats"].map(|path| status("POST", path)),
-        [404; 5]
-    );
-    assert_eq!(
-        weir.metric("weir_build_info", &[("version", env!("CARGO_PKG_VERSION"))]),
-        1.0
-    );
-}
-
-#[test]
-fn the_debug_routes_can_be_put_behind_the_token() {
-    let statuses = |weir: &Weir, token: &str| {
-        let url = |path| weir.admin_url(path).replace("0.0.0.0", "127.0.0.1");
-        ["/rlconfig", "/stats"]
-            .map(|path| http::send(http::build("GET", &url(path)).bearer_auth(token)).status)
-    };
-    let redis = Redis::start();
-    let on_the_network = || Weir::serve(RULES).flag("--admin-addr", "0.0.0.0:0");
-    for launch in [on_the_network, || Weir::serve(RULES)] {
-        let open = launch().env("WEIR_ADMIN_TOKEN", "s3cret").start();
-        assert!(
-            statuses(&open, "wrong") == [200; 2] && open.logs().contains("--debug-routes token")
-        );
-        let closed = launch()
-            .env("WEIR_ADMIN_TOKEN", "s3cret")
-            .flag("--debug-routes", "token")
-            .start();
-        assert_eq!(
-            [statuses(&closed, "wrong"), statuses(&closed, "s3cret")],
-            [[401; 2], [200; 2]]
-        );
-        assert!(!closed.logs().contains("--debug-routes"));
-    }
-    let compat = crate::go_compat::shop_on(&redis)
-        .env("WEIR_DEBUG_ROUTES", "token")
-        .env("WEIR_ADMIN_TOKEN", "s3cret");
-    let compat = compat.start();
-    assert_eq!(
-        [statuses(&compat, "wrong"), statuses(&compat, "s3cret")],
-        [[401; 2], [200; 2]]
-    );
-
-    // With no token, they are allowed where a change would be.
-    assert_eq!(
-        statuses(
-            &on_the_network().flag("--debug-routes", "token").start(),
-            "none"
-        ),
-        [403; 2]
-    );
-    assert_eq!(
-        statuses(
-            &Weir::serve(RULES).flag("--debug-routes", "token").start(),
-            "none"
-        ),
-        [200; 2]
     );
 }

@@ -1,6 +1,7 @@
-//! Who may use the admin listener.
+//! Who may use the admin listener and the metrics listener: tokens, origins and host names.
 
 use super::*;
+use crate::servers::{Redis, free_port};
 use crate::support::weir::Launch;
 
 const READS: [&str; 3] = [
@@ -153,7 +154,7 @@ fn a_token_file_is_read_as_editors_save_it_and_can_be_rotated() {
 
 #[test]
 fn in_the_go_services_place_only_its_routes_are_offered_until_there_is_a_token() {
-    let redis = crate::servers::Redis::start();
+    let redis = Redis::start();
     let weir = crate::go_compat::shop_on(&redis).start();
     assert_eq!(statuses(&weir, &[]), all(404));
     let status = |path| send(&weir, "GET", path, &[]).status;
@@ -192,4 +193,76 @@ fn an_unusable_token_stops_the_start() {
         let log = launch.refused();
         assert!(log.contains(cause) && !log.contains("s3cret"), "{log}");
     }
+}
+
+#[test]
+fn the_metrics_listener_serves_only_metrics_and_health() {
+    let address = format!("127.0.0.1:{}", free_port());
+    let weir = Weir::serve(RULES)
+        .env("WEIR_METRICS_ADDR", &address)
+        .start();
+    let status = |method, path| {
+        http::send(http::build(method, &format!("http://{address}{path}")).body("{}")).status
+    };
+    assert_eq!(
+        ["/metrics", "/health", "/healthcheck"].map(|path| status("GET", path)),
+        [200; 3]
+    );
+    assert_eq!(
+        ["/check", "/json", "/reset", "/rlconfig", "/stats"].map(|path| status("POST", path)),
+        [404; 5]
+    );
+    assert_eq!(
+        weir.metric("weir_build_info", &[("version", env!("CARGO_PKG_VERSION"))]),
+        1.0
+    );
+}
+
+#[test]
+fn the_debug_routes_can_be_put_behind_the_token() {
+    let statuses = |weir: &Weir, token: &str| {
+        let url = |path| weir.admin_url(path).replace("0.0.0.0", "127.0.0.1");
+        ["/rlconfig", "/stats"]
+            .map(|path| http::send(http::build("GET", &url(path)).bearer_auth(token)).status)
+    };
+    let redis = Redis::start();
+    for launch in [on_the_network, || Weir::serve(RULES)] {
+        let open = launch().env("WEIR_ADMIN_TOKEN", "s3cret").start();
+        assert!(
+            statuses(&open, "wrong") == [200; 2] && open.logs().contains("--debug-routes token")
+        );
+        let closed = launch()
+            .env("WEIR_ADMIN_TOKEN", "s3cret")
+            .flag("--debug-routes", "token")
+            .start();
+        assert_eq!(
+            [statuses(&closed, "wrong"), statuses(&closed, "s3cret")],
+            [[401; 2], [200; 2]]
+        );
+        assert!(!closed.logs().contains("--debug-routes"));
+    }
+    let compat = crate::go_compat::shop_on(&redis)
+        .env("WEIR_DEBUG_ROUTES", "token")
+        .env("WEIR_ADMIN_TOKEN", "s3cret");
+    let compat = compat.start();
+    assert_eq!(
+        [statuses(&compat, "wrong"), statuses(&compat, "s3cret")],
+        [[401; 2], [200; 2]]
+    );
+
+    // With no token, they are allowed where a change would be.
+    assert_eq!(
+        statuses(
+            &on_the_network().flag("--debug-routes", "token").start(),
+            "none"
+        ),
+        [403; 2]
+    );
+    assert_eq!(
+        statuses(
+            &Weir::serve(RULES).flag("--debug-routes", "token").start(),
+            "none"
+        ),
+        [200; 2]
+    );
 }
