@@ -6,6 +6,9 @@
 //! and the last valid one stays in force.
 
 mod files;
+#[cfg(test)]
+mod tests;
+mod watcher;
 mod xds;
 
 use std::sync::Arc;
@@ -24,7 +27,7 @@ use crate::health::Health;
 use crate::rules::{self, Loaded, Options, Problems};
 use crate::runtime::{ActiveRules, Engine, Worker};
 use crate::telemetry::audit::AuditLine;
-use files::Watcher;
+use watcher::Watcher;
 use xds::XdsClient;
 
 const EXAMPLES: [(&str, &[u8]); 2] = [
@@ -110,7 +113,7 @@ fn watch_files(
     let on_change = move |change| for_changes.lock().handle(change);
 
     let path = files.path.clone();
-    let (first, watcher) = files.watch(options, on_change).map_err(start_error)?;
+    let (first, watcher) = Watcher::start(files, options, on_change).map_err(start_error)?;
     if first.rules.is_empty() {
         tracing::warn!(
             ?path,

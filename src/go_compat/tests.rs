@@ -152,8 +152,10 @@ fn a_login_is_split_at_its_first_colon_and_is_otherwise_kept_as_typed() {
 #[test]
 fn only_the_redis_that_uses_tls_gets_the_files() {
     let config = config_of(
-        "REDIS_PERSECOND=true REDIS_PERSECOND_SOCKET_TYPE=tcp REDIS_PERSECOND_URL=fast:1 REDIS_PERSECOND_TLS=true
-         REDIS_TLS_CACERT=ca REDIS_TLS_CLIENT_CERT=cert REDIS_TLS_CLIENT_KEY=key REDIS_TLS_SKIP_HOSTNAME_VERIFICATION=1",
+        "REDIS_PERSECOND=true REDIS_PERSECOND_SOCKET_TYPE=tcp REDIS_PERSECOND_URL=fast:1
+         REDIS_PERSECOND_TLS=true
+         REDIS_TLS_CACERT=ca REDIS_TLS_CLIENT_CERT=cert REDIS_TLS_CLIENT_KEY=key
+         REDIS_TLS_SKIP_HOSTNAME_VERIFICATION=1",
     );
     let store = config.per_second_store.unwrap();
     assert_eq!(
@@ -218,7 +220,8 @@ fn the_watch_modes_select_the_files_that_go_selects() {
 #[test]
 fn tracing_takes_its_resource_from_the_variables() {
     let traces = config_of(
-        "TRACING_ENABLED=true TRACING_EXPORTER_PROTOCOL=grpc TRACING_SERVICE_INSTANCE_ID=pod TRACING_SAMPLING_RATE=0.5",
+        "TRACING_ENABLED=true TRACING_EXPORTER_PROTOCOL=grpc TRACING_SERVICE_INSTANCE_ID=pod
+         TRACING_SAMPLING_RATE=0.5",
     )
     .traces;
     assert!(traces.enabled && traces.over_grpc && traces.sample_ratio == Some(0.5));

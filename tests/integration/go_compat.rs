@@ -54,7 +54,8 @@ fn ratelimit() -> Launch {
 /// With the variables that nearly every deployment has. The caller names a store.
 fn standard() -> Launch {
     ratelimit().variables(
-        "RUNTIME_ROOT=data RUNTIME_SUBDIRECTORY=ratelimit RUNTIME_WATCH_ROOT=false RUNTIME_IGNOREDOTFILES=true
+        "RUNTIME_ROOT=data RUNTIME_SUBDIRECTORY=ratelimit RUNTIME_WATCH_ROOT=false
+         RUNTIME_IGNOREDOTFILES=true
          REDIS_SOCKET_TYPE=tcp USE_STATSD=false LOG_LEVEL=info",
     )
 }

@@ -11,7 +11,8 @@ use crate::support::wire::descriptor;
 
 fn rules(key: &str, limit: u32) -> String {
     format!(
-        "domain: d\ndescriptors:\n- key: {key}\n  rate_limit: {{unit: day, requests_per_unit: {limit}, align: first_hit}}\n"
+        "domain: d\ndescriptors:\n- key: {key}\n  \
+         rate_limit: {{unit: day, requests_per_unit: {limit}, align: first_hit}}\n"
     )
 }
 

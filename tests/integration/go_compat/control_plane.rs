@@ -155,10 +155,8 @@ impl ControlPlane {
 
     /// It has a certificate for `name`, and requires of clients one from the same authority.
     pub(super) fn start_tls(authority: &Authority, name: &str) -> Self {
-        let (identity, provider) = (
-            authority.issue(&[name]),
-            authority.client_config(None).crypto_provider().clone(),
-        );
+        let identity = authority.issue(&[name]);
+        let provider = authority.client_config(None).crypto_provider().clone();
         let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
         let mut roots = rustls::RootCertStore::empty();
         roots.add(certificate(&authority.pem())).unwrap();
@@ -246,7 +244,8 @@ impl Stream {
     /// Sends a version of the rules, and gives the ACK or NACK.
     pub(super) fn push(&mut self, version: &str, resources: Vec<Any>) -> DiscoveryRequest {
         self.responses += 1;
-        let (version, nonce) = (version.into(), self.responses.to_string());
+        let version = version.into();
+        let nonce = self.responses.to_string();
         let response = DiscoveryResponse {
             version,
             resources,

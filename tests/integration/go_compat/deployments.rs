@@ -91,31 +91,36 @@ fn gateway_mapping() -> String {
     let mut text = "mappings:\n".to_owned();
     for stat in ["total_hits", "over_limit"] {
         let rest = format!(
-            "name: ratelimit_service_rate_limit_{stat}, timer_type: histogram, labels: {{ domain: $1, key1: $2"
+            "name: ratelimit_service_rate_limit_{stat}, timer_type: histogram, \
+             labels: {{ domain: $1, key1: $2"
         );
         let deep =
             format!(r"ratelimit\.service\.rate_limit\.([^\.]*)\.([^\.]*)\.([^\.]*)(\..*)?\.{stat}");
         text += &format!("- {{ match: 'ratelimit.service.rate_limit.*.*.{stat}', {rest} }} }}\n");
         text += &format!("- {{ match: '{deep}', match_type: regex, {rest}, key2: $3 }} }}\n");
     }
-    text + "- { match: 'ratelimit_server.*.response_time', name: ratelimit_service_response_time_seconds, scale: 0.001 }"
+    text + "- { match: 'ratelimit_server.*.response_time', \
+            name: ratelimit_service_response_time_seconds, scale: 0.001 }"
 }
 
 #[test]
 fn envoy_gateway() {
-    let (redis, authority) = (Redis::start(), Authority::new("envoy-gateway"));
-    let (server, identity) = (
-        ControlPlane::start_tls(&authority, "127.0.0.1"),
-        authority.issue(&["localhost"]),
-    );
+    let redis = Redis::start();
+    let authority = Authority::new("envoy-gateway");
+    let server = ControlPlane::start_tls(&authority, "127.0.0.1");
+    let identity = authority.issue(&["localhost"]);
     let weir = standard()
         .variables(
-            "CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_NODE_ID=envoy-ratelimit FORCE_START_WITHOUT_INITIAL_CONFIG=true
-             GRPC_SERVER_USE_TLS=true GRPC_SERVER_TLS_CERT=certs/tls.crt GRPC_SERVER_TLS_KEY=certs/tls.key
+            "CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_NODE_ID=envoy-ratelimit
+             FORCE_START_WITHOUT_INITIAL_CONFIG=true
+             GRPC_SERVER_USE_TLS=true GRPC_SERVER_TLS_CERT=certs/tls.crt
+             GRPC_SERVER_TLS_KEY=certs/tls.key
              GRPC_SERVER_TLS_CA_CERT=certs/ca.crt CONFIG_GRPC_XDS_SERVER_USE_TLS=true
-             CONFIG_GRPC_XDS_CLIENT_TLS_CERT=certs/tls.crt CONFIG_GRPC_XDS_CLIENT_TLS_KEY=certs/tls.key
+             CONFIG_GRPC_XDS_CLIENT_TLS_CERT=certs/tls.crt
+             CONFIG_GRPC_XDS_CLIENT_TLS_KEY=certs/tls.key
              CONFIG_GRPC_XDS_SERVER_TLS_CACERT=certs/ca.crt
-             USE_PROMETHEUS=true PROMETHEUS_ADDR=127.0.0.1:0 PROMETHEUS_MAPPER_YAML=statsd-exporter/conf.yaml",
+             USE_PROMETHEUS=true PROMETHEUS_ADDR=127.0.0.1:0
+             PROMETHEUS_MAPPER_YAML=statsd-exporter/conf.yaml",
         )
         .env("CONFIG_GRPC_XDS_SERVER_URL", server.address())
         .env("REDIS_URL", redis.address())
@@ -189,10 +194,8 @@ fn a_watched_root_that_is_swapped_and_twemproxy_on_the_way_to_redis() {
     let servers = [Redis::start()];
     let proxy = Nutcracker::start(&servers, None);
     let releases = tempfile::tempdir().unwrap();
-    let (current, next) = (
-        releases.path().join("current"),
-        releases.path().join("next"),
-    );
+    let current = releases.path().join("current");
+    let next = releases.path().join("next");
     for (release, link, rules) in [
         ("1", &current, RULES.into()),
         ("2", &next, RULES.replace(": 2 ", ": 7 ")),
@@ -233,8 +236,10 @@ fn a_watched_root_that_is_swapped_and_twemproxy_on_the_way_to_redis() {
 fn weir_compat_is_the_same_and_weirs_own_variables_win() {
     let weir = Weir::command(&["compat", "-stray", "argument"])
         .variables(
-            "WEIR_HTTP_ADDR=127.0.0.1:0 WEIR_ADMIN_ADDR=127.0.0.1:0 GRPC_UDS=grpc.sock USE_STATSD=false LOG_LEVEL=info
-             WEIR_STORE=memory:// WEIR_RULES=rules.yaml SHADOW_MODE=true WEIR_SHADOW_MODE=false REDIS_POOL_SIZE=4",
+            "WEIR_HTTP_ADDR=127.0.0.1:0 WEIR_ADMIN_ADDR=127.0.0.1:0 GRPC_UDS=grpc.sock
+             USE_STATSD=false LOG_LEVEL=info
+             WEIR_STORE=memory:// WEIR_RULES=rules.yaml SHADOW_MODE=true WEIR_SHADOW_MODE=false
+             REDIS_POOL_SIZE=4",
         )
         .file("rules.yaml", RULES)
         .start();
@@ -285,13 +290,15 @@ fn health_needs_rules_and_redis_only_when_asked_to() {
 
 #[test]
 fn a_client_needs_a_certificate_with_the_san() {
-    let (redis, authority) = (Redis::start(), Authority::new("mesh"));
+    let redis = Redis::start();
+    let authority = Authority::new("mesh");
     let own = authority.issue(&["localhost"]);
     let launch = shop_on(&redis)
         .file("cert", own.certificate)
         .file("key", own.key)
         .file("ca", authority.pem());
-    let tls = "GRPC_SERVER_USE_TLS=1 GRPC_SERVER_TLS_CERT=cert GRPC_SERVER_TLS_KEY=key GRPC_CLIENT_TLS_SAN=envoy";
+    let tls = "GRPC_SERVER_USE_TLS=1 GRPC_SERVER_TLS_CERT=cert GRPC_SERVER_TLS_KEY=key
+               GRPC_CLIENT_TLS_SAN=envoy";
     let weir = launch
         .variables(tls)
         .env("GRPC_CLIENT_TLS_CACERT", "ca")

@@ -1,4 +1,5 @@
-//! What other programs expect of a rate limit service: gRPC clients, probes, DogStatsD, Helm and older proxies.
+//! What other programs expect of a rate limit service: gRPC clients, probes, DogStatsD, Helm and
+//! older proxies.
 
 use std::io::Write;
 use std::net::UdpSocket;
@@ -49,15 +50,15 @@ fn a_gzip_call_is_inflated_up_to_the_size_limit() {
         Code::ResourceExhausted
     );
 
-    // Calls that never end hold what they inflate to, so that is what counts against a connection's 32 MiB.
+    // An unfinished call counts against its connection's 32 MiB with its inflated size.
     let large = pack(&"x".repeat(3 << 20));
     let mut unfinished = Vec::from([(); 12].map(|()| start(&large, false)));
     eventually("some are refused", || {
         weir.metric("weir_dropped_calls_total", &[("cause", "unfinished")]) >= 2.0
     });
-    unfinished
-        .iter_mut()
-        .for_each(|call| call.write(Vec::new().into(), true));
+    for call in &mut unfinished {
+        call.write(Vec::new().into(), true);
+    }
     let mut codes = unfinished
         .into_iter()
         .filter_map(|call| Some(call.answer().err()?.code()));

@@ -44,7 +44,12 @@ fn json_answers_in_proto3s_form() {
             > 0
     );
     let limit = json!({ "requestsPerUnit": 2, "unit": "YEAR" });
-    let status = json!({ "code": "OK", "currentLimit": limit, "limitRemaining": 1, "durationUntilReset": reset });
+    let status = json!({
+        "code": "OK",
+        "currentLimit": limit,
+        "limitRemaining": 1,
+        "durationUntilReset": reset,
+    });
     assert_eq!(
         reply.json(),
         json!({ "overallCode": "OK", "statuses": [status] })
@@ -101,7 +106,8 @@ fn json_names_what_is_wrong() {
 
 #[test]
 fn rlconfig_lists_each_limit_on_a_line() {
-    let bucket = r#"  - { key: "a\nb", rate_limit: { unit: day, requests_per_unit: 1, algorithm: token_bucket, burst: 4 } }"#;
+    let bucket = r#"  - key: "a\nb"
+    rate_limit: { unit: day, requests_per_unit: 1, algorithm: token_bucket, burst: 4 }"#;
     let weir = in_memory(&[RULES, bucket].concat(), "");
     let lines = [
         "shop.user: unit=YEAR requests_per_unit=2, MODES",
@@ -168,9 +174,17 @@ fn headers_tell_of_the_tightest_limit() {
 #[test]
 fn metadata_quotes_the_request_and_merges_that_of_the_rules_that_admit() {
     let rules = "domain: ai\ndescriptors:
-  - { key: a, quota_mode: true, metadata: { model: big }, rate_limit: { unit: year, requests_per_unit: 0 } }
-  - { key: b, quota_mode: true, metadata: { model: mid, to: { x: [1] } }, rate_limit: { unit: year, requests_per_unit: 9 } }
-  - { key: c, metadata: { model: small, to: { z: true } }, rate_limit: { unit: year, requests_per_unit: 9 } }";
+  - key: a
+    quota_mode: true
+    metadata: { model: big }
+    rate_limit: { unit: year, requests_per_unit: 0 }
+  - key: b
+    quota_mode: true
+    metadata: { model: mid, to: { x: [1] } }
+    rate_limit: { unit: year, requests_per_unit: 9 }
+  - key: c
+    metadata: { model: small, to: { z: true } }
+    rate_limit: { unit: year, requests_per_unit: 9 }";
     let weir = in_memory(rules, "RESPONSE_DYNAMIC_METADATA=true");
     let entries = |key| json!([{ "key": key, "value": "v" }]);
     let descriptors = json!([
@@ -212,7 +226,8 @@ fn metadata_quotes_the_request_and_merges_that_of_the_rules_that_admit() {
 
 #[test]
 fn the_modes_change_decisions_as_in_the_go_service() {
-    // Whether a call with one denied descriptor passes, and what its other descriptor has left afterwards.
+    // Whether a call with one denied descriptor passes, and what its other descriptor has left
+    // afterwards.
     let cases = [
         ("", (false, 9)),
         ("SHADOW_MODE=true", (true, 9)),
@@ -221,10 +236,8 @@ fn the_modes_change_decisions_as_in_the_go_service() {
     ];
     for (variables, expected) in cases {
         let weir = in_memory(RULES, variables);
-        let (client, login) = (
-            weir.client(),
-            descriptor("path", "/login").and("address", "a"),
-        );
+        let client = weir.client();
+        let login = descriptor("path", "/login").and("address", "a");
         let allowed = client
             .ask("shop", [descriptor("user", "ann").cost(3), login.clone()])
             .allowed();

@@ -131,7 +131,8 @@ fn statsd_gets_each_count_once_even_if_it_starts_late() {
 fn dogstatsd_gets_tags_and_mogrified_names() {
     let server = UdpSocket::bind("127.0.0.1:0").unwrap();
     server.set_read_timeout(Some(PATIENCE)).unwrap();
-    let variables = r"USE_DOG_STATSD=true STATS_FLUSH_INTERVAL=1h EXTRA_TAGS=app:edge USE_DOG_STATSD_MOGRIFIERS=hits
+    let variables = r"USE_DOG_STATSD=true STATS_FLUSH_INTERVAL=1h EXTRA_TAGS=app:edge
+        USE_DOG_STATSD_MOGRIFIERS=hits
         DOG_STATSD_MOGRIFIER_HITS_PATTERN=^ratelimit\.service\.rate_limit\.(\w+)\.(.*)\.total_hits$
         DOG_STATSD_MOGRIFIER_HITS_NAME=$1_hits DOG_STATSD_MOGRIFIER_HITS_TAGS=rule:$2";
     let weir = with_statsd(server.local_addr().unwrap().port(), variables).start();
@@ -220,7 +221,8 @@ fn a_mapping_file_renames_merges_and_drops() {
 defaults: { ttl: 0, histogram_options: { buckets: [30000] } }
 mappings:
   - { match: ".", match_type: regex, action: drop, name: dropped }
-  - { match: "ratelimit.service.rate_limit.*.*.total_hits", name: wrong_type, match_metric_type: gauge }
+  - { match: "ratelimit.service.rate_limit.*.*.total_hits", name: wrong_type,
+      match_metric_type: gauge }
   - { match: "ratelimit.service.rate_limit.*.*.total_hits", name: "${1}_hits", labels: { tier: 1 } }
   - { match: "ratelimit_server.*.response_time", name: took_ms, observer_type: histogram }
 "#;

@@ -47,10 +47,8 @@ fn a_cluster() {
 #[test]
 fn sentinels() {
     let group = Sentinels::start();
-    let (url, addresses) = (
-        group.url(),
-        group.sentinels.each_ref().map(Redis::address).join(","),
-    );
+    let url = group.url();
+    let addresses = group.sentinels.each_ref().map(Redis::address).join(",");
     let master = url.rsplit('/').next().unwrap();
     counts(
         shop()
@@ -79,9 +77,11 @@ fn memcached_servers_are_shared_by_replicas() {
     );
 }
 
-/// Where a server finds `ca`, `cert` and `key`. The certificate is not for the address that weir dials.
+/// Where a server finds `ca`, `cert` and `key`. The certificate is not for the address that weir
+/// dials.
 fn tls_files() -> tempfile::TempDir {
-    let (authority, folder) = (Authority::new("stores"), tempfile::tempdir().unwrap());
+    let authority = Authority::new("stores");
+    let folder = tempfile::tempdir().unwrap();
     let identity = authority.issue(&["store.example"]);
     for (name, pem) in [
         ("ca", authority.pem()),
@@ -96,17 +96,20 @@ fn tls_files() -> tempfile::TempDir {
 fn tls_variables(prefix: &str, folder: &std::path::Path) -> String {
     let folder = folder.display();
     format!(
-        "{prefix}_TLS=true {prefix}_TLS_CACERT={folder}/ca {prefix}_TLS_SKIP_HOSTNAME_VERIFICATION=true
+        "{prefix}_TLS=true {prefix}_TLS_CACERT={folder}/ca
+         {prefix}_TLS_SKIP_HOSTNAME_VERIFICATION=true
          {prefix}_TLS_CLIENT_CERT={folder}/cert {prefix}_TLS_CLIENT_KEY={folder}/key"
     )
 }
 
 #[test]
 fn mutual_tls_and_a_login() {
-    let (files, port) = (tls_files(), free_port());
+    let files = tls_files();
+    let port = free_port();
     let folder = files.path().display();
     let config = format!(
-        "port 0\ntls-port {port}\ntls-ca-cert-file {folder}/ca\ntls-cert-file {folder}/cert\ntls-key-file {folder}/key\n\
+        "port 0\ntls-port {port}\ntls-ca-cert-file {folder}/ca\ntls-cert-file {folder}/cert\n\
+         tls-key-file {folder}/key\n\
          user limiter on >p@ss:%41 ~* +@all\n"
     );
     let redis = Redis::start_on(port, "redis-server", &config, &[]);
@@ -138,7 +141,8 @@ fn one_second_windows_may_have_their_own_redis() {
             .flag("--per-second-store", fast.url())
     };
     for launch in [compat, serve] {
-        let (main, fast) = (Redis::start(), Redis::start());
+        let main = Redis::start();
+        let fast = Redis::start();
         let weir = counts(launch(&main, &fast));
         assert!(fast.keys().is_empty());
         eventually("the other Redis holds the one-second counter", || {

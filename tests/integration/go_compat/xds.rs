@@ -36,7 +36,8 @@ fn users(limit: u32) -> Vec<Any> {
 fn good_rules_are_acknowledged_and_bad_ones_leave_the_last_in_force() {
     let server = ControlPlane::start();
     let weir = serve(&server).start();
-    let (client, mut stream) = (weir.client(), subscribed(&server));
+    let client = weir.client();
+    let mut stream = subscribed(&server);
     let hit = || client.call(&request("shop", [descriptor("user", "ann")]));
     assert_eq!(
         (weir.get("/healthcheck").status, hit().unwrap_err().code()),
@@ -245,10 +246,16 @@ fn a_server_with_another_name_is_not_trusted_unless_that_name_is_given() {
 #[test]
 fn without_a_forced_start_the_listeners_wait_for_rules() {
     let launch = |server: &ControlPlane| {
-        standard().env("CONFIG_GRPC_XDS_SERVER_URL", format!("dns:///{}", server.address())).variables(
-            "WEIR_STORE=memory:// CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_NODE_METADATA=zone=a=b,junk
+        standard()
+            .env(
+                "CONFIG_GRPC_XDS_SERVER_URL",
+                format!("dns:///{}", server.address()),
+            )
+            .variables(
+                "WEIR_STORE=memory:// CONFIG_TYPE=GRPC_XDS_SOTW
+             CONFIG_GRPC_XDS_NODE_METADATA=zone=a=b,junk
              CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS=Authorization:hunter2,x-team:edge",
-        )
+            )
     };
     let server = ControlPlane::start();
     let weir = launch(&server).spawn();

@@ -1,4 +1,4 @@
-//! Selecting and watching real files. Each test asserts the whole sequence of callbacks.
+//! Tests that select and watch real files. Each asserts the whole sequence of callbacks.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::{FileFilter, RuleFiles, Watcher};
+use super::{RuleFiles, Watcher};
+use crate::config::FileFilter;
 use crate::rules::{Loaded, Options, Problems};
 
-const PATIENCE: Duration = Duration::from_secs(60);
-/// Long enough for a wrong callback to show. A slow machine can only make a test miss one, not fail.
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// Long enough for a wrong callback to show. On a slow machine a test may miss one, but it cannot
+/// fail by mistake.
 const QUIET: Duration = Duration::from_millis(900);
 
 struct Folder(TempDir);
@@ -23,7 +25,9 @@ impl Folder {
     /// Each file holds one rule, whose key is given.
     fn with(files: &[(&str, &str)]) -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
-        files.iter().for_each(|(name, key)| folder.write(name, key));
+        for (name, key) in files {
+            folder.write(name, key);
+        }
         folder
     }
 
@@ -56,12 +60,11 @@ impl Folder {
     fn watch(&self, name: &str, filter: FileFilter, first: &str) -> Changes {
         let (sender, received) = mpsc::channel();
         let on_change = move |loaded| drop(sender.send(outcome(loaded)));
-        let (loaded, watcher) = RuleFiles {
+        let files = RuleFiles {
             path: self.path(name),
             filter,
-        }
-        .watch(Options::default(), on_change)
-        .unwrap();
+        };
+        let (loaded, watcher) = Watcher::start(files, Options::default(), on_change).unwrap();
         assert_eq!(outcome(Ok(loaded)), first);
         Changes { received, watcher }
     }
@@ -74,7 +77,7 @@ struct Changes {
 
 impl Changes {
     fn next(&self) -> String {
-        self.received.recv_timeout(PATIENCE).unwrap()
+        self.received.recv_timeout(TIMEOUT).unwrap()
     }
 
     /// For a change made in several steps, between which a busy machine may pause.
@@ -93,7 +96,8 @@ impl Changes {
 
 fn text(key: &str) -> String {
     format!(
-        "domain: d\ndescriptors:\n- key: {key}\n  rate_limit:\n    unit: day\n    requests_per_unit: 100\n"
+        "domain: d\ndescriptors:\n- key: {key}\n  \
+         rate_limit:\n    unit: day\n    requests_per_unit: 100\n"
     )
 }
 
@@ -207,7 +211,9 @@ fn writes_renames_creations_and_deletions_reload() {
 #[test]
 fn a_write_to_any_file_of_a_large_folder_reloads() {
     let folder = Folder::with(&[]);
-    (100..200).for_each(|n| fs::write(folder.path(&format!("{n}.yaml")), "domain: d").unwrap());
+    for n in 100..200 {
+        fs::write(folder.path(&format!("{n}.yaml")), "domain: d").unwrap();
+    }
     let changes = folder.watch("", FileFilter::Standard, "");
     folder.write("199.yaml", "last");
     changes.until("last");
@@ -263,7 +269,7 @@ fn only_new_content_or_a_request_calls_back_and_dropping_stops_it() {
 
     drop(changes.watcher);
     assert_eq!(
-        changes.received.recv_timeout(PATIENCE),
+        changes.received.recv_timeout(TIMEOUT),
         Err(RecvTimeoutError::Disconnected)
     );
 }
