@@ -4,8 +4,9 @@
 //! module here, and all but `check` work without a running service.
 
 mod check;
+mod descriptors;
 mod explain;
-mod rehearsal;
+mod offline;
 mod replay;
 mod test;
 mod validate;
@@ -17,8 +18,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::config::Config;
 use crate::config::flags::{self, ServeFlags};
+use crate::config::{Config, FileFilter};
+use crate::rule_source::RuleFiles;
+use crate::rules::{Loaded, Options};
 use crate::{go_compat, serve, telemetry};
 
 /// The exit code of a service that could not start.
@@ -97,4 +100,30 @@ fn run_service(config: Config, warnings: &[String]) -> ExitCode {
 fn fail(code: u8, error: impl Display) -> ExitCode {
     _ = writeln!(io::stderr(), "error: {error}");
     code.into()
+}
+
+/// Loads rules as `serve` would, and prints their problems. `None` if one of those is an error.
+fn load_rules(path: &Path, options: &Options) -> Option<Loaded> {
+    let files = RuleFiles {
+        path: path.into(),
+        filter: FileFilter::Standard,
+    };
+    match files.load(options) {
+        Ok(loaded) => {
+            for warning in &loaded.warnings {
+                _ = writeln!(io::stderr(), "{warning}");
+            }
+            Some(loaded)
+        }
+        Err(problems) => {
+            _ = writeln!(io::stderr(), "{problems}");
+            None
+        }
+    }
+}
+
+/// "1 rule", "2 rules"
+fn plural(number: u64, noun: &str) -> String {
+    let ending = if number == 1 { "" } else { "s" };
+    format!("{number} {noun}{ending}")
 }

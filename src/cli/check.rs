@@ -1,24 +1,24 @@
-//! `weir check`: ask a running service over gRPC, as Envoy does.
-
-mod answer;
-mod question;
+//! `weir check`: makes one gRPC call to a running service, as Envoy does, and prints the reply as
+//! text or JSON. The exit code gives the decision.
 
 use std::error::Error;
+use std::fmt;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use serde::Serialize;
 use tonic::transport::Endpoint;
 
-use self::answer::ShownReply;
-pub(super) use self::question::{Question, parse_descriptor};
+use super::descriptors::RequestArgs;
 use super::{ERROR, fail};
 use crate::net::Address;
+use crate::proto::rate_limit_response::{Code, RateLimit};
 use crate::proto::rate_limit_service_client::RateLimitServiceClient;
 use crate::proto::{
     RateLimitDescriptor, RateLimitRequest, RateLimitResponse, rate_limit_descriptor,
 };
-use crate::rules::escape;
+use crate::rules::{descriptor_text, escape};
 
 const DENIED: u8 = 1;
 
@@ -31,25 +31,26 @@ pub(super) struct Args {
     #[arg(long, value_name = "N")]
     cost: Option<u64>,
     /// The limit for connecting and calling together
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "5s")]
+    #[arg(value_parser = humantime::parse_duration)]
     timeout: Duration,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    question: Question,
+    request: RequestArgs,
 }
 
 pub(super) fn run(args: Args) -> ExitCode {
-    match ask(&args).and_then(|reply| Ok(ShownReply::new(&args.question, reply)?)) {
-        Ok(answer) => {
-            // The exit code still gives the decision if the reader has gone.
+    match call_service(&args).and_then(|reply| Ok(ShownReply::new(&args.request, reply)?)) {
+        Ok(reply) => {
+            // If the output is closed, the exit code still gives the decision.
             let _ = if args.json {
-                writeln!(io::stdout(), "{:#}", serde_json::json!(answer))
+                writeln!(io::stdout(), "{:#}", serde_json::json!(reply))
             } else {
-                writeln!(io::stdout(), "{answer}")
+                writeln!(io::stdout(), "{reply}")
             };
-            if answer.allowed {
+            if reply.allowed {
                 ExitCode::SUCCESS
             } else {
                 DENIED.into()
@@ -68,7 +69,7 @@ pub(super) fn run(args: Args) -> ExitCode {
     }
 }
 
-fn ask(args: &Args) -> Result<RateLimitResponse, Box<dyn Error>> {
+fn call_service(args: &Args) -> Result<RateLimitResponse, Box<dyn Error>> {
     let endpoint = Endpoint::from_shared(match &args.addr {
         Address::Tcp(address) => format!("http://{address}"),
         Address::Unix(path) => format!("unix:{}", path.display()),
@@ -94,8 +95,8 @@ fn ask(args: &Args) -> Result<RateLimitResponse, Box<dyn Error>> {
     })?
 }
 
-fn request(Args { question, cost, .. }: &Args) -> RateLimitRequest {
-    let descriptors = question.descriptors.iter().map(|entries| {
+fn request(args: &Args) -> RateLimitRequest {
+    let descriptors = args.request.descriptors.iter().map(|entries| {
         let entries = entries.iter().cloned();
         RateLimitDescriptor {
             entries: entries
@@ -104,13 +105,125 @@ fn request(Args { question, cost, .. }: &Args) -> RateLimitRequest {
                     value: entry.value,
                 })
                 .collect(),
-            hits_addend: *cost,
+            hits_addend: args.cost,
             ..RateLimitDescriptor::default()
         }
     });
     RateLimitRequest {
-        domain: question.domain.clone().into(),
+        domain: args.request.domain.clone().into(),
         descriptors: descriptors.collect(),
         hits_addend: 0,
+    }
+}
+
+/// The reply as it is printed. Scripts depend on the names of its JSON fields.
+#[derive(Serialize)]
+struct ShownReply {
+    allowed: bool,
+    statuses: Vec<ShownStatus>,
+}
+
+#[derive(Serialize)]
+struct ShownStatus {
+    descriptor: String,
+    allowed: bool,
+    limit: Option<ShownLimit>,
+    remaining: u32,
+    reset_seconds: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct ShownLimit {
+    requests_per_unit: u32,
+    unit: String,
+    unit_multiplier: u32,
+    name: String,
+}
+
+impl ShownReply {
+    fn new(request: &RequestArgs, reply: RateLimitResponse) -> Result<Self, &'static str> {
+        let allowed = match reply.overall_code() {
+            Code::Ok => true,
+            Code::OverLimit => false,
+            Code::Unknown => return Err("the reply holds no decision"),
+        };
+        let statuses = request
+            .descriptors
+            .iter()
+            .zip(reply.statuses)
+            .map(|(entries, status)| ShownStatus {
+                descriptor: descriptor_text(entries),
+                allowed: status.code() != Code::OverLimit,
+                limit: status.current_limit.as_ref().map(ShownLimit::new),
+                remaining: status.limit_remaining,
+                reset_seconds: status
+                    .duration_until_reset
+                    .and_then(|reset| reset.seconds.try_into().ok()),
+            });
+        Ok(Self {
+            allowed,
+            statuses: statuses.collect(),
+        })
+    }
+}
+
+impl ShownLimit {
+    fn new(limit: &RateLimit) -> Self {
+        Self {
+            requests_per_unit: limit.requests_per_unit,
+            unit: limit.unit().as_str_name().to_lowercase(),
+            unit_multiplier: limit.unit_multiplier.unwrap_or(1),
+            name: escape(&limit.name),
+        }
+    }
+}
+
+fn decision(allowed: bool) -> &'static str {
+    if allowed { "allowed" } else { "denied" }
+}
+
+impl fmt::Display for ShownReply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(decision(self.allowed))?;
+        for status in &self.statuses {
+            write!(f, "\n  {status}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for ShownStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}, ", self.descriptor, decision(self.allowed))?;
+        match &self.limit {
+            None if self.remaining == u32::MAX => f.write_str("unlimited")?,
+            None => f.write_str("no rule applies")?,
+            Some(limit) if self.allowed => write!(f, "{} left of {limit}", self.remaining)?,
+            Some(limit) => write!(f, "over {limit}")?,
+        }
+        let Some(seconds) = self.reset_seconds else {
+            return Ok(());
+        };
+        let event = if self.allowed { "resets" } else { "retry" };
+        write!(
+            f,
+            ", {event} in {}",
+            humantime::format_duration(Duration::from_secs(seconds))
+        )
+    }
+}
+
+impl fmt::Display for ShownLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.unit_multiplier {
+            _ if self.unit == "unknown" => write!(f, "{} in flight", self.requests_per_unit)?,
+            1 => write!(f, "{} per {}", self.requests_per_unit, self.unit)?,
+            units => write!(f, "{} per {units} {}s", self.requests_per_unit, self.unit)?,
+        }
+        if self.name.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " ({})", self.name)
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! `weir explain`: which rule each descriptor reaches, or why none does. It needs no running service.
+//! `weir explain`: shows which rule each descriptor reaches and its store keys, or why it reaches
+//! none. The explanation itself comes from `rules`.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -6,8 +7,8 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use super::check::Question;
-use super::{ERROR, fail, validate};
+use super::descriptors::RequestArgs;
+use super::{ERROR, fail, load_rules};
 use crate::config::LimitDefaultFlags;
 use crate::model::KeyFormat;
 use crate::rules::Explanation;
@@ -34,7 +35,7 @@ pub(super) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    question: Question,
+    request: RequestArgs,
 }
 
 #[derive(Serialize)]
@@ -50,30 +51,29 @@ pub(super) fn run(args: Args) -> ExitCode {
         Ok(format) => format,
         Err(cause) => return fail(ERROR, cause),
     };
-    let Some(loaded) = validate::load(args.rules, &args.defaults.rule_options()) else {
+    let Some(loaded) = load_rules(&args.rules, &args.defaults.rule_options()) else {
         return ERROR.into();
     };
-    let domain = args.question.domain.as_bytes();
-    let reports: Vec<Report> = (args.question.descriptors.iter())
-        .map(|descriptor| {
-            let explanation = loaded.rules.explain(domain, descriptor);
-            let rule = explanation
-                .rule
-                .as_ref()
-                .map(|rule| &loaded.rules.rules()[rule.id]);
-            let keys = rule.into_iter().flat_map(|rule| {
-                let counted = rule
-                    .limits
-                    .iter()
-                    .filter(|named| named.limit.requests_per_unit > 0);
-                counted.map(|named| format.key(named.limit.meter, domain, rule.counted(descriptor)))
-            });
-            Report {
-                store_keys: keys.map(|key| key.as_str().to_owned()).collect(),
-                explanation,
+    let domain = args.request.domain.as_bytes();
+    let mut reports = Vec::new();
+    for descriptor in &args.request.descriptors {
+        let explanation = loaded.rules.explain(domain, descriptor);
+        let mut store_keys = Vec::new();
+        if let Some(matched) = &explanation.rule {
+            let rule = &loaded.rules.rules()[matched.id];
+            for named in &rule.limits {
+                // A limit of 0 denies every call, and has no counter.
+                if named.limit.requests_per_unit > 0 {
+                    let key = format.key(named.limit.meter, domain, rule.counted(descriptor));
+                    store_keys.push(key.as_str().to_owned());
+                }
             }
-        })
-        .collect();
+        }
+        reports.push(Report {
+            explanation,
+            store_keys,
+        });
+    }
     if print(&reports, args.json).is_ok() {
         ExitCode::SUCCESS
     } else {
@@ -87,15 +87,11 @@ fn print(reports: &[Report], json: bool) -> io::Result<()> {
         serde_json::to_writer_pretty(&mut out, reports)?;
         return writeln!(out);
     }
-    for Report {
-        explanation,
-        store_keys,
-    } in reports
-    {
-        writeln!(out, "{explanation}")?;
-        store_keys
-            .iter()
-            .try_for_each(|key| writeln!(out, "  store key: {key}"))?;
+    for report in reports {
+        writeln!(out, "{}", report.explanation)?;
+        for key in &report.store_keys {
+            writeln!(out, "  store key: {key}")?;
+        }
     }
     Ok(())
 }

@@ -1,18 +1,22 @@
 //! `weir test`: runs the calls of test files against their rules, on a virtual clock.
+//!
+//! Each test starts with empty counters. A call that does not get what it expects is printed with
+//! the state of every limit that it reached.
 
-mod call;
-
+use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::rehearsal::Rehearsal;
-use super::validate::{self, count};
+use super::descriptors::parse_descriptor;
+use super::offline::OfflineService;
+use super::{load_rules, plural};
 use crate::config::{CountingFlags, CountingSettings};
-use crate::rules::suite::Suite;
-use crate::rules::{self, MAX_BYTES, Place, Problems, escape};
-use call::TestCall;
+use crate::model::{Descriptor, Entry, Intent, Request};
+use crate::rules::suite::{CallSpec, Expectation, Suite};
+use crate::rules::{self, Choice, MAX_BYTES, Place, Problems, descriptor_text, escape, limit_text};
+use crate::runtime::Outcome;
 
 const FAILED: u8 = 1;
 const BAD_FILE: u8 = 2;
@@ -28,72 +32,220 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> ExitCode {
     let counting = args.counting.into_settings();
-    let code = |path: &PathBuf| match run_file(path, &counting) {
-        Ok(0) => 0,
-        Ok(_) => FAILED,
-        Err(problems) => {
-            _ = writeln!(io::stderr(), "{problems}");
-            BAD_FILE
+    let mut code = 0;
+    for path in &args.files {
+        match run_file(path, &counting) {
+            Ok(0) => {}
+            Ok(_) => code = code.max(FAILED),
+            Err(problems) => {
+                _ = writeln!(io::stderr(), "{problems}");
+                code = BAD_FILE;
+            }
         }
-    };
-    args.files.iter().map(code).max().unwrap_or(0).into()
+    }
+    code.into()
 }
 
-/// Returns how many tests failed. The exit code still gives the result if the output's reader has gone.
+/// Returns how many tests failed. A closed output is ignored, as the exit code gives the result.
 fn run_file(path: &Path, settings: &CountingSettings) -> Result<usize, Problems> {
-    let suite = read(path)?;
+    let suite = read_suite(path)?;
     let mut problems = Problems::default();
-    let mut prepare = |spec| TestCall::new(spec, &mut problems);
-    let cases: Vec<Vec<_>> = suite
-        .cases
-        .iter()
-        .map(|case| case.calls.iter().map(&mut prepare).collect())
-        .collect();
+    let mut tests = Vec::new();
+    for case in &suite.cases {
+        let calls = case
+            .calls
+            .iter()
+            .map(|spec| TestCall::new(spec, &mut problems));
+        tests.push((&case.name, calls.collect::<Vec<_>>()));
+    }
     if problems.has_errors() {
         return Err(problems);
     }
+
     let unusable = |cause: String| Problems::of(suite.rules.place.clone(), cause);
-    let rules = path.parent().unwrap_or(path).join(&suite.rules.value);
-    let loaded = validate::load(rules, &settings.rule_options());
-    let loaded = loaded.ok_or_else(|| unusable("these rules do not load".into()))?;
-    let first = Rehearsal::new(loaded.rules, settings).map_err(unusable)?;
+    let rules_path = path.parent().unwrap_or(path).join(&suite.rules.value);
+    let loaded = load_rules(&rules_path, &settings.rule_options())
+        .ok_or_else(|| unusable("these rules do not load".into()))?;
+    let service = OfflineService::new(loaded.rules, settings).map_err(unusable)?;
 
     let mut failed = 0;
-    for (case, calls) in suite.cases.iter().zip(&cases) {
-        let rehearsal = first.afresh();
-        let failures: Vec<String> = calls
+    for (name, calls) in &tests {
+        let service = service.with_empty_counters();
+        let failures: Vec<_> = calls
             .iter()
-            .filter_map(|call| call.make(&rehearsal).err())
+            .filter_map(|call| call.run(&service).err())
             .collect();
         if !failures.is_empty() {
             failed += 1;
-            _ = writeln!(
-                io::stdout(),
-                "FAILED {}\n{}",
-                escape(case.name.as_bytes()),
-                failures.join("\n")
-            );
+            let name = escape(name.as_bytes());
+            _ = writeln!(io::stdout(), "FAILED {name}\n{}", failures.join("\n"));
         }
     }
-    let (name, tests) = (
-        escape(path.as_os_str().as_encoded_bytes()),
-        count(cases.len() as u64, "test"),
-    );
+    let file = escape(path.as_os_str().as_encoded_bytes());
+    let total = plural(tests.len() as u64, "test");
     _ = match failed {
-        0 => writeln!(io::stdout(), "{name}: ok, {tests}"),
-        _ => writeln!(io::stdout(), "{name}: {failed} of {tests} failed"),
+        0 => writeln!(io::stdout(), "{file}: ok, {total}"),
+        _ => writeln!(io::stdout(), "{file}: {failed} of {total} failed"),
     };
     Ok(failed)
 }
 
-fn read(path: &Path) -> Result<Suite, Problems> {
-    let (name, mut content) = (path.to_string_lossy(), Vec::new());
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut content));
-    read.map_err(|error| Problems::of(Place::whole(&*name), format!("cannot read it: {error}")))?;
+fn read_suite(path: &Path) -> Result<Suite, Problems> {
+    let name = path.to_string_lossy();
+    let mut content = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut content))
+        .map_err(|error| Problems::of(Place::whole(&*name), format!("cannot read it: {error}")))?;
     let (suite, warnings) = rules::load_suite(&name, &content)?;
-    warnings
-        .iter()
-        .for_each(|warning| _ = writeln!(io::stderr(), "{warning}"));
+    for warning in warnings.iter() {
+        _ = writeln!(io::stderr(), "{warning}");
+    }
     Ok(suite)
+}
+
+/// One call of a test, and the request that it stands for.
+struct TestCall<'s> {
+    spec: &'s CallSpec,
+    request: Request,
+}
+
+impl<'s> TestCall<'s> {
+    fn new(spec: &'s CallSpec, problems: &mut Problems) -> Self {
+        let mut descriptors = Vec::new();
+        for text in &spec.descriptors {
+            let mut entries = match parse_descriptor(text.value.as_bytes()) {
+                Ok(entries) => entries,
+                Err(cause) => {
+                    problems.error(text.place.clone(), cause);
+                    continue;
+                }
+            };
+            if let Some(id) = &spec.hold {
+                entries.push(Entry::new("weir.hold", id));
+            }
+            if let Some(id) = &spec.settle {
+                entries.push(Entry::new("weir.settle", id));
+            }
+            descriptors.push(Descriptor::new(entries, Intent::Charge, spec.cost));
+        }
+        let request = Request {
+            domain: spec.domain.clone().into(),
+            descriptors,
+        };
+        Self { spec, request }
+    }
+
+    /// Makes the call as often as it says, even after a failure, so that later calls find the
+    /// counts that they expect. The error describes the first failure.
+    fn run(&self, service: &OfflineService) -> Result<(), String> {
+        let place = &self.spec.place;
+        let times = self.spec.times;
+        let expects_allowed = self.spec.expect == Some(Expectation::Allowed);
+        let mut result = Ok(());
+        for time in 1..=times {
+            let outcome = service
+                .decide(self.spec.at, &self.request)
+                .map_err(|error| format!("{place}: {error}"))?;
+            if result.is_err() {
+                continue;
+            }
+            if let Some(mut mismatch) = self.mismatch(&outcome, time == times) {
+                if times > 1 {
+                    mismatch += &format!(" on call {time} of {times}");
+                }
+                let limits = self.describe_limits(service, &outcome);
+                result = Err(format!("{place}: {mismatch}{limits}"));
+            } else if time == 1 && expects_allowed && reaches_no_rule(&outcome) {
+                _ = writeln!(
+                    io::stderr(),
+                    "{place}: warning: this passes only because it reaches no rule; \
+                     if that is meant, write `expect: no_rule`{}",
+                    self.describe_limits(service, &outcome)
+                );
+            }
+        }
+        result
+    }
+
+    /// `expect` is checked each time, and `remaining` and `retry_after` only the last time.
+    fn mismatch(&self, outcome: &Outcome, is_last: bool) -> Option<String> {
+        let got = if outcome.over_limit {
+            Expectation::Denied
+        } else {
+            Expectation::Allowed
+        };
+        if let Some(expected) = self.spec.expect {
+            let is_met = match expected {
+                Expectation::NoRule => reaches_no_rule(outcome),
+                _ => expected == got,
+            };
+            if !is_met {
+                return Some(format!("expected {}, got {}", expected.word(), got.word()));
+            }
+        }
+        if !is_last {
+            return None;
+        }
+        let remaining = outcome.readings().map(|reading| reading.remaining()).min();
+        if let Some(expected) = self.spec.remaining
+            && remaining != Some(expected)
+        {
+            let got = remaining.map_or("no limit".into(), |got| got.to_string());
+            return Some(format!("expected remaining {expected}, got {got}"));
+        }
+        let retry_after = outcome
+            .longest_denial()
+            .map_or(0, |(_, reading)| reading.retry_after());
+        if let Some(expected) = self.spec.retry_after
+            && retry_after != expected
+        {
+            return Some(format!(
+                "expected retry_after {expected}, got {retry_after}"
+            ));
+        }
+        None
+    }
+
+    /// A line for each limit of each descriptor, or for why the descriptor has none.
+    fn describe_limits(&self, service: &OfflineService, outcome: &Outcome) -> String {
+        let mut text = String::new();
+        // Writing to a `String` cannot fail.
+        for (Descriptor { entries, .. }, status) in
+            self.request.descriptors.iter().zip(&outcome.statuses)
+        {
+            let descriptor = descriptor_text(entries);
+            let Some(rule) = outcome.matched(status) else {
+                let explanation = service.rules.set().explain(&self.request.domain, entries);
+                let cause = explanation.miss.map(|miss| miss.cause).unwrap_or_default();
+                _ = write!(text, "\n  {descriptor}: no rule: {cause}");
+                continue;
+            };
+            let place = &rule.place;
+            if status.readings().is_empty() {
+                let why = if rule.limits.is_empty() {
+                    "unlimited"
+                } else {
+                    "replaced by another rule"
+                };
+                _ = write!(text, "\n  {descriptor}: {why}, at {place}");
+            }
+            for reading in status.readings() {
+                let state = match (reading.verdict.admitted, status.over_limit) {
+                    (true, _) => format!("{} left", reading.remaining()),
+                    (false, true) => format!("denied for {} s", reading.retry_after()),
+                    (false, false) => "over, but in shadow mode".into(),
+                };
+                let limit = limit_text(&reading.limit, &reading.name);
+                _ = write!(text, "\n  {descriptor}: {state} under {limit}, at {place}");
+            }
+        }
+        text
+    }
+}
+
+fn reaches_no_rule(outcome: &Outcome) -> bool {
+    outcome
+        .statuses
+        .iter()
+        .all(|status| status.matched.is_none())
 }

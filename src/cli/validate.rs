@@ -1,16 +1,17 @@
-//! `weir validate`: load rules as `serve` would, and report every problem.
+//! `weir validate`: loads each path as `serve` would, and prints every problem and a summary.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::config::{FileFilter, LimitDefaultFlags};
-use crate::rule_source::RuleFiles;
-use crate::rules::{Loaded, Options, escape};
+use super::{load_rules, plural};
+use crate::config::LimitDefaultFlags;
+use crate::rules::{Loaded, escape};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
-    /// Rule files, folders of them, or Kubernetes manifests with rules in a ConfigMap; each is checked on its own
+    /// Rule files, folders of them, or Kubernetes manifests with rules in a ConfigMap; each is
+    /// checked on its own
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Exit with 1 on a warning too
@@ -21,52 +22,27 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> ExitCode {
+    let options = args.defaults.rule_options();
     let mut code = ExitCode::SUCCESS;
-    for path in args.paths {
-        let name = escape(path.as_os_str().as_encoded_bytes());
-        let Some(Loaded { rules, warnings }) = load(path, &args.defaults.rule_options()) else {
+    for path in &args.paths {
+        let Some(Loaded { rules, warnings }) = load_rules(path, &options) else {
             code = ExitCode::FAILURE;
             continue;
         };
-        let refused = args.strict && !warnings.is_empty();
-        if refused {
+        let mut result = "ok";
+        if args.strict && !warnings.is_empty() {
+            result = "fails --strict";
             code = ExitCode::FAILURE;
         }
-        let counts = [
-            (rules.domains().count(), "domain"),
-            (rules.rules().len(), "rule"),
-            (warnings.len(), "warning"),
-        ];
-        let counts = counts
-            .map(|(number, noun)| count(number as u64, noun))
-            .join(", ");
-        // The exit code still gives the result if the reader has gone.
-        let _ = writeln!(
+        // If the output is closed, the exit code still gives the result.
+        _ = writeln!(
             io::stdout(),
-            "{name}: {}, {counts}",
-            if refused { "fails --strict" } else { "ok" }
+            "{}: {result}, {}, {}, {}",
+            escape(path.as_os_str().as_encoded_bytes()),
+            plural(rules.domains().count() as u64, "domain"),
+            plural(rules.rules().len() as u64, "rule"),
+            plural(warnings.len() as u64, "warning"),
         );
     }
     code
-}
-
-/// Prints the problems to stderr. `None` if one of them is an error.
-pub(super) fn load(path: PathBuf, options: &Options) -> Option<Loaded> {
-    let loaded = RuleFiles {
-        path,
-        filter: FileFilter::Standard,
-    }
-    .load(options);
-    let _ = match &loaded {
-        Ok(loaded) => loaded
-            .warnings
-            .iter()
-            .try_for_each(|warning| writeln!(io::stderr(), "{warning}")),
-        Err(problems) => writeln!(io::stderr(), "{problems}"),
-    };
-    loaded.ok()
-}
-
-pub(super) fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

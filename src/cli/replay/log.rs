@@ -1,36 +1,56 @@
-//! An access log as a stream of calls. Every line that is not blank is either a call or counted as skipped.
+//! Reads an access log as a stream of calls.
+//!
+//! The log may be gzipped, and in UTF-8 or UTF-16. Every line that is not blank either becomes a
+//! call or is counted as skipped. At the end, the log is checked against the flags: if no line has
+//! a field that they name, a report of no denials would mislead, so that is an error.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
 use serde::Serialize;
 use smallvec::{SmallVec, smallvec};
 
-use super::fields;
-use super::mapping::{LogMapping, time_of};
+use super::formats::{self, Fields, MAX_NAME_BYTES};
+use super::mapping::{Mapping, TIME_FIELD, parse_time};
 use crate::model::Millis;
 use crate::rules::{quoted, suggestion};
 
-/// A longer line is skipped without being held.
+/// A longer line is skipped without being kept in memory.
 const MAX_LINE_BYTES: usize = 1 << 20;
-const MAX_NAMES_LISTED: usize = 200;
-const MAX_NAME_BYTES: usize = 200;
+const MAX_FIELDS_LISTED: usize = 200;
+const MAX_LINES_LISTED: usize = 10;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+const NO_KNOWN_FORMAT: &str = "no line is in a known format; those are JSON with one object on \
+    each line, the default text formats of Envoy and Istio, and nginx's combined format, each \
+    plain or in gzip";
 
 pub(super) struct Log<'m> {
     reader: BufReader<Box<dyn Read>>,
+    mapping: &'m Mapping,
     line: Vec<u8>,
-    pub bytes_read: u64,
-    mapping: &'m LogMapping,
+    line_number: u64,
+    /// The current line's call, as `Mapping::pack` writes it.
     packed: Vec<u8>,
     counts: LineCounts,
-    /// For each wanted field, whether any line has it, and whether any has a value for it.
-    present: Vec<bool>,
-    filled: Vec<bool>,
-    /// The log's fields, noted until every wanted one has been seen.
-    names: BTreeSet<String>,
-    unreadable_time: Option<String>,
+    /// For each of the mapping's fields, the most that any line has had of it.
+    seen: Vec<Seen>,
+    /// The names of the log's fields, collected until each of the mapping's has been seen.
+    field_names: BTreeSet<String>,
+    /// The numbers of the first lines that are in no known format.
+    unreadable_lines: Vec<u64>,
+    /// The first time that could not be parsed, with its line's number.
+    invalid_time: Option<(String, u64)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Seen {
+    Never,
+    WithoutValue,
+    WithValue,
 }
 
 #[derive(Default)]
@@ -42,152 +62,198 @@ pub(super) struct LineCounts {
 
 #[derive(Default, Serialize)]
 pub(super) struct Skipped {
-    pub not_json: u64,
+    /// Lines in no known format.
+    #[serde(rename = "not_json")]
+    pub unreadable: u64,
     pub no_time: u64,
     pub no_descriptor: u64,
 }
 
+impl Skipped {
+    pub(super) fn total(&self) -> u64 {
+        self.unreadable + self.no_time + self.no_descriptor
+    }
+}
+
 impl<'m> Log<'m> {
-    pub(super) fn new(source: Box<dyn Read>, mapping: &'m LogMapping) -> Self {
+    pub(super) fn new(source: impl Read + 'static, mapping: &'m Mapping) -> io::Result<Self> {
         let text = DecodeReaderBytesBuilder::new()
             .utf8_passthru(true)
             .strip_bom(true)
-            .build(source);
-        let reader = BufReader::with_capacity(256 << 10, Box::new(text) as _);
-        let (present, filled) = (
-            vec![false; mapping.fields.len()],
-            vec![false; mapping.fields.len()],
-        );
-        let (line, bytes_read, packed, counts, names, unreadable_time) = Default::default();
-        Self {
-            reader,
-            line,
-            bytes_read,
+            .build(decompress(source)?);
+        Ok(Self {
+            reader: BufReader::with_capacity(256 << 10, Box::new(text)),
             mapping,
-            packed,
-            counts,
-            present,
-            filled,
-            names,
-            unreadable_time,
-        }
+            line: Vec::new(),
+            line_number: 0,
+            packed: Vec::new(),
+            counts: LineCounts::default(),
+            seen: vec![Seen::Never; mapping.fields.len()],
+            field_names: BTreeSet::new(),
+            unreadable_lines: Vec::new(),
+            invalid_time: None,
+        })
     }
 
-    /// The next call's time, and the call as `LogMapping::pack` writes it.
+    /// The next call's time, and the call as `Mapping::pack` writes it.
     pub(super) fn next_call(&mut self) -> io::Result<Option<(Millis, &[u8])>> {
         loop {
             self.line.clear();
-            let length = (&mut self.reader)
-                .take(MAX_LINE_BYTES as u64)
-                .read_until(b'\n', &mut self.line)?;
-            self.bytes_read += length as u64;
+            let mut limited = (&mut self.reader).take(MAX_LINE_BYTES as u64);
+            let length = limited.read_until(b'\n', &mut self.line)?;
             if length == 0 {
                 return Ok(None);
-            } else if length == MAX_LINE_BYTES && !self.line.ends_with(b"\n") {
-                self.bytes_read += self.reader.skip_until(b'\n')? as u64;
-                self.counts.skipped.not_json += 1;
-            } else if let Some(at) = self.read_call() {
-                return Ok(Some((at, &self.packed)));
+            }
+            self.line_number += 1;
+            if length == MAX_LINE_BYTES && !self.line.ends_with(b"\n") {
+                self.reader.skip_until(b'\n')?;
+                self.skip_unreadable();
+                continue;
+            }
+            let line = std::mem::take(&mut self.line);
+            let time = self.read_call(line.trim_ascii());
+            self.line = line;
+            if let Some(time) = time {
+                return Ok(Some((time, &self.packed)));
             }
         }
     }
 
-    /// Fails if the log cannot mean what the flags say, since a report of no denials would then mislead.
-    pub(super) fn finish(self) -> Result<LineCounts, String> {
-        let Self {
-            mapping,
-            mut counts,
-            present,
-            filled,
-            names,
-            unreadable_time,
-            ..
-        } = self;
-        let first_without = |marks: &[bool]| {
-            marks
-                .iter()
-                .position(|&mark| !mark)
-                .map(|field| &mapping.fields[field])
+    /// Packs the line's call and returns its time, or counts why the line has none.
+    fn read_call(&mut self, line: &[u8]) -> Option<Millis> {
+        if line.is_empty() {
+            return None;
+        }
+        // The strict check is several times faster than the lossy one.
+        let line = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::from);
+        let mut fields = Fields::new();
+        if formats::parse(&line, &mut fields).is_none() {
+            self.skip_unreadable();
+            return None;
+        }
+        if self.seen.contains(&Seen::Never) {
+            self.collect_names(&fields);
+        }
+        let mut values: SmallVec<[_; 8]> = smallvec![None; self.seen.len()];
+        for (name, value) in &fields {
+            for index in self.mapping.indexes_of(name) {
+                values[index] = value.decode();
+                let seen = match values[index] {
+                    Some(_) => Seen::WithValue,
+                    None => Seen::WithoutValue,
+                };
+                self.seen[index] = self.seen[index].max(seen);
+            }
+        }
+
+        let time_text = values[TIME_FIELD].as_deref();
+        let Some(time) = time_text.and_then(parse_time) else {
+            self.counts.skipped.no_time += 1;
+            if self.invalid_time.is_none() {
+                self.invalid_time = time_text.map(|text| (text.into(), self.line_number));
+            }
+            return None;
         };
-        if counts.calls + counts.skipped.no_time + counts.skipped.no_descriptor == 0 {
-            return Err(match counts.skipped.not_json {
-                0 => "the log is empty".into(),
-                _ => {
-                    "no line is a JSON object; the log must be uncompressed, with one object on each line, as Envoy's \
-                      `json_format` writes it"
-                        .into()
-                }
-            });
-        } else if let Some(missing) = first_without(&present) {
-            let hint = suggestion(missing, names.iter().map(String::as_str));
-            let flag = if present[0] {
-                ""
-            } else {
-                ", which --time names"
-            };
-            let names = names.iter().map(quoted).collect::<Vec<_>>().join(", ");
-            return Err(format!(
-                "no line has the field {}{flag}; the fields are {names}{hint}",
-                quoted(missing)
+        if !self.mapping.pack(&values, &mut self.packed) {
+            self.counts.skipped.no_descriptor += 1;
+            return None;
+        }
+        self.counts.calls += 1;
+        Some(time)
+    }
+
+    fn skip_unreadable(&mut self) {
+        self.counts.skipped.unreadable += 1;
+        if self.unreadable_lines.len() < MAX_LINES_LISTED {
+            self.unreadable_lines.push(self.line_number);
+        }
+    }
+
+    fn collect_names(&mut self, fields: &Fields) {
+        for (name, _) in fields {
+            let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+            if self.field_names.len() < MAX_FIELDS_LISTED && !self.field_names.contains(name) {
+                self.field_names.insert(name.into());
+            }
+        }
+    }
+
+    /// Fails if the log gave no call, or lacks a field that the flags name.
+    pub(super) fn finish(mut self) -> Result<LineCounts, String> {
+        let lines = self.counts.calls + self.counts.skipped.total();
+        if lines == 0 {
+            return Err("the log is empty".into());
+        }
+        if lines == self.counts.skipped.unreadable {
+            return Err(NO_KNOWN_FORMAT.into());
+        }
+        if let Some(missing) = self.first_field(Seen::Never) {
+            return Err(self.missing_field_error(missing));
+        }
+
+        let mut warnings = Vec::new();
+        if let Some((text, line)) = &self.invalid_time {
+            warnings.push(format!(
+                "the time {} is neither ISO 8601, nginx's local time nor a number since 1970, on \
+                 line {line}",
+                quoted(text)
             ));
         }
-        let unreadable = |text| {
-            format!(
-                "the time {} is neither ISO 8601 nor a number since 1970",
-                quoted(text)
-            )
-        };
-        counts.warnings.extend(unreadable_time.map(unreadable));
-        counts.warnings.extend(
-            first_without(&filled).map(|field| format!("{} is always null or `-`", quoted(field))),
-        );
-        if counts.calls == 0 {
-            return Err(counts
-                .warnings
+        if let Some(field) = self.first_field(Seen::WithoutValue) {
+            warnings.push(format!("{} is always null, empty or `-`", quoted(field)));
+        }
+        if self.counts.calls == 0 {
+            return Err(warnings
                 .pop()
                 .unwrap_or("no line has all the values that a call needs".into()));
         }
-        Ok(counts)
+        warnings.extend(self.unreadable_warning());
+        self.counts.warnings = warnings;
+        Ok(self.counts)
     }
 
-    /// Packs the line's call and gives its time, or counts why it has none.
-    fn read_call(&mut self) -> Option<Millis> {
-        if self.line.trim_ascii().is_empty() {
-            return None;
-        }
-        // `kubectl logs`, Compose and container runtimes put their own words before the object.
-        let json = &self.line[memchr::memchr(b'{', &self.line).unwrap_or(0)..];
-        let json = str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::from);
-        let mut values: SmallVec<[Option<Cow<str>>; 8]> =
-            smallvec![None; self.mapping.fields.len()];
-        let noting = self.names.len() < MAX_NAMES_LISTED && self.present.contains(&false);
-        let walked = fields::walk(&json, &mut |name, value| {
-            if let Some(field) = self.mapping.fields.iter().position(|field| field == name) {
-                values[field] = fields::text(value);
-                self.present[field] = true;
-                self.filled[field] |= values[field].is_some();
-            }
-            if noting && self.names.len() < MAX_NAMES_LISTED && !self.names.contains(name) {
-                self.names
-                    .insert(name[..name.floor_char_boundary(MAX_NAME_BYTES)].into());
-            }
-        });
-        let skipped = &mut self.counts.skipped;
-        match values[0].as_deref().and_then(time_of) {
-            _ if walked.is_err() => skipped.not_json += 1,
-            None => {
-                skipped.no_time += 1;
-                self.unreadable_time = self
-                    .unreadable_time
-                    .take()
-                    .or_else(|| values[0].as_deref().map(String::from));
-            }
-            Some(_) if !self.mapping.pack(&values, &mut self.packed) => skipped.no_descriptor += 1,
-            Some(at) => {
-                self.counts.calls += 1;
-                return Some(at);
-            }
-        }
-        None
+    fn first_field(&self, seen: Seen) -> Option<&str> {
+        let index = self.seen.iter().position(|&each| each == seen)?;
+        Some(&self.mapping.fields[index])
     }
+
+    fn missing_field_error(&self, missing: &str) -> String {
+        let flag = match self.seen[TIME_FIELD] {
+            Seen::Never => ", which --time names",
+            _ => "",
+        };
+        let names: Vec<_> = self.field_names.iter().map(quoted).collect();
+        let hint = suggestion(missing, self.field_names.iter().map(String::as_str));
+        format!(
+            "no line has the field {}{flag}; the fields are {}{hint}",
+            quoted(missing),
+            names.join(", ")
+        )
+    }
+
+    /// It gives numbers and not the lines' text, which may hold clients' secrets.
+    fn unreadable_warning(&self) -> Option<String> {
+        let numbers: Vec<_> = self.unreadable_lines.iter().map(u64::to_string).collect();
+        let listed = numbers.join(", ");
+        let unlisted = self.counts.skipped.unreadable - numbers.len() as u64;
+        match (numbers.len(), unlisted) {
+            (0, _) => None,
+            (1, _) => Some(format!("cannot read line {listed}")),
+            (_, 0) => Some(format!("cannot read lines {listed}")),
+            _ => Some(format!("cannot read lines {listed} and {unlisted} more")),
+        }
+    }
+}
+
+/// Recognises gzip by its content, so that it also works on standard input.
+fn decompress(mut source: impl Read + 'static) -> io::Result<Box<dyn Read>> {
+    let mut start = Vec::new();
+    (&mut source).take(2).read_to_end(&mut start)?;
+    let is_gzip = start == GZIP_MAGIC;
+    let whole = Cursor::new(start).chain(source);
+    Ok(if is_gzip {
+        Box::new(MultiGzDecoder::new(whole))
+    } else {
+        Box::new(whole)
+    })
 }

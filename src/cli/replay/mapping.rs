@@ -1,138 +1,239 @@
-//! How a log's fields become a call, and the packed form in which a call waits for its turn.
+//! Turns the fields of a log line into a call, as the flags of `weir replay` say.
+//!
+//! Calls must be sorted by time before they are decided, so each is first packed into a few bytes:
+//! its cost, and the length and text of each value that came from the line.
 
 use std::borrow::Cow;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::cli::check::parse_descriptor;
+use crate::cli::descriptors::parse_descriptor;
 use crate::model::{Descriptor, Entry, Intent, Millis};
-use crate::rules::canonical_address;
-use crate::rules::suite::parse_time;
+use crate::rules::{self, canonical_address};
 
-/// In place of a length, for a field with no value.
+/// The index of the time in `Mapping::fields`.
+pub(super) const TIME_FIELD: usize = 0;
+/// Without `--time`, any of these fields gives the time: Envoy's, or one of nginx's.
+const DEFAULT_TIME_FIELDS: [&str; 3] = ["start_time", "time_local", "time_iso8601"];
+/// In a packed call, this stands in for the length of a value that is absent.
 const ABSENT: u32 = u32::MAX;
-/// The end of the year 9999.
+/// The end of the year 9999, in milliseconds.
 const LAST_TIME: f64 = 253_402_300_799_999.0;
 
-/// One `--descriptor`: entries whose values name fields.
-pub(super) fn parse_recipe(text: &str) -> Result<Box<[Entry]>, &'static str> {
-    let is_whole = |entry: &Entry| !entry.key.is_empty() && !entry.value.is_empty();
-    let entries = parse_descriptor(text.as_bytes())
-        .ok()
-        .filter(|entries| entries.iter().all(is_whole));
-    entries
-        .map(Box::from)
-        .ok_or("each entry must be KEY=FIELD, or KEY==TEXT for a fixed value")
+#[derive(Debug, clap::Args)]
+pub(super) struct MappingArgs {
+    /// A descriptor for each line, with values from the log's fields; KEY==TEXT is a fixed value.
+    /// May be repeated
+    #[arg(long, required = true, value_name = "KEY=FIELD[,KEY=FIELD]")]
+    #[arg(value_parser = parse_template)]
+    descriptor: Vec<Box<[Entry]>>,
+    /// The field with the time: ISO 8601, nginx's local time, or a number since 1970 [default:
+    /// start_time, time_local or time_iso8601]
+    #[arg(long, value_name = "FIELD")]
+    time: Option<String>,
+    /// The field with each call's cost [default: a cost of 1]
+    #[arg(long, value_name = "FIELD")]
+    cost: Option<String>,
+    /// In a list of forwarded addresses, the client is the one before the last N [default: the
+    /// first]
+    #[arg(long, value_name = "N")]
+    trusted_hops: Option<usize>,
 }
 
-enum ValueSource {
+/// Parses one `--descriptor`, whose entries have the names of fields as their values.
+fn parse_template(text: &str) -> Result<Box<[Entry]>, &'static str> {
+    let is_complete = |entry: &Entry| !entry.key.is_empty() && !entry.value.is_empty();
+    match parse_descriptor(text.as_bytes()) {
+        Ok(entries) if entries.iter().all(is_complete) => Ok(entries.into()),
+        _ => Err("each entry must be KEY=FIELD, or KEY==TEXT for a fixed value"),
+    }
+}
+
+/// Where an entry's value comes from.
+enum Source {
     Fixed(Bytes),
-    /// An index into `LogMapping::fields`.
-    Field(usize),
-    /// The same, for `remote_address`: Envoy logs that with its port, but sends it without.
-    Address(usize),
+    /// A field, by its index in `Mapping::fields`.
+    Field(usize, FieldKind),
 }
 
-pub(super) struct LogMapping {
-    /// The names to read from each line, the time's first.
+#[derive(Clone, Copy)]
+enum FieldKind {
+    /// Any text. It is a list of forwarded addresses only if every item is an address.
+    Text,
+    /// A list of forwarded addresses, going by the field's name.
+    Forwarded,
+    /// An address or a list of them for the key `remote_address`, which Envoy sends with no port.
+    RemoteAddress,
+}
+
+pub(super) struct Mapping {
+    /// The names of the fields to read from each line.
     pub fields: Vec<String>,
-    cost: Option<usize>,
-    descriptors: Vec<Vec<(Bytes, ValueSource)>>,
+    uses_default_time: bool,
+    cost_field: Option<usize>,
+    trusted_hops: Option<usize>,
+    /// For each descriptor, the key and source of each entry.
+    templates: Vec<Vec<(Bytes, Source)>>,
 }
 
-impl LogMapping {
-    pub(super) fn new(recipes: &[Box<[Entry]>], time: &str, cost: Option<&str>) -> Self {
-        let mut fields = vec![time.to_owned()];
-        let mut index_of = |name: &str| {
-            fields
+impl Mapping {
+    pub(super) fn new(args: &MappingArgs) -> Self {
+        let time = args.time.as_deref().unwrap_or(DEFAULT_TIME_FIELDS[0]);
+        let mut mapping = Self {
+            fields: vec![time.into()],
+            uses_default_time: args.time.is_none(),
+            cost_field: None,
+            trusted_hops: args.trusted_hops,
+            templates: Vec::new(),
+        };
+        mapping.cost_field = args.cost.as_deref().map(|name| mapping.add_field(name));
+        for entries in &args.descriptor {
+            let template = entries
                 .iter()
-                .position(|field| field == name)
-                .unwrap_or_else(|| {
-                    fields.push(name.into());
-                    fields.len() - 1
-                })
-        };
-        let cost = cost.map(&mut index_of);
-        let mut entry = |Entry { key, value }: &Entry| {
-            let source = match String::from_utf8_lossy(value) {
-                text if text.starts_with('=') => ValueSource::Fixed(value.slice(1..)),
-                name if key == "remote_address" => ValueSource::Address(index_of(&name)),
-                name => ValueSource::Field(index_of(&name)),
-            };
-            (key.clone(), source)
-        };
-        let descriptors = recipes
-            .iter()
-            .map(|recipe| recipe.iter().map(&mut entry).collect())
-            .collect();
-        Self {
-            fields,
-            cost,
-            descriptors,
+                .map(|entry| (entry.key.clone(), mapping.add_source(entry)))
+                .collect();
+            mapping.templates.push(template);
         }
+        mapping
     }
 
-    /// Writes the cost, and then each entry's length and value. Returns whether there is a call at all: as in Envoy,
-    /// a missing value or cost drops its descriptor.
+    fn add_field(&mut self, name: &str) -> usize {
+        self.fields.push(name.into());
+        self.fields.len() - 1
+    }
+
+    fn add_source(&mut self, entry: &Entry) -> Source {
+        if entry.value.starts_with(b"=") {
+            return Source::Fixed(entry.value.slice(1..));
+        }
+        let name = String::from_utf8_lossy(&entry.value);
+        let kind = if entry.key == "remote_address" {
+            FieldKind::RemoteAddress
+        } else if name
+            .to_lowercase()
+            .replace('-', "_")
+            .ends_with("forwarded_for")
+        {
+            FieldKind::Forwarded
+        } else {
+            FieldKind::Text
+        };
+        Source::Field(self.add_field(&name), kind)
+    }
+
+    /// The places in `fields` that a line's field of this name fills.
+    pub(super) fn indexes_of(&self, name: &str) -> impl Iterator<Item = usize> {
+        let is_default_time = self.uses_default_time && DEFAULT_TIME_FIELDS.contains(&name);
+        (0..self.fields.len()).filter(move |&index| {
+            self.fields[index] == name || (index == TIME_FIELD && is_default_time)
+        })
+    }
+
+    /// Packs a line's call, given a value for each of `fields`. Returns whether there is a call:
+    /// as in Envoy, a descriptor is dropped if one of its values or its cost is missing.
     pub(super) fn pack(&self, values: &[Option<Cow<str>>], packed: &mut Vec<u8>) -> bool {
-        let cost = self.cost.map_or(Some(1.0), |field| {
-            values[field].as_ref()?.parse::<f64>().ok()
-        });
+        let cost = match self.cost_field {
+            Some(field) => values[field].as_ref().and_then(|text| text.parse().ok()),
+            None => Some(1.0_f64),
+        };
         let Some(cost) = cost.filter(|&cost| cost >= 0.0) else {
             return false;
         };
         packed.clear();
         packed.put_u64_le(cost as u64);
-        let mut any_whole = false;
-        for descriptor in &self.descriptors {
-            let mut whole = true;
-            for (_, source) in descriptor {
-                let value = match *source {
-                    ValueSource::Fixed(_) => continue,
-                    ValueSource::Field(field) => values[field].as_deref().map(Cow::from),
-                    ValueSource::Address(field) => values[field].as_deref().map(|text| {
-                        canonical_address(text.as_bytes()).map_or(text.into(), Cow::from)
-                    }),
+        let mut has_descriptor = false;
+        for template in &self.templates {
+            let mut is_complete = true;
+            for (_, source) in template {
+                let &Source::Field(field, kind) = source else {
+                    continue;
                 };
-                whole &= value.is_some();
-                packed.put_u32_le(value.as_ref().map_or(ABSENT, |value| value.len() as u32));
-                packed.put_slice(value.unwrap_or_default().as_bytes());
+                match values[field]
+                    .as_deref()
+                    .and_then(|text| self.entry_value(text, kind))
+                {
+                    Some(value) => {
+                        packed.put_u32_le(value.len() as u32);
+                        packed.put_slice(value.as_bytes());
+                    }
+                    None => {
+                        packed.put_u32_le(ABSENT);
+                        is_complete = false;
+                    }
+                }
             }
-            any_whole |= whole;
+            has_descriptor |= is_complete;
         }
-        any_whole
+        has_descriptor
     }
 
-    /// Replaces `descriptors` by those of a call that `pack` wrote.
+    fn entry_value<'v>(&self, text: &'v str, kind: FieldKind) -> Option<Cow<'v, str>> {
+        let address = |text: &str| canonical_address(text.as_bytes());
+        let is_address_list = match kind {
+            FieldKind::Text => {
+                text.contains(',') && text.split(',').all(|item| address(item).is_some())
+            }
+            FieldKind::Forwarded | FieldKind::RemoteAddress => true,
+        };
+        let text = if is_address_list {
+            self.client_in(text)?
+        } else {
+            text
+        };
+        Some(match kind {
+            FieldKind::RemoteAddress => address(text).map_or(text.into(), Cow::from),
+            FieldKind::Text | FieldKind::Forwarded => text.into(),
+        })
+    }
+
+    /// The client's address in a list of forwarded addresses. If the list has no more than the
+    /// trusted hops, it is the last, as Envoy then uses the address of its own peer.
+    fn client_in<'v>(&self, list: &'v str) -> Option<&'v str> {
+        let mut addresses = list
+            .split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty());
+        match self.trusted_hops {
+            None => addresses.next(),
+            Some(hops) => addresses.clone().nth_back(hops).or(addresses.next_back()),
+        }
+    }
+
+    /// Replaces `descriptors` with those of a call that `pack` wrote.
     pub(super) fn unpack(&self, mut packed: Bytes, descriptors: &mut Vec<Descriptor>) {
         descriptors.clear();
         let cost = packed.get_u64_le();
-        for recipe in &self.descriptors {
-            let mut entries = Vec::with_capacity(recipe.len());
-            for (key, source) in recipe {
+        for template in &self.templates {
+            let mut entries = Vec::with_capacity(template.len());
+            for (key, source) in template {
                 let value = match source {
-                    ValueSource::Fixed(text) => Some(text.clone()),
-                    _ => Some(packed.get_u32_le())
-                        .filter(|&length| length != ABSENT)
-                        .map(|n| packed.split_to(n as usize)),
+                    Source::Fixed(text) => text.clone(),
+                    Source::Field(..) => match packed.get_u32_le() {
+                        ABSENT => continue,
+                        length => packed.split_to(length as usize),
+                    },
                 };
-                entries.extend(value.map(|value| Entry {
-                    key: key.clone(),
-                    value,
-                }));
+                let key = key.clone();
+                entries.push(Entry { key, value });
             }
-            if entries.len() == recipe.len() {
+            if entries.len() == template.len() {
                 descriptors.push(Descriptor::new(entries, Intent::Charge, cost));
             }
         }
     }
 }
 
-/// ISO 8601, or a number since 1970. Its size tells seconds from milli-, micro- and nanoseconds for any time from 1973.
-pub(super) fn time_of(text: &str) -> Option<Millis> {
+/// ISO 8601, nginx's `01/Jan/2024:09:00:00 +0900`, or a number since 1970.
+pub(super) fn parse_time(text: &str) -> Option<Millis> {
+    if text.get(2..3) == Some("/") {
+        let time = jiff::Timestamp::strptime("%d/%b/%Y:%H:%M:%S %z", text).ok()?;
+        return time.as_millisecond().try_into().ok();
+    }
     let Ok(number) = text.parse::<f64>() else {
-        return parse_time(text);
+        return rules::suite::parse_time(text);
     };
+    // For any time since 1973, a number's size tells seconds from milli-, micro- and nanoseconds.
+    // Rounding to microseconds first keeps a float's error from moving it to another millisecond.
     let millis = match number {
         ..1e11 => (number * 1e6).round() / 1e3,
         ..1e14 => number,

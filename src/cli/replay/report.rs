@@ -1,4 +1,6 @@
-//! A replay's result, for people and for scripts. The JSON field names are an interface.
+//! Turns a replay's totals into a report, which is printed as text or as JSON.
+//!
+//! Scripts depend on the names of the JSON fields, and docs/cli.md lists them.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -6,15 +8,15 @@ use std::fmt;
 use serde::Serialize;
 
 use super::log::{LineCounts, Skipped};
-use super::tally::{SubjectTally, Tally};
-use crate::cli::validate::count;
+use super::totals::{SubjectTotals, Totals};
+use crate::cli::plural;
 use crate::model::Algorithm;
 use crate::rules::{Rule, limit_text, shown};
 
 const SUBJECTS_LISTED: usize = 20;
 
 #[derive(Serialize)]
-pub(super) struct ReplayReport {
+pub(super) struct Report {
     calls: u64,
     allowed: u64,
     denied: u64,
@@ -63,52 +65,50 @@ struct Comparison {
     subject_count: usize,
 }
 
-impl ReplayReport {
-    pub(super) fn new(tally: &Tally, lines: LineCounts, compared: bool) -> Self {
-        let LineCounts {
-            skipped,
-            mut warnings,
-            ..
-        } = lines;
-        warnings.extend(tally.first_unmatched.iter().filter_map(|first| {
-            let (all, cause) = (
-                count(tally.unmatched, "descriptor"),
-                &first.miss.as_ref()?.cause,
-            );
-            Some(format!(
-                "{all} reached no rule, such as {}: {cause}",
-                first.descriptor
-            ))
-        }));
-        let reached = tally
-            .rules
-            .set()
-            .rules()
-            .iter()
-            .zip(&tally.subjects)
-            .filter(|(_, each)| !each.is_empty());
-        warnings.extend(reached.clone().filter(|(rule, _)| rule.has_slots()).map(|(rule, _)| {
-            format!("a replay frees no slot before `max_hold`, so it overstates the denials of {}", rule.place)
-        }));
-        let (subjects, subject_count) = worst(tally, |subject| subject.newly_denied);
-        let (newly_denied, newly_allowed) = (tally.newly_denied, tally.newly_allowed);
-        Self {
-            calls: tally.calls,
-            allowed: tally.calls - tally.denied,
-            denied: tally.denied,
-            skipped: skipped.not_json + skipped.no_time + skipped.no_descriptor,
-            skipped_because: skipped,
-            unmatched: tally.unmatched,
-            rules: reached
-                .map(|(rule, subjects)| RuleReport::new(rule, &Vec::from_iter(subjects.values())))
-                .collect(),
-            most_denied: worst(tally, |subject| subject.over_limit).0,
-            against: compared.then_some(Comparison {
-                newly_denied,
-                newly_allowed,
+impl Report {
+    pub(super) fn new(totals: &Totals, lines: LineCounts, is_comparison: bool) -> Self {
+        let mut warnings = lines.warnings;
+        if let Some(first) = &totals.first_unmatched
+            && let Some(miss) = &first.miss
+        {
+            let all = plural(totals.unmatched, "descriptor");
+            warnings.push(format!(
+                "{all} reached no rule, such as {}: {}",
+                first.descriptor, miss.cause
+            ));
+        }
+        let mut rules = Vec::new();
+        for (rule, subjects) in totals.rules.set().rules().iter().zip(&totals.subjects) {
+            if subjects.is_empty() {
+                continue;
+            }
+            rules.push(RuleReport::new(rule, &Vec::from_iter(subjects.values())));
+            if rule.has_slots() {
+                warnings.push(format!(
+                    "a replay frees no slot before `max_hold`, so it overstates the denials of {}",
+                    rule.place
+                ));
+            }
+        }
+        let against = is_comparison.then(|| {
+            let (subjects, subject_count) = most_denied(totals, |subject| subject.newly_denied);
+            Comparison {
+                newly_denied: totals.newly_denied,
+                newly_allowed: totals.newly_allowed,
                 subjects,
                 subject_count,
-            }),
+            }
+        });
+        Self {
+            calls: totals.calls,
+            allowed: totals.calls - totals.denied,
+            denied: totals.denied,
+            skipped: lines.skipped.total(),
+            skipped_because: lines.skipped,
+            unmatched: totals.unmatched,
+            rules,
+            most_denied: most_denied(totals, |subject| subject.over_limit).0,
+            against,
             warnings,
         }
     }
@@ -116,7 +116,7 @@ impl ReplayReport {
 
 impl RuleReport {
     /// There is at least one subject.
-    fn new(rule: &Rule, subjects: &[&SubjectTally]) -> Self {
+    fn new(rule: &Rule, subjects: &[&SubjectTotals]) -> Self {
         let limits = rule.limits.iter().enumerate().map(|(index, named)| {
             let mut peaks: Vec<u64> = subjects
                 .iter()
@@ -153,108 +153,94 @@ impl RuleReport {
     }
 }
 
-/// The subjects with the most of some denials, and how many have any.
-fn worst(tally: &Tally, denied: fn(&SubjectTally) -> u64) -> (Vec<SubjectReport>, usize) {
-    let all = tally
+/// The subjects with the highest count of `denied`, and how many subjects have any.
+fn most_denied(totals: &Totals, denied: fn(&SubjectTotals) -> u64) -> (Vec<SubjectReport>, usize) {
+    let mut all: Vec<_> = totals
         .subjects
         .iter()
         .flatten()
-        .map(|(name, subject)| (Reverse(denied(subject)), name, subject.calls));
-    let mut all: Vec<_> = all.filter(|(Reverse(denied), ..)| *denied > 0).collect();
-    all.sort_unstable();
-    let listed = all.iter().take(SUBJECTS_LISTED);
-    (
-        listed
-            .map(|&(Reverse(denied), name, calls)| SubjectReport {
-                subject: shown(name),
-                calls,
-                denied,
-            })
-            .collect(),
-        all.len(),
-    )
+        .filter(|(_, subject)| denied(subject) > 0)
+        .collect();
+    all.sort_unstable_by_key(|&(name, subject)| (Reverse(denied(subject)), name, subject.calls));
+    let listed = all
+        .iter()
+        .take(SUBJECTS_LISTED)
+        .map(|&(name, subject)| SubjectReport {
+            subject: shown(name),
+            calls: subject.calls,
+            denied: denied(subject),
+        });
+    (listed.collect(), all.len())
 }
 
-impl fmt::Display for ReplayReport {
+impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            calls,
-            allowed,
-            denied,
-            skipped,
-            ..
-        } = self;
         write!(
             f,
-            "calls {calls}, allowed {allowed}, denied {denied}, skipped {skipped}"
+            "calls {}, allowed {}, denied {}, skipped {}",
+            self.calls, self.allowed, self.denied, self.skipped
         )?;
-        let Skipped {
-            not_json,
-            no_time,
-            no_descriptor,
-        } = self.skipped_because;
-        match skipped {
-            0 => writeln!(f)?,
-            _ => writeln!(
+        if self.skipped > 0 {
+            let why = &self.skipped_because;
+            write!(
                 f,
-                " ({not_json} not JSON, {no_time} with no time, {no_descriptor} with no descriptor)"
-            )?,
-        }
-        self.warnings
-            .iter()
-            .try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
-        for RuleReport {
-            rule,
-            place,
-            shadow_mode,
-            calls,
-            denied,
-            subjects,
-            limits,
-        } in &self.rules
-        {
-            let (calls, subjects) = (count(*calls, "call"), count(*subjects as u64, "subject"));
-            let mode = if *shadow_mode { " in shadow mode" } else { "" };
-            writeln!(
-                f,
-                "\n{rule} at {place}\n  {calls} from {subjects}, {denied} denied{mode}"
+                " ({} unreadable, {} with no time, {} with no descriptor)",
+                why.unreadable, why.no_time, why.no_descriptor
             )?;
-            for LimitReport {
-                limit,
-                field,
-                admits_99_percent: most,
-                admits_all: all,
-            } in limits
-            {
-                writeln!(
-                    f,
-                    "  {limit}: a {field} of {most} admits 99% of the subjects, and {all} admits all"
-                )?;
-            }
+        }
+        writeln!(f)?;
+        for warning in &self.warnings {
+            writeln!(f, "warning: {warning}")?;
+        }
+        for rule in &self.rules {
+            write!(f, "\n{rule}")?;
         }
         if !self.most_denied.is_empty() {
             writeln!(f, "\nmost denied")?;
         }
-        self.most_denied
-            .iter()
-            .try_for_each(|subject| subject.fmt(f))?;
-        if let Some(Comparison {
-            newly_denied,
-            newly_allowed,
-            subjects,
-            subject_count,
-        }) = &self.against
-        {
-            let (calls, of) = (
-                count(*newly_denied, "call"),
-                count(*subject_count as u64, "subject"),
-            );
+        for subject in &self.most_denied {
+            writeln!(f, "  {subject}")?;
+        }
+        if let Some(comparison) = &self.against {
+            write!(f, "\n{comparison}")?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for RuleReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let calls = plural(self.calls, "call");
+        let subjects = plural(self.subjects as u64, "subject");
+        let mode = if self.shadow_mode {
+            " in shadow mode"
+        } else {
+            ""
+        };
+        writeln!(f, "{} at {}", self.rule, self.place)?;
+        writeln!(f, "  {calls} from {subjects}, {} denied{mode}", self.denied)?;
+        for limit in &self.limits {
             writeln!(
                 f,
-                "\nnewly denied: {calls} from {of}; newly allowed: {}",
-                count(*newly_allowed, "call")
+                "  {}: a {} of {} admits 99% of the subjects, and {} admits all",
+                limit.limit, limit.field, limit.admits_99_percent, limit.admits_all
             )?;
-            subjects.iter().try_for_each(|subject| subject.fmt(f))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "newly denied: {} from {}; newly allowed: {}",
+            plural(self.newly_denied, "call"),
+            plural(self.subject_count as u64, "subject"),
+            plural(self.newly_allowed, "call")
+        )?;
+        for subject in &self.subjects {
+            writeln!(f, "  {subject}")?;
         }
         Ok(())
     }
@@ -262,12 +248,7 @@ impl fmt::Display for ReplayReport {
 
 impl fmt::Display for SubjectReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "  {}: {} of {}",
-            self.subject,
-            self.denied,
-            count(self.calls, "call")
-        )
+        let calls = plural(self.calls, "call");
+        write!(f, "{}: {} of {calls}", self.subject, self.denied)
     }
 }

@@ -11,7 +11,8 @@ use crate::support::weir::{Weir, run};
 const RULES: &str = "domain: d
 descriptors:
 - key: user
-  rate_limit: { unit: hour, unit_multiplier: 2, requests_per_unit: 3, align: first_hit, name: basic }
+  rate_limit: { unit: hour, unit_multiplier: 2, requests_per_unit: 3, align: first_hit,
+                name: basic }
 - key: staff
   rate_limit: { unlimited: true }
 - key: a=b
@@ -87,7 +88,7 @@ fn validate_reports_every_path_and_fails_only_on_errors() {
     assert_eq!((code, out.lines().count()), (1, 1));
     let expected = [
         format!("{bad}:4:3: error: `burst`"),
-        format!("{bad}:5:3: error: unknown"),
+        format!("{bad}:6:3: error: unknown"),
         "absent: error:".into(),
     ];
     assert!(
@@ -154,7 +155,13 @@ fn check_prints_each_status_and_exits_with_the_decision() {
     let (code, out, _) = check(&["--json", "--cost", "3", "user=b"]);
     let limit =
         json!({ "requests_per_unit": 3, "unit": "hour", "unit_multiplier": 2, "name": "basic" });
-    let status = json!({ "descriptor": "user=b", "allowed": true, "limit": limit, "remaining": 0, "reset_seconds": 7200 });
+    let status = json!({
+        "descriptor": "user=b",
+        "allowed": true,
+        "limit": limit,
+        "remaining": 0,
+        "reset_seconds": 7200,
+    });
     assert_eq!(
         (code, parse(&out)),
         (0, json!({ "allowed": true, "statuses": [status] }))

@@ -1,9 +1,10 @@
 //! `weir replay`, on a log that a real Envoy wrote and on logs as people keep them.
 
 use std::fs;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
+use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -15,7 +16,8 @@ const RULES: &str = "domain: d
 normalize: { user: [lowercase] }
 descriptors:
 - { key: user, rate_limit: { unit: minute, requests_per_unit: 2 } }
-- { key: remote_address, rate_limit: { unit: hour, requests_per_unit: 1, algorithm: token_bucket, burst: 9 } }
+- key: remote_address
+  rate_limit: { unit: hour, requests_per_unit: 1, algorithm: token_bucket, burst: 9 }
 ";
 
 /// A folder with `rules.yaml`, the same with a limit of 3 as `today.yaml`, and `log`.
@@ -86,7 +88,8 @@ fn log() -> String {
 #[test]
 fn an_envoys_log_gives_the_counts_that_the_service_decided() {
     let rules = RULES.replace("unit: minute,", "unit: hour, align: first_hit,");
-    let (weir, logs) = (Weir::serve(&rules).start(), tempfile::tempdir().unwrap());
+    let weir = Weir::serve(&rules).start();
+    let logs = tempfile::tempdir().unwrap();
     let path = logs.path().join("access.log");
     let manager = format!(
         "use_remote_address: true
@@ -96,7 +99,10 @@ access_log:
     '@type': type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog
     path: {}
     log_format:
-      json_format: {{ start_time: '%START_TIME%', user: '%REQ(x-user)%', peer: '%DOWNSTREAM_REMOTE_ADDRESS%' }}",
+      json_format:
+        start_time: '%START_TIME%'
+        user: '%REQ(x-user)%'
+        peer: '%DOWNSTREAM_REMOTE_ADDRESS%'",
         path.display()
     );
     let filter = "domain: d
@@ -176,7 +182,7 @@ fn the_report_says_who_is_denied_and_what_would_admit_them() {
         report["against"]["subjects"],
         json!([{"subject": "user=ann", "calls": 5, "denied": 1}])
     );
-    // The figure for all is the least limit that denies nobody.
+    // `admits_all` is the lowest limit that denies nobody.
     let all = report["rules"][0]["limits"][0]["admits_all"]
         .as_u64()
         .unwrap();
@@ -247,6 +253,7 @@ fn a_log_works_as_it_was_saved() {
         report["skipped_because"],
         json!({"not_json": 3, "no_time": 1, "no_descriptor": 2})
     );
+    assert_eq!(report["warnings"], json!(["cannot read lines 1, 5, 12"]));
 }
 
 #[test]
@@ -296,7 +303,7 @@ fn a_log_that_cannot_mean_what_the_flags_say_is_an_error() {
         (
             "[2024-01-01T00:00:00Z] \"GET / HTTP/1.1\" 200\n".into(),
             "d --descriptor user=user",
-            "no line is a JSON",
+            "formats of Envoy and Istio, and nginx's",
         ),
         (
             log().replace('\n', "\r"),
@@ -360,7 +367,8 @@ fn a_terminal_shows_progress() {
             .unwrap()
             .success()
     );
-    let (mut screen, mut shown) = (fs::File::from(terminal.master), String::new());
+    let mut screen = fs::File::from(terminal.master);
+    let mut shown = String::new();
     while !shown.contains("deciding") || !shown.ends_with("\x1b[K") {
         let mut bytes = [0; 200];
         let length = screen.read(&mut bytes).unwrap();
@@ -372,4 +380,152 @@ fn a_terminal_shows_progress() {
         shown,
         "\rreading: 20000 calls, 100%\r\x1b[K\rdeciding: 20000 calls, 100%\r\x1b[K"
     );
+}
+
+const THREE_A_MINUTE: &str = "domain: d
+descriptors:
+- { key: client, rate_limit: { unit: minute, requests_per_unit: 3, align: first_hit } }
+- { key: remote_address, rate_limit: { unit: minute, requests_per_unit: 3, align: first_hit } }
+";
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+#[test]
+fn an_envoys_default_text_log_gives_the_counts_that_the_service_decided() {
+    let rules = THREE_A_MINUTE.replace("minute", "hour");
+    let weir = Weir::serve(&rules).start();
+    let logs = tempfile::tempdir().unwrap();
+    let path = logs.path().join("access.log");
+    let manager = format!(
+        "use_remote_address: true
+xff_num_trusted_hops: 1
+access_log:
+- name: file
+  typed_config:
+    '@type': type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog
+    path: {}",
+        path.display()
+    );
+    let envoy = Envoy::in_front_of(&[&weir.grpc])
+        .manager(&manager)
+        .filter("domain: d\nrate_limits: [{ actions: [{ remote_address: {} }] }]")
+        .start();
+    // Two clients come through a balancer. One of them also claims ever new addresses.
+    let mut denied = 0;
+    for number in 0..5 {
+        let forwarded = format!("203.0.113.{number}, 198.51.100.7");
+        let headers = [("user-agent", r#"a" "b"#), ("x-forwarded-for", &forwarded)];
+        denied += u64::from(envoy.get("/a?b=c", &headers).status == 429);
+        denied += u64::from(
+            envoy
+                .get("/", &[("x-forwarded-for", "198.51.100.6")])
+                .status
+                == 429,
+        );
+    }
+    assert_eq!(denied, 4);
+    eventually("Envoy has written its log", || {
+        fs::read_to_string(&path).unwrap().matches('\n').count() == 10
+    });
+
+    let arguments = "--descriptor remote_address=x_forwarded_for --trusted-hops 1 log";
+    let report = report(&rules, fs::read(&path).unwrap(), arguments);
+    assert_eq!(totals(&report), [10, 6, 4, 0]);
+    let most_denied = json!([
+        {"subject": "remote_address=198.51.100.6", "calls": 5, "denied": 2},
+        {"subject": "remote_address=198.51.100.7", "calls": 5, "denied": 2},
+    ]);
+    assert_eq!(report["most_denied"], most_denied);
+}
+
+#[test]
+fn one_client_behind_several_balancers_is_one_client_in_every_format() {
+    let formats = [
+        (
+            r#"{"start_time":"2024-01-01T00:00:SSZ","xff":"LIST"}"#,
+            "xff",
+        ),
+        (
+            r#"[2024-01-01T00:00:SS.000Z] "GET / HTTP/2" 200 - 0 1 2 1 "LIST" "a" "b" "c" "d""#,
+            "x_forwarded_for",
+        ),
+        (
+            concat!(
+                r#"[2024-01-01T00:00:SS.000Z] "GET / HTTP/2" 200 - via_upstream - "-" 0 1 2 1 "#,
+                r#""LIST" "a" "b" "c" "d" outbound|80||e - 10.0.0.1:80 100.64.0.1:5000 - default"#,
+            ),
+            "x_forwarded_for",
+        ),
+        (
+            r#"10.0.0.1 - - [01/Jan/2024:09:00:SS +0900] "GET / HTTP/1.1" 200 1 "-" "a" "LIST""#,
+            "http_x_forwarded_for",
+        ),
+    ];
+    for (format, field) in formats {
+        let mut log = String::new();
+        for second in 10..22 {
+            let list = format!("198.51.100.7,100.64.0.{}", second % 4);
+            log += &format
+                .replace("SS", &second.to_string())
+                .replace("LIST", &list);
+            log += "\r\n";
+        }
+        let totals_with = |arguments: String| totals(&report(THREE_A_MINUTE, &log, &arguments));
+        for key in ["client", "remote_address"] {
+            assert_eq!(
+                totals_with(format!("--descriptor {key}={field} log")),
+                [12, 3, 9, 0],
+                "{format}"
+            );
+        }
+        let last = format!("--descriptor client={field} --trusted-hops 0 log");
+        assert_eq!(totals_with(last), [12, 12, 0, 0], "{format}");
+    }
+}
+
+#[test]
+fn nginxs_local_time_is_read_with_its_offset() {
+    // The first three are in one minute, and the last is in the next.
+    let times = [
+        "31/Dec/2023:19:00:01 -0500",
+        "01/Jan/2024:00:00:02 +0000",
+        "01/Jan/2024:05:30:59 +0530",
+        "01/Jan/2024:00:01:00 +0000",
+    ];
+    let line = |time| format!("192.0.2.1 - - [{time}] \"GET / HTTP/1.1\" 200 1 \"-\" \"curl\"\n");
+    let report = report(
+        RULES,
+        times.map(line).concat(),
+        "--descriptor user=remote_addr log",
+    );
+    assert_eq!(totals(&report), [4, 3, 1, 0]);
+}
+
+#[test]
+fn gzip_is_read_whole_from_a_file_or_a_pipe() {
+    // Rotated logs are often joined without being unpacked.
+    let joined = [gzip(&log()), gzip(&line(5, "ann"))].concat();
+    for source in ["log", "-"] {
+        let report = report(RULES, &joined, &format!("--descriptor user=user {source}"));
+        assert_eq!(totals(&report), [7, 4, 3, 0]);
+    }
+    let folder = folder(RULES, &joined[..joined.len() - 12]);
+    let output = command(&folder, "--domain d --descriptor user=user log")
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(2), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot read log"));
+}
+
+#[test]
+fn an_empty_value_is_absent_and_only_the_first_unreadable_lines_are_listed() {
+    let log = line(1, "").repeat(3) + &log() + &"starting\n\n".repeat(12);
+    let report = report(RULES, log, "--descriptor user=user log");
+    assert_eq!(totals(&report), [6, 4, 2, 15]);
+    let warning = "cannot read lines 10, 12, 14, 16, 18, 20, 22, 24, 26, 28 and 2 more";
+    assert_eq!(report["warnings"], json!([warning]));
 }

@@ -13,7 +13,8 @@ descriptors:
 - { key: slots, rate_limit: { concurrent: 1, max_hold: 2m } }
 ";
 
-/// Runs weir in a folder with `rules.yaml` and `tests/t.yaml`. Gives the exit code, stdout and stderr.
+/// Runs weir in a folder with `rules.yaml` and `tests/t.yaml`. Gives the exit code, stdout and
+/// stderr.
 fn in_folder(tests: impl AsRef<[u8]>, arguments: &str) -> (i32, String, String) {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("tests")).unwrap();
@@ -89,7 +90,8 @@ fn costs_and_calendar_windows_follow_the_virtual_clock_however_the_file_is_saved
     let calls = [
         "descriptors: [tokens=a], cost: 100, expect: allowed, remaining: 0",
         "at: 1h, descriptors: tokens=a, expect: denied, retry_after: 23h",
-        "at: '2024-03-01T09:00+09:00', descriptors: [tokens=a, user=a], expect: allowed, remaining: 1",
+        "at: '2024-03-01T09:00+09:00', descriptors: [tokens=a, user=a], expect: allowed, \
+         remaining: 1",
     ];
     let text = suite(&calls) + "  start: 2024-02-29\n";
     assert_passes(&text);

@@ -1,4 +1,7 @@
-//! What a replay counts: for the whole log, for each rule, and for each subject. It grows with the subjects alone.
+//! Counts the outcomes of a replay: for the whole log, and for each subject of each rule.
+//!
+//! A subject is what a rule keeps a counter for, such as one user. Memory grows with the subjects,
+//! and not with the calls.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -7,7 +10,6 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use crate::algorithm::State;
-use crate::cli::rehearsal::Rehearsal;
 use crate::model::{
     Action, Algorithm, Allowance, Counted, Entry, MAX_COUNT, Millis, Operation, Overdraft,
     RateLimit, Request,
@@ -15,7 +17,7 @@ use crate::model::{
 use crate::rules::{Explanation, Rule};
 use crate::runtime::{ActiveRules, Outcome};
 
-pub(super) struct Tally {
+pub(super) struct Totals {
     pub rules: Arc<ActiveRules>,
     pub calls: u64,
     pub denied: u64,
@@ -25,47 +27,40 @@ pub(super) struct Tally {
     pub unmatched: u64,
     pub first_unmatched: Option<Explanation>,
     /// For each rule, its subjects by name.
-    pub subjects: Vec<HashMap<Vec<u8>, SubjectTally>>,
+    pub subjects: Vec<HashMap<Vec<u8>, SubjectTotals>>,
+    /// A buffer for the name of the current subject.
     name: Vec<u8>,
 }
 
-pub(super) struct SubjectTally {
+pub(super) struct SubjectTotals {
     pub calls: u64,
-    /// By this subject's rule, whether or not that denied the call.
+    /// Calls over this rule's limits, even if shadow or quota mode let them through.
     pub over_limit: u64,
     pub newly_denied: u64,
     /// One for each limit of the rule.
     pub demands: SmallVec<[Demand; 1]>,
 }
 
-/// A limit's counter as it would be if every call were admitted. Its peak is the least that admits them all.
+/// A limit's counter as it would be if every call were admitted. Its peak is the lowest limit that
+/// would admit them all.
 pub(super) struct Demand {
     counter: State,
     pub peak: u64,
 }
 
-impl Tally {
-    pub(super) fn new(draft: &Rehearsal) -> Self {
-        let subjects = draft
-            .rules
-            .set()
-            .rules()
-            .iter()
-            .map(|_| HashMap::new())
-            .collect();
-        let (calls, denied, newly_denied, newly_allowed, unmatched, first_unmatched, name) =
-            Default::default();
-        let rules = draft.rules.clone();
+impl Totals {
+    pub(super) fn new(rules: Arc<ActiveRules>) -> Self {
+        let subjects = rules.set().rules().iter().map(|_| HashMap::new()).collect();
         Self {
             rules,
-            calls,
-            denied,
-            newly_denied,
-            newly_allowed,
-            unmatched,
-            first_unmatched,
+            calls: 0,
+            denied: 0,
+            newly_denied: 0,
+            newly_allowed: 0,
+            unmatched: 0,
+            first_unmatched: None,
             subjects,
-            name,
+            name: Vec::new(),
         }
     }
 
@@ -100,7 +95,7 @@ impl Tally {
             write_name(&mut self.name, rule, &descriptor.entries);
             let subject = self.subjects[rule.id]
                 .entry_ref(&self.name[..])
-                .or_insert_with(|| SubjectTally::new(rule));
+                .or_insert_with(|| SubjectTotals::new(rule));
             subject.calls += 1;
             subject.over_limit += u64::from(
                 status
@@ -116,7 +111,7 @@ impl Tally {
     }
 }
 
-impl SubjectTally {
+impl SubjectTotals {
     fn new(rule: &Rule) -> Self {
         let unused = rule
             .limits
@@ -155,17 +150,22 @@ impl Demand {
     }
 }
 
-/// What the rule counts the entries by, as a descriptor is typed: `path=/files/*,address=192.0.2.0/24`.
+/// Writes what the rule counts the entries by, in the form of a descriptor on the command line:
+/// `path=/files/*,address=192.0.2.0/24`.
 fn write_name(name: &mut Vec<u8>, rule: &Rule, entries: &[Entry]) {
     fn push_escaped(name: &mut Vec<u8>, text: &[u8]) {
         for &byte in text {
-            name.extend(matches!(byte, b',' | b'\\').then_some(b'\\'));
+            if matches!(byte, b',' | b'\\') {
+                name.push(b'\\');
+            }
             name.push(byte);
         }
     }
     name.clear();
     for (key, counted) in rule.counted(entries) {
-        name.extend((!name.is_empty()).then_some(b','));
+        if !name.is_empty() {
+            name.push(b',');
+        }
         push_escaped(name, key);
         name.push(b'=');
         // Writing to a `Vec` cannot fail.

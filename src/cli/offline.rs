@@ -1,4 +1,6 @@
-//! The service's decision path on a clock of the caller's and counters in memory, for `weir test` and `weir replay`.
+//! Decides calls with no running service, for `weir test` and `weir replay`.
+//!
+//! It is the service's own decision path, with counters in memory and a clock that the caller sets.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,16 +11,16 @@ use crate::rules::RuleSet;
 use crate::runtime::{ActiveRules, Engine, Outcome, Refusal, Worker};
 use crate::store::{Clock, MemoryStore};
 
-/// No counter is dropped before it expires, which would change a result.
+/// So many that no counter is evicted before it expires, which would change a result.
 const MAX_KEYS: usize = u32::MAX as usize;
 
-pub(super) struct Rehearsal {
+pub(super) struct OfflineService {
     worker: Arc<Worker>,
     clock: Clock,
     pub rules: Arc<ActiveRules>,
 }
 
-impl Rehearsal {
+impl OfflineService {
     pub(super) fn new(rules: RuleSet, settings: &CountingSettings) -> Result<Self, String> {
         let clock = Clock::manual(0);
         let store = Arc::new(MemoryStore::new(MAX_KEYS, clock.clone()));
@@ -32,8 +34,7 @@ impl Rehearsal {
         })
     }
 
-    /// The same rules, with empty counters.
-    pub(super) fn afresh(&self) -> Self {
+    pub(super) fn with_empty_counters(&self) -> Self {
         let store = Arc::new(MemoryStore::new(MAX_KEYS, self.clock.clone()));
         let worker = Worker::new(self.worker.engine().clone(), store, None);
         Self {

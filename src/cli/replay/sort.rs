@@ -1,8 +1,8 @@
-//! Puts calls in the order of their times, and those of one time in the order of the log.
+//! Sorts calls by time, with a stable external merge sort.
 //!
-//! Envoy logs a request when it ends, and the logs of several pods follow each other, so any disorder is possible.
-//! Calls are sorted in runs of a fixed size, which wait in a temporary file and are then merged. So memory holds one
-//! run, however long the log is.
+//! Envoy logs a request when it ends, and the logs of several pods may be joined, so lines can come
+//! in any order. Calls are sorted in runs of a fixed size, which go to a temporary file and are
+//! merged at the end. So memory holds one run, however long the log is.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -23,7 +23,7 @@ pub(super) struct Sorter {
     /// The calls of the current run, and where each is in `packed`.
     calls: Vec<(Millis, Range<usize>)>,
     packed: Vec<u8>,
-    /// Has no name, so it goes with the process.
+    /// It has no name, so the system deletes it when the process ends.
     file: Option<File>,
     runs: Vec<Range<u64>>,
 }
@@ -55,7 +55,7 @@ impl Sorter {
         Ok(())
     }
 
-    /// Each call as its time, its length and its bytes.
+    /// Sorts the current run, and writes each call as its time, its length and its bytes.
     fn write_run(&mut self, mut out: impl Write) -> io::Result<()> {
         self.calls.sort_by_key(|(at, _)| *at);
         for (at, range) in self.calls.drain(..) {
@@ -67,51 +67,50 @@ impl Sorter {
         out.flush()
     }
 
-    pub(super) fn finish(mut self) -> io::Result<Sorted> {
+    pub(super) fn finish(mut self) -> io::Result<SortedCalls> {
         let mut last = Vec::new();
         self.write_run(&mut last)?;
         let mut runs: Vec<Box<dyn BufRead>> = Vec::new();
         if let Some(file) = self.file.map(Rc::new) {
-            let stored = self.runs.into_iter().map(|left| {
-                BufReader::new(StoredRun {
-                    file: file.clone(),
-                    left,
-                })
-            });
-            runs.extend(stored.map(|run| Box::new(run) as _));
+            for unread in self.runs {
+                let file = file.clone();
+                runs.push(Box::new(BufReader::new(StoredRun { file, unread })));
+            }
         }
         runs.push(Box::new(Cursor::new(last)));
-        let mut sorted = Sorted {
+        let mut sorted = SortedCalls {
             runs,
             heads: BinaryHeap::new(),
         };
-        (0..sorted.runs.len()).try_for_each(|run| sorted.read_head(run))?;
+        for run in 0..sorted.runs.len() {
+            sorted.read_head(run)?;
+        }
         Ok(sorted)
     }
 }
 
-/// One run's part of the file. All runs share one descriptor, so their number has no limit.
+/// One run's part of the file. All runs share one open file, so there may be any number.
 struct StoredRun {
     file: Rc<File>,
-    left: Range<u64>,
+    unread: Range<u64>,
 }
 
 impl Read for StoredRun {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let most = (self.left.end - self.left.start).min(buffer.len() as u64) as usize;
-        let length = self.file.read_at(&mut buffer[..most], self.left.start)?;
-        self.left.start += length as u64;
+        let most = (self.unread.end - self.unread.start).min(buffer.len() as u64) as usize;
+        let length = self.file.read_at(&mut buffer[..most], self.unread.start)?;
+        self.unread.start += length as u64;
         Ok(length)
     }
 }
 
-pub(super) struct Sorted {
+pub(super) struct SortedCalls {
     runs: Vec<Box<dyn BufRead>>,
     /// The time of each run's next call, and the run.
     heads: BinaryHeap<Reverse<(Millis, usize)>>,
 }
 
-impl Sorted {
+impl SortedCalls {
     pub(super) fn next(&mut self) -> io::Result<Option<(Millis, Bytes)>> {
         let Some(Reverse((at, run))) = self.heads.pop() else {
             return Ok(None);
@@ -141,7 +140,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_disorder_comes_out_as_a_stable_sort_would_leave_it() {
+    fn the_order_is_that_of_a_stable_sort() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut calls: Vec<_> = (0..5000)
             .map(|line: u32| (random.u64(..300), Bytes::from(line.to_string())))
@@ -150,9 +149,9 @@ mod tests {
             run_bytes: 20_000,
             ..Sorter::default()
         };
-        calls
-            .iter()
-            .for_each(|(at, call)| sorter.push(*at, call).unwrap());
+        for (at, call) in &calls {
+            sorter.push(*at, call).unwrap();
+        }
         assert!(sorter.runs.len() > 3 && sorter.packed.len() < 20_000);
         let mut sorted = sorter.finish().unwrap();
         calls.sort_by_key(|(at, _)| *at);
