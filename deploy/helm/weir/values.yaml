@@ -52,9 +52,12 @@ podDisruptionBudget:
 # Envoy lets requests through when it cannot reach weir, so a client that is left out is silently not limited.
 networkPolicy:
   enabled: true
-  # Who may reach the gRPC, HTTP and metrics ports: by default, any pod in the cluster.
+  # Who may reach the gRPC, HTTP and metrics ports, and so spend or refund any client's limit.
+  # By default, the pods of the release's own namespace.
   clients:
-    - namespaceSelector: {}
+    - podSelector: {}
+  # Further namespaces whose pods may, by name, such as that of your gateway.
+  namespaces: []
   # Who else may reach the metrics port, which has only /metrics and health.
   scrapers: []
 

@@ -117,6 +117,28 @@ fn scrapers_reach_only_the_metrics_port_and_the_rules_need_the_admin_token() {
 }
 
 #[test]
+fn only_the_releases_namespace_and_those_given_are_admitted() {
+    let admitted = |arguments: &[&str]| -> Vec<Value> {
+        let manifests = render(arguments);
+        let rules = items(&of_kind(&manifests, "NetworkPolicy")["spec"]["ingress"]);
+        rules
+            .flat_map(|rule| items(&rule["from"]))
+            .cloned()
+            .collect()
+    };
+    // Without a namespaceSelector, a podSelector means the policy's own namespace.
+    let own = json!({ "podSelector": {} });
+    assert_eq!(admitted(&[]), std::slice::from_ref(&own));
+    let named = json!({ "namespaceSelector": { "matchExpressions": [{
+        "key": "kubernetes.io/metadata.name",
+        "operator": "In",
+        "values": ["edge", "42"],
+    }] } });
+    let arguments = ["--set", "networkPolicy.namespaces={edge,42}"];
+    assert_eq!(admitted(&arguments), [own, named]);
+}
+
+#[test]
 fn everything_selects_the_pods_and_they_outlive_their_drain() {
     let manifests = render(&["--set", "drainSeconds=60"]);
     let labels = &of_kind(&manifests, "Deployment")["spec"]["template"]["metadata"]["labels"];

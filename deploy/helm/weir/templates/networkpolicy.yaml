@@ -14,6 +14,13 @@ spec:
     - from: {{ toJson . }}
       ports: [{ port: 8081 }, { port: 8080 }, { port: 9090 }]
     {{- end }}
+    {{- with .Values.networkPolicy.namespaces }}
+    - from:
+        - namespaceSelector:
+            matchExpressions:
+              - { key: kubernetes.io/metadata.name, operator: In, values: {{ toStrings . | toJson }} }
+      ports: [{ port: 8081 }, { port: 8080 }, { port: 9090 }]
+    {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}
       ports: [{ port: 9090 }]
