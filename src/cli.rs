@@ -87,11 +87,16 @@ fn run_service(config: Config, warnings: &[String]) -> ExitCode {
     if let Err(error) = config.check() {
         return fail(START_FAILED, error);
     }
-    telemetry::logs::init(&config.logs);
+    let log = match telemetry::logs::init(&config.logs) {
+        Ok(log) => log,
+        Err(error) => return fail(START_FAILED, format!("cannot start the log: {error}")),
+    };
     for warning in warnings {
         tracing::warn!("{warning}");
     }
-    match serve::run(config) {
+    let result = serve::run(config);
+    log.flush();
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => fail(START_FAILED, error),
     }

@@ -34,8 +34,17 @@ impl AuditLine<'_> {
         } = self;
         let rules = engine.rules();
         let rules_digest = rules.as_ref().map(|rules| rules.set().digest());
-        // JSON escapes line breaks, so no text of a user's can start a line of its own.
         let subject = (!subject.is_null()).then(|| tracing::field::display(subject));
-        tracing::info!(target: TARGET, audit = action, subject, %before, %after, caller, reason, rules_digest, "{message}");
+        tracing::info!(
+            target: TARGET,
+            audit = action,
+            subject,
+            %before,
+            %after,
+            caller,
+            reason,
+            rules_digest,
+            "{message}"
+        );
     }
 }

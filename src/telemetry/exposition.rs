@@ -5,6 +5,7 @@
 
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
+use super::logs::DROPPED_LINES;
 use crate::metrics::{CallCode, Counter, DropCause, HistogramSnapshot, Metrics, Series};
 use crate::runtime::Engine;
 use crate::store::NodeHealth;
@@ -279,6 +280,11 @@ fn add_process(page: &mut MetricsPage, metrics: &Metrics) {
         "weir_tls_handshake_failures_total",
         "Refused TLS handshakes on the gRPC listener.",
         unlabelled(metrics.refused_handshakes.get()),
+    );
+    page.counter(
+        "weir_log_lines_dropped_total",
+        "Log lines that could not be written.",
+        unlabelled(DROPPED_LINES.get()),
     );
     page.gauge(
         "weir_build_info",

@@ -1,14 +1,16 @@
 //! What weir writes to standard error.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::servers::Redis;
-use crate::support::http;
+use crate::servers::{Redis, free_port};
 use crate::support::wait::eventually;
 use crate::support::weir::{BINARY, Weir};
 use crate::support::wire::{descriptor, request};
+use crate::support::{api, http};
 
 const RULES: &str = "
 domain: test
@@ -166,4 +168,64 @@ fn a_password_reaches_no_log_and_no_reply() {
     for text in seen {
         assert!(!text.contains("-secret"), "{text}");
     }
+}
+
+#[test]
+fn direction_marks_and_control_characters_are_escaped_in_the_audit_log() {
+    for format in ["text", "json"] {
+        let weir = Weir::serve(api::RULES).flag("--log-format", format).start();
+        let subject = api::shop("user", "a\u{202e}b\u{9b}c\u{2028}d");
+        api::ok(api::post(&weir, "/reset", &subject));
+        let logs = weir.logs();
+        assert!(logs.contains(r"a\u202eb\u009bc\u2028d"), "{logs}");
+    }
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_nothing_and_its_losses_are_counted() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe");
+    assert!(
+        Command::new("mkfifo")
+            .arg(&pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    // Open for writing too, so that neither side waits for the other to open it.
+    let reader = File::options().read(true).write(true).open(&pipe).unwrap();
+    let http_address = format!("127.0.0.1:{}", free_port());
+    let admin_address = format!("127.0.0.1:{}", free_port());
+    let mut weir = Weir::serve(api::RULES)
+        .env("PIPE", &pipe)
+        .through(&["/bin/sh", "-c", r#"exec "$0" "$@" 2>"$PIPE""#])
+        .flag("--http-addr", &http_address)
+        .flag("--admin-addr", &admin_address)
+        .spawn();
+    weir.http = http_address;
+    weir.admin = admin_address;
+    eventually("it listens", || {
+        http::try_send(http::build("GET", &weir.admin_url("/config"))).is_ok()
+    });
+
+    // Each audit line has about 1 MiB, so 16 of them fill the queue.
+    let value = "x".repeat(1 << 20);
+    for number in 0..20 {
+        let reason = json!({"reason": format!("number {number}")});
+        let body = api::with(api::shop("user", &value), reason);
+        api::ok(api::post(&weir, "/reset", &body));
+    }
+    assert_eq!(weir.get("/healthcheck").status, 200);
+    assert_eq!(weir.metric("weir_log_lines_dropped_total", &[]), 4.0);
+
+    let mut audit_lines = 0;
+    for line in BufReader::new(reader).lines() {
+        let line = line.unwrap();
+        if line.contains("log lines were dropped") {
+            assert!(line.ends_with("lines=4"), "{line}");
+            break;
+        }
+        audit_lines += usize::from(line.contains("reason=\"number"));
+    }
+    assert_eq!(audit_lines, 16);
 }
