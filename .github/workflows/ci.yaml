@@ -26,6 +26,8 @@ jobs:
         if: github.ref_type == 'tag'
         run: grep -Fx "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
       - run: .ci/run
+      # Not in .ci/run, because it needs the network and its result changes with no change here.
+      - run: target/tools/bin/cargo-deny --locked check advisories
 
   binary:
     if: github.ref_type == 'tag'
