@@ -57,6 +57,10 @@ impl Config {
             "--grpc-tls-client-san",
             !listeners.grpc_tls_client_san.is_empty(),
         );
+        let http_cert = ("--http-tls-cert", listeners.http_tls_cert.is_some());
+        let http_key = ("--http-tls-key", listeners.http_tls_key.is_some());
+        let admin_cert = ("--admin-tls-cert", listeners.admin_tls_cert.is_some());
+        let admin_key = ("--admin-tls-key", listeners.admin_tls_key.is_some());
         let xds_cert = ("--xds-tls-cert", self.rules.xds.tls_cert.is_some());
         let xds_key = ("--xds-tls-key", self.rules.xds.tls_key.is_some());
         let mapping = ("--go-metrics-mapping", self.go_stats.mapping_file.is_some());
@@ -66,6 +70,10 @@ impl Config {
             (key, cert),
             (client_ca, cert),
             (client_san, client_ca),
+            (http_cert, http_key),
+            (http_key, http_cert),
+            (admin_cert, admin_key),
+            (admin_key, admin_cert),
             (xds_cert, xds_key),
             (xds_key, xds_cert),
             (mapping, metrics),
@@ -136,6 +144,10 @@ pub(crate) struct ListenerSettings {
     pub grpc_tls_key: Option<PathBuf>,
     pub grpc_tls_client_ca: Option<PathBuf>,
     pub grpc_tls_client_san: Vec<String>,
+    pub http_tls_cert: Option<PathBuf>,
+    pub http_tls_key: Option<PathBuf>,
+    pub admin_tls_cert: Option<PathBuf>,
+    pub admin_tls_key: Option<PathBuf>,
 }
 
 /// What a health check needs in order to pass.

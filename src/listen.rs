@@ -18,7 +18,7 @@ mod socket;
 mod unfinished;
 
 pub(crate) use body::{GRPC_PREFIX_BYTES, RequestBody};
-pub(crate) use listener::{Accepted, Listener, Tls};
+pub(crate) use listener::{Accepted, Listener};
 pub(crate) use peer::{ConnectionLimit, Peer, Permit};
 pub(crate) use socket::ClientSocket;
 pub(crate) use unfinished::ReadError;

@@ -13,12 +13,13 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use crate::admin::Admin;
-use crate::config::Config;
+use crate::config::{Config, ListenerSettings};
 use crate::context::Context;
 use crate::go_compat::prometheus::Exporter;
 use crate::go_compat::statsd::Statsd;
 use crate::health::Health;
 use crate::listen::Listener;
+use crate::net::tls::ServerTls;
 use crate::rule_source::RuleSource;
 use crate::runtime::{Engine, STARTUP_WAIT, Worker, WorkerThread};
 use crate::store::{Clock, MemoryStore, StoreUrl};
@@ -53,7 +54,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
     let mut behaviour = config.counting.behaviour(config.store.timeout)?;
     behaviour.track_busiest = has_admin_routes;
     let engine = Engine::new(behaviour, memory.clone());
-    let grpc_options = GrpcOptions::new(&config.listeners, engine.metrics())?;
+    let tls = ListenerTls::load(&config.listeners)?;
 
     let mut threads = Vec::new();
     let mut workers = Vec::new();
@@ -93,7 +94,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         book,
         store: overrides::lazy_store(&config, &memory, engine.behaviour().keys.clone()),
     };
-    let connections = listen(&config, grpc_options, &threads, &contexts, admin).await?;
+    let connections = listen(&config, tls, &threads, &contexts, admin).await?;
 
     let signal = until_stopped(&mut signals, &rules).await;
     health.start_draining().await;
@@ -140,10 +141,43 @@ fn new_worker(
     ))
 }
 
+/// The certificates of each listener that has TLS.
+struct ListenerTls {
+    grpc: Option<ServerTls>,
+    http: Option<ServerTls>,
+    admin: Option<ServerTls>,
+}
+
+impl ListenerTls {
+    fn load(settings: &ListenerSettings) -> Result<Self, StartError> {
+        let grpc_files = settings
+            .grpc_tls_cert
+            .clone()
+            .zip(settings.grpc_tls_key.clone());
+        let http_files = settings
+            .http_tls_cert
+            .clone()
+            .zip(settings.http_tls_key.clone());
+        let admin_files = settings
+            .admin_tls_cert
+            .clone()
+            .zip(settings.admin_tls_key.clone());
+        let client_ca = settings.grpc_tls_client_ca.clone();
+        let client_sans = settings.grpc_tls_client_san.clone();
+        let for_grpc = |(cert, key)| ServerTls::new(cert, key, client_ca, client_sans, "h2");
+        let for_http = |(cert, key)| ServerTls::new(cert, key, None, Vec::new(), "http/1.1");
+        Ok(Self {
+            grpc: grpc_files.map(for_grpc).transpose()?,
+            http: http_files.map(for_http).transpose()?,
+            admin: admin_files.map(for_http).transpose()?,
+        })
+    }
+}
+
 /// Opens every listener. `contexts` has one item for each of `threads`.
 async fn listen(
     config: &Config,
-    grpc_options: GrpcOptions,
+    tls: ListenerTls,
     threads: &[WorkerThread],
     contexts: &[Context],
     for_admin: Admin,
@@ -151,6 +185,10 @@ async fn listen(
     let grpc = Listener::bind(&config.listeners.grpc_addr, "--grpc-addr").await?;
     let http = Listener::bind(&config.listeners.http_addr, "--http-addr").await?;
     let admin = Listener::bind(&config.listeners.admin_addr, "--admin-addr").await?;
+    let metrics = contexts[0].worker.engine().metrics();
+    let grpc = grpc.with_tls(tls.grpc, metrics)?;
+    let http = http.with_tls(tls.http, metrics)?;
+    let admin = admin.with_tls(tls.admin, metrics)?;
     let admin_routes = admin::router(
         for_admin.clone(),
         console::router(&for_admin),
@@ -166,13 +204,13 @@ async fn listen(
         let services = rls::GrpcService::new(context, &config.replies)?;
         grpc_destinations.push(Destination::new(
             thread.handle(),
-            Protocol::Grpc(services, grpc_options.clone().into()),
+            Protocol::Grpc(services, GrpcOptions::new(&config.listeners)),
         ));
         let routes = http_api::router(context)
             .merge(go_compat::routes::http_router(context, &config.replies));
         http_destinations.push(Destination::new(thread.handle(), Protocol::Http(routes)));
     }
-    let connections = Connections::new(contexts[0].worker.engine().metrics())?;
+    let connections = Connections::new(metrics)?;
     listen_for_scrapers(config, &contexts[0], &connections).await?;
     tracing::info!(
         grpc = %grpc.address(),

@@ -185,6 +185,22 @@ struct ListenerFlags {
     #[arg(long, env = "WEIR_GRPC_TLS_CLIENT_SAN", value_name = "NAME")]
     #[arg(value_delimiter = ',')]
     grpc_tls_client_san: Vec<String>,
+
+    /// Serve the HTTP listener over TLS with this certificate chain, in PEM
+    #[arg(long, env = "WEIR_HTTP_TLS_CERT", value_name = "FILE")]
+    http_tls_cert: Option<PathBuf>,
+
+    /// The private key of --http-tls-cert, in PEM
+    #[arg(long, env = "WEIR_HTTP_TLS_KEY", value_name = "FILE")]
+    http_tls_key: Option<PathBuf>,
+
+    /// Serve the admin listener over TLS with this certificate chain, in PEM
+    #[arg(long, env = "WEIR_ADMIN_TLS_CERT", value_name = "FILE")]
+    admin_tls_cert: Option<PathBuf>,
+
+    /// The private key of --admin-tls-cert, in PEM
+    #[arg(long, env = "WEIR_ADMIN_TLS_KEY", value_name = "FILE")]
+    admin_tls_key: Option<PathBuf>,
 }
 
 impl ListenerFlags {
@@ -201,6 +217,10 @@ impl ListenerFlags {
             grpc_tls_key: self.grpc_tls_key,
             grpc_tls_client_ca: self.grpc_tls_client_ca,
             grpc_tls_client_san: self.grpc_tls_client_san,
+            http_tls_cert: self.http_tls_cert,
+            http_tls_key: self.http_tls_key,
+            admin_tls_cert: self.admin_tls_cert,
+            admin_tls_key: self.admin_tls_key,
         }
     }
 }
@@ -445,6 +465,10 @@ mod tests {
             ("--grpc-tls-key", "--grpc-tls-cert"),
             ("--grpc-tls-client-ca", "--grpc-tls-cert"),
             ("--grpc-tls-client-san", "--grpc-tls-client-ca"),
+            ("--http-tls-cert", "--http-tls-key"),
+            ("--http-tls-key", "--http-tls-cert"),
+            ("--admin-tls-cert", "--admin-tls-key"),
+            ("--admin-tls-key", "--admin-tls-cert"),
             ("--xds-tls-cert", "--xds-tls-key"),
             ("--xds-tls-key", "--xds-tls-cert"),
             ("--go-metrics-mapping", "--go-metrics-addr"),

@@ -24,6 +24,7 @@ pub(crate) struct Listener {
     socket: Socket,
     /// With the port that was really bound.
     address: Address,
+    tls: Option<Arc<Tls>>,
 }
 
 enum Socket {
@@ -34,6 +35,8 @@ enum Socket {
 /// A connection that belongs to no runtime yet.
 pub(crate) enum Accepted {
     Tcp(std::net::TcpStream),
+    /// Its handshake is still to come.
+    Tls(std::net::TcpStream, Arc<Tls>),
     Unix(std::os::unix::net::UnixStream),
 }
 
@@ -52,6 +55,7 @@ impl Listener {
         Ok(Self {
             address: socket.local_addr()?.into(),
             socket: Socket::Tcp(socket),
+            tls: None,
         })
     }
 
@@ -65,7 +69,24 @@ impl Listener {
         Ok(Self {
             address: Address::Unix(path.into()),
             socket: Socket::Unix(socket),
+            tls: None,
         })
+    }
+
+    /// Has every connection use TLS, if `server` is given.
+    pub(crate) fn with_tls(
+        mut self,
+        server: Option<ServerTls>,
+        metrics: &Arc<Metrics>,
+    ) -> Result<Self, String> {
+        if server.is_some() && matches!(self.socket, Socket::Unix(_)) {
+            let address = &self.address;
+            return Err(format!(
+                "TLS needs a TCP address, not a unix socket such as {address}"
+            ));
+        }
+        self.tls = server.map(|server| Arc::new(Tls::new(server, metrics.clone())));
+        Ok(self)
     }
 
     pub(crate) fn address(&self) -> &Address {
@@ -84,7 +105,13 @@ impl Listener {
 
     pub(crate) async fn accept(&self) -> io::Result<Accepted> {
         match &self.socket {
-            Socket::Tcp(socket) => socket.accept().await?.0.into_std().map(Accepted::Tcp),
+            Socket::Tcp(socket) => {
+                let stream = socket.accept().await?.0.into_std()?;
+                Ok(match &self.tls {
+                    Some(tls) => Accepted::Tls(stream, tls.clone()),
+                    None => Accepted::Tcp(stream),
+                })
+            }
             Socket::Unix(socket) => socket.accept().await?.0.into_std().map(Accepted::Unix),
         }
     }
@@ -115,7 +142,7 @@ pub(crate) struct Tls {
 }
 
 impl Tls {
-    pub(crate) fn new(server: ServerTls, metrics: Arc<Metrics>) -> Self {
+    fn new(server: ServerTls, metrics: Arc<Metrics>) -> Self {
         Self {
             server,
             metrics,

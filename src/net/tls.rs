@@ -225,6 +225,7 @@ impl ServerTls {
         key: PathBuf,
         client_ca: Option<PathBuf>,
         client_sans: Vec<String>,
+        alpn_protocol: &'static str,
     ) -> Result<Self, TlsError> {
         if client_ca.is_none() && !client_sans.is_empty() {
             return Err(TlsError::Settings(
@@ -232,7 +233,9 @@ impl ServerTls {
             ));
         }
         Ok(Self {
-            config: Reloading::new([Some(cert), Some(key), client_ca], server_config)?,
+            config: Reloading::new([Some(cert), Some(key), client_ca], move |files| {
+                server_config(files, alpn_protocol)
+            })?,
             client_sans,
         })
     }
@@ -262,6 +265,7 @@ impl ServerTls {
 
 fn server_config(
     [cert, key, client_ca]: &[Option<FileSnapshot>; 3],
+    alpn_protocol: &str,
 ) -> Result<Arc<ServerConfig>, TlsError> {
     let identity = read_identity(cert.as_ref(), key.as_ref())?;
     let identity = identity.ok_or(TlsError::Settings("a TLS server needs a certificate"))?;
@@ -277,7 +281,7 @@ fn server_config(
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(identity);
-    config.alpn_protocols = vec![b"h2".to_vec()];
+    config.alpn_protocols = vec![alpn_protocol.into()];
     Ok(Arc::new(config))
 }
 

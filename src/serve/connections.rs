@@ -4,6 +4,7 @@
 //! has fewest. The connection stays there, so a call never changes threads. At shutdown, or at its
 //! maximum age, it may finish the calls that it has.
 
+use std::io;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -25,12 +26,8 @@ use tower::Service;
 
 use super::StartError;
 use crate::config::ListenerSettings;
-use crate::listen::{
-    Accepted, ClientSocket, ConnectionLimit, Listener, Peer, Permit, RequestBody, Tls,
-};
+use crate::listen::{Accepted, ClientSocket, ConnectionLimit, Listener, Peer, Permit, RequestBody};
 use crate::metrics::Metrics;
-use crate::net::Address;
-use crate::net::tls::ServerTls;
 use crate::rls::GrpcService;
 
 /// Longer than the idle timeouts of common clients and proxies, so that they close first.
@@ -49,40 +46,18 @@ const MAX_STREAMS: u32 = 16_384;
 /// the calls that are still alive.
 const MAX_PENDING_RESETS: usize = 131_072;
 
-#[derive(Clone)]
+/// The HTTP/2 settings of the gRPC listener.
 pub(super) struct GrpcOptions {
     keepalive: Duration,
-    tls: Option<Arc<Tls>>,
     max_age: Duration,
 }
 
 impl GrpcOptions {
-    pub(super) fn new(
-        settings: &ListenerSettings,
-        metrics: &Arc<Metrics>,
-    ) -> Result<Self, StartError> {
-        let tls = match (
-            settings.grpc_tls_cert.clone(),
-            settings.grpc_tls_key.clone(),
-        ) {
-            (Some(_), _) if matches!(settings.grpc_addr, Address::Unix(_)) => {
-                return Err("gRPC TLS needs a TCP address, not a unix socket".into());
-            }
-            (Some(cert), Some(key)) => {
-                let client_ca = settings.grpc_tls_client_ca.clone();
-                let sans = settings.grpc_tls_client_san.clone();
-                Some(Arc::new(Tls::new(
-                    ServerTls::new(cert, key, client_ca, sans)?,
-                    metrics.clone(),
-                )))
-            }
-            _ => None,
-        };
-        Ok(Self {
+    pub(super) fn new(settings: &ListenerSettings) -> Self {
+        Self {
             keepalive: settings.keepalive,
-            tls,
             max_age: settings.max_connection_age,
-        })
+        }
     }
 
     fn builder(&self) -> http2::Builder<TokioExecutor> {
@@ -108,7 +83,7 @@ impl GrpcOptions {
 }
 
 pub(super) enum Protocol {
-    Grpc(Arc<GrpcService>, Box<GrpcOptions>),
+    Grpc(Arc<GrpcService>, GrpcOptions),
     Http(Router),
     /// As `Http`, and each request over TCP is told its caller's address.
     Admin(Router),
@@ -227,21 +202,28 @@ struct ClientConnection<'a> {
 
 impl ClientConnection<'_> {
     async fn open(&self, stream: Accepted) -> Result<(), StartError> {
-        let stream = match stream {
-            Accepted::Unix(stream) => {
-                return Ok(self.serve(UnixStream::from_std(stream)?, None).await?);
+        match stream {
+            Accepted::Unix(stream) => self.serve(UnixStream::from_std(stream)?, None).await?,
+            Accepted::Tcp(stream) => {
+                let (stream, caller) = self.register(stream)?;
+                self.serve(stream, caller).await?;
             }
-            Accepted::Tcp(stream) => TcpStream::from_std(stream)?,
-        };
+            Accepted::Tls(stream, tls) => {
+                let (stream, caller) = self.register(stream)?;
+                self.serve(tls.accept(stream).await?, caller).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a socket on this thread's runtime. Also gives its peer's address, if routes need that.
+    fn register(&self, stream: std::net::TcpStream) -> io::Result<(TcpStream, Option<SocketAddr>)> {
         stream.set_nodelay(true)?;
         let caller = match self.protocol {
-            Protocol::Grpc(_, options) if let Some(tls) = &options.tls => {
-                return Ok(self.serve(tls.accept(stream).await?, None).await?);
-            }
             Protocol::Admin(_) => Some(stream.peer_addr()?),
-            _ => None,
+            Protocol::Grpc(..) | Protocol::Http(_) => None,
         };
-        Ok(self.serve(stream, caller).await?)
+        Ok((TcpStream::from_std(stream)?, caller))
     }
 
     async fn serve<S>(&self, stream: S, caller: Option<SocketAddr>) -> hyper::Result<()>

@@ -278,7 +278,7 @@ fn add_process(page: &mut MetricsPage, metrics: &Metrics) {
     );
     page.counter(
         "weir_tls_handshake_failures_total",
-        "Refused TLS handshakes on the gRPC listener.",
+        "Refused TLS handshakes.",
         unlabelled(metrics.refused_handshakes.get()),
     );
     page.counter(

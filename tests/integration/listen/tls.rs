@@ -1,10 +1,15 @@
-//! TLS on the gRPC listener.
+//! TLS on the listeners.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
 
 use serde_json::json;
 
 use crate::support::certificates::{Authority, Identity};
 use crate::support::envoy::Envoy;
 use crate::support::grpc::Client;
+use crate::support::http;
 use crate::support::wait::eventually;
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::{descriptor, request};
@@ -48,7 +53,7 @@ fn admits(weir: &Weir, trusted: &Authority, identity: Option<&Identity>) -> bool
 fn a_tls_listener_refuses_plain_text_and_is_not_held_up_by_a_silent_client() {
     let authority = Authority::new("ours");
     let weir = with_tls(&authority).flag("--workers", "1").start();
-    let _silent = std::net::TcpStream::connect(&weir.grpc).unwrap();
+    let _silent = TcpStream::connect(&weir.grpc).unwrap();
     assert!(!answers(Client::try_connect(&weir.grpc)));
     assert!(admits(&weir, &authority, None));
 }
@@ -67,7 +72,7 @@ fn mutual_tls_admits_only_clients_of_its_authority() {
 fn refused_handshakes_are_all_counted_and_seldom_logged() {
     let authority = Authority::new("ours");
     let weir = with_mutual_tls(&authority).start();
-    drop(std::net::TcpStream::connect(&weir.grpc).unwrap());
+    drop(TcpStream::connect(&weir.grpc).unwrap());
     assert!((0..3).all(|_| !admits(&weir, &authority, None)));
     eventually("they are counted", || {
         weir.get("/metrics")
@@ -183,4 +188,40 @@ fn envoy_connects_with_mutual_tls() {
         [(); 3].map(|()| envoy.get("/", &[("x-api-key", "alice")]).status),
         [200, 200, 429]
     );
+}
+
+/// Sends one request over TLS, offering both versions of HTTP as a browser does.
+fn https(address: &str, trusted: &Authority, request_line: &str, body: &str) -> String {
+    let mut config = trusted.client_config(None);
+    config.alpn_protocols = vec!["h2".into(), "http/1.1".into()];
+    let name = "localhost".try_into().unwrap();
+    let connection = rustls::ClientConnection::new(Arc::new(config), name).unwrap();
+    let mut stream = rustls::StreamOwned::new(connection, TcpStream::connect(address).unwrap());
+    let length = body.len();
+    let headers = format!("host: localhost\r\nconnection: close\r\ncontent-length: {length}");
+    write!(stream, "{request_line} HTTP/1.1\r\n{headers}\r\n\r\n{body}").unwrap();
+    assert_eq!(stream.conn.alpn_protocol(), Some(&b"http/1.1"[..]));
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).unwrap();
+    reply
+}
+
+#[test]
+fn the_http_and_admin_listeners_serve_tls_and_nothing_else() {
+    let authority = Authority::new("ours");
+    let weir = with_tls(&authority)
+        .flag("--http-tls-cert", "tls.crt")
+        .flag("--http-tls-key", "tls.key")
+        .flag("--admin-tls-cert", "tls.crt")
+        .flag("--admin-tls-key", "tls.key")
+        .start();
+    let subject = r#"{"domain": "demo", "entries": [{"key": "api_key", "value": "a"}]}"#;
+    let checked = https(&weir.http, &authority, "POST /check", subject);
+    assert!(checked.contains("x-ratelimit-remaining: 1"), "{checked}");
+    let reset = https(&weir.admin, &authority, "POST /reset", subject);
+    assert!(reset.contains(r#""cleared":true"#), "{reset}");
+    weir.wait_for_log("caller=\"127.0.0.1:");
+    for url in [weir.http_url("/healthcheck"), weir.admin_url("/config")] {
+        assert!(http::try_send(http::build("GET", &url)).is_err(), "{url}");
+    }
 }
