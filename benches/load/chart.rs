@@ -1,4 +1,5 @@
-//! Comparisons as a bar chart in SVG, all on one scale. It has its own background, to read well on a dark page.
+//! Comparisons as a bar chart in SVG, all on one scale. It has its own background, to read well on
+//! a dark page.
 
 use crate::comparison::Comparison;
 
@@ -16,8 +17,9 @@ pub(crate) fn draw(comparisons: &[Comparison]) -> String {
         .map(|(_, rate)| *rate)
         .fold(0.0, f64::max);
     let mut y = MARGIN + ROW / 2;
+    let heading = "Thousand calls a second, on one Redis";
     let mut parts = vec![format!(
-        r#"<text x="{MARGIN}" y="{y}" font-size="16" font-weight="600">Thousand calls a second, on one Redis</text>"#
+        r#"<text x="{MARGIN}" y="{y}" font-size="16" font-weight="600">{heading}</text>"#
     )];
     for Comparison { title, rates } in comparisons {
         y += ROW * 3 / 2;
@@ -32,16 +34,20 @@ pub(crate) fn draw(comparisons: &[Comparison]) -> String {
                 other => (other, "#8c959f"),
             };
             let length = (rate / fastest * LONGEST_BAR) as usize;
+            let label_x = BARS_START - 8;
+            let value_x = BARS_START + length + 6;
+            let bar = format!(r#"x="{BARS_START}" y="{}" width="{length}""#, y - 13);
             parts.extend([
-                format!(r#"<text x="{}" y="{y}" text-anchor="end">{label}</text>"#, BARS_START - 8),
-                format!(r#"<rect x="{BARS_START}" y="{}" width="{length}" height="16" fill="{colour}"/>"#, y - 13),
-                format!(r#"<text x="{}" y="{y}">{:.0}</text>"#, BARS_START + length + 6, rate / 1000.0),
+                format!(r#"<text x="{label_x}" y="{y}" text-anchor="end">{label}</text>"#),
+                format!(r#"<rect {bar} height="16" fill="{colour}"/>"#),
+                format!(r#"<text x="{value_x}" y="{y}">{:.0}</text>"#, rate / 1000.0),
             ]);
         }
     }
     let height = y + MARGIN;
+    let size = format!(r#"width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}""#);
     format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}">
+        r##"<svg xmlns="http://www.w3.org/2000/svg" {size}>
 <rect width="100%" height="100%" fill="#fff"/>
 <g font-family="system-ui, sans-serif" font-size="13" fill="#1f2328">
 {}

@@ -1,9 +1,12 @@
-//! Contenders take turns at a workload, and a table gives the medians.
+//! Compares services on one workload, and prints a table.
+//!
+//! The contenders take turns, for several rounds. Each figure is the median over the rounds, and
+//! each ratio is between turns of the same round, so that a noisy machine affects both sides alike.
 
 use std::time::{Duration, Instant};
 
 use crate::service::{Kind, Service, cpu_us};
-use crate::workload::{Tally, Workload};
+use crate::workload::{Results, Workload};
 use crate::{Options, grpc, http};
 
 /// Long enough to open connections, load scripts and create the keys of a workload.
@@ -17,7 +20,8 @@ pub(crate) enum Protocol {
     Http,
 }
 
-/// One table. Its first row is the floor; its second is what the others are also compared with.
+/// One table. Its first row is the floor, an empty server. Each row is compared with the first and
+/// the second.
 pub(crate) struct Comparison {
     pub(crate) title: String,
     /// Each contender's name and median calls a second.
@@ -26,7 +30,7 @@ pub(crate) struct Comparison {
 
 struct Turn {
     rate: f64,
-    tally: Tally,
+    results: Results,
     /// CPU a call, in microseconds.
     service_cpu: f64,
     node_cpu: Vec<f64>,
@@ -72,11 +76,13 @@ pub(crate) fn compare_protocols(
 
     println!("\n### {title}\n");
     println!(
-        "| Contender | Calls/s | Of floor | Of {} | p50 µs | p95 µs | p99 µs | Service CPU µs | Store CPU µs | MiB |",
+        "| Contender | Calls/s | Of floor | Of {} | p50 µs | p95 µs | p99 µs | Service CPU µs | \
+         Store CPU µs | MiB |",
         contenders[1].0.name
     );
     println!("| --- |{}", " ---: |".repeat(9));
-    let (mut rates, mut notes) = (Vec::new(), Vec::new());
+    let mut rates = Vec::new();
+    let mut notes = Vec::new();
     for (index, (service, _)) in contenders.iter().enumerate() {
         let turns: Vec<_> = rounds.iter().map(|round| &round[index]).collect();
         let of = |figure: &dyn Fn(&Turn) -> f64| median(turns.iter().map(|turn| figure(turn)));
@@ -88,12 +94,13 @@ pub(crate) fn compare_protocols(
             )
         };
         let [p50, p95, p99] =
-            [0.5, 0.95, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
+            [0.5, 0.95, 0.99].map(|quantile| of(&|turn| turn.results.latency_us(quantile)));
         let nodes = (0..turns[0].node_cpu.len())
             .map(|node| format!("{:.2}", of(&|turn| turn.node_cpu[node])));
         let rate = of(&|turn| turn.rate);
         println!(
-            "| {} | {rate:.0} | {:.2} | {:.2} | {p50:.0} | {p95:.0} | {p99:.0} | {:.2} | {} | {:.1} |",
+            "| {} | {rate:.0} | {:.2} | {:.2} | {p50:.0} | {p95:.0} | {p99:.0} | {:.2} | {} | \
+             {:.1} |",
             service.name,
             ratio(0),
             ratio(1),
@@ -102,9 +109,11 @@ pub(crate) fn compare_protocols(
             of(&|turn| turn.resident_mib),
         );
         rates.push((service.name.clone(), rate));
-        notes.extend(doubts(service, workload, &turns));
+        notes.extend(warnings(service, workload, &turns));
     }
-    notes.iter().for_each(|note| println!("\n{note}"));
+    for note in notes {
+        println!("\n{note}");
+    }
     Comparison {
         title: title.into(),
         rates,
@@ -119,16 +128,17 @@ fn take_turn(
 ) -> Turn {
     let nodes = service.store.processes();
     let node_cpu_before: Vec<_> = nodes.iter().copied().map(cpu_us).collect();
-    let (service_cpu_before, start) = (cpu_us(&service.process), Instant::now());
-    let tally = match protocol {
+    let service_cpu_before = cpu_us(&service.process);
+    let start = Instant::now();
+    let results = match protocol {
         Protocol::Grpc => grpc::run(service.ports.grpc, workload, duration),
         Protocol::Holds => grpc::run_holds(service.ports.grpc, workload, duration),
         Protocol::Http => http::run(service.ports.http, workload, duration, http::check),
     };
-    let calls = tally.calls();
+    let calls = results.calls();
     Turn {
         rate: calls / start.elapsed().as_secs_f64(),
-        tally,
+        results,
         service_cpu: (cpu_us(&service.process) - service_cpu_before) / calls,
         node_cpu: nodes
             .iter()
@@ -139,17 +149,24 @@ fn take_turn(
     }
 }
 
-/// A fast wrong answer is no result, and neither is one that never reached a rule or the store.
-fn doubts(service: &Service, workload: &Workload, turns: &[&Turn]) -> Vec<String> {
-    let total = |count: &dyn Fn(&Tally) -> u64| {
-        turns.iter().map(|turn| count(&turn.tally)).sum::<u64>() as f64
+/// Warnings for a run whose figures mislead: calls that failed, got the wrong answer, or never
+/// reached a rule or the store.
+fn warnings(service: &Service, workload: &Workload, turns: &[&Turn]) -> Vec<String> {
+    let total = |count: &dyn Fn(&Results) -> u64| {
+        turns.iter().map(|turn| count(&turn.results)).sum::<u64>() as f64
     };
     let denies = workload.over_limit && service.kind != Kind::Floor;
     let counts = [
-        ("failed", total(&|tally| tally.errors)),
+        ("failed", total(&|results| results.errors)),
         (
             "got the wrong verdict",
-            total(&|tally| if denies { tally.allowed } else { tally.denied }),
+            total(&|results| {
+                if denies {
+                    results.allowed
+                } else {
+                    results.denied
+                }
+            }),
         ),
         (
             "were answered by the failure policy",

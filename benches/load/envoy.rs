@@ -10,9 +10,8 @@ use tempfile::TempDir;
 
 use crate::comparison::{WARM_UP, median};
 use crate::servers::{Process, find_program, free_port, wait_until};
-use crate::service::{Kind, Service, cpu_us};
-use crate::store::Store;
-use crate::workload::{DOMAIN, SPREAD, Tally, Values, Workload};
+use crate::service::{Kind, Service, Store, cpu_us};
+use crate::workload::{DOMAIN, Results, SPREAD, Values, Workload};
 use crate::{Options, http};
 
 /// Its stand-in application is a second listener of the same Envoy.
@@ -20,10 +19,11 @@ const TEMPLATE: &str = include_str!("../../deploy/envoy/envoy.yaml");
 const FILTERS: &str =
     "/static_resources/listeners/0/filter_chains/0/filters/0/typed_config/http_filters";
 
-/// A limiter, and the HTTP filter by which Envoy asks it. The filter finds it as the cluster `ratelimit`.
-type Entrant = (Service, Value);
+/// A limiter, and the HTTP filter by which Envoy asks it. The filter finds it as the cluster
+/// `ratelimit`.
+type Contender = (Service, Value);
 
-fn entrants(options: &Options, workload: &Workload) -> Vec<Entrant> {
+fn contenders(options: &Options, workload: &Workload) -> Vec<Contender> {
     let mut services = Service::all_limiters(options, Store::redis, workload);
     services.insert(
         1,
@@ -80,9 +80,10 @@ pub(crate) fn envoy(options: &Options) {
         &SPREAD,
         options.seconds,
         &[("spread, 64 requests in flight", 64)],
-        entrants,
+        contenders,
     );
-    // At Envoy's pace, each of spread's keys is seen about once a second, which is too seldom to prefetch for.
+    // At Envoy's pace, each of spread's keys is seen about once a second, which is too seldom to
+    // prefetch for.
     let loads = [
         ("100 keys, 64 requests in flight", 64),
         ("100 keys, one request in flight", 1),
@@ -95,7 +96,7 @@ pub(crate) fn envoy(options: &Options) {
         },
         options.seconds,
         &loads,
-        entrants,
+        contenders,
     );
 }
 
@@ -127,15 +128,15 @@ fn compare(
     base: &Workload,
     turn: Duration,
     loads: &[(&str, usize)],
-    entrants: fn(&Options, &Workload) -> Vec<Entrant>,
+    contenders: fn(&Options, &Workload) -> Vec<Contender>,
 ) {
     if find_program("envoy").is_none() {
         return println!("\nLeaving out Envoy: it is not installed; tests/run installs it.");
     }
-    let entrants = entrants(options, base).into_iter().map(Some);
+    let contenders = contenders(options, base).into_iter().map(Some);
     let proxies: Vec<_> = [None]
         .into_iter()
-        .chain(entrants)
+        .chain(contenders)
         .map(Proxy::start)
         .collect();
     for &(title, in_flight) in loads {
@@ -155,7 +156,8 @@ fn compare(
 
         println!("\n### Through Envoy, {title}\n");
         println!(
-            "| Contender | Requests/s | Of no filter | p50 µs | p99 µs | Envoy CPU µs | Service CPU µs | Store CPU µs | Cost of limiting µs |"
+            "| Contender | Requests/s | Of no filter | p50 µs | p99 µs | Envoy CPU µs | Service \
+             CPU µs | Store CPU µs | Cost of limiting µs |"
         );
         println!("| --- |{}", " ---: |".repeat(8));
         let mut warnings = String::new();
@@ -168,10 +170,11 @@ fn compare(
                 .as_ref()
                 .map_or("no filter", |service| &service.name);
             let [p50, p99] =
-                [0.5, 0.99].map(|quantile| of(&|turn| turn.tally.latency_us(quantile)));
+                [0.5, 0.99].map(|quantile| of(&|turn| turn.results.latency_us(quantile)));
             let [envoy, service, store] = [0, 1, 2].map(|part| of(&|turn| turn.cpu[part]));
             println!(
-                "| {name} | {:.0} | {:.2} | {p50:.0} | {p99:.0} | {envoy:.1} | {service:.1} | {store:.1} | {:.1} |",
+                "| {name} | {:.0} | {:.2} | {p50:.0} | {p99:.0} | {envoy:.1} | {service:.1} | \
+                 {store:.1} | {:.1} |",
                 of(&|turn| turn.rate),
                 median(rounds.iter().map(|round| round[index].rate / round[0].rate)),
                 median(
@@ -182,7 +185,7 @@ fn compare(
             );
             let refused: u64 = rounds
                 .iter()
-                .map(|round| round[index].tally.denied + round[index].tally.errors)
+                .map(|round| round[index].results.denied + round[index].results.errors)
                 .sum();
             let metric = |name| {
                 proxy
@@ -191,7 +194,10 @@ fn compare(
                     .map_or(0.0, |service| service.metric(name))
             };
             let uncounted = metric("weir_policy_decisions_total") + metric("weir_unmatched_total");
-            let requests: f64 = rounds.iter().map(|round| round[index].tally.calls()).sum();
+            let requests: f64 = rounds
+                .iter()
+                .map(|round| round[index].results.calls())
+                .sum();
             let is_weir = proxy
                 .service
                 .as_ref()
@@ -203,7 +209,8 @@ fn compare(
             );
             if refused > 0 || uncounted > 0.0 {
                 warnings += &format!(
-                    "\n**Warning** ({name}): {refused} requests failed, {uncounted} went uncounted.\n"
+                    "\n**Warning** ({name}): {refused} requests failed, {uncounted} went \
+                     uncounted.\n"
                 );
             }
         }
@@ -221,15 +228,17 @@ struct Proxy {
 
 struct Turn {
     rate: f64,
-    tally: Tally,
+    results: Results,
     /// Microseconds a request in Envoy, the limiter and its store.
     cpu: [f64; 3],
 }
 
 impl Proxy {
-    fn start(entrant: Option<Entrant>) -> Self {
-        let (service, filter) = entrant.unzip();
-        let (port, app, folder) = (free_port(), free_port(), tempfile::tempdir().unwrap());
+    fn start(contender: Option<Contender>) -> Self {
+        let (service, filter) = contender.unzip();
+        let port = free_port();
+        let app = free_port();
+        let folder = tempfile::tempdir().unwrap();
         let limiter = service.as_ref().map_or(app, |service| service.ports.grpc);
         let mut config: Value = serde_saphyr::from_str(TEMPLATE).unwrap();
         let endpoint = "load_assignment/endpoints/0/lb_endpoints/0/endpoint";
@@ -283,13 +292,15 @@ impl Proxy {
     }
 
     fn turn(&self, workload: &Workload, duration: Duration) -> Turn {
-        let (before, start) = (self.cpu(), Instant::now());
-        let tally = http::run(self.port, workload, duration, http::page);
-        let (rate, after) = (tally.calls() / start.elapsed().as_secs_f64(), self.cpu());
+        let before = self.cpu();
+        let start = Instant::now();
+        let results = http::run(self.port, workload, duration, http::page);
+        let rate = results.calls() / start.elapsed().as_secs_f64();
+        let after = self.cpu();
         Turn {
             rate,
-            cpu: [0, 1, 2].map(|part| (after[part] - before[part]) / tally.calls()),
-            tally,
+            cpu: [0, 1, 2].map(|part| (after[part] - before[part]) / results.calls()),
+            results,
         }
     }
 }

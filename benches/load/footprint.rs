@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::service::{Service, cpu_us};
+use crate::service::{Service, Store, cpu_us};
 use crate::speed::ALGORITHMS;
-use crate::store::Store;
 use crate::workload::{SPREAD, Values, Workload};
 use crate::{Options, grpc};
 
-/// A small limit, so that a bucket takes minutes to be whole again and its key lasts until it is measured.
+/// A small limit, so that a bucket takes minutes to be whole again and its key lasts until it is
+/// measured.
 const ADDRESSES: Workload = Workload {
     entry_keys: &["remote_address"],
-    spell: |number, text| {
+    write_value: |number, text| {
         write!(
             text,
             "{}",
@@ -39,7 +39,8 @@ pub(crate) fn idle(options: &Options) {
     let rest = options.seconds * options.rounds.into();
     thread::sleep(rest);
     println!(
-        "\n### At rest for {rest:?}\n\n| Contender | CPU, % of a core | MiB |\n| --- | ---: | ---: |"
+        "\n### At rest for {rest:?}\n\n| Contender | CPU, % of a core | MiB |\n\
+         | --- | ---: | ---: |"
     );
     for (service, before) in services.iter().zip(before) {
         let share = (cpu_us(&service.process) - before) / rest.as_micros() as f64;
@@ -57,9 +58,9 @@ pub(crate) fn key_bytes(options: &Options) {
     let sizes = [options.keys / 4, options.keys / 2, options.keys];
     println!("\n### Bytes per key, for IPv4 addresses\n");
     print!("| Algorithm | Redis, after a hit | Redis, after 100 hits |");
-    sizes
-        .iter()
-        .for_each(|keys| print!(" Memory store, {keys} keys |"));
+    for keys in sizes {
+        print!(" Memory store, {keys} keys |");
+    }
     println!("\n| --- |{}", " ---: |".repeat(5));
     for algorithm in ALGORITHMS {
         let start =
@@ -78,7 +79,8 @@ pub(crate) fn key_bytes(options: &Options) {
             },
             Duration::from_millis(200),
         );
-        let (empty, mut filled) = (weir.resident_bytes(), 1);
+        let empty = weir.resident_bytes();
+        let mut filled = 1;
         for size in sizes {
             hit_each(&weir, filled..size);
             filled = size;
@@ -93,22 +95,26 @@ pub(crate) fn key_bytes(options: &Options) {
 
 /// What deleting the keys frees, so it includes Redis's own tables of keys and expiries.
 fn redis_bytes_per_key(mut weir: Service, keys: u64, hits: usize) -> f64 {
-    (0..hits).for_each(|_| hit_each(&weir, 0..keys));
+    for _ in 0..hits {
+        hit_each(&weir, 0..keys);
+    }
     // Its connections have buffers that shrink over time.
     weir.process.kill();
     let Store::Redis(redis) = &weir.store else {
         unreachable!("it was started on Redis")
     };
-    // Redis 7 would allocate a histogram at each command's first use. Older ones refuse the setting.
+    // Redis 7 would allocate a histogram at each command's first use. Older ones refuse the
+    // setting.
     _ = redis.try_query::<()>(&["CONFIG", "SET", "latency-tracking", "no"]);
     let used = || redis.info("used_memory").parse::<f64>().unwrap();
-    let (stored, full) = (redis.query::<f64>(&["DBSIZE"]), used());
+    let stored = redis.query::<f64>(&["DBSIZE"]);
+    let full = used();
     redis.run(&["FLUSHALL", "SYNC"]);
     (full - used()) / stored
 }
 
 fn hit_each(weir: &Service, keys: Range<u64>) {
-    let tally = grpc::run(
+    let results = grpc::run(
         weir.ports.grpc,
         &Workload {
             values: Values::Each(keys),
@@ -117,7 +123,7 @@ fn hit_each(weir: &Service, keys: Range<u64>) {
         Duration::MAX,
     );
     assert_eq!(
-        (tally.denied, tally.errors),
+        (results.denied, results.errors),
         (0, 0),
         "calls denied and failed"
     );
@@ -136,21 +142,21 @@ fn frozen_redis(options: &Options) {
         ..SPREAD
     };
     let weir = Service::weir(options, "weir", Store::redis(), &workload.rules(None));
-    let (redis, port, step) = (
-        weir.store.processes()[0],
-        weir.ports.grpc,
-        options.freeze / STEPS,
-    );
+    let redis = weir.store.processes()[0];
+    let port = weir.ports.grpc;
+    let step = options.freeze / STEPS;
     println!(
         "\n### Redis frozen for {:?}, at 20,000 calls a second with a 20 ms deadline\n",
         options.freeze
     );
     println!(
-        "| Seconds | Redis | MiB | Answered by failure policy so far |\n| ---: | --- | ---: | ---: |"
+        "| Seconds | Redis | MiB | Answered by failure policy so far |\n\
+         | ---: | --- | ---: | ---: |"
     );
     // One step before the freeze and two after it.
-    let (start, duration) = (Instant::now(), step * (STEPS + 3));
-    let tally = thread::scope(|scope| {
+    let start = Instant::now();
+    let duration = step * (STEPS + 3);
+    let results = thread::scope(|scope| {
         let load = scope.spawn(|| grpc::run(port, &workload, duration));
         for index in 0..STEPS + 3 {
             let frozen = (1..=STEPS).contains(&index);
@@ -160,10 +166,8 @@ fn frozen_redis(options: &Options) {
                 redis.thaw()
             }
             thread::sleep((step * (index + 1)).saturating_sub(start.elapsed()));
-            let (seconds, state) = (
-                start.elapsed().as_secs_f64(),
-                if frozen { "frozen" } else { "up" },
-            );
+            let seconds = start.elapsed().as_secs_f64();
+            let state = if frozen { "frozen" } else { "up" };
             let by_policy = weir.metric("weir_policy_decisions_total");
             println!(
                 "| {seconds:.1} | {state} | {:.1} | {by_policy} |",
@@ -172,11 +176,11 @@ fn frozen_redis(options: &Options) {
         }
         load.join().unwrap()
     });
-    let [p50, p99, max] = [0.5, 0.99, 1.0].map(|quantile| tally.latency_us(quantile));
-    let rate = tally.calls() / duration.as_secs_f64();
+    let [p50, p99, max] = [0.5, 0.99, 1.0].map(|quantile| results.latency_us(quantile));
+    let rate = results.calls() / duration.as_secs_f64();
     println!(
         "\n{rate:.0} calls a second, {} failed; p50 {p50} µs, p99 {p99} µs, slowest {max} µs.",
-        tally.errors
+        results.errors
     );
 }
 

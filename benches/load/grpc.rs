@@ -1,4 +1,5 @@
-//! gRPC load. It writes HTTP/2 frames itself, so that on a small machine nearly all CPU is left to the service.
+//! gRPC load. It writes HTTP/2 frames itself, so that on a small machine nearly all CPU is left to
+//! the service.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use crate::wire::{OK, OVER_LIMIT};
-use crate::workload::{DOMAIN, Tally, Workload};
+use crate::workload::{DOMAIN, Results, Workload};
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
@@ -25,19 +26,20 @@ const END_HEADERS: u8 = 4;
 const FRAME_HEAD: usize = 9;
 const INTERNAL_ERROR: u32 = 2;
 const TIMEOUT: Duration = Duration::from_millis(20);
-const SILENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Sends calls for `duration` or until the values run out, then waits for the last answers.
-pub(crate) fn run(port: u16, workload: &Workload, duration: Duration) -> Tally {
+pub(crate) fn run(port: u16, workload: &Workload, duration: Duration) -> Results {
     run_with(port, workload, duration, false)
 }
 
-/// As `run`, but each call holds an estimate of 3, and once it is answered, another settles it at 2.
-pub(crate) fn run_holds(port: u16, workload: &Workload, duration: Duration) -> Tally {
+/// As `run`, but each call holds an estimate of 3, and once it is answered, another settles it at
+/// 2.
+pub(crate) fn run_holds(port: u16, workload: &Workload, duration: Duration) -> Results {
     run_with(port, workload, duration, true)
 }
 
-fn run_with(port: u16, workload: &Workload, duration: Duration, holds: bool) -> Tally {
+fn run_with(port: u16, workload: &Workload, duration: Duration, holds: bool) -> Results {
     let open = || {
         io::Result::Ok(Connection {
             holds: holds.then(Holds::default),
@@ -49,7 +51,7 @@ fn run_with(port: u16, workload: &Workload, duration: Duration, holds: bool) -> 
         let threads: Vec<_> = (0..workload.connections)
             .map(|index| scope.spawn(move || drive(index)))
             .collect();
-        Tally::sum(
+        Results::sum(
             threads
                 .into_iter()
                 .map(|thread| thread.join().unwrap().expect("the connection failed")),
@@ -66,10 +68,11 @@ struct Connection<'a> {
     oldest: u32,
     /// By stream: when the call was sent, and whether it was allowed once the reply has said so.
     open: HashMap<u32, (Instant, Option<bool>)>,
-    /// Flow control: the bytes that we may still send, and those received that we have yet to credit.
+    /// Flow control: the bytes that we may still send, and those received that we have yet to
+    /// credit.
     window: i64,
-    uncredited: u32,
-    tally: Tally,
+    unacknowledged: u32,
+    results: Results,
     message: Vec<u8>,
     value: String,
     holds: Option<Holds>,
@@ -87,7 +90,9 @@ impl<'a> Connection<'a> {
         let socket = TcpStream::connect(("127.0.0.1", port))?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(
-            workload.pace.map_or(SILENCE, |_| Duration::from_millis(1)),
+            workload
+                .pace
+                .map_or(READ_TIMEOUT, |_| Duration::from_millis(1)),
         ))?;
         let mut output = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
         frame(&mut output, SETTINGS, 0, 0, &[]);
@@ -98,19 +103,18 @@ impl<'a> Connection<'a> {
             0,
             &(1u32 << 24).to_be_bytes(),
         );
-        let (open, tally, message, value) = Default::default();
         Ok(Self {
             workload,
             socket,
             output,
             sent: 0,
             oldest: 1,
-            open,
+            open: HashMap::default(),
             window: 65_535,
-            uncredited: 0,
-            tally,
-            message,
-            value,
+            unacknowledged: 0,
+            results: Results::default(),
+            message: Vec::new(),
+            value: String::new(),
             holds: None,
         })
     }
@@ -119,18 +123,21 @@ impl<'a> Connection<'a> {
         mut self,
         numbers: impl Iterator<Item = u64>,
         duration: Duration,
-    ) -> io::Result<Tally> {
-        let (start, mut numbers) = (Instant::now(), numbers.peekable());
-        let (mut input, mut chunk, mut heard) = (Vec::new(), vec![0; 1 << 20], start);
+    ) -> io::Result<Results> {
+        let start = Instant::now();
+        let mut numbers = numbers.peekable();
+        let mut input = Vec::new();
+        let mut chunk = vec![0; 1 << 20];
+        let mut last_read = start;
         loop {
             let now = Instant::now();
-            if self.workload.gives_up {
+            if self.workload.resets_late_calls {
                 self.reset_late_calls(now);
             }
             let running = now - start < duration && numbers.peek().is_some();
             // A slot that a round left taken would slow its key in later rounds.
             while !running
-                && self.has_room()
+                && self.can_send()
                 && self
                     .holds
                     .as_ref()
@@ -145,13 +152,13 @@ impl<'a> Connection<'a> {
                     .as_ref()
                     .is_none_or(|holds| holds.answered.is_empty())
             {
-                return Ok(self.tally);
+                return Ok(self.results);
             }
             let due = self
                 .workload
                 .pace
                 .map_or(u32::MAX, |pace| ((now - start) * pace).as_secs() as u32);
-            while running && self.sent < due && self.has_room() && numbers.peek().is_some() {
+            while running && self.sent < due && self.can_send() && numbers.peek().is_some() {
                 self.send(&mut numbers, now);
             }
             self.socket.write_all(&self.output)?;
@@ -160,14 +167,15 @@ impl<'a> Connection<'a> {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
                 Ok(count) => input.extend(&chunk[..count]),
                 Err(error)
-                    if error.kind() == ErrorKind::WouldBlock && heard.elapsed() < SILENCE =>
+                    if error.kind() == ErrorKind::WouldBlock
+                        && last_read.elapsed() < READ_TIMEOUT =>
                 {
                     continue;
                 }
                 Err(error) => return Err(error),
             }
-            heard = Instant::now();
-            let used = self.receive(&input, heard)?;
+            last_read = Instant::now();
+            let used = self.receive(&input, last_read)?;
             input.drain(..used);
         }
     }
@@ -187,13 +195,13 @@ impl<'a> Connection<'a> {
                     self.oldest,
                     &INTERNAL_ERROR.to_be_bytes(),
                 );
-                self.tally.record(None, now - sent);
+                self.results.record(None, now - sent);
             }
             self.oldest += 2;
         }
     }
 
-    fn has_room(&self) -> bool {
+    fn can_send(&self) -> bool {
         self.open.len() < self.workload.in_flight && self.window > 4096
     }
 
@@ -225,7 +233,7 @@ impl<'a> Connection<'a> {
                 message.extend([3 << 3, cost]);
             }
             self.value.clear();
-            (self.workload.spell)(number, &mut self.value);
+            (self.workload.write_value)(number, &mut self.value);
             let entry = 4 + key.len() + self.value.len();
             message.extend(
                 [
@@ -278,8 +286,9 @@ impl<'a> Connection<'a> {
             let stream = u32::from_be_bytes(stream);
             match kind {
                 DATA => {
-                    self.uncredited += payload.len() as u32;
-                    // After gRPC's five bytes comes `overall_code`, since encoders write fields in order.
+                    self.unacknowledged += payload.len() as u32;
+                    // After gRPC's five bytes comes `overall_code`, since encoders write fields in
+                    // order.
                     if let (Some(call), Some(&[0x08, code])) =
                         (self.open.get_mut(&stream), payload.get(5..7))
                     {
@@ -292,8 +301,9 @@ impl<'a> Connection<'a> {
                         holds.answered.extend(holds.by_stream.remove(&stream));
                     }
                     if let Some((sent, allowed)) = self.open.remove(&stream) {
-                        let is_late = self.workload.gives_up && now - sent > TIMEOUT;
-                        self.tally.record(allowed.filter(|_| !is_late), now - sent);
+                        let is_late = self.workload.resets_late_calls && now - sent > TIMEOUT;
+                        self.results
+                            .record(allowed.filter(|_| !is_late), now - sent);
                     }
                 }
                 SETTINGS if flags & ACK == 0 => frame(&mut self.output, SETTINGS, ACK, 0, &[]),
@@ -305,13 +315,13 @@ impl<'a> Connection<'a> {
                 _ => {}
             }
         }
-        if self.uncredited > 1 << 20 {
+        if self.unacknowledged > 1 << 20 {
             frame(
                 &mut self.output,
                 WINDOW_UPDATE,
                 0,
                 0,
-                &std::mem::take(&mut self.uncredited).to_be_bytes(),
+                &std::mem::take(&mut self.unacknowledged).to_be_bytes(),
             );
         }
         Ok(input.len() - rest.len())

@@ -8,13 +8,13 @@ use memchr::memmem;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::workload::{DOMAIN, Tally, Workload};
+use crate::workload::{DOMAIN, Results, Workload};
 
 /// The header of a [`page`] request that holds the value to count by.
 pub(crate) const VALUE_HEADER: &str = "x-client";
 
 /// Writes the request for an entry's key and value.
-pub(crate) type Wording = fn(&str, &str) -> String;
+pub(crate) type RequestWriter = fn(&str, &str) -> String;
 
 pub(crate) fn check(key: &str, value: &str) -> String {
     let body =
@@ -31,15 +31,20 @@ pub(crate) fn page(_key: &str, value: &str) -> String {
     format!("GET / HTTP/1.1\r\nhost: localhost\r\n{VALUE_HEADER}: {value}\r\n\r\n")
 }
 
-pub(crate) fn run(port: u16, workload: &Workload, duration: Duration, wording: Wording) -> Tally {
+pub(crate) fn run(
+    port: u16,
+    workload: &Workload,
+    duration: Duration,
+    write_request: RequestWriter,
+) -> Results {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
         .build()
         .unwrap();
     let end = Instant::now() + duration;
     let connections = (0..workload.connections * workload.in_flight as u64)
-        .map(|_| drive(port, workload, end, wording));
-    Tally::sum(
+        .map(|_| drive(port, workload, end, write_request));
+    Results::sum(
         runtime
             .block_on(try_join_all(connections))
             .expect("a connection failed"),
@@ -50,17 +55,18 @@ async fn drive(
     port: u16,
     workload: &Workload,
     end: Instant,
-    wording: Wording,
-) -> io::Result<Tally> {
+    write_request: RequestWriter,
+) -> io::Result<Results> {
     let mut socket = TcpStream::connect(("127.0.0.1", port)).await?;
     socket.set_nodelay(true)?;
-    let (mut tally, mut value, mut reply) =
-        (Tally::default(), String::new(), Vec::with_capacity(4096));
+    let mut results = Results::default();
+    let mut value = String::new();
+    let mut reply = Vec::with_capacity(4096);
     let key = workload.entry_keys[0];
     for number in workload.numbers(0) {
         value.clear();
-        (workload.spell)(number, &mut value);
-        let request = wording(key, &value);
+        (workload.write_value)(number, &mut value);
+        let request = write_request(key, &value);
         let sent = Instant::now();
         socket.write_all(request.as_bytes()).await?;
         reply.clear();
@@ -74,12 +80,12 @@ async fn drive(
             b"HTTP/1.1 429" => Some(false),
             _ => None,
         };
-        tally.record(allowed, sent.elapsed());
+        results.record(allowed, sent.elapsed());
         if sent >= end {
             break;
         }
     }
-    Ok(tally)
+    Ok(results)
 }
 
 /// Head and body together, once the head has arrived.

@@ -1,7 +1,9 @@
-//! The benchmark: `cargo bench`, or `cargo bench -- --help` for its options. It needs Linux and `redis-server`.
+//! The benchmark: `cargo bench`, or `cargo bench -- --help` for its options. It needs Linux and
+//! `redis-server`.
 //!
-//! The load generator, the service and its store share one machine, so absolute figures move between runs.
-//! Contenders therefore take turns, and every ratio is between runs of the same round.
+//! The load generator, the service and its store share one machine, so absolute figures move
+//! between runs. Contenders therefore take turns, and every ratio is between runs of the same
+//! round.
 
 #[allow(dead_code)]
 #[path = "../../tests/integration/support/quota.rs"]
@@ -25,7 +27,6 @@ mod quotas;
 mod replay;
 mod service;
 mod speed;
-mod store;
 mod workload;
 
 use std::path::PathBuf;
@@ -98,7 +99,8 @@ enum Section {
     Latency,
     /// CPU with no calls
     Idle,
-    /// --prefetch on spread, alone and on MongoDB; a block lasts for seconds, so give it --seconds 8
+    /// --prefetch on spread, alone and on MongoDB; a lease lasts for seconds, so give it --seconds
+    /// 8
     Prefetch,
     /// Each algorithm on spread
     Algorithms,
@@ -137,7 +139,8 @@ fn seconds(text: &str) -> Result<Duration, Box<dyn std::error::Error + Send + Sy
 }
 
 fn main() {
-    // Only `cargo bench` passes this. `cargo test --all-targets` runs the binary too, and must not measure.
+    // Only `cargo bench` passes this. `cargo test --all-targets` runs the binary too, and must not
+    // measure.
     if !std::env::args().any(|argument| argument == "--bench") {
         return;
     }

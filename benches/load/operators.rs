@@ -1,4 +1,4 @@
-//! What the tools of operators cost a call.
+//! The sections that measure what overrides and `/top` cost each call.
 
 use std::fmt::Write;
 use std::net::Ipv4Addr;
@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 
 use crate::Options;
 use crate::comparison::compare;
-use crate::service::Service;
-use crate::store::Store;
+use crate::service::{Service, Store};
 use crate::workload::{DOMAIN, SPREAD, Values, Workload};
 
 const MAX_OVERRIDES: u64 = 100_000;
 const FIRST_ADDRESS: u32 = Ipv4Addr::new(10, 0, 0, 0).to_bits();
 
-/// On the memory store, where the cost of matching shows most. A call that no override covers searches the longest.
+/// On the memory store, where the cost of matching shows most. A call that no override covers
+/// searches the longest.
 pub(crate) fn overrides(options: &Options) {
     let count = options.keys.min(MAX_OVERRIDES) as u32;
     let address = |number: u32| Ipv4Addr::from_bits(FIRST_ADDRESS + (number << 12));
@@ -29,9 +29,12 @@ pub(crate) fn overrides(options: &Options) {
             &|n| json!([{"key": "user", "value": address(n)}, {"key": "path", "any": true}]),
         ),
     ];
-    let spell =
+    let write_value =
         |number, text: &mut String| write!(text, "9.0.{}.{}", number / 100, number % 100).unwrap();
-    let workload = Workload { spell, ..SPREAD };
+    let workload = Workload {
+        write_value,
+        ..SPREAD
+    };
     let start = |name| Service::weir(options, name, Store::Memory, &workload.rules(None));
     let mut services = vec![start("no overrides")];
     crate::servers::cryptography();
@@ -64,7 +67,8 @@ pub(crate) fn overrides(options: &Options) {
     );
 }
 
-/// `weir compat` tracks its busiest subjects only if it has an admin token, since it serves `/top` only then.
+/// `weir compat` tracks its busiest subjects only if it has an admin token, since it serves `/top`
+/// only then.
 pub(crate) fn top(options: &Options) {
     let workload = Workload {
         values: Values::Random(options.keys),

@@ -1,4 +1,5 @@
-//! More calls than a service can answer, sent whether or not it keeps up, and reset after 20 ms as Envoy does.
+//! More calls than a service can answer, sent whether or not it keeps up, and reset after 20 ms as
+//! Envoy does.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -6,21 +7,21 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::comparison::median;
-use crate::service::Service;
-use crate::store::Store;
-use crate::workload::{FLOOD, HOT, SPREAD, Tally, Values, Workload};
+use crate::service::{Service, Store};
+use crate::workload::{FLOOD, HOT, Results, SPREAD, Values, Workload};
 use crate::{Options, grpc};
 
 /// Times the peak rate.
 const LOADS: [f64; 3] = [0.7, 1.5, 3.0];
 const RECOVERY: Duration = Duration::from_secs(1);
-/// Beside the load, on a connection of its own. With this many keys, few are in the cache of denials.
+/// Beside the load, on a connection of its own. With this many keys, few are in the cache of
+/// denials.
 const SPENT: Workload = Workload {
     entry_keys: &["spent"],
     values: Values::Random(1000),
     connections: 1,
     pace: Some(300),
-    gives_up: true,
+    resets_late_calls: true,
     ..FLOOD
 };
 
@@ -57,7 +58,7 @@ pub(crate) fn overload(options: &Options) {
             &Workload {
                 values: Values::Each(0..1000),
                 pace: None,
-                gives_up: false,
+                resets_late_calls: false,
                 ..SPENT
             },
             Duration::MAX,
@@ -70,7 +71,8 @@ pub(crate) fn overload(options: &Options) {
 
         println!("\n### Overload, {title}: a peak of {peak:.0} calls a second\n");
         println!(
-            "| Offered, of peak | In time, of peak | Dropped | By policy | Spent admitted | Slowest probe ms | MiB | In time afterwards |"
+            "| Offered, of peak | In time, of peak | Dropped | By policy | Spent admitted | \
+             Slowest probe ms | MiB | In time afterwards |"
         );
         println!("|{}", " ---: |".repeat(8));
         for load in LOADS {
@@ -110,7 +112,7 @@ fn trial(
             ports.grpc,
             &Workload {
                 pace,
-                gives_up: true,
+                resets_late_calls: true,
                 in_flight: 16_000,
                 ..workload.clone()
             },
@@ -121,7 +123,7 @@ fn trial(
         ["weir_dropped_calls_total", "weir_policy_decisions_total"].map(|name| service.metric(name))
     };
     let before = counters();
-    let (tally, spent, slowest_probe) = thread::scope(|scope| {
+    let (results, spent, slowest_probe) = thread::scope(|scope| {
         let spent = scope.spawn(|| grpc::run(ports.grpc, &SPENT, duration));
         let probes = scope.spawn(|| slowest_probe(ports.http, duration));
         (
@@ -130,15 +132,16 @@ fn trial(
             probes.join().unwrap(),
         )
     });
-    let (resident_mib, after) = (service.resident_mib(), counters());
+    let resident_mib = service.resident_mib();
+    let after = counters();
     let afterwards = offer(0.5, RECOVERY);
-    let answered = |tally: &Tally| (tally.allowed + tally.denied) as f64;
+    let answered = |results: &Results| (results.allowed + results.denied) as f64;
     let at_peak = peak * duration.as_secs_f64();
     Trial {
-        offered: tally.calls() / at_peak,
-        in_time: answered(&tally) / at_peak,
-        dropped: (after[0] - before[0]) / tally.calls(),
-        by_policy: (after[1] - before[1]) / tally.calls() / workload.entry_keys.len() as f64,
+        offered: results.calls() / at_peak,
+        in_time: answered(&results) / at_peak,
+        dropped: (after[0] - before[0]) / results.calls(),
+        by_policy: (after[1] - before[1]) / results.calls() / workload.entry_keys.len() as f64,
         spent_admitted: spent.allowed as f64,
         slowest_probe_ms: slowest_probe.as_secs_f64() * 1e3,
         resident_mib,
@@ -148,9 +151,11 @@ fn trial(
 
 /// Asks for health as a kubelet does, on a new connection each time.
 fn slowest_probe(port: u16, duration: Duration) -> Duration {
-    let (start, mut slowest) = (Instant::now(), Duration::ZERO);
+    let start = Instant::now();
+    let mut slowest = Duration::ZERO;
     while start.elapsed() < duration {
-        let (sent, mut reply) = (Instant::now(), String::new());
+        let sent = Instant::now();
+        let mut reply = String::new();
         let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
         socket
             .write_all(b"GET /healthcheck HTTP/1.0\r\n\r\n")

@@ -9,8 +9,7 @@ use tokio::net::TcpStream;
 
 use crate::Options;
 use crate::quota::{QuotaResponse, Report, STREAM_QUOTAS, usage};
-use crate::service::{Service, cpu_us};
-use crate::store::Store;
+use crate::service::{Service, Store, cpu_us};
 use crate::workload::{DOMAIN, SPREAD};
 
 const STREAMS: u32 = 100;
@@ -38,12 +37,14 @@ pub(crate) fn quotas(options: &Options) {
                 service.store.processes().into_iter().map(cpu_us).sum(),
             ]
         };
-        let (before, start) = (cpu(), Instant::now());
+        let before = cpu();
+        let start = Instant::now();
         let proxies =
             (0..STREAMS).map(|index| proxy(service.ports.grpc, index, options.rounds.into()));
         let (slowest, _streams): (Vec<_>, Vec<_>) =
             runtime.block_on(join_all(proxies)).into_iter().unzip();
-        let (after, elapsed) = (cpu(), start.elapsed().as_secs_f64());
+        let after = cpu();
+        let elapsed = start.elapsed().as_secs_f64();
         let [own, store] = [0, 1].map(|part| (after[part] - before[part]) / 1e4 / elapsed);
         let slowest = slowest.iter().max().unwrap().as_secs_f64() * 1e3;
         println!(
@@ -78,11 +79,14 @@ async fn proxy(port: u16, index: u32, reports: u32) -> (Duration, impl Sized) {
     let mut framed = vec![0];
     framed.put_u32(report.encoded_len() as u32);
     report.encode(&mut framed).unwrap();
-    let (framed, mut slowest, mut unread) = (Bytes::from(framed), Duration::ZERO, BytesMut::new());
+    let framed = Bytes::from(framed);
+    let mut slowest = Duration::ZERO;
+    let mut unread = BytesMut::new();
     let first = tokio::time::Instant::now() + INTERVAL * index / STREAMS;
     for number in 0..reports {
         tokio::time::sleep_until(first + INTERVAL * number).await;
-        let (sent, mut assigned) = (Instant::now(), 0);
+        let sent = Instant::now();
+        let mut assigned = 0;
         stream.send_data(framed.clone(), false).unwrap();
         while assigned < BUCKETS_EACH as usize {
             let chunk = replies.data().await.expect("the stream goes on").unwrap();

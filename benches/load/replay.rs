@@ -11,15 +11,15 @@ use crate::Options;
 const CLIENTS: u32 = 10_000;
 const RULES: &str = "domain: edge
 descriptors:
-  - { key: remote_address, ip_prefix: { v6: 64 }, rate_limit: { unit: minute, requests_per_unit: 5 } }
+  - key: remote_address
+    ip_prefix: { v6: 64 }
+    rate_limit: { unit: minute, requests_per_unit: 5 }
 ";
 
 pub(crate) fn replay(options: &Options) {
     let folder = tempfile::tempdir().unwrap();
-    let (rules, log) = (
-        folder.path().join("rules.yaml"),
-        folder.path().join("access.log"),
-    );
+    let rules = folder.path().join("rules.yaml");
+    let log = folder.path().join("access.log");
     fs::write(&rules, RULES).unwrap();
     write_log(&log, options.keys);
     let mib = fs::metadata(&log).unwrap().len() >> 20;
@@ -46,10 +46,8 @@ pub(crate) fn replay(options: &Options) {
             .map(|_| time(&mut command, options.keys))
             .collect();
         seconds.sort_by(f64::total_cmp);
-        let (flags, median) = (
-            if against { "`--against`" } else { "None" },
-            seconds[seconds.len() / 2],
-        );
+        let flags = if against { "`--against`" } else { "None" };
+        let median = seconds[seconds.len() / 2];
         println!(
             "| {flags} | {median:.2} | {:.0} |",
             options.keys as f64 / median
@@ -69,28 +67,33 @@ fn time(command: &mut Command, lines: u64) -> f64 {
 
 /// A thousand requests a second.
 fn write_log(path: &Path, lines: u64) {
-    let (mut log, mut random) = (
-        BufWriter::new(File::create(path).unwrap()),
-        fastrand::Rng::with_seed(1),
-    );
+    let mut log = BufWriter::new(File::create(path).unwrap());
+    let mut random = fastrand::Rng::with_seed(1);
     for line in 0..lines {
         let duration = random.u64(..60_000);
         let start = jiff::Timestamp::from_millisecond((1_704_067_260_000 + line - duration) as i64)
             .unwrap();
         let client = std::net::Ipv4Addr::from_bits((11 << 24) + random.u32(..CLIENTS));
-        let (port, id) = (random.u16(1024..), random.u128(..));
+        let port = random.u16(1024..);
+        let id = random.u128(..);
         writeln!(
             log,
             concat!(
                 r#"{{"authority":"shop.example.com","bytes_received":0,"bytes_sent":1543,"#,
-                r#""connection_termination_details":null,"downstream_local_address":"10.4.1.7:8443","#,
-                r#""downstream_remote_address":"{}:{}","duration":{},"method":"GET","path":"/orders/{}?page=2","#,
-                r#""protocol":"HTTP/2","request_id":"{:032x}","requested_server_name":"shop.example.com","#,
-                r#""response_code":200,"response_code_details":"via_upstream","response_flags":"-","#,
-                r#""route_name":"orders","start_time":"{:.3}","upstream_cluster":"outbound|80||orders.shop.svc","#,
+                r#""connection_termination_details":null,"#,
+                r#""downstream_local_address":"10.4.1.7:8443","#,
+                r#""downstream_remote_address":"{}:{}","#,
+                r#""duration":{},"method":"GET","path":"/orders/{}?page=2","#,
+                r#""protocol":"HTTP/2","request_id":"{:032x}","#,
+                r#""requested_server_name":"shop.example.com","#,
+                r#""response_code":200,"response_code_details":"via_upstream","#,
+                r#""response_flags":"-","#,
+                r#""route_name":"orders","start_time":"{:.3}","#,
+                r#""upstream_cluster":"outbound|80||orders.shop.svc","#,
                 r#""upstream_host":"10.4.2.19:8080","upstream_local_address":"10.4.1.7:51234","#,
                 r#""upstream_service_time":"12","upstream_transport_failure_reason":null,"#,
-                r#""user_agent":"Mozilla/5.0 (X11; Linux x86_64) Firefox/128.0","x_forwarded_for":"{}"}}"#,
+                r#""user_agent":"Mozilla/5.0 (X11; Linux x86_64) Firefox/128.0","#,
+                r#""x_forwarded_for":"{}"}}"#,
             ),
             client, port, duration, line, id, start, client
         )

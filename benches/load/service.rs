@@ -1,4 +1,5 @@
-//! A running contender with its store, and what the kernel says that they use.
+//! Starts a contender (weir, the Go service, Limitador or the floor) with its store, and reads
+//! their CPU and memory from the kernel.
 
 use std::fs::{self, File};
 use std::net::TcpStream;
@@ -11,8 +12,7 @@ use nix::unistd::Pid;
 use tempfile::TempDir;
 
 use crate::Options;
-use crate::servers::{Process, Redis, free_port, wait_until};
-use crate::store::Store;
+use crate::servers::{Cluster, Process, Redis, find_program, free_port, wait_until};
 use crate::workload::Workload;
 
 /// Where the Go service looks, below `RUNTIME_ROOT`. The others are told.
@@ -246,7 +246,8 @@ impl Service {
         configure: impl FnOnce(&mut Command, Ports),
     ) -> Result<Self, String> {
         let folder = tempfile::tempdir().unwrap();
-        let (rule_file, log) = (folder.path().join(RULES), folder.path().join("log"));
+        let rule_file = folder.path().join(RULES);
+        let log = folder.path().join("log");
         fs::create_dir_all(rule_file.parent().unwrap()).unwrap();
         fs::write(rule_file, rules).unwrap();
         let ports = Ports {
@@ -321,4 +322,79 @@ impl Service {
 pub(crate) fn cpu_us(process: &Process) -> f64 {
     let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(process.id().cast_signed())).unwrap();
     Duration::from(clock.now().unwrap()).as_secs_f64() * 1e6
+}
+
+/// The servers that a contender counts in. Each has its own, so that their CPU is never mixed.
+pub(crate) enum Store {
+    Memory,
+    Redis(Box<Redis>),
+    RedisWithoutScripts(Box<Redis>),
+    Cluster(Cluster),
+    Other {
+        url: String,
+        process: Process,
+        _data: TempDir,
+    },
+}
+
+impl Store {
+    pub(crate) fn redis() -> Self {
+        Self::Redis(Redis::start().into())
+    }
+
+    /// `None` if it is not installed.
+    pub(crate) fn memcached() -> Option<Self> {
+        // It refuses to run as root unless given a user, and ignores that user otherwise.
+        let arguments = ["--listen=127.0.0.1", "--user=nobody", "--memory-limit=1024"];
+        Self::other("memcached", &arguments, |port| {
+            format!("memcached://127.0.0.1:{port}")
+        })
+    }
+
+    /// `None` if it is not installed.
+    pub(crate) fn mongodb() -> Option<Self> {
+        let arguments = ["--bind_ip=127.0.0.1", "--nounixsocket", "--dbpath=."];
+        Self::other("mongod", &arguments, |port| {
+            format!("mongodb://127.0.0.1:{port}/bench")
+        })
+    }
+
+    fn other(name: &str, arguments: &[&str], url: fn(u16) -> String) -> Option<Self> {
+        let port = free_port();
+        let data = tempfile::tempdir().unwrap();
+        let mut command = Command::new(find_program(name)?);
+        command
+            .args(arguments)
+            .arg(format!("--port={port}"))
+            .current_dir(&data)
+            .stdout(Stdio::null());
+        let process = Process::spawn(&mut command);
+        wait_until("the store listens", || {
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+        });
+        Some(Self::Other {
+            url: url(port),
+            process,
+            _data: data,
+        })
+    }
+
+    pub(crate) fn url(&self) -> String {
+        match self {
+            Self::Memory => "memory://".into(),
+            Self::Redis(redis) => redis.url(),
+            Self::RedisWithoutScripts(redis) => redis.url() + "?scripts=off",
+            Self::Cluster(cluster) => cluster.url(),
+            Self::Other { url, .. } => url.clone(),
+        }
+    }
+
+    pub(crate) fn processes(&self) -> Vec<&Process> {
+        match self {
+            Self::Memory => Vec::new(),
+            Self::Redis(redis) | Self::RedisWithoutScripts(redis) => vec![&redis.process],
+            Self::Cluster(cluster) => cluster.nodes.iter().map(|node| &node.process).collect(),
+            Self::Other { process, .. } => vec![process],
+        }
+    }
 }

@@ -8,8 +8,7 @@ use nix::unistd::Pid;
 
 use crate::comparison::{Protocol, compare, compare_protocols};
 use crate::servers::{Cluster, Redis};
-use crate::service::Service;
-use crate::store::Store;
+use crate::service::{Service, Store};
 use crate::workload::{DOMAIN, FLOOD, HOT, SPREAD, THREE, Values, Workload};
 use crate::{Options, chart, grpc};
 
@@ -49,8 +48,9 @@ pub(crate) fn memory(options: &Options) {
     );
 }
 
-/// A lone call sleeps four times on its way. Waking an idle core can cost a virtual machine more than all the work,
-/// and how often that happens is the scheduler's choice. On one core no core is ever idle, and the work alone shows.
+/// A lone call sleeps four times on its way. Waking an idle core can cost a virtual machine more
+/// than all the work, and how often that happens is the scheduler's choice. On one core no core is
+/// ever idle, and the work alone shows.
 pub(crate) fn latency(options: &Options) {
     let workload = Workload {
         connections: 1,
@@ -77,20 +77,18 @@ pub(crate) fn latency(options: &Options) {
 }
 
 pub(crate) fn prefetch(options: &Options) {
-    let (exact, ahead) = (
-        SPREAD.rules(None),
-        SPREAD
-            .rules(None)
-            .replace("unit: day", "prefetch: true, unit: day"),
-    );
+    let exact = SPREAD.rules(None);
+    let prefetching = SPREAD
+        .rules(None)
+        .replace("unit: day", "prefetch: true, unit: day");
     let weir = |name, store, rules| Service::weir(options, name, store, rules);
     let on_redis = vec![
         weir("memory://", Store::Memory, &exact),
-        weir("Redis, prefetch", Store::redis(), &ahead),
+        weir("Redis, prefetch", Store::redis(), &prefetching),
     ];
     compare(options, "spread with prefetch", &SPREAD, on_redis);
 
-    // So few keys that a lone caller returns to each within a block's life.
+    // So few keys that a lone caller returns to each within the life of a lease.
     let lone = Workload {
         connections: 1,
         in_flight: 1,
@@ -101,13 +99,13 @@ pub(crate) fn prefetch(options: &Options) {
         options,
         "One call in flight on 100 keys",
         &lone,
-        vec![weir("prefetch", Store::redis(), &ahead)],
+        vec![weir("prefetch", Store::redis(), &prefetching)],
     );
 
     let on_mongodb = |(name, rules): (&str, &String)| {
         Service::try_weir(options, name, Store::mongodb()?, rules).ok()
     };
-    match [("exact", &exact), ("prefetch", &ahead)]
+    match [("exact", &exact), ("prefetch", &prefetching)]
         .into_iter()
         .map(on_mongodb)
         .collect()
@@ -152,14 +150,14 @@ pub(crate) fn rules(options: &Options) {
         format!("value: u{n}")
     });
     let addresses = Workload {
-        spell: |n, text| write!(text, "10.{}.{}.{}", n / 1000, n / 10 % 100, n % 10).unwrap(),
+        write_value: |n, text| write!(text, "10.{}.{}.{}", n / 1000, n / 10 % 100, n % 10).unwrap(),
         ..SPREAD
     };
     against_one_rule("1,000 ranges", addresses, 1000, |n| {
         format!("cidr: 10.{}.{}.0/24", n / 100, n % 100)
     });
     let paths = Workload {
-        spell: |n, text| write!(text, "/api/r{}/{}", n / 10, n % 10).unwrap(),
+        write_value: |n, text| write!(text, "/api/r{}/{}", n / 10, n % 10).unwrap(),
         ..SPREAD
     };
     against_one_rule("1,000 patterns", paths, 1000, |n| {
@@ -193,7 +191,8 @@ pub(crate) fn http(options: &Options) {
     );
 }
 
-/// The figures are for each call, so a hold and its settle together take twice the CPU that is shown.
+/// The figures are for each call, so a hold and its settle together take twice the CPU that is
+/// shown.
 pub(crate) fn holds(options: &Options) {
     let slots = format!(
         "domain: {DOMAIN}\ndescriptors: [{{ key: user, rate_limit: {{ concurrent: 1000 }} }}]"

@@ -1,4 +1,4 @@
-//! What the calls of a run look like, the rules that they meet, and the tally of their answers.
+//! What the calls of a run look like, the rules that they meet, and the results of their answers.
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -12,7 +12,7 @@ pub(crate) struct Workload {
     pub(crate) entry_keys: &'static [&'static str],
     pub(crate) values: Values,
     /// Writes the value with this number.
-    pub(crate) spell: fn(u64, &mut String),
+    pub(crate) write_value: fn(u64, &mut String),
     /// A day's limit for each value.
     pub(crate) limit: u32,
     /// Whether calls are meant to be denied. The opposite answer is reported.
@@ -20,10 +20,11 @@ pub(crate) struct Workload {
     pub(crate) connections: u64,
     /// On each connection.
     pub(crate) in_flight: usize,
-    /// Calls a second on each connection, each with Envoy's 20 ms deadline. Without it, an answer prompts a call.
+    /// Calls a second on each connection, each with Envoy's 20 ms deadline. Without it, an answer
+    /// prompts a call.
     pub(crate) pace: Option<u32>,
     /// Whether a call is reset at that deadline and counts as an error, as in Envoy.
-    pub(crate) gives_up: bool,
+    pub(crate) resets_late_calls: bool,
 }
 
 #[derive(Clone)]
@@ -38,13 +39,13 @@ pub(crate) enum Values {
 pub(crate) const SPREAD: Workload = Workload {
     entry_keys: &["user"],
     values: Values::Random(10_000),
-    spell: |number, text| write!(text, "u{number}").unwrap(),
+    write_value: |number, text| write!(text, "u{number}").unwrap(),
     limit: 100_000,
     over_limit: false,
     connections: 2,
     in_flight: 64,
     pace: None,
-    gives_up: false,
+    resets_late_calls: false,
 };
 pub(crate) const THREE: Workload = Workload {
     entry_keys: &["user", "user1", "user2"],
@@ -116,15 +117,15 @@ impl Workload {
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Results {
     pub(crate) allowed: u64,
     pub(crate) denied: u64,
     pub(crate) errors: u64,
-    /// Microseconds; in order once tallies have been summed.
+    /// Microseconds; in order once results have been summed.
     latencies: Vec<u32>,
 }
 
-impl Tally {
+impl Results {
     /// `allowed` is `None` for an error.
     pub(crate) fn record(&mut self, allowed: Option<bool>, latency: Duration) {
         match allowed {

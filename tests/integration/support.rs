@@ -1,4 +1,5 @@
-//! What the tests drive weir with. Nothing here uses the crate's own code, so a mistake there cannot cancel out.
+//! What the tests drive weir with. Nothing here uses the crate's own code, so a mistake there
+//! cannot cancel out.
 
 pub(crate) mod api;
 pub(crate) mod certificates;

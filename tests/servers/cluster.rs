@@ -12,7 +12,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    /// It takes two seconds, for which a new master refuses writes.
+    /// Starts a cluster. That takes two seconds, during which a new master refuses writes.
     pub(crate) fn start(masters: usize, replicas_each: usize) -> Self {
         Self::start_with("redis-server", &[], masters, replicas_each)
     }
@@ -51,7 +51,9 @@ impl Cluster {
         for (replica, master) in replicas.iter().zip(cluster.nodes[..masters].iter().cycle()) {
             replica.run(&["CLUSTER", "REPLICATE", &id(master)]);
         }
-        replicas.iter().for_each(Redis::wait_for_sync);
+        for replica in replicas {
+            replica.wait_for_sync();
+        }
         // A master votes only for a node that it knows to be a replica.
         for node in &cluster.nodes {
             wait_until("every node knows the replicas", || {
@@ -64,9 +66,17 @@ impl Cluster {
         cluster
     }
 
+    /// Keeps the nodes from giving up on each other, so that one that was frozen resumes as it was.
+    pub(crate) fn disable_failure_detection(&self) {
+        for node in &self.nodes {
+            node.run(&["CONFIG", "SET", "cluster-node-timeout", "600000"]);
+        }
+    }
+
     fn start_node(&self) -> Redis {
         let config = format!(
-            "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 2000\ncluster-require-full-coverage no\n\
+            "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 2000\n\
+             cluster-require-full-coverage no\n\
              cluster-allow-replica-migration no\ncluster-replica-validity-factor 0\n",
             free_port()
         );
@@ -105,9 +115,9 @@ impl Cluster {
     /// Takes a node that has no slots out of the cluster, and stops it.
     pub(crate) fn remove_node(&mut self, index: usize) {
         let id = id(&self.nodes.remove(index));
-        self.nodes
-            .iter()
-            .for_each(|node| node.run(&["CLUSTER", "FORGET", &id]));
+        for node in &self.nodes {
+            node.run(&["CLUSTER", "FORGET", &id]);
+        }
     }
 
     /// For `--store`. It lists every node.
@@ -122,10 +132,12 @@ impl Cluster {
         )
     }
 
-    /// Moves a slot between masters as `redis-cli --cluster reshard` does. `midway` runs when its keys have
-    /// moved but the slot has not, which is when clients are told ASK.
+    /// Moves a slot between masters as `redis-cli --cluster reshard` does. `midway` runs when its
+    /// keys have moved but the slot has not, which is when clients are told ASK.
     pub(crate) fn move_slot(&self, slot: u16, from: usize, to: usize, midway: impl FnOnce()) {
-        let (slot, source, target) = (slot.to_string(), &self.nodes[from], &self.nodes[to]);
+        let slot = slot.to_string();
+        let source = &self.nodes[from];
+        let target = &self.nodes[to];
         target.run(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &id(source)]);
         source.run(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &id(target)]);
         for key in source.query::<Vec<String>>(&["CLUSTER", "GETKEYSINSLOT", &slot, "1000000"]) {

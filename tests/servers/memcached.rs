@@ -1,6 +1,7 @@
 //! One Memcached process.
 //!
-//! Tests reach it over a port of their own that never has TLS, so they can turn its main port into a TLS port.
+//! Tests reach it over a port of their own that never has TLS, so they can turn its main port into
+//! a TLS port.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -22,7 +23,8 @@ impl Memcached {
 
     /// `arguments` are as on its command line.
     pub(crate) fn start_with(arguments: &[&str]) -> Self {
-        let (port, plain_port) = (free_port(), free_port());
+        let port = free_port();
+        let plain_port = free_port();
         let plain = if arguments.contains(&"--enable-ssl") {
             "notls:"
         } else {
@@ -92,7 +94,8 @@ impl Memcached {
             .unwrap()
     }
 
-    /// The seconds that an item has left: -1 if it never expires, and `None` if there is no such item.
+    /// The seconds that an item has left: -1 if it never expires, and `None` if there is no such
+    /// item.
     #[track_caller]
     pub(crate) fn ttl(&self, key: &str) -> Option<i64> {
         self.ask(&format!("mg {key} t"))[0]

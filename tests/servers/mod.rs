@@ -1,31 +1,27 @@
 //! Real servers on loopback, each stopped when its value is dropped.
 //!
-//! Both the integration tests and the library's own tests include this module, so it names neither crate.
+//! The integration tests, the unit tests and the benchmark all include this module, so it uses
+//! nothing of theirs.
 
-// Each of the two uses a different part.
+// Each crate that includes this module uses a different part.
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
-mod cryptography;
 mod memcached;
 mod mongodb;
-mod nutcracker;
-mod port;
 mod process;
 mod redis;
-mod sentinel;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustls::crypto::CryptoProvider;
+
 pub(crate) use self::cluster::Cluster;
-pub(crate) use self::cryptography::cryptography;
 pub(crate) use self::memcached::Memcached;
 pub(crate) use self::mongodb::Mongodb;
-pub(crate) use self::nutcracker::Nutcracker;
-pub(crate) use self::port::free_port;
-pub(crate) use self::process::{Process, find_program, program};
-pub(crate) use self::redis::Redis;
-pub(crate) use self::sentinel::Sentinels;
+pub(crate) use self::process::{Process, find_program, free_port, program};
+pub(crate) use self::redis::{Nutcracker, Redis, Sentinels};
 
 /// Polls until `condition` holds. The limit is generous, because tests share busy machines.
 #[track_caller]
@@ -35,4 +31,12 @@ pub(crate) fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// The TLS provider of the tests' clients. It is also made the process's default, without which
+/// reqwest builds no client.
+#[allow(deprecated, reason = "it is the provider that weir uses")]
+pub(crate) fn cryptography() -> Arc<CryptoProvider> {
+    _ = rustls::crypto::ring::default_provider().install_default();
+    CryptoProvider::get_default().unwrap().clone()
 }

@@ -22,7 +22,8 @@ impl Mongodb {
 
     /// `arguments` are as on its command line.
     pub(crate) fn start_with(arguments: &[&str]) -> Self {
-        let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+        let port = free_port();
+        let folder = tempfile::tempdir().unwrap();
         let mut command = Command::new(program("mongod"));
         command.args([
             "--bind_ip=127.0.0.1",

@@ -1,8 +1,14 @@
-//! A child process that never outlives its test, even if the test binary is killed.
+//! What every test server needs: its program, a free port, and a child process that never outlives
+//! its test.
+//!
+//! Each process has a watchdog shell that kills it when the test binary ends, even by SIGKILL.
 
 use std::env;
+use std::net::TcpListener;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Mutex, PoisonError};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -59,7 +65,7 @@ impl Process {
         self.child.id()
     }
 
-    /// For its pipes.
+    /// The child itself, for its standard input and output.
     pub(crate) fn child(&mut self) -> &mut Child {
         &mut self.child
     }
@@ -87,7 +93,7 @@ impl Process {
         status
     }
 
-    /// SIGKILL, and waits for the end.
+    /// Sends SIGKILL, and waits for the process to end.
     pub(crate) fn kill(&mut self) {
         end(&mut self.watchdog);
         end(&mut self.child);
@@ -104,4 +110,40 @@ fn end(child: &mut Child) {
     // Both fail only if it has ended already.
     let _ = child.kill();
     let _ = child.wait();
+}
+
+/// Ports for servers that cannot be given port 0, or that must come back on the same port. They lie
+/// below the ephemeral range, so no outgoing connection takes one.
+const PORTS: Range<u16> = 20_000..32_000;
+/// A test run owns a block of this many ports by listening on the first until it exits, and hands
+/// out each of the others once.
+const PORTS_PER_BLOCK: u16 = 50;
+
+struct OwnedPorts {
+    claims: Vec<TcpListener>,
+    unused: Range<u16>,
+}
+
+static OWNED_PORTS: Mutex<OwnedPorts> = Mutex::new(OwnedPorts {
+    claims: Vec::new(),
+    unused: 0..0,
+});
+
+/// A loopback port that nothing listens on, and that no other test is given.
+pub(crate) fn free_port() -> u16 {
+    let listen = |port| TcpListener::bind(("127.0.0.1", port)).ok();
+    let mut owned = OWNED_PORTS.lock().unwrap_or_else(PoisonError::into_inner);
+    loop {
+        // A listener could leak into a child that another thread is starting, and hold the port a
+        // moment longer. The server that gets the port takes longer than that to start.
+        if let Some(port) = owned.unused.find(|&port| listen(port).is_some()) {
+            return port;
+        }
+        let (first, claim) = PORTS
+            .step_by(PORTS_PER_BLOCK.into())
+            .find_map(|first| Some((first, listen(first)?)))
+            .expect("a free block of ports");
+        owned.claims.push(claim);
+        owned.unused = first + 1..first + PORTS_PER_BLOCK;
+    }
 }

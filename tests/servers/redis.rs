@@ -1,8 +1,11 @@
-//! One Redis, Valkey or Sentinel process.
+//! Redis or Valkey: one process, a master under Sentinels, or several servers behind twemproxy.
 //!
-//! Tests reach it over a unix socket that is always there, so they can turn its TCP port into a TLS port.
+//! Tests reach a server over a unix socket that is always there, so they can turn its TCP port into
+//! a TLS port.
 
+use std::collections::HashMap;
 use std::fs;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -12,6 +15,7 @@ use tempfile::TempDir;
 
 use super::{Process, free_port, program, wait_until};
 
+/// One Redis, Valkey or Sentinel process.
 pub(crate) struct Redis {
     pub process: Process,
     pub port: u16,
@@ -139,7 +143,8 @@ impl Redis {
             .to_owned()
     }
 
-    /// False too if the question is cut off: Sentinel disconnects all clients of the server that it promotes.
+    /// False too if the question is cut off: Sentinel disconnects all clients of the server that it
+    /// promotes.
     pub(crate) fn is_master(&self) -> bool {
         self.try_query::<String>(&["INFO", "replication"])
             .is_ok_and(|info| info.contains("role:master"))
@@ -150,5 +155,111 @@ impl Redis {
         wait_until("the replica is in step", || {
             self.info("master_link_status") == "up" && self.info("slave_repl_offset") != "0"
         });
+    }
+}
+
+/// A master and its replica, watched by three Sentinels under the name `main`.
+pub(crate) struct Sentinels {
+    /// The first master, and its replica.
+    pub servers: [Redis; 2],
+    pub sentinels: [Redis; 3],
+}
+
+impl Sentinels {
+    pub(crate) fn start() -> Self {
+        let master = Redis::start();
+        let replica = Redis::start_with(
+            "redis-server",
+            &["--replicaof", "127.0.0.1", &master.port.to_string()],
+        );
+        replica.wait_for_sync();
+        let sentinels = [(); 3].map(|()| Redis::sentinel(&master, ""));
+        for sentinel in &sentinels {
+            wait_until("the Sentinels know each other and the replica", || {
+                let master: HashMap<String, String> =
+                    sentinel.query(&["SENTINEL", "MASTER", "main"]);
+                let replicas: Vec<HashMap<String, String>> =
+                    sentinel.query(&["SENTINEL", "REPLICAS", "main"]);
+                master["num-other-sentinels"] == "2"
+                    && replicas
+                        .iter()
+                        .any(|state| state["master-link-status"] == "ok")
+            });
+        }
+        Self {
+            servers: [master, replica],
+            sentinels,
+        }
+    }
+
+    /// For `--store`.
+    pub(crate) fn url(&self) -> String {
+        format!(
+            "redis+sentinel://{}/main",
+            self.sentinels.each_ref().map(Redis::address).join(",")
+        )
+    }
+}
+
+impl Redis {
+    /// One Sentinel that watches `master` as `main`. `config` is added to its configuration file.
+    pub(crate) fn sentinel(master: &Redis, config: &str) -> Self {
+        let config = format!(
+            "sentinel monitor main 127.0.0.1 {} 2\nsentinel down-after-milliseconds main 2000\n\
+             sentinel failover-timeout main 5000\n{config}",
+            master.port
+        );
+        Self::start_on(free_port(), "redis-server", &config, &["--sentinel"])
+    }
+}
+
+/// twemproxy on a unix socket, sharding keys over several Redis servers.
+pub(crate) struct Nutcracker {
+    pub process: Process,
+    folder: TempDir,
+}
+
+impl Nutcracker {
+    /// With a `password`, it asks its clients for it and gives it to the servers.
+    pub(crate) fn start(servers: &[Redis], password: Option<&str>) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("proxy.sock");
+        let mut config = format!(
+            "pool:\n  listen: {} 0600\n  redis: true\n  hash: murmur\n",
+            socket.display()
+        );
+        if let Some(password) = password {
+            config += &format!("  redis_auth: {password}\n");
+        }
+        config += "  servers:\n";
+        for (number, server) in servers.iter().enumerate() {
+            config += &format!("   - {}:1 s{number}\n", server.address());
+        }
+        fs::write(folder.path().join("proxy.yml"), config).unwrap();
+        let mut command = Command::new(program("nutcracker"));
+        command.args([
+            "-c",
+            "proxy.yml",
+            "-o",
+            "proxy.log",
+            "-a",
+            "127.0.0.1",
+            "-s",
+            &free_port().to_string(),
+        ]);
+        let mut process = Process::spawn(command.current_dir(&folder));
+        wait_until("nutcracker listens", || {
+            assert_eq!(process.exit_status(), None, "nutcracker ended");
+            UnixStream::connect(&socket).is_ok()
+        });
+        Self { process, folder }
+    }
+
+    /// For `--store`.
+    pub(crate) fn url(&self) -> String {
+        format!(
+            "redis+unix://{}",
+            self.folder.path().join("proxy.sock").display()
+        )
     }
 }

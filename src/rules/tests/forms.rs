@@ -15,7 +15,8 @@ fn rate(rules: &RuleSet, descriptor: &str) -> Option<(u64, Unit)> {
 
 #[test]
 fn tests_among_the_rules_are_skipped() {
-    let (rules, tests) = (file(["key: k, LIMIT"]), "{rules: ., domain: d, tests: []}");
+    let rules = file(["key: k, LIMIT"]);
+    let tests = "{rules: ., domain: d, tests: []}";
     let config_map =
         serde_json::json!({"kind": "ConfigMap", "data": {"a.yaml": rules, "a.test.yaml": tests}});
     for text in [format!("{rules}---\n{tests}"), config_map.to_string()] {

@@ -337,7 +337,8 @@ async fn a_slot_is_kept_until_the_body_ends_or_is_dropped() {
         };
         let in_flight = async || limiter.usage("alice").await.unwrap().unwrap().used;
 
-        let (read, dropped) = (start().await, start().await);
+        let read = start().await;
+        let dropped = start().await;
         let denied = send(&app, with_key(b"alice")).await;
         assert_eq!(
             (

@@ -1,4 +1,4 @@
-//! Stores, limits, rules and the four questions.
+//! The library's stores, limits and rules, and what a limiter answers.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ descriptors:
     shadow_mode: true
     rate_limit: { unit: hour, requests_per_unit: 1, algorithm: sliding_log }
   - key: sturdy
-    rate_limit: { unit: hour, requests_per_unit: 1, algorithm: sliding_log, on_store_failure: local }
+    rate_limit:
+      { unit: hour, requests_per_unit: 1, algorithm: sliding_log, on_store_failure: local }
 ";
 
 #[test]
@@ -121,8 +122,9 @@ fn a_limiter_needs_nothing_of_the_callers_runtime() {
                 .unwrap();
             assert!(limiter.check("key", 1).await.unwrap().is_allowed());
             // More calls than a task's budget between yields.
-            (0..300)
-                .for_each(|_| assert!(limiter.blocking().check("key", 1).unwrap().is_allowed()));
+            for _ in 0..300 {
+                assert!(limiter.blocking().check("key", 1).unwrap().is_allowed());
+            }
             limiter
         });
     assert_eq!(limiter.blocking().usage("key").unwrap().unwrap().used, 301);

@@ -207,7 +207,9 @@ fn a_client_gets_json_and_hears_of_both_limits() {
     }
 
     let wait: u64 = denied.header("retry-after").unwrap().parse().unwrap();
-    let body = serde_json::json!({"error": "rate_limited", "policy": "hourly", "limit": 2, "retry_after": wait});
+    let body = serde_json::json!({
+        "error": "rate_limited", "policy": "hourly", "limit": 2, "retry_after": wait,
+    });
     assert_eq!((denied.status, denied.json()), (429, body));
     assert_eq!(denied.header("content-type"), Some("application/json"));
     assert_eq!(
@@ -270,7 +272,8 @@ fn a_shadow_limit_reports_until_it_is_enforced() {
 fn a_second_filter_counts_everything_and_denies_nothing() {
     let rules = |limit| {
         format!(
-            "{{domain: api, descriptors: [{{key: k, rate_limit: {{unit: day, align: first_hit, requests_per_unit: {limit}}}}}]}}"
+            "{{domain: api, descriptors: [{{key: k, rate_limit: {{unit: day, align: first_hit, \
+             requests_per_unit: {limit}}}}}]}}"
         )
     };
     let [old, weir] = [4, 2].map(|limit| Weir::serve(&rules(limit)).start());
@@ -279,7 +282,8 @@ fn a_second_filter_counts_everything_and_denies_nothing() {
         .replace("0.02s", "30s");
     let envoy = (Envoy::in_front_of(&[&old.grpc]).filter("{domain: api, rate_limits: []}"))
         .route(
-            "route: {cluster: app, rate_limits: [{actions: [{request_headers: {header_name: k, descriptor_key: k}}]}]}",
+            "route: {cluster: app, rate_limits: [{actions: [{request_headers: {header_name: k, \
+             descriptor_key: k}}]}]}",
         )
         .grpc_cluster("weir", &weir.grpc)
         .first_filter(&filter)

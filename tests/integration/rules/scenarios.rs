@@ -1,4 +1,4 @@
-//! What users have long asked of rules, each in memory and on Redis Cluster.
+//! Common uses of rules, each run in memory and on a Redis Cluster.
 
 use std::collections::HashSet;
 use std::thread::sleep;
@@ -49,7 +49,8 @@ fn a_burst_limit_and_a_sustained_limit_share_a_descriptor() {
             (false, Some((10, SECOND)))
         );
 
-        // Far more than 100 hits arrive, but those that the first limit denies cost the second nothing.
+        // Far more than 100 hits arrive, but those that the first limit denies cost the second
+        // nothing.
         let mut admitted = 0;
         let denial = loop {
             let reply = client.hit("demo", descriptor("user", "steady"));
@@ -101,7 +102,8 @@ fn a_blocked_user_stops_draining_a_shared_limit() {
 #[test]
 fn a_regex_matches_the_whole_value_and_an_unquoted_true_is_text() {
     let rules = "
-- { key: path, regex: '/(abc|xyz)/123', rate_limit: { unit: day, requests_per_unit: 1, align: first_hit } }
+- { key: path, regex: '/(abc|xyz)/123', rate_limit: { unit: day, requests_per_unit: 1, align: \
+        first_hit } }
 - { key: beta, value: true, rate_limit: { unit: day, requests_per_unit: 2 } }";
     on_each_store(rules, &[], |weir| {
         let hit = |key, value| weir.client().hit("demo", descriptor(key, value));
@@ -120,7 +122,8 @@ fn a_regex_matches_the_whole_value_and_an_unquoted_true_is_text() {
 #[test]
 fn a_range_is_exempt_from_the_limit_for_each_address() {
     let rules = "
-- { key: ip, ip_prefix: { v6: 64 }, rate_limit: { unit: minute, requests_per_unit: 5, align: first_hit } }
+- { key: ip, ip_prefix: { v6: 64 }, rate_limit: { unit: minute, requests_per_unit: 5, align: \
+        first_hit } }
 - { key: ip, cidr: 10.0.0.0/8, rate_limit: { unlimited: true } }";
     on_each_store(rules, &[], |weir| {
         let client = weir.client();
@@ -204,7 +207,8 @@ fn a_retry_after_the_reported_wait_passes_on_every_algorithm() {
     let rule = |algorithm| {
         let limit = |units| {
             format!(
-                "{{ algorithm: {algorithm}, unit: second, unit_multiplier: {units}, requests_per_unit: 2 }}"
+                "{{ algorithm: {algorithm}, unit: second, unit_multiplier: {units}, \
+                 requests_per_unit: 2 }}"
             )
         };
         format!(

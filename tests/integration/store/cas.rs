@@ -20,11 +20,17 @@ pub(super) fn hit(weir: &Weir, user: &str) -> (bool, u32) {
         .verdict()
 }
 
-/// `fault` stops the server when it is given true, and brings it back when it is given false.
+/// The state that a test puts its server in.
+pub(super) enum Server {
+    Down,
+    Up,
+}
+
+/// Stops the server under load, and brings it back. `fault` does each when it is told to.
 pub(super) fn the_policy_answers_during_an_outage(
     store: &str,
     kind: &str,
-    mut fault: impl FnMut(bool),
+    mut fault: impl FnMut(Server),
 ) {
     let launch = Weir::serve(&rule_per_algorithm(60_000))
         .store(store)
@@ -44,7 +50,7 @@ pub(super) fn the_policy_answers_during_an_outage(
     });
     load.until("the store answers", 50, |&allowed| allowed);
 
-    fault(true);
+    fault(Server::Down);
     load.until("the policy answers", 100, |&allowed| !allowed);
     eventually("health says that it is down", || {
         weir.get("/health").status == 503
@@ -53,7 +59,7 @@ pub(super) fn the_policy_answers_during_an_outage(
     assert_eq!(weir.metric("weir_store_node_up", &[]), 0.0);
     assert!(weir.metric("weir_policy_decisions_total", &[]) >= 100.0);
 
-    fault(false);
+    fault(Server::Up);
     load.until("the store answers again", 50, |&allowed| allowed);
     weir.wait_for_log(&format!("{kind} is back"));
     eventually("health says that it is up", || {

@@ -215,7 +215,9 @@ fn ever_new_addresses_with_an_override_add_no_series_and_no_keys() {
     };
     send_thousand(0);
     let lines = weir.get("/metrics").body.lines().count();
-    (1..50).for_each(send_thousand);
+    for thousand in 1..50 {
+        send_thousand(thousand);
+    }
     assert_eq!(weir.get("/metrics").body.lines().count(), lines);
     assert_eq!(
         weir.metric("weir_decisions_total", &[("outcome", "allowed")]),

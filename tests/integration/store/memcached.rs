@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::cas::{hit, serve, the_policy_answers_during_an_outage};
+use super::cas::{Server, hit, serve, the_policy_answers_during_an_outage};
 use crate::servers::Memcached;
 use crate::support::certificates::Authority;
 use crate::support::contention::{ALGORITHMS, two_instances_admit_exactly_the_limit};
@@ -20,24 +20,18 @@ fn two_instances_are_exact() {
 #[test]
 fn it_is_killed_and_restarted_under_load() {
     let mut memcached = Memcached::start();
-    the_policy_answers_during_an_outage(&memcached.url(), "Memcached", |down| {
-        if down {
-            memcached.process.kill()
-        } else {
-            memcached.restart()
-        }
+    the_policy_answers_during_an_outage(&memcached.url(), "Memcached", |state| match state {
+        Server::Down => memcached.process.kill(),
+        Server::Up => memcached.restart(),
     });
 }
 
 #[test]
 fn it_freezes_and_thaws_under_load() {
     let memcached = Memcached::start();
-    the_policy_answers_during_an_outage(&memcached.url(), "Memcached", |down| {
-        if down {
-            memcached.process.freeze()
-        } else {
-            memcached.process.thaw()
-        }
+    the_policy_answers_during_an_outage(&memcached.url(), "Memcached", |state| match state {
+        Server::Down => memcached.process.freeze(),
+        Server::Up => memcached.process.thaw(),
     });
 }
 
@@ -50,10 +44,8 @@ fn replicas_place_keys_alike_and_a_dead_server_fails_only_its_own() {
             order.map(|index| servers[index].address()).join(",")
         )
     };
-    let (first, second) = (
-        serve(&url([0, 1, 2]), 5).start(),
-        serve(&url([2, 0, 1]), 5).start(),
-    );
+    let first = serve(&url([0, 1, 2]), 5).start();
+    let second = serve(&url([2, 0, 1]), 5).start();
     for user in (0..90).map(|user| user.to_string()) {
         assert_eq!(
             [hit(&first, &user), hit(&second, &user)],
@@ -222,7 +214,8 @@ fn a_restart_that_loses_the_counters_is_logged() {
 
 #[test]
 fn tls_is_verified_both_ways() {
-    let (authority, folder) = (Authority::new("cache"), tempfile::tempdir().unwrap());
+    let authority = Authority::new("cache");
+    let folder = tempfile::tempdir().unwrap();
     let identity = authority.issue(&["localhost"]);
     let [ca, cert, key, other] = [
         ("ca", authority.pem()),

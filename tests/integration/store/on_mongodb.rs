@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::cas::{hit, serve, the_policy_answers_during_an_outage};
+use super::cas::{Server, hit, serve, the_policy_answers_during_an_outage};
 use crate::servers::Mongodb;
 use crate::support::certificates::Authority;
 use crate::support::contention::two_instances_admit_exactly_the_limit;
@@ -15,30 +15,25 @@ fn two_instances_are_exact() {
 #[test]
 fn it_is_killed_and_restarted_under_load() {
     let mut mongodb = Mongodb::start();
-    the_policy_answers_during_an_outage(&mongodb.url(), "MongoDB", |down| {
-        if down {
-            mongodb.process.kill()
-        } else {
-            mongodb.restart()
-        }
+    the_policy_answers_during_an_outage(&mongodb.url(), "MongoDB", |state| match state {
+        Server::Down => mongodb.process.kill(),
+        Server::Up => mongodb.restart(),
     });
 }
 
 #[test]
 fn it_freezes_and_thaws_under_load() {
     let mongodb = Mongodb::start();
-    the_policy_answers_during_an_outage(&mongodb.url(), "MongoDB", |down| {
-        if down {
-            mongodb.process.freeze()
-        } else {
-            mongodb.process.thaw()
-        }
+    the_policy_answers_during_an_outage(&mongodb.url(), "MongoDB", |state| match state {
+        Server::Down => mongodb.process.freeze(),
+        Server::Up => mongodb.process.thaw(),
     });
 }
 
 #[test]
 fn tls_comes_from_the_url() {
-    let (authority, folder) = (Authority::new("database"), tempfile::tempdir().unwrap());
+    let authority = Authority::new("database");
+    let folder = tempfile::tempdir().unwrap();
     let identity = authority.issue(&["127.0.0.1"]);
     let [ca, both] = ["ca", "both"].map(|name| folder.path().join(name).display().to_string());
     fs::write(&ca, authority.pem()).unwrap();

@@ -1,4 +1,4 @@
-//! weir on real Redis servers that fail, move and lock their doors, mostly under steady load.
+//! weir on real Redis servers that fail, move or refuse it, mostly under steady load.
 
 mod access;
 mod cluster;

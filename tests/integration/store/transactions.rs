@@ -1,6 +1,6 @@
 //! Redis with `?scripts=off`.
 
-use super::cas::{hit, serve, the_policy_answers_during_an_outage};
+use super::cas::{Server, hit, serve, the_policy_answers_during_an_outage};
 use crate::servers::{Cluster, Redis};
 use crate::support::contention::two_instances_admit_exactly_the_limit;
 
@@ -32,13 +32,14 @@ fn two_instances_are_exact_on_a_cluster() {
 #[test]
 fn it_is_killed_and_restarted_under_load() {
     let mut redis = Redis::start();
-    the_policy_answers_during_an_outage(&without_scripts(redis.url()), "Redis", |down| {
-        if down {
-            redis.process.kill()
-        } else {
-            redis.restart()
-        }
-    });
+    the_policy_answers_during_an_outage(
+        &without_scripts(redis.url()),
+        "Redis",
+        |state| match state {
+            Server::Down => redis.process.kill(),
+            Server::Up => redis.restart(),
+        },
+    );
 }
 
 #[test]

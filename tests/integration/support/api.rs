@@ -18,7 +18,8 @@ descriptors:
 domain: shop
 descriptors:
   - { key: user, rate_limit: { unit: year, requests_per_unit: 5, algorithm: sliding_log } }
-  - { key: bucket, rate_limit: { unit: year, requests_per_unit: 1, algorithm: token_bucket, burst: 4 } }
+  - { key: bucket, rate_limit: { unit: year, requests_per_unit: 1, algorithm: token_bucket, \
+    burst: 4 } }
   - { key: shadow, shadow_mode: true, rate_limit: { unit: year, requests_per_unit: 0 } }
   - { key: strict, rate_limit: { unit: year, requests_per_unit: 5, on_store_failure: error } }
   - { key: free, rate_limit: { unlimited: true } }

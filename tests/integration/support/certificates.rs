@@ -68,10 +68,8 @@ impl Authority {
 
 /// As `openssl req -x509` makes one: its own issuer, and marked as a CA.
 pub(crate) fn self_signed(host: &str, until_year: i32) -> Identity {
-    let (mut params, key) = (
-        CertificateParams::new([host.to_owned()]).unwrap(),
-        new_key(),
-    );
+    let mut params = CertificateParams::new([host.to_owned()]).unwrap();
+    let key = new_key();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.not_after = rcgen::date_time_ymd(until_year, 1, 1);
     Identity {

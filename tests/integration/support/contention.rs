@@ -17,11 +17,13 @@ const CALLERS: usize = 200;
 const CALLS_EACH: usize = 5;
 const LIMIT: u32 = 500;
 
-/// The domain `test`, with one key named after each algorithm. A year's window neither ends nor refills in a test.
+/// The domain `test`, with one key named after each algorithm. A year's window neither ends nor
+/// refills in a test.
 pub(crate) fn rule_per_algorithm(limit: u32) -> String {
     let rule = |name| {
         format!(
-            "  - {{ key: {name}, rate_limit: {{ unit: year, requests_per_unit: {limit}, algorithm: {name} }} }}\n"
+            "  - {{ key: {name}, rate_limit: {{ unit: year, requests_per_unit: {limit}, \
+             algorithm: {name} }} }}\n"
         )
     };
     format!(
@@ -30,7 +32,8 @@ pub(crate) fn rule_per_algorithm(limit: u32) -> String {
     )
 }
 
-/// For each algorithm, 200 callers of two instances race for one key, and each unit of the limit goes to one call.
+/// For each algorithm, 200 callers of two instances race for one key, and each unit of the limit
+/// goes to one call.
 pub(crate) fn two_instances_admit_exactly_the_limit(store: &str) {
     let rules = rule_per_algorithm(LIMIT);
     let start = || {

@@ -1,4 +1,4 @@
-//! A server as it is seen from far away: all bytes pass, each way, after a delay.
+//! A TCP relay that makes a server seem far away: it passes all bytes on, each way, after a delay.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -25,12 +25,12 @@ impl Distant {
         thread::spawn(move || -> io::Result<()> {
             for client in listener.incoming().flatten() {
                 let server = TcpStream::connect(("127.0.0.1", port))?;
-                carry(
+                forward(
                     client.try_clone()?,
                     server.try_clone()?,
                     round_trip_ms.clone(),
                 );
-                carry(server, client, round_trip_ms.clone());
+                forward(server, client, round_trip_ms.clone());
             }
             Ok(())
         });
@@ -42,18 +42,18 @@ impl Distant {
     }
 }
 
-fn carry(mut from: TcpStream, mut to: TcpStream, round_trip_ms: Arc<AtomicU64>) {
-    let (post, mailbox) = mpsc::channel::<(Instant, Vec<u8>)>();
+fn forward(mut from: TcpStream, mut to: TcpStream, round_trip_ms: Arc<AtomicU64>) {
+    let (sender, receiver) = mpsc::channel::<(Instant, Vec<u8>)>();
     thread::spawn(move || {
         let mut buffer = [0; 65_536];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
             let due = Instant::now() + Duration::from_millis(round_trip_ms.load(SeqCst)) / 2;
-            _ = post.send((due, buffer[..length].to_vec()));
+            _ = sender.send((due, buffer[..length].to_vec()));
         }
     });
     thread::spawn(move || {
         to.set_nodelay(true)?;
-        for (due, bytes) in mailbox {
+        for (due, bytes) in receiver {
             thread::sleep(due.saturating_duration_since(Instant::now()));
             to.write_all(&bytes)?;
         }

@@ -1,4 +1,5 @@
-//! A real Envoy, configured by changing `deploy/envoy/envoy.yaml`, so that the tests also cover that file.
+//! A real Envoy, configured by changing `deploy/envoy/envoy.yaml`, so that the tests also cover
+//! that file.
 
 use std::fs::{self, File};
 use std::process::{Command, Stdio};
@@ -21,7 +22,8 @@ const WEIR_CLUSTER: &str = "/static_resources/clusters/1";
 const MANAGER: &str = "/filter_chains/0/filters/0/typed_config";
 const ROUTE: &str = "/route_config/virtual_hosts/0/routes/0";
 
-/// Each method takes a YAML mapping, whose fields are added to one part of the configuration or replace those there.
+/// Each method takes a YAML mapping, whose fields are added to one part of the configuration or
+/// replace those there.
 pub(crate) struct Config(Value);
 
 /// Killed when dropped, and its log is printed if the test has failed.
@@ -41,7 +43,8 @@ impl Config {
         )
     }
 
-    /// Puts another HTTP filter ahead of the rate limit filter, which `filter` then no longer reaches.
+    /// Puts another HTTP filter ahead of the rate limit filter, which `filter` then no longer
+    /// reaches.
     pub(crate) fn first_filter(mut self, yaml: &str) -> Self {
         let filters = self
             .0
@@ -118,7 +121,8 @@ impl Config {
 }
 
 impl Envoy {
-    /// The demo, asking weir at these addresses (`host:port` or `unix:PATH`), with a timeout fit for a busy machine.
+    /// The demo, asking weir at these addresses (`host:port` or `unix:PATH`), with a timeout fit
+    /// for a busy machine.
     pub(crate) fn in_front_of(weirs: &[&str]) -> Config {
         Config(parse(TEMPLATE))
             .set(FRONT, json!({ "address": address("127.0.0.1:0") }))
@@ -141,7 +145,8 @@ impl Envoy {
             .endpoints(WEIR_CLUSTER, weirs)
     }
 
-    /// Starts any configuration, in YAML or JSON. Requests go to its first listener, which may have port 0.
+    /// Starts any configuration, in YAML or JSON. Requests go to its first listener, which may have
+    /// port 0.
     #[track_caller]
     pub(crate) fn start(config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
@@ -212,7 +217,8 @@ impl Envoy {
         http::get(&format!("http://{}{path}", self.admin))
     }
 
-    /// A counter or gauge, such as `cluster.ratelimit.membership_healthy`; 0 until Envoy has made it.
+    /// A counter or gauge, such as `cluster.ratelimit.membership_healthy`; 0 until Envoy has made
+    /// it.
     pub(crate) fn stat(&self, name: &str) -> u64 {
         let stats = self.admin(&format!("/stats?filter={name}")).body;
         stats

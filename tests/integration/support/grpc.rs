@@ -1,6 +1,7 @@
 //! A blocking gRPC client on exactly one HTTP/2 connection.
 //!
-//! It never reconnects or retries, and does not enforce `grpc-timeout`, so a test sees what the server really did.
+//! It never reconnects or retries, and does not enforce `grpc-timeout`, so a test sees what the
+//! server really did.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -54,7 +55,8 @@ impl Client {
         })
     }
 
-    /// Expects a certificate for `localhost`. In TLS 1.3 a refused client learns so only at its first call.
+    /// Expects a certificate for `localhost`. In TLS 1.3 a refused client learns so only at its
+    /// first call.
     pub(crate) fn connect_tls(
         address: &str,
         mut config: rustls::ClientConfig,
@@ -75,7 +77,8 @@ impl Client {
         socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<Self, Status> {
         let mut builder = h2::client::Builder::new();
-        // Replies to streams that a test has reset must be ignored, however many there are and however late.
+        // Replies to streams that a test has reset must be ignored, however many there are and
+        // however late.
         builder
             .max_concurrent_reset_streams(usize::MAX)
             .reset_stream_duration(PATIENCE);
@@ -126,7 +129,8 @@ impl Client {
         self.send_to(SHOULD_RATE_LIMIT, request)
     }
 
-    /// Whether `grpc.health.v1.Health/Check` says SERVING. Its messages have the shape of protobuf's wrappers.
+    /// Whether `grpc.health.v1.Health/Check` says SERVING. Its messages have the shape of
+    /// protobuf's wrappers.
     pub(crate) fn serving(&self, service: &str) -> Result<bool, Status> {
         let status: u32 = self
             .send_to("/grpc.health.v1.Health/Check", &service.to_owned())?
@@ -192,7 +196,8 @@ impl Replies {
             if let Some((&[_, length @ ..], rest)) = self.unread.split_first_chunk::<5>()
                 && let Some(message) = rest.get(..u32::from_be_bytes(length) as usize)
             {
-                let (decoded, end) = (T::decode(message).unwrap(), 5 + message.len());
+                let decoded = T::decode(message).unwrap();
+                let end = 5 + message.len();
                 self.unread.drain(..end);
                 return Ok(decoded);
             }

@@ -1,4 +1,5 @@
-//! Steady load in the background, with a record of every call, for tests that break something meanwhile.
+//! Steady load in the background, with a record of every call, for tests that break something
+//! meanwhile.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -30,21 +31,19 @@ pub(crate) struct Load<T> {
 impl<T: Send + 'static> Load<T> {
     /// Each of `callers` threads repeats `call`, which is given the call's number.
     pub(crate) fn start(callers: usize, call: impl Fn(usize) -> T + Send + Sync + 'static) -> Self {
-        let (stopping, samples) = (
-            Arc::<AtomicBool>::default(),
-            Arc::<Mutex<Vec<_>>>::default(),
-        );
-        let (call, next) = (Arc::new(call), Arc::new(AtomicUsize::new(0)));
+        let stopping = Arc::<AtomicBool>::default();
+        let samples = Arc::<Mutex<Vec<_>>>::default();
+        let call = Arc::new(call);
+        let next = Arc::new(AtomicUsize::new(0));
         let spawn = |_| {
-            let (stopping, samples, call, next) = (
-                stopping.clone(),
-                samples.clone(),
-                call.clone(),
-                next.clone(),
-            );
+            let stopping = stopping.clone();
+            let samples = samples.clone();
+            let call = call.clone();
+            let next = next.clone();
             thread::spawn(move || {
                 while !stopping.load(SeqCst) {
-                    let (number, sent) = (next.fetch_add(1, SeqCst), Instant::now());
+                    let number = next.fetch_add(1, SeqCst);
+                    let sent = Instant::now();
                     let outcome = call(number);
                     let answered = Instant::now();
                     samples.lock().push(Sample {
@@ -88,9 +87,9 @@ impl<T: Send + 'static> Load<T> {
     /// Lets the calls in flight end, and returns all calls in the order they were numbered.
     pub(crate) fn stop(mut self) -> Vec<Sample<T>> {
         self.stopping.store(true, SeqCst);
-        self.callers
-            .drain(..)
-            .for_each(|caller| caller.join().expect("a caller panicked"));
+        for caller in self.callers.drain(..) {
+            caller.join().expect("a caller panicked");
+        }
         let mut samples = std::mem::take(&mut *self.samples.lock());
         samples.sort_by_key(|sample| sample.number);
         samples

@@ -1,4 +1,5 @@
-//! The messages of Envoy's quota service, written from its field numbers and not from weir's `proto/`.
+//! The messages of Envoy's quota service, written from its field numbers and not from weir's
+//! `proto/`.
 
 use prost::Message;
 use prost_types::Duration;

@@ -1,4 +1,5 @@
-//! The real binary, started as an operator would start it, in a folder of its own and an empty environment.
+//! The real binary, started as an operator would start it, in a folder of its own and an empty
+//! environment.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -18,7 +19,8 @@ use crate::servers::Process;
 
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_weir");
 
-/// What `serve` gets unless the test sets the flag or its variable. A busy machine must not look like a dead store.
+/// What `serve` gets unless the test sets the flag or its variable. A busy machine must not look
+/// like a dead store.
 const SERVE_DEFAULTS: [(&str, &str); 4] = [
     ("--grpc-addr", "127.0.0.1:0"),
     ("--http-addr", "127.0.0.1:0"),
@@ -100,7 +102,7 @@ impl Launch {
                 .map(|name| Regex::new(&format!(r#"\b{name}(?:=|":")([^\s"]+)"#)).unwrap())
         });
         let mut weir = self.spawn();
-        [weir.grpc, weir.http, weir.admin] = eventually_some("weir listens", || {
+        let [grpc, http, admin] = eventually_some("weir listens", || {
             assert_eq!(weir.process.exit_status(), None, "weir ended at its start");
             let logs = weir.logs();
             let line = logs
@@ -112,6 +114,9 @@ impl Launch {
                     .map_or(String::new(), |c| c[1].to_owned())
             }))
         });
+        weir.grpc = grpc;
+        weir.http = http;
+        weir.admin = admin;
         weir
     }
 
@@ -124,7 +129,8 @@ impl Launch {
         weir.logs()
     }
 
-    /// Starts it without waiting, so the addresses are empty. For log levels that hide the `listening` line.
+    /// Starts it without waiting, so the addresses are empty. For log levels that hide the
+    /// `listening` line.
     pub(crate) fn spawn(mut self) -> Weir {
         if self
             .arguments
@@ -154,12 +160,11 @@ impl Launch {
         command
             .stdin(Stdio::null())
             .stderr(File::create(self.folder.path().join(".log")).unwrap());
-        let [grpc, http, admin] = Default::default();
         Weir {
             process: Process::spawn(&mut command),
-            grpc,
-            http,
-            admin,
+            grpc: String::new(),
+            http: String::new(),
+            admin: String::new(),
             folder: self.folder,
         }
     }
@@ -168,10 +173,8 @@ impl Launch {
 impl Weir {
     /// Any command line. Only `serve` is given defaults.
     pub(crate) fn command(arguments: &[&str]) -> Launch {
-        let (arguments, folder) = (
-            arguments.iter().map(OsString::from).collect(),
-            tempfile::tempdir().unwrap(),
-        );
+        let arguments = arguments.iter().map(OsString::from).collect();
+        let folder = tempfile::tempdir().unwrap();
         Launch {
             program: BINARY.into(),
             wrapper: Vec::new(),

@@ -1,4 +1,5 @@
-//! Envoy's rate limit messages, written apart from `proto/` so that a wrong field number there fails a test.
+//! Envoy's rate limit messages, written apart from `proto/` so that a wrong field number there
+//! fails a test.
 
 use prost::Message;
 

@@ -17,10 +17,9 @@ fn documented_acl() -> Vec<&'static str> {
 #[test]
 fn the_documented_acl_is_enough() {
     let cluster = Cluster::start(3, 0);
-    cluster
-        .nodes
-        .iter()
-        .for_each(|node| node.run(&documented_acl()));
+    for node in &cluster.nodes {
+        node.run(&documented_acl());
+    }
     let weir = weir_on(&cluster.url().replace("://", "://weir:PASSWORD@")).start();
     assert_every_algorithm_counts(&weir);
     for node in &cluster.nodes {
@@ -95,7 +94,8 @@ fn a_changed_password_file_is_used_for_new_connections() {
     traffic.stop().assert_counted_once([&redis]);
 }
 
-/// As with the tokens of ElastiCache and Azure, which close a connection that does not renew its login.
+/// As with the tokens of ElastiCache and Azure, which close a connection that does not renew its
+/// login.
 #[test]
 fn open_connections_log_in_again_when_the_password_file_changes() {
     let redis = Redis::start();

@@ -32,7 +32,7 @@ fn fail_first_master(what: &str, fail: fn(&mut Process)) {
     let mut cluster = Cluster::start(3, 1);
     // The one host that weir is told of is the one that fails.
     let weir =
-        impatient_weir_on(&format!("redis+cluster://{}", cluster.nodes[0].address())).start();
+        weir_with_short_timeout(&format!("redis+cluster://{}", cluster.nodes[0].address())).start();
     let hit = Traffic::at_risk(&weir, on_first_master);
     let others = Traffic::on_slots(weir.client(), |slot| !on_first_master(slot));
     hit.until_served();
@@ -91,7 +91,8 @@ fn with_its_only_master_gone_it_asks_the_replica() {
         .assert_counted_once_since(takeover, [&cluster.nodes[1]]);
 }
 
-/// Moves those of the users' slots that started on the first master, with hits served at each stage.
+/// Moves those of the users' slots that started on the first master, with hits served at each
+/// stage.
 fn move_busy_slots(cluster: &Cluster, traffic: &Traffic, from: usize, to: usize) {
     for slot in (0..USERS).map(slot).filter(|&slot| on_first_master(slot)) {
         cluster.move_slot(slot, from, to, || traffic.until_served());
@@ -197,13 +198,14 @@ fn nodes_may_announce_host_names_or_no_host() {
 #[test]
 fn started_with_the_cluster_down_it_uses_the_cluster_once_it_is_up() {
     let mut cluster = Cluster::start(3, 0);
-    cluster
-        .nodes
-        .iter_mut()
-        .for_each(|node| node.process.kill());
+    for node in &mut cluster.nodes {
+        node.process.kill();
+    }
     let weir = weir_on(&cluster.url()).start();
     wait_for_outage(&weir, "cannot connect");
-    cluster.nodes.iter_mut().for_each(Redis::restart);
+    for node in &mut cluster.nodes {
+        node.restart();
+    }
     let client = weir.client();
     eventually("every shard serves", || {
         (0..USERS).all(|user| served(&client, user))
@@ -226,11 +228,10 @@ fn a_plain_urls_host_may_leave_its_cluster_and_become_a_single_server() {
         let weir = weir_on(&cluster.nodes[0].url()).start();
         let traffic = Traffic::of_new_users(&weir);
         wait_for_nodes(&weir, addresses(&cluster, &[0, 1, 2]));
-        cluster
-            .nodes
-            .iter_mut()
-            .take(if others_stay { 1 } else { 3 })
-            .for_each(|node| node.process.kill());
+        let killed = if others_stay { 1 } else { 3 };
+        for node in &mut cluster.nodes[..killed] {
+            node.process.kill();
+        }
         let single = Redis::start_on(cluster.nodes[0].port, "redis-server", "", &[]);
         wait_for_nodes(&weir, [single.address()]);
         let switch = Instant::now();

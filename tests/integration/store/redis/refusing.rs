@@ -7,8 +7,10 @@ use crate::support::weir::Weir;
 use crate::support::wire::descriptor;
 
 /// What docs/redis.md told users of the first release to grant.
-const FIRST_ACL: &str = "ACL SETUSER weir on >secret ~weir:* +evalsha +eval +time +get +set +del +incrby +decrby +pttl \
-    +pexpireat +lindex +lrange +lset +ltrim +rpush +getrange +setrange +smembers +sadd +srem +ping +select +asking \
+const FIRST_ACL: &str = "ACL SETUSER weir on >secret ~weir:* +evalsha +eval +time +get +set +del \
+    +incrby +decrby +pttl \
+    +pexpireat +lindex +lrange +lset +ltrim +rpush +getrange +setrange +smembers +sadd +srem \
+    +ping +select +asking \
     +cluster|slots +cluster|info";
 
 fn with_first_acl(changes: &[&str]) -> (Redis, String) {
@@ -67,9 +69,10 @@ fn a_script_that_cannot_run_shows_before_any_call_and_the_others_still_count() {
 }
 
 #[test]
-fn an_idle_weir_notices_that_one_master_is_full_and_that_it_has_room_again() {
+fn an_idle_weir_notices_that_one_master_is_full_and_that_it_recovers() {
     let cluster = Cluster::start(3, 0);
-    let (weir, full) = (weir_on(&cluster.url()).start(), &cluster.nodes[1]);
+    let weir = weir_on(&cluster.url()).start();
+    let full = &cluster.nodes[1];
     let gauges = |node: &Redis| {
         ["weir_store_node_up", "weir_store_node_refusing"]
             .map(|name| weir.metric(name, &[("node", &node.address())]))

@@ -23,11 +23,13 @@ impl Relay {
             port: Arc::new(redis.port.into()),
             lose: Arc::default(),
         };
-        let (port, lose) = (relay.port.clone(), relay.lose.clone());
+        let port = relay.port.clone();
+        let lose = relay.lose.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (port, lose) = (port.load(SeqCst), lose.clone());
-                thread::spawn(move || carry(&client, port, &lose));
+                let port = port.load(SeqCst);
+                let lose = lose.clone();
+                thread::spawn(move || forward(&client, port, &lose));
             }
         });
         relay
@@ -44,22 +46,25 @@ impl Relay {
     }
 }
 
-fn carry(client: &TcpStream, port: u16, lose: &AtomicBool) -> io::Result<()> {
+fn forward(client: &TcpStream, port: u16, lose: &AtomicBool) -> io::Result<()> {
     let server = TcpStream::connect(("127.0.0.1", port))?;
-    let doomed = AtomicBool::new(false);
+    let drop_reply = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
             for command in chunks(client) {
                 if command.windows(4).any(|word| word == b"EVAL") && lose.swap(false, SeqCst) {
-                    doomed.store(true, SeqCst);
+                    drop_reply.store(true, SeqCst);
                 }
                 (&server).write_all(&command)?;
             }
             server.shutdown(Shutdown::Both)
         });
-        let mut replies =
-            chunks(&server).take_while(|reply| !doomed.load(SeqCst) || reply == b"+PONG\r\n");
-        _ = replies.try_for_each(|reply| { client }.write_all(&reply));
+        for reply in chunks(&server) {
+            let is_dropped = drop_reply.load(SeqCst) && reply != b"+PONG\r\n";
+            if is_dropped || { client }.write_all(&reply).is_err() {
+                break;
+            }
+        }
         client.shutdown(Shutdown::Both)
     })
 }

@@ -8,7 +8,7 @@ use crate::support::wait::eventually;
 
 fn fail_master(what: &str, fail: fn(&mut Process)) {
     let mut group = Sentinels::start();
-    let weir = impatient_weir_on(&group.url()).start();
+    let weir = weir_with_short_timeout(&group.url()).start();
     let traffic = Traffic::at_risk(&weir, |_| true);
     traffic.until_served();
     let [master, replica] = &mut group.servers;
@@ -83,7 +83,8 @@ fn losing_the_sentinels_fails_no_hit() {
 #[test]
 fn the_sentinels_have_a_login_of_their_own() {
     let master = Redis::start_with("redis-server", &["--requirepass", "for-data"]);
-    let users = "user default off\nuser watcher on >for-sentinels +sentinel|master +sentinel|get-master-addr-by-name\n";
+    let users = "user default off\nuser watcher on >for-sentinels +sentinel|master \
+        +sentinel|get-master-addr-by-name\n";
     let sentinel = Redis::sentinel(
         &master,
         &format!("sentinel auth-pass main for-data\n{users}"),

@@ -51,11 +51,12 @@ fn a_restarted_redis_is_used_again() {
 #[test]
 fn a_frozen_redis_opens_the_breaker_and_serves_again_when_thawed() {
     let redis = Redis::start();
-    let weir = impatient_weir_on(&redis.url()).start();
+    let weir = weir_with_short_timeout(&redis.url()).start();
     let traffic = Traffic::at_risk(&weir, |_| true);
     traffic.until_served();
     redis.process.freeze();
-    // Hits with no deadline of their own end too, and once the breaker is open none is left to run on the thaw.
+    // Hits with no deadline of their own end too, and once the breaker is open none is left to run
+    // on the thaw.
     let client = weir.client();
     let mut users = (usize::MAX / 2..).step_by(1000);
     eventually("the breaker is open", || {
@@ -109,7 +110,8 @@ fn a_hit_whose_reply_is_lost_is_not_sent_again() {
 /// envoyproxy/ratelimit 1191
 #[test]
 fn a_demoted_master_is_left_though_its_sockets_stay_open() {
-    let (old, new) = (Redis::start(), Redis::start());
+    let old = Redis::start();
+    let new = Redis::start();
     let relay = Relay::to(&old);
     let weir = weir_on(&relay.url).start();
     let traffic = Traffic::of_new_users(&weir);

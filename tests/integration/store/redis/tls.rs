@@ -69,11 +69,9 @@ fn mutual(url: &str, authority: &Authority) -> Launch {
 
 #[test]
 fn replaced_certificates_are_used_for_new_connections() {
-    let (redis, first, second) = (
-        Redis::start(),
-        Authority::new("first"),
-        Authority::new("second"),
-    );
+    let redis = Redis::start();
+    let first = Authority::new("first");
+    let second = Authority::new("second");
     let _files = serve_tls(&redis, &first, "localhost");
     let weir = mutual(&format!("rediss://localhost:{}", redis.port), &first).start();
     let traffic = Traffic::of_new_users(&weir);
@@ -100,7 +98,8 @@ fn replaced_certificates_are_used_for_new_connections() {
 
 #[test]
 fn the_servers_chain_is_always_checked_and_its_name_unless_told_not_to() {
-    let (redis, authority) = (Redis::start(), Authority::new("ours"));
+    let redis = Redis::start();
+    let authority = Authority::new("ours");
     let _files = serve_tls(&redis, &authority, "elsewhere.test");
     let url = format!("rediss://{}", redis.address());
     wait_for_outage(&mutual(&url, &authority).start(), "not valid for name");
@@ -118,7 +117,8 @@ fn the_servers_chain_is_always_checked_and_its_name_unless_told_not_to() {
 
 #[test]
 fn a_self_signed_certificate_may_be_its_own_ca_file_for_its_name_and_until_it_expires() {
-    let (redis, clients) = (Redis::start(), Authority::new("clients"));
+    let redis = Redis::start();
+    let clients = Authority::new("clients");
     let start = |ca: &str| {
         mutual(&format!("rediss://{}", redis.address()), &clients)
             .file("ca.pem", ca)
@@ -145,7 +145,8 @@ fn a_self_signed_certificate_may_be_its_own_ca_file_for_its_name_and_until_it_ex
 
 #[test]
 fn without_a_ca_file_the_systems_roots_are_trusted() {
-    let (redis, authority) = (Redis::start(), Authority::new("system"));
+    let redis = Redis::start();
+    let authority = Authority::new("system");
     let _files = serve_tls(&redis, &authority, "127.0.0.1");
     let launch =
         weir_on(&format!("rediss://{}", redis.address())).file("roots.pem", authority.pem());
@@ -156,7 +157,8 @@ fn without_a_ca_file_the_systems_roots_are_trusted() {
 
 #[test]
 fn a_mismatch_about_tls_is_named() {
-    let (redis, authority) = (Redis::start(), Authority::new("ours"));
+    let redis = Redis::start();
+    let authority = Authority::new("ours");
     let url = format!("rediss://{}", redis.address());
     wait_for_outage(
         &mutual(&url, &authority)
@@ -188,7 +190,8 @@ fn a_cluster_may_announce_addresses_and_have_a_certificate_for_the_name_in_the_u
         1,
         0,
     );
-    let (node, authority) = (&cluster.nodes[0], Authority::new("ours"));
+    let node = &cluster.nodes[0];
+    let authority = Authority::new("ours");
     let _files = serve_tls(node, &authority, "localhost");
     node.run(&[
         "CONFIG",
@@ -209,7 +212,9 @@ fn a_cluster_may_announce_addresses_and_have_a_certificate_for_the_name_in_the_u
 
 #[test]
 fn sentinels_and_their_master_are_both_reached_by_tls() {
-    let (master, authority, port) = (Redis::start(), Authority::new("ours"), free_port());
+    let master = Redis::start();
+    let authority = Authority::new("ours");
+    let port = free_port();
     let _files = serve_tls(&master, &authority, "127.0.0.1");
     let (_folder, settings) = tls_settings(&authority, authority.issue(&["127.0.0.1"]));
     let files = settings

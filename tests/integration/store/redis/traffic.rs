@@ -17,7 +17,8 @@ domain: shop
 descriptors:
   - { key: user, rate_limit: { unit: hour, requests_per_unit: 1000000, align: first_hit } }
   - { key: sliding_log, rate_limit: { unit: hour, requests_per_unit: 2, algorithm: sliding_log } }
-  - { key: sliding_counter, rate_limit: { unit: year, requests_per_unit: 2, algorithm: sliding_counter } }
+  - key: sliding_counter
+    rate_limit: { unit: year, requests_per_unit: 2, algorithm: sliding_counter }
   - { key: token_bucket, rate_limit: { unit: day, requests_per_unit: 2, algorithm: token_bucket } }
   - { key: fixed_window, rate_limit: { unit: hour, requests_per_unit: 2, align: first_hit } }
 ";
@@ -30,7 +31,7 @@ pub(super) fn weir_on(url: &str) -> Launch {
 }
 
 /// For tests that freeze a server: short enough to wait out, and long enough for a busy machine.
-pub(super) fn impatient_weir_on(url: &str) -> Launch {
+pub(super) fn weir_with_short_timeout(url: &str) -> Launch {
     weir_on(url).flag("--store-timeout", "2s")
 }
 
@@ -143,8 +144,8 @@ impl Traffic {
         Self::start(weir.client(), |number| number)
     }
 
-    /// New users on the slots that pass `wanted`, for a server that is about to fail. The callers give up early,
-    /// as Envoy does, and so keep calling while it is frozen.
+    /// New users on the slots that pass `wanted`, for a server that is about to fail. The callers
+    /// give up early, as Envoy does, and so keep calling while it is frozen.
     pub(super) fn at_risk(weir: &Weir, wanted: fn(u16) -> bool) -> Self {
         Self::on_slots(
             weir.client().with_timeout(Duration::from_millis(100)),
@@ -183,8 +184,8 @@ impl Hits {
             .count()
     }
 
-    /// For each user, Redis has at most the hits sent, and at least those served that were sent after `since`.
-    /// A failover may lose earlier ones.
+    /// For each user, Redis has at most the hits sent, and at least those served that were sent
+    /// after `since`. A failover may lose earlier ones.
     #[track_caller]
     pub(super) fn assert_counted_once_since<'a>(
         &self,
@@ -226,7 +227,8 @@ impl Hits {
         self.assert_counted_once(masters);
     }
 
-    /// Prints how long after `event` the first hit was recorded on `master`. It is a measurement, not a check.
+    /// Prints how long after `event` the first hit was recorded on `master`. It is a measurement,
+    /// not a check.
     pub(super) fn report_recovery(&self, what: &str, event: Instant, master: &Redis) {
         let recorded = counts(master);
         let later = self

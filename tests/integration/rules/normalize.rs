@@ -27,7 +27,8 @@ fn subject(key: &str, value: &str) -> Value {
 
 fn block(weir: &Weir, key: &str, value: &str) -> Value {
     let mut body = subject(key, value);
-    (body["limit"], body["window_seconds"]) = (json!(0), json!(60));
+    body["limit"] = json!(0);
+    body["window_seconds"] = json!(60);
     admin(weir, "POST", "/config", body)
 }
 
@@ -117,7 +118,8 @@ fn an_override_covers_every_spelling_and_any_removes_it() {
     assert_eq!(allows(&weir, "user", ["Ann"]), [true]);
 }
 
-/// Rules that read no value store an override under its text as typed, as weir 0.1 did under any rules.
+/// Rules that read no value store an override under its text as typed, as weir 0.1 did under any
+/// rules.
 #[test]
 fn an_override_stored_as_it_was_typed_keeps_applying() {
     for hashed in ["false", "true"] {

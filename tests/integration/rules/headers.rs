@@ -21,7 +21,8 @@ descriptors:
   - key: long
     on_deny: { body: "long {limit}", headers: { x-why: "{name}" } }
     rate_limit: { unit: day, requests_per_unit: 1, align: first_hit, name: "a\r\nset-cookie: x" }
-  - { key: bucket, rate_limit: { unit: hour, requests_per_unit: 1, algorithm: token_bucket, burst: 9 } }
+  - key: bucket
+    rate_limit: { unit: hour, requests_per_unit: 1, algorithm: token_bucket, burst: 9 }
 "#;
 
 const FILTER: &str = "
@@ -138,7 +139,12 @@ fn the_rule_with_the_longest_wait_shapes_the_429() {
         "file 1-per-3600s"
     );
 
-    let blocked = json!({"domain": "default", "entries": [{"key": "long", "value": "c"}], "limit": 0, "window_seconds": 9});
+    let blocked = json!({
+        "domain": "default",
+        "entries": [{"key": "long", "value": "c"}],
+        "limit": 0,
+        "window_seconds": 9,
+    });
     assert_eq!(post(&weir.admin_url("/config"), blocked).status, 200);
     assert_eq!(envoy.get("/", &[("long", "c")]).body, "long 0");
 }
