@@ -11,6 +11,7 @@ use std::fmt::Write;
 use bytes::Bytes;
 use percent_encoding::percent_decode;
 use unicase::UniCase;
+use unicode_normalization::UnicodeNormalization;
 
 use super::fields::Choice;
 use super::{Domain, RuleSet, address};
@@ -28,6 +29,7 @@ pub(crate) enum Normalizer {
     Lowercase,
     Path,
     Address,
+    Email,
 }
 
 impl Choice for Normalizer {
@@ -37,6 +39,7 @@ impl Choice for Normalizer {
             ("lowercase", Self::Lowercase),
             ("path", Self::Path),
             ("address", Self::Address),
+            ("email", Self::Email),
         ]
     }
 }
@@ -133,6 +136,7 @@ impl Normalizer {
             Self::Lowercase => fold_case(&value).into(),
             Self::Path => path(&value).into(),
             Self::Address => address::canonical_address(&value).map_or(value, Bytes::from),
+            Self::Email => email(&value).into(),
         }
     }
 }
@@ -158,12 +162,37 @@ fn fold_case(value: &[u8]) -> Vec<u8> {
     folded
 }
 
-/// `/a//b/../%63/?x=1` becomes `/a/c`.
+/// ` Ann+news@Example.com` becomes `ann@example.com`, and so does its full-width form.
+fn email(value: &[u8]) -> Vec<u8> {
+    let mut email = Vec::with_capacity(value.len());
+    for chunk in value.utf8_chunks() {
+        // Decomposing comes first, because it can give capital letters and spaces.
+        let letters: String = chunk
+            .valid()
+            .nfkd()
+            .filter(|c| !c.is_whitespace())
+            .collect();
+        let composed: String = UniCase::new(letters).to_folded_case().nfkc().collect();
+        email.extend(composed.bytes());
+        email.extend(chunk.invalid());
+    }
+    // A `+` at the very start is no tag: it begins a phone number, as in `+15550100@sms.example`.
+    if let Some(at) = memchr::memrchr(b'@', &email)
+        && let Some(plus) = (1..at).find(|&index| email[index] == b'+')
+    {
+        email.drain(plus..at);
+    }
+    email
+}
+
+/// `/a//b/../%63;v=1/?x=1` becomes `/a/c`.
 fn path(value: &[u8]) -> String {
     let value = trim(value);
     let value = &value[..memchr::memchr2(b'?', b'#', value).unwrap_or(value.len())];
     let mut path = String::with_capacity(value.len() + 1);
     for segment in value.split(|&byte| byte == b'/') {
+        // Servlet containers ignore a segment's `;` parameters, even after `..`.
+        let segment = &segment[..memchr::memchr(b';', segment).unwrap_or(segment.len())];
         match &*Cow::from(percent_decode(segment)) {
             b"" | b"." => {}
             b".." => path.truncate(path.rfind('/').unwrap_or(0)),
@@ -190,7 +219,7 @@ fn push_segment(path: &mut String, decoded: &[u8]) {
     path.push('/');
     for chunk in decoded.utf8_chunks() {
         for character in chunk.valid().chars() {
-            if matches!(character, '/' | '?' | '#' | '%')
+            if matches!(character, '/' | '?' | '#' | ';' | '%')
                 || character.is_control()
                 || character.is_whitespace()
             {

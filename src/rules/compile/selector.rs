@@ -149,8 +149,9 @@ impl Compiler<'_> {
             return None;
         }
         // A capital letter would never match a value that has been folded.
-        let folded = self.normalizers_of(key).contains(&Normalizer::Lowercase)
-            && value.contains(char::is_uppercase);
+        let folds_case = |step| matches!(step, &Normalizer::Lowercase | &Normalizer::Email);
+        let folded =
+            self.normalizers_of(key).iter().any(folds_case) && value.contains(char::is_uppercase);
         let text = if folded {
             format!("(?i){value}")
         } else {
@@ -207,6 +208,11 @@ impl Compiler<'_> {
         let mut first_of: HashMap<&str, &NormalizeSpec> = HashMap::new();
         for &spec in specs {
             let first = *first_of.entry(&spec.key).or_insert(spec);
+            // Each can uncover more for the other to decode, without end.
+            if spec.steps.contains(&Normalizer::Path) && spec.steps.contains(&Normalizer::Email) {
+                let message = "`normalize` cannot have both `path` and `email` for one key";
+                self.problems.error(spec.place.clone(), message);
+            }
             if first.steps != spec.steps {
                 let key = quoted(&spec.key);
                 let here = Normalizer::listed(&spec.steps);
@@ -239,7 +245,7 @@ impl Compiler<'_> {
         if steps.is_empty() || spec.value.is_empty() {
             return Some(spec.value.clone()).filter(|value| !value.is_empty());
         }
-        let drops_query = steps.contains(&Normalizer::Path) && spec.value.contains(['?', '#']);
+        let is_path = steps.contains(&Normalizer::Path);
         let normal = String::from_utf8_lossy(&normal_form(steps, &Bytes::from(spec.value.clone())))
             .into_owned();
         if normal.is_empty() {
@@ -248,9 +254,14 @@ impl Compiler<'_> {
                 quoted(&spec.value)
             );
             self.problems.error(spec.place.clone(), message);
-        } else if drops_query {
+        } else if is_path && let Some(found) = spec.value.matches(['?', '#', ';']).next() {
+            let part = if found == ";" {
+                "`;` parameters"
+            } else {
+                "the query"
+            };
             let message = format!(
-                "`normalize` drops the query, so {} means {}",
+                "`normalize` drops {part}, so {} means {}",
                 quoted(&spec.value),
                 quoted(&normal)
             );

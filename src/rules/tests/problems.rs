@@ -233,7 +233,7 @@ fn a_bad_file_is_refused() {
         (
             "domain: d\nnormalize: {k: [upper]}",
             2,
-            "is `upper`, but must be trim, lowercase, path or address",
+            "is `upper`, but must be trim, lowercase, path, address or email",
         ),
         ("domain: d\nnormalize: {k: [trim, trim]}", 2, "listed twice"),
         (

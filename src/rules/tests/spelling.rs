@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 use super::problems::{assert_only, warnings};
 use super::{entries, file, line, load, load_error};
 use crate::rules::fields::Choice;
-use crate::rules::normalize::Normalizer::{self, Address, Lowercase, Path, Trim};
+use crate::rules::normalize::Normalizer::{self, Address, Email, Lowercase, Path, Trim};
 use crate::rules::normalize::normal_form;
 use crate::rules::{Options, descriptor_text, load_files};
 
@@ -96,6 +96,8 @@ fn a_path_has_one_spelling() {
         "/../login/.",
         "/%6cogin",
         "/a/%2E%2e/login",
+        "/login;jsessionid=7",
+        "/a;x/..;y/;z/login;?q=;",
     ];
     assert_become(&[Path], &logins, "/login");
     assert_become(&[Path], &["/", "//", "/a/..", "/?x"], "/");
@@ -105,7 +107,15 @@ fn a_path_has_one_spelling() {
         &["/caf%c3%a9/a b@c", "/café/a%20b%40c"],
         "/café/a%20b@c",
     );
-    for stays in ["/Login", "/%252e%252e/a", "/%FF%00", "a/b", "*", ""] {
+    for stays in [
+        "/Login",
+        "/%252e%252e/a",
+        "/%FF%00",
+        "/a%3Bb",
+        "a/b",
+        "*",
+        "",
+    ] {
         assert_become(&[Path], &[stays], stays);
     }
     assert_become(&[Lowercase, Path], &["/%4Cogin"], "/login");
@@ -123,6 +133,41 @@ fn case_and_padding_go_in_any_alphabet() {
         normal_form(&[Trim, Lowercase], &Bytes::from_static(b" A\xff B ")),
         b"a\xff b"[..]
     );
+}
+
+#[test]
+fn an_email_address_has_one_spelling() {
+    let anns = [
+        " Ann@Example.com\n",
+        "a nn@example.com",
+        "ann+a+b@example.com",
+        "ann+a@b@example.com",
+        "Ａｎｎ＋1＠example.com",
+        "𝐀nn@example.com",
+    ];
+    assert_become(&[Email], &anns, "ann@example.com");
+    assert_become(&[Email], &["JOSE\u{301}@x", "jos\u{e9}@x"], "jos\u{e9}@x");
+    for stays in [
+        "a.nn@x",
+        "ann@x+y",
+        "ann+1",
+        "+15550100@sms.example",
+        "@",
+        "",
+    ] {
+        assert_become(&[Email], &[stays], stays);
+    }
+
+    let descriptors = [
+        "key: k, value: Ann+1@X, LIMIT",
+        "key: k, regex: 'Bob@.*', LIMIT",
+    ];
+    let rules = load(&normalizing("email", &descriptors)).rules;
+    let lines = ["k=ann+2@x", "k=BOB+3@y"].map(|descriptor| line(&rules, descriptor));
+    assert_eq!(lines, [Some(3), Some(4)]);
+    let both = normalizing("path, email", &["key: k, LIMIT"]);
+    let refused = load_files([("a", both.as_bytes())], &Options::default());
+    assert!(refused.is_err_and(|problems| problems.to_string().contains("`path` and `email`")));
 }
 
 #[test]
@@ -249,6 +294,15 @@ fn value() -> impl Strategy<Value = Vec<u8>> {
         "64:ff9b::",
         "ffff:",
         "%31",
+        ";",
+        "%3B",
+        "+",
+        "@",
+        "＋",
+        "¨",
+        "\u{301}",
+        "\u{345}",
+        "ᾼ",
     ];
     let piece = prop_oneof![
         9 => prop::sample::select(pieces.to_vec()).prop_map(|piece| piece.as_bytes().to_vec()),
@@ -268,7 +322,11 @@ proptest! {
         steps in prop::sample::subsequence(
             Vec::from_iter(Normalizer::choices().into_iter().map(|(_, step)| step)),
             1..=4,
-        ).prop_shuffle(),
+        )
+        .prop_filter("rules cannot have both", |steps| {
+            !(steps.contains(&Path) && steps.contains(&Email))
+        })
+        .prop_shuffle(),
         value in value(),
     ) {
         let once = normal_form(&steps, &value.into());
