@@ -89,6 +89,7 @@ impl StoreFlags {
             timeout: self.store_timeout,
             max_keys: self.max_keys,
             store_password_file: self.store_password_file.clone(),
+            login_file: None,
             store_tls_ca: self.store_tls_ca.clone(),
             store_tls_cert: self.store_tls_cert.clone(),
             store_tls_key: self.store_tls_key.clone(),

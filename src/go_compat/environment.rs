@@ -1,6 +1,7 @@
 //! Reads environment variables as the Go service does, except that an empty value counts as unset.
 //!
-//! Each read is recorded, so that a variable that was set and never read gets a warning.
+//! Each read is recorded. A variable that was set and never read gets a warning if it is one of the
+//! Go service's, or starts like one: it may be misspelt, or newer than weir.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,11 +26,16 @@ pub(super) const KNOWN: &str = "
     XDS_CLIENT_MAX_MSG_SIZE_IN_BYTES XDS_CLIENT_BACKOFF_INITIAL_INTERVAL
     XDS_CLIENT_BACKOFF_MAX_INTERVAL XDS_CLIENT_BACKOFF_RANDOM_FACTOR XDS_CLIENT_BACKOFF_JITTER
 
+    WEEK_RATE_LIMIT_RESET_DAY USE_CALENDAR_YEAR_RATE_LIMIT YEAR_RATE_LIMIT_START_MONTH
     CACHE_KEY_PREFIX SHADOW_MODE QUOTA_MODE NEAR_LIMIT_RATIO
     STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT USE_CALENDAR_MONTH_RATE_LIMIT
     EXPIRATION_JITTER_MAX_SECONDS LOCAL_CACHE_SIZE_IN_BYTES RESPONSE_DYNAMIC_METADATA
     LIMIT_RESPONSE_HEADERS_ENABLED LIMIT_LIMIT_HEADER LIMIT_REMAINING_HEADER LIMIT_RESET_HEADER
 
+    REDIS_AUTH_FILE REDIS_AWS_IAM_AUTH REDIS_AWS_IAM_CACHE_NAME REDIS_AWS_IAM_USER_ID
+    REDIS_AWS_IAM_SERVERLESS REDIS_AWS_IAM_REGION REDIS_PERSECOND_AUTH_FILE
+    REDIS_PERSECOND_AWS_IAM_AUTH REDIS_PERSECOND_AWS_IAM_CACHE_NAME REDIS_PERSECOND_AWS_IAM_USER_ID
+    REDIS_PERSECOND_AWS_IAM_SERVERLESS
     BACKEND_TYPE REDIS_TYPE REDIS_SOCKET_TYPE REDIS_URL REDIS_AUTH REDIS_SENTINEL_AUTH
     REDIS_TIMEOUT REDIS_TLS REDIS_TLS_CLIENT_CERT REDIS_TLS_CLIENT_KEY REDIS_TLS_CACERT
     REDIS_TLS_SKIP_HOSTNAME_VERIFICATION REDIS_HEALTH_CHECK_ACTIVE_CONNECTION REDIS_POOL_SIZE
@@ -192,11 +198,43 @@ impl Environment {
     /// The warnings so far, and one for each variable that is set and has not been read.
     pub(super) fn warnings(&self) -> Vec<String> {
         let mut warnings = self.warnings.borrow().clone();
-        for name in KNOWN.split_whitespace() {
-            if self.has(name) && !self.read.borrow().contains(name) {
+        for name in self.values.keys() {
+            if self.read.borrow().contains(name) {
+                continue;
+            }
+            if KNOWN.split_whitespace().any(|known| known == name) {
                 warnings.push(format!("{name} has no effect here"));
+            } else if starts_like_known(name) && !self.is_service_link(name) {
+                warnings.push(format!(
+                    "{name} has no effect: weir does not know this variable"
+                ));
             }
         }
         warnings
     }
+
+    /// For a Service `redis`, Kubernetes gives every pod `REDIS_SERVICE_HOST`, and more variables
+    /// that start with `REDIS_SERVICE_PORT` or `REDIS_PORT`.
+    fn is_service_link(&self, name: &str) -> bool {
+        let mut services = self
+            .values
+            .keys()
+            .filter_map(|name| name.strip_suffix("_SERVICE_HOST"));
+        services.any(|service| {
+            let rest = name.strip_prefix(service).unwrap_or_default();
+            rest == "_SERVICE_HOST"
+                || rest.starts_with("_SERVICE_PORT")
+                || rest.starts_with("_PORT")
+        })
+    }
+}
+
+/// Whether its first word, such as `REDIS_`, is that of one of the Go service's variables.
+fn starts_like_known(name: &str) -> bool {
+    let Some(end) = name.find('_') else {
+        return false;
+    };
+    KNOWN
+        .split_whitespace()
+        .any(|known| known.starts_with(&name[..=end]))
 }

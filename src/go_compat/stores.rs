@@ -40,6 +40,7 @@ pub(super) fn apply(env: &Environment, config: &mut Config) -> Result<(), String
         // `WEIR_PER_SECOND_STORE` is only a URL, and shares the main store's other settings.
         *per_second = StoreSettings {
             url: per_second.url.clone(),
+            login_file: None,
             ..config.store.clone()
         };
     } else if is_redis && env.is_on("REDIS_PERSECOND")? {
@@ -79,6 +80,20 @@ fn redis(
             url.user = user;
         }
         url.password = Some(password);
+    }
+    store.login_file = env.path(&name("AUTH_FILE"));
+    if store.login_file.is_some() {
+        for other in [name("AUTH"), "WEIR_STORE_PASSWORD_FILE".into()] {
+            if env.has(&other) {
+                return Err(format!("set only one of {other} and {prefix}_AUTH_FILE"));
+            }
+        }
+    }
+    if env.is_on(&name("AWS_IAM_AUTH"))? {
+        return Err(format!(
+            "{prefix}_AWS_IAM_AUTH is not supported: have a sidecar keep `user:token` in a file, \
+             and name that password file in {prefix}_AUTH_FILE"
+        ));
     }
 
     url.tls |= env.is_on(&name("TLS"))?;

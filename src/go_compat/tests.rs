@@ -250,6 +250,18 @@ fn what_cannot_work_is_refused_by_name_and_without_secrets() {
             "REDIS_URL: a port",
         ),
         ("REDIS_TYPE=sentinel REDIS_URL=a:1", "master's name"),
+        (
+            "REDIS_AUTH=hunter2 REDIS_AUTH_FILE=f",
+            "only one of REDIS_AUTH and",
+        ),
+        (
+            "REDIS_AWS_IAM_AUTH=true",
+            "password file in REDIS_AUTH_FILE",
+        ),
+        (
+            "REDIS_PERSECOND=1 REDIS_PERSECOND_AWS_IAM_AUTH=1",
+            "REDIS_PERSECOND_AUTH_FILE",
+        ),
         ("REDIS_TLS=true", "no TLS on a unix socket"),
         ("GRPC_SERVER_USE_TLS=true", "needs GRPC_SERVER_TLS_CERT"),
         (
@@ -291,10 +303,24 @@ fn a_known_variable_without_effect_gets_one_warning() {
     assert_eq!(
         environment.warnings(),
         [
-            "REDIS_TLS_CACERT has no effect here",
-            "REDIS_POOL_SIZE has no effect here"
+            "REDIS_POOL_SIZE has no effect here",
+            "REDIS_TLS_CACERT has no effect here"
         ]
     );
+}
+
+#[test]
+fn an_unknown_variable_that_starts_like_a_known_one_gets_a_warning() {
+    let environment = environment(
+        "RUNTIME_SUBDIRECTORY=a REDIS_PASSWORD=hunter2 MEMCACHE_PORT=1 HOSTNAME=pod KUBE_A=1
+         REDIS_SERVICE_HOST=10.0.0.1 REDIS_SERVICE_PORT=6379 REDIS_SERVICE_PORT_TCP_REDIS=6379
+         REDIS_PORT=tcp://10.0.0.1:6379 REDIS_PORT_6379_TCP_ADDR=10.0.0.1
+         REDIS_MASTER_SERVICE_HOST=10.0.0.2 REDIS_MASTER_PORT_6379_TCP_PROTO=tcp",
+    );
+    translate(&environment).unwrap();
+    let expected = ["MEMCACHE_PORT", "REDIS_PASSWORD"]
+        .map(|name| format!("{name} has no effect: weir does not know this variable"));
+    assert_eq!(environment.warnings(), expected);
 }
 
 #[test]

@@ -19,6 +19,9 @@ pub(crate) struct StoreSettings {
     pub timeout: Duration,
     pub max_keys: usize,
     pub store_password_file: Option<PathBuf>,
+    /// For Redis, a file that holds `password` or `user:password`, in place of any other login. It
+    /// has no flag: it is the Go service's `REDIS_AUTH_FILE`.
+    pub login_file: Option<PathBuf>,
     pub store_tls_ca: Option<PathBuf>,
     pub store_tls_cert: Option<PathBuf>,
     pub store_tls_key: Option<PathBuf>,
@@ -40,6 +43,7 @@ impl Default for StoreSettings {
             timeout: Duration::from_millis(100),
             max_keys: 1_000_000,
             store_password_file: None,
+            login_file: None,
             store_tls_ca: None,
             store_tls_cert: None,
             store_tls_key: None,

@@ -14,12 +14,19 @@ use crate::net::{Pipe, Socket, Unanswered};
 
 const UNREADABLE: Unanswered = Unanswered::Sent("its reply cannot be read");
 
+/// The arguments of AUTH.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Login {
+    pub user: Option<String>,
+    pub password: String,
+}
+
 pub(super) struct RedisConnection {
     pub pipe: Pipe,
     /// Notified by a call that got the error READONLY: the server has become a replica.
     pub demoted: Notify,
     /// What it last logged in with.
-    pub password: Mutex<Option<String>>,
+    pub login: Mutex<Option<Login>>,
 }
 
 impl RedisConnection {
@@ -27,7 +34,7 @@ impl RedisConnection {
         Self {
             pipe: Pipe::new(socket, frame),
             demoted: Notify::new(),
-            password: Mutex::default(),
+            login: Mutex::default(),
         }
     }
 

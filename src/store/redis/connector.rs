@@ -9,12 +9,15 @@ use std::time::Duration;
 
 use redis::{Cmd, Value, cmd};
 
-use super::connection::RedisConnection;
+use super::connection::{Login, RedisConnection};
 use super::errors::{describe, means_unready};
-use crate::net::{Address, Dialer, Socket, ping_timeout};
+use crate::net::{Address, Dialer, FileError, Reloading, Socket, ping_timeout};
 use crate::store::StoreSettings;
-use crate::store::settings::{self, ConnectError, Password};
+use crate::store::settings::{self, ConnectError};
 use crate::store::url::{RedisServers, RedisUrl, Secret};
+
+/// A login that follows its file, if it has one. `None` if the server needs none.
+type LoginSource = Reloading<Option<Login>, FileError, 1>;
 
 /// What is the same for every server: TLS, the login and the database.
 pub(super) struct Connector {
@@ -23,8 +26,7 @@ pub(super) struct Connector {
     pub dialer: Dialer,
     /// How long a server may take to answer a ping or a topology query.
     pub ping_timeout: Duration,
-    user: Option<String>,
-    password: Password,
+    login: LoginSource,
     database: u32,
 }
 
@@ -41,13 +43,15 @@ impl Connector {
         };
         let dialer = settings::dialer(settings, url.tls, "rediss", hosts)?;
         let user = url.user.clone().map(|user| user.0);
-        let password = password(&user, &url.password, &settings.store_password_file)?;
+        let login = match &settings.login_file {
+            Some(file) => login_from_file(file.clone())?,
+            None => login(user, &url.password, &settings.store_password_file)?,
+        };
         Ok(Self {
             kind: "Redis",
             dialer,
             ping_timeout: ping_timeout(settings.timeout),
-            user,
-            password,
+            login,
             database: url.database,
         })
     }
@@ -55,8 +59,8 @@ impl Connector {
     /// A connector for Sentinels, which have logins of their own and no databases.
     pub(super) fn for_sentinels(&self, settings: &StoreSettings) -> Result<Self, ConnectError> {
         let user = settings.store_sentinel_user.clone();
-        let password = password(
-            &user,
+        let login = login(
+            user,
             &settings.store_sentinel_password,
             &settings.store_sentinel_password_file,
         )?;
@@ -64,8 +68,7 @@ impl Connector {
             kind: "Sentinel",
             dialer: self.dialer.clone(),
             ping_timeout: self.ping_timeout,
-            user,
-            password,
+            login,
             database: 0,
         })
     }
@@ -87,24 +90,22 @@ impl Connector {
         Ok(connection)
     }
 
-    /// The password as the password file has it now.
-    pub(super) fn password(&self) -> Option<String> {
-        self.password
-            .current()
-            .filter(|password| self.user.is_some() || !password.is_empty())
+    /// The login as its file has it now.
+    pub(super) fn login(&self) -> Option<Login> {
+        self.login.current()
     }
 
     pub(super) async fn log_in(&self, connection: &RedisConnection) -> Result<(), String> {
-        let Some(password) = self.password() else {
+        let Some(login) = self.login() else {
             return Ok(());
         };
         expect_ok(
             connection,
             "AUTH",
-            cmd("AUTH").arg(&self.user).arg(&password),
+            cmd("AUTH").arg(&login.user).arg(&login.password),
         )
         .await?;
-        *connection.password.lock() = Some(password);
+        *connection.login.lock() = Some(login);
         Ok(())
     }
 }
@@ -132,26 +133,51 @@ pub(super) async fn expect_ok(
     }
 }
 
-fn password(
-    user: &Option<String>,
+/// A fixed user, with a password that is given or follows a file.
+fn login(
+    user: Option<String>,
     given: &Option<Secret>,
     file: &Option<PathBuf>,
-) -> Result<Password, ConnectError> {
-    let refusal = match (user, given, file) {
-        (_, Some(given), Some(_)) if !given.0.is_empty() => {
-            "a password for Redis is given both directly and in a file"
-        }
-        (Some(_), None, None) => {
+) -> Result<LoginSource, ConnectError> {
+    if user.is_some() && given.is_none() && file.is_none() {
+        return Err(
             "a Redis user has no password: write redis://user:password@host or \
-             redis://:password@host, \
-             or give a password file"
+                    redis://:password@host, or give a password file"
+                .into(),
+        );
+    }
+    let given = given.clone().map(|given| given.0).unwrap_or_default();
+    if !given.is_empty() && file.is_some() {
+        return Err("a password for Redis is given both directly and in a file".into());
+    }
+    Ok(Reloading::new([file.clone()], move |[file]| {
+        let password = match file {
+            Some(file) => file.password()?,
+            None => &given,
+        };
+        // A user with `nopass` logs in with an empty password.
+        let is_needed = user.is_some() || !password.is_empty();
+        Ok(is_needed.then(|| Login {
+            user: user.clone(),
+            password: password.into(),
+        }))
+    })?)
+}
+
+/// A login that follows a file with `password` or `user:password`, so the user can change too.
+fn login_from_file(path: PathBuf) -> Result<LoginSource, FileError> {
+    Reloading::new([Some(path)], |[file]| {
+        let Some(file) = file else {
+            return Ok(None);
+        };
+        let text = file.password()?.trim();
+        if text.is_empty() {
+            return Err(file.error("holds no password"));
         }
-        _ => {
-            return Ok(settings::password(
-                file.clone(),
-                given.clone().map(|given| given.0),
-            )?);
-        }
-    };
-    Err(refusal.into())
+        let (user, password) = text.split_once(':').unwrap_or(("", text));
+        Ok(Some(Login {
+            user: (!user.is_empty()).then(|| user.into()),
+            password: password.into(),
+        }))
+    })
 }

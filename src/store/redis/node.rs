@@ -192,7 +192,7 @@ impl RedisServer {
         let mut is_failing = false;
         loop {
             sleep(PASSWORD_PERIOD).await;
-            if self.connector.password() == *connection.password.lock() {
+            if self.connector.login() == *connection.login.lock() {
                 continue;
             }
             // A proxy may log a connection out for a wrong password, so a spare one tries it first.

@@ -287,7 +287,7 @@ impl Pool {
             .map_err(|error| error.to_string())?;
         let pool = self.clone();
         let usable = |(connection, used): &(RedisConnection, Instant)| {
-            *connection.password.lock() == *shared.password.lock()
+            *connection.login.lock() == *shared.login.lock()
                 && !connection.pipe.closed.is_cancelled()
                 && used.elapsed() < MAX_IDLE
         };

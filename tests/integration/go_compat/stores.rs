@@ -193,3 +193,44 @@ fn memcached_may_be_on_a_unix_socket() {
             .env("MEMCACHE_HOST_PORT", socket),
     );
 }
+
+#[test]
+fn a_login_file_is_followed_as_its_user_and_password_change() {
+    let redis = Redis::start();
+    for (user, password) in [("old", ">p:1"), ("new", ">p:2")] {
+        redis.run(&["ACL", "SETUSER", user, "on", password, "~*", "+@all"]);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("login");
+    let launch = || shop_on(&redis).env("REDIS_AUTH_FILE", &file);
+    assert!(launch().refused().contains("login: cannot be read"));
+    std::fs::write(&file, " \n").unwrap();
+    assert!(launch().refused().contains("login: holds no password"));
+
+    std::fs::write(&file, " old:p:1\r\n").unwrap();
+    let weir = counts(launch());
+    let clients = || redis.query::<String>(&["CLIENT", "LIST"]);
+    assert!(clients().contains("user=old"));
+    std::fs::write(&file, "new:p:2").unwrap();
+    eventually("every connection has logged in again", || {
+        let clients = clients();
+        clients.contains("user=new") && !clients.contains("user=old")
+    });
+    assert!(
+        !weir
+            .client()
+            .hit("shop", descriptor("user", "ann"))
+            .allowed()
+    );
+    assert!(!weir.logs().contains("p:1"));
+}
+
+#[test]
+fn a_login_file_may_hold_a_password_alone() {
+    let redis = Redis::start_on(free_port(), "redis-server", "requirepass hunter2\n", &[]);
+    counts(
+        shop_on(&redis)
+            .file("login", "hunter2\n")
+            .env("REDIS_AUTH_FILE", "login"),
+    );
+}
