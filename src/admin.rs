@@ -60,6 +60,7 @@ pub(crate) fn router(
     admin: Admin,
     console_routes: Router,
     console_pages: Router,
+    go_routes: Router,
     settings: &AdminSettings,
     local: bool,
     http: &Address,
@@ -69,7 +70,6 @@ pub(crate) fn router(
         local,
     });
     let guarded = |access| from_fn_with_state((guard.clone(), access), guard::check_access);
-    let go_routes = crate::go_compat::routes::debug_router(&admin.context);
     if guard.token.is_some() && settings.debug_routes == DebugRoutes::Open {
         tracing::warn!(
             "/rlconfig and /stats show the rules without the admin token; \

@@ -216,6 +216,8 @@ pub(crate) struct GoStatsSettings {
     pub tags: Vec<(String, String)>,
     /// Whether to report `over_limit_with_local_cache`.
     pub reports_local_cache: bool,
+    /// Whether a dot in a descriptor's key or value becomes `_`, so that it starts no new level.
+    pub replaces_dots: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

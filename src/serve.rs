@@ -193,6 +193,7 @@ async fn listen(
         for_admin.clone(),
         console::router(&for_admin),
         console::pages(),
+        go_compat::routes::debug_router(&contexts[0], &config.go_stats),
         &config.admin,
         admin.is_local(),
         http.address(),

@@ -427,6 +427,7 @@ impl GoStatsFlags {
             mogrifiers: Vec::new(),
             tags: self.stats_tag,
             reports_local_cache: false,
+            replaces_dots: false,
         }
     }
 }

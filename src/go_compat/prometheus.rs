@@ -35,7 +35,7 @@ impl Exporter {
             None => Mapper::standard(settings.response_time_in_milliseconds),
         };
         Ok(Self {
-            stats: Stats::new(metrics, settings.reports_local_cache),
+            stats: Stats::new(metrics, settings),
             mapper,
             tag_suffix: tag_suffix(&settings.tags),
         })

@@ -17,7 +17,7 @@ use tower::BoxError;
 
 use super::prometheus::Exporter;
 use super::stats::Stats;
-use crate::config::ReplySettings;
+use crate::config::{GoStatsSettings, ReplySettings};
 use crate::context::Context;
 use crate::http_api::page;
 use crate::http_api::subject::{ApiError, read_body};
@@ -46,9 +46,12 @@ pub(crate) fn http_router(context: &Context, replies: &ReplySettings) -> Router 
 }
 
 /// For the admin listener.
-pub(crate) fn debug_router(context: &Context) -> Router {
+pub(crate) fn debug_router(context: &Context, settings: &GoStatsSettings) -> Router {
     let engine = context.worker.engine().clone();
-    let stats = Arc::new(Stats::new(engine.metrics().clone(), true));
+    let mut stats = Stats::new(engine.metrics().clone(), settings);
+    // No mapping file sums this page, so it can show every counter.
+    stats.reports_local_cache = true;
+    let stats = Arc::new(stats);
     Router::new()
         .route(
             "/rlconfig",

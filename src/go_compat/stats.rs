@@ -10,6 +10,7 @@ use std::sync::{Arc, LazyLock};
 
 use regex::{Captures, Regex};
 
+use crate::config::GoStatsSettings;
 use crate::metrics::{CallCode, HistogramSnapshot, Metrics, Series};
 
 /// The name of the one timer, which is in milliseconds.
@@ -19,17 +20,19 @@ pub(super) struct Stats {
     metrics: Arc<Metrics>,
     /// The Go service reports `over_limit_with_local_cache` only if its cache is on. Common mapping
     /// files add that stat to `over_limit`, so reporting it unasked would count denials twice.
-    reports_local_cache: bool,
+    pub reports_local_cache: bool,
+    replaces_dots: bool,
     /// The highest value reported so far. It is the difference of two counters that are not read at
     /// the same instant, so it could dip, and Prometheus would take that for a restart.
     service_errors: AtomicU64,
 }
 
 impl Stats {
-    pub(super) fn new(metrics: Arc<Metrics>, reports_local_cache: bool) -> Self {
+    pub(super) fn new(metrics: Arc<Metrics>, settings: &GoStatsSettings) -> Self {
         Self {
             metrics,
-            reports_local_cache,
+            reports_local_cache: settings.reports_local_cache,
+            replaces_dots: settings.replaces_dots,
             service_errors: AtomicU64::new(0),
         }
     }
@@ -38,8 +41,7 @@ impl Stats {
     pub(super) fn counters(&self) -> BTreeMap<String, u64> {
         let mut counters = self.service_counters();
         for series in self.metrics.series().snapshot() {
-            let dot = if series.rule.is_empty() { "" } else { "." };
-            let path = sanitize(&format!("{}{dot}{}", series.domain, series.rule));
+            let path = self.path_of(&series);
             for (stat, value) in self.series_counters(&series) {
                 // Two series may have the same name once it is sanitized.
                 let name = format!("ratelimit.service.rate_limit.{path}.{stat}");
@@ -53,6 +55,23 @@ impl Stats {
     /// In seconds.
     pub(super) fn response_times(&self) -> HistogramSnapshot {
         self.metrics.histogram(|worker| &worker.calls)
+    }
+
+    /// `DOMAIN.KEY_VALUE.KEY_VALUE`
+    fn path_of(&self, series: &Series) -> String {
+        let mut path = series.domain.clone();
+        if !series.rule.is_empty() {
+            path.push('.');
+        }
+        for (offset, character) in series.rule.char_indices() {
+            let is_inner_dot = character == '.' && !series.separators.contains(&offset);
+            path.push(if is_inner_dot && self.replaces_dots {
+                '_'
+            } else {
+                character
+            });
+        }
+        sanitize(&path)
     }
 
     fn service_counters(&self) -> BTreeMap<String, u64> {

@@ -95,7 +95,7 @@ impl Flusher {
             common_tags.push(datadog_tag(key, &replace_reserved(value, &['.', ':'])));
         }
         Self {
-            stats: Stats::new(metrics, settings.reports_local_cache),
+            stats: Stats::new(metrics, settings),
             protocol: settings.statsd_protocol,
             tag_suffix: tag_suffix(&settings.tags),
             common_tags,

@@ -250,6 +250,7 @@ fn stats(env: &Environment, stats: &mut GoStatsSettings) -> Result<(), String> {
     }
 
     // The rest also applies to an exporter that a `WEIR_*` variable has turned on.
+    stats.replaces_dots = env.is_on("SANITIZE_DESCRIPTOR_METRIC_DOTS")?;
     let cache_size = env.parse::<i64>("LOCAL_CACHE_SIZE_IN_BYTES", "a number")?;
     stats.reports_local_cache = cache_size.is_some_and(|size| size != 0);
     if stats.prometheus_addr.is_some() && stats.mapping_file.is_none() {

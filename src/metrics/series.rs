@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
+use smallvec::SmallVec;
 
 use super::Counter;
 use crate::model::{Entry, MAX_COUNT, Verdict};
@@ -22,11 +23,14 @@ const OTHER_DOMAINS: &str = "(other)";
 
 /// A domain, and a rule's name; that is empty in the series of a domain itself.
 type Name = (String, String);
+type Separators = SmallVec<[usize; 4]>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Series {
     pub domain: String,
     pub rule: String,
+    /// The offsets of the dots in `rule` that separate its levels. Keys and values have the others.
+    pub separators: Separators,
     pub allowed: Counter,
     pub denied: Counter,
     pub shadow: Counter,
@@ -145,26 +149,27 @@ impl AllSeries {
     }
 
     pub(crate) fn of_rule(&self, rule: &Rule) -> Arc<Series> {
-        self.named((rule.domain.to_string(), rule_name(rule)))
+        let (name, separators) = join_rule(rule);
+        self.named((rule.domain.to_string(), name), &separators)
     }
 
     pub(crate) fn of_domain(&self, domain: &str) -> Arc<Series> {
-        self.named((domain.into(), String::new()))
+        self.named((domain.into(), String::new()), &[])
     }
 
     pub(crate) fn of_unknown_domain(&self, domain: &[u8]) -> Arc<Series> {
-        self.made_of_values((text(domain), String::new()), "")
+        self.made_of_values((text(domain), String::new()), &[], "")
             .unwrap_or_else(|| self.of_domain(OTHER_DOMAINS))
     }
 
     /// For overrides of descriptors that reach no rule.
     pub(crate) fn of_overrides(&self, domain: &[u8]) -> Arc<Series> {
-        self.named((text(domain), OVERRIDE.into()))
+        self.named((text(domain), OVERRIDE.into()), &[])
     }
 
     /// A series named after every entry of a descriptor, or `None` to use `own`.
     pub(crate) fn of_descriptor(&self, own: &Series, entries: &[Entry]) -> Option<Arc<Series>> {
-        let name = join(
+        let (name, separators) = join(
             entries
                 .iter()
                 .map(|entry| (text(&entry.key), text(&entry.value))),
@@ -174,6 +179,7 @@ impl AllSeries {
                 own.domain.clone(),
                 Some(name).filter(|name| !name.is_empty())?,
             ),
+            &separators,
             &own.rule,
         )
     }
@@ -188,7 +194,7 @@ impl AllSeries {
         if !rule.detailed_metric && !rule.path.iter().any(|step| step.value_to_metric) {
             return None;
         }
-        let name = join(rule.path.iter().zip(entries).map(|(step, entry)| {
+        let (name, separators) = join(rule.path.iter().zip(entries).map(|(step, entry)| {
             let by_value = (rule.detailed_metric || step.value_to_metric)
                 && !step.share_threshold
                 && !matches!(step.selector, Selector::Exact(_));
@@ -201,7 +207,7 @@ impl AllSeries {
                 },
             )
         }));
-        self.made_of_values((own.domain.clone(), name), &own.rule)
+        self.made_of_values((own.domain.clone(), name), &separators, &own.rule)
     }
 
     /// Drops the series of rules that are gone. The rest keep their counts.
@@ -229,7 +235,7 @@ impl AllSeries {
         }
     }
 
-    fn named(&self, name: Name) -> Arc<Series> {
+    fn named(&self, name: Name, separators: &[usize]) -> Arc<Series> {
         let found = self
             .table
             .read()
@@ -242,17 +248,26 @@ impl AllSeries {
             let series = table
                 .series
                 .entry(name)
-                .or_insert_with_key(|name| new_series(name, None));
+                .or_insert_with_key(|name| new_series(name, separators, None));
             // A rule now has a name that a value had. It must not go when that value's rule does.
             if series.folds_into.is_some() {
-                *series = new_series(&(series.domain.clone(), series.rule.clone()), None);
+                *series = new_series(
+                    &(series.domain.clone(), series.rule.clone()),
+                    separators,
+                    None,
+                );
                 table.from_values -= 1;
             }
             series.clone()
         })
     }
 
-    fn made_of_values(&self, name: Name, folds_into: &str) -> Option<Arc<Series>> {
+    fn made_of_values(
+        &self,
+        name: Name,
+        separators: &[usize],
+        folds_into: &str,
+    ) -> Option<Arc<Series>> {
         let table = self.table.read();
         if let Some(series) = table.series.get(&name) {
             return Some(series.clone());
@@ -263,7 +278,9 @@ impl AllSeries {
         let added = if is_full {
             None
         } else {
-            self.table.write().add_from_values(name, folds_into)
+            self.table
+                .write()
+                .add_from_values(name, separators, folds_into)
         };
         if added.is_none() {
             self.folded.add(1);
@@ -273,28 +290,42 @@ impl AllSeries {
 }
 
 impl Table {
-    fn add_from_values(&mut self, name: Name, folds_into: &str) -> Option<Arc<Series>> {
+    fn add_from_values(
+        &mut self,
+        name: Name,
+        separators: &[usize],
+        folds_into: &str,
+    ) -> Option<Arc<Series>> {
         if self.from_values >= MAX_VALUE_SERIES {
             return None;
         }
         let series = self.series.entry(name).or_insert_with_key(|name| {
             self.from_values += 1;
-            new_series(name, Some(folds_into.into()))
+            new_series(name, separators, Some(folds_into.into()))
         });
         Some(series.clone())
     }
 }
 
-fn new_series((domain, rule): &Name, folds_into: Option<String>) -> Arc<Series> {
+fn new_series(
+    (domain, rule): &Name,
+    separators: &[usize],
+    folds_into: Option<String>,
+) -> Arc<Series> {
     Arc::new(Series {
         domain: domain.clone(),
         rule: rule.clone(),
+        separators: separators.into(),
         folds_into,
         ..Series::default()
     })
 }
 
 pub(crate) fn rule_name(rule: &Rule) -> String {
+    join_rule(rule).0
+}
+
+fn join_rule(rule: &Rule) -> (String, Separators) {
     join(
         rule.path
             .iter()
@@ -302,13 +333,15 @@ pub(crate) fn rule_name(rule: &Rule) -> String {
     )
 }
 
-fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> String {
+fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> (String, Separators) {
     let mut name = String::new();
+    let mut separators = Separators::new();
     for (index, (key, value)) in parts.enumerate() {
         if name.len() > MAX_NAME_BYTES {
             break;
         }
         if index > 0 {
+            separators.push(name.len());
             name.push('.');
         }
         name.push_str(key.as_ref());
@@ -317,7 +350,7 @@ fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Stri
             name.push_str(value.as_ref());
         }
     }
-    name
+    (name, separators)
 }
 
 fn text(bytes: &[u8]) -> String {

@@ -265,3 +265,39 @@ mappings:
             .contains(r#"map.yaml: the mapping of "a.b": it has no `name`"#)
     );
 }
+
+#[test]
+fn dots_in_keys_and_values_may_be_kept_out_of_the_names() {
+    let rules = "domain: a.b
+descriptors:
+- key: x.host
+  value: api.example
+  rate_limit: { unit: year, requests_per_unit: 9 }
+  descriptors:
+  - { key: path, detailed_metric: true, rate_limit: { unit: year, requests_per_unit: 9 } }";
+    let cases = [
+        (
+            "false",
+            ["x.host_api.example", "x.host_api.example.path_/a.png"],
+        ),
+        (
+            "true",
+            ["x_host_api_example", "x_host_api_example.path_/a_png"],
+        ),
+    ];
+    for (setting, names) in cases {
+        let weir = super::standard()
+            .file("data/ratelimit/config/a.yaml", rules)
+            .env("WEIR_STORE", "memory://")
+            .env("SANITIZE_DESCRIPTOR_METRIC_DOTS", setting)
+            .start();
+        let host = descriptor("x.host", "api.example");
+        weir.client()
+            .ask("a.b", [host.clone(), host.and("path", "/a.png")]);
+        let page = http::get(&weir.admin_url("/stats")).body;
+        for name in names {
+            let line = format!("ratelimit.service.rate_limit.a.b.{name}.total_hits: 1\n");
+            assert!(page.contains(&line), "{line}{page}");
+        }
+    }
+}
