@@ -164,11 +164,20 @@ pub(crate) struct HealthSettings {
 #[derive(Clone, Debug)]
 pub(crate) struct ReplySettings {
     pub response_headers: bool,
-    pub limit_header: String,
-    pub remaining_header: String,
-    pub reset_header: String,
+    pub response_header_names: HeaderNames,
+    pub request_headers: bool,
+    pub request_header_names: HeaderNames,
+    pub per_unit_headers: bool,
     pub ietf_headers: bool,
     pub response_metadata: bool,
+}
+
+/// The names of the three headers about the tightest limit.
+#[derive(Clone, Debug)]
+pub(crate) struct HeaderNames {
+    pub limit: String,
+    pub remaining: String,
+    pub reset: String,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -17,7 +17,7 @@ use super::counting::CountingFlags;
 use super::store::StoreFlags;
 use super::values::{duration, header_name, host_port, interval, key_value, url_path};
 use super::{
-    AdminSettings, Config, DebugRoutes, FileFilter, GoStatsSettings, HealthSettings,
+    AdminSettings, Config, DebugRoutes, FileFilter, GoStatsSettings, HeaderNames, HealthSettings,
     ListenerSettings, LogFormat, LogSettings, ReplySettings, RuleSettings, StatsdProtocol,
     TraceSettings, XdsSettings,
 };
@@ -232,6 +232,10 @@ struct ReplyFlags {
     #[arg(long, env = "WEIR_RESPONSE_HEADERS", value_parser = Switch::new())]
     response_headers: bool,
 
+    /// Have Envoy add the same three headers to the request that it sends upstream
+    #[arg(long, env = "WEIR_REQUEST_HEADERS", value_parser = Switch::new())]
+    request_headers: bool,
+
     /// The header for the limit
     #[arg(long, env = "WEIR_LIMIT_HEADER", value_name = "NAME")]
     #[arg(default_value = "RateLimit-Limit", value_parser = header_name)]
@@ -247,6 +251,11 @@ struct ReplyFlags {
     #[arg(default_value = "RateLimit-Reset", value_parser = header_name)]
     reset_header: String,
 
+    /// Add RateLimit-Limit-Minutes, RateLimit-Remaining-Minutes and so on, for the tightest limit
+    /// of each unit
+    #[arg(long, env = "WEIR_PER_UNIT_HEADERS", value_parser = Switch::new())]
+    per_unit_headers: bool,
+
     /// Add RateLimit-Policy and RateLimit, with an item for each limit, through Envoy and on /check
     #[arg(long, env = "WEIR_IETF_HEADERS", value_parser = Switch::new())]
     ietf_headers: bool,
@@ -259,11 +268,17 @@ struct ReplyFlags {
 
 impl ReplyFlags {
     fn into_settings(self) -> ReplySettings {
+        let names = HeaderNames {
+            limit: self.limit_header,
+            remaining: self.remaining_header,
+            reset: self.reset_header,
+        };
         ReplySettings {
             response_headers: self.response_headers,
-            limit_header: self.limit_header,
-            remaining_header: self.remaining_header,
-            reset_header: self.reset_header,
+            response_header_names: names.clone(),
+            request_headers: self.request_headers,
+            request_header_names: names,
+            per_unit_headers: self.per_unit_headers,
             ietf_headers: self.ietf_headers,
             response_metadata: self.response_metadata,
         }

@@ -15,9 +15,9 @@ use super::environment::Environment;
 use super::stat_mapping::Mapper;
 use super::stores;
 use crate::config::{
-    Config, CountingSettings, FileFilter, GoStatsSettings, HealthSettings, ListenerSettings,
-    LogFormat, LogSettings, Mogrifier, ReplySettings, RuleSettings, StatsdProtocol, TraceSettings,
-    XdsSettings, values,
+    Config, CountingSettings, FileFilter, GoStatsSettings, HeaderNames, HealthSettings,
+    ListenerSettings, LogFormat, LogSettings, Mogrifier, ReplySettings, RuleSettings,
+    StatsdProtocol, TraceSettings, XdsSettings, values,
 };
 use crate::model::FailurePolicy;
 use crate::net::{Address, HostPort};
@@ -175,16 +175,33 @@ fn replies(env: &Environment, replies: &mut ReplySettings) -> Result<(), String>
             &mut replies.response_headers,
             Some(true),
         );
-        let names = [
-            ("LIMIT", &mut replies.limit_header),
-            ("REMAINING", &mut replies.remaining_header),
-            ("RESET", &mut replies.reset_header),
-        ];
-        for (header, setting) in names {
-            let name = env.parse_with(&format!("LIMIT_{header}_HEADER"), values::header_name)?;
-            env.set_unless(&format!("WEIR_{header}_HEADER"), setting, name);
-        }
+        header_names(env, "LIMIT", &mut replies.response_header_names)?;
     }
+    if env.is_on("LIMIT_REQUEST_HEADERS_ENABLED")? {
+        env.set_unless(
+            "WEIR_REQUEST_HEADERS",
+            &mut replies.request_headers,
+            Some(true),
+        );
+        header_names(env, "LIMIT_REQUEST", &mut replies.request_header_names)?;
+    }
+    env.set_unless(
+        "WEIR_PER_UNIT_HEADERS",
+        &mut replies.per_unit_headers,
+        env.boolean("LIMIT_PER_UNIT_HEADERS_ENABLED")?,
+    );
+    Ok(())
+}
+
+fn header_names(env: &Environment, prefix: &str, names: &mut HeaderNames) -> Result<(), String> {
+    let name = |suffix: &str| env.parse_with(&format!("{prefix}_{suffix}"), values::header_name);
+    env.set_unless("WEIR_LIMIT_HEADER", &mut names.limit, name("LIMIT_HEADER")?);
+    env.set_unless(
+        "WEIR_REMAINING_HEADER",
+        &mut names.remaining,
+        name("REMAINING_HEADER")?,
+    );
+    env.set_unless("WEIR_RESET_HEADER", &mut names.reset, name("RESET_HEADER")?);
     Ok(())
 }
 

@@ -92,7 +92,7 @@ struct CheckReply {
             description = "Allowed. The headers are absent if no limit applies.",
             body = CheckReply,
             headers(
-                ("X-RateLimit-Limit" = u64, description = "As `limit`"),
+                ("X-RateLimit-Limit" = u64, description = "As `burst`, or else `limit`"),
                 ("X-RateLimit-Remaining" = u64, description = "As `remaining`"),
                 ("X-RateLimit-Reset" = u64, description = "As `reset_after`: seconds from now"),
                 ("X-RateLimit-Algorithm" = String, description = "As `algorithm`"),
@@ -185,7 +185,9 @@ fn respond(
 
 fn add_usage_headers(headers: &mut HeaderMap, usage: &LimitUsage) {
     if let Some(limit) = usage.limit {
-        headers.insert(LIMIT, limit.into());
+        // A token bucket can have more left than its rate. A limit of 0 has nothing.
+        let capacity = usage.burst.filter(|_| limit > 0).unwrap_or(limit);
+        headers.insert(LIMIT, capacity.into());
     }
     if let Some(remaining) = usage.remaining {
         headers.insert(REMAINING, remaining.into());

@@ -41,7 +41,7 @@ pub(crate) struct LimitUsage {
     /// Hits per window, or for `concurrent` the most in flight.
     pub limit: Option<u64>,
     /// What a token bucket holds, if that was set.
-    burst: Option<u64>,
+    pub burst: Option<u64>,
     /// Null for `concurrent`.
     window_seconds: Option<u64>,
     /// What counts against the limit now. It can exceed the limit, since a fixed window counts

@@ -27,6 +27,8 @@ pub struct Usage {
     pub algorithm: Algorithm,
     /// The cost allowed per window. For a token bucket it is the rate of refill, not the burst.
     pub limit: u64,
+    /// The most that can be left: the burst of a token bucket, and otherwise `limit`.
+    pub(super) capacity: u64,
     /// The limit's window. A calendar month is given as 30 days. For a concurrent limit, its
     /// `max_hold`.
     pub window: Duration,
@@ -72,6 +74,7 @@ impl Decision {
             usage: Some(Usage {
                 algorithm: Algorithm::of(&usage.limit),
                 limit: usage.limit.requests_per_unit,
+                capacity: usage.limit.capacity(),
                 window: Duration::from_secs(usage.limit.meter.window.seconds()),
                 used: usage.verdict.used,
                 remaining: usage.remaining(),

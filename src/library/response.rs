@@ -123,7 +123,7 @@ pub(super) fn set_headers_if_tighter(headers: &mut HeaderMap, usage: &Usage) {
 }
 
 fn set_headers(headers: &mut HeaderMap, usage: &Usage) {
-    headers.insert("x-ratelimit-limit", usage.limit.into());
+    headers.insert("x-ratelimit-limit", usage.capacity.into());
     headers.insert(REMAINING, usage.remaining.into());
     headers.insert("x-ratelimit-reset", seconds(usage.reset_after));
     headers.insert(

@@ -1,16 +1,23 @@
 //! What a reply carries besides its statuses: headers and a body for the client, and metadata for
 //! later filters.
 
+use std::collections::BTreeMap;
+
 use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::{Map, Value, json};
 
-use crate::config::ReplySettings;
-use crate::decide::ietf_headers;
+use crate::config::{HeaderNames, ReplySettings};
+use crate::decide::{Reading, ietf_headers};
+use crate::metrics::rule_name;
+use crate::model::Window;
 use crate::proto::rate_limit_response::DescriptorStatus;
 use crate::proto::{HeaderValue, RateLimitDescriptor, RateLimitRequest, RateLimitResponse};
 use crate::rules::Placeholders;
 use crate::runtime::{Outcome, Standing, Status};
+
+/// A call may have thousands of different windows, and proxies refuse that many headers.
+const MAX_PER_UNIT_WINDOWS: usize = 16;
 
 impl ReplySettings {
     /// Whether `add_to` needs the request as it came.
@@ -25,10 +32,20 @@ impl ReplySettings {
         request: Option<&RateLimitRequest>,
         all_are_quotas: bool,
     ) {
-        if self.response_headers {
-            response.response_headers_to_add = self
-                .headers(&response.statuses, outcome, all_are_quotas)
-                .unwrap_or_default();
+        if self.per_unit_headers {
+            response.response_headers_to_add = per_unit_headers(outcome);
+        }
+        if (self.response_headers || self.request_headers)
+            && let Some(status) = tightest(&response.statuses, outcome, all_are_quotas)
+        {
+            if self.response_headers {
+                let headers = limit_headers(&self.response_header_names, status);
+                response.response_headers_to_add.extend(headers);
+            }
+            if self.request_headers {
+                let headers = limit_headers(&self.request_header_names, status);
+                response.request_headers_to_add.extend(headers);
+            }
         }
         if self.ietf_headers {
             let headers = ietf_headers(outcome.readings()).into_iter().flatten();
@@ -42,42 +59,82 @@ impl ReplySettings {
         add_on_deny(response, outcome);
         response.dynamic_metadata = request.map(|request| to_struct(metadata(request, outcome)));
     }
+}
 
-    /// They describe the last descriptor that denies the call, or else the one with the least left.
-    fn headers(
-        &self,
-        statuses: &[DescriptorStatus],
-        outcome: &Outcome,
-        all_are_quotas: bool,
-    ) -> Option<Vec<HeaderValue>> {
-        let is_quota =
-            |status| all_are_quotas || outcome.rule(status).is_some_and(|rule| rule.quota_mode);
-        let denying = outcome
-            .statuses
+/// The last descriptor that denies the call, or else the one with the least left.
+fn tightest<'s>(
+    statuses: &'s [DescriptorStatus],
+    outcome: &Outcome,
+    all_are_quotas: bool,
+) -> Option<&'s DescriptorStatus> {
+    let is_quota =
+        |status| all_are_quotas || outcome.rule(status).is_some_and(|rule| rule.quota_mode);
+    let denying = outcome
+        .statuses
+        .iter()
+        .rposition(|status| status.over_limit && !is_quota(status));
+    match denying {
+        Some(index) => statuses.get(index),
+        None => statuses
             .iter()
-            .rposition(|status| status.over_limit && !is_quota(status));
-        let limited = statuses
-            .iter()
-            .filter(|status| status.current_limit.is_some());
-        let status = denying
-            .and_then(|index| statuses.get(index))
-            .or(limited.min_by_key(|each| each.limit_remaining))?;
-        let headers = [
-            (
-                &self.limit_header,
-                status.current_limit.as_ref()?.requests_per_unit.into(),
-            ),
-            (&self.remaining_header, status.limit_remaining.into()),
-            (&self.reset_header, status.duration_until_reset?.seconds),
-        ];
-        Some(
-            headers
-                .map(|(key, value)| HeaderValue {
-                    key: key.clone(),
-                    value: i64::to_string(&value),
-                })
-                .into(),
-        )
+            .filter(|status| status.current_limit.is_some())
+            .min_by_key(|status| status.limit_remaining),
+    }
+}
+
+fn limit_headers(names: &HeaderNames, status: &DescriptorStatus) -> Vec<HeaderValue> {
+    let (Some(limit), Some(reset)) = (&status.current_limit, status.duration_until_reset) else {
+        return Vec::new();
+    };
+    vec![
+        header(&names.limit, limit.requests_per_unit),
+        header(&names.remaining, status.limit_remaining),
+        header(&names.reset, reset.seconds),
+    ]
+}
+
+/// For each length of window, from the shortest, the limit with the least left.
+fn per_unit_headers(outcome: &Outcome) -> Vec<HeaderValue> {
+    let mut tightest: BTreeMap<_, &Reading> = BTreeMap::new();
+    for reading in outcome.readings() {
+        let Some(window) = reading.window() else {
+            continue;
+        };
+        let kept = tightest
+            .entry((window.seconds(), unit_suffix(window)))
+            .or_insert(reading);
+        if reading.remaining() < kept.remaining() {
+            *kept = reading;
+        }
+    }
+    let mut headers = Vec::new();
+    for ((_, unit), reading) in tightest.into_iter().take(MAX_PER_UNIT_WINDOWS) {
+        headers.push(header(
+            format!("RateLimit-Limit-{unit}"),
+            reading.limit.capacity(),
+        ));
+        headers.push(header(
+            format!("RateLimit-Remaining-{unit}"),
+            reading.remaining(),
+        ));
+    }
+    headers
+}
+
+/// `Minutes`, or `15Minutes` for a window of fifteen.
+fn unit_suffix(window: Window) -> String {
+    let (initial, rest) = window.unit().name().split_at(1);
+    let unit = format!("{}{rest}s", initial.to_uppercase());
+    match window.multiplier() {
+        1 => unit,
+        multiplier => format!("{multiplier}{unit}"),
+    }
+}
+
+fn header(name: impl Into<String>, value: impl ToString) -> HeaderValue {
+    HeaderValue {
+        key: name.into(),
+        value: value.to_string(),
     }
 }
 
@@ -130,6 +187,11 @@ fn metadata(request: &RateLimitRequest, outcome: &Outcome) -> Map<String, Value>
     }
     if !merged.is_empty() {
         fields.insert("metadata".into(), merged.into());
+    }
+    if let Some((status, reading)) = outcome.longest_denial() {
+        let rule = outcome.matched(status).map(rule_name);
+        let denied_by = json!({ "rule": rule, "limit": reading.public_name() });
+        fields.insert("denied_by".into(), denied_by);
     }
     fields
 }

@@ -127,7 +127,8 @@ fn to_status(status: &Status) -> DescriptorStatus {
             let window = reading.window();
             let unit = window.map_or(rate_limit::Unit::Unknown, |it| to_wire_unit(it.unit()));
             reply.current_limit = Some(RateLimit {
-                requests_per_unit: narrow(reading.limit.requests_per_unit),
+                // Envoy makes its limit header of this, so for a token bucket it is the burst.
+                requests_per_unit: narrow(reading.limit.capacity()),
                 unit: unit.into(),
                 name: reading.name.clone(),
                 unit_multiplier: window

@@ -1,8 +1,8 @@
 //! The settings of a store: its URL, its timeout, and the files that hold its certificates and
 //! password.
 //!
-//! Each shared store gets its [`Dialer`] and its [`Password`] from here. Both read their files
-//! again for each connection, so secrets can be rotated without a restart.
+//! Each shared store gets its [`Dialer`] from here. The files are read again for each connection,
+//! so secrets can be rotated without a restart.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::url::{Secret, StoreUrl};
 use crate::net::tls::{ClientTls, ServerNames};
-use crate::net::{Dialer, FileError, HostPort, Reloading, ping_timeout};
+use crate::net::{Dialer, HostPort, ping_timeout};
 
 /// The `--store` flags of the same names say what each field means.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -88,17 +88,4 @@ pub(super) fn dialer(
             .transpose()?,
         ping_timeout(settings.timeout),
     ))
-}
-
-pub(super) type Password = Reloading<Option<String>, FileError, 1>;
-
-/// A password that follows the content of `file`, or else is `fixed`.
-pub(super) fn password(
-    file: Option<PathBuf>,
-    fixed: Option<String>,
-) -> Result<Password, FileError> {
-    Reloading::new([file], move |[file]| {
-        file.as_ref()
-            .map_or(Ok(fixed.clone()), |file| Ok(Some(file.password()?.into())))
-    })
 }

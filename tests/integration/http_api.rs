@@ -121,6 +121,8 @@ fn a_dry_run_judges_the_cost_and_spends_nothing() {
         &ok(check(&weir, &shop("bucket", "a"))),
         json!({"limit": 1, "burst": 4, "remaining": 3}),
     );
+    let reply = check(&weir, &shop("bucket", "a"));
+    assert_eq!(reply.header("x-ratelimit-limit"), Some("4"));
 }
 
 #[test]

@@ -22,9 +22,9 @@ use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::model::Millis;
-use crate::net::{Server, lag_aware_timeout, ping_timeout};
+use crate::net::{FileError, Reloading, Server, lag_aware_timeout, ping_timeout};
 use crate::store::StoreSettings;
-use crate::store::settings::{self, ConnectError, Password};
+use crate::store::settings::ConnectError;
 use crate::store::url::Secret;
 
 /// The collection, and the database if the URL names none.
@@ -41,7 +41,7 @@ const INDEX_OPTIONS_CONFLICT: i32 = 85;
 /// The servers that a MongoDB URL names.
 pub(super) struct Deployment {
     url: ConnectionString,
-    password: Password,
+    password: Reloading<Option<String>, FileError, 1>,
     dial_timeout: Duration,
 }
 
@@ -96,7 +96,10 @@ impl Deployment {
         if let Some(refusal) = refusal {
             return Err(refusal.into());
         }
-        let password = settings::password(settings.store_password_file.clone(), None)?;
+        let password = Reloading::new([settings.store_password_file.clone()], |[file]| {
+            let password = file.as_ref().map(|file| file.password().map(String::from));
+            password.transpose()
+        })?;
         Ok(Self {
             url,
             password,

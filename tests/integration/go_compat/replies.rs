@@ -268,3 +268,61 @@ fn months_may_follow_the_calendar() {
         "{reset}"
     );
 }
+
+const MANY_WINDOWS: &str = "domain: d
+descriptors:
+- { key: team, rate_limit: { unit: year, requests_per_unit: 50 } }
+- key: user
+  rate_limits:
+  - { unit: year, requests_per_unit: 9 }
+  - { unit: minute, unit_multiplier: 15, requests_per_unit: 3, align: first_hit, name: short }
+  - { unit: day, requests_per_unit: 7, align: first_hit }
+";
+
+#[test]
+fn headers_may_cover_each_unit_and_go_upstream() {
+    let variables = "LIMIT_PER_UNIT_HEADERS_ENABLED=true LIMIT_REQUEST_HEADERS_ENABLED=true
+                     LIMIT_REQUEST_REMAINING_HEADER=X-Left";
+    let weir = in_memory(MANY_WINDOWS, variables);
+    let reply = weir
+        .client()
+        .ask("d", [descriptor("team", "a"), descriptor("user", "ann")]);
+    let lines = |headers: &[Header]| -> Vec<String> {
+        headers
+            .iter()
+            .map(|header| format!("{}: {}", header.key, header.value))
+            .collect()
+    };
+    let per_unit = [
+        "RateLimit-Limit-15Minutes: 3",
+        "RateLimit-Remaining-15Minutes: 2",
+        "RateLimit-Limit-Days: 7",
+        "RateLimit-Remaining-Days: 6",
+        "RateLimit-Limit-Years: 9",
+        "RateLimit-Remaining-Years: 8",
+    ];
+    assert_eq!(lines(&reply.response_headers_to_add), per_unit);
+    let upstream = ["RateLimit-Limit: 3", "X-Left: 2", "RateLimit-Reset: 900"];
+    assert_eq!(lines(&reply.request_headers_to_add), upstream);
+}
+
+#[test]
+fn the_metadata_of_a_denial_names_its_rule_and_limit() {
+    let weir = in_memory(MANY_WINDOWS, "RESPONSE_DYNAMIC_METADATA=true");
+    let denied_by = |key: &str, cost: u32| {
+        let descriptors = json!([{ "entries": [{ "key": key, "value": "a" }] }]);
+        let request = json!({ "domain": "d", "hitsAddend": cost, "descriptors": descriptors });
+        post(&weir, request.to_string()).json()["dynamicMetadata"]
+            .get("denied_by")
+            .cloned()
+    };
+    assert_eq!(denied_by("user", 3), None);
+    assert_eq!(
+        denied_by("user", 1),
+        Some(json!({ "rule": "user", "limit": "short" }))
+    );
+    assert_eq!(
+        denied_by("team", 51),
+        Some(json!({ "rule": "team", "limit": "50-per-31536000s" }))
+    );
+}

@@ -211,6 +211,15 @@ async fn a_failed_store_closes_the_layer_unless_it_fails_open() {
 }
 
 #[tokio::test]
+async fn the_limit_header_of_a_bucket_is_its_burst() {
+    let bucket = open("memory://").limiter("bucket", Limit::token_bucket(2, HOUR, 10));
+    let app = behind(RateLimitLayer::by_header(bucket.unwrap(), API_KEY));
+    let reply = send(&app, with_key(b"alice")).await;
+    assert_eq!(reply.header("x-ratelimit-limit"), Some("10"));
+    assert_eq!(reply.header("x-ratelimit-remaining"), Some("9"));
+}
+
+#[tokio::test]
 async fn of_nested_layers_the_tighter_sets_the_headers() {
     for (inner, outer) in [(1, 9), (9, 1)] {
         let [inner, outer] =

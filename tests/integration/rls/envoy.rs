@@ -232,3 +232,30 @@ fn envoys_connection_outlives_a_stall_in_which_it_gives_up_on_every_call() {
     load.stop();
     assert_eq!(envoy.stat("cluster.ratelimit.upstream_cx_total"), 1);
 }
+
+#[test]
+fn every_limit_header_of_a_bucket_gives_its_burst_to_the_client_and_the_application() {
+    let rules = "domain: demo
+descriptors:
+- key: api_key
+  rate_limit: { unit: minute, requests_per_unit: 2, algorithm: token_bucket, burst: 10 }";
+    let weir = Weir::serve(rules)
+        .env("WEIR_RESPONSE_HEADERS", "true")
+        .env("WEIR_REQUEST_HEADERS", "true")
+        .env("WEIR_PER_UNIT_HEADERS", "true")
+        .start();
+    let echo = "response_headers_to_add:
+- header: { key: app-saw, value: '%REQ(ratelimit-remaining)% of %REQ(ratelimit-limit)%' }";
+    let envoy = Envoy::in_front_of(&[&weir.grpc]).app(echo).start();
+    let reply = as_user(&envoy, "ann");
+    let expected = [
+        ("x-ratelimit-limit", "10, 10;w=60"),
+        ("x-ratelimit-remaining", "9"),
+        ("ratelimit-limit", "10"),
+        ("ratelimit-limit-minutes", "10"),
+        ("app-saw", "9 of 10"),
+    ];
+    for (name, value) in expected {
+        assert_eq!(reply.header(name), Some(value), "{name}");
+    }
+}
