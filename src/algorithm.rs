@@ -1,16 +1,20 @@
-//! The four algorithms, as one pure [`State::step`].
+//! What each operation does to the state under a key, as pure functions.
 //!
-//! Each has a twin in the Lua file beside it, which must leave the same state behind. `step` holds what they
-//! share: what is admitted, and what is recorded. An algorithm only says how recorded costs fade with time.
+//! There are five kinds of [`State`]. A [`Counter`] counts a rate by one of four algorithms. The
+//! others are the slots of a `concurrent` limit, the estimates of holds, a lockout, and the demand
+//! that RLQS adds up. Each kind has a Rust file and a Lua file of the same name, which must leave
+//! the same state behind. Redis runs the Lua, through `script`. Every other store runs the Rust.
 //!
-//! Slots, estimates and lockouts are states too, each with a small `step` of its own.
+//! Inside a state, times and counts are plain integers, as they are in the Lua.
 
+mod counter;
+mod demand;
 mod encoding;
 mod estimates;
 mod fixed_window;
-mod fixed_window_lean;
+mod lean;
+mod ledger;
 mod lockout;
-mod resume;
 pub(crate) mod script;
 mod sliding_counter;
 mod sliding_log;
@@ -20,207 +24,74 @@ pub(crate) mod table;
 mod tests;
 mod token_bucket;
 
+pub(crate) use counter::{Counter, LEASE_SHARE};
+use demand::Demand;
+pub(crate) use encoding::{decode_lone_entry, encode_early_settle, encode_estimate};
+pub(crate) use estimates::Content;
 use estimates::Estimates;
-use fixed_window::FixedWindow;
 pub(crate) use fixed_window::{end_of_window, start_of_window};
-use lockout::Lockout;
-use sliding_counter::SlidingCounter;
-use sliding_log::SlidingLog;
-use slots::Slots;
-use token_bucket::TokenBucket;
+pub(crate) use lockout::Lockout;
+pub(crate) use slots::Slots;
 
-use crate::model::{
-    Action, Algorithm, Allowance, Millis, Operation, Overdraft, Verdict, Verdicts, Window,
-};
+use crate::model::{Key, Op, Replies, Reply, StateKind, UnixTime};
 
-/// One counter.
+/// The state under one key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct State(Kind);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-enum Kind {
-    FixedWindow(FixedWindow),
-    SlidingLog(SlidingLog),
-    SlidingCounter(SlidingCounter),
-    TokenBucket(TokenBucket),
+pub(crate) enum State {
+    Counter(Counter),
     Slots(Box<Slots>),
     Estimates(Estimates),
     Lockout(Lockout),
+    Demand(Demand),
 }
 
 impl State {
-    /// A counter with its whole limit left.
-    pub(crate) fn unused(algorithm: Algorithm) -> Self {
-        Self(match algorithm {
-            Algorithm::FixedWindow => Kind::FixedWindow(FixedWindow::default()),
-            Algorithm::SlidingLog => Kind::SlidingLog(SlidingLog::default()),
-            Algorithm::SlidingCounter => Kind::SlidingCounter(SlidingCounter::default()),
-            Algorithm::TokenBucket => Kind::TokenBucket(TokenBucket::default()),
-            Algorithm::Concurrent => Kind::Slots(Box::default()),
-            Algorithm::Estimate => Kind::Estimates(Estimates::default()),
-            Algorithm::Lockout => Kind::Lockout(Lockout::default()),
-        })
+    /// The state of a key that the store does not have.
+    pub(crate) fn unused(kind: StateKind) -> Self {
+        match kind {
+            StateKind::Counter(meter) => Self::Counter(Counter::unused(meter.algorithm)),
+            StateKind::Slots => Self::Slots(Box::default()),
+            StateKind::Estimates => Self::Estimates(Estimates::default()),
+            StateKind::Lockout => Self::Lockout(Lockout::default()),
+            StateKind::Demand => Self::Demand(Demand::default()),
+        }
     }
 
-    /// Applies an operation. One that records nothing leaves the state exactly as it was.
-    pub(crate) fn step(&mut self, window: Window, operation: &Operation, now: Millis) -> Verdict {
-        let moment = Moment {
-            window,
-            allowance: operation.allowance,
-            now,
-        };
-        match &mut self.0 {
-            Kind::FixedWindow(ledger) => step(ledger, operation, moment),
-            Kind::SlidingLog(ledger) => step(ledger, operation, moment),
-            Kind::SlidingCounter(ledger) => step(ledger, operation, moment),
-            Kind::TokenBucket(ledger) => step(ledger, operation, moment),
-            Kind::Slots(slots) => slots.step(operation, moment),
-            Kind::Estimates(estimates) => estimates.step(operation, moment),
-            Kind::Lockout(lockout) => lockout.step(operation, now),
+    /// Applies one operation. One that records nothing leaves a counter exactly as it was.
+    pub(crate) fn step(&mut self, key: &Key, op: &Op, now: UnixTime) -> Reply {
+        match (self, *op, key.kind()) {
+            (Self::Counter(counter), Op::Rate(allowance, op), StateKind::Counter(meter)) => {
+                Reply::Rate(counter.step(meter.window, allowance, op, now))
+            }
+            (Self::Slots(slots), Op::Slots(op), _) => Reply::Slots(slots.step(op, now.0)),
+            (Self::Estimates(estimates), Op::Estimate(op), _) => {
+                Reply::Estimate(estimates.step(op, now.0))
+            }
+            (Self::Lockout(lockout), Op::Lockout(op), _) => Reply::Lockout(lockout.step(op, now.0)),
+            (Self::Demand(demand), Op::AddDemand(change), _) => {
+                Reply::Demand(demand.add(change, now.0))
+            }
+            (_, op, kind) => unreachable!("{op:?} is no operation on {kind:?}"),
         }
     }
 
     /// Applies the operations of one store call.
-    pub(crate) fn apply(
-        &mut self,
-        window: Window,
-        operations: &[Operation],
-        now: Millis,
-    ) -> Verdicts {
-        let guard = operations
-            .first()
-            .filter(|first| matches!(first.action, Action::Expect | Action::Carry(_)));
-        let Some(guard) = guard else {
-            return operations
-                .iter()
-                .map(|each| self.step(window, each, now))
-                .collect();
+    pub(crate) fn apply(&mut self, key: &Key, ops: &[Op], now: UnixTime) -> Replies {
+        if let (Self::Counter(counter), Some(meter)) = (&mut *self, key.meter()) {
+            return counter.apply(meter.window, ops, now);
+        }
+        ops.iter().map(|op| self.step(key, op, now)).collect()
+    }
+
+    /// When a store may forget the state. `None` if it holds nothing.
+    pub(crate) fn expires(&self, key: &Key) -> Option<UnixTime> {
+        let time = match self {
+            Self::Counter(counter) => counter.expires(key.meter()?.window),
+            Self::Slots(slots) => slots.expires(),
+            Self::Estimates(estimates) => estimates.expires(),
+            Self::Lockout(lockout) => lockout.expires,
+            Self::Demand(demand) => demand.expires,
         };
-        match guard.action {
-            _ if self.expires(window) > now => {}
-            Action::Carry(at) => {
-                _ = self.step(
-                    window,
-                    &Operation {
-                        action: Action::Late(at),
-                        ..*guard
-                    },
-                    now,
-                )
-            }
-            _ => return operations.iter().map(|_| Verdict::default()).collect(),
-        }
-        let verdicts = operations
-            .iter()
-            .map(|each| self.step(window, each, now))
-            .collect();
-        if self.expires(window) <= now {
-            self.0 = Kind::FixedWindow(FixedWindow::open(window, now));
-        }
-        verdicts
+        (time > 0).then_some(UnixTime(time))
     }
-
-    /// When the limit, as last written, is whole again, so that a store may forget the counter. 0 if unused.
-    pub(crate) fn expires(&self, window: Window) -> Millis {
-        match &self.0 {
-            Kind::FixedWindow(ledger) => ledger.expires(window),
-            Kind::SlidingLog(ledger) => ledger.expires(window),
-            Kind::SlidingCounter(ledger) => ledger.expires(window),
-            Kind::TokenBucket(ledger) => ledger.expires(window),
-            Kind::Slots(slots) => slots.expires(),
-            Kind::Estimates(estimates) => estimates.expires(),
-            Kind::Lockout(lockout) => lockout.expires,
-        }
-    }
-}
-
-/// Everything but the state that an operation's outcome depends on. `now` may be earlier than the last one.
-#[derive(Clone, Copy)]
-struct Moment {
-    window: Window,
-    allowance: Allowance,
-    now: Millis,
-}
-
-/// A record of costs that fade. Without writes, `used` never rises as time goes on.
-trait Ledger: Default {
-    fn used(&self, at: Moment) -> u64;
-    /// How long until `used`, which is above `level`, has fallen to it.
-    fn wait(&self, at: Moment, level: u64) -> Millis;
-    fn expires(&self, window: Window) -> Millis;
-    /// Records what still counts of a cost that was spent `ago`. Returns the receipt that `give_back` takes.
-    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis;
-    /// Takes from the most recent costs first.
-    fn refund(&mut self, at: Moment, cost: u64);
-    fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis);
-}
-
-fn step<L: Ledger>(ledger: &mut L, operation: &Operation, at: Moment) -> Verdict {
-    let Operation {
-        action,
-        cost,
-        allowance,
-    } = *operation;
-    let capacity = allowance.capacity;
-    let used = ledger.used(at);
-    let fits = used + operation.need() <= capacity;
-    let admitted = fits || !matches!(action, Action::Charge | Action::Reserve | Action::DryRun);
-
-    let cost = match action {
-        Action::DryRun | Action::Hold(_) | Action::Lock | Action::Expect | Action::Carry(_) => 0,
-        Action::Charge if !fits && allowance.overdraft == Overdraft::Refuse => 0,
-        Action::Reserve if !fits => 0,
-        Action::Overdraw(_) if fits => 0,
-        Action::Prepay if used <= capacity => 0,
-        Action::Rebate(_) => cost.min(used.saturating_sub(capacity)),
-        Action::Fetch => cost.min(capacity.saturating_sub(used) / 100),
-        _ => cost,
-    };
-    let mut receipt = 0;
-    match action {
-        Action::Reset => *ledger = L::default(),
-        _ if cost == 0 => {}
-        Action::Charge
-        | Action::DryRun
-        | Action::Hold(_)
-        | Action::Lock
-        | Action::Expect
-        | Action::Carry(_) => _ = ledger.add(at, cost, 0),
-        Action::Reserve | Action::Prepay | Action::Fetch => receipt = ledger.add(at, cost, 0),
-        Action::Late(time) | Action::Overdraw(time) => {
-            _ = ledger.add(at, cost, at.now.saturating_sub(time))
-        }
-        Action::Refund => ledger.refund(at, cost),
-        Action::GiveBack(receipt) | Action::Rebate(receipt) => ledger.give_back(at, cost, receipt),
-    }
-    if cost > 0 && ledger.expires(at.window) <= at.now {
-        *ledger = L::default();
-    }
-
-    let used = ledger.used(at);
-    let reset = if used == 0 { 0 } else { ledger.wait(at, 0) };
-    let retry = match capacity.checked_sub(operation.need()) {
-        _ if admitted => 0,
-        Some(level) => ledger.wait(at, level),
-        None => at.window.millis(),
-    };
-    Verdict {
-        admitted,
-        used,
-        reset,
-        retry,
-        receipt,
-    }
-}
-
-/// `a * b / c` and its remainder, without overflow. The quotient saturates.
-fn mul_div(a: u64, b: u64, c: u64) -> (u64, u64) {
-    if let Some(product) = a.checked_mul(b) {
-        return (product / c, product % c);
-    }
-    let (product, c) = (u128::from(a) * u128::from(b), u128::from(c));
-    (
-        u64::try_from(product / c).unwrap_or(u64::MAX),
-        (product % c) as u64,
-    )
 }

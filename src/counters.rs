@@ -1,14 +1,20 @@
-//! What one worker knows and owes for each key, and so what it sends to the store next. It does no I/O.
+//! What one worker knows and owes for each key, and so what it sends to the store next.
 //!
-//! A key has at most one store call in flight. Operations that arrive meanwhile wait in its lane and go out
-//! together, in order, as the next [`Batch`], behind the key's debts. No timer is involved, so a lone call never
-//! waits. An operation whose deadline passes in the lane is never sent: its caller has been answered.
+//! A key has at most one store call in flight. Operations that arrive meanwhile wait in the key's
+//! queue, and go out together, in order, as the next [`Batch`]. No timer is involved, so a lone call
+//! never waits. An operation whose deadline passes in the queue is never sent.
+//!
+//! A batch starts with the key's [`Debt`]s: the effects of calls that are decided already. Some
+//! operations need no store call, because the denial cache or a prefetched lease answers them.
+//!
+//! Nothing here does I/O. The owner takes batches, sends them, and hands back their results.
 
 mod batch;
-mod blocks;
-mod carry;
-mod debts;
+mod carry_over;
+mod debt;
+mod debt_queue;
 mod denials;
+mod leases;
 mod local;
 
 use std::collections::VecDeque;
@@ -18,245 +24,224 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
 use smallvec::SmallVec;
 
-use crate::model::{
-    Action, Answer, Key, MAX_BATCH, Micros, Now, Operation, Source, StoreError, Verdict, Verdicts,
-};
-pub(crate) use batch::{Ask, Batch, Waiter};
-pub(crate) use carry::LookUp;
-pub(crate) use local::Local;
+pub(crate) use batch::{Ask, Batch, Caching, CallId, Event, Overdue, Shortcuts, StoreCall, Ticket};
+pub(crate) use carry_over::PredecessorRead;
+pub(crate) use debt::{CounterRef, Debt, DebtKind, Ending, Hold, OnSuccess};
+#[cfg(test)]
+use debt_queue::DebtLog;
+pub(crate) use debt_queue::DebtStats;
+pub(crate) use local::{Local, SlotLimit};
 
-use blocks::Blocks;
-use carry::Carry;
-use debts::Debts;
+use crate::model::{
+    Answer, Key, MAX_BATCH, Now, Op, Replies, Reply, Source, SteadyTime, StoreError,
+};
+use carry_over::CarryOver;
+use debt_queue::{DebtQueue, Owed};
 use denials::Denials;
+use leases::{Leases, late_lease};
 
 /// Past these, an operation that would have to wait behind another fails at once.
 pub(crate) const MAX_QUEUED_PER_KEY: usize = 16_384;
 const MAX_QUEUED: usize = 65_536;
-
-/// What went wrong or was put right, since the metrics were last told.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Tally {
-    /// Operations that found their lane full.
-    pub crowded_out: u64,
-    /// Costs that `local` admitted and the store has now recorded.
-    pub written_back: u64,
-    /// Costs of debts that were given up for want of room, and of those whose store call got no reply.
-    pub debts_dropped: u64,
-    pub debts_in_doubt: u64,
-}
+/// A batch keeps two places, for a guard of carry-over and for a lease.
+const MAX_DEBTS_AND_ASKS: usize = MAX_BATCH - 2;
 
 pub(crate) struct Counters {
     pub local: Arc<Local>,
-    /// The keys that are in `ready` or have a batch in flight. None with a waiting caller has a denial or a block.
-    lanes: HashMap<Key, Lane>,
+    /// The keys that are in `ready` or have a store call in flight. A key with a waiting ask has
+    /// no cached denial and no lease.
+    queues: HashMap<Key, Queue>,
+    /// The keys whose next store call can be made.
     ready: VecDeque<Key>,
+    /// The asks in all queues.
     queued: usize,
     denials: Denials,
-    blocks: Blocks,
-    debts: Debts,
-    closing: bool,
-    /// For the calls, which have yet to hear them.
-    pub answers: VecDeque<(Waiter, Result<Answer, StoreError>)>,
-    pub tally: Tally,
+    leases: Leases,
+    debts: DebtQueue,
+    /// The store calls that are overdue and may still get their reply.
+    overdue: usize,
+    is_closing: bool,
+    /// What the calls have yet to be told.
+    pub events: VecDeque<(Ticket, Event)>,
+    /// The asks that found their queue full, since this was last taken.
+    pub refused_asks: u64,
 }
 
 #[derive(Default)]
-struct Lane {
-    queue: SmallVec<[Ask; 1]>,
-    /// A prepayment or a fetch for the next batch, since the last one has run out.
-    ahead: Option<Operation>,
-    carry: Carry,
+struct Queue {
+    asks: SmallVec<[Ask; 1]>,
+    /// The lease to take with the next batch, since the last one has run out.
+    lease: Option<Op>,
+    /// Whether a debt that should not wait has come since the last batch.
+    has_urgent_debt: bool,
+    carry_over: CarryOver,
 }
 
 impl Counters {
     pub(crate) fn new(local: Arc<Local>) -> Self {
-        let (lanes, ready, queued, denials, blocks, debts, closing, answers, tally) =
-            Default::default();
         Self {
             local,
-            lanes,
-            ready,
-            queued,
-            denials,
-            blocks,
-            debts,
-            closing,
-            answers,
-            tally,
+            queues: HashMap::new(),
+            ready: VecDeque::new(),
+            queued: 0,
+            denials: Denials::default(),
+            leases: Leases::default(),
+            debts: DebtQueue::default(),
+            overdue: 0,
+            is_closing: false,
+            events: VecDeque::new(),
+            refused_asks: 0,
         }
     }
 
-    pub(crate) fn knows_denied(&self, key: &Key, operation: &Operation, now: Now) -> bool {
-        self.denials.covers(key, operation, now.steady)
+    /// The denial that the store would give for this operation, if the cache knows of one.
+    pub(crate) fn cached_denial(&self, key: &Key, op: &Op, now: Now) -> Option<Answer> {
+        self.denials.answer(key, op, now.steady)
     }
 
-    /// `None` if the answer will be put in `answers`.
+    /// Asks the store for an operation. `None` if the answer comes later, as an [`Event`].
     pub(crate) fn ask(
         &mut self,
         key: &Key,
         ask: Ask,
         now: Now,
     ) -> Option<Result<Answer, StoreError>> {
-        if let Some(answer) = answer_here(&mut self.denials, &mut self.blocks, key, &ask, now) {
+        if let Some(answer) = answer_without_store(&self.denials, &mut self.leases, key, &ask, now)
+        {
             return Some(Ok(answer));
         }
-        let ahead = self.retire(key, Some(&ask), now);
-        let no_room = self.queued >= MAX_QUEUED;
-        let lane = self.lane(key);
-        if lane.queue.len() >= MAX_QUEUED_PER_KEY || no_room && !lane.queue.is_empty() {
-            self.tally.crowded_out += 1;
+        let lease = self.drop_shortcuts(key, Some(&ask), now);
+        let is_full = self.queued >= MAX_QUEUED;
+        let queue = self.queue(key);
+        if queue.asks.len() >= MAX_QUEUED_PER_KEY || (is_full && !queue.asks.is_empty()) {
+            self.refused_asks += 1;
             return Some(Err(StoreError::NotApplied(
                 "too many calls are waiting for it".into(),
             )));
         }
-        lane.queue.push(ask);
-        lane.ahead = ahead.or(lane.ahead);
+        queue.asks.push(ask);
+        queue.lease = lease.or(queue.lease);
         self.queued += 1;
         None
     }
 
-    /// See [`Debts`]. `used` is the key's count as last seen.
-    pub(crate) fn owe(&mut self, key: &Key, operation: Operation, used: u64, now: Now) {
-        if matches!(operation.action, Action::GiveBack(_)) {
-            let [rebate, _] = self.denials.retire(key, None, now.steady);
-            self.take_back(key, rebate, now);
+    /// Has the store apply a debt, ahead of whatever is asked of its key later. The `watcher` is
+    /// told how the first attempt went. The debt does not depend on it.
+    pub(crate) fn owe(&mut self, debt: Debt, watcher: Option<Ticket>, now: Now) {
+        self.local.anticipate(&debt, now.unix);
+        if debt.is_write_back() {
+            // The store has just failed this key, so the debt waits its turn.
+            self.denials.forget(debt.key());
+        } else {
+            self.drop_shortcuts(debt.key(), None, now);
+            self.queue(debt.key()).has_urgent_debt = true;
         }
-        self.debts.add(key, operation, used, now, &mut self.tally);
-        // The store has just failed a write-back's call, so that waits its turn. The rest is due at once.
-        if !matches!(operation.action, Action::Late(_) | Action::Refund) {
-            self.lane(key);
-        }
+        self.debts.add(Owed::new(debt, watcher));
     }
 
-    pub(crate) fn has_batch(&self) -> bool {
+    pub(crate) fn has_store_call(&self) -> bool {
         !self.ready.is_empty()
     }
 
-    /// The next store call to make; its result goes to [`Self::complete`]. If this gives none and leaves `answers`,
-    /// ask again once they are heard: what those calls then owe must go first.
-    pub(crate) fn next_batch(&mut self, now: Now) -> Option<Batch> {
-        while self.answers.is_empty() {
+    /// The next store call to make. If this gives none and leaves `events`, ask again once those
+    /// are delivered, because what their calls then owe must go first.
+    pub(crate) fn next_store_call(&mut self, now: Now) -> Option<StoreCall> {
+        while self.events.is_empty() {
             let key = self.ready.pop_front().or_else(|| {
                 let key = self
                     .debts
-                    .next_due(now.steady, |key| self.lanes.contains_key(key))?;
-                self.lanes.insert(key.clone(), Lane::default());
+                    .next_due(now.steady, |key| self.queues.contains_key(key))?;
+                self.queues.insert(key.clone(), Queue::default());
                 Some(key)
             })?;
-            if let Some(batch) = self.fill(key, now) {
-                return Some(batch);
+            if let Some(call) = self.store_call_for(key, now) {
+                return Some(call);
             }
         }
         None
     }
 
-    pub(crate) fn complete(
+    /// Takes the result of a batch that was not overdue.
+    pub(crate) fn complete(&mut self, batch: Batch, result: Result<Replies, StoreError>, now: Now) {
+        let Some(mut batch) = self.requeue_if_void(batch, &result) else {
+            return;
+        };
+        let first_ask = batch.first_ask();
+        if !batch.debts.is_empty() {
+            self.debts
+                .record_call(result.is_ok(), batch.sent, now.steady);
+            self.conclude_debts(&mut batch, &result, now);
+        }
+        self.answer_asks(&batch.asks, first_ask, &result);
+        match &result {
+            Ok(replies) => self.learn(&batch, first_ask, replies, now),
+            // The debts left no place for the asks, and would do so again.
+            Err(error) if first_ask >= MAX_DEBTS_AND_ASKS => self.fail_asks(&batch.key, error),
+            Err(_) => {}
+        }
+        let debts_are_due = result.is_ok() && self.debts.has(&batch.key);
+        self.release(batch.key, debts_are_due);
+    }
+
+    /// A batch has had no reply within the store timeout. Its calls go on without it, and its key
+    /// is free for the next store call. Its result must still go to [`Self::complete_late`].
+    pub(crate) fn mark_overdue(&mut self, batch: Overdue, now: Now) {
+        self.overdue += 1;
+        if batch.has_debts {
+            self.debts.record_call(false, now.steady, now.steady);
+        }
+        for ticket in batch.asks {
+            self.events
+                .push_back((ticket, Event::Overdue(batch.error.clone())));
+        }
+        for ticket in batch.watchers {
+            self.events.push_back((ticket, Event::DebtDelayed));
+        }
+        self.release(batch.key, false);
+    }
+
+    /// Takes the result of a batch that was overdue. Its replies are too old to cache or remember.
+    pub(crate) fn complete_late(
         &mut self,
         mut batch: Batch,
-        result: &Result<Verdicts, StoreError>,
+        mut result: Result<Replies, StoreError>,
         now: Now,
     ) {
-        if batch.key.forerunner().is_some() {
-            let Some(applied) = self.carry_on(batch, result, now) else {
-                return;
-            };
-            batch = applied;
+        self.overdue -= 1;
+        if batch.is_void(&result) {
+            result = Err(too_late());
         }
-        let first = batch.first_ask();
-        let Batch {
-            key,
-            operations,
-            asks,
-            sent,
-            debts,
-            ..
-        } = batch;
-        if let Some(debts) = debts {
-            self.debts.conclude(
-                &key,
-                *debts,
-                result.as_ref().err(),
-                sent,
-                now,
-                &mut self.tally,
-            );
+        let first_ask = batch.first_ask();
+        for owed in &mut batch.debts {
+            owed.watcher = None;
         }
-        let crowded = asks.len() > 1;
-        self.answers
-            .extend(asks.iter().zip(first..).map(|(ask, index)| {
-                let answer = |verdicts: &Verdicts| Answer {
-                    verdict: verdicts[index],
-                    source: Source::Store,
-                    crowded,
-                };
-                (
-                    ask.waiter,
-                    result.as_ref().map(answer).map_err(StoreError::clone),
-                )
-            }));
-        if let (Some(ask), Ok(verdicts)) = (asks.last(), result) {
-            let last = first + asks.len() - 1;
-            let (verdict, ahead) = (
-                verdicts[last],
-                operations
-                    .get(last + 1)
-                    .zip(verdicts.get(last + 1).copied()),
-            );
-            if ask.terms.remember {
-                let used = ahead.map_or(verdict.used, |(_, ahead)| ahead.used);
-                self.local.remember(
-                    &key,
-                    ask.operation.allowance,
-                    &Verdict { used, ..verdict },
-                    now.unix,
-                );
-            }
-            let fetched = ahead
-                .filter(|(ahead, _)| ahead.action == Action::Fetch)
-                .map(|(_, verdict)| verdict);
-            let prepaid = ahead
-                .filter(|_| fetched.is_none())
-                .map(|(prepay, verdict)| (prepay.cost, verdict.receipt));
-            if !verdict.admitted {
-                self.denials
-                    .learn(&key, ask, verdict, prepaid, sent, now.steady);
-            }
-            if ask.terms.prefetch {
-                self.blocks
-                    .learn(&key, &asks, verdict, fetched, sent, now.steady);
-            }
-            if !verdict.admitted || ask.terms.prefetch {
-                self.answer_lane_here(&key, now);
-            }
-        }
-        let due = result.is_ok() && self.debts.has(&key);
-        if let EntryRef::Occupied(lane) = self.lanes.entry_ref(&key) {
-            if lane.get().queue.is_empty() && !due {
-                drop(lane.remove())
-            } else {
-                self.ready.push_back(key)
-            }
+        self.conclude_debts(&mut batch, &result, now);
+        self.answer_asks(&batch.asks, first_ask, &result);
+        if let Some(lease) = result
+            .ok()
+            .and_then(|replies| late_lease(&batch, &replies, now))
+        {
+            self.owe_at_pace(lease, now);
         }
     }
 
-    /// Drops the denials and blocks that have lapsed.
+    /// Drops the denials and leases that have lapsed.
     pub(crate) fn tick(&mut self, now: Now) {
-        let mut unused = self.denials.sweep(now.steady, self.closing);
-        unused.append(&mut self.blocks.sweep(now.steady, self.closing));
-        // The tables' order is random, and a simulated run must repeat.
-        unused.sort_by(|(one, _), (other, _)| one.as_str().cmp(other.as_str()));
-        for (key, operation) in unused {
-            self.take_back(&key, Some(operation), now);
-            self.debts.try_soon(key);
+        self.denials.sweep(now.steady, self.is_closing);
+        let mut unused = self.leases.sweep(now, self.is_closing);
+        // The table's order is random, and a simulated run must repeat.
+        unused.sort_by(|one, other| one.key().as_str().cmp(other.key().as_str()));
+        for debt in unused {
+            self.debts.try_soon(debt.key().clone());
+            self.debts.add(Owed::new(debt, None));
         }
     }
 
-    /// When `tick` or `next_batch` next has work that no event will bring.
-    pub(crate) fn next_wake(&self, now: Now) -> Option<Micros> {
+    /// When `tick` or `next_store_call` next has work that no event will bring.
+    pub(crate) fn next_wake(&self, now: Now) -> Option<SteadyTime> {
         [
             self.denials.next_sweep(),
-            self.blocks.next_sweep(),
+            self.leases.next_sweep(),
             self.debts.next_retry(now.steady),
         ]
         .into_iter()
@@ -264,155 +249,265 @@ impl Counters {
         .min()
     }
 
-    /// From now on nothing is kept back, so that the worker becomes idle as soon as the store allows.
+    /// From now on nothing is cached or leased, so that the worker is soon idle.
     pub(crate) fn close(&mut self) {
-        self.closing = true;
+        self.is_closing = true;
     }
 
+    /// Whether the store has everything that this worker owes it.
     pub(crate) fn is_idle(&self) -> bool {
-        self.lanes.is_empty()
+        self.queues.is_empty()
+            && self.overdue == 0
             && self.debts.keys() == 0
-            && self
-                .denials
-                .next_sweep()
-                .or(self.blocks.next_sweep())
-                .is_none()
+            && self.leases.next_sweep().is_none()
     }
 
     pub(crate) fn keys_in_debt(&self) -> usize {
         self.debts.keys()
     }
 
-    fn lane(&mut self, key: &Key) -> &mut Lane {
-        self.lanes.entry_ref(key).or_insert_with(|| {
+    #[cfg(test)]
+    pub(crate) fn owes(&self, key: &Key) -> bool {
+        self.debts.has(key)
+    }
+
+    /// For the simulation: the debts that have arisen, and those that have expired unpaid.
+    #[cfg(test)]
+    pub(crate) fn take_debt_log(&mut self) -> DebtLog {
+        std::mem::take(&mut self.debts.log)
+    }
+
+    /// What has become of debts since this was last called.
+    pub(crate) fn take_debt_stats(&mut self) -> DebtStats {
+        std::mem::take(&mut self.debts.stats)
+    }
+
+    /// A key's queue. A new one is ready for a store call.
+    fn queue(&mut self, key: &Key) -> &mut Queue {
+        self.queues.entry_ref(key).or_insert_with(|| {
             self.ready.push_back(key.clone());
-            Lane::default()
+            Queue::default()
         })
     }
 
-    /// Forgets a key's denial and block, because `next` is going to the store. Returns what to charge ahead with it.
-    fn retire(&mut self, key: &Key, next: Option<&Ask>, now: Now) -> Option<Operation> {
-        let [rebate, prepay] = self.denials.retire(key, next, now.steady);
-        let [give_back, fetch] = self.blocks.retire(key, next, now.steady);
-        self.take_back(key, rebate, now);
-        self.take_back(key, give_back, now);
-        prepay.or(fetch).filter(|_| !self.closing)
-    }
-
-    /// For the unused part of what was charged ahead.
-    fn take_back(&mut self, key: &Key, unused: Option<Operation>, now: Now) {
-        if let Some(unused) = unused {
-            self.debts
-                .add(key, unused, unused.allowance.capacity, now, &mut self.tally);
-        }
-    }
-
-    /// A denial or a block has just come. It answers those at the head of the lane, and must go if any are left.
-    fn answer_lane_here(&mut self, key: &Key, now: Now) {
-        if self.closing || self.debts.frees_room(key) {
-            self.retire(key, None, now);
-        }
-        let Some(Lane { queue, .. }) = self.lanes.get_mut(key) else {
+    /// The key's store call has ended. Makes it ready for the next, if there is anything to send.
+    fn release(&mut self, key: Key, debts_are_due: bool) {
+        let EntryRef::Occupied(entry) = self.queues.entry_ref(&key) else {
             return;
         };
-        let before = self.answers.len();
-        self.answers.extend(queue.iter().map_while(|ask| {
-            if ask.deadline <= now.steady {
-                return Some((ask.waiter, Err(too_late())));
-            }
-            let answer = answer_here(&mut self.denials, &mut self.blocks, key, ask, now)?;
-            Some((
-                ask.waiter,
-                Ok(Answer {
-                    crowded: true,
-                    ..answer
-                }),
-            ))
-        }));
-        self.queued -= queue.drain(..self.answers.len() - before).len();
-        if let Some(next) = queue.first().copied() {
-            self.lane(key).ahead = self.retire(key, Some(&next), now);
+        let queue = entry.get();
+        if debts_are_due || queue.has_urgent_debt || !queue.asks.is_empty() {
+            self.ready.push_back(key);
+        } else {
+            entry.remove();
         }
     }
 
-    fn fill(&mut self, key: Key, now: Now) -> Option<Batch> {
-        let Lane {
-            queue,
-            ahead,
-            carry,
-        } = self.lanes.get_mut(&key)?;
+    /// Forgets a key's denial and returns its lease, because `next` is going to the store. Gives
+    /// the lease to take along with `next`.
+    fn drop_shortcuts(&mut self, key: &Key, next: Option<&Ask>, now: Now) -> Option<Op> {
+        self.denials.forget(key);
+        let ended = self.leases.end(key, next, now)?;
+        if let Some(unused) = ended.unused {
+            self.debts.add(Owed::new(unused, None));
+        }
+        ended.renewal.filter(|_| !self.is_closing)
+    }
+
+    fn store_call_for(&mut self, key: Key, now: Now) -> Option<StoreCall> {
+        let queue = self.queues.get_mut(&key)?;
         let is_late = |ask: &Ask| ask.deadline <= now.steady;
-        if queue.iter().any(is_late) {
-            self.answers.extend(
-                queue
-                    .iter()
-                    .filter(|ask| is_late(ask))
-                    .map(|ask| (ask.waiter, Err(too_late()))),
-            );
-            self.queued -= self.answers.len();
-            queue.retain(|ask| !is_late(ask));
+        if queue.asks.iter().any(is_late) {
+            for ask in queue.asks.iter().filter(|ask| is_late(ask)) {
+                self.events
+                    .push_back((ask.ticket, Event::Answered(Err(too_late()))));
+                self.queued -= 1;
+            }
+            queue.asks.retain(|ask| !is_late(ask));
             self.ready.push_front(key);
             return None;
         }
-        if let Some(look_up) = carry.look_up(&key, &self.local.sightings, queue.first(), now) {
-            let (look_up, (operations, asks)) = (Some(Box::new(look_up)), Default::default());
-            return Some(Batch {
-                key,
-                operations,
-                asks,
-                sent: now.steady,
-                look_up,
-                debts: None,
-            });
+        let first_ask = queue.asks.first();
+        if let Some(read) = queue
+            .carry_over
+            .read(&key, &self.local.seen_keys, first_ask, now)
+        {
+            return Some(StoreCall::ReadPredecessor(Box::new(read)));
         }
-        // Two places are kept, for a guard and for what is charged ahead.
-        let debts = self.debts.take(&key, MAX_BATCH - 2, now);
-        let mut operations: SmallVec<_> =
-            debts.iter().flat_map(|debts| debts.operations()).collect();
-        let asks: SmallVec<[Ask; 1]> = queue
-            .drain(..queue.len().min(MAX_BATCH - 2 - operations.len()))
-            .collect();
-        self.queued -= asks.len();
-        operations.extend(asks.iter().map(|ask| ask.operation));
-        operations.extend(
-            ahead
-                .take()
-                .filter(|ahead| asks.last().is_some_and(|ask| ask.goes_with(ahead))),
-        );
-        let Some(&Operation { allowance, .. }) = operations.first() else {
-            self.lanes.remove(&key);
+
+        queue.has_urgent_debt = false;
+        let debts = self.debts.take(&key, MAX_DEBTS_AND_ASKS, now.unix);
+        let ask_count = queue.asks.len().min(MAX_DEBTS_AND_ASKS - debts.len());
+        let asks: SmallVec<[Ask; 1]> = queue.asks.drain(..ask_count).collect();
+        self.queued -= ask_count;
+
+        let mut ops: SmallVec<[Op; 1]> = debts.iter().map(|owed| owed.debt.op(now.unix)).collect();
+        ops.extend(asks.iter().map(|ask| ask.op));
+        if let Some(lease) = queue.lease.take()
+            && asks.last().is_some_and(|ask| ask.could_use(&lease))
+        {
+            ops.push(lease);
+        }
+        let Some(first) = ops.first() else {
+            self.queues.remove(&key);
             return None;
         };
-        carry
-            .guard(&key, allowance)
-            .into_iter()
-            .for_each(|guard| operations.insert(0, guard));
-        Some(Batch {
+        if let Some(guard) = queue.carry_over.guard(&key, first) {
+            ops.insert(0, guard);
+        }
+        Some(StoreCall::Apply(Batch {
             key,
-            operations,
+            ops,
             asks,
-            sent: now.steady,
-            look_up: None,
             debts,
-        })
+            sent: now.steady,
+        }))
+    }
+
+    /// Goes on with each debt of a batch that has ended: to what follows it, or back to the queue.
+    fn conclude_debts(
+        &mut self,
+        batch: &mut Batch,
+        result: &Result<Replies, StoreError>,
+        now: Now,
+    ) {
+        let first = usize::from(batch.has_guard());
+        let replies = match result {
+            Ok(replies) => &replies[first..],
+            Err(error) => {
+                let mut debts = std::mem::take(&mut batch.debts);
+                for watcher in debts.iter_mut().filter_map(|owed| owed.watcher.take()) {
+                    self.events.push_back((watcher, Event::DebtDelayed));
+                }
+                return self.debts.failed(&batch.key, debts, error, now.steady);
+            }
+        };
+        for (owed, &reply) in batch.debts.iter().zip(replies) {
+            self.debts.paid(&owed.debt);
+            let follow_ups = owed.debt.follow_ups(reply, now.unix);
+            if let Some(watcher) = owed.watcher {
+                let event = Event::DebtPaid {
+                    reply,
+                    follow_ups: follow_ups.len(),
+                };
+                self.events.push_back((watcher, event));
+            }
+            for debt in follow_ups {
+                if owed.watcher.is_some() {
+                    self.owe(debt, owed.watcher, now);
+                } else {
+                    self.owe_at_pace(debt, now);
+                }
+            }
+        }
+    }
+
+    /// As `owe`, for a debt that is one of many after an outage, and that no reply waits for.
+    fn owe_at_pace(&mut self, debt: Debt, now: Now) {
+        self.local.anticipate(&debt, now.unix);
+        self.denials.forget(debt.key());
+        self.debts.try_soon(debt.key().clone());
+        self.debts.add(Owed::new(debt, None));
+    }
+
+    fn answer_asks(&mut self, asks: &[Ask], first: usize, result: &Result<Replies, StoreError>) {
+        for (ask, index) in asks.iter().zip(first..) {
+            let answer = match result {
+                Ok(replies) => Ok(Answer {
+                    reply: replies[index],
+                    source: Source::Store,
+                }),
+                Err(error) => Err(error.clone()),
+            };
+            self.events.push_back((ask.ticket, Event::Answered(answer)));
+        }
+    }
+
+    /// Fails the asks in a key's queue, which the store has not seen, with the cause of `error`.
+    fn fail_asks(&mut self, key: &Key, error: &StoreError) {
+        let Some(queue) = self.queues.get_mut(key) else {
+            return;
+        };
+        let error = StoreError::NotApplied(error.to_string().into());
+        self.queued -= queue.asks.len();
+        for ask in queue.asks.drain(..) {
+            self.events
+                .push_back((ask.ticket, Event::Answered(Err(error.clone()))));
+        }
+    }
+
+    /// Keeps what a batch's replies say of its key: for `local`, the denial cache and prefetch.
+    fn learn(&mut self, batch: &Batch, first_ask: usize, replies: &[Reply], now: Now) {
+        let key = &batch.key;
+        // While debts are waiting, the store's state is about to change.
+        let has_debts = self.debts.has(key);
+        if batch.is_remembered()
+            && !has_debts
+            && let (Some(op), Some(reply)) = (batch.ops.last(), replies.last())
+        {
+            self.local.remember(key, op, reply, now.unix);
+        }
+
+        let Some(ask) = batch.asks.last() else { return };
+        let last = first_ask + batch.asks.len() - 1;
+        let is_cached = self
+            .denials
+            .learn(key, ask, replies[last], batch.sent, now.steady);
+        if ask.shortcuts.prefetch {
+            self.leases.learn(
+                batch,
+                replies[last],
+                replies.get(last + 1).copied(),
+                now.steady,
+            );
+        }
+        if is_cached || ask.shortcuts.prefetch {
+            if has_debts || self.is_closing {
+                self.drop_shortcuts(key, None, now);
+            }
+            self.answer_queue_without_store(key, now);
+        }
+    }
+
+    /// A new denial or lease answers the asks at the head of the queue. If any are left, it goes.
+    fn answer_queue_without_store(&mut self, key: &Key, now: Now) {
+        let Some(queue) = self.queues.get_mut(key) else {
+            return;
+        };
+        let mut answered = 0;
+        for ask in &queue.asks {
+            let result = if ask.deadline <= now.steady {
+                Err(too_late())
+            } else {
+                match answer_without_store(&self.denials, &mut self.leases, key, ask, now) {
+                    Some(answer) => Ok(answer),
+                    None => break,
+                }
+            };
+            self.events.push_back((ask.ticket, Event::Answered(result)));
+            answered += 1;
+        }
+        queue.asks.drain(..answered);
+        self.queued -= answered;
+        if let Some(next) = queue.asks.first().copied() {
+            self.queue(key).lease = self.drop_shortcuts(key, Some(&next), now);
+        }
     }
 }
 
-fn answer_here(
-    denials: &mut Denials,
-    blocks: &mut Blocks,
+fn answer_without_store(
+    denials: &Denials,
+    leases: &mut Leases,
     key: &Key,
     ask: &Ask,
     now: Now,
 ) -> Option<Answer> {
-    let denied = denials
-        .answer(key, &ask.operation, now.steady)
-        .map(|verdict| Answer::new(verdict, Source::Cache));
-    denied.or_else(|| {
-        blocks
-            .answer(key, ask, now.steady)
-            .map(|verdict| Answer::new(verdict, Source::Store))
-    })
+    if ask.shortcuts.caching == Caching::ReadAndWrite
+        && let Some(denial) = denials.answer(key, &ask.op, now.steady)
+    {
+        return Some(denial);
+    }
+    leases.answer(key, ask, now.steady)
 }
 
 fn too_late() -> StoreError {

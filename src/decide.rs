@@ -1,22 +1,35 @@
-//! One call as a state machine: plan, reserve, confirm or give back, report.
+//! Decides calls. Nothing here waits, reads a clock or does I/O.
 //!
-//! Nothing here waits, reads a clock or does I/O. A [`Call`] is told the time and each answer, and hands its
-//! operations to a [`Counting`]. So a test can put those events in any order.
+//! A call goes through four steps:
+//!
+//! 1. `plan` turns a request and one version of the rules into a [`Check`] for each limit.
+//! 2. `call` asks the store for all of them at once. That one round decides the call. At the
+//!    deadline, `failure_policy` answers for whatever the store has not.
+//! 3. `follow_up` compares what the caller is told with what the store recorded. Each difference
+//!    becomes a debt, which `counters` pays whatever becomes of the caller.
+//! 4. `status` says where each descriptor stands, for the reply.
+//!
+//! [`OpenCalls`] holds one worker's calls, and is told the time and each result from the store. So
+//! a test can put those events in any order.
 
 mod behaviour;
-mod bucket;
 mod call;
 mod check;
-mod holds;
+mod failure_policy;
+mod follow_up;
+mod habits;
 mod ietf_headers;
-mod lockouts;
+mod open_calls;
 mod plan;
-mod settle;
 mod status;
 
-pub(crate) use behaviour::{Atomicity, Behaviour};
-pub(crate) use call::{Call, Counting, Part, Target};
+pub(crate) use behaviour::Behaviour;
+pub(crate) use call::{Call, Part, Target};
 pub(crate) use check::Check;
+#[cfg(test)]
+pub(crate) use check::{CheckKind, RateCheck, SlotCheck};
+pub(crate) use habits::{Habit, Habits, UnruledHabits};
 pub(crate) use ietf_headers::ietf_headers;
+pub(crate) use open_calls::{OpenCalls, Started};
 pub(crate) use plan::Planner;
 pub(crate) use status::{Reading, Standing, Status};

@@ -1,28 +1,38 @@
-//! The words that every other module speaks. No I/O happens here, and all times are whole milliseconds.
+//! The types that every other module shares: requests, limits, keys, operations and their replies.
+//!
+//! A caller sends a [`Request`]. Each [`RateLimit`] that applies to it has a [`Key`] in the store.
+//! An [`Op`] is one thing asked of the state under a key, and a [`Reply`] is the store's answer.
+//! Nothing here does I/O or reads a clock.
 
-mod answer;
 mod digest;
 mod key;
+mod key_parts;
 mod limit;
 mod operation;
+mod reply;
 mod request;
 mod time;
 mod window;
 mod zone;
 
-pub(crate) use answer::{Answer, Source, StoreError};
 pub(crate) use digest::ValueDigest;
-pub(crate) use key::{Counted, CountedAs, Key, KeyFormat, KeyParts, KeyText};
+pub(crate) use key::{Counted, Key, KeyFormat, StateKind};
+pub(crate) use key_parts::{CountedAs, KeyParts, KeyText};
 pub(crate) use limit::{
-    Algorithm, Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit, Terms, narrow,
+    Algorithm, Allowance, FailurePolicy, MAX_LOG_LIMIT, Meter, Overdraft, RateLimit, narrow,
 };
 pub(crate) use operation::{
-    Action, MAX_BATCH, MAX_COUNT, Operation, RECEIPT_SLACK, Verdict, Verdicts,
+    Cost, EarlySettle, Estimate, EstimateOp, LockoutOp, MAX_BATCH, MAX_COUNT, Op, RateOp, Receipt,
+    SlotOp,
+};
+pub(crate) use reply::{
+    Answer, EstimateReply, LockoutReply, RateReply, Replies, Reply, SlotReply, Source, StoreError,
+    Verdict,
 };
 pub(crate) use request::{
     Descriptor, Entry, HoldId, Intent, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_REQUEST_BYTES, Request,
     RequestedLimit,
 };
-pub(crate) use time::{Micros, Now};
-pub(crate) use window::{Align, DEFAULT_MAX_HOLD, MAX_WINDOW_MS, Millis, Unit, Window};
+pub(crate) use time::{Millis, Now, SteadyTime, UnixTime};
+pub(crate) use window::{Align, DEFAULT_MAX_HOLD, MAX_WINDOW_MS, Unit, Window};
 pub(crate) use zone::Zone;

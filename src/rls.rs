@@ -30,7 +30,8 @@ use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tower::Service;
 
-pub(crate) use handler::Adapter;
+use handler::Caller;
+pub(crate) use handler::{Adapter, PROBE_HEADER};
 
 use crate::config::ReplySettings;
 use crate::context::Context;
@@ -40,7 +41,6 @@ use crate::proto::{self, RateLimitRequest, RateLimitResponse};
 use crate::rlqs::{self, QuotaService};
 use crate::rules::shown;
 use crate::runtime::{Outcome, Refusal, Source, Standing};
-use crate::telemetry::traces::Span;
 use overload::{OverloadControl, Timing};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
@@ -184,19 +184,19 @@ impl AcceptedCall {
             overload.observe_wait(Instant::now(), timed.timing);
         }
         let method = |headers: &_, message| {
-            self.should_rate_limit(self.service.adapter.span(headers), message)
+            self.should_rate_limit(self.service.adapter.caller(headers), message)
         };
         Ok(unary::serve(request, method).await)
     }
 
     async fn should_rate_limit(
         &self,
-        span: Option<Span>,
+        caller: Caller,
         message: RateLimitRequest,
     ) -> Result<RateLimitResponse, Status> {
         let timing = self.timed.as_ref().map(|timed| timed.timing);
         let deadline = timing.and_then(|it| timeout::deadline_after(it.arrived, it.timeout));
-        let answer = self.service.adapter.answer(span, message, deadline).await;
+        let answer = self.service.adapter.answer(caller, message, deadline).await;
         let (response, outcome) = answer.map_err(refusal_status)?;
         // The failure policy is for a slow store. If it was the worker that made the call late, a
         // healthy store might have denied it, so the call fails instead.

@@ -1,16 +1,17 @@
-//! The async glue, where the library and the server both start: a worker drives `decide` and `counters` against a
-//! store.
+//! Runs `decide` and `counters` against a store. The library and the server both start here.
 //!
-//! An [`Engine`] is what a process shares. Each [`Worker`] has its own store connections, batches and caches.
+//! An [`Engine`] is what a process shares: settings, rules, overrides and metrics. A [`Worker`] is
+//! what one thread has to itself: its open calls, store connections, batches and caches. A worker
+//! with a shared store has a `driver` task that talks to it. With `memory://`, the same steps run
+//! to their end inside the call, in `in_process`.
 
-mod advice;
-mod bucket;
-mod core;
 mod driver;
 mod engine;
+mod habits;
 mod in_process;
 mod outcome;
 mod report;
+mod rlqs;
 #[cfg(test)]
 mod simulation;
 mod stores;
@@ -24,15 +25,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use bucket::{BucketOutcome, BucketReport};
 pub(crate) use engine::{ActiveRules, Engine};
 pub(crate) use outcome::{Outcome, Refusal};
+pub(crate) use rlqs::{BucketOutcome, BucketReport};
 pub(crate) use thread::WorkerThread;
 
-pub(crate) use crate::decide::{Atomicity, Behaviour, Standing, Status};
+pub(crate) use crate::decide::{Behaviour, Standing, Status};
 pub(crate) use crate::model::Source;
 
-use crate::decide::Planner;
+use crate::decide::{Call, Planner};
 use crate::metrics::WorkerMetrics;
 use crate::model::{Key, MAX_DESCRIPTORS, RateLimit, Request};
 use crate::store::{NodeHealth, Store};
@@ -46,9 +47,14 @@ pub(crate) const STARTUP_WAIT: Duration = Duration::from_secs(1);
 pub(crate) struct Worker {
     engine: Arc<Engine>,
     stores: Stores,
-    /// A store in this process needs none.
-    driver: Option<Arc<Driver>>,
+    runner: Runner,
     metrics: Arc<WorkerMetrics>,
+}
+
+/// What takes a worker's calls to the store.
+enum Runner {
+    Driver(Arc<Driver>),
+    InProcess(Box<InProcess>),
 }
 
 impl Worker {
@@ -58,13 +64,24 @@ impl Worker {
         main: Arc<dyn Store>,
         per_second: Option<Arc<dyn Store>>,
     ) -> Arc<Self> {
-        let (stores, metrics) = (Stores { main, per_second }, engine.metrics().add_worker());
-        let remote = stores.all().any(|store| !store.is_in_process());
-        let driver = remote.then(|| Driver::start(engine.clone(), stores.clone(), metrics.clone()));
+        let stores = Stores { main, per_second };
+        let metrics = engine.metrics().add_worker();
+        let runner = if stores.all().all(|store| store.in_process().is_some()) {
+            Runner::InProcess(Box::new(InProcess::new(
+                engine.local.clone(),
+                stores.clone(),
+            )))
+        } else {
+            Runner::Driver(Driver::start(
+                engine.clone(),
+                stores.clone(),
+                metrics.clone(),
+            ))
+        };
         Arc::new(Self {
             engine,
             stores,
-            driver,
+            runner,
             metrics,
         })
     }
@@ -82,15 +99,16 @@ impl Worker {
 
     /// Why the store cannot count a limit, if so.
     pub(crate) fn check(&self, limit: &RateLimit) -> Result<(), String> {
-        self.stores.of(limit.meter).check(limit)
+        self.stores.of(limit.meter.into()).check(limit)
     }
 
     pub(crate) fn nodes(&self) -> Vec<NodeHealth> {
         self.stores.nodes()
     }
 
-    /// What the store has not answered by `deadline` is answered by failure policy. Dropping the future takes
-    /// nothing back: the call runs on without its caller.
+    /// Decides a request. A failure policy answers for what the store has not by `deadline`.
+    ///
+    /// If the future is dropped, the call runs on without its caller, but its holds are rolled back.
     pub(crate) async fn decide(
         &self,
         request: &Request,
@@ -103,9 +121,10 @@ impl Worker {
         result
     }
 
-    /// Ends once the store has all that this worker owes it, or has been given up on. No call may follow.
+    /// Ends once the store has all that this worker owes it, or has been given up on. No call may
+    /// follow.
     pub(crate) async fn drain(&self) {
-        if let Some(driver) = &self.driver {
+        if let Runner::Driver(driver) = &self.runner {
             driver.close();
             driver.ended().await;
         }
@@ -116,34 +135,19 @@ impl Worker {
         let Some(rules) = self.engine.rules() else {
             return Vec::new();
         };
-        let can_count = |limit: &RateLimit| self.check(limit).is_ok();
-        let call = self
-            .planner(&rules, &can_count)
-            .plan(&rules.set().normalize(request), self.engine.clock.now());
-        call.checks
-            .into_iter()
-            .filter(|check| check.is_limit())
-            .map(|check| (check.key, check.limit))
+        let request = rules.set().normalize(request);
+        let now = self.engine.now();
+        let call = self.plan(&rules, &request, |planner| planner.plan(&request, now));
+        call.checks()
+            .iter()
+            .map(|(check, _)| (check.key.clone(), check.limit))
             .collect()
-    }
-
-    fn planner<'a>(
-        &'a self,
-        rules: &'a ActiveRules,
-        can_count: &'a (dyn Fn(&RateLimit) -> bool + Sync),
-    ) -> Planner<'a> {
-        Planner {
-            behaviour: self.engine.behaviour(),
-            rules: rules.set(),
-            overrides: self.engine.overrides(),
-            can_count,
-        }
     }
 
     async fn decide_by(
         &self,
         request: &Request,
-        now: Instant,
+        started: Instant,
         deadline: Option<Instant>,
     ) -> Result<Outcome, Refusal> {
         if request.domain.is_empty() {
@@ -155,29 +159,55 @@ impl Worker {
         }
         let engine = &*self.engine;
         let rules = engine.rules().ok_or(Refusal::NoRules)?;
-        let normal = rules.set().normalize(request);
-        let request = &*normal;
+        let request = &*rules.set().normalize(request);
+        let call = self.plan(&rules, request, |planner| {
+            planner.plan(request, engine.now())
+        });
+        habits::learn_from_request(engine, &rules, request, &call);
+        let call = self.run(call, started, deadline).await?;
+        report::report(engine, &self.metrics, rules, request, &call, started)
+    }
+
+    fn plan(
+        &self,
+        rules: &ActiveRules,
+        request: &Request,
+        plan: impl FnOnce(&Planner) -> Call,
+    ) -> Box<Call> {
         let can_count = |limit: &RateLimit| self.check(limit).is_ok();
-        let planner = self.planner(&rules, &can_count);
-        let Some(driver) = &self.driver else {
-            let mut call = planner.plan(request, engine.clock.now());
-            call.start(&mut InProcess(&self.stores));
-            return report::report(engine, &self.metrics, rules, request, &call, now);
-        };
-        // A call may wait for the batch ahead of it, and then for its own.
-        let longest = now + 2 * engine.behaviour().store_timeout;
-        let deadline = deadline.map_or(longest, |deadline| deadline.min(longest));
-        let call = Box::new(planner.plan(request, engine.clock.now()));
-        let call = driver
-            .decide(call, now, deadline)
-            .await
-            .ok_or(Refusal::Stopping)?;
-        report::report(engine, &self.metrics, rules, request, &call, now)
+        let is_shared = matches!(self.runner, Runner::Driver(_));
+        Box::new(
+            self.engine
+                .plan(rules, &request.domain, &can_count, is_shared, plan),
+        )
+    }
+
+    /// Takes a planned call to where it can be answered.
+    async fn run(
+        &self,
+        call: Box<Call>,
+        started: Instant,
+        deadline: Option<Instant>,
+    ) -> Result<Box<Call>, Refusal> {
+        match &self.runner {
+            Runner::InProcess(in_process) => Ok(in_process.decide(call)),
+            Runner::Driver(driver) => {
+                // A call may wait for the batch ahead of it, and then for its own.
+                let longest = started + 2 * self.engine.behaviour().store_timeout;
+                let deadline = deadline.map_or(longest, |deadline| deadline.min(longest));
+                driver
+                    .decide(call, started, deadline)
+                    .await
+                    .ok_or(Refusal::Stopping)
+            }
+        }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.driver.iter().for_each(|driver| driver.close());
+        if let Runner::Driver(driver) = &self.runner {
+            driver.close();
+        }
     }
 }

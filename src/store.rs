@@ -35,7 +35,7 @@ use self::cas::{CasStore, Items};
 use self::memcached::Memcached;
 use self::redis::{RedisStore, Transactions};
 use self::settings::ConnectError;
-use crate::model::{Key, KeyFormat, Millis, Operation, RateLimit, Verdict, Verdicts};
+use crate::model::{Key, KeyFormat, Millis, Op, RateLimit, Replies};
 use crate::net::{Breaker, Unanswered};
 pub(crate) use memory::MemoryStore;
 
@@ -47,24 +47,32 @@ pub(crate) use crate::model::MAX_BATCH;
 pub(crate) use crate::model::StoreError;
 pub(crate) use crate::net::NodeHealth;
 
+pub(crate) type Applying<'a> = BoxFuture<'a, Result<Replies, StoreError>>;
+
+/// Called with the error that a call would have ended in, had it not waited on.
+pub(crate) type OnOverdue<'a> = &'a (dyn Fn(&StoreError) + Sync);
+
 /// The value under a name that is not one of weir's keys, if there is one.
 pub(crate) type ForeignRead<'a> = BoxFuture<'a, Result<Option<Vec<u8>>, StoreError>>;
 
 pub(crate) trait Store: Send + Sync + 'static {
     /// Applies 1 to [`MAX_BATCH`](crate::model::MAX_BATCH) operations, at most once, and ends by
     /// the store's timeout.
-    fn apply<'a>(
+    fn apply<'a>(&'a self, key: &'a Key, ops: &'a [Op]) -> Applying<'a>;
+
+    /// As `apply`, but a store that can still learn the outcome after its timeout calls
+    /// `on_overdue` then, and waits on. So a server that was only frozen leaves nothing in doubt.
+    fn apply_and_wait<'a>(
         &'a self,
         key: &'a Key,
-        operations: &'a [Operation],
-    ) -> BoxFuture<'a, Result<Verdicts, StoreError>>;
-
-    /// Such a store answers `apply_now`, and needs no batching and no cache.
-    fn is_in_process(&self) -> bool {
-        false
+        ops: &'a [Op],
+        _on_overdue: OnOverdue<'a>,
+    ) -> Applying<'a> {
+        self.apply(key, ops)
     }
 
-    fn apply_now(&self, _key: &Key, _operation: &Operation) -> Option<Verdict> {
+    /// The store itself, if it is in this process and so can answer at once.
+    fn in_process(&self) -> Option<&MemoryStore> {
         None
     }
 

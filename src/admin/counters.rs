@@ -22,7 +22,7 @@ use super::lists::ListedSubject;
 use super::lists::{RuleFilter, page_size};
 use super::{Admin, in_background};
 use crate::http_api::subject::{ApiError, Query, algorithm_schema};
-use crate::model::{Action, Allowance, Key, Operation, Overdraft, RateLimit, Verdict};
+use crate::model::{Key, Op, RateLimit, RateOp, SlotOp, Verdict};
 use crate::runtime::Refusal;
 use crate::store::{KeyWalk, ListError, Store, StoreError};
 
@@ -246,16 +246,15 @@ pub(super) async fn read_counter(
     key: &Key,
     limit: &RateLimit,
 ) -> Result<Verdict, StoreError> {
-    let allowance = Allowance {
-        rate: limit.requests_per_unit,
-        capacity: limit.capacity(),
-        overdraft: Overdraft::Refuse,
+    let read = if limit.meter.algorithm.is_rate() {
+        Op::Rate(limit.allowance(), RateOp::READ)
+    } else {
+        Op::Slots(SlotOp::Peek {
+            limit: limit.capacity(),
+        })
     };
-    Ok(store
-        .apply(key, &[Operation::new(Action::DryRun, 0, allowance)])
-        .await?
-        .pop()
-        .unwrap_or_default())
+    let replies = store.apply(key, &[read]).await?;
+    Ok(replies[0].verdict().unwrap_or_default())
 }
 
 impl From<ListError> for ApiError {

@@ -1,97 +1,172 @@
-//! A state as little-endian 64-bit words: its fields in order, or those of each hit, slot or estimate.
-//! Stores keep these bytes, so changing them means a new format version in the key.
+//! A state as bytes: little-endian 64-bit words, for its fields in order or for those of each hit,
+//! slot or estimate.
+//!
+//! The compare-and-swap stores keep these bytes, and Redis scripts reply with them. They are stored
+//! data, so changing them means a new format version in the key.
 
-use super::{
-    Estimates, FixedWindow, Kind, Lockout, SlidingCounter, SlidingLog, Slots, State, TokenBucket,
+use super::estimates::{Content, Entry};
+use super::fixed_window::FixedWindow;
+use super::sliding_counter::SlidingCounter;
+use super::sliding_log::SlidingLog;
+use super::token_bucket::TokenBucket;
+use super::{Counter, Demand, Estimates, Lockout, Slots, State};
+use crate::model::{
+    Algorithm, Cost, EarlySettle, Estimate, HoldId, MAX_COUNT, Meter, Receipt, StateKind, UnixTime,
 };
-use crate::model::{Algorithm, MAX_COUNT, Meter};
 
 impl State {
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         let mut put = |words: &[u64]| out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
-        match &self.0 {
-            Kind::FixedWindow(state) => put(&[state.count, state.end]),
-            Kind::SlidingLog(state) => state.hits.iter().for_each(|hit| put(&[hit.time, hit.cost])),
-            Kind::SlidingCounter(state) => put(&[state.start, state.previous, state.current]),
-            Kind::TokenBucket(state) => {
-                put(&[state.spent, state.fraction, state.as_of, state.expires])
+        match self {
+            Self::Counter(Counter::FixedWindow(window)) => put(&[window.count, window.end]),
+            Self::Counter(Counter::SlidingLog(log)) => {
+                for hit in &log.hits {
+                    put(&[hit.time, hit.cost]);
+                }
             }
-            Kind::Slots(slots) => slots
-                .by_lapse
-                .iter()
-                .for_each(|&(lapse, id, _)| put(&[lapse, id])),
-            Kind::Estimates(estimates) => put(estimates.open.as_flattened()),
-            Kind::Lockout(state) => put(&[state.violations, state.until, state.expires]),
+            Self::Counter(Counter::SlidingCounter(counts)) => {
+                put(&[counts.start, counts.previous, counts.current]);
+            }
+            Self::Counter(Counter::TokenBucket(bucket)) => {
+                put(&[bucket.spent, bucket.fraction, bucket.as_of, bucket.expires]);
+            }
+            Self::Slots(slots) => {
+                for slot in slots.iter() {
+                    put(&[slot.lapses, slot.id.0]);
+                }
+            }
+            Self::Estimates(estimates) => {
+                for entry in &estimates.entries {
+                    put(&[entry.expires]);
+                    put(&match entry.content {
+                        Content::Estimate(estimate) => encode_estimate(estimate),
+                        Content::Settle(settle) => encode_early_settle(settle),
+                    });
+                }
+            }
+            Self::Lockout(lockout) => put(&[lockout.violations, lockout.until, lockout.expires]),
+            Self::Demand(demand) => put(&[demand.sum, demand.expires]),
         }
     }
 
-    /// No bytes are an unused counter. `None` if `step` could not have written these.
-    pub(crate) fn decode(meter: Meter, bytes: &[u8]) -> Option<Self> {
+    /// No bytes are an unused state. `None` if weir could not have written these.
+    pub(crate) fn decode(kind: StateKind, bytes: &[u8]) -> Option<Self> {
         if bytes.is_empty() {
-            return Some(Self::unused(meter.algorithm));
+            return Some(Self::unused(kind));
         }
-        let length = meter.window.millis();
-        Some(Self(match meter.algorithm {
-            Algorithm::FixedWindow => {
-                let [count, end] = words(bytes)?;
-                Kind::FixedWindow(FixedWindow { count, end })
-            }
-            Algorithm::SlidingLog => {
-                let (mut log, mut newest, mut total) = (SlidingLog::default(), 0, 0);
-                for hit in bytes.chunks(16) {
-                    let [time, cost] =
-                        words(hit).filter(|&[time, cost]| time >= newest && cost > 0)?;
-                    (newest, total) = (
-                        time,
-                        Some(total + cost).filter(|&total| total <= MAX_COUNT)?,
-                    );
-                    log.push(time, cost);
-                }
-                Kind::SlidingLog(log)
-            }
-            Algorithm::SlidingCounter => {
-                let [start, previous, current] =
-                    words(bytes).filter(|[start, _, _]| start % length == 0)?;
-                Kind::SlidingCounter(SlidingCounter {
-                    start,
-                    previous,
-                    current,
-                })
-            }
-            Algorithm::TokenBucket => {
-                let [spent, fraction, as_of, expires] =
-                    words(bytes).filter(|&[_, fraction, _, _]| fraction < length)?;
-                Kind::TokenBucket(TokenBucket {
-                    spent,
-                    fraction,
-                    as_of,
-                    expires,
-                })
-            }
-            Algorithm::Concurrent => {
+        Some(match kind {
+            StateKind::Counter(meter) => Self::Counter(decode_counter(meter, bytes)?),
+            StateKind::Slots => {
                 let mut slots = Slots::default();
-                bytes
-                    .chunks(16)
-                    .try_for_each(|slot| words(slot).map(|[lapse, id]| slots.take(id, lapse)))?;
-                Kind::Slots(Box::new(slots))
+                for slot in bytes.chunks(16) {
+                    let [lapses, id] = words(slot)?;
+                    slots.insert(HoldId(id), lapses);
+                }
+                Self::Slots(Box::new(slots))
             }
-            Algorithm::Estimate => Kind::Estimates(Estimates {
-                open: bytes.chunks(24).map(words).collect::<Option<_>>()?,
-            }),
-            Algorithm::Lockout => {
+            StateKind::Estimates => {
+                let mut estimates = Estimates::default();
+                for entry in bytes.chunks(24) {
+                    let [expires, first, second] = words(entry)?;
+                    let content = decode_content([first, second]);
+                    estimates.entries.push(Entry { expires, content });
+                }
+                Self::Estimates(estimates)
+            }
+            StateKind::Lockout => {
                 let [violations, until, expires] = words(bytes)?;
-                Kind::Lockout(Lockout {
+                Self::Lockout(Lockout {
                     violations,
                     until,
                     expires,
                 })
             }
-        }))
+            StateKind::Demand => {
+                let [sum, expires] = words(bytes)?;
+                Self::Demand(Demand { sum, expires })
+            }
+        })
     }
 }
 
+fn decode_counter(meter: Meter, bytes: &[u8]) -> Option<Counter> {
+    let length = meter.window.millis();
+    match meter.algorithm {
+        Algorithm::FixedWindow => {
+            let [count, end] = words(bytes)?;
+            Some(Counter::FixedWindow(FixedWindow { count, end }))
+        }
+        Algorithm::SlidingLog => decode_log(bytes).map(Counter::SlidingLog),
+        Algorithm::SlidingCounter => {
+            let [start, previous, current] = words(bytes)?;
+            let counts = SlidingCounter {
+                start,
+                previous,
+                current,
+            };
+            (start % length == 0).then_some(Counter::SlidingCounter(counts))
+        }
+        Algorithm::TokenBucket => {
+            let [spent, fraction, as_of, expires] = words(bytes)?;
+            let bucket = TokenBucket {
+                spent,
+                fraction,
+                as_of,
+                expires,
+            };
+            (fraction < length).then_some(Counter::TokenBucket(bucket))
+        }
+        Algorithm::Concurrent => None,
+    }
+}
+
+fn decode_log(bytes: &[u8]) -> Option<SlidingLog> {
+    let mut log = SlidingLog::default();
+    let mut newest = 0;
+    let mut total = 0;
+    for hit in bytes.chunks(16) {
+        let [time, cost] = words(hit)?;
+        total += cost;
+        if time < newest || cost == 0 || total > MAX_COUNT {
+            return None;
+        }
+        newest = log.push(time, cost);
+    }
+    Some(log)
+}
+
+/// The cost and the receipt, which is never 0.
+pub(crate) fn encode_estimate(estimate: Estimate) -> [u64; 2] {
+    [estimate.cost.get(), estimate.receipt.0.0]
+}
+
+/// Looks like an estimate with a receipt of 0, which a release without early settles takes for no
+/// estimate at all. The first word is 0 if the settle is paid, or else its cost plus 1.
+pub(crate) fn encode_early_settle(settle: EarlySettle) -> [u64; 2] {
+    match settle {
+        EarlySettle::Paid => [0, 0],
+        EarlySettle::Unpaid(cost) => [(cost + Cost::ONE).get(), 0],
+    }
+}
+
+fn decode_content(words: [u64; 2]) -> Content {
+    match words {
+        [0, 0] => Content::Settle(EarlySettle::Paid),
+        [cost, 0] => Content::Settle(EarlySettle::Unpaid(Cost::new(cost - 1))),
+        [cost, receipt] => Content::Estimate(Estimate {
+            cost: Cost::new(cost),
+            receipt: Receipt(UnixTime(receipt)),
+        }),
+    }
+}
+
+/// Reads the two words that Redis keeps for an id with one entry.
+pub(crate) fn decode_lone_entry(bytes: &[u8]) -> Option<Content> {
+    words(bytes).map(decode_content)
+}
+
 /// Exactly `N` words, each small enough for the algorithms' arithmetic.
-pub(crate) fn words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
+pub(super) fn words<const N: usize>(bytes: &[u8]) -> Option<[u64; N]> {
     let (chunks, []) = bytes.as_chunks::<8>() else {
         return None;
     };

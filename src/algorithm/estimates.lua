@@ -1,10 +1,12 @@
--- The twin of estimates.rs. Each hold is three little-endian 64-bit integers: when it lapses, its cost and its receipt.
+-- The twin of estimates.rs. An entry is three little-endian 64-bit integers: when it expires, and
+-- the two words of encoding.rs. A second word of 0 marks an early settle.
 --
--- The key of one hold is a string of the last two, and lapses with it, so that SET NX and GETDEL can do this script's
--- work. The key of several is a list, of one item that has them all, so that GETDEL leaves it alone.
--- luacheck: read globals call key operations now window expire_at
+-- A key with one entry is a string of those two words, and expires with the entry, so that SET NX
+-- and GETDEL can do this script's work. A key with several is a list, of one item that has them
+-- all, so that GETDEL leaves it alone.
+-- luacheck: read globals call key operations now expire_at FIRST_OP OP_SIZE OP
 
-local GIVE_BACK, HOLD, MAX_REPEATS, SIZE = 8, 11, 64, 24
+local SAVE, MAX_REPEATS, SIZE = 0, 64, 24
 
 local stored = redis.pcall('GET', key) or ''
 if type(stored) ~= 'string' then
@@ -12,25 +14,48 @@ if type(stored) ~= 'string' then
 elseif stored ~= '' then
   stored = struct.pack('<I8c0', now + call('PTTL', key), stored)
 end
-local open, expires = stored, 0
-while open ~= '' and struct.unpack('<I8', open) <= now do
-  open = open:sub(SIZE + 1)
+
+local entries = stored
+
+local function last_expiry()
+  return entries ~= '' and struct.unpack('<I8', entries, #entries - SIZE + 1) or 0
 end
-for position = 20, #operations, 34 do
-  local action, _, _, _, cost, receipt = struct.unpack('<BBdddd', operations, position)
-  expires = open ~= '' and struct.unpack('<I8', open, #open - SIZE + 1) or 0
-  if action == HOLD and #open < MAX_REPEATS * SIZE then
-    expires = math.max(expires, now + window)
-    open = open .. struct.pack('<I8I8I8', expires, cost, receipt)
-  elseif action == GIVE_BACK then
-    open = open:sub(SIZE + 1)
+
+local function push(lifetime, first_word, second_word)
+  local expires = math.max(last_expiry(), now + lifetime)
+  entries = entries .. struct.pack('<I8I8I8', expires, first_word, second_word)
+end
+
+local function remove_first()
+  entries = entries:sub(SIZE + 1)
+end
+
+while entries ~= '' and struct.unpack('<I8', entries) <= now do
+  remove_first()
+end
+for position = FIRST_OP, #operations, OP_SIZE do
+  local action, leaves, lifetime, _, first_word, second_word =
+    struct.unpack(OP, operations, position)
+  local is_settled = entries ~= '' and struct.unpack('<I8', entries, 17) == 0
+  if is_settled then
+    remove_first()
+  end
+  if action == SAVE then
+    if not is_settled and #entries < MAX_REPEATS * SIZE then
+      push(lifetime, first_word, second_word)
+    end
+  elseif entries ~= '' then
+    remove_first()
+  elseif leaves == 1 then
+    push(lifetime, first_word, second_word)
   end
 end
-if open ~= stored and #open == SIZE then
-  call('SET', key, open:sub(9), 'PX', string.format('%d', expires - now))
-elseif open ~= stored then
+
+if entries ~= stored and #entries == SIZE then
+  call('SET', key, entries:sub(9), 'PX', string.format('%d', last_expiry() - now))
+elseif entries ~= stored then
   call('DEL', key)
-  local failure = open ~= '' and call('RPUSH', key, open) and expire_at(expires)
+  local failure = entries ~= '' and call('RPUSH', key, entries) and expire_at(last_expiry())
   if failure then
     return failure
   end

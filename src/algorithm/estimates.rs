@@ -1,42 +1,79 @@
-//! What the open holds of one id were charged, oldest first, so that any replica can settle them.
+//! Where a hold and its settle meet, so that they can reach different replicas in either order.
 //!
-//! The key names the counter and the id, so there is usually one. Each is forgotten one window after it was noted.
+//! A rate's counter has no room for ids, so a hold saves its estimate under a key that names the
+//! counter and the id. The settle claims the estimate, and corrects the counter. While the store
+//! is slow or away, the settle can get here first. It then leaves an [`EarlySettle`], which the
+//! hold takes in place of saving, and the hold's replica corrects the counter. Either way, exactly
+//! one of the two finds the other.
 
-use super::Moment;
 use super::slots::MAX_REPEATS;
-use crate::model::{Action, Millis, Operation, Verdict};
+use crate::model::{EarlySettle, Estimate, EstimateOp, EstimateReply, Millis};
 
+/// Oldest first. There are several only if a caller repeats an id.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Estimates {
-    /// When each lapses, its cost, and the counter's receipt for that cost.
-    pub open: Vec<[u64; 3]>,
+pub(crate) struct Estimates {
+    pub(super) entries: Vec<Entry>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Entry {
+    /// Never earlier than that of the entry before.
+    pub expires: Millis,
+    pub content: Content,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Content {
+    Estimate(Estimate),
+    /// Only ever the first entry.
+    Settle(EarlySettle),
 }
 
 impl Estimates {
-    /// `GiveBack` ends the oldest hold, and reports its cost as `used`, with its receipt. Both are 0 if there is none.
-    pub(super) fn step(&mut self, operation: &Operation, at: Moment) -> Verdict {
-        self.open.retain(|&[lapse, ..]| lapse > at.now);
-        let mut verdict = Verdict {
-            admitted: true,
-            ..Verdict::default()
-        };
-        match operation.action {
-            Action::Hold(receipt) if self.open.len() < MAX_REPEATS => {
-                self.open.push([
-                    self.expires().max(at.now + at.window.millis()),
-                    operation.cost,
-                    receipt,
-                ]);
+    pub(super) fn step(&mut self, op: EstimateOp, now: Millis) -> EstimateReply {
+        self.entries.retain(|entry| entry.expires > now);
+        let early_settle = self.take_early_settle();
+        match op {
+            EstimateOp::Save { estimate, lifetime } => {
+                if let Some(settle) = early_settle {
+                    return EstimateReply::Settled(settle);
+                }
+                if self.entries.len() < MAX_REPEATS {
+                    self.push(Content::Estimate(estimate), now + lifetime);
+                }
+                EstimateReply::Saved
             }
-            Action::GiveBack(_) if !self.open.is_empty() => {
-                [_, verdict.used, verdict.receipt] = self.open.remove(0)
+            EstimateOp::Claim { leave, lifetime } => {
+                if let Some(Content::Estimate(estimate)) = self.first() {
+                    self.entries.remove(0);
+                    return EstimateReply::Claimed(estimate);
+                }
+                if let Some(settle) = leave {
+                    self.push(Content::Settle(settle), now + lifetime);
+                }
+                EstimateReply::Unknown
             }
-            _ => {}
         }
-        verdict
     }
 
     pub(super) fn expires(&self) -> Millis {
-        self.open.last().map_or(0, |&[lapse, ..]| lapse)
+        self.entries.last().map_or(0, |entry| entry.expires)
+    }
+
+    fn first(&self) -> Option<Content> {
+        self.entries.first().map(|entry| entry.content)
+    }
+
+    fn take_early_settle(&mut self) -> Option<EarlySettle> {
+        let Content::Settle(settle) = self.first()? else {
+            return None;
+        };
+        self.entries.remove(0);
+        Some(settle)
+    }
+
+    fn push(&mut self, content: Content, expires: Millis) {
+        let expires = expires.max(self.expires());
+        self.entries.push(Entry { expires, content });
     }
 }

@@ -1,12 +1,15 @@
--- For a key that was not made by SET. If the server refuses, the key is deleted and the error is returned.
--- luacheck: read globals call key now own_clock, ignore 211
+-- Sets the expiry of a key that was not made by SET. If the server refuses, the key is deleted and
+-- the error is returned.
+-- luacheck: read globals call key now has_server_time, ignore 211
 local function expire_at(time)
-  -- The documented ACL has no PEXPIRE. So on the process's clock, a far expiry shows how far the server's is off.
-  local set = redis.pcall('PEXPIREAT', key, string.format('%d', own_clock and time or 2 * now))
+  -- The documented ACL has no PEXPIRE. So without the server's time, a far expiry is set first,
+  -- and its time to live shows how far the server's clock is off.
+  local first_expiry = has_server_time and time or 2 * now
+  local set = redis.pcall('PEXPIREAT', key, string.format('%d', first_expiry))
   if set ~= 1 then
     call('DEL', key)
     return set
-  elseif not own_clock then
+  elseif not has_server_time then
     call('PEXPIREAT', key, string.format('%d', time + now - call('PTTL', key)))
   end
 end

@@ -1,21 +1,22 @@
--- The twin of fixed_window.rs. The key holds the count in decimal, and expires when the window ends.
--- luacheck: read globals call key operations own_clock time_left window align months step MAX_COUNT, globals now
--- luacheck: read globals SAME_WINDOW
+-- The twin of fixed_window.rs. The key holds the count in decimal, and expires with the window.
+-- luacheck: read globals call key operations has_server_time time_left window step MAX_COUNT
+-- luacheck: read globals FIRST_OP OP, globals now
 
 local DAY, MOST_LAG = 86400000, 200
 local FIRST_HIT, CALENDAR, ZONED = 1, 2, 3
+local REQUIRE_OPEN, OPEN_WITH = 7, 8
 
+local align, months = struct.unpack('<BB', operations, 17)
 local found, count, ends, opened, before
 
--- See `State::apply`. A batch has a guard only under carry-over.
-local EXPECT, CARRY = 20, 21
-local guard, _, _, _, carried, carried_at = struct.unpack('<BBdddd', operations, 20)
-if guard == EXPECT and time_left <= 0 then
+-- See `Counter::apply`. A batch has a guard only under carry-over.
+local guard, _, _, _, carried, carried_at = struct.unpack(OP, operations, FIRST_OP)
+if guard == REQUIRE_OPEN and time_left <= 0 then
   return struct.pack('<I8', now)
 end
 
 local function load()
-  -- Anything but a number fails here, and is left alone. A count with no time left, or no expiry, is over.
+  -- Anything but a number fails here, and is left alone. A count with no time left is over.
   found = time_left == -2 and 0 or (call('GET', key) or 0) + 0
   found = time_left > 0 and found or 0
   count, ends = found, time_left > 0 and now + time_left or 0
@@ -51,8 +52,9 @@ local function end_of_window(time)
   return time + window - (align == CALENDAR and time + 3 * DAY or time) % window
 end
 
--- A process's clock may lag behind the one that set the key's expiry. It must not open the same window again.
-if not own_clock and time_left <= 0 and end_of_window(now) - now <= MOST_LAG then
+-- A process's clock may lag behind the one that set the key's expiry. It must not open the same
+-- window again.
+if not has_server_time and time_left <= 0 and end_of_window(now) - now <= MOST_LAG then
   now = end_of_window(now)
 end
 
@@ -63,7 +65,7 @@ end
 local function add(cost, ago)
   if ago > 0 or count == 0 then
     local own_end = end_of_window(now - ago)
-    if own_end <= now or count > 0 and own_end + (align == FIRST_HIT and 0 or SAME_WINDOW) < ends then
+    if own_end <= now or count > 0 and align ~= FIRST_HIT and own_end + window / 2 <= ends then
       return
     elseif count == 0 then
       ends, opened = own_end, true
@@ -76,8 +78,8 @@ local function refund(cost)
   count = math.max(count - cost, 0)
 end
 
-local function give_back(cost, receipt)
-  if math.abs(ends - receipt) < SAME_WINDOW then
+local function undo(cost, receipt)
+  if math.abs(ends - receipt) < window / 2 then
     refund(cost)
   end
 end
@@ -86,7 +88,7 @@ local function reset()
   count = 0
 end
 
-local carries = guard == CARRY and time_left <= 0
+local carries = guard == OPEN_WITH and time_left <= 0
 
 local function load_and_carry()
   load()
@@ -95,15 +97,15 @@ local function load_and_carry()
   end
 end
 
-if step(carries and load_and_carry or load, used, add, refund, give_back, reset) or carries then
-  if count == 0 and guard >= EXPECT then
+if step(carries and load_and_carry or load, used, add, refund, undo, reset) or carries then
+  if count == 0 and guard >= REQUIRE_OPEN then
     ends, opened = end_of_window(now), true
   end
-  if count == 0 and guard < EXPECT then
+  if count == 0 and guard < REQUIRE_OPEN then
     call('DEL', key)
   elseif opened then
     call('SET', key, string.format('%d', count), 'PX', string.format('%d', ends - now))
-    if own_clock then
+    if has_server_time then
       call('PEXPIREAT', key, string.format('%d', ends))
     end
   else

@@ -1,29 +1,41 @@
 -- The twin of lockout.rs. The key holds its three fields, as little-endian 64-bit integers.
--- luacheck: read globals call key operations now
+-- luacheck: read globals call key operations now has_reset FIRST_OP OP_SIZE OP
 
-local RESET, LOCK, DAY = 10, 12, 86400000
+local START, RESET, DAY = 1, 2, 86400000
 
 local stored = redis.pcall('GET', key) or ''
-if operations:byte(3) == 1 and (type(stored) ~= 'string' or #stored ~= 24) then
+if has_reset == 1 and (type(stored) ~= 'string' or #stored ~= 24) then
   -- A reset is the way to be rid of something that weir did not write.
   stored = ''
 elseif type(stored) ~= 'string' then
   return stored
 end
+
 local violations, locked_until, expires = 0, 0, 0
 if stored ~= '' then
   violations, locked_until, expires = struct.unpack('<I8I8I8', stored)
 end
-for position = 20, #operations, 34 do
-  local action, _, _, _, length = struct.unpack('<BBdddd', operations, position)
-  if action == RESET then
-    violations, locked_until, expires = 0, 0, 0
-    call('DEL', key)
-  elseif action == LOCK and now >= locked_until then
-    violations = now < expires and violations + 1 or 1
-    locked_until, expires = now + length, now + DAY + (length < DAY and 0 or length)
-    local state = struct.pack('<I8I8I8', violations, locked_until, expires)
-    call('SET', key, state, 'PX', string.format('%d', expires - now))
+local is_written = false
+for position = FIRST_OP, #operations, OP_SIZE do
+  local action, _, _, _, length, elapsed = struct.unpack(OP, operations, position)
+  if action == START then
+    local began = math.max(now - elapsed, 0)
+    if began >= locked_until then
+      violations = began < expires and violations + 1 or 1
+    end
+    locked_until = math.max(locked_until, began + length)
+    expires = math.max(expires, began + DAY + (length < DAY and 0 or length))
   end
+  if action == RESET or action == START and expires <= now then
+    violations, locked_until, expires = 0, 0, 0
+  end
+  is_written = is_written or action >= START
+end
+
+if is_written and expires == 0 then
+  call('DEL', key)
+elseif is_written then
+  local state = struct.pack('<I8I8I8', violations, locked_until, expires)
+  call('SET', key, state, 'PX', string.format('%d', expires - now))
 end
 return struct.pack('<I8c0', now, stored)

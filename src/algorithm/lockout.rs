@@ -1,51 +1,69 @@
-//! How often a key has broken its limit lately, and until when it is locked out for the last time.
+//! How often a subject has broken a limit lately, and until when it is locked out.
+//!
+//! A violation names its own time, so recording it late, twice or from several replicas at once
+//! leaves the same state.
 
-use crate::model::{Action, Millis, Operation, Unit, Verdict};
+use crate::model::{LockoutOp, LockoutReply, Millis, Unit, UnixTime};
 
 const DAY: Millis = Unit::Day.seconds() * 1000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Lockout {
-    pub violations: u64,
-    pub until: Millis,
+pub(crate) struct Lockout {
+    pub(super) violations: u64,
+    pub(super) until: Millis,
     /// When the violations are forgotten.
-    pub expires: Millis,
+    pub(super) expires: Millis,
 }
 
 impl Lockout {
-    /// Denies while the key is locked out. `used` is the violations, and a `Lock` that starts a lockout gets a receipt.
-    pub(super) fn step(&mut self, operation: &Operation, now: Millis) -> Verdict {
-        let violations = if now < self.expires {
-            self.violations
-        } else {
-            0
-        };
-        let mut verdict = Verdict {
-            used: violations,
-            ..Verdict::default()
-        };
-        if operation.action == Action::Reset {
-            (*self, verdict.used) = (Self::default(), 0);
-        } else if operation.action == Action::Lock && now >= self.until {
-            *self = Self::starting(violations + 1, operation.cost, now);
-            (verdict.used, verdict.receipt) = (self.violations, self.until);
+    pub(super) fn step(&mut self, op: LockoutOp, now: Millis) -> LockoutReply {
+        let mut started = false;
+        match op {
+            LockoutOp::Peek => {}
+            LockoutOp::Start { length, elapsed } => {
+                let began = now.saturating_sub(elapsed);
+                started = began >= self.until;
+                if started {
+                    self.violations = self.violations_at(began) + 1;
+                }
+                self.until = self.until.max(began + length);
+                self.expires = self.expires.max(began + Self::remembered_for(length));
+                if self.expires <= now {
+                    *self = Self::default();
+                }
+            }
+            LockoutOp::Reset => *self = Self::default(),
         }
-        let retry = self.until.saturating_sub(now);
-        Verdict {
-            admitted: retry == 0,
-            retry,
-            reset: retry,
-            ..verdict
+        LockoutReply {
+            violations: self.violations_at(now),
+            wait: self.until.saturating_sub(now),
+            started,
         }
     }
 
-    /// A locked key commits no violation, so the day is counted from the end of a lockout that outlasts it.
-    /// Otherwise `[1d, 7d]` would never come to its second.
-    pub(super) fn starting(violations: u64, length: Millis, now: Millis) -> Self {
+    /// Rebuilds a lockout from a store's reply.
+    pub(crate) fn copy_of(reply: LockoutReply, now: UnixTime) -> Self {
+        if reply.violations == 0 {
+            return Self::default();
+        }
         Self {
-            violations,
-            until: now + length,
-            expires: now + DAY + if length < DAY { 0 } else { length },
+            violations: reply.violations,
+            until: now.0 + reply.wait,
+            expires: now.0 + Self::remembered_for(reply.wait),
+        }
+    }
+
+    /// How long a violation counts. A locked subject commits none, so after a lockout of a day or
+    /// more the day is counted from its end. Otherwise `[1d, 7d]` would never come to its second.
+    pub(crate) fn remembered_for(length: Millis) -> Millis {
+        if length < DAY { DAY } else { DAY + length }
+    }
+
+    fn violations_at(&self, time: Millis) -> u64 {
+        if time < self.expires {
+            self.violations
+        } else {
+            0
         }
     }
 }

@@ -1,24 +1,27 @@
-//! The calling convention of the Lua scripts.
+//! How the Lua scripts are called, and how their replies are read.
 //!
-//! `KEYS[1]` is the counter. `ARGV[1]` packs the window, the process's time, the operations and any bounds of a lean
-//! path. `ARGV[2]` is set if a lean path may take the call. `ARGV[3]` has the ends of a time zone's windows. Tests add
-//! a manual clock's time as `ARGV[4]`. Empty arguments at the end are left off.
+//! `KEYS[1]` is the state's key. `ARGV[1]` is a header of 35 bytes, then 34 bytes for each
+//! operation. `ARGV[2]` is set if a lean path may take the call. `ARGV[3]` has the ends of a time
+//! zone's windows. Tests add a manual clock's time as `ARGV[4]`. Empty arguments at the end are
+//! left off, since each one costs Redis time.
 //!
-//! A script applies the operations atomically, and replies with the time and the state that it found.
-//! Replaying `step` on those gives each verdict, so that Redis, the ceiling of the whole fleet, spends nothing
-//! on working out waits. A log and slots are too large for that; their scripts reply with verdicts.
+//! A script applies the operations atomically, and replies with the time and the state that it
+//! found. Replaying the Rust code on those gives each reply. So Redis, which a whole fleet shares,
+//! spends nothing on working out waits. A log and slots are too large to send back, so their
+//! scripts reply to each operation themselves.
 
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
-pub(crate) use super::encoding::words;
-use super::fixed_window::ends_around;
-use super::fixed_window_lean::Lean;
-pub(crate) use super::fixed_window_lean::Skew;
-use super::{FixedWindow, Kind, State, slots};
+use super::encoding::{encode_early_settle, encode_estimate, words};
+use super::fixed_window::{FixedWindow, ends_around};
+use super::lean::Lean;
+use super::{Counter, State};
 use crate::model::{
-    Action, Algorithm, Align, MAX_COUNT, Meter, Millis, Operation, Overdraft, Verdict, Verdicts,
+    Algorithm, Align, EstimateOp, HoldId, Key, LockoutOp, MAX_COUNT, Millis, Op, Overdraft, RateOp,
+    RateReply, Receipt, Replies, Reply, SlotOp, SlotReply, StateKind, UnixTime, Verdict, Window,
 };
 
 pub(crate) struct Script {
@@ -26,40 +29,6 @@ pub(crate) struct Script {
     /// The SHA-1 that EVALSHA takes, in hexadecimal.
     pub sha: String,
 }
-
-/// Joins Lua files into one script.
-macro_rules! lua {
-    ($($file:literal),*) => { concat!($(include_str!(concat!($file, ".lua"))),*) };
-}
-
-/// In the order of [`Algorithm`].
-pub(super) static SCRIPTS: LazyLock<[Script; 7]> = LazyLock::new(|| {
-    [
-        lua!(
-            "fixed_window_lean",
-            "clock",
-            "fixed_window_lone",
-            "step",
-            "fixed_window"
-        ),
-        lua!(
-            "clock",
-            "sliding_log_lean",
-            "step",
-            "expire_at",
-            "sliding_log"
-        ),
-        lua!("clock", "sliding_counter_lean", "step", "sliding_counter"),
-        lua!("clock", "token_bucket_lean", "step", "token_bucket"),
-        lua!("slots_lean", "clock", "expire_at", "slots"),
-        lua!("clock", "expire_at", "estimates"),
-        lua!("clock", "lockout"),
-    ]
-    .map(Script::new)
-});
-
-/// A script that replies 1 if the others count by the server's clock, and 0 if by that of the calling process.
-pub(crate) const WHICH_CLOCK: &str = "return redis.pcall('TIME')[1] and 1 or 0";
 
 impl Script {
     pub(super) fn new(source: &'static str) -> Self {
@@ -70,243 +39,350 @@ impl Script {
     }
 }
 
+/// Joins Lua files into one script.
+macro_rules! lua {
+    ($($file:literal),*) => { concat!($(include_str!(concat!($file, ".lua"))),*) };
+}
+
+/// In the order of [`script_number`].
+pub(super) static SCRIPTS: LazyLock<[Script; 8]> = LazyLock::new(|| {
+    [
+        lua!("fixed_window_lean", "header", "counter", "fixed_window"),
+        lua!(
+            "header",
+            "sliding_log_lean",
+            "counter",
+            "expire_at",
+            "sliding_log"
+        ),
+        lua!(
+            "header",
+            "sliding_counter_lean",
+            "counter",
+            "sliding_counter"
+        ),
+        lua!("header", "token_bucket_lean", "counter", "token_bucket"),
+        lua!("slots_lean", "header", "expire_at", "slots"),
+        lua!("header", "expire_at", "estimates"),
+        lua!("header", "lockout"),
+        lua!("header", "demand"),
+    ]
+    .map(Script::new)
+});
+
+fn script_number(kind: StateKind) -> usize {
+    match kind {
+        StateKind::Counter(meter) => meter.algorithm as usize,
+        StateKind::Slots => 4,
+        StateKind::Estimates => 5,
+        StateKind::Lockout => 6,
+        StateKind::Demand => 7,
+    }
+}
+
+/// A script that replies 1 if the others count by the server's clock, and 0 if by that of the
+/// calling process.
+pub(crate) const WHICH_CLOCK: &str = "return redis.pcall('TIME')[1] and 1 or 0";
+
+/// How far the server's clock is ahead of the process's, in milliseconds.
+///
+/// The lean path of a fixed window reads no clock, yet its receipts are times on the server's.
+/// Every other reply has the server's time, which corrects this.
+#[derive(Default)]
+pub(crate) struct ClockOffset(AtomicI64);
+
+impl ClockOffset {
+    fn server_time(&self, process_time: UnixTime) -> UnixTime {
+        UnixTime(process_time.0.saturating_add_signed(self.0.load(Relaxed)))
+    }
+
+    /// The server read its clock at some moment between `sent` and `received`.
+    fn correct(&self, server_time: UnixTime, sent: UnixTime, received: UnixTime) {
+        let least = server_time.0 as i64 - received.max(sent).0 as i64;
+        let most = server_time.0 as i64 - sent.0 as i64;
+        self.0
+            .store(self.0.load(Relaxed).clamp(least, most), Relaxed);
+    }
+}
+
 /// One script call: its arguments, and the way to read its reply.
 pub(crate) struct Invocation<'a> {
-    meter: Meter,
-    operations: &'a [Operation],
-    sent: Millis,
-    skew: &'a Skew,
+    key: &'a Key,
+    ops: &'a [Op],
+    sent: UnixTime,
+    offset: &'a ClockOffset,
     lean: Option<Lean>,
     arguments: SmallVec<[Argument; 2]>,
 }
 
-/// Holds one packed operation and its bounds without allocating.
-type Argument = SmallVec<[u8; 96]>;
+/// Holds the header and one operation without allocating.
+type Argument = SmallVec<[u8; 72]>;
 
 impl<'a> Invocation<'a> {
-    /// `now` is the script's time only where the server refuses `TIME`, or if it is `manual`. Otherwise it is a hint
-    /// at which window is open.
+    /// `now` is the process's time. A script counts by it only where the server refuses `TIME`, or
+    /// if the clock is `manual`.
     pub(crate) fn new(
-        meter: Meter,
-        operations: &'a [Operation],
-        now: Millis,
+        key: &'a Key,
+        ops: &'a [Op],
+        now: UnixTime,
         manual: bool,
-        skew: &'a Skew,
+        offset: &'a ClockOffset,
     ) -> Self {
+        let fixed_window = key
+            .meter()
+            .filter(|meter| meter.algorithm == Algorithm::FixedWindow)
+            .map(|meter| meter.window);
+        let lean = fixed_window.and_then(|window| Lean::of(window, ops, offset.server_time(now)));
+
         let mut packed = Argument::new();
-        packed.push(match meter.window.align() {
-            _ if meter.window.zone().is_some() => 3,
-            Align::Epoch => 0,
-            Align::FirstHit => 1,
-            Align::Calendar => 2,
-        });
-        // Ten years are at most 121 months.
-        packed.push(meter.window.calendar_months().unwrap_or(0) as u8);
-        packed.push(resets(operations).into());
-        for number in [meter.window.millis(), now] {
-            packed.extend_from_slice(&(number as f64).to_le_bytes());
+        pack_header(&mut packed, key, ops, lean, now);
+        for op in ops {
+            pack_op(&mut packed, op);
         }
-
-        // The lean path runs only in an open window, where a guard does nothing.
-        let guards = operations
-            .iter()
-            .take_while(|it| matches!(it.action, Action::Expect | Action::Carry(_)))
-            .count();
-        let is_fixed = meter.algorithm == Algorithm::FixedWindow;
-        let lean = is_fixed
-            .then(|| Lean::of(meter.window, &operations[guards..], now, skew))
-            .flatten();
-        // A fixed window records charges that need no bounds whatever its count, so their sum leaves the same state.
-        let sum = lean.as_ref().filter(|lean| lean.bounds.is_none());
-        match sum.map(|lean| Operation {
-            cost: lean.change as u64,
-            ..operations[guards]
-        }) {
-            Some(sum) => operations[..guards]
-                .iter()
-                .chain([&sum])
-                .for_each(|operation| pack(&mut packed, operation)),
-            None => operations
-                .iter()
-                .for_each(|operation| pack(&mut packed, operation)),
-        }
-        if let Some(Lean {
-            bounds: Some(bounds),
-            ..
-        }) = lean
-        {
-            packed.extend_from_slice(
-                bounds
-                    .map(|bound| (bound as f64).to_le_bytes())
-                    .as_flattened(),
-            );
-        }
-
-        let mut arguments = SmallVec::new();
-        arguments.push(packed);
-        let mut set = |number: usize, bytes: &[u8]| {
-            arguments.resize(number - 1, Argument::new());
-            arguments.push(Argument::from_slice(bytes));
+        let mut call = Self {
+            key,
+            ops,
+            sent: now,
+            offset,
+            lean,
+            arguments: SmallVec::new(),
         };
+        call.arguments.push(packed);
+
         if let Some(Lean { change, .. }) = lean {
-            set(2, itoa::Buffer::new().format(change).as_bytes());
-        } else if let Some(id) = settled_slot(meter, operations) {
-            set(2, &id.to_le_bytes());
+            call.set_argument(2, itoa::Buffer::new().format(change).as_bytes());
+        } else if let Some(id) = lone_free(ops) {
+            // These eight bytes are the member of the id's newest slot.
+            call.set_argument(2, &id.0.to_le_bytes());
         }
-        if meter.window.zone().is_some() {
-            set(
-                3,
-                ends_around(meter.window, now)
-                    .map(u64::to_le_bytes)
-                    .as_flattened(),
-            );
+        if let Some(window) = fixed_window.filter(|window| window.zone().is_some()) {
+            let ends = ends_around(window, now.0).map(u64::to_le_bytes);
+            call.set_argument(3, ends.as_flattened());
         }
         if manual {
-            set(4, now.to_string().as_bytes());
+            call.set_argument(4, now.0.to_string().as_bytes());
         }
-        Self {
-            meter,
-            operations,
-            sent: now,
-            skew,
-            lean,
-            arguments,
-        }
+        call
+    }
+
+    /// Sets `ARGV[number]`, which is the last so far.
+    fn set_argument(&mut self, number: usize, bytes: &[u8]) {
+        self.arguments.resize(number - 1, Argument::new());
+        self.arguments.push(Argument::from_slice(bytes));
     }
 
     pub(crate) fn script(&self) -> &'static Script {
+        let number = script_number(self.key.kind());
         #[cfg(test)]
         if self.arguments.len() == 4 {
-            return &super::tests::ON_A_MANUAL_CLOCK[self.meter.algorithm as usize];
+            return &super::tests::ON_A_MANUAL_CLOCK[number];
         }
-        &SCRIPTS[self.meter.algorithm as usize]
+        &SCRIPTS[number]
     }
 
     pub(crate) fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.arguments.iter().map(|argument| &argument[..])
     }
 
-    /// `None` if the key held something that weir did not write.
-    pub(crate) fn verdicts(&self, reply: &[u8]) -> Option<Verdicts> {
-        let (now, rest) = reply.split_at_checked(8)?;
-        let [now] = words(now)?;
-        if now == 0 && self.lean.is_some() {
+    /// Reads a reply that is a string. `None` if the key held something that weir did not write.
+    pub(crate) fn read_string(&self, reply: &[u8], received: UnixTime) -> Option<Replies> {
+        let (time, rest) = reply.split_at_checked(8)?;
+        let [time] = words(time)?;
+        if time == 0 {
             let [count, time_left] = words(rest)?;
-            return self.lean_verdicts(count, time_left);
+            return self.read_lean(count, time_left, received);
         }
-        self.skew.see(now, self.sent);
-        if self.meter.algorithm == Algorithm::SlidingLog {
-            return self.log_verdicts(now, rest);
-        } else if self.meter.algorithm == Algorithm::Concurrent {
-            let verdict = |each| {
-                words(each).map(|[admitted, used, id]| slots::verdict(admitted == 1, used, id))
-            };
-            return (rest.len() == 24 * self.operations.len())
-                .then(|| rest.chunks(24).map(verdict).collect())?;
+        let now = UnixTime(time);
+        self.offset.correct(now, self.sent, received);
+        match self.key.kind() {
+            StateKind::Counter(meter) if meter.algorithm == Algorithm::SlidingLog => {
+                self.read_log(meter.window, rest, now)
+            }
+            StateKind::Slots => self.read_slots(rest),
+            kind => {
+                // A reset is the way to be rid of a value that weir did not write.
+                let cleared = || {
+                    self.ops
+                        .iter()
+                        .any(Op::is_reset)
+                        .then(|| State::unused(kind))
+                };
+                let mut state = State::decode(kind, rest).or_else(cleared)?;
+                Some(state.apply(self.key, self.ops, now))
+            }
         }
-        let mut state = State::decode(self.meter, rest)
-            .or_else(|| resets(self.operations).then(|| State::unused(self.meter.algorithm)))?;
-        Some(state.apply(self.meter.window, self.operations, now))
     }
 
-    /// For the short reply of a lean path. That of a fixed window is the count, above 27 bits of the time left.
-    pub(crate) fn verdicts_from_number(&self, reply: i64) -> Option<Verdicts> {
+    /// Reads the short reply of a lean path. That of a fixed window is the count, above 27 bits of
+    /// the time left.
+    pub(crate) fn read_number(&self, reply: i64, received: UnixTime) -> Option<Replies> {
         let reply = u64::try_from(reply).ok()?;
-        match settled_slot(self.meter, self.operations) {
-            Some(id) => Some([slots::verdict(true, 0, if reply > 0 { id } else { 0 })].into()),
-            None => self.lean_verdicts(reply >> 27, reply % (1 << 27)),
-        }
-    }
-
-    /// `count` is that after the call. Where no operation needs the time, it is taken to be 0.
-    fn lean_verdicts(&self, count: u64, time_left: Millis) -> Option<Verdicts> {
-        let Lean { change, end, .. } = *self.lean.as_ref()?;
-        let end = end.unwrap_or(time_left);
-        let mut state = State(Kind::FixedWindow(FixedWindow {
-            count: count.checked_add_signed(-change)?,
-            end,
-        }));
-        Some(state.apply(
-            self.meter.window,
-            self.operations,
-            end.checked_sub(time_left)?,
-        ))
-    }
-
-    fn log_verdicts(&self, now: Millis, reply: &[u8]) -> Option<Verdicts> {
-        let window = self.meter.window.millis();
-        let expiry_of = |time: Millis| (time + window).saturating_sub(now);
-        let mut chunks = reply.chunks(32);
-        let verdicts = self.operations.iter().map(|operation| {
-            let [admitted, used, newest, blocker] = words(chunks.next()?)?;
-            let admitted = admitted == 1;
-            let reserved = admitted && operation.action == Action::Reserve && operation.cost > 0;
-            let retry = if operation.can_ever_fit() {
-                expiry_of(blocker)
-            } else {
-                window
+        if lone_free(self.ops).is_some() {
+            let freed = reply > 0;
+            let reply = SlotReply {
+                admitted: true,
+                taken: 0,
+                freed,
+                time_left: None,
             };
-            Some(Verdict {
-                admitted,
-                used,
-                reset: if used == 0 { 0 } else { expiry_of(newest) },
-                retry: if admitted { 0 } else { retry },
-                receipt: if reserved { newest } else { 0 },
-            })
-        });
-        verdicts.collect()
+            return Some([Reply::Slots(reply)].into());
+        }
+        self.read_lean(reply >> 27, reply % (1 << 27), received)
+    }
+
+    /// `count` is that after the call.
+    fn read_lean(&self, count: u64, time_left: Millis, received: UnixTime) -> Option<Replies> {
+        let lean = self.lean?;
+        let now = self.offset.server_time(received);
+        let found = FixedWindow {
+            count: count.checked_add_signed(-lean.change)?,
+            end: now.0 + time_left,
+        };
+        let window = self.key.meter()?.window;
+        Some(Counter::FixedWindow(found).apply(window, self.ops, now))
+    }
+
+    fn read_log(&self, window: Window, reply: &[u8], now: UnixTime) -> Option<Replies> {
+        let time_left = |hit_time: Millis| UnixTime(hit_time + window.millis()).since(now);
+        let mut chunks = reply.chunks(40);
+        let mut replies = Replies::with_capacity(self.ops.len());
+        for op in self.ops {
+            let (allowance, op) = op.as_rate()?;
+            let [admitted, used, newest, blocker, receipt] = words(chunks.next()?)?;
+            let admitted = admitted == 1;
+            let retry = match op.need() {
+                _ if admitted => 0,
+                Some(need) if need.get() > allowance.capacity => window.millis(),
+                _ => time_left(blocker),
+            };
+            let reset = if used == 0 { 0 } else { time_left(newest) };
+            replies.push(Reply::Rate(RateReply {
+                verdict: Verdict {
+                    admitted,
+                    used,
+                    reset,
+                    retry,
+                },
+                receipt: (receipt > 0).then_some(Receipt(UnixTime(receipt))),
+            }));
+        }
+        Some(replies)
+    }
+
+    fn read_slots(&self, reply: &[u8]) -> Option<Replies> {
+        if reply.len() != 32 * self.ops.len() {
+            return None;
+        }
+        let read = |chunk| {
+            let [admitted, taken, freed, time_left] = words(chunk)?;
+            Some(Reply::Slots(SlotReply {
+                admitted: admitted == 1,
+                taken,
+                freed: freed == 1,
+                time_left: (time_left > 0).then_some(time_left),
+            }))
+        };
+        reply.chunks(32).map(read).collect()
     }
 }
 
-fn resets(operations: &[Operation]) -> bool {
-    operations
-        .iter()
-        .any(|operation| operation.action == Action::Reset)
+/// The id of a call that the lean path of slots may take.
+fn lone_free(ops: &[Op]) -> Option<HoldId> {
+    match ops {
+        &[Op::Slots(SlotOp::Free { id, timed: false })] => Some(id),
+        _ => None,
+    }
 }
 
-/// The id that a lone settle frees. Its eight bytes are the member of its newest slot.
-fn settled_slot(meter: Meter, operations: &[Operation]) -> Option<u64> {
-    let &[
-        Operation {
-            action: Action::GiveBack(id),
-            cost: 1..,
-            ..
+/// Two bounds for the lean path of a fixed window; a byte each for the window's alignment, its
+/// months and whether any operation is a reset; then the window's length and the process's time.
+fn pack_header(out: &mut Argument, key: &Key, ops: &[Op], lean: Option<Lean>, now: UnixTime) {
+    let window = key.meter().map(|meter| meter.window);
+    pack_number(out, lean.map_or(0, |lean| lean.most));
+    pack_number(out, lean.map_or(0, |lean| lean.expected_time_left));
+    let align = window.map_or(0, |window| match window.align() {
+        _ if window.zone().is_some() => 3,
+        Align::Epoch => 0,
+        Align::FirstHit => 1,
+        Align::Calendar => 2,
+    });
+    // Ten years are at most 121 months.
+    let months = window.and_then(Window::calendar_months).unwrap_or(0) as u8;
+    out.extend_from_slice(&[align, months, ops.iter().any(Op::is_reset).into()]);
+    pack_number(out, window.map_or(0, Window::millis));
+    pack_number(out, now.0);
+}
+
+/// An action and a flag of one byte each, and four numbers. Each script names its own.
+fn pack_op(out: &mut Argument, op: &Op) {
+    let (action, flag, numbers) = match *op {
+        Op::Rate(allowance, op) => {
+            let (action, cost, time) = rate_fields(op);
+            let refuses = matches!(
+                op,
+                RateOp::Take {
+                    overdraft: Overdraft::Refuse,
+                    ..
+                }
+            );
+            (
+                action,
+                refuses,
+                [allowance.rate, allowance.capacity, cost, time],
+            )
+        }
+        Op::Slots(op) => match op {
+            SlotOp::Take {
+                id,
+                limit,
+                lifetime,
+            } => (0, false, [lifetime, limit, 0, id.0]),
+            SlotOp::Peek { limit } => (1, false, [0, limit, 0, 0]),
+            SlotOp::Free { id, timed } => (2, timed, [0, 0, 0, id.0]),
+            SlotOp::Reset => (3, false, [0; 4]),
         },
-    ] = operations
-    else {
-        return None;
+        Op::Estimate(EstimateOp::Save { estimate, lifetime }) => {
+            let [first, second] = encode_estimate(estimate);
+            (0, false, [lifetime, 0, first, second])
+        }
+        Op::Estimate(EstimateOp::Claim { leave, lifetime }) => {
+            let [first, second] = leave.map_or([0, 0], encode_early_settle);
+            (1, leave.is_some(), [lifetime, 0, first, second])
+        }
+        Op::Lockout(op) => match op {
+            LockoutOp::Peek => (0, false, [0; 4]),
+            LockoutOp::Start { length, elapsed } => (1, false, [0, 0, length, elapsed]),
+            LockoutOp::Reset => (2, false, [0; 4]),
+        },
+        Op::AddDemand(change) => (
+            0,
+            change < 0,
+            [0, 0, change.unsigned_abs().min(MAX_COUNT), 0],
+        ),
     };
-    (meter.algorithm == Algorithm::Concurrent).then_some(id)
+    out.extend_from_slice(&[action, flag.into()]);
+    for number in numbers {
+        pack_number(out, number);
+    }
 }
 
-/// The numbers are those of step.lua. An action with no time of its own gets one that never lies in the past.
-fn pack(
-    out: &mut Argument,
-    &Operation {
-        action,
-        cost,
-        allowance,
-    }: &Operation,
-) {
-    let (action, time) = match action {
-        Action::Charge => (0, MAX_COUNT),
-        Action::Reserve => (1, MAX_COUNT),
-        Action::DryRun => (2, MAX_COUNT),
-        Action::Late(time) => (3, time),
-        Action::Overdraw(time) => (4, time),
-        Action::Prepay => (5, MAX_COUNT),
-        Action::Fetch => (6, MAX_COUNT),
-        Action::Refund => (7, MAX_COUNT),
-        Action::GiveBack(receipt) => (8, receipt),
-        Action::Rebate(receipt) => (9, receipt),
-        Action::Reset => (10, MAX_COUNT),
-        Action::Expect => (20, MAX_COUNT),
-        Action::Carry(time) => (21, time),
-        Action::Hold(id) => (11, id),
-        Action::Lock => (12, MAX_COUNT),
-    };
-    out.extend_from_slice(&[action, u8::from(allowance.overdraft == Overdraft::Refuse)]);
-    for number in [allowance.rate, allowance.capacity, cost, time] {
-        out.extend_from_slice(&(number as f64).to_le_bytes());
+/// The action, the cost and the time of an operation on a rate, as `counter.lua` reads them.
+fn rate_fields(op: RateOp) -> (u8, u64, u64) {
+    /// A time that never lies in the past.
+    const FUTURE: u64 = MAX_COUNT;
+    match op {
+        RateOp::Take { cost, .. } => (0, cost.get(), 0),
+        RateOp::Peek { need } => (1, need.get(), 0),
+        RateOp::Add { cost, spent_at } => (2, cost.get(), spent_at.map_or(FUTURE, |time| time.0)),
+        RateOp::Lease { most } => (3, most.get(), 0),
+        RateOp::Refund { cost } => (4, cost.get(), FUTURE),
+        RateOp::Undo { cost, receipt } => (5, cost.get(), receipt.0.0),
+        RateOp::Reset => (6, 0, 0),
+        RateOp::RequireOpen => (7, 0, 0),
+        RateOp::OpenWith { count, read_at } => (8, count.get(), read_at.0),
     }
+}
+
+fn pack_number(out: &mut Argument, number: u64) {
+    out.extend_from_slice(&(number as f64).to_le_bytes());
 }

@@ -19,7 +19,7 @@ local function load()
   end
 end
 
-local function settle()
+local function update_expiry()
   if current > 0 then
     expires = start + 2 * window - math.floor((window - 1) / current)
   else
@@ -46,25 +46,25 @@ local function add(cost, ago)
   elseif now - ago + window >= start then
     previous = math.min(previous + cost, MAX_COUNT)
   end
-  settle()
+  update_expiry()
 end
 
 local function refund(cost)
   previous = math.max(previous - math.max(cost - current, 0), 0)
   current = math.max(current - cost, 0)
-  settle()
+  update_expiry()
 end
 
-local function give_back(cost, receipt)
+local function undo(cost, receipt)
   if receipt == start then
     current = math.max(current - cost, 0)
   elseif receipt + window == start then
     previous = math.max(previous - cost, 0)
   end
-  settle()
+  update_expiry()
 end
 
-if step(load, used, add, refund, give_back, reset) then
+if step(load, used, add, refund, undo, reset) then
   if expires == 0 then
     call('DEL', key)
   else

@@ -1,15 +1,17 @@
-//! Two epoch-aligned counts: `floor(previous x overlap) + current`, where the overlap is the share of the
-//! current window that is still to come.
+//! The sliding counter: the counts of this window and the last, both aligned to the epoch.
+//!
+//! What counts against the limit is `floor(previous x overlap) + current`, where the overlap is the
+//! share of this window that is still to come. A receipt is the start of a cost's window.
 
-use super::{Ledger, Moment, mul_div};
-use crate::model::{MAX_COUNT, Millis, Window};
+use super::ledger::{Ledger, Moment, mul_div};
+use crate::model::{MAX_COUNT, Millis, Verdict, Window};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct SlidingCounter {
+pub(crate) struct SlidingCounter {
     /// Of the current window.
-    pub start: Millis,
-    pub previous: u64,
-    pub current: u64,
+    pub(super) start: Millis,
+    pub(super) previous: u64,
+    pub(super) current: u64,
 }
 
 impl SlidingCounter {
@@ -35,12 +37,12 @@ impl SlidingCounter {
     /// When `used` has fallen to `level`, given that it is above it now.
     fn falls_to(self, window: Window, level: u64) -> Millis {
         let length = window.millis();
-        let (fading, room, end) = match level.checked_sub(self.current) {
-            Some(room) => (self.previous, room, self.start + length),
+        let (fading, allowed, end) = match level.checked_sub(self.current) {
+            Some(allowed) => (self.previous, allowed, self.start + length),
             None => (self.current, level, self.start + 2 * length),
         };
-        // The most time left for which `floor(fading x left / length) <= room`.
-        let (quotient, remainder) = mul_div(room + 1, length, fading);
+        // The most time left for which `floor(fading x left / length) <= allowed`.
+        let (quotient, remainder) = mul_div(allowed + 1, length, fading);
         end - (quotient - u64::from(remainder == 0))
     }
 }
@@ -69,20 +71,22 @@ impl Ledger for SlidingCounter {
         }
     }
 
-    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Option<Millis> {
         // A count that has faded to less than a hit is dropped, as a store may have done already.
-        *self = if self.used(at) == 0 {
-            Self::default()
-        } else {
-            *self
+        if self.used(at) == 0 {
+            *self = Self::default();
         }
-        .rolled(at);
-        if ago == 0 || at.now - ago >= self.start {
+        *self = self.rolled(at);
+        let spent_at = at.now - ago;
+        if ago == 0 || spent_at >= self.start {
             self.current = (self.current + cost).min(MAX_COUNT);
-        } else if at.now - ago + at.window.millis() >= self.start {
+            Some(self.start)
+        } else if spent_at + at.window.millis() >= self.start {
             self.previous = (self.previous + cost).min(MAX_COUNT);
+            Some(self.start - at.window.millis())
+        } else {
+            None
         }
-        self.start
     }
 
     fn refund(&mut self, at: Moment, cost: u64) {
@@ -93,12 +97,26 @@ impl Ledger for SlidingCounter {
         self.current = self.current.saturating_sub(cost);
     }
 
-    fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
+    fn undo(&mut self, at: Moment, cost: u64, receipt: Millis) {
         *self = self.rolled(at);
         if receipt == self.start {
             self.current = self.current.saturating_sub(cost);
         } else if receipt + at.window.millis() == self.start {
             self.previous = self.previous.saturating_sub(cost);
+        }
+    }
+
+    /// The last window's count stays as this copy last saw it, and the rest belongs to this window.
+    fn copy(&mut self, at: Moment, verdict: Verdict) {
+        let used = self.used(at);
+        if verdict.used > used {
+            self.add(at, verdict.used - used, 0);
+        } else if verdict.used < used {
+            self.refund(at, used - verdict.used);
+            if self.used(at) != verdict.used {
+                *self = Self::default();
+                self.add(at, verdict.used, 0);
+            }
         }
     }
 }

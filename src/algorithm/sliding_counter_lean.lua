@@ -1,7 +1,8 @@
--- A lone charge that fits or is refused, on counts small enough to be weighted with one multiplication.
--- luacheck: read globals call key now window lone_charge first_action first_refuse first_capacity first_cost
+-- The lean path of a sliding counter: a lone `Take` that fits or is refused, on counts small enough
+-- to be weighted with one multiplication.
+-- luacheck: read globals call key now window is_lone_take first_refuses first_capacity first_cost
 
-if lone_charge then
+if is_lone_take then
   local stored, this_start, start, previous, current = call('GET', key), now - now % window, 0, 0, 0
   if stored then
     start, previous, current = struct.unpack('<I8I8I8', stored)
@@ -12,7 +13,7 @@ if lone_charge then
   local weighted = previous * (this_start + window - now)
   local used = (weighted - weighted % window) / window + current
   local fits = used + first_cost <= first_capacity
-  if start <= this_start and weighted < 2 ^ 52 and (fits or first_action + first_refuse > 0) then
+  if start <= this_start and weighted < 2 ^ 52 and (fits or first_refuses == 1) then
     if fits then
       current = current + first_cost
       local left = this_start + 2 * window - now - (window - 1 - (window - 1) % current) / current

@@ -1,15 +1,16 @@
--- The twin of sliding_log.rs. The key is a list of hits, whose running sums wrap at 2^53. An older release may have
--- left several hits with one time.
+-- The twin of sliding_log.rs. The key is a list of hits, whose running sums wrap at 2^53. An older
+-- release may have left several hits with one time.
 --
--- Hits are read as they are needed, changed here, and written once at the end. The state is too large to send back,
--- so this script works out each verdict itself.
+-- Hits are read as they are needed, changed here, and written once at the end. The state is too
+-- large to send back, so this script works out each verdict itself.
 -- luacheck: read globals call key now window step expire_at HIT WRAP MAX_COUNT table.unpack
 
 local REACH, MOST_HITS = 128, 100001
 
 -- The hits that have been read or changed, by their index in the stored list.
 local times, befores, costs = {}, {}, {}
--- Live hits run from `first` to just before `stop`. Those from `changed` on must be written, and perhaps the first.
+-- Live hits run from `first` to just before `stop`. Those from `changed` on must be written, and
+-- perhaps the first.
 local first, stop, changed, length, first_changed
 -- The running sums before the oldest live hit and after the newest.
 local base, top
@@ -44,7 +45,8 @@ local function load()
   local time, before, cost = read(-1)
   if time and time + window > now then
     top = (before - (WRAP - cost)) % WRAP
-    -- The documented ACL has no LLEN. A hit costs at least 1, and often just that, so the total is a good guess.
+    -- The documented ACL has no LLEN. A hit costs at least 1, and often just that, so the total
+    -- is a good guess at the length.
     local most = math.min((top - select(2, read(0))) % WRAP, MOST_HITS)
     length = search(1, most, function(found) return not found end, true)
     first = search(0, length, function(found) return found + window > now end)
@@ -61,13 +63,19 @@ local function reset()
   stop, changed, top = first, first, base
 end
 
+-- Adds a hit, or adds to the newest if that is no older. Returns the time of that hit.
 local function push(time, cost)
   if stop == first or read(stop - 1) < time then
-    times[stop], befores[stop], costs[stop], stop = time, top, 0, stop + 1
+    times[stop], befores[stop], costs[stop] = time, top, 0
+    stop = stop + 1
   end
-  costs[stop - 1], top, changed = costs[stop - 1] + cost, (top - (WRAP - cost)) % WRAP, math.min(changed, stop - 1)
+  costs[stop - 1] = costs[stop - 1] + cost
+  top = (top - (WRAP - cost)) % WRAP
+  changed = math.min(changed, stop - 1)
+  return times[stop - 1]
 end
 
+-- Lifts off the hits from `index` on, changes the rest, and puts them back.
 local function beneath(index, change, ...)
   local lifted = {}
   for each = index, stop - 1 do
@@ -77,10 +85,11 @@ local function beneath(index, change, ...)
   if index < stop then
     stop, top, changed = index, befores[index], math.min(changed, index)
   end
-  change(...)
+  local result = change(...)
   for each = 1, #lifted, 2 do
     push(lifted[each], lifted[each + 1])
   end
+  return result
 end
 
 local function start_at(index, total)
@@ -96,16 +105,21 @@ end
 
 -- The first hit after which no more than `level` is recorded.
 local function last_above(level, from_high)
-  return search(first, stop, function(_, before, cost) return (top - before) % WRAP - cost <= level end, from_high)
+  local function is_last(_, before, cost)
+    return (top - before) % WRAP - cost <= level
+  end
+  return search(first, stop, is_last, from_high)
 end
 
 local function add(cost, ago, rate)
   cost = math.min(cost, MAX_COUNT - used())
   if cost > 0 and ago < window then
-    beneath(ago == 0 and stop or math.max(after(now - ago), stop - REACH), push, now - ago, cost)
+    local index = ago == 0 and stop or math.max(after(now - ago), stop - REACH)
+    local receipt = beneath(index, push, now - ago, cost)
     if stop - first > rate + 1 then
       start_at(stop - rate - 1, used())
     end
+    return receipt
   end
 end
 
@@ -122,7 +136,11 @@ local function refund(cost)
   end
 end
 
-local function give_back(cost, receipt)
+local function undo(cost, receipt)
+  if stop > first and receipt + window > now then
+    -- A hit that is older than the first may have been merged into it.
+    receipt = math.max(receipt, (read(first)))
+  end
   local from, to = after(receipt - 1), after(receipt)
   if from < to then
     local _, before, own = read(to - 1)
@@ -137,19 +155,21 @@ end
 
 local verdicts = {}
 
--- Adds: admitted, used, the newest hit's time, and the time of the last hit that must expire before a retry.
-local function report(admitted, level)
+-- Adds five words to the reply: admitted, used, the newest hit's time, the time of the last hit
+-- that must expire before a retry, and the receipt.
+local function report(admitted, level, receipt)
   local newest = stop > first and read(stop - 1) or 0
   local blocker = not admitted and level >= 0 and read(last_above(level)) or 0
-  verdicts[#verdicts + 1] = struct.pack('<I8I8I8I8', admitted and 1 or 0, used(), newest, blocker)
+  verdicts[#verdicts + 1] =
+    struct.pack('<I8I8I8I8I8', admitted and 1 or 0, used(), newest, blocker, receipt or 0)
 end
 
-if step(load, used, add, refund, give_back, reset, report) then
+if step(load, used, add, refund, undo, reset, report) then
   local hits = {}
   for index = math.max(changed, first), stop - 1 do
     hits[#hits + 1] = struct.pack(HIT, times[index], befores[index], costs[index])
   end
-  -- Deleting is a write, after which Redis would let the script write on even when it is out of memory.
+  -- Deleting is a write, after which Redis would let the script write on when out of memory.
   if changed <= first and times[-1] then
     call('DEL', key)
   elseif first > 0 or changed < length then

@@ -1,20 +1,21 @@
-//! A list of hits, oldest first: one for each millisecond in which costs were recorded.
+//! The sliding log: a list of hits, oldest first, one for each millisecond with a recorded cost.
 //!
-//! Each hit carries the sum of the costs before it, so that any total is a subtraction and any wait is a binary
-//! search. Costs of 2, 1 and 4 carry 0, 2 and 3; once the first has expired, 3 + 4 - 2 = 5 are used.
+//! Each hit carries the sum of the costs before it, so that any total is a subtraction and any wait
+//! is a binary search. Costs of 2, 1 and 4 carry 0, 2 and 3. Once the first has expired,
+//! 3 + 4 - 2 = 5 are used. A receipt is the time of a cost's hit.
 
 use std::collections::VecDeque;
 
-use super::{Ledger, Moment};
-use crate::model::{MAX_COUNT, Millis, Window};
+use super::ledger::{Ledger, Moment};
+use crate::model::{MAX_COUNT, Millis, Verdict, Window};
 
-/// Changing a hit changes the sums of all newer ones. So that an operation's work is bounded, it may lie under no
-/// more than this many.
+/// Changing a hit changes the sums of all newer ones. To bound an operation's work, it changes no
+/// hit that has more than this many after it.
 const REACH: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct SlidingLog {
-    pub hits: VecDeque<Hit>,
+pub(crate) struct SlidingLog {
+    pub(super) hits: VecDeque<Hit>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,12 +50,13 @@ impl SlidingLog {
         self.hits.drain(..self.expired(at));
     }
 
-    /// Adds a hit, or adds to the newest if that is no older.
-    pub(super) fn push(&mut self, time: Millis, cost: u64) {
+    /// Adds a hit, or adds to the newest if that is no older. Returns the time of that hit.
+    pub(super) fn push(&mut self, time: Millis, cost: u64) -> Millis {
         if let Some(newest) = self.hits.back_mut().filter(|newest| newest.time >= time) {
             newest.cost += cost;
-            return;
-        } else if self.hits.capacity() == 0 {
+            return newest.time;
+        }
+        if self.hits.capacity() == 0 {
             self.hits.reserve_exact(1);
         }
         self.hits.push_back(Hit {
@@ -62,16 +64,21 @@ impl SlidingLog {
             before: self.top(),
             cost,
         });
+        time
     }
 
     /// Lifts off the hits from `index` on, changes the rest, and puts them back.
-    fn beneath(&mut self, index: usize, change: impl FnOnce(&mut Self)) {
+    fn beneath<T>(&mut self, index: usize, change: impl FnOnce(&mut Self) -> T) -> T {
         let lifted = self.hits.split_off(index);
-        change(self);
-        lifted.iter().for_each(|hit| self.push(hit.time, hit.cost));
+        let result = change(self);
+        for hit in lifted {
+            self.push(hit.time, hit.cost);
+        }
+        result
     }
 
-    /// Drops the hits before `index`, and gives the oldest of the rest the cost that makes them add up to `total`.
+    /// Drops the hits before `index`. The oldest of the rest gets the cost that makes them add up
+    /// to `total`.
     fn start_at(&mut self, index: usize, total: u64) {
         self.hits.drain(..index);
         let Hit { time, cost, .. } = self.hits[0];
@@ -106,27 +113,28 @@ impl Ledger for SlidingLog {
             .map_or(0, |newest| newest.time + window.millis())
     }
 
-    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Option<Millis> {
         self.trim(at);
         let cost = cost.min(MAX_COUNT - self.used(at));
-        if cost > 0 && ago < at.window.millis() {
-            let (time, length) = (at.now - ago, self.hits.len());
-            let newer = if ago == 0 {
-                length
-            } else {
-                self.hits.partition_point(|hit| hit.time <= time)
-            };
-            self.beneath(newer.max(length.saturating_sub(REACH)), |log| {
-                log.push(time, cost)
-            });
-            // While `rate + 1` hits are in the window the key is overdrawn, so older ones can merge with them.
-            let surplus = self
-                .hits
-                .len()
-                .saturating_sub(at.allowance.rate as usize + 1);
-            self.start_at(surplus, self.since(&self.hits[0]));
+        if cost == 0 || ago >= at.window.millis() {
+            return None;
         }
-        self.hits.back().map_or(0, |newest| newest.time)
+        let time = at.now - ago;
+        let length = self.hits.len();
+        let place = match ago {
+            0 => length,
+            _ => self.hits.partition_point(|hit| hit.time <= time),
+        };
+        let place = place.max(length.saturating_sub(REACH));
+        let receipt = self.beneath(place, |log| log.push(time, cost));
+        // While `rate + 1` hits are in the window the key is overdrawn, so older ones can be merged
+        // into them.
+        let surplus = self
+            .hits
+            .len()
+            .saturating_sub(at.allowance.rate as usize + 1);
+        self.start_at(surplus, self.since(&self.hits[0]));
+        Some(receipt)
     }
 
     fn refund(&mut self, at: Moment, cost: u64) {
@@ -139,10 +147,16 @@ impl Ledger for SlidingLog {
         }
     }
 
-    /// A hit that is out of reach keeps its cost, and the oldest hits lose as much instead. The count is then right
-    /// at once, and room that they would have freed comes back later, never sooner.
-    fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
+    /// A hit beyond [`REACH`] keeps its cost, and the oldest hits lose as much instead. The count
+    /// is then right at once, and what they would have freed comes back later, never sooner.
+    fn undo(&mut self, at: Moment, cost: u64, receipt: Millis) {
         self.trim(at);
+        let is_live = receipt + at.window.millis() > at.now;
+        let Some(oldest) = self.hits.front().filter(|_| is_live) else {
+            return;
+        };
+        // A hit that is older than the oldest may have been merged into it.
+        let receipt = receipt.max(oldest.time);
         let Ok(index) = self.hits.binary_search_by_key(&receipt, |hit| hit.time) else {
             return;
         };
@@ -157,5 +171,15 @@ impl Ledger for SlidingLog {
                 total,
             );
         }
+    }
+
+    fn copy(&mut self, at: Moment, verdict: Verdict) {
+        if verdict.used == 0 {
+            *self = Self::default();
+            return;
+        }
+        self.hits.clear();
+        let newest = (at.now + verdict.reset).saturating_sub(at.window.millis());
+        self.push(newest, verdict.used);
     }
 }

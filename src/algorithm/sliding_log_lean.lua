@@ -1,9 +1,10 @@
--- A lone charge that fits, on a log from which at most a few hits have expired.
--- luacheck: read globals call key now own_clock window lone_charge first_capacity first_cost
+-- The lean path of a sliding log: a lone `Take` that fits, on a log from which at most a few hits
+-- have expired.
+-- luacheck: read globals call key now has_server_time window is_lone_take first_capacity first_cost
 
 local HIT, WRAP = '<I6I7I7', 2 ^ 53
 
-if lone_charge and own_clock then
+if is_lone_take and has_server_time then
   local newest, expired, oldest_time, base, top = call('LINDEX', key, '-1'), 0, now, 0, 0
   local time, before, cost = 0, 0, 0
   if newest then
@@ -34,7 +35,7 @@ if lone_charge and own_clock then
         return set
       end
     end
-    return struct.pack('<I8I8I8I8I8', now, 1, used, time, 0)
+    return struct.pack('<I8I8I8I8I8I8', now, 1, used, time, 0, time)
   end
 end
 

@@ -1,102 +1,117 @@
-//! The slots of a `concurrent` limit that are taken: each has an id, and lapses one window after it was taken.
+//! The slots of a `concurrent` limit that are taken.
 //!
-//! An id may hold several slots, and freeing it frees the oldest. A call with no id gets one made up, which only the
-//! give-back of that call knows.
+//! Each slot has the id of its hold, and a time at which it lapses if nobody frees it. An id may
+//! hold several slots, and freeing it frees the oldest.
 
 use std::collections::BTreeSet;
 
-use super::Moment;
-use crate::model::{Action, Millis, Operation, Verdict};
+use crate::model::{HoldId, Millis, SlotOp, SlotReply, UnixTime};
 
 /// The most holds of one id at a time. It bounds the work of finding them.
 pub(super) const MAX_REPEATS: usize = 64;
-/// When a slot will be freed cannot be known, so this is the wait that is reported.
-const WAIT: Millis = 1000;
 
-/// The last of each triple is a serial number, which keeps equal slots apart.
+/// The same slots in two orders. The last of each triple is a serial number, which keeps equal
+/// slots apart.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Slots {
-    by_id: BTreeSet<(u64, Millis, u64)>,
-    pub by_lapse: BTreeSet<(Millis, u64, u64)>,
+pub(crate) struct Slots {
+    by_id: BTreeSet<(HoldId, Millis, u64)>,
+    by_lapse: BTreeSet<(Millis, HoldId, u64)>,
+    serial: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub id: HoldId,
+    pub lapses: Millis,
     serial: u64,
 }
 
 impl Slots {
-    pub(super) fn step(&mut self, operation: &Operation, at: Moment) -> Verdict {
-        while let Some(&(lapse, id, serial)) = self.by_lapse.first().filter(|slot| slot.0 <= at.now)
-        {
-            self.free((id, lapse, serial));
-        }
-        let used = self.by_id.len() as u64;
-        let (mut admitted, mut receipt) = (true, 0);
-        match operation.action {
-            Action::Charge | Action::Reserve | Action::Hold(_) | Action::DryRun => {
-                let made_up = ((at.now % (1 << 34)) << 17) + used + 1;
-                let id = if let Action::Hold(id) = operation.action {
-                    id
-                } else {
-                    made_up
-                };
-                let takes = operation.action != Action::DryRun && operation.cost > 0;
-                admitted =
-                    used < at.allowance.capacity && !(takes && self.of(id).count() >= MAX_REPEATS);
-                if admitted && takes {
-                    self.take(
-                        id,
-                        self.of(id)
-                            .last()
-                            .map_or(0, |slot| slot.1)
-                            .max(at.now + at.window.millis()),
-                    );
-                    receipt = id;
+    pub(super) fn step(&mut self, op: SlotOp, now: Millis) -> SlotReply {
+        self.drop_lapsed(UnixTime(now));
+        let taken = self.taken();
+        let mut reply = SlotReply {
+            admitted: true,
+            taken,
+            freed: false,
+            time_left: None,
+        };
+        match op {
+            SlotOp::Take {
+                id,
+                limit,
+                lifetime,
+            } => {
+                reply.admitted = taken < limit && self.of(id).count() < MAX_REPEATS;
+                if reply.admitted {
+                    let newest = self.of(id).last().map_or(0, |slot| slot.lapses);
+                    self.insert(id, newest.max(now + lifetime));
                 }
             }
-            Action::GiveBack(id) => {
-                for slot in self
-                    .of(id)
-                    .take(operation.cost.min(MAX_REPEATS as u64) as usize)
-                    .collect::<Vec<_>>()
-                {
-                    self.free(slot);
-                    receipt = id;
+            SlotOp::Peek { limit } => reply.admitted = taken < limit,
+            SlotOp::Free { id, timed } => {
+                let oldest = self.of(id).next();
+                if let Some(slot) = oldest {
+                    self.remove(slot);
+                    reply.freed = true;
+                    reply.time_left = timed.then_some(slot.lapses - now);
                 }
             }
-            Action::Reset => *self = Self::default(),
-            _ => {}
+            SlotOp::Reset => *self = Self::default(),
         }
-        verdict(admitted, self.by_id.len() as u64, receipt)
+        reply.taken = self.taken();
+        reply
+    }
+
+    /// Drops the slots that lapse at `time` or before.
+    pub(crate) fn drop_lapsed(&mut self, time: UnixTime) {
+        while let Some(slot) = self.next_to_lapse().filter(|slot| slot.lapses <= time.0) {
+            self.remove(slot);
+        }
+    }
+
+    /// Frees the slot that would lapse first, whatever its id, if that is at `time` or before.
+    pub(crate) fn free_oldest(&mut self, time: UnixTime) {
+        if let Some(slot) = self.next_to_lapse().filter(|slot| slot.lapses <= time.0) {
+            self.remove(slot);
+        }
+    }
+
+    pub(crate) fn taken(&self) -> u64 {
+        self.by_id.len() as u64
     }
 
     pub(super) fn expires(&self) -> Millis {
-        self.by_lapse.last().map_or(0, |slot| slot.0)
+        self.by_lapse.last().map_or(0, |&(lapses, ..)| lapses)
     }
 
-    pub(super) fn take(&mut self, id: u64, lapse: Millis) {
+    /// In the order in which they lapse.
+    pub(super) fn iter(&self) -> impl Iterator<Item = Slot> {
+        self.by_lapse
+            .iter()
+            .map(|&(lapses, id, serial)| Slot { id, lapses, serial })
+    }
+
+    pub(super) fn insert(&mut self, id: HoldId, lapses: Millis) {
         self.serial += 1;
-        self.by_id.insert((id, lapse, self.serial));
-        self.by_lapse.insert((lapse, id, self.serial));
+        self.by_id.insert((id, lapses, self.serial));
+        self.by_lapse.insert((lapses, id, self.serial));
     }
 
-    fn free(&mut self, (id, lapse, serial): (u64, Millis, u64)) {
-        self.by_id.remove(&(id, lapse, serial));
-        self.by_lapse.remove(&(lapse, id, serial));
+    fn next_to_lapse(&self) -> Option<Slot> {
+        self.iter().next()
+    }
+
+    fn remove(&mut self, Slot { id, lapses, serial }: Slot) {
+        self.by_id.remove(&(id, lapses, serial));
+        self.by_lapse.remove(&(lapses, id, serial));
     }
 
     /// Oldest first.
-    fn of(&self, id: u64) -> impl Iterator<Item = (u64, Millis, u64)> {
+    fn of(&self, id: HoldId) -> impl Iterator<Item = Slot> {
+        let all_of_id = (id, 0, 0)..=(id, Millis::MAX, u64::MAX);
         self.by_id
-            .range((id, 0, 0)..=(id, Millis::MAX, u64::MAX))
-            .copied()
-    }
-}
-
-/// The receipt is the id whose slot was taken or freed.
-pub(super) fn verdict(admitted: bool, used: u64, receipt: u64) -> Verdict {
-    Verdict {
-        admitted,
-        used,
-        reset: if used > 0 { WAIT } else { 0 },
-        retry: if admitted { 0 } else { WAIT },
-        receipt,
+            .range(all_of_id)
+            .map(|&(id, lapses, serial)| Slot { id, lapses, serial })
     }
 }

@@ -1,10 +1,12 @@
-//! Many counters in this process, up to a stated number, for `memory://` and for the failure policy `local`.
+//! The states of many keys in this process, for `memory://` and for the failure policy `local`.
 //!
-//! A counter is found by a 128-bit digest of its key under a random secret. That makes every key the same
-//! small size, and leaves no way to aim two keys at one counter. The keys themselves are kept only for listing.
+//! A state is found by a 128-bit digest of its key under a random secret. That makes every key the
+//! same small size, and leaves no way to aim two keys at one state. The keys themselves are kept
+//! only for listing.
 //!
-//! To make room, expired counters go first, and then the least recently used of the lowest [`Rank`]. So a flood of
-//! new values pushes out its own counters, and frees no client that has spent its limit.
+//! In a full table, expired states go first, and then the least recently used of the lowest
+//! [`Rank`]. So a flood of new values pushes out its own counters, and frees no client that has
+//! spent its limit.
 
 mod pages;
 mod shard;
@@ -16,39 +18,58 @@ use parking_lot::Mutex;
 use siphasher::sip128::SipHasher13;
 
 use super::State;
-use crate::model::{Allowance, Key, Millis, Verdict, narrow};
+use crate::model::{Key, Op, Reply, SlotOp, UnixTime, Verdict, narrow};
 use shard::Shard;
 
-/// Shards keep workers apart and a table's growth short. Eviction picks within a shard, so each stays large.
+/// Shards keep workers apart, and bound the pause when the table grows. Eviction picks within a
+/// shard, so each stays large.
 const MAX_SHARDS: usize = 64;
 const MIN_KEYS_PER_SHARD: usize = 8192;
 
 /// How much it matters that a counter is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
-    HasRoom,
+    Unspent,
     Spent,
     /// Above `Spent`, because under a limit of 1 every value of a flood is spent at once.
     Denied,
 }
 
 impl Rank {
-    pub(crate) fn of(verdict: &Verdict, allowance: Allowance) -> Self {
-        match verdict.used >= allowance.capacity {
-            false => Self::HasRoom,
-            true if verdict.admitted => Self::Spent,
-            true => Self::Denied,
+    /// The rank of a state after an operation.
+    pub(crate) fn after(op: &Op, reply: &Reply) -> Self {
+        match (*op, reply) {
+            (Op::Rate(allowance, _), Reply::Rate(reply)) => {
+                Self::of(reply.verdict, allowance.capacity)
+            }
+            (
+                Op::Slots(SlotOp::Take { limit, .. } | SlotOp::Peek { limit }),
+                Reply::Slots(reply),
+            ) => Self::of(reply.verdict(), limit),
+            (_, Reply::Lockout(reply)) if reply.is_locked() => Self::Denied,
+            (_, Reply::Lockout(reply)) if reply.violations > 0 => Self::Spent,
+            _ => Self::Unspent,
+        }
+    }
+
+    pub(crate) fn of(verdict: Verdict, capacity: u64) -> Self {
+        if verdict.used < capacity {
+            Self::Unspent
+        } else if verdict.admitted {
+            Self::Spent
+        } else {
+            Self::Denied
         }
     }
 }
 
-/// How a new counter finds its place.
+/// When a new key pushes another out, and which.
 #[derive(Clone, Copy)]
-pub(crate) struct Room {
+pub(crate) struct Eviction {
     pub max_keys: usize,
-    /// One part in this many is kept for counters that have room, or none of them could last until it is spent.
+    /// One part in this many is kept for unspent counters, or none could last until it is spent.
     pub unspent_share: usize,
-    /// The table holds only a copy of this counter, so it loses nothing if it has to drop another copy.
+    /// The new key is only a copy of the store's, so what it pushes out is not counted as lost.
     pub is_copy: bool,
 }
 
@@ -99,20 +120,25 @@ impl Table {
         (names, next.map(|slot| (shard, slot.into())).or(next_shard))
     }
 
-    /// Changes a counter under its shard's lock. `change` returns its result, and the counter's new rank.
+    /// Changes a state under its shard's lock. `change` returns its result, and the new rank.
     pub(crate) fn update<T>(
         &self,
         key: &Key,
-        room: Room,
-        now: Millis,
+        eviction: Eviction,
+        now: UnixTime,
         change: impl FnOnce(&mut State) -> (T, Rank),
     ) -> T {
         let digest = self.hasher.hash(key.as_bytes());
         let id = [digest.h1, digest.h2];
         let mut shard = self.shards[digest.h2 as usize % self.shards.len()].lock();
-        // A copy's expiry wobbles with each reply, and moving it in the index costs more than a late removal.
-        let grain = if room.is_copy { 4096 } else { 1 };
-        let expiry = |state: &State| state.expires(key.meter().window).next_multiple_of(grain);
+        // A copy's expiry differs a little with each reply, and moving it in the index costs more
+        // than a late removal.
+        let grain = if eviction.is_copy { 4096 } else { 1 };
+        let expiry = |state: &State| {
+            state
+                .expires(key)
+                .map_or(0, |time| time.0.next_multiple_of(grain))
+        };
         if let Some((slot, state)) = shard.find(id) {
             let (result, rank) = change(state);
             match expiry(state) {
@@ -124,11 +150,11 @@ impl Table {
             }
             return result;
         }
-        let mut state = State::unused(key.meter().algorithm);
+        let mut state = State::unused(key.kind());
         let (result, rank) = change(&mut state);
         let expires = expiry(&state);
         if expires > 0 {
-            self.make_room(&mut shard, room, now);
+            self.make_room(&mut shard, eviction, now);
             shard.insert(
                 id,
                 state,
@@ -141,16 +167,17 @@ impl Table {
     }
 
     /// Two expired keys go for each new one, so that memory follows the live keys with no sweeper.
-    fn make_room(&self, shard: &mut Shard, room: Room, now: Millis) {
-        if shard.remove_expired(now) {
-            if shard.remove_expired(now) {
+    fn make_room(&self, shard: &mut Shard, eviction: Eviction, now: UnixTime) {
+        if shard.remove_expired(now.0) {
+            if shard.remove_expired(now.0) {
                 self.keys.fetch_sub(1, Relaxed);
             }
-        } else if self.keys.fetch_add(1, Relaxed) >= room.max_keys
-            && shard.evict(room.unspent_share)
+        } else if self.keys.fetch_add(1, Relaxed) >= eviction.max_keys
+            && shard.evict(eviction.unspent_share)
         {
             self.keys.fetch_sub(1, Relaxed);
-            self.evictions.fetch_add((!room.is_copy).into(), Relaxed);
+            self.evictions
+                .fetch_add((!eviction.is_copy).into(), Relaxed);
         }
     }
 }

@@ -1,18 +1,20 @@
-//! `step` against definitions that are too slow to ship, and against its own promises.
+//! Checks the four algorithms against definitions that are too slow to ship, and against their own
+//! promises. `store/contract.rs` holds the Lua twins equal to them.
 
 use std::sync::LazyLock;
 
 use proptest::prelude::*;
 
-use super::State;
 use super::script::{SCRIPTS, Script};
-use crate::model::{Action, Algorithm, Allowance, Millis, Operation, Overdraft};
+use super::{Counter, State};
+use crate::model::{Algorithm, Allowance, Cost, Millis, Overdraft, RateOp, UnixTime};
 use crate::store::contract::START;
-use crate::store::contract::generate::{Receipts, allowance, history, meter, runner};
+use crate::store::contract::generate::{Receipts, allowance, history, meter, runner, take, undo};
 
+/// The scripts, for a server whose time is the last argument.
 pub(super) static ON_A_MANUAL_CLOCK: LazyLock<Vec<Script>> = LazyLock::new(|| {
     let source = |script: &Script| {
-        [include_str!("tests/manual_clock.lua"), script.source]
+        [include_str!("manual_clock.lua"), script.source]
             .concat()
             .leak()
     };
@@ -27,51 +29,55 @@ fn every_reported_wait_is_exact_and_a_refusal_writes_nothing() {
     for algorithm in Algorithm::ALL {
         let outcome = runner(400).run(&history(algorithm), |history| {
             let window = history.meter.window;
-            let (mut state, mut receipts) = (State::unused(algorithm), Receipts::default());
-            for (now, operation) in history
+            let mut counter = Counter::unused(algorithm);
+            let mut receipts = Receipts::default();
+            let ops = history
                 .batches
                 .iter()
-                .flat_map(|(now, batch)| batch.iter().map(|each| (*now, *each)))
-            {
-                let before = state.clone();
-                let verdict = state.step(window, &receipts.fill(operation, now), now);
-                receipts.keep(verdict.receipt);
-                let later = |wait| {
-                    state.clone().step(
-                        window,
-                        &Operation {
-                            action: Action::DryRun,
-                            ..operation
-                        },
-                        now + wait,
-                    )
+                .flat_map(|(now, ops)| ops.iter().map(|op| (*now, *op)));
+            for (now, (allowance, op)) in ops {
+                let before = counter.clone();
+                let reply = counter.step(window, allowance, receipts.fill(op, now), UnixTime(now));
+                receipts.keep(reply);
+
+                let verdict = reply.verdict;
+                let need = op.need().unwrap_or(Cost::ONE);
+                let peek = |mut counter: Counter, wait| {
+                    counter
+                        .step(
+                            window,
+                            allowance,
+                            RateOp::Peek { need },
+                            UnixTime(now + wait),
+                        )
+                        .verdict
                 };
+                let later = |wait| peek(counter.clone(), wait);
                 prop_assert_eq!(later(verdict.reset).used, 0);
                 prop_assert!(verdict.reset == 0 || later(verdict.reset - 1).used > 0);
-                if !verdict.admitted && operation.can_ever_fit() {
+                if !verdict.admitted && need.get() <= allowance.capacity {
                     prop_assert!(
                         later(verdict.retry).admitted && !later(verdict.retry - 1).admitted
                     );
                 }
-                if operation.action == Action::DryRun
-                    || !verdict.admitted && operation.allowance.overdraft == Overdraft::Refuse
-                {
-                    prop_assert_eq!(&state, &before);
-                }
-                let mut bytes = Vec::new();
-                state.encode(&mut bytes);
-                let mut decoded = State::decode(history.meter, &bytes).unwrap();
-                prop_assert_eq!(
-                    decoded.step(
-                        window,
-                        &Operation {
-                            action: Action::DryRun,
-                            ..operation
-                        },
-                        now
-                    ),
-                    later(0)
+                let refuses = matches!(
+                    op,
+                    RateOp::Take {
+                        overdraft: Overdraft::Refuse,
+                        ..
+                    }
                 );
+                if matches!(op, RateOp::Peek { .. }) || (refuses && !verdict.admitted) {
+                    prop_assert_eq!(&counter, &before);
+                }
+
+                let mut bytes = Vec::new();
+                State::Counter(counter.clone()).encode(&mut bytes);
+                let Some(State::Counter(decoded)) = State::decode(history.meter.into(), &bytes)
+                else {
+                    panic!("{counter:?} cannot be decoded")
+                };
+                prop_assert_eq!(peek(decoded, 0), later(0));
             }
             Ok(())
         });
@@ -86,36 +92,31 @@ fn traffic() -> impl Strategy<Value = Vec<(Millis, u64)>> {
 
 #[test]
 fn a_log_admits_exactly_what_fits_in_the_last_window() {
-    let cases = (
-        traffic(),
-        1..9u64,
-        prop::sample::select(vec![Overdraft::Charge, Overdraft::Refuse]),
+    let overdrafts = prop::sample::select(vec![Overdraft::Charge, Overdraft::Refuse]);
+    let outcome = runner(300).run(
+        &(traffic(), 1..9u64, overdrafts),
+        |(traffic, limit, overdraft)| {
+            let window = meter(Algorithm::SlidingLog, 1).window;
+            let mut counter = Counter::unused(Algorithm::SlidingLog);
+            let mut hits = Vec::<(Millis, u64)>::new();
+            let mut now = START;
+            for (gap, cost) in traffic {
+                now += gap;
+                let live = hits.iter().filter(|(time, _)| now - time < 1000);
+                let fits = live.map(|(_, cost)| cost).sum::<u64>() + cost <= limit;
+                let op = RateOp::Take {
+                    cost: Cost::new(cost),
+                    overdraft,
+                };
+                let reply = counter.step(window, allowance(limit), op, UnixTime(now));
+                prop_assert_eq!(reply.verdict.admitted, fits);
+                if fits || overdraft == Overdraft::Charge {
+                    hits.push((now, cost));
+                }
+            }
+            Ok(())
+        },
     );
-    let outcome = runner(300).run(&cases, |(traffic, limit, overdraft)| {
-        let window = meter(Algorithm::SlidingLog, 1).window;
-        let (mut state, mut hits, mut now) = (
-            State::unused(Algorithm::SlidingLog),
-            Vec::<(Millis, u64)>::new(),
-            START,
-        );
-        for (gap, cost) in traffic {
-            now += gap;
-            let used: u64 = hits
-                .iter()
-                .filter(|(time, _)| now - time < 1000)
-                .map(|(_, cost)| cost)
-                .sum();
-            let fits = used + cost <= limit;
-            let verdict = state.step(
-                window,
-                &Operation::new(Action::Charge, cost, allowance(limit, overdraft)),
-                now,
-            );
-            prop_assert_eq!(verdict.admitted, fits);
-            hits.extend((fits || overdraft == Overdraft::Charge).then_some((now, cost)));
-        }
-        Ok(())
-    });
     outcome.unwrap();
 }
 
@@ -125,28 +126,17 @@ fn a_bucket_matches_exact_fractions() {
         &(traffic(), 1..30u64, 1..9u64),
         |(traffic, rate, capacity)| {
             let window = meter(Algorithm::TokenBucket, 7).window;
-            let allowance = Allowance {
-                rate,
-                capacity,
-                overdraft: Overdraft::Refuse,
-            };
+            let allowance = Allowance { rate, capacity };
+            let mut counter = Counter::unused(Algorithm::TokenBucket);
             let full = capacity * 7000;
-            let (mut state, mut level, mut now) =
-                (State::unused(Algorithm::TokenBucket), full, START);
+            let mut level = full;
+            let mut now = START;
             for (gap, cost) in traffic {
                 now += gap;
                 level = (level + gap * rate).min(full);
                 let left = level.checked_sub(cost * 7000);
-                prop_assert_eq!(
-                    state
-                        .step(
-                            window,
-                            &Operation::new(Action::Charge, cost, allowance),
-                            now
-                        )
-                        .admitted,
-                    left.is_some()
-                );
+                let reply = counter.step(window, allowance, take(cost), UnixTime(now));
+                prop_assert_eq!(reply.verdict.admitted, left.is_some());
                 level = left.unwrap_or(level);
             }
             Ok(())
@@ -155,42 +145,34 @@ fn a_bucket_matches_exact_fractions() {
     outcome.unwrap();
 }
 
-/// Against a counter that saw the same admitted hits but never the one given back.
+/// Against a counter that saw the same admitted hits, but never the one that is rolled back.
 #[test]
-fn a_give_back_never_leaves_more_room_than_no_charge_would_have() {
+fn a_rollback_never_leaves_more_than_no_charge_would_have() {
     for algorithm in Algorithm::ALL {
-        let outcome = runner(500).run(
-            &(traffic(), 0..20usize, 0..8usize),
-            |(traffic, reserved_at, delay)| {
-                let (window, allowance) =
-                    (meter(algorithm, 1).window, allowance(9, Overdraft::Refuse));
-                let (mut real, mut ideal, mut now) =
-                    (State::unused(algorithm), State::unused(algorithm), START);
-                let mut undo = None;
-                for (index, (gap, cost)) in traffic.into_iter().enumerate() {
-                    now += gap;
-                    let operation = Operation::new(Action::Reserve, cost, allowance);
-                    let verdict = real.step(window, &operation, now);
-                    if verdict.admitted && index == reserved_at {
-                        undo = Some(Operation {
-                            action: Action::GiveBack(verdict.receipt),
-                            ..operation
-                        });
-                    } else if verdict.admitted {
-                        prop_assert!(ideal.step(window, &operation, now).admitted);
-                    }
-                    if let Some(undo) = undo.take_if(|_| index == reserved_at + delay) {
-                        let used = real.step(window, &undo, now).used;
-                        prop_assert!(
-                            used >= ideal
-                                .step(window, &Operation::new(Action::DryRun, 0, allowance), now)
-                                .used
-                        );
-                    }
+        let cases = (traffic(), 0..20usize, 0..8usize);
+        let outcome = runner(500).run(&cases, |(traffic, rolled_back, delay)| {
+            let window = meter(algorithm, 1).window;
+            let mut real = Counter::unused(algorithm);
+            let mut ideal = Counter::unused(algorithm);
+            let mut now = START;
+            let mut rollback = None;
+            for (index, (gap, cost)) in traffic.into_iter().enumerate() {
+                now += gap;
+                let step = |counter: &mut Counter, op| {
+                    counter.step(window, allowance(9), op, UnixTime(now))
+                };
+                match step(&mut real, take(cost)).receipt {
+                    Some(receipt) if index == rolled_back => rollback = Some(undo(cost, receipt)),
+                    Some(_) => prop_assert!(step(&mut ideal, take(cost)).verdict.admitted),
+                    None => {}
                 }
-                Ok(())
-            },
-        );
+                if let Some(rollback) = rollback.take_if(|_| index == rolled_back + delay) {
+                    let used = step(&mut real, rollback).verdict.used;
+                    prop_assert!(used >= step(&mut ideal, RateOp::READ).verdict.used);
+                }
+            }
+            Ok(())
+        });
         outcome.unwrap_or_else(|failure| panic!("{algorithm:?}: {failure}"));
     }
 }

@@ -34,7 +34,7 @@ local function refilled(rate, time)
   return whole, part, time
 end
 
-local function settle(rate)
+local function update_expiry(rate)
   local time, remainder = mul_div(spent, window, rate)
   time = time + math.ceil((remainder + fraction) / rate)
   expires = time > 0 and as_of + math.min(time, HORIZON) or 0
@@ -59,20 +59,20 @@ local function add(cost, ago, rate, capacity)
       spent, fraction = most, 0
     end
   end
-  settle(rate)
+  update_expiry(rate)
 end
 
-local function give_back(cost, receipt, rate)
+local function undo(cost, receipt, rate)
   spent, fraction, as_of = refilled(rate, now)
   spent, fraction = minus(spent, fraction, outstanding(cost, as_of - receipt, rate))
-  settle(rate)
+  update_expiry(rate)
 end
 
 local function reset()
   expires = 0
 end
 
-if step(load, used, add, give_back, give_back, reset) then
+if step(load, used, add, undo, undo, reset) then
   if expires <= now then
     call('DEL', key)
   else

@@ -1,30 +1,33 @@
-//! A bucket of tokens that refills at a steady rate. A cost takes tokens out, and passes if there are enough.
+//! The token bucket: it refills at a steady rate, and a cost passes if there are enough tokens.
 //!
-//! The state says how many tokens are missing, not how many are left, so that a changed burst or rate applies to
-//! what is already spent. Nothing ticks: each operation first works out the refill since the last write.
+//! The state says how many tokens are missing, not how many are left, so that a changed burst or
+//! rate applies to what is already spent. Nothing ticks: each operation first works out the refill
+//! since the last write.
 //!
-//! A millisecond seldom brings back a whole token, so a token is split into as many parts as the window has
-//! milliseconds. Each millisecond then brings back exactly `rate` parts, and nothing is rounded away.
+//! A millisecond seldom brings back a whole token, so a token is split into as many parts as the
+//! window has milliseconds. Each millisecond then brings back exactly `rate` parts, and nothing is
+//! rounded away.
 //!
-//! Take 7 a second: a token has 1,000 parts, and 7 parts come back each millisecond. A cost of 3 leaves 3 tokens
-//! missing. After 100 ms, 700 parts are back, so 2 tokens and 300 parts are missing, which counts as 3 used. Those
-//! 2,300 parts take 329 ms more, and then the bucket is full.
+//! Take 7 a second: a token has 1,000 parts, and 7 parts come back each millisecond. A cost of 3
+//! leaves 3 tokens missing. After 100 ms, 700 parts are back, so 2 tokens and 300 parts are
+//! missing, which counts as 3 used. Those 2,300 parts take 329 ms more, and then the bucket is full.
 
-use super::{Ledger, Moment, mul_div};
-use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis, Window};
+use super::ledger::{Ledger, Moment, mul_div};
+use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis, Verdict, Window};
 
 /// The longest refill: ten years of debt, then ten years to fill the bucket.
 const HORIZON: Millis = 2 * MAX_WINDOW_MS;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct TokenBucket {
+pub(crate) struct TokenBucket {
     /// The whole tokens that were missing at `as_of`.
-    pub spent: u64,
+    pub(super) spent: u64,
     /// The parts that were missing besides: less than one token.
-    pub fraction: u64,
-    pub as_of: Millis,
-    /// When the bucket is full at the rate of the last write. A store forgets it then, so it is full at any rate.
-    pub expires: Millis,
+    pub(super) fraction: u64,
+    pub(super) as_of: Millis,
+    /// When the bucket is full at the rate of the last write. A store forgets it then, so it is
+    /// full at any rate.
+    pub(super) expires: Millis,
 }
 
 impl TokenBucket {
@@ -43,13 +46,19 @@ impl TokenBucket {
         }
     }
 
-    /// Subtracts tokens and parts from what is missing. What a full bucket has no room for is lost.
+    /// Subtracts tokens and parts from what is missing. What a full bucket cannot take is lost.
     fn put_back(&mut self, at: Moment, (tokens, parts): (u64, u64)) {
         let borrow = u64::from(parts > self.fraction);
-        (self.spent, self.fraction) = match self.spent.checked_sub(tokens.saturating_add(borrow)) {
-            Some(spent) => (spent, self.fraction + borrow * at.window.millis() - parts),
-            None => (0, 0),
-        };
+        match self.spent.checked_sub(tokens.saturating_add(borrow)) {
+            Some(spent) => {
+                self.spent = spent;
+                self.fraction = self.fraction + borrow * at.window.millis() - parts;
+            }
+            None => {
+                self.spent = 0;
+                self.fraction = 0;
+            }
+        }
     }
 
     /// The first millisecond at which no more than `level` tokens are missing.
@@ -100,10 +109,12 @@ impl Ledger for TokenBucket {
         self.expires
     }
 
-    /// The receipt is the time at which the refill has paid for all earlier costs, and starts on this one.
-    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Millis {
-        // A late cost goes in as of its own time, so that it shares the refill since with what was missing then. The
-        // bucket cannot go back past its last write, so up to that the cost is taken to have had the refill to itself.
+    /// The receipt is the time at which the refill has paid for all earlier costs, and starts on
+    /// this one.
+    fn add(&mut self, at: Moment, cost: u64, ago: Millis) -> Option<Millis> {
+        // A late cost goes in as of its own time, so that it shares the refill since then with what
+        // was missing. The bucket cannot go back past its last write, so up to that write the cost
+        // is taken to have had the refill to itself.
         let then = Moment {
             now: at.now.saturating_sub(ago),
             ..at
@@ -126,24 +137,31 @@ impl Ledger for TokenBucket {
             .saturating_add(at.allowance.capacity)
             .min(MAX_COUNT);
         if bucket.spent >= most {
-            (bucket.spent, bucket.fraction) = (most, 0);
+            bucket.spent = most;
+            bucket.fraction = 0;
         }
         self.write(at, bucket);
-        receipt
+        Some(receipt)
     }
 
     fn refund(&mut self, at: Moment, cost: u64) {
-        self.give_back(at, cost, Millis::MAX);
+        self.undo(at, cost, Millis::MAX);
     }
 
-    /// Returns only what the refill has not. At 7 a second, a cost of 3 that is given back 100 ms after its receipt
-    /// returns 2 tokens and 300 parts. Without the cost, the other 700 parts could have spilled from a full bucket.
-    fn give_back(&mut self, at: Moment, cost: u64, receipt: Millis) {
+    /// Returns only what the refill has not. At 7 a second, a cost of 3 that is undone 100 ms after
+    /// its receipt returns 2 tokens and 300 parts. Without the cost, the other 700 parts could have
+    /// spilled from a full bucket.
+    fn undo(&mut self, at: Moment, cost: u64, receipt: Millis) {
         let mut bucket = self.refilled(at);
         bucket.put_back(
             at,
             outstanding(at, cost, bucket.as_of.saturating_sub(receipt)),
         );
         self.write(at, bucket);
+    }
+
+    fn copy(&mut self, at: Moment, verdict: Verdict) {
+        *self = Self::default();
+        self.add(at, verdict.used, 0);
     }
 }

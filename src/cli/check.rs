@@ -76,7 +76,11 @@ fn call_service(args: &Args) -> Result<RateLimitResponse, Box<dyn Error>> {
     })?;
     let call = async {
         let mut client = RateLimitServiceClient::new(endpoint.connect().await?);
-        let reply = client.should_rate_limit(request(args)).await;
+        let mut request = tonic::Request::new(request(args));
+        request
+            .metadata_mut()
+            .insert(crate::rls::PROBE_HEADER, 1.into());
+        let reply = client.should_rate_limit(request).await;
         Ok(reply
             .map_err(|status| format!("{:?}: {}", status.code(), status.message()))?
             .into_inner())

@@ -13,7 +13,7 @@ use super::descriptors::parse_descriptor;
 use super::offline::OfflineService;
 use super::{load_rules, plural};
 use crate::config::{CountingFlags, CountingSettings};
-use crate::model::{Descriptor, Entry, Intent, Request};
+use crate::model::{Descriptor, Entry, Request};
 use crate::rules::suite::{CallSpec, Expectation, Suite};
 use crate::rules::{self, Choice, MAX_BYTES, Place, Problems, descriptor_text, escape, limit_text};
 use crate::runtime::Outcome;
@@ -126,7 +126,7 @@ impl<'s> TestCall<'s> {
             if let Some(id) = &spec.settle {
                 entries.push(Entry::new("weir.settle", id));
             }
-            descriptors.push(Descriptor::new(entries, Intent::Charge, spec.cost));
+            descriptors.push(Descriptor::from_envoy(entries, spec.cost));
         }
         let request = Request {
             domain: spec.domain.clone().into(),

@@ -12,7 +12,7 @@ use clap::builder::{
 use super::values::ratio;
 use crate::model::{Algorithm, FailurePolicy, KeyFormat};
 use crate::rules::{LimitDefaults, Options};
-use crate::runtime::{Atomicity, Behaviour};
+use crate::runtime::Behaviour;
 
 #[derive(Clone)]
 pub(crate) struct CountingSettings {
@@ -24,7 +24,8 @@ pub(crate) struct CountingSettings {
     pub key_prefix: String,
     pub hash_values: bool,
     pub all_or_nothing: bool,
-    pub stop_increment_when_over_limit: bool,
+    /// Set by the Go service's `LOCAL_CACHE_SIZE_IN_BYTES`.
+    pub caches_recorded_denials: bool,
     pub shadow_mode: bool,
     pub quota_mode: bool,
     pub limit_defaults: LimitDefaults,
@@ -48,17 +49,8 @@ impl CountingSettings {
             store_timeout,
             replicas: self.replicas,
             prefetch: self.prefetch,
-            atomicity: match (self.all_or_nothing, self.stop_increment_when_over_limit) {
-                (false, false) => Atomicity::Independent,
-                (true, false) => Atomicity::AllOrNothing,
-                (false, true) => Atomicity::OthersGiveBack,
-                (true, true) => {
-                    return Err(
-                        "choose one of --all-or-nothing and --stop-increment-when-over-limit"
-                            .into(),
-                    );
-                }
-            },
+            all_or_nothing: self.all_or_nothing,
+            caches_recorded_denials: self.caches_recorded_denials,
             shadow_mode: self.shadow_mode,
             quota_mode: self.quota_mode,
             near_limit_ratio: self.near_limit_ratio,
@@ -91,7 +83,7 @@ pub(crate) struct CountingFlags {
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     replicas: u32,
 
-    /// Let workers charge fixed windows ahead in blocks, and admit from those without a store call
+    /// Let workers lease part of a fixed window, and admit from that without a store call
     #[arg(long, env = "WEIR_PREFETCH", value_parser = Switch::new())]
     prefetch: bool,
 
@@ -113,13 +105,17 @@ pub(crate) struct CountingFlags {
     #[arg(long, env = "WEIR_HASH_VALUES", value_parser = Switch::new())]
     hash_values: bool,
 
-    /// A denied call is charged to none of its limits
-    #[arg(long, env = "WEIR_ALL_OR_NOTHING", value_parser = Switch::new())]
-    all_or_nothing: bool,
+    /// A denied call is charged to none of its limits; with `=false`, calls count as in
+    /// envoyproxy/ratelimit [default: true]
+    #[arg(long, env = "WEIR_ALL_OR_NOTHING", value_name = "BOOL", value_parser = Switch::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    all_or_nothing: Option<bool>,
 
-    /// A denied call is charged only to the fixed windows that denied it
-    #[arg(long, env = "WEIR_STOP_INCREMENT_WHEN_OVER_LIMIT", value_parser = Switch::new())]
-    stop_increment_when_over_limit: bool,
+    /// Another name for --all-or-nothing
+    #[arg(long, env = "WEIR_STOP_INCREMENT_WHEN_OVER_LIMIT", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = Switch::new())]
+    stop_increment_when_over_limit: Option<bool>,
 
     /// Count and report as usual, but deny no call
     #[arg(long, env = "WEIR_SHADOW_MODE", value_parser = Switch::new())]
@@ -152,8 +148,11 @@ impl CountingFlags {
             carry_over_prefix: self.carry_over_prefix,
             key_prefix: self.key_prefix,
             hash_values: self.hash_values,
-            all_or_nothing: self.all_or_nothing,
-            stop_increment_when_over_limit: self.stop_increment_when_over_limit,
+            all_or_nothing: self
+                .all_or_nothing
+                .or(self.stop_increment_when_over_limit)
+                .unwrap_or(true),
+            caches_recorded_denials: false,
             shadow_mode: self.shadow_mode,
             quota_mode: self.quota_mode,
             limit_defaults: self.limit_defaults.rule_options().defaults,

@@ -1,16 +1,16 @@
 //! `POST /console/playground`: replays one list of requests through each algorithm.
 //!
-//! Each algorithm gets a private memory store with a manual clock. The page keeps the list, so
+//! Each algorithm gets a counter of its own, on a manual clock. The page keeps the list, so
 //! nothing here outlives a request or touches the service's counters or metrics.
+
+use std::cell::RefCell;
 
 use serde::{Deserialize, Serialize};
 
+use crate::algorithm::Counter;
 use crate::http_api::subject::ApiError;
-use crate::model::{
-    Action, Algorithm, Align, Allowance, KeyFormat, Meter, Millis, Operation, Overdraft,
-};
+use crate::model::{Algorithm, Align, Allowance, Cost, Meter, Millis, Overdraft, RateOp, UnixTime};
 use crate::model::{MAX_WINDOW_MS, Verdict, Window};
-use crate::store::{Clock, MemoryStore, Store};
 
 const MAX_LIMIT: u32 = 1000;
 const MAX_EVENTS: usize = 1000;
@@ -122,7 +122,7 @@ impl Script {
     fn lane(&self, meter: Meter, samples: &[Millis]) -> Lane {
         let ask = private_counter(meter, self.limit);
         let left = |verdict: Verdict| u64::from(self.limit).saturating_sub(verdict.used);
-        let point = |at| (at, left(ask(Action::DryRun, at)));
+        let point = |at| (at, left(ask(RateOp::READ, at)));
         let from = samples.first().copied().unwrap_or(0);
         let mut samples = samples.iter().copied().peekable();
         let mut curve = Vec::new();
@@ -137,13 +137,13 @@ impl Script {
             curve.pop_if(|(at, _)| *at == at_ms && at_ms > from);
             admitted.push(
                 (0..count)
-                    .map(|_| u32::from(ask(Action::Charge, at_ms).admitted))
+                    .map(|_| u32::from(ask(HIT, at_ms).admitted))
                     .sum(),
             );
             curve.extend((at_ms >= from).then(|| point(at_ms)));
         }
         advance(&mut curve, self.now_ms);
-        let now = ask(Action::DryRun, self.now_ms);
+        let now = ask(RateOp::READ, self.now_ms);
         curve.push((self.now_ms, left(now)));
         advance(&mut curve, Millis::MAX);
 
@@ -174,22 +174,24 @@ impl Script {
     }
 }
 
-/// Asks the only counter of a private store, at a given time.
-fn private_counter(meter: Meter, limit: u32) -> impl Fn(Action, Millis) -> Verdict {
-    let clock = Clock::manual(0);
-    let store = MemoryStore::new(1, clock.clone());
-    let key = KeyFormat::default().key(meter, b"playground", []);
-    // A fixed window defaults to `charge`, which at a cost of 1 accepts the same requests.
+const HIT: RateOp = RateOp::Take {
+    cost: Cost::ONE,
+    overdraft: Overdraft::Refuse,
+};
+
+/// Applies operations to a counter of its own, each at a given time.
+fn private_counter(meter: Meter, limit: u32) -> impl Fn(RateOp, Millis) -> Verdict {
+    let counter = RefCell::new(Counter::unused(meter.algorithm));
     let allowance = Allowance {
         rate: limit.into(),
         capacity: limit.into(),
-        overdraft: Overdraft::Refuse,
     };
-    move |action, at| {
+    move |op, at| {
         // Two windows in, so that the window before the first also lies after the epoch.
-        clock.set(2 * meter.window.millis() + at);
-        store
-            .apply_now(&key, &Operation::new(action, 1, allowance))
-            .unwrap_or_default()
+        let now = UnixTime(2 * meter.window.millis() + at);
+        counter
+            .borrow_mut()
+            .step(meter.window, allowance, op, now)
+            .verdict
     }
 }

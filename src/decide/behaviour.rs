@@ -1,4 +1,4 @@
-//! The settings that change how a call is counted and judged.
+//! The settings that change how a call is counted and judged. They are fixed at the start.
 
 use std::time::Duration;
 
@@ -13,7 +13,11 @@ pub(crate) struct Behaviour {
     pub replicas: u32,
     /// For fixed windows that do not say.
     pub prefetch: bool,
-    pub atomicity: Atomicity,
+    /// A denied call is charged to no limit. Otherwise calls count as in the Go service.
+    pub all_or_nothing: bool,
+    /// Cache the denials of limits that count as in the Go service, as its local cache does,
+    /// although they are then not recorded.
+    pub caches_recorded_denials: bool,
     /// Never deny a call as a whole.
     pub shadow_mode: bool,
     /// Treat every descriptor as `quota_mode`.
@@ -22,7 +26,7 @@ pub(crate) struct Behaviour {
     pub log_unmatched: bool,
     /// Keep a summary of the busiest subjects.
     pub track_busiest: bool,
-    /// Name the series of a request's `limit` override after the descriptor's values, as the Go service does.
+    /// Name the series of a request's own `limit` after its values, as the Go service does.
     pub detailed_override_metrics: bool,
 }
 
@@ -34,7 +38,8 @@ impl Default for Behaviour {
             store_timeout: Duration::from_millis(100),
             replicas: 1,
             prefetch: false,
-            atomicity: Atomicity::Independent,
+            all_or_nothing: true,
+            caches_recorded_denials: false,
             shadow_mode: false,
             quota_mode: false,
             near_limit_ratio: 0.8,
@@ -43,15 +48,4 @@ impl Default for Behaviour {
             detailed_override_metrics: false,
         }
     }
-}
-
-/// What a denied call does with what its other descriptors took.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Atomicity {
-    /// They keep it.
-    Independent,
-    /// They give it back, and `overdraft` defaults to `refuse`.
-    AllOrNothing,
-    /// They give it back, but `overdraft` keeps its usual default, so that a denying fixed window is charged.
-    OthersGiveBack,
 }

@@ -1,68 +1,59 @@
-//! The stages of a call. All its limits are asked at once, and that one round decides it: whatever is sent
-//! afterwards only puts the counts right, so no later failure can change the answer.
+//! One call, from its first question to the store to its last answer.
+//!
+//! All its limits are asked at once, and that one round decides it. Whatever is sent afterwards
+//! only puts the counts right, so no later failure can change the decision. The reply waits for
+//! those debts while there is time, so that it can say what is left after them. A call lives on
+//! after its reply until the store has answered, because a late answer can still need a debt.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::check::{Check, Record, Role};
-use crate::model::{Action, Answer, Key, Millis, Operation, RateLimit, StoreError, Verdict};
+use super::check::{
+    Check, CheckKind, Fate, Progress, RateCheck, SlotCheck, Stored, Told, ToldLockout,
+};
+use super::failure_policy::{self, POLICY_WAIT};
+use super::follow_up;
+use crate::counters::{
+    Ask, Caching, CallId, Counters, Debt, DebtKind, Ending, Event, Shortcuts, Ticket,
+};
+use crate::model::{
+    Answer, Cost, Estimate, EstimateReply, LockoutOp, Now, RateLimit, RateOp, Receipt, Reply,
+    Source, SteadyTime, StoreError, UnixTime, Verdict,
+};
 use crate::overrides::Override;
-
-/// The counters, as a call sees them.
-pub(crate) trait Counting {
-    /// Whether `ask` would deny the check at once, from the cache.
-    fn knows_denied(&self, check: &Check) -> bool;
-
-    /// `None` if the answer comes later, through [`Call::hear`] with this `index`.
-    fn ask(
-        &mut self,
-        index: usize,
-        check: &Check,
-        operation: Operation,
-    ) -> Option<Result<Answer, StoreError>>;
-
-    /// Has the store apply an operation that no caller waits for, ahead of whatever is asked of the key later.
-    /// `used` is the count as last seen.
-    fn owe(&mut self, key: &Key, operation: Operation, used: u64);
-
-    /// Applies an operation to this process's own count, for the failure policy `local`.
-    fn locally(&mut self, key: &Key, operation: &Operation) -> Verdict;
-
-    /// As `locally`, for an operation that the store has applied. It is nothing if the two are one.
-    fn locally_too(&mut self, _key: &Key, _operation: &Operation) {}
-}
 
 #[derive(Clone)]
 pub(crate) struct Call {
     /// One for each descriptor.
     pub parts: SmallVec<[Part; 1]>,
-    pub checks: SmallVec<[Check; 1]>,
-    /// What a denial makes the call give back.
-    pub(super) scope: Scope,
-    pub(super) stage: Stage,
-    /// The answers that the stage waits for.
-    pub(super) awaited: usize,
-    /// The answers that the store has yet to give, awaited or not.
-    pub(super) outstanding: usize,
+    pub(super) checks: SmallVec<[(Check, Progress); 1]>,
     /// When the call came, which names the window that its costs belong to.
-    pub at: Millis,
+    pub at: UnixTime,
+    rollback: Rollback,
+    stage: Stage,
+    is_cancelled: bool,
+    /// The questions for which the caller has no answer yet, from the store or a policy.
+    untold: usize,
+    /// The questions that the store has yet to answer or fail.
+    in_store: usize,
+    /// The debts that the reply waits for.
+    watched: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    /// Each limit has been asked to take its cost.
-    Reserve,
-    /// The call is decided. The reply waits until a denial's reservations are back, and until an estimate is noted
-    /// or a lockout started.
-    GiveBack,
-    /// The reply can be made. The store may still answer, too late for the caller but not for the counts.
-    Report,
+enum Stage {
+    Asking,
+    /// The reply waits for debts.
+    Decided,
+    /// The reply can be made, and does not change any more.
+    Answered,
 }
 
+/// What a denial takes back, besides holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Scope {
+pub(super) enum Rollback {
     /// Under `--shadow-mode`, where no call is really denied.
     Nothing,
     /// The other limits of the denied descriptor.
@@ -80,147 +71,593 @@ pub(crate) struct Part {
     pub in_force: Option<Arc<Override>>,
     pub shadow: bool,
     pub quota: bool,
+    /// Whether any of its limits leaves `overdraft` to the rule's [`Habits`](super::Habits).
+    pub follows_habits: bool,
     pub checks: Range<usize>,
 }
 
+/// What limits a descriptor.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Target {
     Nothing,
     Rule,
     Unlimited,
+    /// A rule whose limits another descriptor's rule `replaces`.
     Replaced,
     /// An operator's override or the request's own limit, in place of any rule's.
     Substitute(RateLimit),
 }
 
+/// What a call works with while it handles one event.
+pub(super) struct Context<'a> {
+    pub counters: &'a mut Counters,
+    pub id: CallId,
+    pub deadline: SteadyTime,
+    pub now: Now,
+}
+
+impl Context<'_> {
+    fn ticket(&self, check: usize, lockout: Option<usize>) -> Ticket {
+        Ticket {
+            call: self.id,
+            check: check as u32,
+            lockout: lockout.map(|index| index as u16),
+        }
+    }
+}
+
 impl Call {
-    pub(crate) fn start(&mut self, counting: &mut impl Counting) {
-        if self.checks.iter().any(|check| check.reversible) {
-            self.spare_if_doomed(counting);
+    pub(super) fn new(
+        parts: SmallVec<[Part; 1]>,
+        checks: SmallVec<[(Check, Progress); 1]>,
+        rollback: Rollback,
+        at: UnixTime,
+    ) -> Self {
+        Self {
+            parts,
+            checks,
+            at,
+            rollback,
+            stage: Stage::Asking,
+            is_cancelled: false,
+            untold: 0,
+            in_store: 0,
+            watched: 0,
         }
-        for index in 0..self.checks.len() {
-            self.ask(index, counting);
-        }
-        self.advance(counting);
     }
 
-    /// Takes the answer to an operation for which [`Counting::ask`] had none.
-    pub(crate) fn hear(
-        &mut self,
-        index: usize,
-        result: Result<Answer, StoreError>,
-        counting: &mut impl Counting,
-    ) {
-        self.outstanding -= 1;
-        let check = &mut self.checks[index];
-        if check.record == Record::Returning {
-            check.read_after_give_back(result);
-            self.awaited = self.awaited.saturating_sub(1);
-        } else if check.record == Record::Following {
-            check.followed(result, counting);
-            self.awaited = self.awaited.saturating_sub(1);
-        } else {
-            if self.stage == Stage::Reserve {
-                check.conclude(result.clone(), counting);
-                self.awaited -= 1;
-            } else {
-                check.record = Record::of(&result);
-                check.settle(self.at, counting);
-            }
-            self.end_hold(index, &result, counting);
-        }
-        self.advance(counting);
+    /// Every check, in the order of the descriptors.
+    pub(crate) fn checks(&self) -> &[(Check, Progress)] {
+        &self.checks
     }
 
-    /// The deadline has come: the failure policy answers for whatever the store has not.
-    pub(crate) fn expire(&mut self, counting: &mut impl Counting) {
-        if self.stage == Stage::Reserve {
-            let late =
-                StoreError::PerhapsApplied("it did not answer before the caller's deadline".into());
-            for check in self
-                .checks
-                .iter_mut()
-                .filter(|check| check.record == Record::Asked)
-            {
-                check.answer_by_policy(late.clone(), counting);
-            }
-            self.settle(false, counting);
-        }
-        self.stage = Stage::Report;
+    pub(super) fn can_reply(&self) -> bool {
+        self.stage == Stage::Answered
     }
 
-    pub(crate) fn can_report(&self) -> bool {
-        self.stage == Stage::Report
+    /// Whether it has its reply, and has heard all that it must.
+    pub(super) fn is_over(&self) -> bool {
+        self.can_reply() && self.in_store == 0
     }
 
-    /// Whether nothing more will be heard.
-    pub(crate) fn is_over(&self) -> bool {
-        self.outstanding == 0
+    pub(crate) fn has_holds(&self) -> bool {
+        self.checks.iter().any(|(check, _)| check.is_hold())
     }
 
     /// Whether a descriptor is denied, shadow mode aside.
     pub(super) fn is_denied(&self, part: &Part) -> bool {
         self.checks[part.checks.clone()]
             .iter()
-            .any(Check::is_denied)
+            .any(|(_, progress)| progress.is_denied())
     }
 
-    /// Any ordinary descriptor is denied, or there are `quota_mode` descriptors and all of them are. No further
-    /// answer can make a true result false.
+    /// Whether any ordinary descriptor is denied, or there are `quota_mode` descriptors and all of
+    /// them are. No further answer can make a true result false.
     pub(crate) fn is_over_limit(&self) -> bool {
-        let over = |part: &Part| !part.shadow && self.is_denied(part);
-        let mut quotas = self
-            .parts
-            .iter()
-            .filter(|part| part.quota && part.target != Target::Unlimited)
-            .peekable();
-        self.parts.iter().any(|part| !part.quota && over(part))
-            || quotas.peek().is_some() && quotas.all(over)
+        let is_over = |part: &Part| !part.shadow && self.is_denied(part);
+        let is_quota = |part: &&Part| part.quota && part.target != Target::Unlimited;
+        let mut quotas = self.parts.iter().filter(is_quota).peekable();
+        self.parts.iter().any(|part| !part.quota && is_over(part))
+            || (quotas.peek().is_some() && quotas.all(is_over))
     }
 
-    /// A reservation takes room from other callers until it is given back. So the denials that need no store are
-    /// taken first, and the limits that they would make give back are only read.
-    fn spare_if_doomed(&mut self, counting: &mut impl Counting) {
-        if !self.checks.iter().all(|check| {
-            check.operation.is_charge()
-                || matches!(check.role, Role::Hold)
-                || check.record == Record::Deferred
-        }) {
-            return;
+    pub(super) fn start(&mut self, context: &mut Context) {
+        let has_several_questions = match &self.checks[..] {
+            [(check, _)] => !check.lockouts.is_empty(),
+            _ => true,
+        };
+        if has_several_questions && self.checks.iter().all(|(check, _)| check.spends()) {
+            self.take_known_denials(context);
         }
         for index in 0..self.checks.len() {
-            if self.checks[index].operation.allowance.rate == 0
-                || counting.knows_denied(&self.checks[index])
+            self.ask(index, context);
+        }
+        self.advance(context);
+    }
+
+    pub(super) fn hear(&mut self, ticket: Ticket, event: Event, context: &mut Context) {
+        let index = ticket.check as usize;
+        let lockout = ticket.lockout.map(usize::from);
+        match event {
+            Event::Answered(result) => {
+                self.in_store -= 1;
+                self.take_result(index, lockout, result, context);
+            }
+            Event::Overdue(error) => self.tell(index, lockout, Err(error), context),
+            _ if self.can_reply() => {}
+            Event::DebtPaid { reply, follow_ups } => {
+                self.watched = self.watched - 1 + follow_ups;
+                self.take_debt_reply(index, reply, follow_ups, context);
+            }
+            Event::DebtDelayed => self.watched -= 1,
+        }
+        self.advance(context);
+    }
+
+    /// The deadline has come. The failure policy answers for whatever the store has not.
+    pub(super) fn expire(&mut self, context: &mut Context) {
+        if self.stage == Stage::Asking {
+            let late = "it did not answer before the caller's deadline";
+            let late = StoreError::PerhapsApplied(late.into());
+            for index in 0..self.checks.len() {
+                if self.checks[index].1.stored == Stored::Pending {
+                    self.tell(index, None, Err(late.clone()), context);
+                }
+                for lockout in 0..self.checks[index].0.lockouts.len() {
+                    self.tell(index, Some(lockout), Err(late.clone()), context);
+                }
+            }
+            self.decide(context);
+        }
+        self.finish_reply(context);
+    }
+
+    /// The caller has left without its answer, so it will not do the work that its holds are for.
+    pub(super) fn cancel(&mut self, context: &mut Context) {
+        self.is_cancelled = true;
+        for (check, progress) in &mut self.checks {
+            if !check.is_hold() || progress.fate != Some(Fate::Keep) {
+                continue;
+            }
+            progress.fate = Some(Fate::RollBack);
+            let (local, now) = (&context.counters.local, context.now.unix);
+            match check.kind {
+                _ if !progress.is_from(Source::Local) => {}
+                CheckKind::Rate(RateCheck::Spend {
+                    hold: Some(ref hold),
+                    ..
+                }) => {
+                    local.settle(hold, Ending::Cancelled, now);
+                }
+                CheckKind::Slot(limit, SlotCheck::Take { id, .. }) => {
+                    local.free_slot(&check.key, limit, id, now);
+                }
+                _ => {}
+            }
+            if progress.stored != Stored::Pending
+                && let Some(debt) = follow_up::cancellation(check, progress, now)
             {
-                self.ask(index, counting);
+                context.counters.owe(debt, None, context.now);
             }
         }
-        self.mark_what_gives_back();
-        for check in self
-            .checks
-            .iter_mut()
-            .filter(|check| check.gives_back && check.record == Record::Unasked)
+    }
+
+    /// A cost takes from other callers until it is rolled back. So the denials that need no store
+    /// are taken first, and the limits that they would roll back are only read.
+    fn take_known_denials(&mut self, context: &mut Context) {
+        let mut any_denied = false;
+        for (check, progress) in &mut self.checks {
+            let cached = |key, op| context.counters.cached_denial(key, &op, context.now);
+            if let (op, Caching::ReadAndWrite) = check.lockout_op() {
+                for (lockout, told) in check.lockouts.iter().zip(&mut progress.lockouts) {
+                    *told = cached(&lockout.key, op).map(|answer| Ok(told_lockout(answer)));
+                }
+            }
+            // A denial is a violation unless a lockout is running, so only the store may give it.
+            let may_use_cache = match check.shortcuts.caching {
+                Caching::ReadAndWrite => true,
+                Caching::WriteOnly => progress.running_lockout().is_some(),
+                Caching::Off => false,
+            };
+            if let CheckKind::Zero { admits } = check.kind {
+                progress.told = Some(Ok(told_of_zero(check, admits)));
+            } else if may_use_cache
+                && let Some(answer) = check.op(false).and_then(|op| cached(&check.key, op))
+            {
+                progress.told = Some(Ok(told(check, answer)));
+                progress.stored = Stored::Nothing;
+            }
+            any_denied |= progress.is_denied();
+        }
+        if !any_denied {
+            return;
+        }
+        let is_over_limit = self.is_over_limit();
+        for part in &self.parts {
+            let is_denied = self.is_denied(part);
+            for (check, progress) in &mut self.checks[part.checks.clone()] {
+                progress.only_peeks = self.rollback.covers(check, part, is_denied, is_over_limit);
+            }
+        }
+    }
+
+    /// Sends whatever a check has no answer for yet.
+    fn ask(&mut self, index: usize, context: &mut Context) {
+        let (check, progress) = &mut self.checks[index];
+        if let CheckKind::Zero { admits } = check.kind {
+            progress.told = Some(Ok(told_of_zero(check, admits)));
+        } else if let Some(debt) = follow_up::settle(check, self.at) {
+            self.watched += 1;
+            context
+                .counters
+                .owe(debt, Some(context.ticket(index, None)), context.now);
+        } else if progress.told.is_none()
+            && let Some(op) = check.op(progress.only_peeks)
         {
-            check.operation.action = Action::DryRun;
+            if check.is_reset() {
+                failure_policy::apply_locally(check, op, &context.counters.local, context.now.unix);
+            }
+            progress.stored = Stored::Pending;
+            let ticket = context.ticket(index, None);
+            let ask = Ask {
+                op,
+                ticket,
+                deadline: context.deadline,
+                shortcuts: check.shortcuts,
+            };
+            let result = context.counters.ask(&check.key, ask, context.now);
+            self.asked(index, None, result, context);
+        }
+
+        for number in 0..self.checks[index].0.lockouts.len() {
+            let (check, progress) = &self.checks[index];
+            if progress.lockouts[number].is_some() {
+                continue;
+            }
+            let key = &check.lockouts[number].key;
+            if check.is_reset() {
+                context
+                    .counters
+                    .local
+                    .lockout(key, LockoutOp::Reset, context.now.unix);
+            }
+            let (op, caching) = check.lockout_op();
+            let shortcuts = Shortcuts {
+                caching,
+                prefetch: false,
+                remember: true,
+            };
+            let ticket = context.ticket(index, Some(number));
+            let ask = Ask {
+                op,
+                ticket,
+                deadline: context.deadline,
+                shortcuts,
+            };
+            let result = context.counters.ask(key, ask, context.now);
+            self.asked(index, Some(number), result, context);
         }
     }
 
-    pub(super) fn ask(&mut self, index: usize, counting: &mut impl Counting) {
-        if self.checks[index].record == Record::Unasked {
-            match self.checks[index].ask(index, counting) {
-                Some(result) => self.end_hold(index, &result, counting),
-                None => (self.awaited, self.outstanding) = (self.awaited + 1, self.outstanding + 1),
+    /// A question is out. It has its result at once if it needed no store call.
+    fn asked(
+        &mut self,
+        index: usize,
+        lockout: Option<usize>,
+        result: Option<Result<Answer, StoreError>>,
+        context: &mut Context,
+    ) {
+        self.untold += 1;
+        match result {
+            Some(result) => self.take_result(index, lockout, result, context),
+            None => self.in_store += 1,
+        }
+    }
+
+    /// Takes the final result of a question, in time or not.
+    fn take_result(
+        &mut self,
+        index: usize,
+        lockout: Option<usize>,
+        result: Result<Answer, StoreError>,
+        context: &mut Context,
+    ) {
+        if lockout.is_some() {
+            return self.tell(index, lockout, result, context);
+        }
+        self.checks[index].1.stored = Stored::of(&result);
+        if self.stage == Stage::Asking {
+            self.tell(index, None, result, context);
+        } else {
+            self.follow_up(index, context);
+        }
+    }
+
+    /// Settles what the caller is told of a question, unless that is settled already.
+    fn tell(
+        &mut self,
+        index: usize,
+        lockout: Option<usize>,
+        result: Result<Answer, StoreError>,
+        context: &mut Context,
+    ) {
+        let (check, progress) = &mut self.checks[index];
+        let (local, now) = (&context.counters.local, context.now.unix);
+        match lockout {
+            None if progress.told.is_none() => {
+                progress.told = match result {
+                    Ok(answer) => Some(Ok(told(check, answer))),
+                    Err(error) => check
+                        .op(progress.only_peeks)
+                        .map(|op| failure_policy::answer(check, op, error, local, now)),
+                };
+            }
+            Some(number) if progress.lockouts[number].is_none() => {
+                let key = &check.lockouts[number].key;
+                let by_policy =
+                    |error| failure_policy::answer_lockout(check, key, error, local, now);
+                progress.lockouts[number] = Some(result.map(told_lockout).or_else(by_policy));
+            }
+            _ => return,
+        }
+        self.untold -= 1;
+    }
+
+    fn advance(&mut self, context: &mut Context) {
+        if self.stage == Stage::Asking && self.untold == 0 {
+            self.decide(context);
+        }
+        if self.stage == Stage::Decided && self.watched == 0 {
+            self.finish_reply(context);
+        }
+    }
+
+    /// Every question has an answer. Gives each check its fate, and owes what follows from it.
+    fn decide(&mut self, context: &mut Context) {
+        self.stage = Stage::Decided;
+        let is_over_limit = self.is_over_limit();
+        let is_abandoned = self.is_cancelled || (!is_over_limit && self.failure().is_some());
+        for part in &self.parts {
+            let is_denied = self.is_denied(part);
+            for (check, progress) in &mut self.checks[part.checks.clone()] {
+                let rolls_back = self.rollback.covers(check, part, is_denied, is_over_limit)
+                    || (check.is_reversible() && progress.is_over_limit())
+                    || (check.is_hold() && is_abandoned);
+                progress.fate = Some(if rolls_back {
+                    Fate::RollBack
+                } else {
+                    Fate::Keep
+                });
+            }
+        }
+        for index in 0..self.checks.len() {
+            let (check, progress) = &mut self.checks[index];
+            apply_fate_to_answer(check, progress, context);
+            if progress.stored != Stored::Pending {
+                self.follow_up(index, context);
+            }
+            self.start_lockout(index, context);
+        }
+    }
+
+    fn follow_up(&mut self, index: usize, context: &mut Context) {
+        let (check, progress) = &self.checks[index];
+        if let Some(debt) = follow_up::follow_up(check, progress, self.at) {
+            // If a policy had to answer, the store is too slow to wait for again.
+            let is_watched = self.stage == Stage::Decided && progress.is_from(Source::Store);
+            self.watched += usize::from(is_watched);
+            let watcher = is_watched.then(|| context.ticket(index, None));
+            context.counters.owe(debt, watcher, context.now);
+        }
+    }
+
+    /// If the limit has denied a subject that is not locked out, that is a violation.
+    fn start_lockout(&mut self, index: usize, context: &mut Context) {
+        let (check, progress) = &mut self.checks[index];
+        let Some(lockout) = check.lockouts.first() else {
+            return;
+        };
+        let was_counted = progress.is_from(Source::Store) || progress.is_from(Source::Local);
+        let is_spend = matches!(check.kind, CheckKind::Rate(RateCheck::Spend { .. }));
+        let is_locked = progress
+            .running_lockout()
+            .is_some_and(|told| told.source != Source::Policy);
+        if !(is_spend && was_counted && progress.is_over_limit()) || is_locked {
+            return;
+        }
+        let (local, now) = (&context.counters.local, context.now.unix);
+        let (known, source) = match progress.lockouts[0] {
+            Some(Ok(told)) if told.source != Source::Policy => (told.reply, told.source),
+            _ => (
+                local.lockout(&lockout.key, LockoutOp::Peek, now),
+                Source::Local,
+            ),
+        };
+        if known.is_locked() {
+            progress.lockouts[0] = Some(Ok(ToldLockout {
+                reply: known,
+                source,
+            }));
+            return;
+        }
+
+        let length = lockout.lengths[(known.violations as usize).min(lockout.lengths.len() - 1)];
+        let mut reply = local.lockout(&lockout.key, LockoutOp::Start { length, elapsed: 0 }, now);
+        reply.wait = length;
+        progress.lockouts[0] = Some(Ok(ToldLockout { reply, source }));
+        let debt = Debt {
+            at: now,
+            kind: DebtKind::Lock {
+                key: lockout.key.clone(),
+                length,
+            },
+        };
+        let watcher = (source == Source::Store).then(|| context.ticket(index, Some(0)));
+        self.watched += usize::from(watcher.is_some());
+        context.counters.owe(debt, watcher, context.now);
+    }
+
+    /// Brings the reply up to date with a debt that the store has applied.
+    fn take_debt_reply(
+        &mut self,
+        index: usize,
+        reply: Reply,
+        follow_ups: usize,
+        context: &mut Context,
+    ) {
+        let (check, progress) = &mut self.checks[index];
+        match (reply, &check.kind) {
+            (Reply::Estimate(reply), CheckKind::Settle { hold, .. }) => {
+                progress.stored = Stored::Applied(None);
+                progress.found_hold = matches!(reply, EstimateReply::Claimed(_));
+                if follow_ups == 0 && check.in_force {
+                    let read = Debt {
+                        at: self.at,
+                        kind: DebtKind::Read(hold.counter.clone()),
+                    };
+                    self.watched += 1;
+                    context
+                        .counters
+                        .owe(read, Some(context.ticket(index, None)), context.now);
+                }
+            }
+            (Reply::Slots(reply), &CheckKind::Slot(limit, SlotCheck::Free { id, .. })) => {
+                // If the store was slow or away for the hold, it has a slot here.
+                let local =
+                    context
+                        .counters
+                        .local
+                        .free_slot(&check.key, limit, id, context.now.unix);
+                progress.found_hold = reply.freed || local.freed;
+                progress.held_for = reply
+                    .time_left
+                    .map(|left| limit.max_hold.saturating_sub(left));
+            }
+            (Reply::Lockout(reply), _) => {
+                if let Some(Some(Ok(told))) = progress.lockouts.first_mut() {
+                    told.reply.started = reply.started;
+                }
+            }
+            _ => {}
+        }
+        if let Some(Verdict { used, reset, .. }) = reply.verdict() {
+            let admitted = Verdict {
+                admitted: true,
+                ..Verdict::default()
+            };
+            if let Ok(told) = progress
+                .told
+                .get_or_insert(Ok(Told::new(admitted, Source::Store)))
+            {
+                told.verdict.used = used;
+                told.verdict.reset = reset;
             }
         }
     }
 
-    fn advance(&mut self, counting: &mut impl Counting) {
-        if self.stage == Stage::Reserve && self.awaited == 0 {
-            self.stage = Stage::GiveBack;
-            self.settle(true, counting);
-        }
-        if self.awaited == 0 {
-            self.stage = Stage::Report;
+    /// The reply waits no longer. Only the end of a hold can still lack its answer.
+    fn finish_reply(&mut self, context: &mut Context) {
+        self.stage = Stage::Answered;
+        for (check, progress) in &mut self.checks {
+            let store_has_looked = progress.stored != Stored::NotAsked;
+            if progress.told.is_none() && (check.in_force || !store_has_looked) {
+                let (local, now) = (&context.counters.local, context.now.unix);
+                failure_policy::answer_settle(check, progress, store_has_looked, local, now);
+            }
         }
     }
+}
+
+impl Rollback {
+    /// Whether the denials so far mean that a check must not keep its cost.
+    fn covers(
+        self,
+        check: &Check,
+        part: &Part,
+        part_is_denied: bool,
+        call_is_denied: bool,
+    ) -> bool {
+        if self == Self::Nothing || !check.is_reversible() {
+            return false;
+        }
+        // A hold is for work that a denied call will not do.
+        let goes_with_call = self == Self::WholeCall || check.is_hold();
+        (call_is_denied && goes_with_call) || (part_is_denied && !part.shadow)
+    }
+}
+
+/// Takes a cost that is rolled back out of the reply, and out of the local count if it is there.
+/// For a hold that `local` admitted, keeps the estimate there.
+fn apply_fate_to_answer(check: &Check, progress: &mut Progress, context: &Context) {
+    let Some(Ok(told)) = &mut progress.told else {
+        return;
+    };
+    if !told.verdict.admitted || progress.only_peeks {
+        return;
+    }
+    let (local, now) = (&context.counters.local, context.now.unix);
+    let is_local = told.source == Source::Local;
+    let receipt = told.local_receipt.unwrap_or(Receipt::EXPIRED);
+    match (&check.kind, progress.fate) {
+        (&CheckKind::Rate(RateCheck::Spend { cost, .. }), Some(Fate::RollBack)) if is_local => {
+            told.verdict = local
+                .rate(&check.counter(), RateOp::Undo { cost, receipt }, now)
+                .verdict;
+        }
+        (&CheckKind::Slot(limit, SlotCheck::Take { id, .. }), Some(Fate::RollBack)) if is_local => {
+            told.verdict = local.free_slot(&check.key, limit, id, now).verdict();
+        }
+        (&CheckKind::Rate(RateCheck::Spend { cost, .. }), Some(Fate::RollBack)) => {
+            told.verdict.used = (Cost::new(told.verdict.used) - cost).get();
+        }
+        (CheckKind::Slot(_, SlotCheck::Take { .. }), Some(Fate::RollBack)) => {
+            told.verdict.used = told.verdict.used.saturating_sub(1);
+        }
+        (
+            &CheckKind::Rate(RateCheck::Spend {
+                cost,
+                hold: Some(ref hold),
+                ..
+            }),
+            _,
+        ) if is_local => {
+            local.save_estimate(hold, Estimate { cost, receipt }, now);
+        }
+        _ => {}
+    }
+}
+
+fn told(check: &Check, answer: Answer) -> Told {
+    let verdict = answer
+        .reply
+        .verdict()
+        .expect("a check asks for a rate or for slots");
+    Told::new(check.verdict_for_caller(verdict), answer.source)
+}
+
+fn told_lockout(answer: Answer) -> ToldLockout {
+    match answer.reply {
+        Reply::Lockout(reply) => ToldLockout {
+            reply,
+            source: answer.source,
+        },
+        other => unreachable!("a lockout gave {other:?}"),
+    }
+}
+
+fn told_of_zero(check: &Check, admitted: bool) -> Told {
+    let meter = check.limit.meter;
+    let retry = match meter.algorithm.is_rate() {
+        _ if admitted => 0,
+        true => meter.window.millis(),
+        false => POLICY_WAIT,
+    };
+    Told::new(
+        Verdict {
+            admitted,
+            retry,
+            ..Verdict::default()
+        },
+        Source::Store,
+    )
 }

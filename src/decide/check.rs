@@ -1,182 +1,349 @@
-//! One limit of one descriptor. What its caller is told and what the store recorded are kept apart, because they
-//! differ whenever the store is late or fails.
+//! A check: what one call wants of one limit, and how far it has got.
+//!
+//! The [`Check`] is made by the planner and never changes. Its [`Progress`] keeps what the caller
+//! is told apart from what the store recorded, because the two differ whenever the store is late
+//! or fails.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Counting;
+use crate::counters::{Caching, CounterRef, Ending, Hold, Shortcuts, SlotLimit};
 use crate::model::{
-    Action, Answer, FailurePolicy, Key, Millis, Operation, RateLimit, Source, StoreError, Terms,
-    Verdict,
+    Answer, Cost, FailurePolicy, HoldId, Key, LockoutOp, LockoutReply, Millis, Op, Overdraft,
+    RateLimit, RateOp, Receipt, Reply, SlotOp, Source, StoreError, Verdict,
 };
-
-/// The wait that the policy `deny` reports: the store may be back by then.
-const POLICY_RETRY: Millis = 1000;
 
 #[derive(Clone)]
 pub(crate) struct Check {
     pub limit: RateLimit,
     pub name: Bytes,
     pub key: Key,
-    pub operation: Operation,
-    /// What the caller is told, once that is known. An error stands under the policy `error`.
-    pub told: Option<Result<Answer, StoreError>>,
-    pub terms: Terms,
-    pub(super) record: Record,
+    pub kind: CheckKind,
+    /// False for a limit that an override or the request's own limit has replaced. A settle or a
+    /// reset still reaches it, but the reply does not describe it.
+    pub in_force: bool,
     pub(super) policy: FailurePolicy,
-    /// It was planned as a `Reserve`.
-    pub(super) reversible: bool,
-    /// The call's denial means that this limit must not keep the cost.
-    pub(super) gives_back: bool,
-    pub(super) role: Role,
+    pub(super) shortcuts: Shortcuts,
+    /// The lockouts that guard it. A violation starts the first.
+    pub lockouts: Box<[Lockout]>,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub(super) enum Role {
-    Limit,
-    /// A limit that a hold is taken on.
-    Hold,
-    /// A limit whose hold is ended. `found` says whether there was one, once that is known.
+#[derive(Clone)]
+pub(crate) enum CheckKind {
+    /// A limit of 0, which needs no store. It admits only a refund.
+    Zero {
+        admits: bool,
+    },
+    Rate(RateCheck),
+    Slot(SlotLimit, SlotCheck),
+    /// The end of a hold on a rate.
     Settle {
-        found: Option<bool>,
+        hold: Arc<Hold>,
+        ending: Ending,
     },
-    /// Not a limit, but the estimate of a hold on the limit before it.
-    Estimate,
-    /// Not a limit, but the lockout of the limit before it, with its waits.
-    Lockout(Arc<[Millis]>),
 }
 
-/// What is known of the operation's effect in the store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Record {
-    Unasked,
-    /// Its operation depends on the answer to another check.
-    Deferred,
-    Asked,
-    Admitted {
-        receipt: Millis,
+#[derive(Clone)]
+pub(crate) enum RateCheck {
+    /// The caller asks to go ahead, and pays the cost if it may.
+    Spend {
+        cost: Cost,
+        /// What must be left. For a cost of 0 it is 1, unless the limit counts as the Go service.
+        need: Cost,
+        overdraft: Overdraft,
+        /// Present if the cost is an estimate.
+        hold: Option<Arc<Hold>>,
     },
-    Denied,
-    /// The store failed, and certainly recorded nothing.
-    Missing,
-    /// The reservation is on its way back, with a read of the counter behind it.
-    Returning,
-    /// An estimate is being noted, or a lockout started.
-    Following,
-    /// Nothing more can be done: the count is right, or it cannot be known whether it is.
-    Closed,
+    DryRun {
+        need: Cost,
+    },
+    Refund(Cost),
+    /// A cost that a proxy has admitted already, over RLQS.
+    Record(Cost),
+    Reset,
 }
 
-impl Record {
-    pub(super) fn of(result: &Result<Answer, StoreError>) -> Self {
-        match result {
-            Ok(Answer { verdict, .. }) if verdict.admitted => Self::Admitted {
-                receipt: verdict.receipt,
-            },
-            Ok(_) => Self::Denied,
-            Err(StoreError::NotApplied(_)) => Self::Missing,
-            Err(StoreError::PerhapsApplied(_) | StoreError::Key(_)) => Self::Closed,
-        }
-    }
+#[derive(Clone, Copy)]
+pub(crate) enum SlotCheck {
+    /// A call that is no hold gets a made-up id, so that it can still be rolled back.
+    Take {
+        id: HoldId,
+        is_hold: bool,
+    },
+    DryRun,
+    /// Changes nothing, and is never denied.
+    Refund,
+    /// If `timed`, it also finds out how long the hold lasted.
+    Free {
+        id: HoldId,
+        timed: bool,
+    },
+    Reset,
+}
+
+#[derive(Clone)]
+pub(crate) struct Lockout {
+    pub key: Key,
+    /// The lengths of the first, second and later lockouts. Never empty.
+    pub lengths: Arc<[Millis]>,
 }
 
 impl Check {
-    pub(crate) fn answer(&self) -> Option<&Answer> {
+    /// The operation that the call waits for. `None` for a limit of 0, and for the end of a hold,
+    /// which is a debt from the start. With `only_peek`, a spending call records nothing.
+    pub(super) fn op(&self, only_peek: bool) -> Option<Op> {
+        let rate = |op| Op::Rate(self.limit.allowance(), op);
+        Some(match &self.kind {
+            CheckKind::Rate(check) => rate(match *check {
+                RateCheck::Spend { cost, need, .. } if only_peek || cost.is_zero() => {
+                    RateOp::Peek { need }
+                }
+                RateCheck::Spend {
+                    cost, overdraft, ..
+                } => RateOp::Take { cost, overdraft },
+                RateCheck::DryRun { need } => RateOp::Peek { need },
+                RateCheck::Refund(cost) => RateOp::Refund { cost },
+                RateCheck::Record(cost) => RateOp::Add {
+                    cost,
+                    spent_at: None,
+                },
+                RateCheck::Reset => RateOp::Reset,
+            }),
+            CheckKind::Slot(limit, check) => Op::Slots(match *check {
+                SlotCheck::Take { id, .. } if !only_peek => SlotOp::Take {
+                    id,
+                    limit: limit.slots,
+                    lifetime: limit.max_hold,
+                },
+                SlotCheck::Take { .. } | SlotCheck::DryRun | SlotCheck::Refund => {
+                    SlotOp::Peek { limit: limit.slots }
+                }
+                SlotCheck::Reset => SlotOp::Reset,
+                SlotCheck::Free { .. } => return None,
+            }),
+            CheckKind::Zero { .. } | CheckKind::Settle { .. } => return None,
+        })
+    }
+
+    /// The operation on each of its lockouts, and how that may use the denial cache.
+    pub(super) fn lockout_op(&self) -> (Op, Caching) {
+        if self.is_reset() {
+            (Op::Lockout(LockoutOp::Reset), Caching::Off)
+        } else if self.spends() && self.shortcuts.caching != Caching::Off {
+            (Op::Lockout(LockoutOp::Peek), Caching::ReadAndWrite)
+        } else {
+            (Op::Lockout(LockoutOp::Peek), Caching::Off)
+        }
+    }
+
+    pub(super) fn counter(&self) -> CounterRef {
+        CounterRef {
+            key: self.key.clone(),
+            meter: self.limit.meter,
+            allowance: self.limit.allowance(),
+            remember: self.shortcuts.remember,
+        }
+    }
+
+    /// Whether the caller asks to go ahead.
+    pub(super) fn spends(&self) -> bool {
+        matches!(
+            self.kind,
+            CheckKind::Rate(RateCheck::Spend { .. })
+                | CheckKind::Slot(_, SlotCheck::Take { .. })
+                | CheckKind::Zero { admits: false }
+        )
+    }
+
+    /// Whether a denial of the call can take its cost back. Under `overdraft: charge` a cost stays,
+    /// since it may be the bill for work that is done.
+    pub(super) fn is_reversible(&self) -> bool {
+        matches!(
+            self.kind,
+            CheckKind::Rate(RateCheck::Spend {
+                overdraft: Overdraft::Refuse,
+                ..
+            }) | CheckKind::Slot(_, SlotCheck::Take { .. })
+        )
+    }
+
+    pub(super) fn is_hold(&self) -> bool {
+        matches!(
+            self.kind,
+            CheckKind::Rate(RateCheck::Spend { hold: Some(_), .. })
+                | CheckKind::Slot(_, SlotCheck::Take { is_hold: true, .. })
+        )
+    }
+
+    pub(super) fn is_refund(&self) -> bool {
+        matches!(
+            self.kind,
+            CheckKind::Rate(RateCheck::Refund(_)) | CheckKind::Slot(_, SlotCheck::Refund)
+        )
+    }
+
+    /// A refund is never denied, though on slots it is only a read, which can be.
+    pub(super) fn verdict_for_caller(&self, verdict: Verdict) -> Verdict {
+        if self.is_refund() {
+            Verdict {
+                admitted: true,
+                retry: 0,
+                ..verdict
+            }
+        } else {
+            verdict
+        }
+    }
+
+    pub(super) fn is_reset(&self) -> bool {
+        matches!(
+            self.kind,
+            CheckKind::Rate(RateCheck::Reset) | CheckKind::Slot(_, SlotCheck::Reset)
+        )
+    }
+
+    /// What a report over RLQS records on this limit.
+    pub(crate) fn recorded_cost(&self) -> Cost {
+        match self.kind {
+            CheckKind::Rate(RateCheck::Record(cost)) => cost,
+            _ => Cost::ZERO,
+        }
+    }
+}
+
+/// What is known of a check so far.
+#[derive(Clone, Default)]
+pub(crate) struct Progress {
+    /// What the caller is told, once that is known. An error stands under the policy `error`.
+    pub told: Option<Result<Told, StoreError>>,
+    /// The same for each of the check's lockouts.
+    pub(super) lockouts: Box<[Option<Result<ToldLockout, StoreError>>]>,
+    pub(super) stored: Stored,
+    /// The call was known to be denied before the check was asked, so it records nothing.
+    pub(super) only_peeks: bool,
+    /// Set when the call is decided.
+    pub(super) fate: Option<Fate>,
+    /// For the end of a hold, whether there was one.
+    pub(super) found_hold: bool,
+    /// For a timed end of a hold, how long the hold lasted.
+    pub(super) held_for: Option<Millis>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Told {
+    pub verdict: Verdict,
+    pub source: Source,
+    /// For a cost that `local` recorded, where it is in the local count.
+    pub(super) local_receipt: Option<Receipt>,
+}
+
+impl Told {
+    pub(super) fn new(verdict: Verdict, source: Source) -> Self {
+        Self {
+            verdict,
+            source,
+            local_receipt: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ToldLockout {
+    pub reply: LockoutReply,
+    pub source: Source,
+}
+
+/// What the check's operation did in the store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Stored {
+    #[default]
+    NotAsked,
+    /// The store has yet to answer, or to fail.
+    Pending,
+    /// It took effect. There is a receipt if it recorded a cost.
+    Applied(Option<Receipt>),
+    /// It was denied, or failed, and certainly left no trace.
+    Nothing,
+    /// Nobody can know.
+    InDoubt,
+}
+
+impl Stored {
+    pub(super) fn of(result: &Result<Answer, StoreError>) -> Self {
+        match result {
+            Ok(Answer {
+                reply: Reply::Rate(reply),
+                ..
+            }) if reply.verdict.admitted || reply.receipt.is_some() => Self::Applied(reply.receipt),
+            Ok(Answer {
+                reply: Reply::Slots(reply),
+                ..
+            }) if reply.admitted => Self::Applied(None),
+            Ok(_) | Err(StoreError::NotApplied(_)) => Self::Nothing,
+            Err(StoreError::PerhapsApplied(_) | StoreError::Key(_)) => Self::InDoubt,
+        }
+    }
+}
+
+/// What the call's decision means for a check's cost or slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    Keep,
+    RollBack,
+}
+
+impl Progress {
+    pub(super) fn new(check: &Check) -> Self {
+        Self {
+            lockouts: check.lockouts.iter().map(|_| None).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn answer(&self) -> Option<&Told> {
         self.told.as_ref()?.as_ref().ok()
     }
 
-    /// Whether its key is a limit's counter, and not state that is kept beside one.
-    pub(crate) fn is_limit(&self) -> bool {
-        !matches!(self.role, Role::Estimate | Role::Lockout(_))
+    pub(super) fn is_from(&self, source: Source) -> bool {
+        self.answer().is_some_and(|told| told.source == source)
     }
 
-    /// It admits the call, unless it is asked after all.
-    pub(super) fn defer(&mut self) {
-        self.record = Record::Deferred;
-        self.told = Some(Ok(Answer::new(
-            Verdict {
-                admitted: true,
-                ..Verdict::default()
-            },
-            Source::Policy,
-        )));
+    /// Whether the limit itself denies the call.
+    pub(super) fn is_over_limit(&self) -> bool {
+        self.answer().is_some_and(|told| !told.verdict.admitted)
+    }
+
+    /// The running lockout with the longest wait, if any.
+    pub(super) fn running_lockout(&self) -> Option<&ToldLockout> {
+        let told = self.lockouts.iter().flatten().flatten();
+        told.filter(|told| told.reply.is_locked())
+            .max_by_key(|told| told.reply.wait)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn lockout_wait(&self) -> Option<Millis> {
+        let told = self
+            .running_lockout()
+            .filter(|told| told.source != Source::Policy)?;
+        Some(told.reply.wait)
     }
 
     pub(super) fn is_denied(&self) -> bool {
-        self.answer().is_some_and(|answer| !answer.verdict.admitted)
+        self.is_over_limit() || self.running_lockout().is_some()
     }
 
-    /// Sends the operation. Returns its result, unless that is still to come.
-    pub(super) fn ask(
-        &mut self,
-        index: usize,
-        counting: &mut impl Counting,
-    ) -> Option<Result<Answer, StoreError>> {
-        if self.operation.allowance.rate == 0 {
-            let admitted = self.operation.action == Action::Refund;
-            let wait = if self.limit.meter.algorithm.is_rate() {
-                self.limit.meter.window.millis()
-            } else {
-                POLICY_RETRY
-            };
-            let retry = if admitted { 0 } else { wait };
-            self.told = Some(Ok(Answer::new(
-                Verdict {
-                    admitted,
-                    retry,
-                    ..Verdict::default()
-                },
-                Source::Store,
-            )));
-            self.record = Record::Closed;
-            return self.told.clone();
-        }
-        if self.operation.action == Action::Reset {
-            counting.locally(&self.key, &self.operation);
-        }
-        self.record = Record::Asked;
-        counting
-            .ask(index, self, self.operation)
-            .inspect(|result| self.conclude(result.clone(), counting))
-    }
-
-    /// Takes a result that came in time.
-    pub(super) fn conclude(
-        &mut self,
-        result: Result<Answer, StoreError>,
-        counting: &mut impl Counting,
-    ) {
-        self.record = Record::of(&result);
-        match result {
-            Ok(answer) => self.told = Some(Ok(answer)),
-            Err(error) => self.answer_by_policy(error, counting),
-        }
-    }
-
-    pub(super) fn answer_by_policy(&mut self, error: StoreError, counting: &mut impl Counting) {
-        let Operation { action, cost, .. } = self.operation;
-        let uncounted = |verdict| Ok(Answer::new(verdict, Source::Policy));
-        self.told = Some(match (self.policy, action) {
-            // No policy can stand in for a reset that did not happen.
-            (FailurePolicy::Error, _) | (_, Action::Reset) => Err(error),
-            (FailurePolicy::Local, _) => Ok(Answer::new(
-                counting.locally(&self.key, &self.operation),
-                Source::Local,
-            )),
-            (_, Action::Refund) => uncounted(Verdict {
-                admitted: true,
-                ..Verdict::default()
-            }),
-            (FailurePolicy::Allow, _) => uncounted(Verdict {
-                admitted: true,
-                used: cost,
-                ..Verdict::default()
-            }),
-            (FailurePolicy::Deny, _) => uncounted(Verdict {
-                retry: POLICY_RETRY,
-                ..Verdict::default()
-            }),
-        });
+    /// The first failure that no policy answered for.
+    pub(super) fn failure(&self) -> Option<&StoreError> {
+        let of_lockouts = || {
+            self.lockouts
+                .iter()
+                .flatten()
+                .find_map(|told| told.as_ref().err())
+        };
+        self.told
+            .as_ref()
+            .and_then(|told| told.as_ref().err())
+            .or_else(of_lockouts)
     }
 }

@@ -1,16 +1,23 @@
-//! The first stage of a call: from a request and one version of the rules to the operations that it needs.
+//! The first step of a call: from a request and one version of the rules to its checks.
+//!
+//! For each descriptor, the planner finds the limits in force: those of its rule, as any override
+//! changes them, or else one that an override or the request itself puts in their place. Each limit
+//! and the descriptor's intent then make one [`Check`].
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foldhash::HashSet;
 use smallvec::SmallVec;
 
-use super::call::{Call, Part, Scope, Stage, Target};
-use super::check::{Check, Record, Role};
-use super::{Atomicity, Behaviour};
+use super::call::{Call, Part, Rollback, Target};
+use super::check::{Check, CheckKind, Lockout, Progress, RateCheck, SlotCheck};
+use super::{Behaviour, Habits};
+use crate::counters::{Caching, CounterRef, Ending, Hold, OnSuccess, Shortcuts, SlotLimit};
 use crate::model::{
-    Action, Algorithm, Allowance, Counted, DEFAULT_MAX_HOLD, Descriptor, FailurePolicy, Intent,
-    Key, MAX_LOG_LIMIT, Meter, Millis, Operation, Overdraft, RateLimit, Request, RequestedLimit,
-    Terms, Window,
+    Algorithm, Cost, Counted, DEFAULT_MAX_HOLD, Descriptor, FailurePolicy, HoldId, Intent, Key,
+    MAX_COUNT, MAX_LOG_LIMIT, Millis, Overdraft, RateLimit, Request, RequestedLimit, UnixTime,
+    Window,
 };
 use crate::overrides::{Effect, Overrides};
 use crate::rules::{NamedLimit, Rule, RuleSet};
@@ -19,130 +26,120 @@ pub(crate) struct Planner<'a> {
     pub behaviour: &'a Behaviour,
     pub rules: &'a RuleSet,
     pub overrides: &'a Overrides,
+    /// The habits of a descriptor's rule, or of descriptors like it if it has none.
+    pub habits: &'a (dyn Fn(Option<&Rule>, &Descriptor) -> &'a Habits + Sync),
     /// Whether the store can count a limit.
     pub can_count: &'a (dyn Fn(&RateLimit) -> bool + Sync),
+    /// False for a store in this process, which is as quick as any cache and never fails.
+    pub uses_shortcuts: bool,
 }
 
-impl Planner<'_> {
-    pub(crate) fn plan(&self, request: &Request, at: Millis) -> Call {
+/// One descriptor, while its checks are made.
+struct Asked<'a> {
+    domain: &'a [u8],
+    descriptor: &'a Descriptor,
+    rule: Option<&'a Rule>,
+    /// Whether it is counted and not enforced.
+    shadow: bool,
+    at: UnixTime,
+    /// For a report over RLQS, the time over which its cost was spent.
+    report_span: Option<Millis>,
+}
+
+/// One limit of a descriptor, with what its rule says about it.
+struct Limit<'a> {
+    limit: RateLimit,
+    name: Bytes,
+    key: Key,
+    /// The limit of the rule whose `max_hold` and `clear_on_success` it has.
+    source: Option<&'a NamedLimit>,
+    /// Whether it is one of a `rate_limits` list.
+    listed: bool,
+    lockouts: Vec<Lockout>,
+    in_force: bool,
+}
+
+/// What a limit does with a cost that does not fit, and why.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Counting {
+    /// The rule, or the kind of call, leaves no choice.
+    Fixed(Overdraft),
+    /// As the Go service: the cost is recorded, and a cost of 0 passes at exactly 0 left.
+    LikeGo,
+    /// Nothing is spelled out, so the rule's habits decide.
+    ByHabit,
+}
+
+type Checks = SmallVec<[(Check, Progress); 1]>;
+
+impl<'a> Planner<'a> {
+    pub(crate) fn plan(&self, request: &Request, at: UnixTime) -> Call {
+        self.plan_with(request, at, None)
+    }
+
+    /// For RLQS, where a proxy has admitted its requests already, over the last `span`. Their cost
+    /// is recorded even past the limit. A report tells of no single request, so only rates apply.
+    pub(crate) fn plan_report(&self, request: &Request, span: Millis, at: UnixTime) -> Call {
+        self.plan_with(request, at, Some(span))
+    }
+
+    fn plan_with(&self, request: &Request, at: UnixTime, report_span: Option<Millis>) -> Call {
         let (mut parts, replaced) = self.parts(request, at);
-        let mut checks = SmallVec::with_capacity(parts.len());
-        let (keys, several) = (&self.behaviour.keys, parts.len() > 1);
-        let add = |checks: &mut SmallVec<_>,
-                   rule: &Rule,
-                   named: &NamedLimit,
-                   effect: Option<&Effect>,
-                   asked: &Descriptor| {
-            let limit = effect
-                .map(|effect| effect.on(named, rule))
-                .filter(self.can_count)
-                .unwrap_or(named.limit);
-            let key = keys.key(limit.meter, &request.domain, rule.counted(&asked.entries));
-            let counter = checks.len();
-            checks.push(self.check(limit, named.name.clone(), key, asked, several, rule.listed));
-            self.plan_hold(checks, asked.intent, named.max_hold);
-            if let Some(waits) = &named.lockout {
-                self.plan_lockout(checks, counter, asked.intent, waits);
-            }
-        };
+        let mut checks = Checks::with_capacity(parts.len());
         for (part, descriptor) in parts.iter_mut().zip(&request.descriptors) {
+            let asked = Asked {
+                domain: &request.domain,
+                descriptor,
+                rule: part.matched.map(|id| &self.rules.rules()[id]),
+                shadow: part.shadow || self.behaviour.shadow_mode,
+                at,
+                report_span,
+            };
             let first = checks.len();
-            let rule = part.matched.map(|id| &self.rules.rules()[id]);
-            let effect = part.in_force.as_ref().map(|in_force| &in_force.effect);
-            match (part.target, rule) {
-                (Target::Substitute(limit), _) => {
-                    let key = self.substitutes_key(limit, &request.domain, descriptor, part, rule);
-                    checks.push(self.check(limit, Bytes::new(), key, descriptor, several, false));
-                    let max_hold = rule
-                        .and_then(|rule| rule.limits.first())
-                        .map(|named| named.max_hold);
-                    self.plan_hold(
-                        &mut checks,
-                        descriptor.intent,
-                        max_hold.unwrap_or(DEFAULT_MAX_HOLD),
-                    );
-                }
-                (Target::Rule, Some(rule)) if rule.limits.is_empty() => {
-                    part.target = Target::Unlimited
-                }
-                (Target::Rule, Some(rule)) => {
-                    for named in &rule.limits {
-                        if !replaced
-                            .as_ref()
-                            .is_some_and(|names| names.contains(&named.name))
-                        {
-                            add(&mut checks, rule, named, effect, descriptor);
-                        }
-                    }
-                    if checks.len() == first {
-                        (part.target, part.quota) = (Target::Replaced, self.behaviour.quota_mode);
-                    }
-                }
-                _ => {}
+            self.add_limits_in_force(&asked, part, replaced.as_ref(), &mut checks);
+            if is_reset_or_settle(descriptor.intent) {
+                self.add_displaced_limits(&asked, part, first, &mut checks);
             }
             part.checks = first..checks.len();
-            // A reset also clears what the subject will meet when its override ends. The reply does not describe that.
-            let beaten = matches!(part.target, Target::Substitute(_))
-                || matches!(effect, Some(Effect::Amend(_)));
-            if let Some(rule) = rule.filter(|_| descriptor.intent == Intent::Reset && beaten) {
-                rule.limits
-                    .iter()
-                    .for_each(|named| add(&mut checks, rule, named, None, descriptor));
-            }
         }
-        let scope = match self.behaviour.atomicity {
-            _ if self.behaviour.shadow_mode => Scope::Nothing,
-            Atomicity::Independent => Scope::Descriptor,
-            Atomicity::AllOrNothing | Atomicity::OthersGiveBack => Scope::WholeCall,
+        let rollback = if self.behaviour.shadow_mode {
+            Rollback::Nothing
+        } else if self.behaviour.all_or_nothing {
+            Rollback::WholeCall
+        } else {
+            Rollback::Descriptor
         };
-        Call {
-            parts,
-            checks,
-            scope,
-            stage: Stage::Reserve,
-            awaited: 0,
-            outstanding: 0,
-            at,
-        }
+        Call::new(parts, checks, rollback, at)
     }
 
     /// What applies to each descriptor, and the names of the limits that those rules switch off.
     fn parts(
         &self,
         request: &Request,
-        at: Millis,
-    ) -> (SmallVec<[Part; 1]>, Option<HashSet<&Bytes>>) {
+        at: UnixTime,
+    ) -> (SmallVec<[Part; 1]>, Option<HashSet<&'a Bytes>>) {
         let domain = self.rules.domain(&request.domain);
         let mut parts = SmallVec::with_capacity(request.descriptors.len());
         let mut replaced: Option<HashSet<&Bytes>> = None;
         for descriptor in &request.descriptors {
-            let rule = domain
-                .and_then(|domain| domain.find(&descriptor.entries))
-                .map(|id| &self.rules.rules()[id]);
-            let requested = descriptor
-                .limit
-                .filter(|_| domain.is_some())
-                .map(|limit| self.requested(limit, rule));
-            let in_force = self.overrides.get(&request.domain, descriptor, rule, at);
+            let matched = domain.and_then(|domain| domain.find(&descriptor.entries));
+            let rule = matched.map(|id| &self.rules.rules()[id]);
+            let requested = descriptor.limit.filter(|_| domain.is_some());
+            let requested = requested.map(|limit| self.requested_limit(limit, rule));
+
+            let mut in_force = self.overrides.get(&request.domain, descriptor, rule, at.0);
+            // A settle is for work that is done, which a block cannot deny.
+            in_force.take_if(|it| is_settle(descriptor.intent) && it.effect.is_block());
             let effect = in_force.as_ref().map(|in_force| &in_force.effect);
-            let target = match (
-                effect.map_or(requested, |effect| effect.substitute(requested, rule)),
-                rule,
-            ) {
-                (Some(limit), _) => {
-                    let first = rule
-                        .and_then(|rule| rule.limits.first())
-                        .map_or(limit, |named| named.limit);
-                    Target::Substitute(RateLimit {
-                        on_store_failure: first.on_store_failure,
-                        prefetch: first.prefetch,
-                        ..limit
-                    })
-                }
+
+            let substitute = effect.map_or(requested, |effect| effect.substitute(requested, rule));
+            let target = match (substitute, rule) {
+                (Some(limit), _) => Target::Substitute(with_settings_of(rule, limit)),
+                (None, Some(rule)) if rule.limits.is_empty() => Target::Unlimited,
                 (None, Some(_)) => Target::Rule,
                 (None, None) => Target::Nothing,
             };
-            let applied = rule.filter(|_| target == Target::Rule);
+            let applied = rule.filter(|_| substitute.is_none());
             // An operator who raises a limit does not mean to switch on the rules that it replaces.
             let replacing = if matches!(effect, Some(Effect::Replace(_))) {
                 rule
@@ -154,10 +151,11 @@ impl Planner<'_> {
             }
             parts.push(Part {
                 target,
-                matched: rule.map(|rule| rule.id),
+                matched,
                 shadow: effect == Some(&Effect::Shadow)
                     || applied.is_some_and(|rule| rule.shadow_mode),
                 quota: self.behaviour.quota_mode || applied.is_some_and(|rule| rule.quota_mode),
+                follows_habits: false,
                 checks: 0..0,
                 in_force,
             });
@@ -165,167 +163,424 @@ impl Planner<'_> {
         (parts, replaced)
     }
 
-    /// A substitute counts by the descriptor's values. Where it is an override of many subjects, a network that the
-    /// rule counts as one client stays one: otherwise, tightening a rule would free whoever has many addresses.
-    fn substitutes_key(
+    fn add_limits_in_force(
         &self,
+        asked: &Asked,
+        part: &mut Part,
+        replaced: Option<&HashSet<&Bytes>>,
+        checks: &mut Checks,
+    ) {
+        match (part.target, asked.rule) {
+            (Target::Substitute(limit), _) => {
+                let limit = self.substitute(asked, part, limit);
+                self.add_check(asked, part, limit, checks);
+            }
+            (Target::Rule, Some(rule)) => {
+                let is_on =
+                    |named: &&NamedLimit| !replaced.is_some_and(|it| it.contains(&named.name));
+                let mut is_replaced = true;
+                for named in rule.limits.iter().filter(is_on) {
+                    let overridden = part.in_force.as_ref().map(|it| it.effect.on(named, rule));
+                    let limit = overridden.filter(self.can_count).filter(|limit| {
+                        limit.requests_per_unit > 0 || !is_settle(asked.descriptor.intent)
+                    });
+                    let limit = self.rule_limit(asked, rule, named, limit.unwrap_or(named.limit));
+                    self.add_check(asked, part, limit, checks);
+                    is_replaced = false;
+                }
+                if is_replaced {
+                    part.target = Target::Replaced;
+                    part.quota = self.behaviour.quota_mode;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Adds the limits that something else has taken the place of. A reset clears what the subject
+    /// will meet again. A settle must reach the limits that its hold reached before the change.
+    fn add_displaced_limits(
+        &self,
+        asked: &Asked,
+        part: &mut Part,
+        first: usize,
+        checks: &mut Checks,
+    ) {
+        if part.in_force.is_none() && !matches!(part.target, Target::Substitute(_)) {
+            return;
+        }
+        let mut displaced = Vec::new();
+        if let Some(rule) = asked.rule {
+            let limits = rule.limits.iter();
+            displaced.extend(limits.map(|named| self.rule_limit(asked, rule, named, named.limit)));
+        }
+        if let Some(requested) = asked.descriptor.limit {
+            let limit = with_settings_of(asked.rule, self.requested_limit(requested, asked.rule));
+            displaced.push(self.own_limit(asked, limit));
+        }
+        for limit in displaced {
+            let twin = checks[first..]
+                .iter_mut()
+                .find(|(check, _)| check.key == limit.key);
+            match twin {
+                None => self.add_check(
+                    asked,
+                    part,
+                    Limit {
+                        in_force: false,
+                        ..limit
+                    },
+                    checks,
+                ),
+                // An override on the rule's own counter has no lockout, but a reset clears that too.
+                Some((check, progress)) if check.is_reset() && check.lockouts.is_empty() => {
+                    check.lockouts = limit.lockouts.into();
+                    *progress = Progress::new(check);
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// One of a rule's limits. `limit` is what any override has made of it.
+    fn rule_limit<'r>(
+        &self,
+        asked: &Asked,
+        rule: &Rule,
+        named: &'r NamedLimit,
         limit: RateLimit,
-        domain: &[u8],
-        asked: &Descriptor,
-        part: &Part,
-        rule: Option<&Rule>,
-    ) -> Key {
-        let is_wide = part
+    ) -> Limit<'r> {
+        let counted = rule.counted(&asked.descriptor.entries);
+        let key = self.behaviour.keys.key(limit.meter, asked.domain, counted);
+        let mut lockouts = Vec::new();
+        if let Some(lengths) = &named.lockout {
+            let lockout = |shadow| Lockout {
+                key: self.behaviour.keys.lockout_key(&key, shadow),
+                lengths: lengths.clone(),
+            };
+            lockouts.push(lockout(asked.shadow));
+            if asked.descriptor.intent == Intent::Reset {
+                lockouts.push(lockout(!asked.shadow));
+            }
+        }
+        let name = named.name.clone();
+        Limit {
+            limit,
+            name,
+            key,
+            source: Some(named),
+            listed: rule.listed,
+            lockouts,
+            in_force: true,
+        }
+    }
+
+    /// The limit that takes the place of a descriptor's rule.
+    fn substitute<'r>(&self, asked: &Asked<'r>, part: &Part, limit: RateLimit) -> Limit<'r> {
+        let Some(replacement) = part
             .in_force
             .as_ref()
-            .is_some_and(|it| it.wide.is_some() && matches!(it.effect, Effect::Replace(_)));
-        if let Some(rule) = rule.filter(|_| is_wide) {
-            return self
-                .behaviour
-                .keys
-                .key(limit.meter, domain, rule.clients(&asked.entries));
+            .filter(|it| matches!(it.effect, Effect::Replace(_)))
+        else {
+            return self.own_limit(asked, limit);
+        };
+        // Under an override of many subjects, a network that the rule counts as one client stays
+        // one. Otherwise, tightening a rule would free whoever has many addresses.
+        let key = match asked.rule.filter(|_| replacement.wide.is_some()) {
+            Some(rule) => {
+                let clients = rule.clients(&asked.descriptor.entries);
+                self.behaviour.keys.key(limit.meter, asked.domain, clients)
+            }
+            None => self.key_by_values(asked, limit),
+        };
+        let source = asked.rule.and_then(|rule| rule.limits.first());
+        Limit {
+            limit,
+            name: Bytes::new(),
+            key,
+            source,
+            listed: false,
+            lockouts: Vec::new(),
+            in_force: true,
         }
-        let entries = rule.map_or(asked.entries[..].into(), |rule| {
-            rule.canonical(&asked.entries)
-        });
+    }
+
+    /// A request's own limit. The lockouts of the rule that it replaces still guard it.
+    fn own_limit<'r>(&self, asked: &Asked<'r>, limit: RateLimit) -> Limit<'r> {
+        let mut lockouts = Vec::new();
+        if let Some(rule) = asked.rule.filter(|rule| !rule.shadow_mode) {
+            for named in rule.limits.iter().filter(|named| named.lockout.is_some()) {
+                lockouts.extend(self.rule_limit(asked, rule, named, named.limit).lockouts);
+            }
+        }
+        Limit {
+            limit,
+            name: Bytes::new(),
+            key: self.key_by_values(asked, limit),
+            source: asked.rule.and_then(|rule| rule.limits.first()),
+            listed: false,
+            lockouts,
+            in_force: true,
+        }
+    }
+
+    /// The key of a limit that counts each value by itself, whatever the rule shares.
+    fn key_by_values(&self, asked: &Asked, limit: RateLimit) -> Key {
+        let entries = &asked.descriptor.entries;
+        let entries = asked
+            .rule
+            .map_or(entries[..].into(), |rule| rule.canonical(entries));
         let values = entries
             .iter()
             .map(|entry| (&entry.key[..], Counted::Value(&entry.value)));
-        self.behaviour.keys.key(limit.meter, domain, values)
+        self.behaviour.keys.key(limit.meter, asked.domain, values)
     }
 
-    /// A request's `limit` keeps the algorithm of the rule that it replaces, unless it is a log too long for the store.
-    fn requested(&self, requested: RequestedLimit, rule: Option<&Rule>) -> RateLimit {
-        let (defaults, window) = (self.rules.defaults(), requested.window);
-        let with = |algorithm| {
-            let aligned = Window::new(
-                window.unit(),
-                window.multiplier(),
-                defaults.align_for(window.unit(), algorithm),
-            );
-            RateLimit::new(
-                algorithm,
-                requested.requests_per_unit.into(),
-                aligned.unwrap_or(window),
-            )
+    /// A request's `limit` keeps the algorithm of the rule that it replaces, unless that is a log
+    /// and too long for the store.
+    fn requested_limit(&self, requested: RequestedLimit, rule: Option<&Rule>) -> RateLimit {
+        let defaults = self.rules.defaults();
+        let unit = requested.window.unit();
+        let limit_with = |algorithm| {
+            let align = defaults.align_for(unit, algorithm);
+            let window = Window::new(unit, requested.window.multiplier(), align);
+            let count = requested.requests_per_unit.into();
+            RateLimit::new(algorithm, count, window.unwrap_or(requested.window))
         };
-        let of_rule = rule
-            .and_then(|rule| rule.limits.first())
-            .map(|named| named.limit.meter.algorithm);
-        let limit = with(
-            of_rule
-                .filter(|it| it.is_rate())
-                .unwrap_or(defaults.algorithm_for(window.unit())),
-        );
-        let too_long = limit.meter.algorithm == Algorithm::SlidingLog
+        let first = rule.and_then(|rule| rule.limits.first());
+        let of_rule = first
+            .map(|named| named.limit.meter.algorithm)
+            .filter(|it| it.is_rate());
+        let limit = limit_with(of_rule.unwrap_or(defaults.algorithm_for(unit)));
+        let is_too_long = limit.meter.algorithm == Algorithm::SlidingLog
             && (limit.requests_per_unit > MAX_LOG_LIMIT || !(self.can_count)(&limit));
-        if too_long {
-            with(Algorithm::SlidingCounter)
+        if is_too_long {
+            limit_with(Algorithm::SlidingCounter)
         } else {
             limit
         }
     }
 
-    fn check(
-        &self,
-        limit: RateLimit,
-        name: Bytes,
-        key: Key,
-        asked: &Descriptor,
-        several: bool,
-        listed: bool,
-    ) -> Check {
-        let atomicity = self.behaviour.atomicity;
-        let charges = limit.meter.algorithm == Algorithm::FixedWindow
-            && !listed
-            && atomicity != Atomicity::AllOrNothing;
-        let overdraft = limit.overdraft.unwrap_or(if charges {
-            Overdraft::Charge
-        } else {
-            Overdraft::Refuse
-        });
-        // A limit that spells out `charge` keeps its charge: it may be a bill for work already done.
-        let reversible = (listed || several && atomicity != Atomicity::Independent)
-            && limit.overdraft != Some(Overdraft::Charge)
-            && asked.intent == Intent::Charge
-            && asked.cost > 0;
-        let action = match asked.intent {
-            Intent::Charge if reversible => Action::Reserve,
-            Intent::Charge | Intent::Hold(_) | Intent::Settle(_) => Action::Charge,
-            Intent::Refund => Action::Refund,
-            Intent::DryRun | Intent::Release(_) => Action::DryRun,
-            Intent::Reset => Action::Reset,
-        };
-        // A limit of 0 never reaches the store, but a reset or a settle must: an earlier limit may have left a count.
-        let least = u64::from(matches!(
-            asked.intent,
-            Intent::Reset | Intent::Settle(_) | Intent::Release(_)
-        ));
-        let is_rate = limit.meter.algorithm.is_rate();
-        // A call takes one slot, whatever its cost.
-        let cost = if is_rate {
-            asked.cost
-        } else {
-            asked.cost.min(1)
-        };
-        let (rate, capacity) = (
-            limit.requests_per_unit.max(least),
-            limit.capacity().max(least),
-        );
-        let operation = Operation::new(
-            action,
-            cost,
-            Allowance {
-                rate,
-                capacity,
-                overdraft,
-            },
-        );
+    /// Makes the check that the descriptor's intent asks of one limit.
+    fn add_check(&self, asked: &Asked, part: &mut Part, limit: Limit, checks: &mut Checks) {
+        let intent = asked.descriptor.intent;
+        let is_rate = limit.limit.meter.algorithm.is_rate();
+        if asked.report_span.is_some() && !is_rate {
+            return;
+        }
         let policy = limit
+            .limit
             .on_store_failure
             .unwrap_or(self.behaviour.on_store_failure);
-        let terms = Terms {
-            // A limit that spells out `overdraft: charge` is meant for refunds and bills, and is counted call by call.
-            prepay: limit.overdraft.is_none(),
-            prefetch: limit.meter.algorithm == Algorithm::FixedWindow
-                && limit.prefetch.unwrap_or(self.behaviour.prefetch),
-            remember: policy == FailurePolicy::Local && is_rate,
+        let remember = self.uses_shortcuts && is_rate && policy == FailurePolicy::Local;
+        let mut shortcuts = Shortcuts {
+            remember,
+            ..Shortcuts::default()
         };
-        Check {
-            terms,
-            limit,
-            name,
-            key,
-            operation,
-            told: None,
-            record: Record::Unasked,
+
+        let kind = if limit.limit.requests_per_unit == 0 && !is_reset_or_settle(intent) {
+            CheckKind::Zero {
+                admits: intent == Intent::Refund,
+            }
+        } else if is_rate {
+            let counting = self.counting(&limit, intent);
+            part.follows_habits |= counting == Counting::ByHabit;
+            let kind = self.rate_check(asked, &limit, counting, remember);
+            if self.uses_shortcuts {
+                self.allow_shortcuts(&kind, &limit, counting, &mut shortcuts);
+            }
+            kind
+        } else {
+            self.slot_check(asked, &limit)
+        };
+        let asks_lockouts = matches!(
+            kind,
+            CheckKind::Rate(RateCheck::Spend { .. } | RateCheck::DryRun { .. } | RateCheck::Reset)
+        );
+        let check = Check {
+            limit: limit.limit,
+            name: limit.name,
+            key: limit.key,
+            kind,
+            in_force: limit.in_force,
             policy,
-            reversible,
-            gives_back: false,
-            role: Role::Limit,
+            shortcuts,
+            lockouts: if asks_lockouts {
+                limit.lockouts.into()
+            } else {
+                Box::default()
+            },
+        };
+        let progress = Progress::new(&check);
+        checks.push((check, progress));
+    }
+
+    fn counting(&self, limit: &Limit, intent: Intent) -> Counting {
+        let is_fixed_window = limit.limit.meter.algorithm == Algorithm::FixedWindow;
+        // A denied hold holds nothing, and calls during a lockout do not count.
+        if matches!(intent, Intent::Hold(_)) || !limit.lockouts.is_empty() {
+            Counting::Fixed(Overdraft::Refuse)
+        } else if let Some(overdraft) = limit.limit.overdraft {
+            Counting::Fixed(overdraft)
+        } else if is_fixed_window && !limit.listed && !self.behaviour.all_or_nothing {
+            Counting::LikeGo
+        } else {
+            Counting::ByHabit
         }
     }
 
-    /// A check that reads state which is kept beside a counter.
-    pub(super) fn beside(&self, counter: &Check, meter: Meter, id: u64) -> Check {
-        Check {
-            key: self.behaviour.keys.beside(&counter.key, meter, id),
-            operation: Operation::new(
-                Action::DryRun,
-                1,
-                Allowance {
-                    rate: 1,
-                    capacity: 1,
-                    overdraft: Overdraft::Refuse,
-                },
-            ),
-            terms: Terms {
-                prepay: false,
-                prefetch: false,
-                remember: false,
-            },
-            reversible: false,
-            ..counter.clone()
+    fn rate_check(
+        &self,
+        asked: &Asked,
+        limit: &Limit,
+        counting: Counting,
+        remember: bool,
+    ) -> CheckKind {
+        let cost = Cost::new(asked.descriptor.cost);
+        if let Some(span) = asked.report_span {
+            // Five seconds of requests do not all count against a limit of one second. Only the
+            // last second's do.
+            let share = (limit.limit.seconds_to_refill() * 1000.0 / span as f64).min(1.0);
+            let cost = Cost::new((cost.get() as f64 * share).ceil() as u64);
+            return CheckKind::Rate(RateCheck::Record(cost));
         }
+        let need = if counting == Counting::LikeGo {
+            cost
+        } else {
+            cost.max(Cost::ONE)
+        };
+        let spend = |hold| {
+            let overdraft = match counting {
+                Counting::Fixed(overdraft) => overdraft,
+                Counting::LikeGo => Overdraft::Charge,
+                Counting::ByHabit if self.habits_of(asked).may_be_a_bill(cost) => Overdraft::Charge,
+                Counting::ByHabit => Overdraft::Refuse,
+            };
+            CheckKind::Rate(RateCheck::Spend {
+                cost,
+                need,
+                overdraft,
+                hold,
+            })
+        };
+        let settle = |id, ending| CheckKind::Settle {
+            hold: self.hold(limit, id, remember),
+            ending,
+        };
+        match asked.descriptor.intent {
+            Intent::Charge => spend(None),
+            Intent::Hold(id) => spend(Some(self.hold(limit, id, remember))),
+            Intent::Settle(id) if limit.in_force => settle(id, Ending::Cost(cost)),
+            Intent::Settle(id) => settle(id, Ending::CostIfHeld(cost)),
+            Intent::Release(id) => settle(id, Ending::KeepEstimate),
+            Intent::DryRun => CheckKind::Rate(RateCheck::DryRun { need }),
+            Intent::Refund => CheckKind::Rate(RateCheck::Refund(cost)),
+            Intent::Reset => CheckKind::Rate(RateCheck::Reset),
+        }
+    }
+
+    fn slot_check(&self, asked: &Asked, limit: &Limit) -> CheckKind {
+        let habits = self.habits_of(asked);
+        let check = match asked.descriptor.intent {
+            Intent::Hold(id) => SlotCheck::Take { id, is_hold: true },
+            Intent::Charge if asked.descriptor.cost > 0 => SlotCheck::Take {
+                id: HoldId(fastrand::u64(1..MAX_COUNT)),
+                is_hold: false,
+            },
+            Intent::Charge | Intent::DryRun => SlotCheck::DryRun,
+            Intent::Settle(id) | Intent::Release(id) => {
+                let timed = self.uses_shortcuts && habits.is_time_to_measure(asked.at);
+                SlotCheck::Free { id, timed }
+            }
+            Intent::Refund => SlotCheck::Refund,
+            Intent::Reset => SlotCheck::Reset,
+        };
+        let slots = SlotLimit {
+            slots: limit.limit.requests_per_unit,
+            max_hold: limit.limit.meter.window.millis(),
+            usual_hold: habits.usual_hold(),
+        };
+        CheckKind::Slot(slots, check)
+    }
+
+    fn hold(&self, limit: &Limit, id: HoldId, remember: bool) -> Arc<Hold> {
+        let on_success = if limit.source.is_some_and(|named| named.clear_on_success) {
+            OnSuccess::Clear {
+                lockout: limit.lockouts.first().map(|lockout| lockout.key.clone()),
+            }
+        } else {
+            OnSuccess::Nothing
+        };
+        Arc::new(Hold {
+            counter: CounterRef {
+                key: limit.key.clone(),
+                meter: limit.limit.meter,
+                allowance: limit.limit.allowance(),
+                remember,
+            },
+            estimate_key: self.behaviour.keys.estimate_key(&limit.key, id),
+            max_hold: limit
+                .source
+                .map_or(DEFAULT_MAX_HOLD, |named| named.max_hold)
+                .millis(),
+            on_success,
+        })
+    }
+
+    /// Only a call that spends can be answered from the denial cache or from a lease.
+    fn allow_shortcuts(
+        &self,
+        kind: &CheckKind,
+        limit: &Limit,
+        counting: Counting,
+        shortcuts: &mut Shortcuts,
+    ) {
+        let CheckKind::Rate(RateCheck::Spend {
+            cost,
+            overdraft,
+            hold,
+            ..
+        }) = kind
+        else {
+            return;
+        };
+        // A denial from the cache records nothing. The Go service's own cache loses those too.
+        let records_denials = *overdraft == Overdraft::Charge && !cost.is_zero();
+        let may_lose_them = counting == Counting::LikeGo && self.behaviour.caches_recorded_denials;
+        shortcuts.caching = if records_denials && !may_lose_them {
+            Caching::Off
+        } else if limit.lockouts.is_empty() {
+            Caching::ReadAndWrite
+        } else {
+            Caching::WriteOnly
+        };
+        shortcuts.prefetch = limit.limit.meter.algorithm == Algorithm::FixedWindow
+            && limit.limit.prefetch.unwrap_or(self.behaviour.prefetch)
+            && hold.is_none()
+            && limit.lockouts.is_empty();
+    }
+
+    fn habits_of(&self, asked: &Asked) -> &'a Habits {
+        (self.habits)(asked.rule, asked.descriptor)
+    }
+}
+
+fn is_settle(intent: Intent) -> bool {
+    matches!(intent, Intent::Settle(_) | Intent::Release(_))
+}
+
+fn is_reset_or_settle(intent: Intent) -> bool {
+    intent == Intent::Reset || is_settle(intent)
+}
+
+/// A substitute keeps the failure policy and the prefetch of the rule's first limit.
+fn with_settings_of(rule: Option<&Rule>, limit: RateLimit) -> RateLimit {
+    let first = rule
+        .and_then(|rule| rule.limits.first())
+        .map_or(limit, |named| named.limit);
+    RateLimit {
+        on_store_failure: first.on_store_failure,
+        prefetch: first.prefetch,
+        ..limit
     }
 }

@@ -1,13 +1,14 @@
-//! The last stage of a call: where each descriptor stands, in terms that every transport can turn into its reply.
+//! The last step of a call: where each descriptor stands, in terms that every transport can turn
+//! into its reply.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
 
 use bytes::Bytes;
 
-use super::check::Role;
+use super::check::{CheckKind, Progress, SlotCheck};
 use super::{Call, Check, Part, Target};
-use crate::model::{Action, Answer, Millis, RateLimit, Source, StoreError, Verdict, Window};
+use crate::model::{Millis, RateLimit, Source, StoreError, Verdict, Window};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Status {
@@ -18,7 +19,7 @@ pub(crate) struct Status {
     pub rule: Option<usize>,
     /// The rule that the descriptor reached, whether or not it applied.
     pub matched: Option<usize>,
-    /// Empty for a lone limit, whose reading is in `standing`, so that the usual call allocates nothing.
+    /// Empty for a lone limit, whose reading is in `standing`, so that most calls allocate nothing.
     several: Box<[Reading]>,
 }
 
@@ -37,7 +38,8 @@ pub(crate) enum Standing {
     /// No rule, an unknown domain, or a rule that another replaced.
     NoLimit,
     Unlimited,
-    /// Of a list of limits, the denial with the longest wait, else the one with the least left; the first of equals.
+    /// Of a list of limits, the denial with the longest wait, else the one with the least left. Of
+    /// equals, it is the first.
     Limited(Reading),
 }
 
@@ -81,7 +83,7 @@ impl Reading {
         }
     }
 
-    /// A denial's wait in whole seconds, rounded up so that a client that waits this long is not early.
+    /// A denial's wait in whole seconds, rounded up so that a client that waits is not early.
     pub(crate) fn retry_after(&self) -> u64 {
         self.wait().div_ceil(1000).max(1)
     }
@@ -105,26 +107,27 @@ impl Reading {
 
 impl Call {
     pub(crate) fn status(&self, part: &Part) -> Status {
-        let telling = self.readings(part).min_by_key(|each| {
+        let tightest = self.readings(part).min_by_key(|reading| {
             (
-                each.verdict.admitted,
-                Reverse(each.verdict.retry),
-                each.remaining(),
+                reading.verdict.admitted,
+                Reverse(reading.verdict.retry),
+                reading.remaining(),
             )
         });
-        let unlimited = if part.target == Target::Unlimited {
-            Standing::Unlimited
-        } else {
-            Standing::NoLimit
+        let standing = match tightest {
+            Some(reading) => Standing::Limited(reading),
+            None if part.target == Target::Unlimited => Standing::Unlimited,
+            None => Standing::NoLimit,
         };
+        let has_several = part.checks.len() > 1;
         Status {
             over_limit: !part.shadow && self.is_denied(part),
-            standing: telling.map_or(unlimited, Standing::Limited),
+            standing,
             rule: part
                 .matched
                 .filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
             matched: part.matched,
-            several: if part.checks.len() > 1 {
+            several: if has_several {
                 self.readings(part).collect()
             } else {
                 Box::default()
@@ -132,79 +135,90 @@ impl Call {
         }
     }
 
-    /// One for each limit of a descriptor that has an answer, in the rule's order.
+    /// One for each limit in force that has an answer, in the rule's order.
     pub(crate) fn readings(&self, part: &Part) -> impl Iterator<Item = Reading> {
-        let checks = &self.checks[part.checks.clone()];
-        checks
+        let in_force = self.checks[part.checks.clone()]
             .iter()
-            .enumerate()
-            .filter(|(_, check)| check.is_limit())
-            .filter_map(|(index, check)| {
-                let &Answer {
-                    mut verdict,
-                    source,
-                    ..
-                } = check.answer()?;
-                let mut beside = checks[index + 1..]
-                    .iter()
-                    .take_while(|next| !next.is_limit());
-                let lockout = beside.find(|next| next.is_denied()).and_then(Check::answer);
-                if let Some(lockout) = lockout {
-                    verdict.admitted = false;
-                    verdict.retry = verdict.retry.max(lockout.verdict.retry);
-                    verdict.reset = verdict.reset.max(lockout.verdict.retry);
-                }
-                let locked_out = lockout.is_some_and(|lockout| lockout.source != Source::Policy);
-                let overridden = part
-                    .in_force
-                    .as_ref()
-                    .is_some_and(|in_force| in_force.effect.bears_on(&check.name));
-                Some(Reading {
-                    limit: check.limit,
-                    name: check.name.clone(),
-                    verdict,
-                    source,
-                    locked_out,
-                    overridden,
-                })
-            })
+            .filter(|(check, _)| check.in_force);
+        in_force.filter_map(|(check, progress)| reading(part, check, progress))
     }
 
     /// For a descriptor that ends a hold, whether there was one.
     pub(crate) fn found_hold(&self, part: &Part) -> bool {
-        self.checks[part.checks.clone()]
-            .iter()
-            .any(|check| check.role == Role::Settle { found: Some(true) })
+        self.progress_of(part).any(|progress| progress.found_hold)
+    }
+
+    /// For a descriptor that ends a hold, how long that lasted, if it was measured.
+    pub(crate) fn held_for(&self, part: &Part) -> Option<Millis> {
+        self.progress_of(part)
+            .find_map(|progress| progress.held_for)
+    }
+
+    /// Whether a descriptor takes a slot that no settle can free.
+    pub(crate) fn takes_slot_without_hold(&self, part: &Part) -> bool {
+        self.checks[part.checks.clone()].iter().any(|(check, _)| {
+            matches!(
+                check.kind,
+                CheckKind::Slot(_, SlotCheck::Take { is_hold: false, .. })
+            )
+        })
     }
 
     /// Whether a descriptor was the violation that started a lockout.
     pub(crate) fn started_lockout(&self, part: &Part) -> bool {
-        let started = |check: &Check| {
-            check
-                .answer()
-                .is_some_and(|answer| answer.verdict.receipt > 0)
-        };
-        self.checks[part.checks.clone()]
-            .iter()
-            .any(|check| check.operation.action == Action::Lock && started(check))
+        let lockouts = self
+            .progress_of(part)
+            .flat_map(|progress| &progress.lockouts);
+        lockouts.flatten().flatten().any(|told| told.reply.started)
     }
 
     /// Whether a failure policy answered, or failed, any limit of a descriptor.
     pub(crate) fn met_policy(&self, part: &Part) -> bool {
-        let by_store = |check: &Check| {
-            check
-                .answer()
-                .is_some_and(|it| matches!(it.source, Source::Store | Source::Cache))
-        };
-        !self.checks[part.checks.clone()]
-            .iter()
-            .all(|check| by_store(check) || check.role == Role::Estimate)
+        let is_policy = |source| matches!(source, Source::Local | Source::Policy);
+        self.progress_of(part).any(|progress| {
+            progress.failure().is_some()
+                || progress.answer().is_some_and(|told| is_policy(told.source))
+                || progress
+                    .lockouts
+                    .iter()
+                    .flatten()
+                    .flatten()
+                    .any(|told| is_policy(told.source))
+        })
     }
 
     /// The first failure that no policy answered for.
     pub(crate) fn failure(&self) -> Option<&StoreError> {
         self.checks
             .iter()
-            .find_map(|check| check.told.as_ref()?.as_ref().err())
+            .find_map(|(_, progress)| progress.failure())
     }
+
+    fn progress_of(&self, part: &Part) -> impl Iterator<Item = &Progress> {
+        self.checks[part.checks.clone()]
+            .iter()
+            .map(|(_, progress)| progress)
+    }
+}
+
+fn reading(part: &Part, check: &Check, progress: &Progress) -> Option<Reading> {
+    let told = progress.answer()?;
+    let mut verdict = told.verdict;
+    let lockout = progress.running_lockout();
+    if let Some(lockout) = lockout {
+        verdict.admitted = false;
+        verdict.retry = verdict.retry.max(lockout.reply.wait);
+        verdict.reset = verdict.reset.max(lockout.reply.wait);
+    }
+    Some(Reading {
+        limit: check.limit,
+        name: check.name.clone(),
+        verdict,
+        source: told.source,
+        locked_out: lockout.is_some_and(|lockout| lockout.source != Source::Policy),
+        overridden: part
+            .in_force
+            .as_ref()
+            .is_some_and(|it| it.effect.bears_on(&check.name)),
+    })
 }

@@ -97,8 +97,8 @@ async fn decide(adapter: &Adapter, request: Request) -> Result<Response, ApiErro
     };
     let request = parsed.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
 
-    let span = adapter.span(&head.headers);
-    let (reply, _) = adapter.answer(span, request, deadline).await?;
+    let caller = adapter.caller(&head.headers);
+    let (reply, _) = adapter.answer(caller, request, deadline).await?;
     let status = match reply.overall_code() {
         Code::OverLimit => StatusCode::TOO_MANY_REQUESTS,
         _ => StatusCode::OK,

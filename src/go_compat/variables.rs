@@ -143,13 +143,11 @@ fn counting(env: &Environment, counting: &mut CountingSettings) -> Result<(), St
         &mut counting.limit_defaults.calendar_months,
         env.boolean("USE_CALENDAR_MONTH_RATE_LIMIT")?,
     );
-    if !env.has("WEIR_ALL_OR_NOTHING") {
-        env.set_unless(
-            "WEIR_STOP_INCREMENT_WHEN_OVER_LIMIT",
-            &mut counting.stop_increment_when_over_limit,
-            env.boolean("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?,
-        );
+    let stops_increment = env.boolean("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?;
+    if !env.has("WEIR_ALL_OR_NOTHING") && !env.has("WEIR_STOP_INCREMENT_WHEN_OVER_LIMIT") {
+        counting.all_or_nothing = stops_increment.unwrap_or(false);
     }
+    counting.caches_recorded_denials = has_local_cache(env)?;
     let ratio = env.parse_with("NEAR_LIMIT_RATIO", |text| match text.parse::<f64>() {
         Ok(ratio) if !ratio.is_nan() => Ok(ratio.clamp(0.0, 1.0)),
         _ => Err("expected a number"),
@@ -161,6 +159,11 @@ fn counting(env: &Environment, counting: &mut CountingSettings) -> Result<(), St
     );
     counting.detailed_override_metrics = !counting.hash_values;
     Ok(())
+}
+
+fn has_local_cache(env: &Environment) -> Result<bool, String> {
+    let size = env.parse::<i64>("LOCAL_CACHE_SIZE_IN_BYTES", "a number")?;
+    Ok(size.is_some_and(|size| size != 0))
 }
 
 fn replies(env: &Environment, replies: &mut ReplySettings) -> Result<(), String> {
@@ -268,8 +271,7 @@ fn stats(env: &Environment, stats: &mut GoStatsSettings) -> Result<(), String> {
 
     // The rest also applies to an exporter that a `WEIR_*` variable has turned on.
     stats.replaces_dots = env.is_on("SANITIZE_DESCRIPTOR_METRIC_DOTS")?;
-    let cache_size = env.parse::<i64>("LOCAL_CACHE_SIZE_IN_BYTES", "a number")?;
-    stats.reports_local_cache = cache_size.is_some_and(|size| size != 0);
+    stats.reports_local_cache = has_local_cache(env)?;
     if stats.prometheus_addr.is_some() && stats.mapping_file.is_none() {
         stats.response_time_in_milliseconds =
             env.is_on("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS")?;

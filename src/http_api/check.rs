@@ -60,6 +60,9 @@ impl CheckRequest {
             (false, None, None) => Ok(Intent::Charge),
             (true, None, None) => Ok(Intent::DryRun),
             (false, Some(id), None) => Ok(Intent::Hold(HoldId::of(id.as_bytes()))),
+            (false, None, Some(id)) if self.cost.is_none() => {
+                Ok(Intent::Release(HoldId::of(id.as_bytes())))
+            }
             (false, None, Some(id)) => Ok(Intent::Settle(HoldId::of(id.as_bytes()))),
             _ => Err(ApiError::bad_request(
                 "give only one of `dry_run`, `hold` and `settle`",

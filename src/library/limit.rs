@@ -144,10 +144,7 @@ impl Algorithm {
             model::Algorithm::SlidingLog => Self::SlidingLog,
             model::Algorithm::SlidingCounter => Self::SlidingCounter,
             model::Algorithm::TokenBucket => Self::TokenBucket,
-            // No limit has the last two.
-            model::Algorithm::Concurrent
-            | model::Algorithm::Estimate
-            | model::Algorithm::Lockout => Self::Concurrent,
+            model::Algorithm::Concurrent => Self::Concurrent,
         }
     }
 }

@@ -1,11 +1,9 @@
-//! The name of a counter in a store: `weir:1:fw:60:shop|user=alice|path~*/img/*`.
+//! The names under which a store keeps state, such as `weir:1:fw:60:shop|user=alice|path~*/img/*`.
 //!
-//! Distinct descriptors get distinct keys because every separator is escaped in their text. So are braces,
-//! which would be a Redis Cluster hash tag, and spaces and control bytes, which Memcached forbids.
-//! This layout is stored data: changing it means a new `FORMAT_VERSION`.
-
-mod forerunner;
-mod reading;
+//! A counter's key is the prefix, the format version, the meter, the domain and the descriptor's
+//! entries. Distinct descriptors get distinct keys because every separator is escaped in their
+//! text. So are braces, which would be a Redis Cluster hash tag, and spaces and control bytes,
+//! which Memcached forbids. This layout is stored data: changing it means a new `FORMAT_VERSION`.
 
 use std::fmt::Write;
 use std::hash::{Hash, Hasher};
@@ -13,16 +11,16 @@ use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::{Algorithm, Align, Meter, Unit, ValueDigest};
-use forerunner::Forerunner;
-pub(crate) use reading::{CountedAs, KeyParts, KeyText};
+use super::{Algorithm, Align, HoldId, Meter, Unit, ValueDigest};
 
 /// The version of the key layout and of the state stored under a key.
 const FORMAT_VERSION: &str = "1";
-const MAX_KEY_BYTES: usize = 249;
+pub(super) const MAX_KEY_BYTES: usize = 249;
 const MAX_PREFIX_BYTES: usize = 128;
 /// Longer text is replaced by its digest.
 const MAX_TEXT_BYTES: usize = 96;
+/// A worker's caches hold the names of predecessors, so those must be small.
+const MAX_PREDECESSOR_BYTES: usize = 1024;
 
 const ESCAPED: &AsciiSet = &CONTROLS
     .add(b' ')
@@ -35,12 +33,37 @@ const ESCAPED: &AsciiSet = &CONTROLS
     .add(b'}')
     .add(b'"');
 
+/// What is stored under a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StateKind {
+    /// The count of a rate.
+    Counter(Meter),
+    /// The slots of a `concurrent` limit.
+    Slots,
+    /// What the holds of one id were charged on one counter.
+    Estimates,
+    /// A subject's violations of one limit.
+    Lockout,
+    /// The demand that RLQS proxies have reported for one counter.
+    Demand,
+}
+
+impl From<Meter> for StateKind {
+    fn from(meter: Meter) -> Self {
+        if meter.algorithm.is_rate() {
+            Self::Counter(meter)
+        } else {
+            Self::Slots
+        }
+    }
+}
+
 /// Printable ASCII, shorter than 250 bytes.
 #[derive(Clone, Debug, Eq)]
 pub(crate) struct Key {
     text: Arc<str>,
-    meter: Meter,
-    forerunner: Option<Arc<str>>,
+    kind: StateKind,
+    predecessor: Option<Arc<str>>,
 }
 
 impl Hash for Key {
@@ -57,6 +80,14 @@ impl PartialEq for Key {
 }
 
 impl Key {
+    pub(super) fn new(text: &str, kind: StateKind) -> Self {
+        Self {
+            text: text.into(),
+            kind,
+            predecessor: None,
+        }
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         &self.text
     }
@@ -65,13 +96,21 @@ impl Key {
         self.text.as_bytes()
     }
 
-    /// Under carry-over, the name of the count that this one starts from, without its window.
-    pub(crate) fn forerunner(&self) -> Option<&str> {
-        self.forerunner.as_deref()
+    /// Under carry-over, the Go service's key for the same subject, less the window's start.
+    pub(crate) fn predecessor(&self) -> Option<&str> {
+        self.predecessor.as_deref()
     }
 
-    pub(crate) fn meter(&self) -> Meter {
-        self.meter
+    pub(crate) fn kind(&self) -> StateKind {
+        self.kind
+    }
+
+    /// `None` unless this is the counter of a rate.
+    pub(crate) fn meter(&self) -> Option<Meter> {
+        match self.kind {
+            StateKind::Counter(meter) => Some(meter),
+            _ => None,
+        }
     }
 }
 
@@ -130,21 +169,14 @@ impl KeyFormat {
         &self.namespace
     }
 
-    /// Where RLQS adds up the demand on a counter in one period. It lasts for two periods and a margin.
-    pub(crate) fn tally(&self, counter: &Key, period: u64) -> Key {
+    /// Where RLQS adds up the demand on a counter in one period.
+    pub(crate) fn demand_key(&self, counter: &Key, period: u64) -> Key {
         let mut text = format!("{}demand:{period}:", self.namespace);
         push_digest(&mut text, counter.as_bytes());
-        let window = super::Window::of_seconds(20, Align::FirstHit).unwrap_or(counter.meter.window);
-        Key {
-            text: text.into(),
-            meter: Meter {
-                algorithm: Algorithm::FixedWindow,
-                window,
-            },
-            forerunner: None,
-        }
+        Key::new(&text, StateKind::Demand)
     }
 
+    /// The key of a limit's counter, or of its slots.
     pub(crate) fn key<'a>(
         &self,
         meter: Meter,
@@ -155,9 +187,9 @@ impl KeyFormat {
         text.push_str(&self.namespace);
         push_meter(&mut text, meter);
         push_text(&mut text, domain, false);
-        let mut forerunner = Forerunner::new(self.carry_over.as_deref(), meter, domain);
+        let mut predecessor = self.predecessor_prefix(meter, domain);
         for (key, counted) in entries {
-            forerunner.push(key, counted);
+            predecessor = predecessor.and_then(|name| extend_predecessor(name, key, counted));
             text.push('|');
             push_text(&mut text, key, false);
             match counted {
@@ -185,28 +217,72 @@ impl KeyFormat {
             text.truncate(MAX_KEY_BYTES - tail.len());
             text.push_str(&tail);
         }
+        // The Go service refuses a request that is not UTF-8, so it has no count for one.
+        let predecessor = predecessor.and_then(|name| String::from_utf8(name).ok());
         Key {
             text: text.into(),
-            meter,
-            forerunner: forerunner.finish(),
+            kind: meter.into(),
+            predecessor: predecessor.map(Arc::from),
         }
     }
 
-    /// The name of state that belongs to a counter but is kept apart from it: its lockout, or the estimate of a hold.
-    pub(crate) fn beside(&self, counter: &Key, meter: Meter, id: u64) -> Key {
+    /// Where the estimate of a hold on a counter is kept.
+    pub(crate) fn estimate_key(&self, counter: &Key, id: HoldId) -> Key {
+        self.derived_key("he:", counter, id.0, StateKind::Estimates)
+    }
+
+    /// Where the lockout of a counter is kept. Shadow mode has one of its own, so that nobody is
+    /// locked out for what they did before the limit was enforced.
+    pub(crate) fn lockout_key(&self, counter: &Key, shadow: bool) -> Key {
+        self.derived_key("lo:", counter, shadow.into(), StateKind::Lockout)
+    }
+
+    fn derived_key(&self, tag: &str, counter: &Key, number: u64, kind: StateKind) -> Key {
         let mut text = String::with_capacity(64);
         text.push_str(&self.namespace);
-        push_meter(&mut text, meter);
-        push_digest(&mut text, &[counter.as_bytes(), &id.to_le_bytes()].concat());
-        Key {
-            text: text.into(),
-            meter,
-            forerunner: None,
-        }
+        text.push_str(tag);
+        push_digest(
+            &mut text,
+            &[counter.as_bytes(), &number.to_le_bytes()].concat(),
+        );
+        Key::new(&text, kind)
+    }
+
+    /// The Go service's key is its prefix, then the domain and each key and value, each followed
+    /// by `_`, and then the window's start in Unix seconds. This gives the part before the
+    /// entries, for a window of an hour or more that the Go service has too.
+    fn predecessor_prefix(&self, meter: Meter, domain: &[u8]) -> Option<Vec<u8>> {
+        let prefix = self.carry_over.as_ref()?;
+        let window = meter.window;
+        let is_utc_month = window.align() == Align::Calendar
+            && window.unit() == Unit::Month
+            && window.zone().is_none();
+        let go_has_it = meter.algorithm == Algorithm::FixedWindow
+            && window.multiplier() == 1
+            && window.seconds() >= Unit::Hour.seconds()
+            && (window.align() == Align::Epoch || is_utc_month);
+        go_has_it.then(|| [prefix.as_bytes(), domain, b"_"].concat())
     }
 }
 
-fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
+/// Adds an entry to the Go service's key. `None` if that service cannot count by it.
+fn extend_predecessor(mut name: Vec<u8>, key: &[u8], counted: Counted) -> Option<Vec<u8>> {
+    let value = match counted {
+        Counted::Value(value) => value,
+        // Under `share_threshold`, the pattern stands for the value.
+        Counted::Pattern { kind: '*', text } => text.as_bytes(),
+        Counted::Pattern { .. } | Counted::Network(_) => return None,
+    };
+    if name.len() + key.len() + value.len() > MAX_PREDECESSOR_BYTES {
+        return None;
+    }
+    for part in [key, b"_", value, b"_"] {
+        name.extend_from_slice(part);
+    }
+    Some(name)
+}
+
+pub(super) fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
     text.push_str(match algorithm {
         Algorithm::FixedWindow => "fw:",
         Algorithm::SlidingLog => "sl:",
@@ -214,8 +290,6 @@ fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
         Algorithm::TokenBucket => "tb:",
         // Slots keep their key when `max_hold` changes, so that a reload frees none.
         Algorithm::Concurrent => return text.push_str("cc:0:"),
-        Algorithm::Estimate => return text.push_str("he:"),
-        Algorithm::Lockout => return text.push_str("lo:"),
     });
     let (length, suffix) = match (window.calendar_months(), window.align()) {
         (Some(months), _) => (months, "mo"),
@@ -229,12 +303,10 @@ fn push_meter(text: &mut String, Meter { algorithm, window }: Meter) {
     };
     text.push_str(itoa::Buffer::new().format(length));
     text.push_str(suffix);
-    text.extend(
-        window
-            .zone()
-            .into_iter()
-            .flat_map(|zone| ["@", zone.name()]),
-    );
+    if let Some(zone) = window.zone() {
+        text.push('@');
+        text.push_str(zone.name());
+    }
     text.push(':');
 }
 
@@ -259,7 +331,7 @@ mod tests {
     use proptest::strategy::ValueTree;
 
     use super::*;
-    use crate::model::{Window, Zone};
+    use crate::model::{KeyText, Window, Zone};
     use crate::store::contract::generate::{meter, runner};
 
     #[test]
@@ -317,6 +389,18 @@ mod tests {
             );
             assert_eq!(key.as_str(), format!("weir:1:{expected}"));
         }
+    }
+
+    #[test]
+    fn derived_keys_of_format_1_stay_as_they_are() {
+        let format = KeyFormat::default();
+        let counter = format.key(meter(Algorithm::FixedWindow, 60), b"d", []);
+        let digest =
+            |number: u64| ValueDigest::of(&[b"weir:1:fw:60:d", &number.to_le_bytes()[..]].concat());
+        let estimate = format.estimate_key(&counter, HoldId(7));
+        assert_eq!(estimate.as_str(), format!("weir:1:he:{}", digest(7)));
+        let lockout = format.lockout_key(&counter, false);
+        assert_eq!(lockout.as_str(), format!("weir:1:lo:{}", digest(0)));
     }
 
     #[test]

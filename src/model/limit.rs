@@ -1,11 +1,14 @@
-//! A limit, and its two halves: the meter, which is part of a counter's identity, and the allowance, which is not.
+//! A limit, and its two halves.
+//!
+//! The [`Meter`] is the algorithm and the window. It is part of a counter's key, so changing it
+//! starts a new count. The [`Allowance`] is the numbers, which can change while a count goes on.
 
 use super::{Align, MAX_COUNT, MAX_WINDOW_MS, Unit, Window};
 
 /// The largest limit of a `sliding_log` or of `concurrent`, whose state grows with it.
 pub(crate) const MAX_LOG_LIMIT: u64 = 100_000;
 
-/// The kinds of state that a store keeps: those of [`crate::Algorithm`], and two that are kept beside a counter.
+/// How a limit counts: as one of four kinds of rate, or by requests in flight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Algorithm {
     #[default]
@@ -14,10 +17,6 @@ pub(crate) enum Algorithm {
     SlidingCounter,
     TokenBucket,
     Concurrent,
-    /// What a hold was charged.
-    Estimate,
-    /// A key's violations.
-    Lockout,
 }
 
 impl Algorithm {
@@ -37,13 +36,11 @@ impl Algorithm {
             Self::SlidingCounter => "sliding_counter",
             Self::TokenBucket => "token_bucket",
             Self::Concurrent => "concurrent",
-            Self::Estimate => "estimate",
-            Self::Lockout => "lockout",
         }
     }
 
     pub(crate) fn is_rate(self) -> bool {
-        Self::ALL.contains(&self)
+        self != Self::Concurrent
     }
 }
 
@@ -79,36 +76,29 @@ pub(crate) struct Meter {
 impl Meter {
     /// Whether both count in one counter, as "60 seconds" and "1 minute" do.
     pub(crate) fn shares_counter_with(self, other: Self) -> bool {
-        let length = |window: Window| window.calendar_months().ok_or(window.seconds());
-        self.algorithm == other.algorithm
-            && self.window.align() == other.window.align()
-            && self.window.zone() == other.window.zone()
-            && (self.window.zone().is_none()
-                || (self.window.unit() == Unit::Day) == (other.window.unit() == Unit::Day))
-            && (length(self.window) == length(other.window)
-                || self.algorithm == Algorithm::Concurrent)
+        if self.algorithm != other.algorithm {
+            return false;
+        }
+        if self.algorithm == Algorithm::Concurrent {
+            return true;
+        }
+        let (one, other) = (self.window, other.window);
+        let same_length = one.calendar_months() == other.calendar_months()
+            && (one.calendar_months().is_some() || one.seconds() == other.seconds());
+        // In a time zone, seven days start on a Thursday and a week on a Monday.
+        let same_first_day =
+            one.zone().is_none() || (one.unit() == Unit::Day) == (other.unit() == Unit::Day);
+        same_length && same_first_day && one.align() == other.align() && one.zone() == other.zone()
     }
 }
 
-/// What one operation is judged against. It may differ from one operation on a counter to the next.
+/// The numbers that an operation on a rate is judged against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Allowance {
     /// Hits per window. Never 0: such a limit is answered without a store.
     pub rate: u64,
     /// The most that fits at once: a bucket's burst, otherwise `rate`.
     pub capacity: u64,
-    pub overdraft: Overdraft,
-}
-
-/// What a worker may do with a counter besides passing on each operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Terms {
-    /// Charge a flood of denials ahead.
-    pub prepay: bool,
-    /// Admit from a block that was charged ahead.
-    pub prefetch: bool,
-    /// Keep its last state, for the failure policy `local`.
-    pub remember: bool,
 }
 
 /// One `rate_limit` of a rule.
@@ -143,6 +133,15 @@ impl RateLimit {
             0
         } else {
             self.burst.unwrap_or(self.requests_per_unit)
+        }
+    }
+
+    /// A limit of 0 gives 1. It denies without a store, but a reset or a settle must still reach
+    /// the count that an earlier limit left.
+    pub(crate) fn allowance(&self) -> Allowance {
+        Allowance {
+            rate: self.requests_per_unit.max(1),
+            capacity: self.capacity().max(1),
         }
     }
 

@@ -1,111 +1,222 @@
-//! What is asked of one counter, and its answer.
+//! The operations that a store applies to the state under one key.
+//!
+//! Each kind of state has its own operations, and its own reply in `reply.rs`. `algorithm` says
+//! what each operation does. Scripts are called by their hash, so operations are not stored data.
 
-use smallvec::SmallVec;
+use std::ops::{Add, Sub};
 
-use super::{Allowance, Millis, Overdraft};
+use super::{Allowance, HoldId, Millis, Overdraft, UnixTime};
 
 /// Costs and counts saturate here, so that the sum of two is exact in Lua's doubles.
 pub(crate) const MAX_COUNT: u64 = 1 << 52;
-/// The end of a fixed window is read from Redis less than this far off.
-pub(crate) const RECEIPT_SLACK: Millis = 100;
 
 /// The most operations in one store call.
 pub(crate) const MAX_BATCH: usize = 256;
 
-/// What to do with a cost. Of a rate, only `Charge`, `Reserve` and `DryRun` can be denied.
+/// A number of hits, from 0 to [`MAX_COUNT`]. Sums and differences saturate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Cost(u64);
+
+impl Cost {
+    pub(crate) const ZERO: Self = Self(0);
+    pub(crate) const ONE: Self = Self(1);
+
+    pub(crate) fn new(hits: u64) -> Self {
+        Self(hits.min(MAX_COUNT))
+    }
+
+    pub(crate) fn get(self) -> u64 {
+        self.0
+    }
+
+    pub(crate) fn is_zero(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(crate) fn times(self, factor: u64) -> Self {
+        Self::new(self.0.saturating_mul(factor))
+    }
+}
+
+impl Add for Cost {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self::new(self.0 + other.0)
+    }
+}
+
+impl Sub for Cost {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+}
+
+/// Says where in a counter a cost was recorded, so that undoing it cannot take from later costs.
+/// It is a time, whose meaning each algorithm defines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Receipt(pub UnixTime);
+
+impl Receipt {
+    /// For a cost that no counter holds. Undoing it changes nothing.
+    pub(crate) const EXPIRED: Self = Self(UnixTime(1));
+}
+
+/// One operation. Its variant matches the [`StateKind`](super::StateKind) of its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Action {
-    /// Record the cost if it fits. If it does not, `overdraft` decides.
-    Charge,
-    /// Record the cost only if it fits, and give a receipt with which it can be given back.
-    Reserve,
-    /// Judge the cost and record nothing.
-    DryRun,
-    Refund,
-    /// Undo the cost with this receipt, unless time has already undone it.
-    GiveBack(Millis),
-    /// Record the cost as spent at this Unix time, even past the limit, and never in a later window.
-    Late(Millis),
-    /// As `Late`, but only if the cost does not fit now.
-    Overdraw(Millis),
-    /// For a fixed window: record the cost, with a receipt, only if the counter is overdrawn.
-    Prepay,
-    /// For a fixed window: as `GiveBack`, but never take the count below the capacity.
-    Rebate(Millis),
-    /// For a fixed window: record the cost, but at most a hundredth of what is left, with a receipt if that is any.
-    Fetch,
+pub(crate) enum Op {
+    Rate(Allowance, RateOp),
+    Slots(SlotOp),
+    Estimate(EstimateOp),
+    Lockout(LockoutOp),
+    /// Adds to the sum of the demand that RLQS proxies have reported. The change may be negative.
+    AddDemand(i64),
+}
+
+/// An operation on the counter of a rate. Only `Take` and `Peek` can be denied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RateOp {
+    /// Records the cost if it fits. If it does not, `overdraft` decides whether it is recorded.
+    Take {
+        cost: Cost,
+        overdraft: Overdraft,
+    },
+    /// Says whether this much would fit, and records nothing.
+    Peek {
+        need: Cost,
+    },
+    /// Records a cost that is spent already, even past the limit. It counts from `spent_at`, or
+    /// else from the store's present time. If its window has ended, nothing is recorded.
+    Add {
+        cost: Cost,
+        spent_at: Option<UnixTime>,
+    },
+    /// Takes a recorded cost back, unless it has expired by itself.
+    Undo {
+        cost: Cost,
+        receipt: Receipt,
+    },
+    /// Takes a cost off the newest hits.
+    Refund {
+        cost: Cost,
+    },
+    /// For prefetch: records up to `most`, but no more than a hundredth of what is left.
+    Lease {
+        most: Cost,
+    },
     Reset,
-    /// For a fixed window, first in a batch: deny this and skip the rest, unless the window is open.
-    Expect,
-    /// For a fixed window, first in a batch: unless the window is open, open it with the cost as spent at this time.
-    /// After this or `Expect`, the window stays open even if its count falls to 0.
-    Carry(Millis),
-    /// For slots: take one in the name of this id, which is its receipt. For estimates: remember the cost with this
-    /// receipt. `GiveBack` ends either.
-    Hold(u64),
-    /// For a lockout: start one that lasts for the cost in milliseconds, unless one is running.
-    Lock,
+    /// For carry-over, first in a batch. Unless the fixed window is open, this is denied and the
+    /// rest of the batch is skipped.
+    RequireOpen,
+    /// For carry-over, first in a batch. Unless the fixed window is open, this opens it with a
+    /// count. After this or `RequireOpen`, the window stays open even if its count falls to 0.
+    OpenWith {
+        count: Cost,
+        read_at: UnixTime,
+    },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Operation {
-    pub action: Action,
-    /// At most [`MAX_COUNT`].
-    pub cost: u64,
-    pub allowance: Allowance,
-}
+impl RateOp {
+    /// A read of the count.
+    pub(crate) const READ: Self = Self::Peek { need: Cost::ONE };
 
-impl Operation {
-    pub(crate) fn new(action: Action, cost: u64, allowance: Allowance) -> Self {
-        Self {
-            action,
-            cost: cost.min(MAX_COUNT),
-            allowance,
+    /// How much must be left for the operation to pass. `None` if it cannot be denied.
+    pub(crate) fn need(self) -> Option<Cost> {
+        match self {
+            Self::Take { cost, .. } => Some(cost),
+            Self::Peek { need } => Some(need),
+            _ => None,
         }
     }
 
-    /// The room that must be left for the operation to pass. A cost of zero asks "is anything left?" under
-    /// `refuse` and "is it overdrawn?" under `charge`.
-    pub(crate) fn need(&self) -> u64 {
-        self.cost
-            .max(u64::from(self.allowance.overdraft == Overdraft::Refuse))
-    }
-
-    pub(crate) fn is_charge(&self) -> bool {
-        matches!(self.action, Action::Charge | Action::Reserve)
-    }
-
-    /// Whether the count rises even if the operation is denied.
-    pub(crate) fn records_a_denial(&self) -> bool {
-        self.action == Action::Charge
-            && self.allowance.overdraft == Overdraft::Charge
-            && self.cost > 0
-    }
-
-    /// Whether its receipt lets the operation be given back.
-    pub(crate) fn is_reservation(&self) -> bool {
-        matches!(self.action, Action::Reserve | Action::Hold(_))
-    }
-
-    /// Whether the operation could pass on an unused counter.
-    pub(crate) fn can_ever_fit(&self) -> bool {
-        self.need() <= self.allowance.capacity
+    /// Whether this is one of the two operations that carry-over puts first in a batch.
+    pub(crate) fn is_guard(self) -> bool {
+        matches!(self, Self::RequireOpen | Self::OpenWith { .. })
     }
 }
 
-/// A counter's answer, describing it after the operation.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Verdict {
-    pub admitted: bool,
-    /// What counts against the limit now, in whole hits. It exceeds the capacity when overdrawn.
-    pub used: u64,
-    /// Until the whole limit is back.
-    pub reset: Millis,
-    /// Until the same operation would pass, or the window if it never can. 0 if admitted.
-    pub retry: Millis,
-    /// Names the window that a `Reserve`, `Prepay` or `Fetch` was recorded in. Otherwise 0.
-    pub receipt: Millis,
+/// An operation on the slots of a `concurrent` limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SlotOp {
+    /// Takes a slot if fewer than `limit` are taken. It lapses after `lifetime`.
+    Take {
+        id: HoldId,
+        limit: u64,
+        lifetime: Millis,
+    },
+    /// Says whether fewer than `limit` are taken.
+    Peek {
+        limit: u64,
+    },
+    /// Frees the oldest slot of this id. If `timed`, the reply says how long the slot had left.
+    Free {
+        id: HoldId,
+        timed: bool,
+    },
+    Reset,
 }
 
-/// One verdict per operation, in order.
-pub(crate) type Verdicts = SmallVec<[Verdict; 1]>;
+/// What a hold was charged, and where in its counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Estimate {
+    pub cost: Cost,
+    pub receipt: Receipt,
+}
+
+/// What a settle leaves for a hold whose estimate has not reached the store yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EarlySettle {
+    /// The request owes nothing more, so the whole estimate goes back.
+    Paid,
+    /// The request's real cost, which has not been charged.
+    Unpaid(Cost),
+}
+
+/// An operation on the estimates of one hold id. A hold and its settle may come in either order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EstimateOp {
+    /// Stores an estimate for `lifetime`. If its settle came first, takes that out instead.
+    Save {
+        estimate: Estimate,
+        lifetime: Millis,
+    },
+    /// Takes out the oldest estimate. If there is none, stores `leave` for `lifetime`.
+    Claim {
+        leave: Option<EarlySettle>,
+        lifetime: Millis,
+    },
+}
+
+/// An operation on a subject's lockout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LockoutOp {
+    Peek,
+    /// Records a violation that happened `elapsed` ago, and locks the subject for `length` from
+    /// then. If a lockout was running at that time, this is no new violation.
+    Start {
+        length: Millis,
+        elapsed: Millis,
+    },
+    Reset,
+}
+
+impl Op {
+    pub(crate) fn is_reset(&self) -> bool {
+        matches!(
+            self,
+            Self::Rate(_, RateOp::Reset)
+                | Self::Slots(SlotOp::Reset)
+                | Self::Lockout(LockoutOp::Reset)
+        )
+    }
+
+    /// The parts of an operation on a rate.
+    pub(crate) fn as_rate(&self) -> Option<(Allowance, RateOp)> {
+        match *self {
+            Self::Rate(allowance, op) => Some((allowance, op)),
+            _ => None,
+        }
+    }
+}

@@ -20,6 +20,10 @@ pub(crate) struct Request {
 pub(crate) struct Descriptor {
     pub entries: Vec<Entry>,
     pub cost: u64,
+    /// False if the caller gave no cost, so that `cost` is the default of 1.
+    pub has_cost: bool,
+    /// Whether it came over Envoy's protocol, whose traffic shows how a rule is used.
+    pub from_envoy: bool,
     pub intent: Intent,
     pub limit: Option<RequestedLimit>,
     /// The entries as they came, if `normalize` has changed them.
@@ -31,12 +35,24 @@ impl Descriptor {
         Self {
             entries,
             cost,
+            has_cost: true,
+            from_envoy: false,
             intent,
             limit: None,
             sent: None,
         }
     }
 
+    /// A descriptor as Envoy sends it, with or without a `hits_addend`.
+    pub(crate) fn from_envoy(entries: Vec<Entry>, cost: Option<u64>) -> Self {
+        Self {
+            has_cost: cost.is_some(),
+            from_envoy: true,
+            ..Self::new(entries, Intent::Charge, cost.unwrap_or(1))
+        }
+    }
+
+    /// The entries before `normalize`.
     pub(crate) fn as_sent(&self) -> &[Entry] {
         self.sent
             .as_ref()
@@ -84,9 +100,9 @@ impl Intent {
     }
 }
 
-/// 52 bits of the digest of a client's id, so that any text takes the same small room. It is never 0. Two ids that
-/// collide act as one id that is used twice, which loses nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A hold's id: 52 bits of the digest of the caller's text, and never 0. Two ids that collide act
+/// as one id that is used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct HoldId(pub u64);
 
 impl HoldId {

@@ -1,9 +1,6 @@
-//! The stretch of time that a limit applies to.
+//! The stretch of time that a limit applies to: a unit, a multiplier, and where it starts.
 
-use super::Zone;
-
-/// A duration, or a time since the Unix epoch, in milliseconds.
-pub(crate) type Millis = u64;
+use super::{Millis, Zone};
 
 /// Ten years: the longest window, and the most that a bucket can owe.
 pub(crate) const MAX_WINDOW_MS: Millis = 10 * Unit::Year.seconds() * 1000;
@@ -84,13 +81,6 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub(crate) const DAY: Self = Self {
-        unit: Unit::Day,
-        multiplier: 1,
-        align: Align::Epoch,
-        zone: None,
-    };
-
     /// `None` if the window would be empty or longer than ten years.
     pub(crate) fn new(unit: Unit, multiplier: u32, align: Align) -> Option<Self> {
         let shorter_than_a_week = unit.seconds() < Unit::Week.seconds();

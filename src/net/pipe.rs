@@ -6,7 +6,8 @@
 //!
 //! A command counts as sent from the moment that it joins the bytes being written. One whose
 //! deadline passes before that is withdrawn, and never runs. [`Unanswered`] tells the caller which
-//! happened, and so whether its cost may have been counted.
+//! happened, and so whether its cost may have been counted. A caller that must know can wait on
+//! past the deadline, because a server that was only frozen still runs the command and replies.
 //!
 //! A pipe is never reopened. It closes when it is dropped.
 
@@ -17,13 +18,14 @@ use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -59,13 +61,34 @@ impl Pipe {
         replies: usize,
         deadline: Option<Instant>,
     ) -> Result<Replies, Unanswered> {
+        self.request_and_wait(write, replies, deadline, None).await
+    }
+
+    /// As `request`. But if the commands were sent and the deadline passes, this calls `on_overdue`
+    /// with the cause, and waits up to [`LATE_REPLY_WAIT`] more.
+    pub(crate) async fn request_and_wait(
+        &self,
+        write: impl FnOnce(&mut Vec<u8>),
+        replies: usize,
+        deadline: Option<Instant>,
+        on_overdue: Option<&(dyn Fn(Unanswered) + Sync)>,
+    ) -> Result<Replies, Unanswered> {
         let (reply, receiver) = oneshot::channel();
         self.pipeline
             .lock()
             .as_mut()
             .ok_or(Unanswered::Unsent(BROKEN))?
             .push(write, replies, deadline, reply)?;
-        receiver.await.unwrap_or(Err(Unanswered::Sent(BROKEN)))
+        let late_reply = match receiver.await {
+            Ok(Notice::Outcome(outcome)) => return outcome,
+            Ok(Notice::Overdue(late_reply)) => late_reply,
+            Err(_) => return Err(Unanswered::Sent(BROKEN)),
+        };
+        on_overdue.ok_or(OVERDUE)?(OVERDUE);
+        match Box::pin(timeout(LATE_REPLY_WAIT, late_reply)).await {
+            Ok(Ok(Notice::Outcome(outcome))) => outcome,
+            _ => Err(OVERDUE),
+        }
     }
 }
 
@@ -97,6 +120,9 @@ const MAX_UNSENT_BYTES: usize = 32 << 20;
 /// then works on the start of a burst while this thread prepares the rest.
 const EAGER_WRITE_COMMANDS: usize = 32;
 const BROKEN: &str = "the connection broke";
+const OVERDUE: Unanswered = Unanswered::Sent("no answer within the store timeout");
+/// How long after its deadline a reply is still waited for, by a caller that asks for that.
+const LATE_REPLY_WAIT: Duration = Duration::from_secs(60);
 
 /// The length of the reply that the bytes start with, if all of it is there. An error ends the
 /// connection.
@@ -106,7 +132,14 @@ pub(crate) type Framing = fn(&[u8]) -> io::Result<Option<usize>>;
 /// allocation.
 pub(crate) type Replies = SmallVec<[u8; 56]>;
 
-type ReplySender = oneshot::Sender<Result<Replies, Unanswered>>;
+type ReplySender = oneshot::Sender<Notice>;
+
+/// What the pipe's task tells a caller.
+enum Notice {
+    Outcome(Result<Replies, Unanswered>),
+    /// The deadline has passed since the commands were sent. Their outcome may still come here.
+    Overdue(oneshot::Receiver<Notice>),
+}
 
 /// Why there is no reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -125,7 +158,7 @@ struct Caller {
     /// How many replies it waits for.
     replies: usize,
     deadline: Option<Instant>,
-    /// `None` once it has been told that its time is up.
+    /// `None` once it has its outcome.
     reply: Option<ReplySender>,
 }
 
@@ -133,7 +166,15 @@ impl Caller {
     fn answer(&mut self, outcome: Result<Replies, Unanswered>) {
         self.deadline = None;
         if let Some(reply) = self.reply.take() {
-            _ = reply.send(outcome);
+            _ = reply.send(Notice::Outcome(outcome));
+        }
+    }
+
+    fn mark_overdue(&mut self) {
+        self.deadline = None;
+        let (late_sender, late_reply) = oneshot::channel();
+        if let Some(reply) = self.reply.replace(late_sender) {
+            _ = reply.send(Notice::Overdue(late_reply));
         }
     }
 
@@ -318,7 +359,7 @@ impl Pipeline {
             let now = Instant::now();
             self.withdraw_late_commands(now);
             for caller in self.sent.iter_mut().filter(|caller| caller.is_late(now)) {
-                caller.answer(Err(Unanswered::Sent("no answer within the store timeout")));
+                caller.mark_overdue();
             }
             self.next_deadline = self
                 .sent
@@ -332,8 +373,6 @@ impl Pipeline {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use futures_util::future::join;
     use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 

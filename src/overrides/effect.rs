@@ -28,6 +28,15 @@ pub(crate) struct Amendment {
 }
 
 impl Effect {
+    /// Whether it denies every call.
+    pub(crate) fn is_block(&self) -> bool {
+        match self {
+            Self::Replace(limit) => limit.requests_per_unit == 0,
+            Self::Scale(factor) => *factor == 0.0,
+            Self::Amend(_) | Self::Shadow => false,
+        }
+    }
+
     /// Whether it does anything to the limit of this name.
     pub(crate) fn bears_on(&self, name: &[u8]) -> bool {
         !matches!(self, Self::Amend(amendment) if amendment.name.as_bytes() != name)

@@ -7,10 +7,8 @@ use std::ops::Range;
 
 use super::claim::Claim;
 use super::share::{Assignment, LimitState};
-use crate::algorithm::State;
-use crate::model::{
-    Action, Algorithm, Align, Allowance, Millis, Operation, Overdraft, RateLimit, Window,
-};
+use crate::algorithm::Counter;
+use crate::model::{Algorithm, Align, Cost, Millis, RateLimit, RateOp, UnixTime, Window};
 
 const TICK: Millis = 50;
 const REPORT: Millis = 5000;
@@ -33,7 +31,7 @@ struct Proxy {
 struct World {
     now: Millis,
     random: fastrand::Rng,
-    counters: Vec<(RateLimit, State)>,
+    counters: Vec<(RateLimit, Counter)>,
     tallies: HashMap<u64, i64>,
     proxies: Vec<Option<Proxy>>,
     store_is_up: bool,
@@ -92,7 +90,7 @@ impl World {
     fn new(limits: &[RateLimit], seed: u64) -> Self {
         let counters = limits
             .iter()
-            .map(|&limit| (limit, State::unused(limit.meter.algorithm)))
+            .map(|&limit| (limit, Counter::unused(limit.meter.algorithm)))
             .collect();
         Self {
             now: START,
@@ -170,15 +168,17 @@ impl World {
                 Some(u64::try_from(*tally).expect("a claim takes back only what it entered"))
             });
         let limits = self.counters.iter_mut().map(|(limit, state)| {
-            let allowance = Allowance {
-                rate: limit.requests_per_unit,
-                capacity: limit.capacity(),
-                overdraft: Overdraft::Refuse,
+            let add = RateOp::Add {
+                cost: Cost::new(allowed),
+                spent_at: None,
             };
-            let charge = Operation::new(Action::Late(self.now), allowed, allowance);
-            let verdict = self
-                .store_is_up
-                .then(|| state.step(limit.meter.window, &charge, self.now));
+            let now = UnixTime(self.now);
+            let step = || {
+                state
+                    .step(limit.meter.window, limit.allowance(), add, now)
+                    .verdict
+            };
+            let verdict = self.store_is_up.then(step);
             LimitState {
                 limit: *limit,
                 used: verdict.map(|verdict| verdict.used),

@@ -189,7 +189,7 @@ impl ProxyStream {
             .as_ref()
             .filter(|_| can_keep && !outcome.limits.is_empty())
         {
-            Some(counter) => worker.tally(counter, corrections).await,
+            Some(counter) => worker.add_demand(counter, corrections).await,
             None => [None; 2],
         };
         let assignment = match limit_states(&outcome) {
@@ -276,7 +276,7 @@ async fn withdraw(service: Arc<QuotaService>, buckets: HashMap<u128, Bucket>) {
         let batch: Vec<_> = buckets.by_ref().take(BUCKETS_PER_BATCH).collect();
         let _permits = service.permits.acquire_many(batch.len() as u32).await;
         let withdrawals = batch.iter().filter_map(|Bucket { claim, counter }| {
-            Some(worker.tally(counter.as_ref()?, [claim.withdrawal()]))
+            Some(worker.add_demand(counter.as_ref()?, [claim.withdrawal()]))
         });
         join_all(withdrawals).await;
         let metrics = worker.engine().metrics();

@@ -20,6 +20,15 @@ use crate::telemetry::traces::Span;
 
 pub(super) const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
 
+/// Marks a call of `weir check`, which says nothing of how a gateway uses a rule.
+pub(crate) const PROBE_HEADER: &str = "weir-probe";
+
+/// What a call's headers say.
+pub(crate) struct Caller {
+    span: Option<Span>,
+    is_probe: bool,
+}
+
 pub(crate) struct Adapter {
     context: Context,
     replies: ReplySettings,
@@ -33,22 +42,28 @@ impl Adapter {
         })
     }
 
-    /// Starts the span of a call with these headers, if tracing is on.
-    pub(crate) fn span(&self, headers: &http::HeaderMap) -> Option<Span> {
-        let traces = self.context.traces.as_ref()?;
-        Some(traces.span(METHOD, headers))
+    /// Takes what is needed from a call's headers, and starts its span if tracing is on.
+    pub(crate) fn caller(&self, headers: &http::HeaderMap) -> Caller {
+        Caller {
+            span: self
+                .context
+                .traces
+                .as_ref()
+                .map(|traces| traces.span(METHOD, headers)),
+            is_probe: headers.contains_key(const { http::HeaderName::from_static(PROBE_HEADER) }),
+        }
     }
 
     /// At `deadline`, the failure policy answers for any limit that the store has not.
     pub(crate) async fn answer(
         &self,
-        mut span: Option<Span>,
+        Caller { mut span, is_probe }: Caller,
         message: RateLimitRequest,
         deadline: Option<Instant>,
     ) -> Result<(RateLimitResponse, Outcome), Refusal> {
         let needs_original = self.replies.quotes_request();
         let original = needs_original.then(|| Box::new(message.clone()));
-        let request = to_request(message);
+        let request = to_request(message, is_probe);
         let result = self.context.worker.decide(&request, deadline).await;
         if let Some(span) = &mut span {
             let over_limit = match &result {
@@ -66,32 +81,36 @@ impl Adapter {
     }
 }
 
-fn to_request(message: RateLimitRequest) -> Request {
-    let default_cost = u64::from(message.hits_addend.max(1));
+fn to_request(message: RateLimitRequest, is_probe: bool) -> Request {
+    // Envoy leaves the request's `hits_addend` at 0 unless something has set it.
+    let request_cost = (message.hits_addend > 0).then_some(message.hits_addend.into());
     let descriptors = message.descriptors.into_iter();
     Request {
         domain: message.domain,
         descriptors: descriptors
-            .map(|descriptor| to_descriptor(descriptor, default_cost))
+            .map(|descriptor| to_descriptor(descriptor, request_cost, is_probe))
             .collect(),
     }
 }
 
-fn to_descriptor(descriptor: RateLimitDescriptor, default_cost: u64) -> Descriptor {
+fn to_descriptor(
+    descriptor: RateLimitDescriptor,
+    request_cost: Option<u64>,
+    is_probe: bool,
+) -> Descriptor {
     let entries = descriptor.entries.into_iter().map(|entry| Entry {
         key: entry.key,
         value: entry.value,
     });
     Descriptor {
-        entries: entries.collect(),
-        cost: descriptor.hits_addend.unwrap_or(default_cost),
+        from_envoy: !is_probe,
         intent: if descriptor.is_negative_hits {
             Intent::Refund
         } else {
             Intent::Charge
         },
         limit: descriptor.limit.and_then(to_requested_limit),
-        sent: None,
+        ..Descriptor::from_envoy(entries.collect(), descriptor.hits_addend.or(request_cost))
     }
 }
 

@@ -210,6 +210,7 @@ fn named_limit_text(
         name,
         max_hold,
         lockout,
+        clear_on_success,
     }: &NamedLimit,
 ) -> String {
     let duration = |millis| humantime::format_duration(Duration::from_millis(millis)).to_string();
@@ -220,6 +221,9 @@ fn named_limit_text(
     if let Some(waits) = lockout {
         let waits: Vec<String> = waits.iter().copied().map(duration).collect();
         parts.push(format!("lockout [{}]", waits.join(", ")));
+    }
+    if *clear_on_success {
+        parts.push("clear_on_success".into());
     }
     parts.join(", ")
 }

@@ -55,6 +55,7 @@ pub(super) const LIMIT: Shape = Shape {
         "concurrent",
         "max_hold",
         "lockout",
+        "clear_on_success",
         "overdraft",
         "on_store_failure",
         "prefetch",

@@ -253,7 +253,10 @@ impl RuleSet {
             let descriptor = &mut request.to_mut().descriptors[index];
             descriptor.entries.pop();
             if descriptor.intent == Intent::Charge {
-                descriptor.intent = intent;
+                descriptor.intent = match intent {
+                    Intent::Settle(id) if !descriptor.has_cost => Intent::Release(id),
+                    intent => intent,
+                };
             }
         }
     }

@@ -50,6 +50,8 @@ pub(crate) struct NamedLimit {
     pub max_hold: Window,
     /// The waits after a key's first, second and later violations. Never empty.
     pub lockout: Option<Arc<[Millis]>>,
+    /// Whether a hold that is settled at a cost of 0 clears the count and the violations.
+    pub clear_on_success: bool,
 }
 
 /// One node on the way to a rule.

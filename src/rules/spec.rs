@@ -73,6 +73,7 @@ pub(crate) struct LimitSpec {
     pub concurrent: Option<u64>,
     pub max_hold: Option<Window>,
     pub lockout: Vec<Window>,
+    pub clear_on_success: Option<bool>,
     pub overdraft: Option<Overdraft>,
     pub on_store_failure: Option<FailurePolicy>,
     pub prefetch: Option<bool>,

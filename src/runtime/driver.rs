@@ -1,9 +1,12 @@
-//! The one task of a worker that talks to its store: it sends the core's batches, and tells it the results and the
-//! time. It outlives callers, so one that leaves strands nobody, and it ends only when nothing is owed.
+//! The one task of a worker that talks to its store.
+//!
+//! It sends the store calls that [`OpenCalls`] hands out, and tells it their results and the time.
+//! It outlives callers, so one that leaves holds up nobody, and it ends only when nothing is owed.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -14,21 +17,24 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::core::Core;
 use super::engine::Engine;
 use super::stores::Stores;
-use crate::counters::{Batch, Tally};
-use crate::decide::Call;
+use crate::counters::{Batch, CallId, Counters, DebtStats, Overdue, PredecessorRead, StoreCall};
+use crate::decide::{Call, OpenCalls, Started};
 use crate::metrics::WorkerMetrics;
-use crate::model::{Micros, Now, StoreError, Verdicts};
+use crate::model::{Cost, Now, Replies, SteadyTime, StoreError};
 
 const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a worker that is closing goes on trying to settle its debts, beyond one store timeout.
+/// How long a worker that is closing goes on trying to pay its debts, beyond one store timeout.
 const CLOSING_GRACE: Duration = Duration::from_secs(2);
+
+type ReplySender = oneshot::Sender<Box<Call>>;
 
 pub(super) struct Driver {
     /// Uncontended, unless a library user shares a limiter between threads.
-    desk: Mutex<Desk>,
+    shared: Mutex<Shared>,
+    /// The batches that have passed the store timeout since the task last looked.
+    overdue: Mutex<Vec<Overdue>>,
     engine: Arc<Engine>,
     stores: Stores,
     metrics: Arc<WorkerMetrics>,
@@ -38,23 +44,70 @@ pub(super) struct Driver {
     ended: CancellationToken,
 }
 
-struct Desk {
-    core: Core<oneshot::Sender<Box<Call>>>,
+/// What callers and the task both change.
+struct Shared {
+    calls: OpenCalls<ReplySender>,
     /// The task's, while it sleeps.
     waker: Option<Waker>,
     has_ended: bool,
 }
 
-/// Fails the open calls when the task ends, for whatever reason, so that none waits for ever.
-struct Ending<'a>(&'a Driver);
-
-impl Drop for Ending<'_> {
-    fn drop(&mut self) {
-        *self.0.desk.lock() = Desk {
-            core: Core::new(self.0.engine.local.clone()),
+impl Shared {
+    fn new(engine: &Engine, has_ended: bool) -> Self {
+        Self {
+            calls: OpenCalls::new(engine.local.clone()),
             waker: None,
-            has_ended: true,
-        };
+            has_ended,
+        }
+    }
+
+    fn wake_task(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+/// A store call that has ended.
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly all are batches, which a box would slow"
+)]
+enum Finished {
+    Batch {
+        batch: Batch,
+        result: Result<Replies, StoreError>,
+        was_overdue: bool,
+    },
+    Read(Box<PredecessorRead>, Result<Cost, StoreError>),
+}
+
+/// A caller's wait for its reply.
+struct Waiting<'a> {
+    driver: &'a Driver,
+    reply: oneshot::Receiver<Box<Call>>,
+    /// The call to cancel if this is dropped. Only holds are cancelled.
+    to_cancel: Option<CallId>,
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let Some(id) = self.to_cancel else { return };
+        let mut shared = self.driver.shared.lock();
+        // Replies are sent under the lock, so the call is either still open or in the channel.
+        shared
+            .calls
+            .cancel(id, self.reply.try_recv().ok(), self.driver.now());
+        shared.wake_task();
+    }
+}
+
+/// Fails the open calls when the task ends, for whatever reason, so that none waits for ever.
+struct EndGuard<'a>(&'a Driver);
+
+impl Drop for EndGuard<'_> {
+    fn drop(&mut self) {
+        *self.0.shared.lock() = Shared::new(&self.0.engine, true);
         self.0.ended.cancel();
     }
 }
@@ -66,20 +119,15 @@ impl Driver {
         stores: Stores,
         metrics: Arc<WorkerMetrics>,
     ) -> Arc<Self> {
-        let desk = Mutex::new(Desk {
-            core: Core::new(engine.local.clone()),
-            waker: None,
-            has_ended: false,
-        });
-        let (closing, ended) = Default::default();
         let driver = Arc::new(Self {
-            desk,
+            shared: Mutex::new(Shared::new(&engine, false)),
+            overdue: Mutex::default(),
             engine,
             stores,
             metrics,
             epoch: Instant::now(),
-            closing,
-            ended,
+            closing: CancellationToken::new(),
+            ended: CancellationToken::new(),
         });
         tokio::spawn(tokio::task::coop::unconstrained(driver.clone().run()));
         driver
@@ -92,38 +140,40 @@ impl Driver {
         started: Instant,
         deadline: Instant,
     ) -> Option<Box<Call>> {
-        let mut decided = None;
-        let at_once = {
-            let Desk {
-                core,
-                waker,
-                has_ended: false,
-            } = &mut *self.desk.lock()
-            else {
-                return None;
-            };
-            let now = Now {
-                steady: self.steady(started),
-                unix: call.at,
-            };
-            let at_once = core.start(call, self.steady(deadline), now, |_| {
-                let (caller, receiver) = oneshot::channel();
-                decided = Some(receiver);
-                caller
-            });
-            waker
-                .take_if(|_| at_once.is_none() || core.counters.has_batch())
-                .into_iter()
-                .for_each(Waker::wake);
-            at_once
+        let now = Now {
+            steady: self.steady(started),
+            unix: call.at,
         };
-        match decided {
-            Some(decided) => decided.await.ok(),
-            None => at_once,
-        }
+        let has_holds = call.has_holds();
+        let mut waiting = {
+            let mut shared = self.shared.lock();
+            if shared.has_ended {
+                return None;
+            }
+            let mut reply = None;
+            let started = shared.calls.start(call, self.steady(deadline), now, || {
+                let (sender, receiver) = oneshot::channel();
+                reply = Some(receiver);
+                sender
+            });
+            if reply.is_some() || shared.calls.counters.has_store_call() {
+                shared.wake_task();
+            }
+            match started {
+                Started::Decided(call) => return Some(call),
+                Started::Open(id) => Waiting {
+                    driver: self,
+                    reply: reply?,
+                    to_cancel: has_holds.then_some(id),
+                },
+            }
+        };
+        let call = (&mut waiting.reply).await.ok();
+        waiting.to_cancel = None;
+        call
     }
 
-    /// Has the task settle what is owed, and end.
+    /// Has the task pay what is owed, and end.
     pub(super) fn close(&self) {
         self.closing.cancel();
     }
@@ -133,123 +183,189 @@ impl Driver {
     }
 
     async fn run(self: Arc<Self>) {
-        let _ending = Ending(&self);
-        let (mut flights, mut timer) = (FuturesUnordered::new(), pin!(sleep_until(self.epoch)));
-        let mut turn = |context: &mut Context| {
-            self.turn(context, &mut flights, timer.as_mut(), |batch| {
-                self.send(batch)
+        let _end_guard = EndGuard(&self);
+        let mut in_flight = FuturesUnordered::new();
+        let mut timer = pin!(sleep_until(self.epoch));
+        let mut work = |context: &mut Context| {
+            self.work(context, &mut in_flight, timer.as_mut(), |call| {
+                self.send(call)
             })
         };
         let serving = poll_fn(|context| {
-            turn(context);
+            work(context);
             Poll::<()>::Pending
         });
         self.closing.run_until_cancelled(serving).await;
 
-        self.desk.lock().core.counters.close();
-        let settled = poll_fn(|context| {
-            if turn(context) {
+        self.shared.lock().calls.counters.close();
+        let idle = poll_fn(|context| {
+            if work(context) {
                 Poll::Ready(())
             } else {
                 Poll::Pending
             }
         });
-        let patience = self.engine.behaviour().store_timeout.min(CLOSING_GRACE) + CLOSING_GRACE;
-        if tokio::time::timeout(patience, settled).await.is_err() {
-            let keys = self.desk.lock().core.counters.keys_in_debt();
+        let grace = self.engine.behaviour().store_timeout.min(CLOSING_GRACE) + CLOSING_GRACE;
+        if tokio::time::timeout(grace, idle).await.is_err() {
+            let keys = self.shared.lock().calls.counters.keys_in_debt();
             tracing::warn!(keys, "stopping with counts that the store has not taken");
         }
     }
 
     #[allow(
         clippy::manual_async_fn,
-        reason = "an async fn would hold the batch twice, and this future is boxed"
+        reason = "an async fn would hold the batch twice"
     )]
-    fn send(&self, batch: Batch) -> impl Future<Output = (Batch, Result<Verdicts, StoreError>)> {
+    fn send(&self, call: StoreCall) -> impl Future<Output = Finished> {
         async move {
-            let result = self.stores.send(&batch).await;
-            (batch, result)
+            let batch = match call {
+                StoreCall::Apply(batch) => batch,
+                StoreCall::ReadPredecessor(read) => {
+                    let count = Box::pin(self.stores.read_predecessor(&read)).await;
+                    return Finished::Read(read, count);
+                }
+            };
+            let is_overdue = AtomicBool::new(false);
+            let on_overdue = |error: &StoreError| {
+                if !is_overdue.swap(true, Relaxed) {
+                    self.overdue.lock().push(batch.overdue(error.clone()));
+                }
+            };
+            let store = self.stores.of(batch.key.kind());
+            let result = store
+                .apply_and_wait(&batch.key, &batch.ops, &on_overdue)
+                .await;
+            Finished::Batch {
+                batch,
+                result,
+                was_overdue: is_overdue.into_inner(),
+            }
         }
     }
 
-    /// Does all that can be done now, and arranges to be woken for the rest. Returns whether the worker is idle.
-    fn turn<F: Future<Output = (Batch, Result<Verdicts, StoreError>)>>(
+    /// Does all that can be done now, and arranges to be woken for the rest. Returns whether the
+    /// worker is idle.
+    fn work<F: Future<Output = Finished>>(
         &self,
         context: &mut Context,
-        flights: &mut FuturesUnordered<F>,
-        mut timer: Pin<&mut Sleep>,
-        send: impl Fn(Batch) -> F,
+        in_flight: &mut FuturesUnordered<F>,
+        timer: Pin<&mut Sleep>,
+        send: impl Fn(StoreCall) -> F,
     ) -> bool {
-        let Desk { core, waker, .. } = &mut *self.desk.lock();
-        let now = Now {
-            steady: self.steady(Instant::now()),
-            unix: self.engine.clock.now(),
-        };
+        let Shared { calls, waker, .. } = &mut *self.shared.lock();
+        let now = self.now();
         loop {
-            // Results come before deadlines: an answer that is here counts, even if this task is late.
-            while let Poll::Ready(Some((batch, result))) = flights.poll_next_unpin(context) {
-                self.metrics
-                    .store_calls
-                    .observe(Duration::from_micros(now.steady - batch.sent));
-                result
-                    .as_ref()
-                    .err()
-                    .into_iter()
-                    .for_each(|error| self.note(error, 1));
-                core.complete(batch, &result, now);
+            // Results come before deadlines: an answer that is here counts, even if this is late.
+            while let Poll::Ready(Some(finished)) = in_flight.poll_next_unpin(context) {
+                self.take_result(finished, &mut calls.counters, now);
+                calls.deliver_events(now);
             }
-            core.tick(now);
-            let before = flights.len();
-            flights.extend(std::iter::from_fn(|| core.next_batch(now)).map(&send));
-            if flights.len() == before {
+            self.take_overdue(&mut calls.counters, now);
+            calls.tick(now);
+            let before = in_flight.len();
+            while let Some(call) = calls.next_store_call(now) {
+                in_flight.push(send(call));
+            }
+            if in_flight.len() == before {
                 break;
             }
         }
-        core.decided
-            .drain(..)
-            .for_each(|(caller, call)| _ = caller.send(call));
-        self.count(std::mem::take(&mut core.counters.tally));
-        self.metrics
-            .keys_in_debt
-            .set(core.counters.keys_in_debt() as u64);
-
-        // A timer that is set too early only costs one turn, which is less than moving it for every call.
-        if let Some(wake) = core
-            .next_wake(now)
-            .map(|wake| self.epoch + Duration::from_micros(wake))
-        {
-            if wake < timer.deadline()
-                || timer.deadline() <= self.epoch + Duration::from_micros(now.steady)
-            {
-                timer.as_mut().reset(wake);
-            }
-            if timer.poll(context).is_ready() {
-                context.waker().wake_by_ref();
-            }
+        for (caller, call) in calls.decided.drain(..) {
+            // The caller may have left.
+            _ = caller.send(call);
+        }
+        self.update_metrics(&mut calls.counters);
+        if let Some(wake) = calls.next_wake(now) {
+            self.set_timer(timer, wake, now.steady, context);
         }
         waker.get_or_insert_with(|| context.waker().clone());
-        core.counters.is_idle()
+        calls.counters.is_idle()
     }
 
-    fn count(&self, tally: Tally) {
-        if tally == Tally::default() {
+    fn take_result(&self, finished: Finished, counters: &mut Counters, now: Now) {
+        match finished {
+            Finished::Batch {
+                batch,
+                result,
+                was_overdue: false,
+            } => {
+                self.metrics
+                    .store_calls
+                    .observe(now.steady.since(batch.sent));
+                if let Err(error) = &result {
+                    self.count_errors(error, 1);
+                }
+                counters.complete(batch, result, now);
+            }
+            Finished::Batch {
+                batch,
+                result,
+                was_overdue: true,
+            } => {
+                self.take_overdue(counters, now);
+                counters.complete_late(batch, result, now);
+            }
+            Finished::Read(read, count) => {
+                if let Err(error) = &count {
+                    self.count_errors(error, 1);
+                }
+                counters.complete_read(*read, count, now);
+            }
+        }
+    }
+
+    fn take_overdue(&self, counters: &mut Counters, now: Now) {
+        for overdue in self.overdue.lock().drain(..) {
+            self.metrics
+                .store_calls
+                .observe(self.engine.behaviour().store_timeout);
+            self.count_errors(&overdue.error, 1);
+            counters.mark_overdue(overdue, now);
+        }
+    }
+
+    /// A timer that is set too early costs one idle wake-up, which is less than moving it for every
+    /// call.
+    fn set_timer(
+        &self,
+        mut timer: Pin<&mut Sleep>,
+        wake: SteadyTime,
+        now: SteadyTime,
+        context: &mut Context,
+    ) {
+        let instant = |time: SteadyTime| self.epoch + time.since(SteadyTime::START);
+        if instant(wake) < timer.deadline() || timer.deadline() <= instant(now) {
+            timer.as_mut().reset(instant(wake));
+        }
+        if timer.poll(context).is_ready() {
+            context.waker().wake_by_ref();
+        }
+    }
+
+    fn update_metrics(&self, counters: &mut Counters) {
+        self.metrics
+            .keys_in_debt
+            .set(counters.keys_in_debt() as u64);
+        let refused_asks = std::mem::take(&mut counters.refused_asks);
+        if refused_asks > 0 {
+            self.count_errors(&"too many calls are waiting for it", refused_asks);
+        }
+        let debts = counters.take_debt_stats();
+        if debts == DebtStats::default() {
             return;
         }
-        self.metrics.written_back.add(tally.written_back);
-        self.metrics.debts_dropped.add(tally.debts_dropped);
-        self.metrics.debts_in_doubt.add(tally.debts_in_doubt);
-        if tally.debts_dropped > 0 && self.metrics.debt_logs.admits(ERROR_LOG_INTERVAL) {
+        self.metrics.written_back.add(debts.written_back.get());
+        self.metrics.debts_dropped.add(debts.dropped.get());
+        self.metrics.debts_in_doubt.add(debts.in_doubt.get());
+        if !debts.dropped.is_zero() && self.metrics.debt_logs.admits(ERROR_LOG_INTERVAL) {
             tracing::warn!(
                 "some of what is owed to the store is dropped, so its counts will be too low"
             );
         }
-        if tally.crowded_out > 0 {
-            self.note(&"too many calls are waiting for it", tally.crowded_out);
-        }
     }
 
-    /// An outage logs its own start and end. Other failures, such as slowness, have neither.
-    fn note(&self, cause: &dyn ToString, count: u64) {
+    /// An outage logs its own start and end. Other failures, such as slowness, are logged here.
+    fn count_errors(&self, cause: &dyn ToString, count: u64) {
         self.metrics.store_errors.add(count);
         if self.metrics.store_error_logs.admits(ERROR_LOG_INTERVAL)
             && self.stores.nodes().iter().all(|node| node.up)
@@ -258,7 +374,14 @@ impl Driver {
         }
     }
 
-    fn steady(&self, instant: Instant) -> Micros {
-        instant.saturating_duration_since(self.epoch).as_micros() as Micros
+    fn now(&self) -> Now {
+        Now {
+            steady: self.steady(Instant::now()),
+            unix: self.engine.now(),
+        }
+    }
+
+    fn steady(&self, instant: Instant) -> SteadyTime {
+        SteadyTime::START + instant.saturating_duration_since(self.epoch)
     }
 }

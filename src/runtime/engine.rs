@@ -1,21 +1,23 @@
-//! What the workers of a process share: settings, the current rules, overrides, metrics and the local counters.
+//! What the workers of a process share: settings, the current rules, overrides, metrics, and the
+//! counters of the failure policy `local`.
 
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 
-use super::advice::Advice;
 use super::unmatched::Sampler;
 use crate::algorithm::table::Table;
 use crate::counters::Local;
-use crate::decide::Behaviour;
+use crate::decide::{Behaviour, Call, Habits, Planner, UnruledHabits};
 use crate::metrics::{Metrics, Series};
+use crate::model::{Descriptor, RateLimit, UnixTime};
 use crate::overrides::Overrides;
 use crate::rules::{Rule, RuleSet};
 use crate::store::{Clock, MemoryStore};
 
-/// Up to this many rules, each has its series from the start, so that its first hits show as an increase.
+/// Up to this many rules, each has its series from the start, so that its first hits show as an
+/// increase.
 const MAX_EAGER_SERIES: usize = 1000;
 
 pub(crate) struct Engine {
@@ -28,22 +30,60 @@ pub(crate) struct Engine {
     pub(super) local: Arc<Local>,
     pub clock: Clock,
     pub(super) unmatched: Sampler,
+    unruled_habits: UnruledHabits,
 }
 
 impl Engine {
     pub(crate) fn new(behaviour: Behaviour, memory: Arc<MemoryStore>) -> Arc<Self> {
         let local = Arc::new(Local::new(memory.max_keys(), behaviour.replicas));
-        let (rules, overrides, metrics, unmatched) = Default::default();
         Arc::new(Self {
             behaviour,
-            rules,
-            overrides,
-            metrics,
+            rules: ArcSwapOption::empty(),
+            overrides: Overrides::default(),
+            metrics: Arc::default(),
             clock: memory.clock().clone(),
             memory,
             local,
-            unmatched,
+            unmatched: Sampler::default(),
+            unruled_habits: UnruledHabits::default(),
         })
+    }
+
+    pub(crate) fn now(&self) -> UnixTime {
+        UnixTime(self.clock.now())
+    }
+
+    /// Has `plan` make a call of a domain, with this process's settings, overrides and habits.
+    pub(super) fn plan(
+        &self,
+        rules: &ActiveRules,
+        domain: &[u8],
+        can_count: &(dyn Fn(&RateLimit) -> bool + Sync),
+        uses_shortcuts: bool,
+        plan: impl FnOnce(&Planner) -> Call,
+    ) -> Call {
+        plan(&Planner {
+            behaviour: &self.behaviour,
+            rules: rules.set(),
+            overrides: &self.overrides,
+            habits: &|rule, descriptor| self.habits(rules, domain, rule, descriptor),
+            can_count,
+            uses_shortcuts,
+        })
+    }
+
+    /// The habits of a descriptor's rule, or of descriptors like it if it has none.
+    pub(super) fn habits<'a>(
+        &'a self,
+        rules: &'a ActiveRules,
+        domain: &[u8],
+        rule: Option<&Rule>,
+        descriptor: &Descriptor,
+    ) -> &'a Habits {
+        match rule {
+            Some(rule) => rules.habits(rule),
+            None => self.unruled_habits.of(domain, descriptor),
+        }
     }
 
     pub(crate) fn behaviour(&self) -> &Behaviour {
@@ -68,14 +108,14 @@ impl Engine {
         self.rules.load_full()
     }
 
-    /// Returns the rules that were replaced. Whoever drops them last frees them, which for a large set takes
-    /// too long for a worker.
+    /// Returns the rules that were replaced. Whoever drops them last frees them, which for a large
+    /// set takes too long for a worker.
     pub(crate) fn set_rules(&self, set: RuleSet) -> Option<Arc<ActiveRules>> {
         let series = self.metrics.series();
         series.keep_only(&set);
         let active = ActiveRules {
             series: set.rules().iter().map(|_| OnceLock::new()).collect(),
-            advice: set.rules().iter().map(|_| Advice::default()).collect(),
+            habits: set.rules().iter().map(|_| Habits::default()).collect(),
             domains: set
                 .domains()
                 .map(|each| (each.name().as_bytes().into(), series.of_domain(each.name())))
@@ -83,11 +123,12 @@ impl Engine {
             set,
         };
         if active.series.len() <= MAX_EAGER_SERIES {
-            active
-                .set
-                .rules()
-                .iter()
-                .for_each(|rule| _ = active.series_of(rule, &self.metrics));
+            for rule in active.set.rules() {
+                active.series_of(rule, &self.metrics);
+            }
+        }
+        if let Some(earlier) = self.rules() {
+            active.inherit_habits(&earlier);
         }
         self.rules.swap(Some(Arc::new(active)))
     }
@@ -98,12 +139,32 @@ pub(crate) struct ActiveRules {
     set: RuleSet,
     series: Box<[OnceLock<Arc<Series>>]>,
     domains: HashMap<Box<[u8]>, Arc<Series>>,
-    pub(super) advice: Box<[Advice]>,
+    habits: Box<[Habits]>,
 }
 
 impl ActiveRules {
     pub(crate) fn set(&self) -> &RuleSet {
         &self.set
+    }
+
+    pub(crate) fn habits(&self, rule: &Rule) -> &Habits {
+        &self.habits[rule.id]
+    }
+
+    /// Gives each rule the habits of the rule with the same domain and path in an earlier version.
+    fn inherit_habits(&self, earlier: &Self) {
+        let known: HashMap<_, _> = (earlier.set.rules().iter())
+            .filter(|rule| earlier.habits(rule).is_worth_keeping())
+            .map(|rule| ((&rule.domain, path_of(rule)), earlier.habits(rule)))
+            .collect();
+        if known.is_empty() {
+            return;
+        }
+        for rule in self.set.rules() {
+            if let Some(habits) = known.get(&(&rule.domain, path_of(rule))) {
+                self.habits(rule).inherit(habits);
+            }
+        }
     }
 
     /// A rule's own series, if it has one yet.
@@ -118,4 +179,13 @@ impl ActiveRules {
     pub(super) fn series_of_domain(&self, domain: &[u8]) -> Option<&Arc<Series>> {
         self.domains.get(domain)
     }
+}
+
+/// What tells a rule from the others of its domain, also in another version of the rules.
+pub(super) fn path_of(rule: &Rule) -> String {
+    rule.path
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(", ")
 }

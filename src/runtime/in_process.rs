@@ -1,36 +1,62 @@
-//! Counting on `memory://`, which answers at once and never fails, and so needs no queue, cache or policy.
+//! Runs calls against `memory://`, which answers at once and never fails.
+//!
+//! A call takes the same steps as with a shared store, with the same batches and debts. It needs no
+//! task and no timer, so `weir test` and `weir replay` need no async runtime.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::stores::Stores;
-use crate::decide::{Check, Counting};
-use crate::model::{Answer, Key, Operation, Source, StoreError, Verdict};
+use crate::counters::{Local, StoreCall};
+use crate::decide::{Call, OpenCalls, Started};
+use crate::model::{Cost, Now, SteadyTime};
 
-pub(super) struct InProcess<'a>(pub &'a Stores);
+pub(super) struct InProcess {
+    /// Empty between calls.
+    calls: Mutex<OpenCalls<()>>,
+    stores: Stores,
+}
 
-impl Counting for InProcess<'_> {
-    fn knows_denied(&self, _check: &Check) -> bool {
-        false
+impl InProcess {
+    /// Every one of `stores` is in this process.
+    pub(super) fn new(local: Arc<Local>, stores: Stores) -> Self {
+        Self {
+            calls: Mutex::new(OpenCalls::new(local)),
+            stores,
+        }
     }
 
-    fn ask(
-        &mut self,
-        _index: usize,
-        check: &Check,
-        operation: Operation,
-    ) -> Option<Result<Answer, StoreError>> {
-        Some(Ok(Answer::new(
-            self.locally(&check.key, &operation),
-            Source::Store,
-        )))
-    }
-
-    fn owe(&mut self, key: &Key, operation: Operation, _used: u64) {
-        self.locally(key, &operation);
-    }
-
-    fn locally(&mut self, key: &Key, operation: &Operation) -> Verdict {
-        self.0
-            .of(key.meter())
-            .apply_now(key, operation)
-            .unwrap_or_default()
+    pub(super) fn decide(&self, call: Box<Call>) -> Box<Call> {
+        let now = Now {
+            steady: SteadyTime::START,
+            unix: call.at,
+        };
+        let mut calls = self.calls.lock();
+        let started = calls.start(call, SteadyTime::NEVER, now, || ());
+        while let Some(store_call) = calls.next_store_call(now) {
+            match store_call {
+                StoreCall::Apply(batch) => {
+                    let store = self.stores.of(batch.key.kind()).in_process();
+                    let replies = store
+                        .expect("it is in this process")
+                        .apply_now(&batch.key, &batch.ops);
+                    calls.counters.complete(batch, Ok(replies), now);
+                }
+                StoreCall::ReadPredecessor(read) => {
+                    calls.counters.complete_read(*read, Ok(Cost::ZERO), now);
+                }
+            }
+        }
+        match started {
+            Started::Decided(call) => call,
+            Started::Open(_) => {
+                calls
+                    .decided
+                    .pop()
+                    .expect("the store has answered everything")
+                    .1
+            }
+        }
     }
 }

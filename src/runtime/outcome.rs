@@ -1,4 +1,4 @@
-//! A worker's answer to a request.
+//! A worker's answer to a request: an [`Outcome`], or the [`Refusal`] that says why there is none.
 
 use std::sync::Arc;
 
@@ -34,7 +34,8 @@ impl Outcome {
         self.statuses.iter().flat_map(Status::readings)
     }
 
-    /// For a denied call, the descriptor with the longest wait, the first of equals, and the limit that makes it wait.
+    /// For a denied call, the first descriptor with the longest wait, and the limit that makes it
+    /// wait.
     pub(crate) fn longest_denial(&self) -> Option<(&Status, &Reading)> {
         let denials = self
             .statuses

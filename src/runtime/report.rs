@@ -1,4 +1,4 @@
-//! From a decided call to its outcome and its metrics.
+//! Turns a decided call into its [`Outcome`], and counts it in the metrics of its rules.
 
 use std::sync::Arc;
 
@@ -28,6 +28,7 @@ pub(super) fn report(
     call: &Call,
     now: Instant,
 ) -> Result<Outcome, Refusal> {
+    super::habits::learn_from_reply(&rules, request, call);
     let mut statuses = SmallVec::with_capacity(call.parts.len());
     for (part, descriptor) in call.parts.iter().zip(&request.descriptors) {
         let status = call.status(part);
@@ -36,12 +37,12 @@ pub(super) fn report(
         } else {
             None
         };
-        let adjusts = matches!(descriptor.intent, Intent::Refund | Intent::Settle(_));
+        let adjusts = matches!(
+            descriptor.intent,
+            Intent::Refund | Intent::Settle(_) | Intent::Release(_)
+        );
         if descriptor.intent.spends() || adjusts && reading.is_some() {
             record(engine, &rules, request, descriptor, part, reading, call);
-        }
-        if let Some(id) = status.rule {
-            rules.advice[id].observe(&rules.set().rules()[id], descriptor, &status);
         }
         if descriptor.intent.spends() && engine.behaviour().track_busiest {
             let busy = Busy::new(
@@ -67,7 +68,8 @@ pub(super) fn report(
         metrics.shadowed_calls.add(1);
         over_limit = false;
     }
-    // A denial holds whatever the failed limit would have said, and an error would let the request through.
+    // A denial stands whatever the failed limit would have said. An error would let the request
+    // through.
     if let Some(error) = call.failure().filter(|_| !over_limit) {
         metrics.failed_calls.add(1);
         return Err(Refusal::Store(error.clone()));
@@ -97,7 +99,7 @@ fn record(
         if call.met_policy(part) {
             series.by_policy.add(1);
         }
-        if matches!(descriptor.intent, Intent::Settle(_)) {
+        if matches!(descriptor.intent, Intent::Settle(_) | Intent::Release(_)) {
             return series.settles[usize::from(call.found_hold(part))].add(1);
         } else if reading.is_some_and(|reading| !reading.verdict.admitted)
             && call.started_lockout(part)

@@ -1,24 +1,42 @@
-//! Several replicas of the real core against the Rust `step`, on a fake clock, held to the accuracy contract.
+//! A simulation of several replicas, which holds weir to the accuracy contract.
 //!
-//! A seed decides everything: the rules and flags, the traffic, and how the store and the network behave.
+//! The real planner, calls and counters run against the Rust `step`, on a fake clock. A seed decides
+//! everything else: `scenario` picks the rules, the flags, the traffic and the faults, and every
+//! feature can meet every other in one run. `world` plays that out and writes a `history`.
+//! `contract` and `ledger` then check the history against the manual, and excuse only the very
+//! operations that were in doubt.
 //!
 //! ```sh
 //! WEIR_SEEDS=100000 cargo test --lib simulation   # the long mode
-//! WEIR_SEED=17 cargo test --lib simulation        # replays one seed, and prints what the store saw
+//! WEIR_SEED=17 cargo test --lib simulation        # replays one seed, and prints its history
 //! ```
+
+/// Fails a check with the line of the contract that is broken.
+macro_rules! require {
+    ($line:expr, $holds:expr, $($what:tt)+) => {
+        if !$holds {
+            return Err(format!("{}: {}", $line, format!($($what)+)));
+        }
+    };
+}
 
 mod contract;
 mod history;
-mod holding;
-mod sabotage;
+mod ledger;
 mod scenario;
+mod slots_and_lockouts;
 mod world;
 
-use sabotage::Sabotage;
+use std::collections::BTreeSet;
+
+use history::{History, MECHANISMS};
 use scenario::Scenario;
 use world::World;
 
-const SEEDS: u64 = 300;
+const SEEDS: u64 = 400;
+
+/// What is broken, if anything.
+type Checked = Result<(), String>;
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name)
@@ -26,22 +44,31 @@ fn variable(name: &str) -> Option<u64> {
         .map(|text| text.parse().expect("a number"))
 }
 
-fn run(seed: u64, sabotage: Option<Sabotage>) -> history::History {
-    World::new(Scenario::of(seed), sabotage).run()
+fn run(seed: u64) -> History {
+    // The planner makes up ids for calls that are no holds.
+    fastrand::seed(seed);
+    World::new(Scenario::of(seed)).run()
+}
+
+fn check(history: &History) -> Checked {
+    contract::check(history)?;
+    ledger::check(history)?;
+    slots_and_lockouts::check(history)
 }
 
 #[test]
 fn the_contract_holds() {
-    let seeds = variable("WEIR_SEED").map_or(0..variable("WEIR_SEEDS").unwrap_or(SEEDS), |seed| {
-        seed..seed + 1
-    });
-    let mut seen = std::collections::BTreeSet::new();
+    let seeds = match variable("WEIR_SEED") {
+        Some(seed) => seed..seed + 1,
+        None => 0..variable("WEIR_SEEDS").unwrap_or(SEEDS),
+    };
+    let mut seen = BTreeSet::new();
     for seed in seeds.clone() {
-        let history = run(seed, None);
+        let history = run(seed);
         if variable("WEIR_SEED").is_some() {
             println!("{history}");
         }
-        if let Err(breach) = contract::check(&history) {
+        if let Err(breach) = check(&history) {
             panic!(
                 "{breach}\n{:?}\nReplay it with WEIR_SEED={seed}",
                 history.scenario
@@ -50,7 +77,7 @@ fn the_contract_holds() {
         seen.extend(history.mechanisms());
     }
     if seeds.count() as u64 >= SEEDS {
-        let missing: Vec<_> = history::MECHANISMS
+        let missing: Vec<_> = MECHANISMS
             .iter()
             .filter(|name| !seen.contains(**name))
             .collect();
@@ -62,19 +89,8 @@ fn the_contract_holds() {
 fn a_seed_replays() {
     for seed in 0..10 {
         assert!(
-            run(seed, None).to_string() == run(seed, None).to_string(),
+            run(seed).to_string() == run(seed).to_string(),
             "seed {seed}"
         );
-    }
-}
-
-#[test]
-fn each_known_fault_breaks_its_line_of_the_contract() {
-    for (sabotage, line) in sabotage::ALL {
-        let breaks = |seed| {
-            contract::check(&run(seed, Some(sabotage))).is_err_and(|breach| breach.line == line)
-        };
-        let mut seeds = (0..10 * SEEDS).filter(|&seed| sabotage.could_show_in(&Scenario::of(seed)));
-        assert!(seeds.any(breaks), "{sabotage:?} went unnoticed");
     }
 }

@@ -1,25 +1,24 @@
 //! The decision path on a paused clock, over a store that the test can delay and break.
 
 mod batching;
-mod giving_back;
 mod outages;
 mod overriding;
 mod prefetching;
+mod rollbacks;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{Behaviour, Engine, Outcome, Standing, Worker};
 use crate::decide::Reading;
-use crate::model::{Descriptor, Entry, Intent, Key, Operation, Request, Verdicts};
+use crate::model::{Descriptor, Entry, Intent, Key, Op, Request};
 use crate::rules::{self, Options};
 use crate::store::contract::START;
-use crate::store::{Clock, MemoryStore, Store, StoreError};
+use crate::store::{Applying, Clock, MemoryStore, Store, StoreError};
 
 /// The memory store, behaving as one across a network does. Its clock follows tokio's.
 struct Remote {
@@ -33,11 +32,7 @@ struct Remote {
 }
 
 impl Store for Remote {
-    fn apply<'a>(
-        &'a self,
-        key: &'a Key,
-        operations: &'a [Operation],
-    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Op]) -> Applying<'a> {
         Box::pin(async move {
             if self.broken.load(Relaxed) {
                 return Err(StoreError::NotApplied("broken".into()));
@@ -45,12 +40,12 @@ impl Store for Remote {
             self.calls.lock().push(operations.len());
             self.clock
                 .set(START + self.since.elapsed().as_millis() as u64);
-            let verdicts = self.memory.apply(key, operations).await;
+            let replies = self.memory.apply(key, operations).await;
             match self.reply_delay_ms.load(Relaxed) {
                 0 => tokio::task::yield_now().await,
                 delay => sleep(Duration::from_millis(delay)).await,
             }
-            verdicts
+            replies
         })
     }
 }
@@ -71,17 +66,22 @@ fn limiter_over(store: Arc<dyn Store>, rules: &str, behaviour: Behaviour) -> Arc
 
 fn remote_limiter(rules: &str, behaviour: Behaviour) -> (Arc<Worker>, Arc<Remote>) {
     let clock = Clock::manual(START);
-    let (calls, reply_delay_ms, broken) = Default::default();
-    let memory = MemoryStore::new(1_000_000, clock.clone());
     let remote = Arc::new(Remote {
-        memory,
+        memory: MemoryStore::new(1_000_000, clock.clone()),
         clock,
         since: Instant::now(),
-        calls,
-        reply_delay_ms,
-        broken,
+        calls: Mutex::default(),
+        reply_delay_ms: AtomicU64::new(0),
+        broken: AtomicBool::new(false),
     });
     (limiter_over(remote.clone(), rules, behaviour), remote)
+}
+
+fn like_go() -> Behaviour {
+    Behaviour {
+        all_or_nothing: false,
+        ..Behaviour::default()
+    }
 }
 
 /// One descriptor for each `key=value`.

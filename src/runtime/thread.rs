@@ -1,4 +1,5 @@
-//! A thread with a single-threaded runtime. Nothing that a call touches moves between threads.
+//! A worker's thread, which has a single-threaded runtime. So nothing that a call touches moves
+//! between threads.
 
 use std::io;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-/// How long tasks may go on after the drop, so that a library's workers can settle what they owe.
+/// How long tasks may go on after the drop, so that a library's workers can pay what they owe.
 const LINGER: Duration = Duration::from_secs(2);
 
 /// Its thread ends soon after it is dropped.

@@ -15,9 +15,11 @@ use futures_util::future::BoxFuture;
 pub(super) use self::items::{Backend, Change, Swap, Swapping};
 pub(crate) use self::items::{Found, Items, Write};
 use super::health::{HealthCheck, HealthChecked, TrialReason, trial_operations};
-use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, foreign_value};
+use super::{
+    Applying, Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, foreign_value,
+};
 use crate::algorithm::State;
-use crate::model::{Action, Algorithm, Key, Meter, Operation, RateLimit, Verdicts};
+use crate::model::{Algorithm, Key, Op, RateLimit, Replies, UnixTime};
 use crate::net::NodeStatus;
 
 /// The first byte of a stored counter.
@@ -43,38 +45,29 @@ impl CasStore {
         }
     }
 
-    fn step(
-        &self,
-        meter: Meter,
-        operations: &[Operation],
-        found: Found,
-    ) -> Result<(Write, Verdicts), StoreError> {
+    fn step(&self, key: &Key, ops: &[Op], found: Found) -> Result<(Write, Replies), StoreError> {
         let (now, allowance) = match found.now.filter(|_| self.clock.manual_now().is_none()) {
             Some(server_time) => (server_time, Duration::ZERO),
             None => (self.clock.now(), SKEW_ALLOWANCE),
         };
-        let unused = || State::unused(meter.algorithm);
+        let now = UnixTime(now);
+        let unused = || State::unused(key.kind());
         let state = match found.value {
             None => Some(unused()),
-            Some([FORMAT_VERSION, state @ ..]) => State::decode(meter, state),
+            Some([FORMAT_VERSION, state @ ..]) => State::decode(key.kind(), state),
             Some(_) => None,
         };
         // A reset is the way to clear a value that weir did not write.
-        let resets = || {
-            operations
-                .iter()
-                .any(|operation| operation.action == Action::Reset)
-        };
-        let mut state = state
-            .or_else(|| resets().then(unused))
-            .ok_or_else(foreign_value)?;
-        let verdicts = state.apply(meter.window, operations, now);
+        let cleared = || ops.iter().any(Op::is_reset).then(unused);
+        let mut state = state.or_else(cleared).ok_or_else(foreign_value)?;
+        let replies = state.apply(key, ops, now);
 
-        let write = match state.expires(meter.window) {
-            0 if found.value.is_some() => Write::Delete,
+        let write = match state.expires(key) {
+            None if found.value.is_some() => Write::Delete,
+            None => Write::Nothing,
             // The stored state had run out, and the operations recorded nothing.
-            expires if expires <= now => Write::Nothing,
-            expires => {
+            Some(expires) if expires <= now => Write::Nothing,
+            Some(expires) => {
                 let mut value =
                     Vec::with_capacity(found.value.map_or(HIT_BYTES + 1, <[u8]>::len) + HIT_BYTES);
                 value.push(FORMAT_VERSION);
@@ -84,29 +77,24 @@ impl CasStore {
                 } else {
                     Write::Put {
                         value,
-                        lifetime: Some(Duration::from_millis(expires - now) + allowance),
+                        lifetime: Some(Duration::from_millis(expires.since(now)) + allowance),
                     }
                 }
             }
         };
-        Ok((write, verdicts))
+        Ok((write, replies))
     }
 }
 
 impl Store for CasStore {
-    fn apply<'a>(
-        &'a self,
-        key: &'a Key,
-        operations: &'a [Operation],
-    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(&'a self, key: &'a Key, ops: &'a [Op]) -> Applying<'a> {
         Box::pin(async move {
-            let verdicts = self
+            let replies = self
                 .items
-                .update(key.as_str(), |found| {
-                    self.step(key.meter(), operations, found)
-                })
-                .await;
-            verdicts.inspect(|verdicts| self.health_check.observe(key, operations, verdicts))
+                .update(key.as_str(), |found| self.step(key, ops, found))
+                .await?;
+            self.health_check.observe(key, ops, &replies);
+            Ok(replies)
         })
     }
 

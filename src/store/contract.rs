@@ -1,9 +1,10 @@
-//! What every store must do, for every algorithm, on a controlled clock. A store's test calls [`holds`].
+//! The tests that every store must pass, for every kind of state, on a controlled clock. A store's
+//! own test calls [`holds`].
 
 mod equivalence;
 pub(crate) mod generate;
-mod holding;
 mod lua54;
+mod other_states;
 mod own_clock;
 mod scripts;
 mod timelines;
@@ -16,7 +17,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::{Clock, MemoryStore, Store, StoreSettings};
 use crate::model::{
-    Action, Algorithm, Counted, Key, KeyFormat, Meter, Millis, Operation, Overdraft, Verdicts,
+    Algorithm, Counted, HoldId, Key, KeyFormat, Meter, Millis, Op, RateOp, Replies, StateKind,
 };
 use crate::servers::{Cluster, Redis};
 
@@ -27,7 +28,7 @@ pub(crate) fn holds(url: &str) {
     let rig = Rig::open(url);
     timelines::all(&rig);
     equivalence::check(&rig, &Algorithm::ALL, |_, _| {});
-    holding::check(&rig, |_, _| {});
+    other_states::check(&rig, |_, _| {});
 }
 
 /// The contract, and that each key expires exactly when its limit is whole again.
@@ -42,7 +43,7 @@ fn holds_on_redis(url: &str, nodes: &[Redis]) {
     );
     let expiry = |key: &Key| {
         let script = concat!(
-            include_str!("../algorithm/tests/manual_clock.lua"),
+            include_str!("../algorithm/manual_clock.lua"),
             "return expiry(KEYS[1])"
         );
         let ask = |node: &mut redis::Connection| {
@@ -62,10 +63,10 @@ fn holds_on_redis(url: &str, nodes: &[Redis]) {
         assert_eq!(expiry(key), expires, "{}", key.as_str())
     });
     // Freeing the newest slot does not bring the key's expiry forward.
-    holding::check(&rig, |key, expires| {
+    other_states::check(&rig, |key, expires| {
         let (found, slack) = (
             expiry(key),
-            if key.meter().algorithm == Algorithm::Concurrent {
+            if key.kind() == StateKind::Slots {
                 60_000
             } else {
                 0
@@ -114,11 +115,7 @@ impl Rig {
 
     async fn wait_until_it_answers(&self) {
         let key = self.new_key(generate::meter(Algorithm::FixedWindow, 1));
-        let read = [Operation::new(
-            Action::DryRun,
-            0,
-            generate::allowance(1, Overdraft::Refuse),
-        )];
+        let read = [Op::Rate(generate::allowance(1), RateOp::READ)];
         let deadline = Instant::now() + Duration::from_secs(60);
         while self.store.apply(&key, &read).await.is_err()
             || !self.store.nodes().iter().all(|node| node.up)
@@ -141,7 +138,19 @@ impl Rig {
         )
     }
 
-    fn apply(&self, key: &Key, now: Millis, operations: &[Operation]) -> Verdicts {
+    fn new_key_of(&self, kind: StateKind) -> Key {
+        let format = KeyFormat::default();
+        let slots = self.new_key(generate::meter(Algorithm::Concurrent, 60));
+        match kind {
+            StateKind::Counter(meter) => self.new_key(meter),
+            StateKind::Slots => slots,
+            StateKind::Estimates => format.estimate_key(&slots, HoldId(1)),
+            StateKind::Lockout => format.lockout_key(&slots, false),
+            StateKind::Demand => format.demand_key(&slots, 0),
+        }
+    }
+
+    fn apply(&self, key: &Key, now: Millis, operations: &[Op]) -> Replies {
         self.clock.set(now);
         self.runtime
             .block_on(self.store.apply(key, operations))
@@ -164,14 +173,14 @@ fn holds_on_redis5() {
     on_one_server("redis5-server");
 }
 
-/// A fixed window is left out: with a process's clock, it joins its last moments to the next window.
+/// A fixed window is left out. On a process's clock, it joins its last moments to the next window.
 #[test]
 fn holds_where_time_is_refused() {
     let redis = Redis::start();
     redis.run(&["ACL", "SETUSER", "default", "-time"]);
     let rig = Rig::open(&redis.url());
     equivalence::check(&rig, &Algorithm::ALL[1..], |_, _| {});
-    holding::check(&rig, |_, _| {});
+    other_states::check(&rig, |_, _| {});
 }
 
 #[test]
@@ -243,11 +252,11 @@ fn counters_of_format_1_are_read_from_redis() {
             .unwrap();
         let entries = [(&b"user"[..], Counted::Value(b"al ice"))];
         let key = KeyFormat::default().key(generate::meter(algorithm, 60), b"shop", entries);
-        let charge = Operation::new(
-            Action::Charge,
-            1,
-            generate::allowance(10, Overdraft::Refuse),
+        let charge = Op::Rate(generate::allowance(10), generate::take(1));
+        assert_eq!(
+            rig.apply(&key, START, &[charge])[0].verdict().unwrap().used,
+            4,
+            "{name}"
         );
-        assert_eq!(rig.apply(&key, START, &[charge])[0].used, 4, "{name}");
     }
 }

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::model::{Action, Algorithm, Key, Operation, Verdicts};
+use crate::model::{Algorithm, Key, Op, RateOp, Replies, Reply};
 use crate::net::NodeStatus;
 use crate::store::Store;
 
@@ -25,7 +25,7 @@ const MARGIN: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 struct Sample {
     key: Key,
-    read: Operation,
+    read: Op,
     /// Until `until`, the counter shows no less unless it is reset or refunded.
     least: u64,
     until: Instant,
@@ -38,15 +38,16 @@ pub(super) struct DataLossCheck {
 }
 
 impl DataLossCheck {
-    pub(super) fn observe(&self, key: &Key, operations: &[Operation], verdicts: &Verdicts) {
-        let (Some(last), Some(verdict)) = (operations.last(), verdicts.last()) else {
+    pub(super) fn observe(&self, key: &Key, ops: &[Op], replies: &Replies) {
+        // Slots and estimates come and go with their calls, so only rates are sampled.
+        let (Some(&Op::Rate(allowance, op)), Some(Reply::Rate(reply))) =
+            (ops.last(), replies.last())
+        else {
             return;
         };
+        let verdict = reply.verdict;
         let sampled = self.sampled.load(Relaxed);
-        // Slots and estimates come and go with their calls, so only rates are sampled.
-        if (sampled >= SAMPLES_PER_TICK && last.action != Action::Reset)
-            || !key.meter().algorithm.is_rate()
-        {
+        if sampled >= SAMPLES_PER_TICK && op != RateOp::Reset {
             return;
         }
         let mut kept = self.kept.lock();
@@ -56,16 +57,19 @@ impl DataLossCheck {
             .checked_sub(MARGIN)
             .filter(|_| verdict.used > 0)
         {
-            // The other algorithms forget hits one by one. A fixed window only loses what was paid
-            // ahead or prefetched.
-            let capacity = last.allowance.capacity;
+            // The other algorithms forget hits one by one. A fixed window only loses what is
+            // rolled back.
+            let capacity = allowance.capacity;
             let certain = (verdict.used.min(capacity) / 2).saturating_sub(capacity / 10);
-            let least = if key.meter().algorithm == Algorithm::FixedWindow {
+            let least = if key
+                .meter()
+                .is_some_and(|meter| meter.algorithm == Algorithm::FixedWindow)
+            {
                 certain.max(1)
             } else {
                 1
             };
-            let read = Operation::new(Action::DryRun, 0, last.allowance);
+            let read = Op::Rate(allowance, RateOp::READ);
             kept.truncate(MAX_SAMPLES - 1);
             kept.push_front(Sample {
                 key: key.clone(),
@@ -91,11 +95,11 @@ impl DataLossCheck {
         let is_due = |sample: &&Sample| sample.until > Instant::now() && is_here(&sample.key);
         let samples: Vec<_> = self.kept.lock().iter().filter(is_due).cloned().collect();
         let reads = samples.iter().map(|sample| async {
-            let verdicts = store
+            let replies = store
                 .apply(&sample.key, std::slice::from_ref(&sample.read))
                 .await
                 .ok()?;
-            Some(verdicts.first()?.used < sample.least)
+            Some(replies.first()?.verdict()?.used < sample.least)
         });
         let answers: Vec<_> = join_all(reads).await.into_iter().flatten().collect();
         let checked = answers.len();

@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 use super::data_loss::DataLossCheck;
 use super::{Store, StoreError};
 use crate::model::{
-    Action, Algorithm, Align, Allowance, Counted, Key, KeyFormat, Meter, Operation, Overdraft,
-    Verdicts, Window,
+    Algorithm, Align, Allowance, Cost, Counted, Key, KeyFormat, Meter, Op, Overdraft, RateOp,
+    Replies, Window,
 };
 use crate::net::{Fault, NodeStatus, Outage, lag_aware_timeout};
 
@@ -64,14 +64,16 @@ pub(super) trait HealthChecked: Store {
 }
 
 /// The operations of a trial. They create a counter, add to it, and delete it.
-pub(super) fn trial_operations() -> [Operation; 3] {
+pub(super) fn trial_operations() -> [Op; 3] {
     let allowance = Allowance {
         rate: 10,
         capacity: 10,
+    };
+    let hit = RateOp::Take {
+        cost: Cost::ONE,
         overdraft: Overdraft::Charge,
     };
-    [Action::Charge, Action::Charge, Action::Reset]
-        .map(|action| Operation::new(action, 1, allowance))
+    [hit, hit, RateOp::Reset].map(|op| Op::Rate(allowance, op))
 }
 
 /// The part of the health check that its store holds. It does nothing until [`watch`] starts the
@@ -84,8 +86,8 @@ pub(super) struct HealthCheck {
 
 impl HealthCheck {
     /// Called for each call that the store has answered.
-    pub(super) fn observe(&self, key: &Key, operations: &[Operation], verdicts: &Verdicts) {
-        self.data_loss.observe(key, operations, verdicts);
+    pub(super) fn observe(&self, key: &Key, ops: &[Op], replies: &Replies) {
+        self.data_loss.observe(key, ops, replies);
     }
 
     /// Ends when every node that could be reached at the start has been tried.

@@ -1,15 +1,13 @@
-//! Counters in this process, shared by its workers.
-
-use futures_util::future::BoxFuture;
+//! The store `memory://`: a table of states in this process, shared by its workers.
 
 use super::cursor;
-use super::{Clock, KeyPage, KeyStep, KeyWalk, Store, StoreError};
-use crate::algorithm::table::{Rank, Room, Table};
-use crate::model::{Key, Operation, Verdict, Verdicts};
+use super::{Applying, Clock, KeyPage, KeyStep, KeyWalk, Store};
+use crate::algorithm::table::{Eviction, Rank, Table};
+use crate::model::{Key, Op, Replies, UnixTime};
 
 pub(crate) struct MemoryStore {
     table: Table,
-    room: Room,
+    eviction: Eviction,
     clock: Clock,
 }
 
@@ -17,7 +15,7 @@ impl MemoryStore {
     pub(crate) fn new(max_keys: usize, clock: Clock) -> Self {
         Self {
             table: Table::new(max_keys),
-            room: Room {
+            eviction: Eviction {
                 max_keys,
                 unspent_share: 16,
                 is_copy: false,
@@ -26,7 +24,7 @@ impl MemoryStore {
         }
     }
 
-    /// Keeps each counter's key, so that they can be listed. It takes about half as much memory again.
+    /// Keeps each counter's key, so that they can be listed. That takes half as much memory again.
     pub(crate) fn listable(mut self, listable: bool) -> Self {
         self.table.keeps_names = listable;
         self
@@ -37,33 +35,27 @@ impl MemoryStore {
     }
 
     pub(crate) fn max_keys(&self) -> usize {
-        self.room.max_keys
+        self.eviction.max_keys
     }
 
     pub(crate) fn table(&self) -> &Table {
         &self.table
     }
 
-    fn step(&self, key: &Key, operations: &[Operation]) -> Verdicts {
-        let (window, now) = (key.meter().window, self.clock.now());
-        self.table.update(key, self.room, now, |state| {
-            let verdicts = state.apply(window, operations, now);
-            let rank = verdicts
-                .last()
-                .zip(operations.last())
-                .map(|(verdict, last)| Rank::of(verdict, last.allowance));
-            (verdicts, rank.unwrap_or(Rank::HasRoom))
+    pub(crate) fn apply_now(&self, key: &Key, ops: &[Op]) -> Replies {
+        let now = UnixTime(self.clock.now());
+        self.table.update(key, self.eviction, now, |state| {
+            let replies = state.apply(key, ops, now);
+            let last = ops.last().zip(replies.last());
+            let rank = last.map_or(Rank::Unspent, |(op, reply)| Rank::after(op, reply));
+            (replies, rank)
         })
     }
 }
 
 impl Store for MemoryStore {
-    fn apply<'a>(
-        &'a self,
-        key: &'a Key,
-        operations: &'a [Operation],
-    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
-        Box::pin(async move { Ok(self.step(key, operations)) })
+    fn apply<'a>(&'a self, key: &'a Key, ops: &'a [Op]) -> Applying<'a> {
+        Box::pin(async move { Ok(self.apply_now(key, ops)) })
     }
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
@@ -79,12 +71,8 @@ impl Store for MemoryStore {
         })
     }
 
-    fn is_in_process(&self) -> bool {
-        true
-    }
-
-    fn apply_now(&self, key: &Key, operation: &Operation) -> Option<Verdict> {
-        self.step(key, std::slice::from_ref(operation)).pop()
+    fn in_process(&self) -> Option<&MemoryStore> {
+        Some(self)
     }
 }
 
@@ -92,10 +80,15 @@ impl Store for MemoryStore {
 mod tests {
     use super::*;
     use crate::model::{
-        Action, Algorithm, Align, Allowance, Counted, KeyFormat, Meter, Overdraft, Window,
+        Algorithm, Align, Allowance, Cost, Counted, KeyFormat, Meter, Overdraft, RateOp, Window,
     };
 
-    fn used_after(store: &MemoryStore, action: Action, name: &str, seconds: u64) -> u64 {
+    const HIT: RateOp = RateOp::Take {
+        cost: Cost::ONE,
+        overdraft: Overdraft::Charge,
+    };
+
+    fn used_after(store: &MemoryStore, op: RateOp, name: &str, seconds: u64) -> u64 {
         let window = Window::of_seconds(seconds, Align::FirstHit).unwrap();
         let entries = [(&b"k"[..], Counted::Value(name.as_bytes()))];
         let meter = Meter {
@@ -105,15 +98,14 @@ mod tests {
         let key = KeyFormat::new("t", false)
             .unwrap()
             .key(meter, b"d", entries);
-        let allowance = Allowance {
-            rate: 9,
-            capacity: 9,
-            overdraft: Overdraft::Charge,
-        };
-        store
-            .apply_now(&key, &Operation::new(action, 1, allowance))
-            .unwrap()
-            .used
+        let op = Op::Rate(
+            Allowance {
+                rate: 9,
+                capacity: 9,
+            },
+            op,
+        );
+        store.apply_now(&key, &[op])[0].verdict().unwrap().used
     }
 
     #[test]
@@ -121,38 +113,38 @@ mod tests {
         let clock = Clock::manual(1000);
         let store = MemoryStore::new(3, clock.clone());
         for (name, seconds) in [("old", 60), ("busy", 60), ("brief", 1)] {
-            used_after(&store, Action::Charge, name, seconds);
+            used_after(&store, HIT, name, seconds);
         }
         clock.set(3000);
-        used_after(&store, Action::Charge, "fourth", 60);
+        used_after(&store, HIT, "fourth", 60);
         assert_eq!((store.table.keys(), store.table.evictions()), (3, 0));
 
-        assert_eq!(used_after(&store, Action::Charge, "old", 60), 2);
-        used_after(&store, Action::Charge, "fifth", 60);
+        assert_eq!(used_after(&store, HIT, "old", 60), 2);
+        used_after(&store, HIT, "fifth", 60);
         assert_eq!((store.table.keys(), store.table.evictions()), (3, 1));
         let used = ["old", "busy", "fourth", "fifth"]
-            .map(|name| used_after(&store, Action::DryRun, name, 60));
+            .map(|name| used_after(&store, RateOp::READ, name, 60));
         assert_eq!(used, [2, 0, 1, 1]);
     }
 
     #[test]
     fn a_flood_of_new_values_frees_no_spent_key_and_spent_keys_leave_room_for_new_ones() {
         let store = MemoryStore::new(32, Clock::manual(1000));
-        let spend = |name: &str, hits| {
-            (0..hits)
-                .map(|_| used_after(&store, Action::Charge, name, 60))
-                .last()
-        };
+        let spend = |name: &str, hits| (0..hits).map(|_| used_after(&store, HIT, name, 60)).last();
         spend("denied", 10);
         spend("spent", 9);
-        (0..100).for_each(|name| _ = spend(&format!("new {name}"), 1));
+        for name in 0..100 {
+            spend(&format!("new {name}"), 1);
+        }
         assert_eq!(
-            ["denied", "spent"].map(|name| used_after(&store, Action::DryRun, name, 60)),
+            ["denied", "spent"].map(|name| used_after(&store, RateOp::READ, name, 60)),
             [10, 9]
         );
 
-        (0..100).for_each(|name| _ = spend(&format!("spent at once {name}"), 9));
-        assert_eq!(used_after(&store, Action::DryRun, "denied", 60), 10);
+        for name in 0..100 {
+            spend(&format!("spent at once {name}"), 9);
+        }
+        assert_eq!(used_after(&store, RateOp::READ, "denied", 60), 10);
         assert_eq!(
             ["a", "b", "a", "b"].map(|name| spend(name, 1)),
             [1, 1, 2, 2].map(Some)
@@ -163,19 +155,19 @@ mod tests {
     fn a_sharded_store_holds_exactly_its_limit() {
         let store = MemoryStore::new(20_000, Clock::manual(1000));
         for name in 0..20_000 {
-            used_after(&store, Action::Charge, &name.to_string(), 60);
+            used_after(&store, HIT, &name.to_string(), 60);
         }
         assert_eq!((store.table.keys(), store.table.evictions()), (20_000, 0));
-        used_after(&store, Action::Charge, "one more", 60);
+        used_after(&store, HIT, "one more", 60);
         assert_eq!((store.table.keys(), store.table.evictions()), (20_000, 1));
     }
 
     #[test]
     fn a_counter_that_is_whole_takes_no_room() {
         let store = MemoryStore::new(3, Clock::manual(1000));
-        used_after(&store, Action::DryRun, "a", 60);
-        used_after(&store, Action::Charge, "b", 60);
-        used_after(&store, Action::Refund, "b", 60);
+        used_after(&store, RateOp::READ, "a", 60);
+        used_after(&store, HIT, "b", 60);
+        used_after(&store, RateOp::Refund { cost: Cost::ONE }, "b", 60);
         assert_eq!(store.table.keys(), 0);
     }
 }

@@ -31,21 +31,24 @@ use self::connection::pack;
 use self::connector::Connector;
 use self::errors::CommandError;
 use self::estimates::LoneEstimates;
-use self::node::warn_of_refused_time;
+use self::node::{Deadline, warn_of_refused_time};
 use self::router::Router;
 pub(crate) use self::transactions::Transactions;
 use super::health::{HealthCheck, HealthChecked, TrialReason, trial_operations};
 use super::settings::ConnectError;
 use super::url::RedisUrl;
-use super::{Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, Store, StoreError, StoreSettings};
-use crate::algorithm::script::{Invocation, Skew, WHICH_CLOCK};
-use crate::model::{Algorithm, Key, Operation, Verdicts};
+use super::{
+    Applying, Clock, ForeignRead, KeyStep, KeyWalk, NodeHealth, OnOverdue, Store, StoreError,
+    StoreSettings,
+};
+use crate::algorithm::script::{ClockOffset, Invocation, WHICH_CLOCK};
+use crate::model::{Key, Op, Replies, Reply, UnixTime};
 use crate::net::NodeStatus;
 
 pub(crate) struct RedisStore {
     router: Router,
     clock: Clock,
-    skew: Skew,
+    clock_offset: ClockOffset,
     health_check: HealthCheck,
     estimates: LoneEstimates,
 }
@@ -61,7 +64,7 @@ impl RedisStore {
         Ok(Self {
             router,
             clock,
-            skew: Skew::default(),
+            clock_offset: ClockOffset::default(),
             health_check: HealthCheck::default(),
             estimates: LoneEstimates::default(),
         })
@@ -69,46 +72,46 @@ impl RedisStore {
 
     /// Sends a plain command, whose only key is `key`, at most once.
     pub(crate) async fn send(&self, key: &str, command: &Cmd) -> Result<Value, StoreError> {
+        let write = |out: &mut Vec<u8>| command.write_packed_command(out);
         Ok(self
             .router
-            .send(
-                key,
-                |out| command.write_packed_command(out),
-                self.router.deadline(),
-            )
+            .send(key, write, self.router.deadline().into())
             .await?)
     }
 
-    async fn run(&self, key: &Key, operations: &[Operation]) -> Result<Verdicts, StoreError> {
-        let (deadline, manual) = (self.router.deadline(), self.clock.manual_now().is_some());
-        if let ([operation], Algorithm::Estimate, false) =
-            (operations, key.meter().algorithm, manual)
-            && let Some(verdict) = self
-                .estimates
-                .apply(&self.router, key, operation, deadline)
-                .await?
+    async fn run(
+        &self,
+        key: &Key,
+        ops: &[Op],
+        on_overdue: Option<OnOverdue<'_>>,
+    ) -> Result<Replies, StoreError> {
+        let on_overdue = on_overdue.map(|on_overdue| {
+            move |error: &StoreError| {
+                self.router.refresh();
+                on_overdue(error);
+            }
+        });
+        let on_overdue = on_overdue.as_ref().map(|call| call as OnOverdue);
+        let deadline = Deadline {
+            at: self.router.deadline(),
+            on_overdue,
+        };
+        // Plain commands count by the server's own clock, so a manual one needs the script.
+        let is_manual = self.clock.manual_now().is_some();
+        if let (&[Op::Estimate(op)], false) = (ops, is_manual)
+            && let Some(reply) =
+                Box::pin(self.estimates.apply(&self.router, key, op, deadline)).await?
         {
-            return Ok([verdict].into());
+            return Ok([Reply::Estimate(reply)].into());
         }
-        let call = Invocation::new(
-            key.meter(),
-            operations,
-            self.clock.now(),
-            manual,
-            &self.skew,
-        );
+
+        let now = || UnixTime(self.clock.now());
+        let call = &Invocation::new(key, ops, now(), is_manual, &self.clock_offset);
         let send = |name: &'static str, script: &'static str| {
-            let (call, head) = (
-                &call,
-                [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()],
-            );
-            let write = move |out: &mut Vec<u8>| {
-                pack(
-                    out,
-                    head.len() + call.arguments().len(),
-                    head.into_iter().chain(call.arguments()),
-                )
-            };
+            let head = [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()];
+            let count = head.len() + call.arguments().len();
+            let write =
+                move |out: &mut Vec<u8>| pack(out, count, head.into_iter().chain(call.arguments()));
             self.router.send(key.as_str(), write, deadline)
         };
         let mut reply = send("EVALSHA", &call.script().sha).await;
@@ -116,23 +119,29 @@ impl RedisStore {
             // EVAL also caches the script, on just the server that lacks it, even behind a proxy.
             reply = send("EVAL", call.script().source).await;
         }
-        match reply? {
-            Value::BulkString(reply) => call.verdicts(&reply),
-            Value::Int(reply) => call.verdicts_from_number(reply),
+        let replies = match reply? {
+            Value::BulkString(reply) => call.read_string(&reply, now()),
+            Value::Int(reply) => call.read_number(reply, now()),
             _ => None,
-        }
-        .inspect(|verdicts| self.health_check.observe(key, operations, verdicts))
-        .ok_or_else(super::foreign_value)
+        };
+        let replies = replies.ok_or_else(super::foreign_value)?;
+        self.health_check.observe(key, ops, &replies);
+        Ok(replies)
     }
 }
 
 impl Store for RedisStore {
-    fn apply<'a>(
+    fn apply<'a>(&'a self, key: &'a Key, ops: &'a [Op]) -> Applying<'a> {
+        Box::pin(self.run(key, ops, None))
+    }
+
+    fn apply_and_wait<'a>(
         &'a self,
         key: &'a Key,
-        operations: &'a [Operation],
-    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
-        Box::pin(self.run(key, operations))
+        ops: &'a [Op],
+        on_overdue: OnOverdue<'a>,
+    ) -> Applying<'a> {
+        Box::pin(self.run(key, ops, Some(on_overdue)))
     }
 
     fn keys<'a>(&'a self, walk: KeyWalk<'a>) -> KeyStep<'a> {
@@ -182,7 +191,7 @@ impl HealthChecked for RedisStore {
         }
         // They are sent together, so each key is gone again before another client is served.
         let calls = keys.iter().flat_map(|key| {
-            trial_operations().map(|each| async move { self.run(key, &[each]).await })
+            trial_operations().map(|each| async move { self.run(key, &[each], None).await })
         });
         for outcome in join_all(calls).await {
             outcome?;

@@ -15,7 +15,7 @@ const LIBRARY: [(&str, &[&str]); 11] = [
     ("algorithm", &["model"]),
     ("rules", &["model"]),
     ("overrides", &["model", "rules", "store"]),
-    ("decide", &["model", "algorithm", "rules", "overrides"]),
+    ("decide", &["model", "rules", "overrides", "counters"]),
     ("counters", &["model", "algorithm"]),
     ("net", &[]),
     ("store", &["model", "algorithm", "net"]),

@@ -81,7 +81,7 @@ fn a_config_map_swap_changes_the_limit_and_keeps_the_count() {
     assert_eq!([hit(), hit(), hit()], [(true, 1), (true, 0), (false, 0)]);
 
     reload(&weir, "ok", || publish("..2026_2", 10));
-    assert_eq!(hit(), (true, 6));
+    assert_eq!(hit(), (true, 7));
 }
 
 #[test]

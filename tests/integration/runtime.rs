@@ -1,6 +1,7 @@
 //! Counting, from a call to the store and back, also while the store fails.
 
 mod accuracy;
+mod counted_once;
 mod counting;
 mod failures;
 mod holds;

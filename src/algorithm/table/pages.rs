@@ -1,5 +1,5 @@
-//! A list that grows a page at a time. A `Vec` would leave room unused, and its outgrown copies stay resident
-//! until the allocator returns them.
+//! A list that grows a page at a time, for a shard's slots. A `Vec` would leave capacity unused,
+//! and its outgrown copies stay resident until the allocator returns them.
 
 use std::ops::{Index, IndexMut};
 

@@ -1,7 +1,9 @@
-//! Counters that can be found by id, by expiry and by last use, in about 120 bytes each.
+//! One shard of a table: states that can be found by id, by expiry and by last use, in about 120
+//! bytes each.
 //!
-//! The counters of each rank form a doubly linked ring, in order of last use. Slot `rank` holds no counter and closes
-//! that ring: its `newer` is the least recently used counter, and its `older` the most recently used.
+//! The states of each rank form a doubly linked ring, in order of last use. Slot `rank` holds no
+//! state and closes that ring: its `newer` is the least recently used state, and its `older` the
+//! most recently used.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +12,12 @@ use hashbrown::HashTable;
 use super::Rank;
 use super::pages::Pages;
 use crate::algorithm::State;
-use crate::model::{Algorithm, Millis};
+use crate::model::{Millis, StateKind};
 
 /// Uniformly random, so its first half serves as its hash.
 pub(super) type Id = [u64; 2];
 
-const RANKS: [Rank; 3] = [Rank::HasRoom, Rank::Spent, Rank::Denied];
+const RANKS: [Rank; 3] = [Rank::Unspent, Rank::Spent, Rank::Denied];
 
 pub(super) struct Shard {
     slots: Pages<Slot>,
@@ -42,7 +44,7 @@ impl Slot {
     fn vacant(index: u32) -> Self {
         Self {
             id: [0; 2],
-            state: State::unused(Algorithm::default()),
+            state: State::unused(StateKind::Lockout),
             expiry_and_rank: 0,
             older: index,
             newer: index,
@@ -61,9 +63,9 @@ impl Slot {
 impl Default for Shard {
     fn default() -> Self {
         let mut slots = Pages::new();
-        RANKS
-            .into_iter()
-            .for_each(|rank| _ = slots.push(Slot::vacant(rank as u32)));
+        for rank in RANKS {
+            slots.push(Slot::vacant(rank as u32));
+        }
         Self {
             slots,
             names: Pages::new(),
@@ -81,7 +83,7 @@ impl Shard {
         Some((slot, &mut self.slots[slot].state))
     }
 
-    /// Makes a counter the most recently used. One that was denied keeps that rank until it has room again.
+    /// Makes a state the most recently used. One that was denied keeps that rank while it is spent.
     pub(super) fn touch(&mut self, slot: u32, expires: Millis, rank: Rank) {
         let (before, ranked) = (self.slots[slot].expires(), self.slots[slot].rank());
         if before != expires {
@@ -92,7 +94,7 @@ impl Shard {
         self.link_as_newest(
             slot,
             expires,
-            if rank == Rank::HasRoom {
+            if rank == Rank::Unspent {
                 rank
             } else {
                 rank.max(ranked)
@@ -122,12 +124,14 @@ impl Shard {
             .insert_unique(id[0], slot, |&slot| self.slots[slot].id[0]);
         self.by_expiry.insert((expires, slot));
         if let Some(name) = name {
-            (self.names.len()..=slot).for_each(|_| _ = self.names.push(Box::default()));
+            while self.names.len() <= slot {
+                self.names.push(Box::default());
+            }
             self.names[slot] = name.into();
         }
     }
 
-    /// The keys in up to `count` slots, and the slot after those if there is one. A counter never changes slots.
+    /// The keys in up to `count` slots, and the next slot if there is one. A state never moves.
     pub(super) fn names(&self, from: u32, count: u32) -> (Vec<String>, Option<u32>) {
         let end = from.saturating_add(count).min(self.names.len());
         let names = (from..end)
@@ -162,7 +166,7 @@ impl Shard {
         first.map(|(_, slot)| self.remove(slot)).is_some()
     }
 
-    /// Removes the least recently used counter of the lowest rank, but leaves the lower ranks their shares.
+    /// Removes the least recently used state of the lowest rank that has more than its share.
     pub(super) fn evict(&mut self, unspent_share: usize) -> bool {
         let kept = [self.by_id.len() / unspent_share, self.by_id.len() / 16, 0];
         let rank = RANKS
@@ -183,8 +187,9 @@ impl Shard {
         let newest = std::mem::replace(&mut self.slots[rank as u32].older, slot);
         self.slots[newest].newer = slot;
         let linked = &mut self.slots[slot];
-        (linked.older, linked.newer, linked.expiry_and_rank) =
-            (newest, rank as u32, expires << 2 | rank as u64);
+        linked.older = newest;
+        linked.newer = rank as u32;
+        linked.expiry_and_rank = expires << 2 | rank as u64;
         self.lengths[rank as usize] += 1;
     }
 }

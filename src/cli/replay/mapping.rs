@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::cli::descriptors::parse_descriptor;
-use crate::model::{Descriptor, Entry, Intent, Millis};
+use crate::model::{Descriptor, Entry, Millis};
 use crate::rules::{self, canonical_address};
 
 /// The index of the time in `Mapping::fields`.
@@ -217,7 +217,7 @@ impl Mapping {
                 entries.push(Entry { key, value });
             }
             if entries.len() == template.len() {
-                descriptors.push(Descriptor::new(entries, Intent::Charge, cost));
+                descriptors.push(Descriptor::from_envoy(entries, Some(cost)));
             }
         }
     }

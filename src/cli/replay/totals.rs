@@ -9,10 +9,10 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
-use crate::algorithm::State;
+use crate::algorithm::Counter;
 use crate::model::{
-    Action, Algorithm, Allowance, Counted, Entry, MAX_COUNT, Millis, Operation, Overdraft,
-    RateLimit, Request,
+    Algorithm, Allowance, Cost, Counted, Entry, MAX_COUNT, Millis, RateLimit, RateOp, Request,
+    UnixTime,
 };
 use crate::rules::{Explanation, Rule};
 use crate::runtime::{ActiveRules, Outcome};
@@ -44,7 +44,7 @@ pub(super) struct SubjectTotals {
 /// A limit's counter as it would be if every call were admitted. Its peak is the lowest limit that
 /// would admit them all.
 pub(super) struct Demand {
-    counter: State,
+    counter: Counter,
     pub peak: u64,
 }
 
@@ -116,7 +116,16 @@ impl SubjectTotals {
         let unused = rule
             .limits
             .iter()
-            .map(|named| State::unused(named.limit.meter.algorithm));
+            .map(|named| named.limit.meter.algorithm)
+            // Slots that nothing frees are a log of one hit for each call.
+            .map(|algorithm| {
+                if algorithm.is_rate() {
+                    algorithm
+                } else {
+                    Algorithm::SlidingLog
+                }
+            })
+            .map(Counter::unused);
         let demands = unused.map(|counter| Demand { counter, peak: 0 }).collect();
         Self {
             calls: 0,
@@ -136,16 +145,23 @@ impl Demand {
         } else {
             MAX_COUNT
         };
+        let cost = if limit.meter.algorithm.is_rate() {
+            cost
+        } else {
+            cost.min(1)
+        };
         let allowance = Allowance {
             rate,
             capacity: MAX_COUNT,
-            overdraft: Overdraft::Charge,
         };
-        let verdict = self.counter.step(
-            limit.meter.window,
-            &Operation::new(Action::Charge, cost, allowance),
-            at,
-        );
+        let add = RateOp::Add {
+            cost: Cost::new(cost),
+            spent_at: None,
+        };
+        let verdict = self
+            .counter
+            .step(limit.meter.window, allowance, add, UnixTime(at))
+            .verdict;
         self.peak = self.peak.max(verdict.used);
     }
 }

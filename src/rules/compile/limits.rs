@@ -99,6 +99,7 @@ impl Compiler<'_> {
                             name,
                             max_hold,
                             lockout,
+                            clear_on_success: spec.clear_on_success == Some(true),
                         },
                         spec,
                     ));
@@ -300,6 +301,7 @@ fn first_rate_field(spec: &LimitSpec) -> Option<&'static str> {
         ("burst", spec.burst.is_some()),
         ("overdraft", spec.overdraft.is_some()),
         ("prefetch", spec.prefetch.is_some()),
+        ("clear_on_success", spec.clear_on_success.is_some()),
     ])
 }
 

@@ -157,6 +157,7 @@ impl Reader<'_> {
             concurrent: self.number(fields, "concurrent").map(u64::from),
             max_hold: self.scalar(fields, "max_hold", parse_duration),
             lockout: self.durations(fields, "lockout"),
+            clear_on_success: self.scalar(fields, "clear_on_success", parse_flag),
             timezone: self.scalar(fields, "timezone", parse_zone),
             overdraft: self.choice(fields, "overdraft"),
             on_store_failure: self.choice(fields, "on_store_failure"),

@@ -65,7 +65,7 @@ pub(crate) struct CallSpec {
     pub domain: String,
     /// Each as `key=value,key=value`.
     pub descriptors: Vec<Located<String>>,
-    pub cost: u64,
+    pub cost: Option<u64>,
     pub hold: Option<String>,
     pub settle: Option<String>,
     pub times: u64,
@@ -231,7 +231,7 @@ impl Reader<'_> {
             at: at.unwrap_or(previous),
             domain: self.inherited(fields, of_test).domain,
             descriptors: self.descriptor_texts(fields),
-            cost: self.number_up_to(fields, "cost", MAX_COUNT).unwrap_or(1),
+            cost: self.number_up_to(fields, "cost", MAX_COUNT),
             hold: self.text(fields, "hold").map(|id| id.value),
             settle: self.text(fields, "settle").map(|id| id.value),
             times: times.unwrap_or(1),

@@ -177,9 +177,13 @@ fn field(name: &str) -> Value {
             choice::<Overdraft>(""),
             "Whether a cost that does not fit is recorded.",
         ),
+        "clear_on_success" => (
+            defined("flag"),
+            "Whether a hold that is settled at a cost of 0 clears the count and the violations.",
+        ),
         "prefetch" => (
             defined("flag"),
-            "Admit from blocks of a fixed_window charged ahead. Overrides the flag.",
+            "Admit from leases on a fixed_window, with no store call. Overrides the flag.",
         ),
         "on_store_failure" => (
             choice::<FailurePolicy>(""),

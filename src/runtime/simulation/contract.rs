@@ -1,472 +1,424 @@
-//! The lines of the accuracy contract in `docs/algorithms.md`, each checked against a finished run.
+//! What callers are told, held to the lines of the accuracy contract in `docs/algorithms.md`.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt;
 
-use super::history::{Applied, Claim, History, Knowledge, unix};
+use super::Checked;
+use super::history::{Claim, Expected, History, LocalEvent, is_long, unix};
 use super::scenario::{CARRIED, LENGTH, MS};
-use crate::algorithm::State;
-use crate::model::{Action, Algorithm, Allowance, Key, Micros, Operation, Overdraft, Source};
+use crate::counters::{DebtKind, OnSuccess};
+use crate::decide::{Behaviour, Call, Check, CheckKind, Habit, RateCheck, Target};
+use crate::model::{Algorithm, Cost, Intent, Key, Op, Overdraft, RateOp, Request, Source};
+use crate::overrides::Effect;
+use crate::runtime::ActiveRules;
+use crate::runtime::engine::path_of;
 
-pub(super) struct Breach {
-    pub line: u8,
-    what: String,
-}
-
-impl fmt::Display for Breach {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "line {} of the contract is broken: {}",
-            self.line, self.what
-        )
-    }
-}
-
-macro_rules! require {
-    ($line:expr, $holds:expr, $($what:tt)+) => {
-        if !$holds {
-            return Err(Breach { line: $line, what: format!($($what)+) });
-        }
-    };
-}
-
-pub(super) fn check(history: &History) -> Result<(), Breach> {
+pub(super) fn check(history: &History) -> Checked {
+    calls_are_planned_as_the_manual_says(history)?;
+    never_too_much(history)?;
     a_denial_stands(history)?;
     a_carried_count_comes_first_and_once(history)?;
-    a_cost_stays_in_its_window(history)?;
-    never_too_much(history)?;
-    each_cost_is_recorded_once_or_given_back(history)?;
     caches_cannot_be_seen(history)?;
     nobody_stalls(history)?;
     an_outage_admits_only_a_share(history)
 }
 
-/// Replays the calls one by one, in the store's order, on counters that never see a cost that is given back and
-/// that see at once each cost answered from a cache. Whatever was admitted must fit there.
-fn never_too_much(history: &History) -> Result<(), Breach> {
-    let mut cached = HashMap::<usize, Vec<&Claim>>::new();
-    for claim in history
-        .claims
-        .iter()
-        .filter(|claim| kept_from_a_cache(claim) > 0)
-    {
-        cached
-            .entry(
-                claim
-                    .cached
-                    .and_then(|(_, entry)| entry)
-                    .unwrap_or(usize::MAX),
-            )
-            .or_default()
-            .push(claim);
-    }
-    let mut counters = HashMap::<&Key, (State, [Option<Micros>; 2], u64)>::new();
-    for (entry, applied) in history
-        .journal
-        .iter()
-        .enumerate()
-        .filter(|(_, applied)| applied.verdict.is_some())
-    {
-        let Applied {
-            at, key, operation, ..
-        } = applied;
-        let (ideal, [lowered, cleared], kept_refill) = counters
-            .entry(key)
-            .or_insert_with(|| (State::unused(key.meter().algorithm), [None; 2], 0));
-        let mut step = |action,
-                        Operation {
-                            cost, allowance, ..
-                        }| {
-            let allowance = Allowance {
-                overdraft: Overdraft::Charge,
-                ..allowance
+/// What the manual says of each check of a call, with its descriptor. Adds to `taught` what the
+/// call teaches its replica.
+pub(super) fn expected(
+    behaviour: &Behaviour,
+    rules: &ActiveRules,
+    request: &Request,
+    call: &Call,
+    taught: &mut Vec<(String, Habit)>,
+) -> Vec<(usize, Check, Expected)> {
+    let mut all = Vec::new();
+    let mut lessons = Vec::new();
+    for (number, (part, descriptor)) in call.parts.iter().zip(&request.descriptors).enumerate() {
+        let rule = &rules.set().rules()[part.matched.expect("every key has a rule")];
+        let effect = part.in_force.as_ref().map(|it| &it.effect);
+        let is_replacement = matches!(effect, Some(Effect::Replace(_)));
+        let is_own = part.target != Target::Rule && !is_replacement;
+        let has = |habit| taught.contains(&(path_of(rule), habit));
+        for (check, _) in &call.checks()[part.checks.clone()] {
+            let key_of = |meter| {
+                behaviour
+                    .keys
+                    .key(meter, &request.domain, rule.counted(&descriptor.entries))
             };
-            ideal.step(
-                key.meter().window,
-                &Operation::new(action, cost, allowance),
-                unix(*at),
-            )
-        };
-        let own = applied
-            .claim
-            .map(|claim| &history.claims[claim])
-            .filter(|_| applied.recorded > 0);
-        for claim in own
-            .into_iter()
-            .chain(cached.remove(&entry).into_iter().flatten())
-            .filter(|it| !it.gives_back())
+            let named = rule
+                .limits
+                .iter()
+                .find(|named| key_of(named.limit.meter) == check.key);
+            let guards = rule.limits.iter().filter(|limit| match named {
+                _ if limit.lockout.is_none() || is_replacement => false,
+                _ if is_own => !rule.shadow_mode,
+                named => named.is_some_and(|named| std::ptr::eq(named, *limit)),
+            });
+            let shadow = part.shadow || behaviour.shadow_mode;
+            let lockout_key = |meter| behaviour.keys.lockout_key(&key_of(meter), shadow);
+            let lockouts: Vec<_> = guards.map(|named| lockout_key(named.limit.meter)).collect();
+
+            let must_refuse = matches!(descriptor.intent, Intent::Hold(_)) || !lockouts.is_empty();
+            let spelled = if must_refuse {
+                Some(Overdraft::Refuse)
+            } else {
+                check.limit.overdraft
+            };
+            let like_go = spelled.is_none()
+                && !behaviour.all_or_nothing
+                && check.limit.meter.algorithm == Algorithm::FixedWindow
+                && !(rule.listed && part.target == Target::Rule);
+            let is_bill = has(Habit::Refunds) || (descriptor.cost > 1 && has(Habit::ChecksAtZero));
+            let by_default = if like_go || is_bill {
+                Overdraft::Charge
+            } else {
+                Overdraft::Refuse
+            };
+            if spelled.is_none()
+                && !like_go
+                && descriptor.from_envoy
+                && matches!(check.kind, CheckKind::Rate(_))
+            {
+                match descriptor.intent {
+                    Intent::Charge if descriptor.cost == 0 => {
+                        lessons.push((path_of(rule), Habit::ChecksAtZero))
+                    }
+                    Intent::Refund => lessons.push((path_of(rule), Habit::Refunds)),
+                    _ => {}
+                }
+            }
+            let source = if part.target == Target::Rule || !check.in_force {
+                named
+            } else {
+                None
+            };
+            let expected = Expected {
+                overdraft: spelled.unwrap_or(by_default),
+                like_go,
+                lockouts,
+                clears_on_success: source.unwrap_or(&rule.limits[0]).clear_on_success,
+                is_blocked: effect.is_some_and(Effect::is_block),
+                is_replacement,
+            };
+            all.push((number, check.clone(), expected));
+        }
+    }
+    taught.extend(lessons);
+    all
+}
+
+fn calls_are_planned_as_the_manual_says(history: &History) -> Checked {
+    const LINE: &str = "the manual";
+    for (number, claim) in history.claims.iter().enumerate() {
+        let expected = &claim.expected;
+        if let CheckKind::Rate(RateCheck::Spend {
+            cost, overdraft, ..
+        }) = claim.check.kind
         {
-            let verdict = step(Action::Charge, claim.operation);
-            let fits = verdict.admitted
-                || verdict.used <= claim.operation.allowance.capacity + *kept_refill;
-            let admitted = claim
-                .answer()
-                .is_some_and(|it| it.verdict.admitted && !is_by_policy(it.source));
+            let is_right = overdraft == expected.overdraft || cost.is_zero();
+            require!(LINE, is_right, "claim {number} has the wrong `overdraft`");
+            let lockouts = claim.check.lockouts.iter().map(|lockout| &lockout.key);
             require!(
-                1,
-                fits || !admitted,
-                "store {entry} let in too much of {}",
-                key.as_str()
+                LINE,
+                lockouts.eq(&expected.lockouts),
+                "claim {number} has the wrong lockouts"
             );
         }
-        // The contract's exception: a bucket keeps what it gained while reservations were out, here for 100 ms.
-        if matches!(operation.action, Action::GiveBack(_))
-            && key.meter().algorithm == Algorithm::TokenBucket
-        {
-            *kept_refill = (100 * operation.allowance.rate).div_ceil(key.meter().window.millis());
-            *kept_refill *= u64::from(key.meter().window.seconds() == 1);
+        if let CheckKind::Settle { hold, .. } = &claim.check.kind {
+            let clears = matches!(hold.on_success, OnSuccess::Clear { .. });
+            require!(
+                LINE,
+                clears == expected.clears_on_success,
+                "claim {number} clears wrongly"
+            );
         }
-        let recent = |time: Option<Micros>| time.is_some_and(|time| at - time < LENGTH);
-        match operation.action {
-            Action::Refund | Action::Reset => {
-                let emptied = step(operation.action, *operation).used == 0;
-                (*lowered, *cleared) = (Some(*at), if emptied { Some(*at) } else { *cleared });
+        let Some(verdict) = claim.verdict else {
+            continue;
+        };
+        match history.intent(claim) {
+            Intent::Settle(_) | Intent::Release(_) | Intent::Refund => {
+                require!(
+                    LINE,
+                    verdict.admitted,
+                    "claim {number} must never be denied"
+                );
             }
-            Action::Late(_) => _ = step(operation.action, *operation),
-            Action::Carry(at) => {
-                _ = step(
-                    Action::Late(at),
-                    Operation {
-                        cost: applied.recorded,
-                        ..*operation
-                    },
-                )
+            Intent::Charge | Intent::Hold(_) if expected.is_blocked => {
+                require!(LINE, !verdict.admitted, "claim {number} got past a block");
             }
-            // The reset or refund may have cleared this cost already. It then clears as much again, which is as if
-            // those later hits had come before it.
-            Action::GiveBack(_) if recent(*lowered) => _ = step(operation.action, *operation),
-            Action::Rebate(_) if recent(*cleared) => _ = step(operation.action, *operation),
             _ => {}
+        }
+        if claim.spend() == Some(Cost::ZERO)
+            && let Some(stored) = history
+                .entry_of(claim)
+                .and_then(|entry| entry.reply?.verdict())
+        {
+            let most = claim.check.limit.capacity() - u64::from(!expected.like_go);
+            let is_right = stored.admitted == (stored.used <= most);
+            require!(LINE, is_right, "claim {number} costs 0, and got {stored:?}");
         }
     }
     Ok(())
 }
 
-fn is_by_policy(source: Source) -> bool {
-    matches!(source, Source::Local | Source::Policy)
+/// Whatever is admitted in the store's name, the store admitted, or a live lease had paid for.
+fn never_too_much(history: &History) -> Checked {
+    const LINE: &str = "never too much";
+    let mut served = HashMap::<usize, u64>::new();
+    for (number, claim) in history.claims.iter().enumerate() {
+        let is_admitted =
+            claim.is_from(Source::Store) && claim.verdict.is_some_and(|it| it.admitted);
+        if !is_admitted || (claim.spend().is_none() && claim.slot().is_none()) {
+            continue;
+        }
+        if !claim.is_leased() {
+            let stored = history
+                .entry_of(claim)
+                .and_then(|entry| entry.reply?.verdict());
+            require!(
+                LINE,
+                stored.is_some_and(|it| it.admitted),
+                "the store never admitted claim {number}"
+            );
+            continue;
+        }
+        let is_lease = |index: &usize| {
+            matches!(
+                history.journal[*index].op,
+                Op::Rate(_, RateOp::Lease { .. })
+            )
+        };
+        let Some(index) = claim.rests_on.filter(is_lease) else {
+            return Err(format!("{LINE}: claim {number} was admitted from no lease"));
+        };
+        let lease = &history.journal[index];
+        let (at, _) = claim.told.unwrap();
+        let window_end = unix(lease.at).plus(lease.reply.unwrap().verdict().unwrap().reset);
+        let is_live = at - lease.at < 5000 * MS && unix(at) < window_end;
+        require!(
+            LINE,
+            is_live,
+            "claim {number} was admitted from a lease that had lapsed"
+        );
+        let (allowance, _) = lease.op.as_rate().unwrap();
+        require!(
+            LINE,
+            allowance == claim.check.limit.allowance(),
+            "claim {number} has another limit than its lease"
+        );
+        let total = served.entry(index).or_default();
+        *total += claim.spend().unwrap().get();
+        require!(
+            LINE,
+            *total <= lease.recorded,
+            "claim {number} overdrew its lease"
+        );
+    }
+    Ok(())
 }
 
-fn kept_from_a_cache(claim: &Claim) -> u64 {
-    let kept = claim.answer().is_some_and(|it| it.verdict.admitted) && !claim.gives_back();
-    if claim.cached.is_some() && (kept || claim.operation.records_a_denial()) {
-        claim.operation.cost
-    } else {
-        0
-    }
-}
-
-/// Lines 2 and 3: for each key, what was sent to be recorded, less what was sent back, is what callers must pay.
-fn each_cost_is_recorded_once_or_given_back(history: &History) -> Result<(), Breach> {
-    if history.scenario.crash.is_some() {
-        return Ok(());
-    }
-    // What the store holds beyond what it should, and what it may still be charged for denials.
-    let mut balances = HashMap::<&Key, (i64, i64)>::new();
-    let mut own = vec![None; history.claims.len()];
-    for applied in &history.journal {
-        let ((surplus, denied), cost) = (
-            balances.entry(&applied.key).or_default(),
-            applied.operation.cost as i64,
-        );
-        match (applied.operation.action, applied.claim) {
-            (_, Some(claim)) => own[claim] = Some(applied),
-            (Action::Late(_), _) => *surplus += cost,
-            (Action::GiveBack(_) | Action::Rebate(_), _) => *surplus -= cost,
-            (Action::Carry(_), _) => {}
-            (Action::Overdraw(_), _) => *denied -= cost,
-            _ if !applied.lost => *surplus += applied.recorded as i64,
-            _ => {}
-        }
-    }
-    for (claim, own) in history
-        .claims
-        .iter()
-        .zip(own)
-        .filter(|(claim, _)| claim.operation.is_charge())
-    {
-        let (recorded, cost) = (own.map_or(0, |own| own.recorded), claim.operation.cost);
-        let admitted = claim.answer().is_some_and(|answer| answer.verdict.admitted);
-        let due = match claim.answer().map(|answer| answer.source) {
-            // Its worker cannot know what became of it, and must leave it alone.
-            _ if own.is_some_and(|own| own.lost) => recorded,
-            _ if claim.gives_back() => 0,
-            Some(Source::Store | Source::Local) if admitted => cost,
-            Some(Source::Local) if claim.billed => cost,
-            _ => recorded + kept_from_a_cache(claim),
-        };
-        let (surplus, denied) = balances.entry(&claim.key).or_default();
-        *surplus += recorded as i64 - due as i64;
-        if !admitted && claim.operation.allowance.overdraft == Overdraft::Charge {
-            *denied += cost as i64;
-        }
-    }
-    let mut keys = HashSet::new();
-    for claim in history
-        .claims
-        .iter()
-        .filter(|claim| keys.insert(&claim.key))
-    {
-        // A refund that `local` answers comes off what is owed. The rest of a block is not sent once its window ends.
-        let is_refund = |it: &&Claim| {
-            it.key == claim.key
-                && it.operation.action == Action::Refund
-                && it.is_from(Source::Local)
-        };
-        let refunded: i64 = history
-            .claims
-            .iter()
-            .filter(is_refund)
-            .map(|it| it.operation.cost as i64)
-            .sum();
-        let blocks_end =
-            history.scenario.behaviour.prefetch && claim.key.meter().window.seconds() == 1;
-        let (key, (surplus, denied)) = (
-            claim.key.as_str(),
-            balances.get(&claim.key).copied().unwrap_or_default(),
-        );
-        // A debt whose window is over is not sent.
-        let lasts = history.scenario.is_fair() || claim.key.meter().window.seconds() > 1;
+fn a_denial_stands(history: &History) -> Checked {
+    for (number, claim) in history.claims.iter().enumerate() {
+        let can_be_denied =
+            history.intent(claim) != Intent::Refund && history.call_of(claim).reply.is_some();
+        let stands = !(claim.denied_in_time && can_be_denied) || claim.is_over_limit();
         require!(
-            2,
-            surplus >= -refunded || !lasts,
-            "{key} lacks {}",
-            -surplus
-        );
-        require!(
-            3,
-            surplus <= 0 || !lasts || blocks_end,
-            "{key} keeps {surplus} too much"
-        );
-        require!(
-            3,
-            denied >= 0,
-            "{key} is charged for {} that it did not deny",
-            -denied
+            "a denial stands",
+            stands,
+            "the store denied claim {number}, and its caller was not told"
         );
     }
-    let soon = LENGTH
-        + if history.scenario.behaviour.prefetch {
-            5500
-        } else {
-            2000
-        } * MS;
-    require!(
-        3,
-        history.ended < soon || !history.scenario.is_fair(),
-        "debts were still sent at {}",
-        history.ended
-    );
     Ok(())
 }
 
 /// Whatever resets and refunds follow. No run is as long as a window that is carried over.
-fn a_carried_count_comes_first_and_once(history: &History) -> Result<(), Breach> {
+fn a_carried_count_comes_first_and_once(history: &History) -> Checked {
     let mut opened = HashSet::new();
-    for (entry, applied) in history
+    for (number, entry) in history
         .journal
         .iter()
         .enumerate()
-        .filter(|(_, applied)| applied.verdict.is_some())
+        .filter(|(_, it)| it.reply.is_some())
     {
-        let carried = if matches!(applied.operation.action, Action::Carry(_)) {
-            applied.recorded
-        } else {
-            0
-        };
-        let due = if applied.key.forerunner().is_some() && opened.insert(&applied.key) {
-            CARRIED
-        } else {
-            0
-        };
+        let is_carry = matches!(entry.op, Op::Rate(_, RateOp::OpenWith { .. }));
+        let carried = if is_carry { entry.recorded } else { 0 };
+        let is_first = entry.key.predecessor().is_some() && opened.insert(&entry.key);
+        let due = if is_first { CARRIED } else { 0 };
         require!(
-            1,
+            "never too much",
             carried == due,
-            "store {entry} carried {carried} over, not {due}"
+            "store {number} carried {carried} over, not {due}"
         );
     }
     Ok(())
 }
 
-fn a_denial_stands(history: &History) -> Result<(), Breach> {
-    for (number, claim) in history
-        .claims
-        .iter()
-        .enumerate()
-        .filter(|(_, claim)| claim.denied_in_time)
-    {
-        let stands = claim.reply.is_none()
-            || claim
-                .answer()
-                .is_some_and(|answer| !answer.verdict.admitted);
-        require!(
-            4,
-            stands,
-            "the store denied claim {number}, and its caller was not told so"
-        );
-    }
-    Ok(())
-}
-
-fn a_cost_stays_in_its_window(history: &History) -> Result<(), Breach> {
-    let mut spent = HashMap::<(&Key, u64), u64>::new();
-    // Only these two have windows that all costs share.
-    let window_of = |key: &Key, time: u64| match key.meter().algorithm {
-        Algorithm::FixedWindow | Algorithm::SlidingCounter => time / key.meter().window.millis(),
-        _ => 0,
-    };
+/// A cached denial is what the counter would still answer, as this worker last saw it, at most a
+/// second ago and with nothing sent to it since.
+fn caches_cannot_be_seen(history: &History) -> Checked {
+    const LINE: &str = "caches cannot be seen";
+    let behaviour = &history.scenario.behaviour;
     for (number, claim) in history.claims.iter().enumerate() {
-        let in_time = claim
-            .sent
-            .zip(claim.reply)
-            .is_none_or(|(sent, reply)| sent <= reply.at);
-        require!(
-            5,
-            in_time,
-            "claim {number} was sent after its reply, with no window named"
-        );
-        if claim.is_from(Source::Local) || claim.reply.is_none() {
-            *spent
-                .entry((&claim.key, window_of(&claim.key, unix(claim.arrived))))
-                .or_default() += claim.operation.cost;
-        }
-    }
-    for (entry, Applied { key, operation, .. }) in history.journal.iter().enumerate() {
-        if let Action::Late(at) = operation.action {
-            let left = spent.entry((key, window_of(key, at))).or_default();
-            let known = history
-                .claims
-                .iter()
-                .any(|claim| claim.key == *key && unix(claim.arrived) == at);
-            require!(
-                5,
-                known && *left >= operation.cost,
-                "store {entry} names a time at which that was not spent"
-            );
-            *left -= operation.cost;
-        }
-    }
-    Ok(())
-}
-
-/// A block is used within its window and 5 s. A cached denial is what the counter, as this worker saw it within the last second, would still answer.
-fn caches_cannot_be_seen(history: &History) -> Result<(), Breach> {
-    for (number, claim) in history.claims.iter().enumerate() {
-        let Some((at, entry)) = claim.cached else {
+        let Some((at, Source::Cache)) = claim.told else {
             continue;
         };
-        if claim
-            .answer()
-            .is_none_or(|answer| answer.source == Source::Store)
-            && claim.operation.is_charge()
-        {
-            let block = entry
-                .map(|entry| &history.journal[entry])
-                .filter(|it| it.operation.action == Action::Fetch);
-            let window = |time| unix(time) / claim.key.meter().window.millis();
-            let is_live = block
-                .is_some_and(|block| at - block.at < 5000 * MS && window(at) == window(block.at));
-            require!(
-                5,
-                is_live || claim.reply.is_none(),
-                "claim {number} was admitted from no block of its window"
-            );
-            continue;
-        }
-        let seen = entry
+        let Some(cost) = claim.spend() else {
+            return Err(format!("{LINE}: claim {number} spends nothing"));
+        };
+        let records = claim.expected.overdraft == Overdraft::Charge && !cost.is_zero();
+        let may_lose = claim.expected.like_go && behaviour.caches_recorded_denials;
+        require!(
+            LINE,
+            !records || may_lose,
+            "claim {number} had to be recorded"
+        );
+
+        let seen = claim
+            .rests_on
             .map(|entry| &history.journal[entry])
             .filter(|seen| at - seen.at <= 1000 * MS);
-        let question = Operation {
-            action: Action::DryRun,
-            ..claim.operation
+        let need = if claim.expected.like_go {
+            cost
+        } else {
+            cost.max(Cost::ONE)
         };
-        let verdict = seen.map(|seen| {
+        let question = Op::Rate(claim.check.limit.allowance(), RateOp::Peek { need });
+        let verdict = seen.and_then(|seen| {
             seen.after
-                .clone()
-                .step(claim.key.meter().window, &question, unix(at))
+                .clone()?
+                .step(&seen.key, &question, unix(at))
+                .verdict()
         });
         require!(
-            6,
-            verdict.is_some_and(|verdict| !verdict.admitted),
+            LINE,
+            verdict.is_some_and(|it| !it.admitted),
             "claim {number} was denied with no cause"
         );
     }
     Ok(())
 }
 
-fn nobody_stalls(history: &History) -> Result<(), Breach> {
-    for (number, claim) in history.claims.iter().enumerate() {
-        let in_time = claim
-            .reply
-            .map_or(history.scenario.crash.is_some(), |reply| {
-                reply.at <= claim.deadline + 1
-            });
-        require!(7, in_time, "claim {number} had no reply by its deadline");
+fn nobody_stalls(history: &History) -> Checked {
+    const LINE: &str = "nobody stalls";
+    for (number, call) in history.calls.iter().enumerate() {
+        let in_time = match &call.reply {
+            Some(reply) => reply.at <= call.deadline + 1,
+            None => history.crashed.contains_key(&call.worker),
+        };
+        require!(LINE, in_time, "call {number} had no reply by its deadline");
     }
-    // At worst a reservation, its give-back and a read; or a charge, a prepayment and its rebate.
-    let is_guard =
-        |applied: &&Applied| matches!(applied.operation.action, Action::Expect | Action::Carry(_));
-    let (operations, claims) = (
-        history.journal.len() - history.journal.iter().filter(is_guard).count(),
-        history.claims.len(),
-    );
+    for (number, claim) in history.claims.iter().enumerate() {
+        let replied = history.call_of(claim).reply.as_ref().map(|reply| reply.at);
+        let in_time = claim
+            .sent
+            .zip(replied)
+            .is_none_or(|(sent, replied)| sent <= replied);
+        require!(
+            "a cost stays in its window",
+            in_time,
+            "claim {number} was sent after its reply"
+        );
+    }
+    // At worst, a hold is denied late, written back, saved and corrected, with a read of a lockout.
+    let is_counted = |op: &Op| !op.as_rate().is_some_and(|(_, op)| op.is_guard());
+    let operations = history
+        .journal
+        .iter()
+        .filter(|entry| !entry.in_doubt && is_counted(&entry.op))
+        .count();
+    let claims = history.claims.len();
     require!(
-        7,
-        operations <= 3 * claims,
-        "{claims} limits were asked, and the store had {operations} operations"
+        LINE,
+        operations <= 4 * claims,
+        "{claims} limits were asked, with {operations} operations"
+    );
+
+    // The last second call, then the oldest lease, or else the last fault.
+    let faults = &history.scenario.faults;
+    let calm = [
+        faults.outage.end,
+        faults.partition.end,
+        faults.freeze.end,
+        LENGTH + 6500 * MS,
+    ];
+    let soon =
+        calm.into_iter().max().unwrap() + if faults.share > 0.0 { 10_000 } else { 1500 } * MS;
+    require!(
+        "soon after the reply",
+        history.ended < soon,
+        "debts were still sent at {}",
+        history.ended
     );
     Ok(())
 }
 
-/// Under `local`, a replica admits its share of what the store last told it was left, and no more until it is told
-/// again. This is checked where nothing frees room: on limits of an hour, with no refund, reset, reload or
-/// reservation.
-fn an_outage_admits_only_a_share(history: &History) -> Result<(), Breach> {
-    let scenario = &history.scenario;
-    if scenario.refunds + scenario.resets > 0.0 || scenario.reloads {
-        return Ok(());
-    }
-    let reserves = history
-        .claims
-        .iter()
-        .filter(|claim| claim.operation.action == Action::Reserve);
-    let reserved: HashSet<_> = reserves.map(|claim| &claim.key).collect();
-    // For each replica and key: the count last told, and what has been admitted since.
-    let mut known = HashMap::<(usize, &Key), (u64, u64)>::new();
+/// Under `local`, a replica admits its share of what the store last told it was left. This follows
+/// a lower bound on each replica's copy of each long counter, in which a local cost counts once for
+/// every replica.
+fn an_outage_admits_only_a_share(history: &History) -> Checked {
+    let replicas = history.scenario.replicas as u64;
+    let scaled = |claim: &Claim| {
+        replicas * history.call_of(claim).request.descriptors[claim.descriptor].cost
+    };
+    let mut least = HashMap::<(usize, &Key), u64>::new();
+    // The local admissions that will be rolled back.
+    let mut doomed = Vec::<&Claim>::new();
     for event in &history.local {
-        match *event {
-            Knowledge::Told {
+        match event {
+            LocalEvent::Told {
+                at,
                 replica,
-                ref key,
+                key,
                 used,
-            } => _ = known.insert((replica, key), (used, 0)),
-            Knowledge::Counted(number) => {
-                let claim @ Claim {
-                    key,
-                    operation,
-                    replica,
-                    ..
-                } = &history.claims[number];
-                let kept = claim.answer().is_some_and(|answer| answer.verdict.admitted)
-                    && !claim.gives_back();
-                let (used, admitted) = known.entry((*replica, key)).or_default();
-                *admitted += if kept && operation.is_charge() {
-                    operation.cost
-                } else {
-                    0
+                certain,
+            } => {
+                let is_open = |claim: &&&Claim| {
+                    let call = history.call_of(claim);
+                    claim.check.key == *key
+                        && history.replica_of(claim) == *replica
+                        && call.reply.as_ref().is_none_or(|reply| reply.at >= *at)
                 };
-                let share = operation
-                    .allowance
-                    .capacity
-                    .saturating_sub(*used)
-                    .div_ceil(scenario.replicas as u64);
-                require!(
-                    1,
-                    *admitted <= share
-                        || key.meter().window.seconds() == 1
-                        || reserved.contains(key),
-                    "`local` admitted claim {number}"
-                );
+                let used =
+                    used.saturating_sub(doomed.iter().filter(is_open).map(|it| scaled(it)).sum());
+                let least = least.entry((*replica, key)).or_default();
+                *least = if *certain { used } else { used.min(*least) };
+            }
+            LocalEvent::Owed { replica, debt } => {
+                let least = least.entry((*replica, debt.key())).or_default();
+                match debt.kind {
+                    DebtKind::Rollback { cost, .. } => *least = least.saturating_sub(cost.get()),
+                    DebtKind::ResetCounter(_) => *least = 0,
+                    _ => {}
+                }
+            }
+            &LocalEvent::Counted(number) => {
+                let claim = &history.claims[number];
+                let least = least
+                    .entry((history.replica_of(claim), &claim.check.key))
+                    .or_default();
+                match history.intent(claim) {
+                    Intent::Reset => *least = 0,
+                    Intent::Settle(_) if claim.expected.clears_on_success => *least = 0,
+                    // No estimate is above 20.
+                    Intent::Settle(_) => *least = least.saturating_sub(20 * replicas),
+                    Intent::Refund => *least = least.saturating_sub(scaled(claim)),
+                    _ if claim.spend().is_none()
+                        || claim.is_over_limit()
+                        || !is_long(&claim.check.key) => {}
+                    _ if !history.keeps(claim) => doomed.push(claim),
+                    _ => {
+                        *least += scaled(claim);
+                        // A bucket's refill can bring a part of a token back.
+                        let refill =
+                            u64::from(claim.check.limit.meter.algorithm == Algorithm::TokenBucket);
+                        let fits = *least < claim.check.limit.capacity() + replicas + refill;
+                        require!(
+                            "an outage admits a share",
+                            fits,
+                            "`local` admitted claim {number}"
+                        );
+                    }
+                }
             }
         }
     }

@@ -1,166 +1,363 @@
 //! All that happened in one run: what callers asked and were told, and what the store did.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 
-use super::scenario::Scenario;
+use super::scenario::{Flow, Micros, Scenario};
 use crate::algorithm::State;
-use crate::model::{Answer, Key, Micros, Millis, Operation, Request, Source, Verdict};
+use crate::counters::Debt;
+use crate::decide::{Check, CheckKind, RateCheck, SlotCheck};
+use crate::model::{
+    Cost, HoldId, Intent, Key, Millis, Op, Overdraft, Reply, Request, Source, UnixTime, Verdict,
+};
 use crate::store::contract::START;
 
-/// A run that uses none of these proves nothing about it.
+/// The seeds must use each of these. A run that uses none proves nothing about it.
 pub(super) const MECHANISMS: &[&str] = &[
-    "Charge", "Reserve", "Refund", "Reset", "GiveBack", "Late", "Overdraw", "Prepay", "Rebate",
-    "Fetch", "Carry", "Cache", "Local",
+    "Take",
+    "Peek",
+    "Add",
+    "Undo",
+    "Refund",
+    "Lease",
+    "Reset",
+    "OpenWith",
+    "Free",
+    "Start",
+    "Save",
+    "Claim",
+    "Claimed",
+    "Settled",
+    "Charge",
+    "ChargeHold",
+    "Bill",
+    "Rollback",
+    "ResetCounter",
+    "ResetLockout",
+    "Cancelled",
+    "CostIfHeld",
+    "KeepEstimate",
+    "Cache",
+    "Local",
+    "Policy",
 ];
 
 pub(super) struct History {
     pub scenario: Scenario,
+    pub calls: Vec<CallRecord>,
     pub claims: Vec<Claim>,
-    /// Each call that got a reply, with its first claim, and whether it was denied.
-    pub calls: Vec<(Request, usize, bool)>,
     /// In the order in which the store took them, or would have.
-    pub journal: Vec<Applied>,
-    /// What each replica learnt and counted for `local`, in order.
-    pub local: Vec<Knowledge>,
-    /// When the last worker had nothing left to send.
+    pub journal: Vec<Entry>,
+    /// The debts that a worker gave up as too old, each with that time.
+    pub expired: Vec<(Micros, Debt)>,
+    /// What each replica learnt and counted for the policy `local`, in order.
+    pub local: Vec<LocalEvent>,
+    /// For each worker that died, the last time at which it owed nothing.
+    pub crashed: HashMap<usize, Micros>,
+    /// The store at the end, and that time.
+    pub store: HashMap<Key, State>,
     pub ended: Micros,
 }
 
-pub(super) enum Knowledge {
-    Told {
-        replica: usize,
-        key: Key,
-        used: u64,
-    },
-    /// `local` answered this claim.
-    Counted(usize),
+pub(super) struct CallRecord {
+    pub request: Request,
+    pub flow: Flow,
+    pub worker: usize,
+    pub arrived: Micros,
+    pub deadline: Micros,
+    pub claims: Range<usize>,
+    /// When its caller hung up.
+    pub cancelled: Option<Micros>,
+    /// `None` if its replica died first.
+    pub reply: Option<CallReply>,
+}
+
+pub(super) struct CallReply {
+    pub at: Micros,
+    /// Before `--shadow-mode`.
+    pub over_limit: bool,
+    /// It ended in UNAVAILABLE.
+    pub failed: bool,
+    /// For each descriptor.
+    pub denied: Vec<bool>,
 }
 
 /// One limit of one call.
 pub(super) struct Claim {
-    /// The first claim of its call.
     pub call: usize,
-    pub replica: usize,
-    /// Whether it is in [`History::local`].
-    pub counted: bool,
-    pub key: Key,
-    /// As planned.
-    pub operation: Operation,
-    /// Its limit spells out `overdraft: charge`.
-    pub billed: bool,
-    pub arrived: Micros,
-    pub deadline: Micros,
-    /// When its operation left the worker.
+    pub descriptor: usize,
+    pub check: Check,
+    /// What the manual says of it.
+    pub expected: Expected,
+    /// When its operation left the worker, and its entry in the journal.
     pub sent: Option<Micros>,
+    pub entry: Option<usize>,
+    /// The entries of its reads of lockouts that were answered before its reply.
+    pub lockout_entries: Vec<usize>,
     /// The store's denial reached the worker before the caller had a reply.
     pub denied_in_time: bool,
-    /// For an answer that needed no store call: when it was given, and the journal's entry that it rests on.
-    pub cached: Option<(Micros, Option<usize>)>,
-    /// `None` if its replica died first.
-    pub reply: Option<Reply>,
+    /// When it was answered, and by whom.
+    pub told: Option<(Micros, Source)>,
+    /// For an answer that needed no store call, the last entry that its worker had heard of.
+    pub rests_on: Option<usize>,
+    /// As the reply has it, before any lockout.
+    pub verdict: Option<Verdict>,
+    pub lockout_wait: Option<Millis>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Reply {
-    pub at: Micros,
-    /// `None` under the policy `error`.
-    pub answer: Option<Answer>,
-    /// By the rules of the manual, the call's denial means that this limit keeps nothing.
-    pub gives_back: bool,
+/// What the manual says of a claim, worked out apart from the planner.
+pub(super) struct Expected {
+    pub overdraft: Overdraft,
+    /// Whether it counts as the Go service does.
+    pub like_go: bool,
+    pub lockouts: Vec<Key>,
+    pub clears_on_success: bool,
+    pub is_blocked: bool,
+    /// An operator's limit has taken the place of the rule.
+    pub is_replacement: bool,
 }
 
 /// One operation that reached the store, or that its worker cannot know did not.
-pub(super) struct Applied {
+pub(super) struct Entry {
+    pub sent: Micros,
     pub at: Micros,
     pub worker: usize,
     pub key: Key,
-    pub operation: Operation,
-    pub claim: Option<usize>,
+    pub op: Op,
+    pub origin: Origin,
     /// `None` if it never arrived.
-    pub verdict: Option<Verdict>,
-    /// By how much it raised the count.
+    pub reply: Option<Reply>,
+    /// By how much it raised the count of a rate.
     pub recorded: u64,
     /// The worker got no reply.
-    pub lost: bool,
-    /// The counter after the whole store call.
-    pub after: State,
+    pub in_doubt: bool,
+    /// For the last entry of a store call, the state after it.
+    pub after: Option<State>,
 }
 
-pub(super) fn unix(time: Micros) -> Millis {
-    START + time / 1000
+#[derive(Clone, Debug)]
+pub(super) enum Origin {
+    Claim(usize),
+    LockoutOf(usize),
+    Debt(Debt),
+    /// A guard of carry-over, or a lease.
+    Worker,
+}
+
+pub(super) enum LocalEvent {
+    /// The store told a replica a count. If `certain`, the replica must have remembered it.
+    Told {
+        at: Micros,
+        replica: usize,
+        key: Key,
+        used: u64,
+        certain: bool,
+    },
+    /// A debt arose at a replica.
+    Owed { replica: usize, debt: Debt },
+    /// The policy answered this claim, or it was a reset.
+    Counted(usize),
+}
+
+pub(super) fn unix(time: Micros) -> UnixTime {
+    UnixTime(START + time / 1000)
+}
+
+/// Whether nothing under this key fades during a run.
+pub(super) fn is_long(key: &Key) -> bool {
+    key.meter().is_some_and(|meter| meter.window.seconds() > 1)
 }
 
 impl Claim {
-    pub(super) fn answer(&self) -> Option<Answer> {
-        self.reply?.answer
+    pub(super) fn source(&self) -> Option<Source> {
+        self.told.map(|(_, source)| source)
     }
 
     pub(super) fn is_from(&self, source: Source) -> bool {
-        self.answer().is_some_and(|answer| answer.source == source)
+        self.source() == Some(source)
     }
 
-    pub(super) fn gives_back(&self) -> bool {
-        self.reply.is_some_and(|reply| reply.gives_back)
+    pub(super) fn is_over_limit(&self) -> bool {
+        self.verdict.is_some_and(|verdict| !verdict.admitted)
+    }
+
+    /// The cost of a call that asks to go ahead on a rate.
+    pub(super) fn spend(&self) -> Option<Cost> {
+        match self.check.kind {
+            CheckKind::Rate(RateCheck::Spend { cost, .. }) => Some(cost),
+            _ => None,
+        }
+    }
+
+    /// The id of the slot that it asks for.
+    pub(super) fn slot(&self) -> Option<HoldId> {
+        match self.check.kind {
+            CheckKind::Slot(_, SlotCheck::Take { id, .. }) => Some(id),
+            _ => None,
+        }
+    }
+
+    /// Whether a lease admitted it.
+    pub(super) fn is_leased(&self) -> bool {
+        self.spend().is_some() && self.is_from(Source::Store) && self.sent.is_none()
     }
 }
 
 impl History {
+    pub(super) fn call_of(&self, claim: &Claim) -> &CallRecord {
+        &self.calls[claim.call]
+    }
+
+    pub(super) fn intent(&self, claim: &Claim) -> Intent {
+        self.call_of(claim).request.descriptors[claim.descriptor].intent
+    }
+
+    pub(super) fn replica_of(&self, claim: &Claim) -> usize {
+        self.call_of(claim).worker / self.scenario.workers
+    }
+
+    pub(super) fn entry_of(&self, claim: &Claim) -> Option<&Entry> {
+        claim.entry.map(|entry| &self.journal[entry])
+    }
+
+    /// Whether its worker died before it was certain to have paid for this claim.
+    pub(super) fn is_lost_in_crash(&self, claim: &Claim) -> bool {
+        let call = self.call_of(claim);
+        let last_event = call.cancelled.unwrap_or(call.arrived);
+        self.crashed
+            .get(&call.worker)
+            .is_some_and(|&last_idle| last_event >= last_idle)
+    }
+
+    /// By the manual: whether the limit keeps this claim's cost or slot.
+    pub(super) fn keeps(&self, claim: &Claim) -> bool {
+        let call = self.call_of(claim);
+        let Some(reply) = &call.reply else {
+            return false;
+        };
+        let behaviour = &self.scenario.behaviour;
+        let is_hold = matches!(self.intent(claim), Intent::Hold(_));
+        if claim.spend().is_some() && claim.expected.overdraft == Overdraft::Charge {
+            return true;
+        }
+        if claim.is_over_limit() || (is_hold && (call.cancelled.is_some() || reply.failed)) {
+            return false;
+        }
+        let goes_with_call = reply.over_limit && (behaviour.all_or_nothing || is_hold);
+        behaviour.shadow_mode || !(goes_with_call || reply.denied[claim.descriptor])
+    }
+
+    /// The claims that end each hold on each key.
+    pub(super) fn settles(&self) -> HashMap<(HoldId, &Key), Vec<&Claim>> {
+        let mut settles = HashMap::<_, Vec<_>>::new();
+        for claim in &self.claims {
+            if let Intent::Settle(id) | Intent::Release(id) = self.intent(claim) {
+                settles
+                    .entry((id, &claim.check.key))
+                    .or_default()
+                    .push(claim);
+            }
+        }
+        settles
+    }
+
+    /// The names of the operations, replies, debts and sources that the run had.
     pub(super) fn mechanisms(&self) -> impl Iterator<Item = String> {
-        let actions = self
-            .journal
+        let mut text = String::new();
+        for Entry {
+            op, origin, reply, ..
+        } in &self.journal
+        {
+            text += &format!("{op:?} {reply:?} {} ", origin_text(origin));
+        }
+        for source in self.claims.iter().filter_map(Claim::source) {
+            text += &format!("{source:?} ");
+        }
+        let words: std::collections::HashSet<_> =
+            text.split(|c: char| !c.is_alphabetic()).collect();
+        let used: Vec<_> = MECHANISMS
             .iter()
-            .map(|applied| format!("{:?}", applied.operation.action));
-        let sources = self
-            .claims
-            .iter()
-            .filter_map(Claim::answer)
-            .map(|answer| format!("{:?}", answer.source));
-        actions
-            .chain(sources)
-            .map(|name| name.split('(').next().unwrap().to_owned())
+            .filter(|name| words.contains(**name))
+            .collect();
+        used.into_iter().map(|name| name.to_string())
+    }
+}
+
+fn origin_text(origin: &Origin) -> String {
+    use crate::counters::DebtKind::*;
+    let Origin::Debt(debt) = origin else {
+        return format!("{origin:?}");
+    };
+    match &debt.kind {
+        Charge { .. } => "Charge".into(),
+        Refund { .. } => "Refund".into(),
+        Bill { .. } => "Bill".into(),
+        Rollback { .. } => "Rollback".into(),
+        ResetCounter(_) => "ResetCounter".into(),
+        Read(_) => "Read".into(),
+        ChargeHold { hold, .. } => format!("ChargeHold {}", hold.estimate_key.as_str()),
+        SaveEstimate { hold, .. } => format!("SaveEstimate {}", hold.counter.key.as_str()),
+        Settle { hold, ending } => format!("Settle {ending:?} {}", hold.counter.key.as_str()),
+        FreeSlot { .. } => "FreeSlot".into(),
+        Lock { .. } => "Lock".into(),
+        ResetLockout(_) => "ResetLockout".into(),
     }
 }
 
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for (
-            number,
-            Claim {
-                key,
-                operation,
+        for (number, claim) in self.claims.iter().enumerate() {
+            let CallRecord {
+                worker,
                 arrived,
-                reply,
-                cached,
+                cancelled,
+                request,
                 ..
-            },
-        ) in self.claims.iter().enumerate()
-        {
-            let Operation { action, cost, .. } = operation;
+            } = self.call_of(claim);
+            let Claim {
+                call,
+                told,
+                verdict,
+                lockout_wait,
+                ..
+            } = claim;
+            let key = claim.check.key.as_str();
+            let descriptor = &request.descriptors[claim.descriptor];
+            write!(
+                f,
+                "claim {number}: call {call} at {arrived} µs, worker {worker}, {key} "
+            )?;
+            write!(
+                f,
+                "{:?} {}: {told:?} {verdict:?}",
+                descriptor.intent, descriptor.cost
+            )?;
+            let keeps = self.keeps(claim);
             writeln!(
                 f,
-                "claim {number}: {arrived} µs {} {action:?} {cost}: {reply:?} {cached:?}",
-                key.as_str()
+                ", lockout {lockout_wait:?}, cancelled {cancelled:?}, keeps {keeps}"
             )?;
         }
-        for (
-            number,
-            Applied {
+        for (number, entry) in self.journal.iter().enumerate() {
+            let Entry {
                 at,
                 worker,
                 key,
-                operation,
-                claim,
-                verdict,
-                lost,
+                op,
+                reply,
+                in_doubt,
                 ..
-            },
-        ) in self.journal.iter().enumerate()
-        {
-            let Operation { action, cost, .. } = operation;
-            let what = format!("{} {action:?} {cost} of claim {claim:?}", key.as_str());
+            } = entry;
+            write!(
+                f,
+                "store {number}: at {at} µs, worker {worker}, {} {op:?} ",
+                key.as_str()
+            )?;
             writeln!(
                 f,
-                "store {number}: {at} µs worker {worker} {what}: {verdict:?}, lost: {lost}"
+                "of {}: {reply:?}, in doubt {in_doubt}",
+                origin_text(&entry.origin)
             )?;
         }
         Ok(())

@@ -1,18 +1,39 @@
-//! What a seed stands for: a fleet, its rules and flags, its traffic and its weather.
+//! What a seed stands for: a fleet, its rules and flags, its traffic, and what goes wrong.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::decide::{Atomicity, Behaviour};
+use crate::decide::Behaviour;
 use crate::model::{
-    Algorithm, Descriptor, Entry, FailurePolicy, Intent, KeyFormat, Micros, Request,
+    Algorithm, Align, Descriptor, Entry, FailurePolicy, HoldId, Intent, KeyFormat, RateLimit,
+    Request, RequestedLimit, Unit, Window,
 };
+use crate::overrides::Effect;
+
+/// A time since the start of a run, or a duration.
+pub(super) type Micros = u64;
 
 pub(super) const MS: Micros = 1000;
-/// Calls arrive for this long.
+/// First calls arrive for this long.
 pub(super) const LENGTH: Micros = 4000 * MS;
+/// What the Go service has counted under each of its keys.
+pub(super) const CARRIED: u64 = 2;
+
+/// The keys of the rules, each with the number of its values.
+const KEYS: [(&str, usize); 10] = [
+    ("plain", 2),
+    ("team", 1),
+    ("user", 3),
+    ("list", 2),
+    ("mode", 2),
+    ("large", 2),
+    ("tokens", 2),
+    ("flight", 1),
+    ("login", 2),
+    ("guarded", 1),
+];
 
 #[derive(Clone, Debug)]
 pub(super) struct Scenario {
@@ -23,38 +44,54 @@ pub(super) struct Scenario {
     /// The rules at the start, and after a reload.
     pub rules: [String; 2],
     pub reloads: bool,
-    /// The rules and the traffic are those of [`super::holding`].
-    pub holds: bool,
-    /// Half the calls have Envoy's short deadline.
-    pub hurried: bool,
-    /// The shares of calls that are refunded, and that are resets.
+    pub overrides: bool,
+    /// The shares of calls that are refunded, that are resets, and whose caller hangs up.
     pub refunds: f64,
     pub resets: f64,
-    /// Refunds all go to the last worker, which the others then know nothing of, and are only for denied calls.
-    pub refunds_apart: bool,
-    /// One way, between a worker and the store.
-    pub delay: Range<Micros>,
-    /// The share of store calls that are refused or lost.
-    pub faults: f64,
-    /// All store calls are refused.
-    pub outage: Range<Micros>,
+    pub hang_ups: f64,
+    /// The share of runs of requests that are holds.
+    pub holds: f64,
+    pub faults: Faults,
     /// When the first replica is told to stop, and when the last one dies.
     pub shutdown: Option<Micros>,
     pub crash: Option<Micros>,
 }
 
-/// The keys of the rules, each with the number of its values.
-const KEYS: [(&str, usize); 6] = [
-    ("plain", 2),
-    ("team", 1),
-    ("user", 3),
-    ("list", 2),
-    ("mode", 2),
-    ("large", 2),
-];
+/// How the store and the network behave.
+#[derive(Clone, Debug)]
+pub(super) struct Faults {
+    /// One way, between a worker and the store.
+    pub delay: Range<Micros>,
+    /// The share of store calls that are refused, lost, or answered after the store timeout.
+    pub share: f64,
+    /// All store calls are refused.
+    pub outage: Range<Micros>,
+    /// The same for the first replica alone.
+    pub partition: Range<Micros>,
+    /// The store takes no calls, and then runs those that were sent before its breaker opened.
+    pub freeze: Range<Micros>,
+}
 
-/// What the Go service has counted under each of its keys.
-pub(super) const CARRIED: u64 = 2;
+/// What a client does, beyond its first call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Flow {
+    /// Nothing more, or a refund.
+    Plain,
+    /// The first call is a check at a cost of 0. If it passes, the real cost follows.
+    CheckThenBill,
+    /// The first call holds, and a settle follows.
+    Hold,
+    /// A proxy's report over RLQS.
+    Report,
+    /// A call that follows another.
+    Second,
+}
+
+/// An operator sets or removes the override of one subject.
+pub(super) struct Edit {
+    pub subject: Entry,
+    pub effect: Option<Effect>,
+}
 
 pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
@@ -63,29 +100,22 @@ pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 impl Scenario {
     pub(super) fn of(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let atomicity = pick(
-            rng,
-            &[
-                Atomicity::Independent,
-                Atomicity::AllOrNothing,
-                Atomicity::OthersGiveBack,
-            ],
-        );
-        let policies = [
+        let replicas = rng.u32(1..=3);
+        let mut keys = KeyFormat::default();
+        keys.carry_over = (rng.u8(..5) == 0).then(String::new);
+        let others = [
             FailurePolicy::Allow,
             FailurePolicy::Deny,
             FailurePolicy::Error,
         ];
-        let replicas = rng.u32(1..=3);
-        let mut keys = KeyFormat::default();
-        keys.carry_over = (rng.u8(..4) == 0).then(String::new);
         let behaviour = Behaviour {
             keys,
             replicas,
             prefetch: rng.u8(..3) == 0,
-            atomicity,
+            all_or_nothing: rng.u8(..3) > 0,
+            caches_recorded_denials: rng.u8(..4) == 0,
             on_store_failure: if rng.u8(..4) == 0 {
-                pick(rng, &policies)
+                pick(rng, &others)
             } else {
                 FailurePolicy::Local
             },
@@ -94,141 +124,274 @@ impl Scenario {
             quota_mode: rng.u8(..20) == 0,
             ..Behaviour::default()
         };
-        let (shapes, outage) = (rng.u64(..), rng.u64(..LENGTH));
+        let shapes = rng.u64(..);
+        let mut spell = |lengths: &[Micros]| {
+            let start = rng.u64(..LENGTH);
+            start..start + pick(rng, lengths) * MS
+        };
+        let outage = spell(&[0, 0, 0, 50, 1500, 3000]);
+        let partition = spell(&[0, 0, 0, 0, 2500]);
+        let freeze = spell(&[0, 0, 0, 120, 1500]);
+        let delay = pick(rng, &[50, 50, 50, 4 * MS])..pick(rng, &[5, 5, 10, 45]) * MS;
+        let share = pick(rng, &[0.0, 0.0, 0.0, 0.05, 0.3]);
         Self {
             seed,
             replicas: replicas as usize,
             workers: rng.usize(1..=2),
             behaviour,
             rules: [0, 2].map(|more| rules(&mut Rng::with_seed(shapes), more)),
-            holds: false,
-            hurried: true,
-            reloads: rng.u8(..4) == 0,
+            reloads: rng.u8(..3) == 0,
+            overrides: rng.u8(..3) == 0,
             refunds: pick(rng, &[0.0, 0.0, 0.0, 0.3, 1.0]),
-            refunds_apart: rng.bool(),
-            resets: pick(rng, &[0.0, 0.0, 0.0, 0.02]),
-            delay: pick(rng, &[50, 50, 50, 4 * MS])..pick(rng, &[5 * MS, 5 * MS, 10 * MS, 45 * MS]),
-            faults: pick(rng, &[0.0, 0.0, 0.0, 0.05, 0.3]),
-            outage: outage..outage + pick(rng, &[0, 0, 0, 50 * MS, 1500 * MS]),
+            resets: pick(rng, &[0.0, 0.0, 0.06]),
+            hang_ups: pick(rng, &[0.0, 0.1, 0.5]),
+            holds: pick(rng, &[0.0, 0.3, 0.7]),
+            faults: Faults {
+                delay,
+                share,
+                outage,
+                partition,
+                freeze,
+            },
             shutdown: (rng.u8(..3) == 0).then(|| rng.u64(..LENGTH)),
             crash: (rng.u8(..10) == 0).then(|| rng.u64(..LENGTH)),
         }
     }
 
-    /// Whether the store answers every call.
-    pub(super) fn is_fair(&self) -> bool {
-        self.faults == 0.0 && self.outage.is_empty()
-    }
-
     /// Runs of equal requests: from lone calls to floods, and often across the end of a second.
-    pub(super) fn traffic(&self, rng: &mut Rng) -> Vec<(Micros, Request)> {
-        if self.holds {
-            return super::holding::traffic(rng);
-        }
+    pub(super) fn traffic(&self, rng: &mut Rng) -> Vec<(Micros, Request, Flow)> {
         let mut calls = Vec::new();
-        for _ in 0..rng.usize(5..25) {
-            let mut at = if rng.bool() {
-                rng.u64(..LENGTH)
-            } else {
-                rng.u64(1..4) * 1000 * MS - rng.u64(..20 * MS)
+        for _ in 0..rng.usize(5..22) {
+            let (request, flow) = self.request(rng);
+            let mut at = match rng.bool() {
+                true => rng.u64(..LENGTH),
+                false => rng.u64(1..4) * 1000 * MS - rng.u64(..20 * MS),
             };
-            let descriptors = (0..pick(rng, &[1, 1, 2, 2, 3]))
-                .map(|_| self.descriptor(rng))
-                .collect();
-            let request = Request {
-                domain: "test".into(),
-                descriptors,
-            };
-            let gap = pick(rng, &[1, MS, 5 * MS, 40 * MS]);
-            let count = pick(rng, &[1, 1, 4, 15, 40]);
-            // The last few come once the refunds of the others are in.
+            let gap = pick(rng, &[1, MS, 5 * MS, 40 * MS, 400 * MS]);
+            let count = pick(rng, &[1, 1, 4, 12, 30]);
+            // The last few come once the second calls of the others are in.
             for number in 0..count + rng.usize(..3) {
                 at += if number == count {
                     400 * MS
                 } else {
                     rng.u64(..gap)
                 };
-                calls.extend((at < LENGTH).then(|| (at, request.clone())));
+                let mut request = request.clone();
+                if flow == Flow::Hold {
+                    let id = HoldId(calls.len() as u64 + 1);
+                    for descriptor in &mut request.descriptors {
+                        descriptor.intent = Intent::Hold(id);
+                    }
+                }
+                calls.extend((at < LENGTH).then_some((at, request, flow)));
             }
         }
         calls
     }
 
-    fn descriptor(&self, rng: &mut Rng) -> Descriptor {
-        let (key, values) = pick(rng, &KEYS);
-        let intent = match rng.f64() {
-            share if share < 3.0 * self.resets => Intent::Reset,
-            share if share > 0.97 => Intent::DryRun,
-            _ => Intent::Charge,
+    fn request(&self, rng: &mut Rng) -> (Request, Flow) {
+        let flow = match rng.u8(..20) {
+            _ if rng.f64() < self.holds => Flow::Hold,
+            0..3 => Flow::CheckThenBill,
+            3 => Flow::Report,
+            _ => Flow::Plain,
         };
-        let entry = Entry::new(key, rng.usize(..values).to_string());
-        Descriptor::new(
-            vec![entry],
-            intent,
-            pick(rng, &[1, 1, 1, 1, 1, 1, 0, 2, 3, 20]),
+        let count = if flow == Flow::Report {
+            1
+        } else {
+            pick(rng, &[1, 1, 2, 2, 3])
+        };
+        let mut descriptors: Vec<Descriptor> = Vec::new();
+        for _ in 0..count {
+            let descriptor = self.descriptor(rng, flow);
+            // One id is held once on a limit, as Envoy does.
+            let is_repeated = descriptors
+                .iter()
+                .any(|other| other.entries == descriptor.entries);
+            if flow != Flow::Hold || !is_repeated {
+                descriptors.push(descriptor);
+            }
+        }
+        (
+            Request {
+                domain: "test".into(),
+                descriptors,
+            },
+            flow,
         )
+    }
+
+    fn descriptor(&self, rng: &mut Rng, flow: Flow) -> Descriptor {
+        let keys = if flow == Flow::Hold && rng.u8(..4) > 0 {
+            &KEYS[6..]
+        } else {
+            &KEYS
+        };
+        let cost = match flow {
+            Flow::CheckThenBill => 0,
+            _ => pick(rng, &[1, 1, 1, 1, 1, 1, 0, 2, 3, 20]),
+        };
+        let mut descriptor = Descriptor::from_envoy(vec![subject(rng, keys)], Some(cost));
+        descriptor.from_envoy = flow != Flow::Report && rng.u8(..8) > 0;
+        if flow == Flow::Plain && rng.f64() < self.resets {
+            descriptor.intent = Intent::Reset;
+        } else if flow == Flow::Plain && rng.u8(..30) == 0 {
+            descriptor.intent = Intent::DryRun;
+        }
+        if flow != Flow::Report && rng.u8(..10) == 0 {
+            descriptor.limit = Some(RequestedLimit {
+                requests_per_unit: 6,
+                window: window(rng),
+            });
+        }
+        descriptor
+    }
+
+    /// Each is for a subject of a recent request, so that it meets open holds.
+    pub(super) fn edits(
+        &self,
+        rng: &mut Rng,
+        traffic: &[(Micros, Request, Flow)],
+    ) -> Vec<(Micros, Edit)> {
+        let mut edits = Vec::new();
+        for _ in 0..if self.overrides && !traffic.is_empty() {
+            6
+        } else {
+            0
+        } {
+            let (at, request, _) = &traffic[rng.usize(..traffic.len())];
+            let subject = request.descriptors[0].entries[0].clone();
+            let effect = match rng.u8(..5) {
+                0 | 1 => Effect::Replace(RateLimit::new(Algorithm::FixedWindow, 0, window(rng))),
+                2 => Effect::Replace(RateLimit::new(pick(rng, &Algorithm::ALL), 9, window(rng))),
+                3 => Effect::Scale(pick(rng, &[0.0, 2.0])),
+                _ => Effect::Shadow,
+            };
+            let start = at + rng.u64(..50 * MS);
+            edits.push((
+                start,
+                Edit {
+                    subject: subject.clone(),
+                    effect: Some(effect),
+                },
+            ));
+            edits.push((
+                start + rng.u64(..1500 * MS),
+                Edit {
+                    subject,
+                    effect: None,
+                },
+            ));
+        }
+        edits
     }
 }
 
-/// `more` raises the limits.
+fn subject(rng: &mut Rng, keys: &[(&str, usize)]) -> Entry {
+    let (key, values) = pick(rng, keys);
+    Entry::new(key, rng.usize(..values).to_string())
+}
+
+/// A run crosses several windows of a second, and none of a week.
+fn window(rng: &mut Rng) -> Window {
+    Window::new(pick(rng, &[Unit::Second, Unit::Week]), 1, Align::Epoch).unwrap()
+}
+
+/// What a limit of the rules may be.
+#[derive(Clone, Copy, PartialEq)]
+enum Shape {
+    /// A fixed window with nothing spelled out.
+    Usual,
+    Any,
+    Lockout,
+}
+
+/// `more` raises the limits, and lowers `max_hold`.
 fn rules(rng: &mut Rng, more: u32) -> String {
-    let mut limit = |count: u32, units: &[&str], usual: bool| {
-        let algorithm = if usual {
-            Algorithm::FixedWindow
-        } else {
-            pick(rng, &Algorithm::ALL)
+    let max_hold = if more > 0 {
+        "1s"
+    } else {
+        pick(&mut rng.clone(), &["2s", "10m"])
+    };
+    let mut limit = |count: u32, units: &[&str], shape: Shape| {
+        let algorithm = match shape {
+            Shape::Usual => Algorithm::FixedWindow,
+            Shape::Any | Shape::Lockout => pick(rng, &Algorithm::ALL),
         };
-        let overdraft = if usual {
-            ""
-        } else {
-            pick(
-                rng,
-                &["", "", "", "overdraft: charge,", "overdraft: refuse,"],
-            )
-        };
-        // A bucket that was last written at another rate is not comparable with one that was not.
-        let size = match algorithm {
-            Algorithm::TokenBucket => {
-                format!("requests_per_unit: {count}, burst: {}", count + more)
-            }
-            _ => format!("requests_per_unit: {}", count + more),
-        };
-        format!(
-            "{{ {overdraft} unit: {}, algorithm: {}, {size} }}",
+        let mut fields = format!(
+            "unit: {}, algorithm: {}",
             pick(rng, units),
             algorithm.name()
-        )
+        );
+        fields += match shape {
+            Shape::Usual => "",
+            Shape::Any => pick(
+                rng,
+                &["", "", "", ", overdraft: charge", ", overdraft: refuse"],
+            ),
+            Shape::Lockout => pick(
+                rng,
+                &[
+                    ", lockout: [1s, 1h]",
+                    ", lockout: [1s, 2s], clear_on_success: true",
+                ],
+            ),
+        };
+        if algorithm == Algorithm::FixedWindow && rng.u8(..3) == 0 {
+            fields += ", align: first_hit";
+        }
+        match algorithm {
+            Algorithm::TokenBucket => {
+                format!(
+                    "{{ {fields}, requests_per_unit: {count}, burst: {} }}",
+                    count + more
+                )
+            }
+            _ => format!("{{ {fields}, requests_per_unit: {} }}", count + more),
+        }
     };
-    let either = &["second", "hour"];
+    let either = &["second", "week"];
+    let second = &["second"];
+    let week = &["week"];
+    let slots = format!("{{ concurrent: {}, max_hold: {max_hold} }}", 3 + more);
     let rules = [
-        format!("key: plain, rate_limit: {}", limit(5, either, true)),
-        format!("key: team, rate_limit: {}", limit(25, either, false)),
-        format!("key: user, rate_limit: {}", limit(4, either, false)),
-        format!(
-            "key: list, rate_limits: [{}, {}]",
-            limit(4, &["second"], false),
-            limit(12, &["hour"], false)
+        ("plain", vec![limit(5, either, Shape::Usual)]),
+        ("team", vec![limit(25, either, Shape::Any)]),
+        ("user", vec![limit(4, either, Shape::Any)]),
+        (
+            "list",
+            vec![limit(4, second, Shape::Any), limit(12, week, Shape::Any)],
         ),
-        format!(
-            "key: mode, value: '0', shadow_mode: true, rate_limit: {}",
-            limit(3, either, false)
+        (
+            "mode, value: '0', shadow_mode: true",
+            vec![limit(3, either, Shape::Lockout)],
         ),
-        format!(
-            "key: mode, value: '1', quota_mode: true, rate_limit: {}",
-            limit(3, either, false)
+        (
+            "mode, value: '1', quota_mode: true",
+            vec![limit(3, either, Shape::Any)],
         ),
-        format!(
-            "key: large, rate_limits: [{}, {}]",
-            limit(700, &["second"], true),
-            limit(300, &["hour"], true)
+        (
+            "large",
+            vec![
+                limit(700, second, Shape::Usual),
+                limit(300, week, Shape::Usual),
+            ],
         ),
-        format!(
-            "key: large, value: '0', rate_limit: {}",
-            limit(400, either, true)
+        ("large, value: '0'", vec![limit(400, either, Shape::Usual)]),
+        ("tokens", vec![limit(80, either, Shape::Any)]),
+        ("flight", vec![slots, limit(60, either, Shape::Any)]),
+        ("login", vec![limit(3, either, Shape::Lockout)]),
+        (
+            "guarded",
+            vec![limit(5, week, Shape::Lockout), limit(3, second, Shape::Any)],
         ),
     ];
-    format!(
-        "domain: test\ndescriptors:\n{}",
-        rules.map(|rule| format!("- {{ {rule} }}\n")).concat()
-    )
+    let mut text = String::from("domain: test\ndescriptors:\n");
+    for (key, limits) in rules {
+        text += &match &limits[..] {
+            [limit] => format!("- {{ key: {key}, rate_limit: {limit} }}\n"),
+            limits => format!("- {{ key: {key}, rate_limits: [{}] }}\n", limits.join(", ")),
+        };
+    }
+    text
 }

@@ -1,170 +1,228 @@
-//! Workers, a store and the network between them, moved by one queue of events. It stands in for the driver.
+//! Workers, their callers, a store and the network between them, moved by one queue of events.
+//!
+//! It stands in for the driver and for Envoy, and writes down what happens. It checks nothing.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::history::{Applied, Claim, History, Knowledge, Reply, unix};
-use super::sabotage::Sabotage;
-use super::scenario::{CARRIED, LENGTH, MS, Scenario};
+use super::contract::expected;
+use super::history::{CallRecord, CallReply, Claim, Entry, History, LocalEvent, Origin, unix};
+use super::scenario::{CARRIED, Edit, Flow, LENGTH, MS, Micros, Scenario, pick};
 use crate::algorithm::State;
-use crate::counters::Batch;
-use crate::decide::{Atomicity, Call, Planner};
+use crate::counters::{Batch, CallId, Overdue, PredecessorRead, StoreCall};
+use crate::decide::{Call, Habit, OpenCalls, Started};
 use crate::model::{
-    Action, Intent, Key, Micros, Now, Overdraft, Request, Source, StoreError, Verdict, Verdicts,
+    Cost, Intent, Key, Now, Op, RateOp, Replies, Reply, Request, Source, SteadyTime, StoreError,
 };
+use crate::overrides::{Override, SubjectId};
 use crate::rules::{self, Options};
-use crate::runtime::Engine;
-use crate::runtime::core::Core;
+use crate::runtime::{Engine, habits};
 use crate::store::{Clock, MemoryStore};
+
+/// How long calls are still sent to a frozen store.
+const BREAKER_DELAY: Micros = 250 * MS;
 
 pub(super) struct World {
     history: History,
-    sabotage: Option<Sabotage>,
     rng: Rng,
     now: Micros,
     clock: Clock,
     events: BTreeMap<(Micros, u64), Event>,
     scheduled: u64,
-    store: HashMap<Key, State>,
-    engines: Vec<Arc<Engine>>,
-    workers: Vec<Simulated>,
+    replicas: Vec<Replica>,
+    workers: Vec<Worker>,
 }
 
-struct Simulated {
-    /// A caller is its request, and the number of its first claim.
-    core: Core<(Request, usize)>,
-    /// The first claim of each of the core's calls.
-    first_claims: HashMap<usize, usize>,
-    /// For each key, the journal's last entry from the last store call that answered a caller.
+struct Replica {
+    engine: Arc<Engine>,
+    /// The habits that the manual says it has learnt, by the rule's path.
+    taught: Vec<(String, Habit)>,
+}
+
+struct Worker {
+    /// A caller is its call's number in the history.
+    calls: OpenCalls<usize>,
+    numbers: HashMap<CallId, usize>,
+    /// For each key, the journal's last entry of the last store call, once its reply has come.
     last_heard: HashMap<Key, usize>,
+    /// The same for the last store call that took a lease.
+    last_lease: HashMap<Key, usize>,
     wake: Option<Micros>,
-    takes_calls: bool,
-    is_dead: bool,
+    last_idle: Micros,
+    state: WorkerState,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum WorkerState {
+    Serving,
+    Closing,
+    Dead,
 }
 
 enum Event {
-    Arrive(Request),
+    Arrive(Request, Flow),
+    HangUp(usize, CallId),
+    /// A store call reaches the store.
     Apply(Flight),
-    Reply(Flight, Result<Verdicts, StoreError>),
+    Overdue(usize, Overdue),
+    Reply(Flight, Result<Replies, StoreError>),
+    ReadReply(usize, Box<PredecessorRead>, Result<Cost, StoreError>),
     Wake(usize),
     Reload(usize),
+    Edit(usize, Arc<Edit>),
     Shutdown,
     Crash,
 }
 
-pub(super) struct Flight {
+/// A batch on its way, and what will become of it.
+struct Flight {
     worker: usize,
-    pub batch: Batch,
-    /// The claim behind each operation. Debts, reads after a give-back and charges made ahead have none.
-    claims: Vec<Option<usize>>,
-    last_entry: usize,
+    batch: Batch,
+    origins: Vec<Origin>,
+    sent: Micros,
+    replied: Micros,
+    is_lost: bool,
+    /// Its entries in the journal.
+    first_entry: Option<usize>,
+}
+
+fn steady(time: Micros) -> SteadyTime {
+    SteadyTime::START + Duration::from_micros(time)
 }
 
 impl World {
-    pub(super) fn new(scenario: Scenario, sabotage: Option<Sabotage>) -> Self {
-        let (mut rng, clock) = (Rng::with_seed(!scenario.seed), Clock::manual(unix(0)));
-        let engine = |_| {
-            Engine::new(
-                scenario.behaviour.clone(),
-                Arc::new(MemoryStore::new(1000, clock.clone())),
-            )
-        };
-        let engines: Vec<_> = (0..scenario.replicas).map(engine).collect();
-        let workers = (0..scenario.replicas * scenario.workers).map(|number| Simulated {
-            core: Core::new(engines[number / scenario.workers].local.clone()),
-            first_claims: HashMap::new(),
-            last_heard: HashMap::new(),
-            wake: None,
-            takes_calls: true,
-            is_dead: false,
-        });
-        let workers = workers.collect();
-        let mut events: Vec<_> = scenario
-            .traffic(&mut rng)
-            .into_iter()
-            .map(|(at, it)| (at, Event::Arrive(it)))
-            .collect();
-        events.extend(
-            (0..scenario.replicas)
-                .filter(|_| scenario.reloads)
-                .map(|it| (rng.u64(..LENGTH), Event::Reload(it))),
-        );
-        events.extend(scenario.shutdown.map(|at| (at, Event::Shutdown)));
-        events.extend(scenario.crash.map(|at| (at, Event::Crash)));
-
-        let history = History {
-            scenario,
-            claims: Vec::new(),
-            calls: Vec::new(),
-            journal: Vec::new(),
-            local: Vec::new(),
-            ended: 0,
-        };
-        let (queue, store) = Default::default();
+    pub(super) fn new(scenario: Scenario) -> Self {
+        let clock = Clock::manual(unix(0).0);
+        let mut replicas = Vec::new();
+        let mut workers = Vec::new();
+        for _ in 0..scenario.replicas {
+            let memory = Arc::new(MemoryStore::new(100_000, clock.clone()));
+            let engine = Engine::new(scenario.behaviour.clone(), memory);
+            workers.extend((0..scenario.workers).map(|_| Worker {
+                calls: OpenCalls::new(engine.local.clone()),
+                numbers: HashMap::new(),
+                last_heard: HashMap::new(),
+                last_lease: HashMap::new(),
+                wake: None,
+                last_idle: 0,
+                state: WorkerState::Serving,
+            }));
+            replicas.push(Replica {
+                engine,
+                taught: Vec::new(),
+            });
+        }
         let mut world = Self {
-            history,
-            sabotage,
-            rng,
+            rng: Rng::with_seed(!scenario.seed),
+            history: History {
+                scenario,
+                calls: Vec::new(),
+                claims: Vec::new(),
+                journal: Vec::new(),
+                expired: Vec::new(),
+                local: Vec::new(),
+                crashed: HashMap::new(),
+                store: HashMap::new(),
+                ended: 0,
+            },
             now: 0,
             clock,
-            events: queue,
+            events: BTreeMap::new(),
             scheduled: 0,
-            store,
-            engines,
+            replicas,
             workers,
         };
-        (0..world.engines.len()).for_each(|replica| world.load(replica, 0));
-        events
-            .into_iter()
-            .for_each(|(at, event)| world.schedule(at, event));
+        world.schedule_scenario();
         world
     }
 
+    fn schedule_scenario(&mut self) {
+        let scenario = self.history.scenario.clone();
+        let traffic = scenario.traffic(&mut self.rng);
+        for (at, edit) in scenario.edits(&mut self.rng, &traffic) {
+            let edit = Arc::new(edit);
+            for replica in 0..scenario.replicas {
+                let lag = self.rng.u64(..100 * MS);
+                self.schedule(at + lag, Event::Edit(replica, edit.clone()));
+            }
+        }
+        for (at, request, flow) in traffic {
+            self.schedule(at, Event::Arrive(request, flow));
+        }
+        for replica in 0..scenario.replicas {
+            self.load(replica, 0);
+            if scenario.reloads {
+                let at = self.rng.u64(..LENGTH);
+                self.schedule(at, Event::Reload(replica));
+            }
+        }
+        for (at, event) in [
+            (scenario.shutdown, Event::Shutdown),
+            (scenario.crash, Event::Crash),
+        ] {
+            if let Some(at) = at {
+                self.schedule(at, event);
+            }
+        }
+    }
+
     pub(super) fn run(mut self) -> History {
+        let seed = self.history.scenario.seed;
+        let per_replica = self.history.scenario.workers;
         while let Some(((at, _), event)) = self.events.pop_first() {
-            assert!(
-                at < 20 * LENGTH,
-                "seed {} never comes to rest",
-                self.history.scenario.seed
-            );
+            assert!(at < 20 * LENGTH, "seed {seed} never comes to rest");
             self.now = at;
-            self.clock.set(unix(at));
-            let workers = self.history.scenario.workers;
+            self.clock.set(unix(at).0);
             match event {
-                Event::Arrive(request) => self.arrive(request),
+                Event::Arrive(request, flow) => self.arrive(request, flow),
+                Event::HangUp(call, id) => self.hang_up(call, id),
                 Event::Apply(flight) => self.apply(flight),
+                Event::Overdue(worker, overdue) => self.at_worker(worker, |calls, now| {
+                    calls.counters.mark_overdue(overdue, now);
+                }),
                 Event::Reply(flight, result) => self.reply(flight, result),
+                Event::ReadReply(worker, read, count) => self.at_worker(worker, |calls, now| {
+                    calls.counters.complete_read(*read, count, now);
+                }),
                 Event::Wake(worker) if self.workers[worker].wake == Some(at) => {
                     self.workers[worker].wake = None;
-                    self.turn(worker);
+                    self.at_worker(worker, |_, _| {});
                 }
                 Event::Wake(_) => {}
                 Event::Reload(replica) => self.load(replica, 1),
-                Event::Shutdown => (0..workers).for_each(|worker| self.shut_down(worker)),
-                Event::Crash => self
-                    .workers
-                    .iter_mut()
-                    .rev()
-                    .take(workers)
-                    .for_each(Simulated::kill),
+                Event::Edit(replica, edit) => self.edit(replica, &edit),
+                Event::Shutdown => {
+                    for worker in 0..per_replica {
+                        if self.workers[worker].state == WorkerState::Serving {
+                            self.workers[worker].state = WorkerState::Closing;
+                        }
+                        self.at_worker(worker, |calls, _| calls.counters.close());
+                    }
+                }
+                Event::Crash => {
+                    for worker in self.workers.len() - per_replica..self.workers.len() {
+                        self.workers[worker].state = WorkerState::Dead;
+                        self.history
+                            .crashed
+                            .insert(worker, self.workers[worker].last_idle);
+                    }
+                }
             }
         }
-        let owes = |worker: &Simulated| !worker.is_dead && !worker.core.counters.is_idle();
-        assert!(
-            !self.workers.iter().any(owes),
-            "seed {} leaves a worker asleep with work",
-            self.history.scenario.seed
-        );
-        self.history
-    }
-
-    fn time(&self) -> Now {
-        Now {
-            steady: self.now,
-            unix: unix(self.now),
+        for worker in self
+            .workers
+            .iter()
+            .filter(|worker| worker.state != WorkerState::Dead)
+        {
+            assert!(
+                worker.is_idle(),
+                "seed {seed} leaves a worker asleep with work"
+            );
         }
+        self.history
     }
 
     fn schedule(&mut self, at: Micros, event: Event) {
@@ -173,342 +231,523 @@ impl World {
     }
 
     fn load(&self, replica: usize, version: usize) {
-        let loaded = rules::load_text(
-            "rules",
-            &self.history.scenario.rules[version],
-            &Options::default(),
-        );
-        self.engines[replica]
-            .set_rules(loaded.unwrap_or_else(|problems| panic!("{problems}")).rules);
+        let text = &self.history.scenario.rules[version];
+        let loaded = rules::load_text("rules", text, &Options::default());
+        self.replicas[replica]
+            .engine
+            .set_rules(loaded.unwrap_or_else(|bad| panic!("{bad}")).rules);
     }
 
-    fn shut_down(&mut self, worker: usize) {
-        self.workers[worker].takes_calls = false;
-        self.workers[worker].core.counters.close();
-        self.turn(worker);
+    fn edit(&self, replica: usize, Edit { subject, effect }: &Edit) {
+        let id = SubjectId::of(b"test", std::slice::from_ref(subject));
+        let set = effect.clone().map(|effect| Override {
+            id,
+            wide: None,
+            effect,
+            expires_at: None,
+        });
+        self.replicas[replica]
+            .engine
+            .overrides()
+            .replace(id.page(), set);
     }
 
-    fn arrive(&mut self, request: Request) {
-        let apart =
-            self.history.scenario.refunds_apart && request.descriptors[0].intent == Intent::Refund;
-        let first = if apart { self.workers.len() - 1 } else { 0 };
-        let open = (first..self.workers.len()).filter(|&worker| self.workers[worker].takes_calls);
-        let Some(worker) = self.rng.choice(open.collect::<Vec<_>>()) else {
+    /// A call comes to a worker that is picked at random.
+    fn arrive(&mut self, request: Request, flow: Flow) {
+        let serving =
+            (0..self.workers.len()).filter(|&it| self.workers[it].state == WorkerState::Serving);
+        let Some(worker) = self.rng.choice(serving.collect::<Vec<_>>()) else {
             return;
         };
         let replica = worker / self.history.scenario.workers;
-        let engine = self.engines[replica].clone();
-        let (behaviour, rules, now) = (engine.behaviour(), engine.rules().unwrap(), self.time());
-        let planner = Planner {
-            behaviour,
-            rules: rules.set(),
-            overrides: engine.overrides(),
-            can_count: &|_| true,
-        };
-        let call = Box::new(planner.plan(&request, now.unix));
+        let Replica { engine, taught } = &mut self.replicas[replica];
+        let rules = engine.rules().unwrap();
+        let now = unix(self.now);
+        let call = engine.plan(
+            &rules,
+            &request.domain,
+            &|_| true,
+            true,
+            |planner| match flow {
+                Flow::Report => planner.plan_report(&request, 100, now),
+                _ => planner.plan(&request, now),
+            },
+        );
+        habits::learn_from_request(engine, &rules, &request, &call);
 
-        let longest = 2 * behaviour.store_timeout.as_micros() as Micros;
-        let deadline = now.steady
-            + if self.rng.bool() && self.history.scenario.hurried {
-                15 * MS
-            } else {
-                longest
-            };
-        let first = self.history.claims.len();
-        self.history
-            .claims
-            .extend(call.checks.iter().map(|check| Claim {
-                call: first,
-                replica,
-                counted: false,
-                key: check.key.clone(),
-                operation: check.operation,
-                billed: check.limit.overdraft == Some(Overdraft::Charge),
-                arrived: now.steady,
-                deadline,
+        let number = self.history.calls.len();
+        let first_claim = self.history.claims.len();
+        for (descriptor, check, expected) in
+            expected(engine.behaviour(), &rules, &request, &call, taught)
+        {
+            if request.descriptors[descriptor].intent == Intent::Reset {
+                self.history
+                    .local
+                    .push(LocalEvent::Counted(self.history.claims.len()));
+            }
+            self.history.claims.push(Claim {
+                call: number,
+                descriptor,
+                check,
+                expected,
                 sent: None,
+                entry: None,
+                lockout_entries: Vec::new(),
                 denied_in_time: false,
-                cached: None,
-                reply: None,
-            }));
-        let Simulated {
-            core, first_claims, ..
-        } = &mut self.workers[worker];
-        let at_once = core.start(call, deadline, now, |id| {
-            first_claims.insert(id, first);
-            (request.clone(), first)
+                told: None,
+                rests_on: None,
+                verdict: None,
+                lockout_wait: None,
+            });
+        }
+        let longest = 2 * engine.behaviour().store_timeout.as_micros() as Micros;
+        let deadline = self.now + if self.rng.bool() { 15 * MS } else { longest };
+        self.history.calls.push(CallRecord {
+            request,
+            flow,
+            worker,
+            arrived: self.now,
+            deadline,
+            claims: first_claim..self.history.claims.len(),
+            cancelled: None,
+            reply: None,
         });
-        core.decided
-            .extend(at_once.map(|call| ((request, first), call)));
-        self.turn(worker);
+
+        let now = Now {
+            steady: steady(self.now),
+            unix: now,
+        };
+        let calls = &mut self.workers[worker].calls;
+        match calls.start(Box::new(call), steady(deadline), now, || number) {
+            Started::Decided(call) => calls.decided.push((number, call)),
+            Started::Open(id) => {
+                self.workers[worker].numbers.insert(id, number);
+                if flow == Flow::Hold && self.rng.f64() < self.history.scenario.hang_ups {
+                    let at = self.now + self.rng.u64(..20 * MS);
+                    self.schedule(at, Event::HangUp(number, id));
+                }
+            }
+        }
+        self.at_worker(worker, |_, _| {});
     }
 
-    /// As the driver's turn.
-    fn turn(&mut self, worker: usize) {
-        if self.workers[worker].is_dead {
+    /// Envoy resets a hold whose client has left, and sends its settle at once.
+    fn hang_up(&mut self, number: usize, id: CallId) {
+        let call = &mut self.history.calls[number];
+        if call.reply.is_none() {
+            call.cancelled = Some(self.now);
+            let worker = call.worker;
+            self.at_worker(worker, |calls, now| calls.cancel(id, None, now));
+            self.settle(number, false);
+        }
+    }
+
+    /// Has a worker that is alive handle an event, and then do all that it can, as the driver does.
+    fn at_worker(&mut self, worker: usize, event: impl FnOnce(&mut OpenCalls<usize>, Now)) {
+        if self.workers[worker].state == WorkerState::Dead {
             return;
         }
-        let now = self.time();
-        self.workers[worker].core.tick(now);
-        self.note_answers_given_here(worker);
-        while let Some(batch) = self.workers[worker].core.next_batch(now) {
-            self.send(worker, batch);
+        let now = Now {
+            steady: steady(self.now),
+            unix: unix(self.now),
+        };
+        event(&mut self.workers[worker].calls, now);
+        loop {
+            self.workers[worker].calls.tick(now);
+            self.observe(worker);
+            while let Some(call) = self.workers[worker].calls.next_store_call(now) {
+                self.observe(worker);
+                self.send(worker, call);
+            }
+            self.observe(worker);
+            let decided = std::mem::take(&mut self.workers[worker].calls.decided);
+            if decided.is_empty() {
+                break;
+            }
+            for (number, call) in decided {
+                self.answer(number, call, now);
+            }
         }
-        self.note_answers_given_here(worker);
-        for ((request, first), call) in std::mem::take(&mut self.workers[worker].core.decided) {
-            self.answer(request, first, &call);
-        }
+
         let simulated = &mut self.workers[worker];
-        if self.sabotage == Some(Sabotage::ExitAtOnce)
-            && !simulated.takes_calls
-            && !simulated.core.has_callers()
-        {
-            return simulated.kill();
+        if simulated.is_idle() {
+            simulated.last_idle = self.now + 1;
         }
-        let wake = simulated
-            .core
-            .next_wake(now)
-            .map(|wake| wake.max(now.steady + 1));
-        if let Some(wake) = wake.filter(|&wake| simulated.wake.is_none_or(|armed| wake < armed)) {
+        let Some(wake) = simulated.calls.next_wake(now) else {
+            return;
+        };
+        let wake = (wake.since(SteadyTime::START).as_micros() as Micros).max(self.now + 1);
+        if simulated.wake.is_none_or(|armed| wake < armed) {
             simulated.wake = Some(wake);
             self.schedule(wake, Event::Wake(worker));
         }
     }
 
-    fn note_answers_given_here(&mut self, worker: usize) {
-        let Simulated {
-            core,
-            first_claims,
+    /// Writes down the debts that have arisen, and the answers that have been given.
+    fn observe(&mut self, worker: usize) {
+        let replica = worker / self.history.scenario.workers;
+        let Worker {
+            calls,
+            numbers,
             last_heard,
+            last_lease,
             ..
-        } = &self.workers[worker];
-        let open = core
-            .open_calls()
-            .map(|(id, call)| (first_claims[&id], call));
-        for (first, call) in open.chain(
-            core.decided
+        } = &mut self.workers[worker];
+        let log = calls.counters.take_debt_log();
+        let owed = log
+            .added
+            .into_iter()
+            .map(|debt| LocalEvent::Owed { replica, debt });
+        self.history.local.extend(owed);
+        self.history
+            .expired
+            .extend(log.expired.into_iter().map(|debt| (self.now, debt)));
+
+        let open = calls.iter().map(|(id, call)| (numbers[&id], call));
+        let mut counted = Vec::new();
+        for (number, call) in open.chain(
+            calls
+                .decided
                 .iter()
-                .map(|((_, first), call)| (*first, &**call)),
+                .map(|(number, call)| (*number, &**call)),
         ) {
-            for (number, check) in (first..).zip(&call.checks) {
-                let claim = &mut self.history.claims[number];
-                if check.answer().is_some_and(|it| it.source == Source::Local)
-                    && !std::mem::replace(&mut claim.counted, true)
-                {
-                    self.history.local.push(Knowledge::Counted(number));
-                }
-                let unsent = claim.sent.is_none() && claim.operation.allowance.rate > 0;
-                if check.answer().is_some_and(|it| {
-                    it.source == Source::Cache || it.source == Source::Store && unsent
-                }) {
-                    claim
-                        .cached
-                        .get_or_insert_with(|| (self.now, last_heard.get(&check.key).copied()));
+            for (index, (check, progress)) in
+                self.history.calls[number].claims.clone().zip(call.checks())
+            {
+                let claim = &mut self.history.claims[index];
+                let Some(told) = progress.answer().filter(|_| claim.told.is_none()) else {
+                    continue;
+                };
+                claim.told = Some((self.now, told.source));
+                let heard = if told.source == Source::Cache {
+                    &last_heard
+                } else {
+                    &last_lease
+                };
+                claim.rests_on = heard.get(&check.key).copied();
+                if told.source == Source::Local {
+                    counted.push((claim.spend().is_some(), index));
                 }
             }
         }
+        // The order within one step is not known, so what frees a limit is taken to come first.
+        counted.sort_unstable();
+        self.history.local.extend(
+            counted
+                .into_iter()
+                .map(|(_, index)| LocalEvent::Counted(index)),
+        );
     }
 
-    fn answer(&mut self, mut request: Request, first: usize, call: &Call) {
-        self.history
-            .calls
-            .push((request.clone(), first, call.is_over_limit()));
-        let scenario = &self.history.scenario;
-        let whole_call =
-            scenario.behaviour.atomicity != Atomicity::Independent && call.is_over_limit();
-        for part in &call.parts {
-            let denied =
-                (whole_call || call.status(part).over_limit) && !scenario.behaviour.shadow_mode;
-            for index in part.checks.clone() {
-                let claim = &mut self.history.claims[first + index];
-                let gives_back = denied && claim.operation.action == Action::Reserve;
-                claim.reply = Some(Reply {
-                    at: self.now,
-                    answer: call.checks[index].answer().copied(),
-                    gives_back,
+    /// A call has its reply. Its client may then make a second call.
+    fn answer(&mut self, number: usize, call: Box<Call>, now: Now) {
+        let record = &mut self.history.calls[number];
+        let over_limit = call.is_over_limit();
+        let is_served = !over_limit || self.history.scenario.behaviour.shadow_mode;
+        record.reply = Some(CallReply {
+            at: self.now,
+            over_limit,
+            failed: !over_limit && call.failure().is_some(),
+            denied: call
+                .parts
+                .iter()
+                .map(|part| call.status(part).over_limit)
+                .collect(),
+        });
+        for (index, (_, progress)) in record.claims.clone().zip(call.checks()) {
+            self.history.claims[index].verdict = progress.answer().map(|told| told.verdict);
+            self.history.claims[index].lockout_wait = progress.lockout_wait();
+        }
+        let rules = self.replicas[record.worker / self.history.scenario.workers]
+            .engine
+            .rules();
+        habits::learn_from_reply(&rules.unwrap(), &record.request, &call);
+
+        match record.flow {
+            Flow::Hold if record.cancelled.is_some() => {}
+            Flow::Hold => {
+                let worker = &mut self.workers[record.worker];
+                let id = worker
+                    .numbers
+                    .iter()
+                    .find(|(_, it)| **it == number)
+                    .map(|(id, _)| *id);
+                // The caller may leave while its reply is on the way.
+                let left = id.filter(|_| self.rng.f64() < self.history.scenario.hang_ups / 4.0);
+                if let Some(id) = left {
+                    record.cancelled = Some(self.now);
+                    worker.calls.cancel(id, Some(call), now);
+                }
+                self.settle(number, is_served && left.is_none());
+            }
+            Flow::CheckThenBill if is_served => {
+                let cost = pick(&mut self.rng, &[1, 2, 30]);
+                self.follow(number, 300 * MS, |_| Some((Intent::Charge, cost)));
+            }
+            // As Envoy does when a stream is done, after a 429 too.
+            Flow::Plain if self.rng.f64() < self.history.scenario.refunds => {
+                self.follow(number, 300 * MS, |(intent, cost)| {
+                    (intent == Intent::Charge).then_some((Intent::Refund, cost))
                 });
             }
-        }
-        // As Envoy does when a stream is done, after a 429 too.
-        request
-            .descriptors
-            .retain(|descriptor| descriptor.intent == Intent::Charge);
-        let is_done = call.is_over_limit() || !scenario.refunds_apart;
-        if is_done && self.rng.f64() < scenario.refunds && !request.descriptors.is_empty() {
-            request
-                .descriptors
-                .iter_mut()
-                .for_each(|descriptor| descriptor.intent = Intent::Refund);
-            let later = self.now + self.rng.u64(..300 * MS);
-            self.schedule(later, Event::Arrive(request));
+            _ => {}
         }
     }
 
-    fn send(&mut self, worker: usize, batch: Batch) {
-        let first_claims = &self.workers[worker].first_claims;
-        let mut claims = vec![None; batch.first_ask()];
-        for ask in &batch.asks {
-            let number = first_claims[&ask.waiter.0] + ask.waiter.1;
-            let Claim { sent, cached, .. } = &mut self.history.claims[number];
-            claims.push((sent.is_none() && cached.is_none()).then_some(number));
-            sent.get_or_insert(
-                self.now
-                    + self
-                        .sabotage
-                        .map_or(0, |sabotage| sabotage.holds_back(&batch)),
-            );
+    /// Ends a hold, as a gateway would.
+    fn settle(&mut self, number: usize, is_served: bool) {
+        let (costs, within): (&[_], _) = match is_served {
+            true => (
+                &[None, Some(0), Some(1), Some(2), Some(7), Some(45)],
+                pick(&mut self.rng, &[5, 300, 1500]),
+            ),
+            // Envoy may have given up on the hold, and let the request through.
+            false => (&[None, Some(0), Some(0), Some(7)], 2),
+        };
+        let cost = pick(&mut self.rng, costs);
+        let may_repeat = cost.is_some() && !self.history.scenario.overrides;
+        let times = match self.rng.u8(..20) {
+            0 | 1 => 0,
+            2 if may_repeat => 2,
+            _ => 1,
+        };
+        for _ in 0..times {
+            self.follow(number, within * MS, |(intent, _)| match (intent, cost) {
+                (Intent::Hold(id), Some(cost)) => Some((Intent::Settle(id), cost)),
+                (Intent::Hold(id), None) => Some((Intent::Release(id), 1)),
+                _ => None,
+            });
         }
-        claims.resize(batch.operations.len(), None);
-        let flight = Flight {
+    }
+
+    /// Schedules a second call, with the descriptors of the first and new intents and costs.
+    fn follow(
+        &mut self,
+        number: usize,
+        within: Micros,
+        change: impl Fn((Intent, u64)) -> Option<(Intent, u64)>,
+    ) {
+        let mut request = self.history.calls[number].request.clone();
+        request.descriptors.retain_mut(|descriptor| {
+            let Some((intent, cost)) = change((descriptor.intent, descriptor.cost)) else {
+                return false;
+            };
+            descriptor.intent = intent;
+            descriptor.cost = cost;
+            true
+        });
+        if !request.descriptors.is_empty() {
+            let at = self.now + self.rng.u64(..within);
+            self.schedule(at, Event::Arrive(request, Flow::Second));
+        }
+    }
+
+    /// Decides what becomes of a store call.
+    fn send(&mut self, worker: usize, call: StoreCall) {
+        let faults = self.history.scenario.faults.clone();
+        let is_cut_off =
+            worker < self.history.scenario.workers && faults.partition.contains(&self.now);
+        let breaker_is_open =
+            (faults.freeze.start + BREAKER_DELAY..faults.freeze.end).contains(&self.now);
+        let fault = (self.rng.f64() < faults.share).then(|| self.rng.u8(..3));
+        let is_refused =
+            faults.outage.contains(&self.now) || is_cut_off || breaker_is_open || fault == Some(0);
+        let refusal = StoreError::NotApplied("refused".into());
+        let soon = self.now + self.rng.u64(..MS);
+
+        let batch = match call {
+            StoreCall::Apply(batch) => batch,
+            StoreCall::ReadPredecessor(read) if is_refused => {
+                return self.schedule(soon, Event::ReadReply(worker, read, Err(refusal)));
+            }
+            StoreCall::ReadPredecessor(read) => {
+                let at = self.now + 2 * self.rng.u64(faults.delay);
+                return self.schedule(at, Event::ReadReply(worker, read, Ok(Cost::new(CARRIED))));
+            }
+        };
+        let origins = self.origins(worker, &batch);
+        let mut flight = Flight {
             worker,
             batch,
-            claims,
-            last_entry: 0,
+            origins,
+            sent: self.now,
+            replied: soon,
+            is_lost: fault == Some(1),
+            first_entry: None,
         };
-        let scenario = &self.history.scenario;
-        if scenario.outage.contains(&self.now) || self.rng.f64() < scenario.faults / 2.0 {
-            let soon = self.now + self.rng.u64(..MS);
-            return self.schedule(
-                soon,
-                Event::Reply(flight, Err(StoreError::NotApplied("refused".into()))),
-            );
+        if is_refused {
+            return self.schedule(soon, Event::Reply(flight, Err(refusal)));
         }
-        let arrival = self.now + self.rng.u64(scenario.delay.clone());
-        self.schedule(arrival, Event::Apply(flight));
+
+        let timeout = self.history.scenario.behaviour.store_timeout.as_micros() as Micros;
+        let mut delays = [(); 2].map(|()| self.rng.u64(faults.delay.clone()));
+        if fault.is_some() && self.rng.u8(..3) > 0 {
+            delays[self.rng.usize(..2)] += self.rng.u64(timeout..4 * timeout);
+        }
+        let mut applied = self.now + delays[0];
+        if faults.freeze.contains(&applied) {
+            applied = faults.freeze.end + self.rng.u64(..MS);
+        }
+        flight.replied = applied + delays[1];
+        if flight.replied > self.now + timeout {
+            let overdue = flight
+                .batch
+                .overdue(StoreError::PerhapsApplied("overdue".into()));
+            self.schedule(self.now + timeout, Event::Overdue(worker, overdue));
+        }
+        self.schedule(applied, Event::Apply(flight));
+    }
+
+    /// Who is behind each operation of a batch that is being sent.
+    fn origins(&mut self, worker: usize, batch: &Batch) -> Vec<Origin> {
+        let Worker {
+            calls,
+            numbers,
+            last_heard,
+            ..
+        } = &mut self.workers[worker];
+        last_heard.remove(&batch.key);
+        assert!(
+            batch.asks.is_empty() || !calls.counters.owes(&batch.key),
+            "an ask went ahead of a debt"
+        );
+        let mut origins = vec![Origin::Worker; batch.has_guard().into()];
+        origins.extend(batch.debts().cloned().map(Origin::Debt));
+        for ask in &batch.asks {
+            let claim = self.history.calls[numbers[&ask.ticket.call]].claims.start
+                + ask.ticket.check as usize;
+            if ask.ticket.lockout.is_some() {
+                origins.push(Origin::LockoutOf(claim));
+            } else {
+                self.history.claims[claim].sent = Some(self.now);
+                origins.push(Origin::Claim(claim));
+            }
+        }
+        origins.resize(batch.ops.len(), Origin::Worker);
+        origins
     }
 
     fn apply(&mut self, mut flight: Flight) {
-        let Batch {
-            key,
-            operations,
-            sent,
-            ..
-        } = &flight.batch;
-        let scenario = &self.history.scenario;
-        let lost = self.rng.f64() < scenario.faults / 2.0;
-        let (window, now) = (key.meter().window, unix(self.now));
+        let Batch { key, ops, .. } = &flight.batch;
+        let now = unix(self.now);
         let state = self
+            .history
             .store
             .entry(key.clone())
-            .or_insert_with(|| State::unused(key.meter().algorithm));
-        let mut whole = state.clone();
-        let mut unrecorded = Ok(whole.apply(window, operations, now));
-        if flight.batch.look_up.is_some() {
-            unrecorded = Ok([Verdict {
-                used: CARRIED,
-                ..Verdict::default()
-            }]
-            .into());
+            .or_insert_with(|| State::unused(key.kind()));
+        let mut changed = state.clone();
+        let replies = changed.apply(key, ops, now);
+        let is_void = flight.batch.is_void(&Ok(replies.clone()));
+        if is_void && !flight.is_lost {
+            return self.schedule(flight.replied, Event::Reply(flight, Ok(replies)));
         }
-        let records_nothing = operations.is_empty() || flight.batch.is_void(&unrecorded);
-        if records_nothing && (!lost || operations.is_empty()) {
-            flight
-                .claims
-                .drain(..)
-                .flatten()
-                .for_each(|claim| self.history.claims[claim].sent = None);
-            let result = if lost {
-                Err(StoreError::PerhapsApplied("lost".into()))
-            } else {
-                unrecorded
-            };
-            let at = self.now + self.rng.u64(scenario.delay.clone());
-            return self.schedule(at, Event::Reply(flight, result));
+
+        let arrives = !is_void && (!flight.is_lost || self.rng.bool());
+        let mut used = ops[0].as_rate().map_or(0, |(allowance, _)| {
+            state
+                .step(key, &Op::Rate(allowance, RateOp::READ), now)
+                .verdict()
+                .unwrap()
+                .used
+        });
+        if arrives {
+            *state = changed;
         }
-        let arrives = !records_nothing && (!lost || self.rng.bool());
-        let first = self.history.journal.len();
-        for (&planned, &claim) in operations.iter().zip(&flight.claims) {
-            let (mut verdict, mut recorded) = (None, 0);
-            if arrives {
-                let (given, cost) =
-                    Sabotage::step(self.sabotage, state, window, &planned, unix(*sent), now);
-                (verdict, recorded) = (Some(given), cost);
+        let after = state.clone();
+        flight.first_entry = Some(self.history.journal.len());
+        for ((&op, &reply), origin) in ops.iter().zip(&replies).zip(&flight.origins) {
+            if let Origin::Claim(claim) = *origin {
+                self.history.claims[claim].entry = Some(self.history.journal.len());
             }
-            let (at, worker, key, after) = (
-                self.now,
-                flight.worker,
-                key.clone(),
-                State::unused(Default::default()),
-            );
-            self.history.journal.push(Applied {
-                at,
-                worker,
-                key,
-                operation: planned,
-                claim,
-                verdict,
-                recorded,
-                lost,
-                after,
+            let before = used;
+            used = reply.as_rate().map_or(0, |reply| reply.verdict.used);
+            self.history.journal.push(Entry {
+                sent: flight.sent,
+                at: self.now,
+                worker: flight.worker,
+                key: key.clone(),
+                op,
+                origin: origin.clone(),
+                reply: arrives.then_some(reply),
+                recorded: if arrives {
+                    used.saturating_sub(before)
+                } else {
+                    0
+                },
+                in_doubt: flight.is_lost,
+                after: None,
             });
         }
-        // Only the whole batch knows to keep a window open at 0.
-        if arrives && key.forerunner().is_some() && self.sabotage.is_none() {
-            *state = whole;
-        }
-        flight.last_entry = self.history.journal.len() - 1;
-        self.history.journal[flight.last_entry].after = state.clone();
-        let (at, result) = if lost {
-            let timeout = scenario.behaviour.store_timeout.as_micros() as Micros;
-            (
-                sent + timeout,
-                Err(StoreError::PerhapsApplied("lost".into())),
-            )
+        self.history.journal.last_mut().unwrap().after = Some(after);
+        let result = if flight.is_lost {
+            Err(StoreError::PerhapsApplied("lost".into()))
         } else {
-            let verdicts = self.history.journal[first..]
-                .iter()
-                .filter_map(|applied| applied.verdict);
-            (
-                self.now + self.rng.u64(scenario.delay.clone()),
-                Ok(verdicts.collect()),
-            )
+            Ok(replies)
         };
-        self.schedule(at, Event::Reply(flight, result));
+        self.schedule(flight.replied, Event::Reply(flight, result));
     }
 
-    fn reply(&mut self, flight: Flight, mut result: Result<Verdicts, StoreError>) {
-        let (now, simulated) = (self.time(), &mut self.workers[flight.worker]);
-        if simulated.is_dead {
-            return;
-        }
-        if let (Ok(verdicts), false) = (&result, flight.claims.is_empty()) {
-            for (claim, _) in flight
-                .claims
-                .iter()
-                .zip(verdicts)
-                .filter(|(_, verdict)| !verdict.admitted)
-            {
-                let claim = claim.map(|claim| &mut self.history.claims[claim]);
-                claim
-                    .into_iter()
-                    .for_each(|claim| claim.denied_in_time = claim.reply.is_none());
-            }
-            if let (false, Some(last)) = (flight.batch.asks.is_empty(), verdicts.last()) {
-                let (replica, key) = (
-                    flight.worker / self.history.scenario.workers,
-                    flight.batch.key.clone(),
-                );
-                self.history.local.push(Knowledge::Told {
-                    replica,
-                    key,
-                    used: last.used,
-                });
-                simulated
-                    .last_heard
-                    .insert(flight.batch.key.clone(), flight.last_entry);
+    fn reply(&mut self, flight: Flight, result: Result<Replies, StoreError>) {
+        let timeout = self.history.scenario.behaviour.store_timeout.as_micros() as Micros;
+        let is_late = self.now > flight.sent + timeout;
+        if let (Ok(replies), Some(first), false) = (&result, flight.first_entry, is_late) {
+            self.note_replies(&flight, replies, first);
+        } else if flight.batch.is_void(&result) && !is_late {
+            // Its asks wait in the queue again.
+            for origin in &flight.origins {
+                if let Origin::Claim(claim) = *origin {
+                    self.history.claims[claim].sent = None;
+                }
             }
         }
-        self.sabotage
-            .into_iter()
-            .for_each(|sabotage| sabotage.garble(&flight.batch, &mut result));
-        simulated.core.complete(flight.batch, &result, now);
-        self.history.ended = self.now;
-        self.turn(flight.worker);
+        if self.workers[flight.worker].state != WorkerState::Dead {
+            self.history.ended = self.now;
+        }
+        self.at_worker(flight.worker, |calls, now| match is_late {
+            true => calls.counters.complete_late(flight.batch, result, now),
+            false => calls.counters.complete(flight.batch, result, now),
+        });
+    }
+
+    /// Writes down what a worker learns from replies that have come within the store timeout.
+    fn note_replies(&mut self, flight: &Flight, replies: &[Reply], first_entry: usize) {
+        let key = &flight.batch.key;
+        for ((origin, reply), entry) in flight.origins.iter().zip(replies).zip(first_entry..) {
+            let (&Origin::Claim(index) | &Origin::LockoutOf(index)) = origin else {
+                continue;
+            };
+            let claim = &mut self.history.claims[index];
+            if self.history.calls[claim.call].reply.is_some() {
+                continue;
+            }
+            match reply {
+                Reply::Lockout(_) => claim.lockout_entries.push(entry),
+                _ => claim.denied_in_time = reply.verdict().is_some_and(|it| !it.admitted),
+            }
+        }
+        let worker = &mut self.workers[flight.worker];
+        worker
+            .last_heard
+            .insert(key.clone(), first_entry + replies.len() - 1);
+        if let Some(Op::Rate(_, RateOp::Lease { .. })) = flight.batch.ops.last() {
+            worker
+                .last_lease
+                .insert(key.clone(), first_entry + replies.len() - 1);
+        }
+        if let Some(reply) = replies.last().and_then(Reply::as_rate) {
+            self.history.local.push(LocalEvent::Told {
+                at: self.now,
+                replica: flight.worker / self.history.scenario.workers,
+                key: key.clone(),
+                used: reply.verdict.used,
+                certain: !flight.batch.asks.is_empty() && !worker.calls.counters.owes(key),
+            });
+        }
     }
 }
 
-impl Simulated {
-    fn kill(&mut self) {
-        (self.takes_calls, self.is_dead) = (false, true);
+impl Worker {
+    fn is_idle(&self) -> bool {
+        self.calls.counters.is_idle() && self.calls.iter().next().is_none()
     }
 }

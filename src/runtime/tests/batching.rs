@@ -15,7 +15,7 @@ const STRICT: &str =
 
 #[tokio::test(start_paused = true)]
 async fn a_lone_call_never_waits_and_those_behind_it_share_one_store_call() {
-    let (worker, remote) = remote_limiter(FIVE_A_MINUTE, Behaviour::default());
+    let (worker, remote) = remote_limiter(FIVE_A_MINUTE, like_go());
     remote.reply_delay_ms.store(10, Relaxed);
     let started = Instant::now();
     let first = async { (hit(&worker, &["k=a"]).await, started.elapsed()).1 };
@@ -37,23 +37,23 @@ async fn a_lone_call_never_waits_and_those_behind_it_share_one_store_call() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_flood_is_charged_ahead_in_growing_blocks_and_exactly_once_it_stops() {
-    let (worker, remote) = remote_limiter(FIVE_A_MINUTE, Behaviour::default());
-    for _ in 0..500 {
-        hit(&worker, &["k=a"]).await;
+async fn a_flood_is_cached_unless_its_limit_records_denials() {
+    let with_go_cache = Behaviour {
+        caches_recorded_denials: true,
+        ..like_go()
+    };
+    for (behaviour, store_calls, count) in [
+        (Behaviour::default(), 6, 5),
+        (like_go(), 500, 500),
+        (with_go_cache, 6, 6),
+    ] {
+        let (worker, remote) = remote_limiter(FIVE_A_MINUTE, behaviour);
+        for _ in 0..500 {
+            hit(&worker, &["k=a"]).await;
+        }
+        assert_eq!(remote.calls.lock().len(), store_calls);
+        assert_eq!(used(&worker, "k=a").await, count);
     }
-    // Five admitted, one denial, and then seven that pay for 2, 6, 14, 30, 62, 126 and 254 more.
-    assert_eq!(remote.calls.lock().len(), 13);
-    sleep(Duration::from_millis(1000)).await;
-    assert_eq!(remote.calls.lock().len(), 14);
-    assert_eq!(
-        used(
-            &limiter_over(remote, FIVE_A_MINUTE, Behaviour::default()),
-            "k=a"
-        )
-        .await,
-        500
-    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -81,31 +81,13 @@ async fn a_reset_elsewhere_shows_within_a_second_of_the_store_call() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rebate_takes_nothing_from_the_hits_after_a_reset() {
-    let (worker, remote) = remote_limiter(FIVE_A_MINUTE, Behaviour::default());
-    for _ in 0..20 {
-        hit(&worker, &["k=a"]).await;
-    }
-    let elsewhere = limiter_over(remote, FIVE_A_MINUTE, Behaviour::default());
-    elsewhere
-        .decide(&request(&["k=a"], Intent::Reset, 0), None)
-        .await
-        .unwrap();
-    elsewhere
-        .decide(&request(&["k=a"], Intent::Charge, 4), None)
-        .await
-        .unwrap();
-    worker.drain().await;
-    assert_eq!(used(&elsewhere, "k=a").await, 4);
-}
-
-#[tokio::test(start_paused = true)]
 async fn the_cache_is_bounded() {
     let (worker, _) = remote_limiter(STRICT, Behaviour::default());
     let mut cached = 0;
     for client in 0..16_390 {
         let pair = format!("k={client}");
-        hit(&worker, &[&pair, &pair]).await;
+        hit(&worker, &[&pair]).await;
+        hit(&worker, &[&pair]).await;
         cached += usize::from(usage(&hit(&worker, &[&pair]).await, 0).source == Source::Cache);
     }
     assert_eq!(cached, 16_384);
@@ -172,7 +154,7 @@ fn requests() -> impl Strategy<Value = Request> {
     )
 }
 
-/// A store in this process is asked one operation at a time, with neither mechanism.
+/// A store in this process has no cache, and gets one call at a time.
 #[test]
 fn one_worker_gives_the_same_verdicts_with_batching_and_the_cache_as_without() {
     let gap = prop_oneof![6 => 0..60u64, 2 => 0..1500u64, 1 => select(vec![999, 1000, 2000])];

@@ -1,11 +1,15 @@
-//! What prefetch costs in accuracy. `cargo test --lib prefetching -- --nocapture` prints the figures.
+//! What prefetch costs in accuracy. This prints the figures:
+//!
+//! ```sh
+//! cargo test --lib prefetching -- --nocapture
+//! ```
 
 use super::*;
 
 const LIMIT: usize = 10_000;
 
-/// The hits that are admitted before the first denial, at 10,000 a second. From `quiet_at` hits on, only the first
-/// worker gets any, so the others keep their blocks to no purpose.
+/// The hits that are admitted before the first denial, at 10,000 a second. From `quiet_at` hits on,
+/// only the first worker gets any, so the others keep their leases to no purpose.
 async fn before_the_first_denial(workers: usize, quiet_at: usize) -> usize {
     let rules = format!(
         "- {{key: k, rate_limit: {{unit: hour, requests_per_unit: {LIMIT}, overdraft: refuse}}}}"
@@ -39,7 +43,7 @@ async fn before_the_first_denial(workers: usize, quiet_at: usize) -> usize {
     assert_eq!(
         used(&first, "k=a").await,
         admitted as u64,
-        "all blocks are back"
+        "all leases are back"
     );
     admitted
 }

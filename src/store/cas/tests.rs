@@ -14,11 +14,11 @@ use tokio::runtime::Builder;
 use tokio::time::Instant;
 
 use super::*;
-use crate::model::{Counted, KeyFormat, Millis, Overdraft};
+use crate::model::{Counted, KeyFormat, Millis, RateOp};
 use crate::servers::{self, Cluster, Redis};
 use crate::store;
 use crate::store::StoreSettings;
-use crate::store::contract::generate::{allowance, meter};
+use crate::store::contract::generate::{allowance, charge, meter, take};
 use crate::store::contract::{START, holds};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -55,20 +55,12 @@ async fn write(items: &Items, key: &str, write: Write) -> Result<(), StoreError>
 async fn apply(
     store: &CasStore,
     key: &Key,
-    action: Action,
+    op: RateOp,
     limit: u64,
 ) -> Result<(bool, u64), StoreError> {
-    let verdicts = store
-        .apply(
-            key,
-            &[Operation::new(
-                action,
-                1,
-                allowance(limit, Overdraft::Refuse),
-            )],
-        )
-        .await?;
-    Ok((verdicts[0].admitted, verdicts[0].used))
+    let replies = store.apply(key, &[Op::Rate(allowance(limit), op)]).await?;
+    let verdict = replies[0].verdict().unwrap();
+    Ok((verdict.admitted, verdict.used))
 }
 
 /// Each kind of write loses to each kind of rival that comes between it and its read, and is then made afresh.
@@ -129,18 +121,15 @@ async fn stored_values_are_read_by_their_version(url: &str) {
             .await
             .unwrap();
         assert_eq!(
-            apply(&store, &key, Action::Charge, 10).await,
+            apply(&store, &key, take(1), 10).await,
             Ok((true, 4)),
             "{algorithm:?}"
         );
         for foreign in [value(2, words), value(1, &[7]), put(b"")] {
             write(&store.items, key.as_str(), foreign).await.unwrap();
-            assert_eq!(
-                apply(&store, &key, Action::Charge, 10).await,
-                Err(foreign_value())
-            );
+            assert_eq!(apply(&store, &key, take(1), 10).await, Err(foreign_value()));
         }
-        apply(&store, &key, Action::Reset, 10).await.unwrap();
+        apply(&store, &key, RateOp::Reset, 10).await.unwrap();
         assert_eq!(store.items.read(key.as_str()).await, Ok(None));
     }
 }
@@ -273,18 +262,11 @@ async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
     .await
     .unwrap();
     store
-        .apply(
-            &key,
-            &[Operation::new(
-                Action::Charge,
-                1,
-                allowance(65_000, Overdraft::Charge),
-            )],
-        )
+        .apply(&key, &[Op::Rate(allowance(65_000), charge(1))])
         .await
         .unwrap();
     assert_eq!(
-        apply(&store, &key, Action::DryRun, 65_000).await,
+        apply(&store, &key, RateOp::READ, 65_000).await,
         Ok((false, 65_001))
     );
     assert_eq!(
@@ -412,7 +394,7 @@ async fn a_replica_whose_clock_is_behind_adds_nothing_to_what_the_other_admits()
                 } else {
                     [&behind, &ahead]
                 } {
-                    while apply(store, &key, Action::Charge, 10).await.unwrap().0 {
+                    while apply(store, &key, take(1), 10).await.unwrap().0 {
                         *admitted += 1;
                     }
                 }

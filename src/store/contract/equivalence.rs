@@ -1,11 +1,12 @@
-//! A store, given batches, agrees verdict for verdict with the Rust `step`, given one operation at a time.
+//! A store, given batches, agrees reply for reply with the Rust `step`, given one operation at a
+//! time.
 
 use proptest::prop_assert_eq;
 
 use super::Rig;
 use super::generate::{Receipts, history, runner};
 use crate::algorithm::State;
-use crate::model::{Algorithm, Key, Millis};
+use crate::model::{Algorithm, Key, Millis, Op, UnixTime};
 
 const CASES: u32 = 150;
 
@@ -13,24 +14,21 @@ const CASES: u32 = 150;
 pub(super) fn check(rig: &Rig, algorithms: &[Algorithm], after_batch: impl Fn(&Key, Millis)) {
     for &algorithm in algorithms {
         let outcome = runner(CASES).run(&history(algorithm), |history| {
-            let (key, window) = (rig.new_key(history.meter), history.meter.window);
-            let (mut state, mut receipts) = (State::unused(algorithm), Receipts::default());
+            let key = rig.new_key(history.meter);
+            let mut state = State::unused(key.kind());
+            let mut receipts = Receipts::default();
             for (now, planned) in history.batches {
-                let (mut operations, mut expected) = (Vec::new(), Vec::new());
-                for operation in planned {
-                    let operation = receipts.fill(operation, now);
-                    let verdict = state.step(window, &operation, now);
-                    receipts.keep(verdict.receipt);
-                    operations.push(operation);
-                    expected.push(verdict);
+                let mut ops = Vec::new();
+                let mut expected = Vec::new();
+                for (allowance, op) in planned {
+                    let op = Op::Rate(allowance, receipts.fill(op, now));
+                    let reply = state.step(&key, &op, UnixTime(now));
+                    receipts.keep(reply.as_rate().unwrap());
+                    ops.push(op);
+                    expected.push(reply);
                 }
-                prop_assert_eq!(
-                    rig.apply(&key, now, &operations).to_vec(),
-                    expected,
-                    "at {}",
-                    now
-                );
-                after_batch(&key, state.expires(window));
+                prop_assert_eq!(rig.apply(&key, now, &ops).to_vec(), expected, "at {}", now);
+                after_batch(&key, state.expires(&key).unwrap_or_default().0);
             }
             Ok(())
         });

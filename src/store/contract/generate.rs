@@ -1,4 +1,5 @@
-//! Seeded histories of operations on one counter, from the everyday to the stated limits.
+//! Short ways to write operations in tests, and seeded histories of them on one counter, from the
+//! everyday to the stated limits.
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -6,8 +7,8 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::START;
 use crate::model::{
-    Action, Algorithm, Align, Allowance, MAX_COUNT, MAX_LOG_LIMIT, Meter, Millis, Operation,
-    Overdraft, RateLimit, Unit, Window, Zone,
+    Algorithm, Align, Allowance, Cost, MAX_COUNT, MAX_LOG_LIMIT, Meter, Millis, Overdraft,
+    RateLimit, RateOp, RateReply, Receipt, Unit, UnixTime, Window, Zone,
 };
 
 pub(crate) fn runner(cases: u32) -> TestRunner {
@@ -26,19 +27,60 @@ pub(crate) fn meter(algorithm: Algorithm, seconds: u64) -> Meter {
     }
 }
 
-pub(crate) fn allowance(limit: u64, overdraft: Overdraft) -> Allowance {
+pub(crate) fn allowance(limit: u64) -> Allowance {
     Allowance {
         rate: limit,
         capacity: limit,
-        overdraft,
+    }
+}
+
+/// A cost that is recorded only if it fits.
+pub(crate) fn take(cost: u64) -> RateOp {
+    RateOp::Take {
+        cost: Cost::new(cost),
+        overdraft: Overdraft::Refuse,
+    }
+}
+
+/// A cost that is recorded even if it is denied.
+pub(crate) fn charge(cost: u64) -> RateOp {
+    RateOp::Take {
+        cost: Cost::new(cost),
+        overdraft: Overdraft::Charge,
+    }
+}
+
+pub(crate) fn peek(need: u64) -> RateOp {
+    RateOp::Peek {
+        need: Cost::new(need),
+    }
+}
+
+pub(crate) fn add(cost: u64, spent_at: Millis) -> RateOp {
+    RateOp::Add {
+        cost: Cost::new(cost),
+        spent_at: Some(UnixTime(spent_at)),
+    }
+}
+
+pub(crate) fn undo(cost: u64, receipt: Receipt) -> RateOp {
+    RateOp::Undo {
+        cost: Cost::new(cost),
+        receipt,
+    }
+}
+
+pub(crate) fn refund(cost: u64) -> RateOp {
+    RateOp::Refund {
+        cost: Cost::new(cost),
     }
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct History {
     pub meter: Meter,
-    /// Each with its time, which sometimes steps back. [`Receipts::fill`] makes its operations real.
-    pub batches: Vec<(Millis, Vec<Operation>)>,
+    /// Each with its time, which sometimes steps back. [`Receipts::fill`] completes its operations.
+    pub batches: Vec<(Millis, Vec<(Allowance, RateOp)>)>,
 }
 
 pub(crate) fn history(algorithm: Algorithm) -> impl Strategy<Value = History> {
@@ -98,47 +140,21 @@ pub(super) fn allowances(meter: Meter) -> impl Strategy<Value = Allowance> {
         MAX_COUNT
     };
     let size = move || prop_oneof![5 => 1..8u64, 1 => 1..=most.min(1 << 32), 1 => 1..=most, 1 => Just(most)];
-    (
-        size(),
-        size(),
-        select(vec![Overdraft::Charge, Overdraft::Refuse]),
-    )
-        .prop_map(move |(rate, burst, overdraft)| {
-            let limit = RateLimit {
-                burst: Some(burst),
-                ..RateLimit::new(meter.algorithm, rate, meter.window)
-            };
-            Allowance {
-                rate,
-                capacity: if limit.check().is_ok() { burst } else { rate },
-                overdraft,
-            }
-        })
+    (size(), size()).prop_map(move |(rate, burst)| {
+        let limit = RateLimit {
+            burst: Some(burst),
+            ..RateLimit::new(meter.algorithm, rate, meter.window)
+        };
+        let capacity = if limit.check().is_ok() { burst } else { rate };
+        Allowance { rate, capacity }
+    })
 }
 
-pub(super) fn operations(meter: Meter, allowance: Allowance) -> impl Strategy<Value = Operation> {
-    let ago = || time_step(meter.window.millis()).prop_map(|step| step.unsigned_abs());
-    let particular = match meter.algorithm {
-        Algorithm::FixedWindow => vec![
-            Action::Prepay,
-            Action::Rebate(0),
-            Action::Rebate(1),
-            Action::Fetch,
-        ],
-        _ => vec![Action::Reserve],
-    };
+pub(super) fn operations(
+    meter: Meter,
+    allowance: Allowance,
+) -> impl Strategy<Value = (Allowance, RateOp)> {
     let capacity = allowance.capacity;
-    let action = prop_oneof![
-        20 => Just(Action::Charge),
-        8 => Just(Action::Reserve),
-        3 => Just(Action::DryRun),
-        4 => Just(Action::Refund),
-        5 => (0..3u64).prop_map(Action::GiveBack),
-        4 => ago().prop_map(Action::Late),
-        2 => ago().prop_map(Action::Overdraw),
-        6 => select(particular),
-        1 => Just(Action::Reset),
-    ];
     let cost = prop_oneof![
         12 => 0..3u64,
         8 => 0..=capacity / 2 + 1,
@@ -146,7 +162,26 @@ pub(super) fn operations(meter: Meter, allowance: Allowance) -> impl Strategy<Va
         1 => any::<u64>(),
         1 => 0..=MAX_COUNT,
     ];
-    (action, cost).prop_map(move |(action, cost)| Operation::new(action, cost, allowance))
+    let ago = time_step(meter.window.millis()).prop_map(i64::unsigned_abs);
+    (0..50, cost, ago, 0..3u64).prop_map(move |(kind, cost, ago, nth)| {
+        let op = match kind {
+            ..18 => take(cost),
+            18..26 => charge(cost),
+            26..29 => peek(cost),
+            29..33 => refund(cost),
+            33..39 => undo(cost, Receipt(UnixTime(nth))),
+            39..44 => add(cost, ago),
+            44..46 => RateOp::Add {
+                cost: Cost::new(cost),
+                spent_at: None,
+            },
+            46..49 => RateOp::Lease {
+                most: Cost::new(cost),
+            },
+            _ => RateOp::Reset,
+        };
+        (allowance, op)
+    })
 }
 
 fn time_step(window: Millis) -> impl Strategy<Value = i64> {
@@ -163,33 +198,29 @@ fn time_step(window: Millis) -> impl Strategy<Value = i64> {
 
 /// The receipts that a history has been given so far.
 #[derive(Default)]
-pub(crate) struct Receipts(Vec<Millis>);
+pub(crate) struct Receipts(Vec<Receipt>);
 
 impl Receipts {
-    /// In a history, a receipt of n stands for the nth latest, and a time of n for n milliseconds ago.
-    pub(crate) fn fill(&self, operation: Operation, now: Millis) -> Operation {
-        let receipt = |nth: u64| {
-            self.0
-                .iter()
-                .rev()
-                .nth(nth as usize)
-                .copied()
-                .unwrap_or(START)
-        };
-        let action = match operation.action {
-            Action::GiveBack(nth) => Action::GiveBack(receipt(nth)),
-            Action::Rebate(nth) => Action::Rebate(receipt(nth)),
-            Action::Late(ago) => Action::Late(now.saturating_sub(ago)),
-            Action::Overdraw(ago) => Action::Overdraw(now.saturating_sub(ago)),
+    /// In a history, a receipt of n stands for the nth latest, and a time of n for n milliseconds
+    /// ago.
+    pub(crate) fn fill(&self, op: RateOp, now: Millis) -> RateOp {
+        match op {
+            RateOp::Undo {
+                cost,
+                receipt: Receipt(UnixTime(nth)),
+            } => {
+                let receipt = self.0.iter().rev().nth(nth as usize);
+                undo(cost.get(), receipt.copied().unwrap_or(Receipt::EXPIRED))
+            }
+            RateOp::Add {
+                cost,
+                spent_at: Some(UnixTime(ago)),
+            } => add(cost.get(), now.saturating_sub(ago)),
             other => other,
-        };
-        Operation {
-            action,
-            ..operation
         }
     }
 
-    pub(crate) fn keep(&mut self, receipt: Millis) {
-        self.0.extend(Some(receipt).filter(|&receipt| receipt > 0));
+    pub(crate) fn keep(&mut self, reply: RateReply) {
+        self.0.extend(reply.receipt);
     }
 }

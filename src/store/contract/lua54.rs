@@ -6,14 +6,13 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
-use super::{Rig, START, equivalence, holding, timelines};
-use crate::algorithm::script::{Invocation, Skew};
-use crate::model::{Algorithm, Key, Operation, Verdicts};
+use super::{Rig, START, equivalence, other_states, timelines};
+use crate::algorithm::script::{ClockOffset, Invocation};
+use crate::model::{Algorithm, Key, Op, UnixTime};
 use crate::servers::program;
-use crate::store::{Clock, Store, StoreError};
+use crate::store::{Applying, Clock, Store};
 
 /// Runs lua54.lua, which ends when its input is closed.
 struct Interpreter {
@@ -27,14 +26,11 @@ fn quoted(bytes: &[u8]) -> String {
 }
 
 impl Store for Interpreter {
-    fn apply<'a>(
-        &'a self,
-        key: &'a Key,
-        operations: &'a [Operation],
-    ) -> BoxFuture<'a, Result<Verdicts, StoreError>> {
+    fn apply<'a>(&'a self, key: &'a Key, operations: &'a [Op]) -> Applying<'a> {
         let (process, sent) = &mut *self.process.lock();
-        let skew = Skew::default();
-        let invocation = Invocation::new(key.meter(), operations, self.clock.now(), false, &skew);
+        let offset = ClockOffset::default();
+        let now = UnixTime(self.clock.now());
+        let invocation = Invocation::new(key, operations, now, false, &offset);
         let script = invocation.script();
         let source = if sent.insert(&script.sha) {
             script.source
@@ -59,16 +55,14 @@ impl Store for Interpreter {
             .next()
             .expect("a reply")
             .unwrap();
-        let verdicts = match reply.strip_prefix(':') {
-            Some(number) => invocation.verdicts_from_number(number.parse().expect("an integer")),
-            None => invocation.verdicts(
-                &reply
-                    .split(' ')
-                    .map(|byte| byte.parse().unwrap())
-                    .collect::<Vec<u8>>(),
-            ),
+        let replies = match reply.strip_prefix(':') {
+            Some(number) => invocation.read_number(number.parse().expect("an integer"), now),
+            None => {
+                let bytes: Vec<u8> = reply.split(' ').map(|byte| byte.parse().unwrap()).collect();
+                invocation.read_string(&bytes, now)
+            }
         };
-        Box::pin(async { Ok(verdicts.unwrap()) })
+        Box::pin(async { Ok(replies.unwrap()) })
     }
 }
 
@@ -95,5 +89,5 @@ fn holds_on_lua_5_4() {
     };
     timelines::all(&rig);
     equivalence::check(&rig, &Algorithm::ALL, |_, _| {});
-    holding::check(&rig, |_, _| {});
+    other_states::check(&rig, |_, _| {});
 }

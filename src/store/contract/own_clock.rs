@@ -1,5 +1,5 @@
-//! The scripts agree with the Rust `step` on Redis's own clock too, where keys really expire, in batches up to the
-//! largest. And however long a batch or a log, a script runs few commands.
+//! The scripts agree with the Rust `step` on Redis's own clock too, where keys really expire, in
+//! batches up to the largest. And however long a batch or a log, a script runs few commands.
 
 use std::time::{Duration, Instant};
 
@@ -8,8 +8,8 @@ use proptest::strategy::ValueTree;
 
 use super::generate::{Receipts, allowances, meter, operations, runner};
 use super::scripts::Caller;
-use crate::algorithm::State;
-use crate::model::{Algorithm, Allowance, Meter, Verdict};
+use crate::algorithm::Counter;
+use crate::model::{Algorithm, Allowance, Meter, Op, RateReply, UnixTime};
 use crate::servers::Redis;
 use crate::store::MAX_BATCH;
 
@@ -17,7 +17,7 @@ struct Twin {
     key: String,
     meter: Meter,
     allowance: Allowance,
-    state: State,
+    counter: Counter,
     receipts: Receipts,
 }
 
@@ -32,7 +32,7 @@ fn check(mut caller: Caller) {
             key: index.to_string(),
             meter,
             allowance: allowances(meter).new_tree(&mut runner).unwrap().current(),
-            state: State::unused(meter.algorithm),
+            counter: Counter::unused(meter.algorithm),
             receipts: Receipts::default(),
         })
         .collect();
@@ -52,11 +52,12 @@ fn check(mut caller: Caller) {
             let batch = batch.new_tree(&mut runner).unwrap().current();
             let batch: Vec<_> = batch
                 .into_iter()
-                .map(|operation| twin.receipts.fill(operation, now))
+                .map(|(allowance, op)| Op::Rate(allowance, twin.receipts.fill(op, now)))
                 .collect();
             let called = caller.call(&twin.key, twin.meter, &batch);
 
-            // A log reads hits to find its ends, to lift off those within reach, and to search for each operation.
+            // A log reads hits to find its ends, to lift off those within reach, and to search for
+            // each operation.
             let most = if twin.meter.algorithm == Algorithm::SlidingLog {
                 40 + 128 + 20 * batch.len()
             } else {
@@ -68,8 +69,9 @@ fn check(mut caller: Caller) {
                 called.commands
             );
 
-            // Redis reports a fixed window's end as a time to live, some microseconds before it reports the time.
-            let end = twin.state.expires(twin.meter.window);
+            // Redis reports a fixed window's end as a time to live, some microseconds before it
+            // reports the time.
+            let end = twin.counter.expires(twin.meter.window);
             let now = called.now().unwrap_or_else(|| end - called.time_left());
             if twin.meter.algorithm == Algorithm::FixedWindow
                 && called.end().is_some_and(|found| found != end)
@@ -79,25 +81,25 @@ fn check(mut caller: Caller) {
                     "{}: the window ends early",
                     twin.key
                 );
-                (twin.key, twin.state) = (
-                    format!("{}+", twin.key),
-                    State::unused(Algorithm::FixedWindow),
-                );
+                twin.key.push('+');
+                twin.counter = Counter::unused(Algorithm::FixedWindow);
                 continue;
             }
-            let expected: Vec<Verdict> = batch
+            for (op, mut reply) in batch
                 .iter()
-                .map(|each| twin.state.step(twin.meter.window, each, now))
-                .collect();
-            assert_eq!(
-                called.verdicts.to_vec(),
-                expected,
-                "{:?} at {now}: {batch:?}",
-                twin.meter
-            );
-            expected
-                .iter()
-                .for_each(|verdict| twin.receipts.keep(verdict.receipt));
+                .zip(called.replies.iter().map(|it| it.as_rate().unwrap()))
+            {
+                let (allowance, op) = op.as_rate().unwrap();
+                let expected: RateReply =
+                    twin.counter
+                        .step(twin.meter.window, allowance, op, UnixTime(now));
+                if called.now().is_none() {
+                    // A lean path reads no clock, so its receipt is as late as its reply.
+                    reply.receipt = reply.receipt.and(expected.receipt);
+                }
+                assert_eq!(reply, expected, "{:?} at {now}: {batch:?}", twin.meter);
+                twin.receipts.keep(expected);
+            }
         }
     }
 }

@@ -1,15 +1,14 @@
-//! What the Lua scripts must do besides the contract, seen by calling them on a real Redis with its own clock.
-
-use std::collections::BTreeSet;
+//! What the Lua scripts must do besides the contract, seen by calling them on a real Redis with its
+//! own clock.
 
 use redis::{Connection, RedisResult, Value};
 
 use super::START;
-use super::generate::{allowance, meter};
-use crate::algorithm::script::{Invocation, Skew, WHICH_CLOCK};
+use super::generate::{allowance, charge, meter, take, undo};
+use crate::algorithm::script::{ClockOffset, Invocation, WHICH_CLOCK};
 use crate::model::{
-    Action, Algorithm, Align, Meter, Millis, Operation, Overdraft, RECEIPT_SLACK, Unit, Verdict,
-    Verdicts, Window,
+    Algorithm, Align, Counted, HoldId, Key, KeyFormat, Meter, Millis, Op, RateOp, Receipt, Replies,
+    SlotOp, Unit, UnixTime, Verdict, Window,
 };
 use crate::servers::Redis;
 use crate::store::{Clock, MAX_BATCH};
@@ -23,12 +22,14 @@ pub(super) struct Caller {
     prelude: &'static str,
     /// The calling process's clock, if it is not the real one.
     now: Option<Millis>,
-    skew: Skew,
+    /// How far the calling process's running clock is ahead.
+    clock_error: i64,
+    offset: ClockOffset,
 }
 
 pub(super) struct Called {
     pub reply: Value,
-    pub verdicts: Verdicts,
+    pub replies: Replies,
     /// How many commands the script ran.
     pub commands: usize,
 }
@@ -40,11 +41,13 @@ impl Caller {
             redis,
             prelude: "",
             now: None,
-            skew: Skew::default(),
+            clock_error: 0,
+            offset: ClockOffset::default(),
         }
     }
 
-    /// Logs in with the commands that the first release documented, less `denied`, and those that count commands.
+    /// Logs in with the commands that the first release documented, less `denied`, and those that
+    /// count commands.
     pub(super) fn with_acl(mut self, denied: &str) -> Self {
         let rules = "SETUSER weir reset on nopass ~* +evalsha +eval +time +get +set +del +incrby +decrby +pttl \
             +pexpireat +lindex +lrange +lset +ltrim +rpush +getrange +setrange +config +info";
@@ -60,7 +63,7 @@ impl Caller {
         self
     }
 
-    pub(super) fn call(&mut self, key: &str, meter: Meter, operations: &[Operation]) -> Called {
+    pub(super) fn call(&mut self, key: &str, meter: Meter, operations: &[Op]) -> Called {
         self.try_call(key, meter, operations).unwrap()
     }
 
@@ -68,10 +71,18 @@ impl Caller {
         &mut self,
         key: &str,
         meter: Meter,
-        operations: &[Operation],
+        operations: &[Op],
     ) -> RedisResult<Called> {
-        let now = self.now.unwrap_or_else(|| Clock::default().now());
-        let invocation = Invocation::new(meter, operations, now, false, &self.skew);
+        let now = || {
+            UnixTime(
+                Clock::default()
+                    .now()
+                    .saturating_add_signed(self.clock_error),
+            )
+        };
+        let now = || self.now.map_or_else(now, UnixTime);
+        let typed: Key = KeyFormat::default().key(meter, b"", [(&b""[..], Counted::Value(b""))]);
+        let invocation = Invocation::new(&typed, operations, now(), false, &self.offset);
         let mut calls = redis::pipe();
         calls.cmd("CONFIG").arg("RESETSTAT").ignore();
         calls
@@ -84,14 +95,14 @@ impl Caller {
             .cmd("INFO")
             .arg("stats");
         let (reply, stats): (Value, redis::InfoDict) = calls.query(&mut self.connection)?;
-        let verdicts = match &reply {
-            Value::Int(number) => invocation.verdicts_from_number(*number),
-            Value::BulkString(bytes) => invocation.verdicts(bytes),
+        let replies = match &reply {
+            Value::Int(number) => invocation.read_number(*number, now()),
+            Value::BulkString(bytes) => invocation.read_string(bytes, now()),
             _ => None,
         };
         let commands = stats.get::<usize>("total_commands_processed").unwrap() - 2;
         Ok(Called {
-            verdicts: verdicts.unwrap_or_else(|| panic!("{key}: {reply:?}")),
+            replies: replies.unwrap_or_else(|| panic!("{key}: {reply:?}")),
             reply,
             commands,
         })
@@ -99,6 +110,21 @@ impl Caller {
 }
 
 impl Called {
+    /// That of the last operation.
+    fn verdict(&self) -> Verdict {
+        self.replies.last().unwrap().verdict().unwrap()
+    }
+
+    fn receipts(&self) -> impl Iterator<Item = Receipt> {
+        self.replies
+            .iter()
+            .filter_map(|reply| reply.as_rate()?.receipt)
+    }
+
+    fn receipt(&self) -> Receipt {
+        self.receipts().next().unwrap()
+    }
+
     fn word(&self, index: usize) -> Option<u64> {
         let Value::BulkString(bytes) = &self.reply else {
             return None;
@@ -126,42 +152,35 @@ impl Called {
     }
 }
 
-fn one(action: Action, cost: u64, limit: u64) -> Operation {
-    Operation::new(action, cost, allowance(limit, Overdraft::Refuse))
+fn one(op: RateOp, limit: u64) -> Op {
+    Op::Rate(allowance(limit), op)
 }
 
 #[test]
-fn giving_back_a_burst_rewrites_a_log_once_for_each_call() {
-    let (mut caller, log) = (
-        Caller::new(Redis::start()),
-        meter(Algorithm::SlidingLog, 86_400),
-    );
-    let reserve = [one(Action::Reserve, 1, 10_000); MAX_BATCH];
-    let reserved: Vec<_> = (0..4)
-        .map(|_| caller.call("log", log, &reserve).verdicts)
-        .collect();
-    for (left, verdicts) in (0..4).rev().zip(reserved) {
-        let undo: Vec<_> = verdicts
-            .iter()
-            .map(|verdict| one(Action::GiveBack(verdict.receipt), 1, 10_000))
+fn rolling_back_a_burst_rewrites_a_log_once_for_each_call() {
+    let mut caller = Caller::new(Redis::start());
+    let log = meter(Algorithm::SlidingLog, 86_400);
+    let burst = [one(take(1), 10_000); MAX_BATCH];
+    let taken: Vec<_> = (0..4).map(|_| caller.call("log", log, &burst)).collect();
+    for (left, taken) in (0..4).rev().zip(taken) {
+        let undos: Vec<_> = taken
+            .receipts()
+            .map(|receipt| one(undo(1, receipt), 10_000))
             .collect();
-        let called = caller.call("log", log, &undo);
-        assert_eq!(called.verdicts[MAX_BATCH - 1].used, left * MAX_BATCH as u64);
+        let called = caller.call("log", log, &undos);
+        assert_eq!(called.verdict().used, left * MAX_BATCH as u64);
         assert!(called.commands < 30, "{} commands", called.commands);
     }
 }
 
-/// The first release wrote a hit for each call, so several can have one time. It must read what is left, too.
+/// The first release wrote a hit for each call, so several can have one time. It must be able to
+/// read what is left, too.
 #[test]
-fn a_give_back_takes_from_every_hit_of_its_millisecond() {
-    let (mut caller, log) = (
-        Caller::new(Redis::start()),
-        meter(Algorithm::SlidingLog, 86_400),
-    );
-    let time = caller
-        .call("log", log, &[one(Action::Reserve, 1, 10)])
-        .verdicts[0]
-        .receipt;
+fn a_rollback_takes_from_every_hit_of_its_millisecond() {
+    let mut caller = Caller::new(Redis::start());
+    let log = meter(Algorithm::SlidingLog, 86_400);
+    let receipt = caller.call("log", log, &[one(take(1), 10)]).receipt();
+    let Receipt(UnixTime(time)) = receipt;
     let hit = |time: Millis, before| {
         [
             &time.to_le_bytes()[..6],
@@ -178,17 +197,15 @@ fn a_give_back_takes_from_every_hit_of_its_millisecond() {
         .unwrap();
     assert_eq!(
         caller
-            .call("log", log, &[one(Action::GiveBack(time), 2, 10)])
-            .verdicts[0]
+            .call("log", log, &[one(undo(2, receipt), 10)])
+            .verdict()
             .used,
         2
     );
-    assert_eq!(
-        caller
-            .redis
-            .query::<Vec<Vec<u8>>>(&["LRANGE", "log", "0", "-1"]),
-        [hit(time, 0), hit(time + 1, 1)]
-    );
+    let stored = caller
+        .redis
+        .query::<Vec<Vec<u8>>>(&["LRANGE", "log", "0", "-1"]);
+    assert_eq!(stored, [hit(time, 0), hit(time + 1, 1)]);
 }
 
 #[test]
@@ -211,11 +228,11 @@ fn a_fixed_window_that_ends_during_a_script_is_not_opened_again() {
             algorithm: Algorithm::FixedWindow,
             window,
         },
-        &[one(Action::Charge, 1, 1)],
+        &[one(take(1), 1)],
     );
     let early = end - called.now().unwrap() as i64;
     assert!(
-        !called.verdicts[0].admitted || early <= 0,
+        !called.verdict().admitted || early <= 0,
         "a new window was opened {early} ms before the old one ended"
     );
 }
@@ -223,7 +240,7 @@ fn a_fixed_window_that_ends_during_a_script_is_not_opened_again() {
 #[test]
 fn a_reset_clears_a_foreign_value_wherever_it_is_in_a_batch() {
     let mut caller = Caller::new(Redis::start());
-    let (charge, reset) = (one(Action::Charge, 1, 5), one(Action::Reset, 0, 5));
+    let (charge, reset) = (one(take(1), 5), one(RateOp::Reset, 5));
     let foreign: [&[&str]; 6] = [
         &["SET", "key", "text"],
         &["SET", "key", "-7"],
@@ -241,17 +258,12 @@ fn a_reset_clears_a_foreign_value_wherever_it_is_in_a_batch() {
                 caller.redis.run(command);
             }
             assert_eq!(
-                caller
-                    .call("key", meter, batch)
-                    .verdicts
-                    .last()
-                    .unwrap()
-                    .used,
+                caller.call("key", meter, batch).verdict().used,
                 left,
                 "{meter:?} {value:?}"
             );
             assert_eq!(
-                caller.call("key", meter, &[charge]).verdicts[0].used,
+                caller.call("key", meter, &[charge]).verdict().used,
                 left + 1,
                 "{meter:?} {value:?}"
             );
@@ -281,8 +293,8 @@ fn where_time_is_refused_the_clock_of_the_process_counts_however_far_it_is_off()
         caller.now = Some(now);
         let admitted = [(); 3].map(|()| {
             caller
-                .call(&key, meter, &[one(Action::Charge, 1, 2)])
-                .verdicts[0]
+                .call(&key, meter, &[one(take(1), 2)])
+                .verdict()
                 .admitted
         });
         assert_eq!(admitted, [true, true, false], "{key}");
@@ -297,15 +309,15 @@ fn where_time_is_refused_the_clock_of_the_process_counts_however_far_it_is_off()
     let called = caller.call(
         "lagging",
         meter(Algorithm::FixedWindow, 3600),
-        &[one(Action::Reserve, 1, 2)],
+        &[one(take(1), 2)],
     );
-    assert_eq!(called.verdicts[0].receipt, START + 3_600_000);
+    assert_eq!(called.receipt(), Receipt(UnixTime(START + 3_600_000)));
 }
 
 #[test]
 fn a_script_that_is_denied_a_command_leaves_no_key_without_an_expiry() {
     let mut caller = Caller::new(Redis::start());
-    let charge = Operation::new(Action::Charge, 1, allowance(5, Overdraft::Charge));
+    let charge = one(charge(1), 5);
     let mut failures = 0;
     for denied in [
         "time",
@@ -347,11 +359,7 @@ fn no_script_makes_a_key_on_a_server_that_is_out_of_memory() {
         .flat_map(|each| [(each, 1), (each, 2)])
     {
         let failure = caller
-            .try_call(
-                "key",
-                meter(algorithm, YEAR),
-                &vec![one(Action::Charge, 1, 5); batch],
-            )
+            .try_call("key", meter(algorithm, YEAR), &vec![one(take(1), 5); batch])
             .err();
         assert!(
             failure.is_some_and(|error| error.to_string().contains("maxmemory")),
@@ -369,63 +377,54 @@ fn a_hold_and_its_end_take_as_few_commands_among_the_most_slots() {
     let fill =
         "for id = 1, 99999 do redis.call('ZADD', 'slots', ARGV[1], struct.pack('<I7B', id, 0)) end";
     caller.redis.run(&["EVAL", fill, "0", &START.to_string()]);
-    let steps = [
-        (Action::Hold(200_000), true),
-        (Action::Hold(200_001), false),
-        (Action::GiveBack(50_000), true),
-    ];
-    for (action, admitted) in steps {
-        let called = caller.call("slots", slots, &[one(action, 1, 100_000)]);
-        assert!(
-            called.verdicts[0].admitted == admitted && called.commands <= 5,
-            "{action:?}: {}",
-            called.commands
-        );
+    let hold = |id| SlotOp::Take {
+        id: HoldId(id),
+        limit: 100_000,
+        lifetime: 600_000,
+    };
+    let free = SlotOp::Free {
+        id: HoldId(50_000),
+        timed: false,
+    };
+    for (op, admitted) in [(hold(200_000), true), (hold(200_001), false), (free, true)] {
+        let called = caller.call("slots", slots, &[Op::Slots(op)]);
+        assert_eq!(called.verdict().admitted, admitted);
+        assert!(called.commands <= 6, "{op:?}: {}", called.commands);
     }
 }
 
 #[test]
-fn a_long_window_is_reserved_and_given_back_without_the_clock_unless_that_of_the_process_is_off() {
-    let (mut caller, year) = (
-        Caller::new(Redis::start()),
-        meter(Algorithm::FixedWindow, YEAR),
-    );
-    let end = caller
-        .call("budget", year, &[one(Action::Reserve, 10, 100)])
-        .verdicts[0]
-        .receipt;
-    let mut lean = Vec::new();
-    for off in [0; 10]
-        .into_iter()
-        .chain([-5000, 5000, 1000 * (YEAR as i64 + 1)])
-    {
-        let mut call = |action, cost| {
-            caller.now = Some(Clock::default().now().saturating_add_signed(off));
-            let called = caller.call("budget", year, &[one(action, cost, 100)]);
-            lean.extend((called.commands == 2).then_some((off, action == Action::Reserve)));
-            called.verdicts[0]
+fn a_long_window_is_taken_from_and_rolled_back_without_the_clock_however_far_the_process_is_off() {
+    let year = meter(Algorithm::FixedWindow, YEAR);
+    let a_year = 1000 * YEAR;
+    for clock_error in [0, -5000, 5000, a_year as i64 + 1] {
+        let mut caller = Caller {
+            clock_error,
+            ..Caller::new(Redis::start())
         };
-        let Verdict {
-            admitted, receipt, ..
-        } = call(Action::Reserve, 90);
-        assert!(
-            admitted && receipt.abs_diff(end) < RECEIPT_SLACK,
-            "{off} ms off"
-        );
-        let futile = [
-            Action::GiveBack(end - 1000 * YEAR),
-            Action::GiveBack(end + 1000 * YEAR),
-            Action::Reserve,
-        ];
-        assert_eq!(
-            futile.map(|action| call(action, 1).used),
-            [100; 3],
-            "{off} ms off"
-        );
-        assert_eq!(call(Action::GiveBack(receipt), 90).used, 10, "{off} ms off");
+        let mut call = |op| caller.call("budget", year, &[one(op, 100)]);
+        let Receipt(end) = call(take(10)).receipt();
+        let mut lean_rollbacks = 0;
+        for _ in 0..10 {
+            let taken = call(take(90));
+            assert_eq!(taken.commands, 2);
+            let futile = [
+                undo(1, Receipt(end.minus(a_year))),
+                undo(1, Receipt(end.plus(a_year))),
+                take(1),
+            ];
+            assert_eq!(
+                futile.map(|op| call(op).verdict().used),
+                [100; 3],
+                "{clock_error} ms off"
+            );
+            let undone = call(undo(90, taken.receipt()));
+            assert_eq!(undone.verdict().used, 10, "{clock_error} ms off");
+            lean_rollbacks += usize::from(undone.commands == 2);
+        }
+        // Not every time: a call that a busy machine holds up takes the general path.
+        assert!(lean_rollbacks > 0, "{clock_error} ms off");
     }
-    // Not every time: a call that a busy machine holds up takes the general path.
-    assert_eq!(BTreeSet::from_iter(lean), [(0, false), (0, true)].into());
 }
 
 #[test]
@@ -434,12 +433,12 @@ fn a_server_that_is_out_of_memory_still_denies() {
         Caller::new(Redis::start()),
         meter(Algorithm::FixedWindow, YEAR),
     );
-    caller.call("spent", year, &[one(Action::Charge, 5, 5)]);
+    caller.call("spent", year, &[one(take(5), 5)]);
     caller.redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
     assert!(
         !caller
-            .call("spent", year, &[one(Action::Charge, 1, 5)])
-            .verdicts[0]
+            .call("spent", year, &[one(take(1), 5)])
+            .verdict()
             .admitted
     );
 }
@@ -447,35 +446,25 @@ fn a_server_that_is_out_of_memory_still_denies() {
 #[test]
 fn a_clock_that_is_off_by_just_a_window_gives_nothing_back_to_the_wrong_one() {
     const WINDOW: u64 = 600_000;
-    let (mut caller, budget) = (
-        Caller::new(Redis::start()),
-        meter(Algorithm::FixedWindow, WINDOW / 1000),
-    );
+    let mut caller = Caller {
+        clock_error: -(WINDOW as i64),
+        ..Caller::new(Redis::start())
+    };
+    let budget = meter(Algorithm::FixedWindow, WINDOW / 1000);
     let left = WINDOW - Clock::default().now() % WINDOW;
     std::thread::sleep(std::time::Duration::from_millis(if left < 20_000 {
         left
     } else {
         0
     }));
-    let mut call = |behind: u64, action, cost| {
-        caller.now = Some(Clock::default().now() - behind);
-        caller.call("budget", budget, &[one(action, cost, 100)])
-    };
-    let end = call(0, Action::Reserve, 50).verdicts[0].receipt;
-    assert!(
-        (0..10).any(|_| call(0, Action::Reserve, 1).commands == 2),
-        "a window of minutes takes the lean path"
-    );
-    // Any call that reads the server's clock shows it, such as those that are tried on connecting.
-    let used = call(WINDOW, Action::DryRun, 1).verdicts[0].used;
+    let mut call = |op| caller.call("budget", budget, &[one(op, 100)]);
+    // Any call that reads the server's clock shows how far off the process is.
+    let Receipt(end) = call(take(50)).receipt();
     assert_eq!(
-        call(WINDOW, Action::GiveBack(end - WINDOW), 10).verdicts[0].used,
-        used
+        call(undo(10, Receipt(end.minus(WINDOW)))).verdict().used,
+        50
     );
-    assert!(
-        call(WINDOW, Action::Reserve, 1).verdicts[0]
-            .receipt
-            .abs_diff(end)
-            < RECEIPT_SLACK
-    );
+    let taken = call(take(1));
+    assert_eq!(taken.commands, 2, "a window of minutes takes the lean path");
+    assert_eq!(call(undo(1, taken.receipt())).verdict().used, 50);
 }

@@ -1,12 +1,12 @@
 //! Worked examples: at a time, an operation, and the verdict that it must get.
 
-use super::generate::{allowance, meter};
+use super::generate::{add, allowance, charge, meter, peek, refund, take, undo};
 use super::{Rig, START};
 use crate::model::Algorithm::{self, FixedWindow, SlidingCounter, SlidingLog, TokenBucket};
-use crate::model::Overdraft::{Charge, Refuse};
+use crate::model::Overdraft::{self, Charge, Refuse};
 use crate::model::{
-    Action, Align, Allowance, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Operation, Unit,
-    Verdict, Window, Zone,
+    Align, Allowance, Cost, Key, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, Op, RateOp, RateReply,
+    Receipt, Unit, UnixTime, Verdict, Window, Zone,
 };
 use crate::store::MAX_BATCH;
 
@@ -19,15 +19,17 @@ struct Timeline<'a> {
     rig: &'a Rig,
     key: Key,
     allowance: Allowance,
+    overdraft: Overdraft,
     now: Millis,
 }
 
 impl<'a> Timeline<'a> {
-    fn new(rig: &'a Rig, meter: Meter, allowance: Allowance) -> Self {
+    fn new(rig: &'a Rig, meter: Meter, allowance: Allowance, overdraft: Overdraft) -> Self {
         Self {
             rig,
             key: rig.new_key(meter),
             allowance,
+            overdraft,
             now: START,
         }
     }
@@ -37,7 +39,7 @@ impl<'a> Timeline<'a> {
             algorithm: FixedWindow,
             window: Window::new(unit, times, align).unwrap(),
         };
-        Self::new(rig, meter, allowance(limit, Charge))
+        Self::new(rig, meter, allowance(limit), Charge)
     }
 
     fn at(&mut self, since_start: Millis) -> &mut Self {
@@ -45,17 +47,31 @@ impl<'a> Timeline<'a> {
         self
     }
 
-    fn apply(&self, action: Action, cost: u64) -> Verdict {
-        self.rig.apply(
-            &self.key,
-            self.now,
-            &[Operation::new(action, cost, self.allowance)],
-        )[0]
+    fn reply(&self, op: RateOp) -> RateReply {
+        self.rig
+            .apply(&self.key, self.now, &[Op::Rate(self.allowance, op)])[0]
+            .as_rate()
+            .unwrap()
+    }
+
+    fn apply(&self, op: RateOp) -> Verdict {
+        self.reply(op).verdict
+    }
+
+    fn spend(&self, cost: u64) -> RateOp {
+        RateOp::Take {
+            cost: Cost::new(cost),
+            overdraft: self.overdraft,
+        }
+    }
+
+    fn receipt_for(&self, op: RateOp) -> Receipt {
+        self.reply(op).receipt.unwrap()
     }
 
     #[track_caller]
     fn admits(&mut self, cost: u64, used: u64) -> Verdict {
-        let verdict = self.apply(Action::Charge, cost);
+        let verdict = self.apply(self.spend(cost));
         assert_eq!(
             (verdict.admitted, verdict.used),
             (true, used),
@@ -67,23 +83,23 @@ impl<'a> Timeline<'a> {
 
     #[track_caller]
     fn denies(&mut self, cost: u64) -> Verdict {
-        let verdict = self.apply(Action::Charge, cost);
+        let verdict = self.apply(self.spend(cost));
         assert!(!verdict.admitted, "{}: {verdict:?}", self.key.as_str());
         verdict
     }
 
     /// How many of `count` single hits, sent as one batch, pass.
     fn passing(&mut self, count: usize) -> usize {
-        let hits = vec![Operation::new(Action::Charge, 1, self.allowance); count];
+        let hits = vec![Op::Rate(self.allowance, self.spend(1)); count];
         self.rig
             .apply(&self.key, self.now, &hits)
             .iter()
-            .filter(|verdict| verdict.admitted)
+            .filter(|reply| reply.verdict().unwrap().admitted)
             .count()
     }
 
     fn used(&mut self) -> u64 {
-        self.apply(Action::DryRun, 0).used
+        self.apply(RateOp::READ).used
     }
 }
 
@@ -96,13 +112,14 @@ pub(super) fn all(rig: &Rig) {
     sliding_counters(rig);
     token_buckets(rig);
     late_costs(rig);
-    blocks(rig);
+    leases(rig);
+    merged_hits(rig);
     deep_in_a_log(rig);
     for algorithm in Algorithm::ALL {
         costs(rig, algorithm);
         budgets(rig, algorithm);
         changed_limits(rig, algorithm);
-        give_backs(rig, algorithm);
+        rollbacks(rig, algorithm);
     }
 }
 
@@ -166,7 +183,8 @@ fn time_zones(rig: &Rig) {
                 algorithm: FixedWindow,
                 window,
             },
-            allowance(1, Charge),
+            allowance(1),
+            Charge,
         )
     };
     // It is 08:00 on Friday, 1 January in Shanghai, and still 31 December in Los Angeles.
@@ -187,8 +205,8 @@ fn time_zones(rig: &Rig) {
         8 * HOUR
     );
 
-    // In 2100, summer time is from 28 March to 31 October in Berlin. Havana skips the midnight of 14 March, and has
-    // that of 7 November twice.
+    // In 2100, summer time is from 28 March to 31 October in Berlin. Havana skips the midnight of
+    // 14 March, and has that of 7 November twice.
     for (zone, midnight, hours) in [
         ("Europe/Berlin", 86 * DAY - HOUR, 23),
         ("Europe/Berlin", 303 * DAY - 2 * HOUR, 25),
@@ -198,16 +216,12 @@ fn time_zones(rig: &Rig) {
         let mut line = line(Unit::Day, zone);
         assert_eq!(line.at(midnight - 1).admits(1, 1).reset, 1, "{zone}");
         assert_eq!(line.at(midnight).admits(1, 1).reset, hours * HOUR, "{zone}");
-        assert_eq!(
-            line.apply(Action::Late(START + midnight - 1), 1).used,
-            1,
-            "{zone}"
-        );
+        assert_eq!(line.apply(add(1, START + midnight - 1)).used, 1, "{zone}");
     }
 }
 
 fn sliding_logs(rig: &Rig) {
-    let mut line = Timeline::new(rig, meter(SlidingLog, 3600), allowance(5, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingLog, 3600), allowance(5), Refuse);
     for (used, minutes) in (1..).zip([650, 655, 665, 690, 700]) {
         assert_eq!(line.at(minutes * MINUTE).admits(1, used).reset, HOUR);
     }
@@ -215,7 +229,7 @@ fn sliding_logs(rig: &Rig) {
     assert_eq!((verdict.retry, verdict.reset), (5 * MINUTE, 55 * MINUTE));
     assert_eq!(line.denies(3).retry, 20 * MINUTE);
 
-    let mut line = Timeline::new(rig, meter(SlidingLog, 3600), allowance(60, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingLog, 3600), allowance(60), Refuse);
     assert_eq!(
         (line.at(0).passing(5), line.at(30 * MINUTE).passing(55)),
         (5, 55)
@@ -224,7 +238,7 @@ fn sliding_logs(rig: &Rig) {
     assert_eq!(line.at(HOUR + SECOND).passing(60), 5);
 
     // Merging the oldest entries of an overdrawn log changes no decision.
-    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(2, Charge));
+    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(2), Charge);
     assert_eq!(
         (0..10)
             .map(|second| line.at(second * SECOND).passing(1))
@@ -238,7 +252,7 @@ fn sliding_logs(rig: &Rig) {
 }
 
 fn sliding_counters(rig: &Rig) {
-    let mut line = Timeline::new(rig, meter(SlidingCounter, 3600), allowance(5000, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingCounter, 3600), allowance(5000), Refuse);
     line.at(30 * MINUTE).admits(4000, 4000);
     line.at(HOUR + 15 * MINUTE).admits(500, 3500);
     assert_eq!(line.denies(2500).retry, 15 * MINUTE - 899);
@@ -247,7 +261,8 @@ fn sliding_counters(rig: &Rig) {
     let mut line = Timeline::new(
         rig,
         meter(SlidingCounter, 365 * 86_400),
-        allowance(MAX_COUNT - 1, Refuse),
+        allowance(MAX_COUNT - 1),
+        Refuse,
     );
     let (year, limit) = (365 * DAY, MAX_COUNT - 1);
     let next_year = year - START % year;
@@ -262,8 +277,8 @@ fn token_buckets(rig: &Rig) {
         Allowance {
             rate: 1,
             capacity: 5,
-            overdraft: Refuse,
         },
+        Refuse,
     );
     assert_eq!(line.passing(6), 5);
     assert_eq!(line.at(15 * MINUTE - 1).denies(1).retry, 1);
@@ -274,7 +289,7 @@ fn token_buckets(rig: &Rig) {
     assert_eq!(line.at(105 * MINUTE).passing(6), 5);
 
     // 7 a second, asked every 100 ms, is never a whole token at a time.
-    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7, Refuse));
+    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7), Refuse);
     assert_eq!(
         (0..=100)
             .map(|tick| line.at(tick * 100).passing(7))
@@ -282,78 +297,85 @@ fn token_buckets(rig: &Rig) {
         7 + 70
     );
 
-    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(1, Charge));
+    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(1), Charge);
     assert_eq!(line.denies(u64::MAX).reset, MAX_WINDOW_MS + SECOND);
 }
 
 fn costs(rig: &Rig, algorithm: Algorithm) {
-    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10, Refuse));
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10), Refuse);
     assert_eq!(line.admits(0, 0).reset, 0);
     assert_eq!(line.denies(11).retry, MINUTE);
     line.admits(4, 4);
     line.admits(0, 4);
     assert_eq!(
-        [6, 7].map(|cost| line.apply(Action::DryRun, cost).admitted),
+        [6, 7].map(|cost| line.apply(peek(cost)).admitted),
         [true, false]
     );
     assert_eq!(line.denies(7).used, 4);
-    assert_eq!(
-        [1, 5].map(|cost| line.apply(Action::Refund, cost).used),
-        [3, 0]
-    );
+    assert_eq!([1, 5].map(|cost| line.apply(refund(cost)).used), [3, 0]);
     assert_eq!(line.passing(MAX_BATCH), 10);
-    line.denies(0);
-    line.apply(Action::Reset, 0);
+    assert!(!line.apply(RateOp::READ).admitted);
+    line.apply(RateOp::Reset);
     line.admits(1, 1);
 }
 
 fn budgets(rig: &Rig, algorithm: Algorithm) {
-    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(1000, Charge));
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(1000), Charge);
     line.admits(1000, 1000);
-    line.admits(0, 1000);
-    assert_eq!(line.apply(Action::Overdraw(START), 0).used, 1000);
+    assert_eq!(
+        [0, 1].map(|need| line.apply(peek(need)).admitted),
+        [true, false]
+    );
     assert_eq!(line.denies(200).used, 1200);
-    assert_eq!(line.apply(Action::Overdraw(START), 5).used, 1205);
-    let retry = line.denies(0).retry;
-    line.at(retry - 1).denies(0);
-    assert!(line.at(retry).apply(Action::Charge, 0).admitted);
+    for need in [0, 1] {
+        let retry = line.at(0).apply(peek(need)).retry;
+        assert_eq!(
+            [retry - 1, retry].map(|at| line.at(at).apply(peek(need)).admitted),
+            [false, true]
+        );
+    }
 
     if algorithm != TokenBucket {
         assert_eq!(
-            [u64::MAX, u64::MAX, 1].map(|cost| line.denies(cost).used),
+            [u64::MAX, u64::MAX, 1].map(|cost| line.at(0).denies(cost).used),
             [MAX_COUNT; 3]
         );
     }
 }
 
 fn changed_limits(rig: &Rig, algorithm: Algorithm) {
-    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10, Refuse));
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10), Refuse);
     line.admits(6, 6);
-    line.allowance = allowance(5, Refuse);
+    line.allowance = allowance(5);
     line.denies(1);
-    line.allowance = allowance(20, Refuse);
+    line.allowance = allowance(20);
     assert_eq!(line.passing(20), 14);
 }
 
-fn give_backs(rig: &Rig, algorithm: Algorithm) {
-    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10, Refuse));
+fn rollbacks(rig: &Rig, algorithm: Algorithm) {
+    let mut line = Timeline::new(rig, meter(algorithm, 60), allowance(10), Refuse);
     line.admits(3, 3);
-    line.allowance.overdraft = Charge;
-    assert_eq!(line.apply(Action::Reserve, 8).used, 3);
-    assert_eq!(line.apply(Action::Overdraw(START), 7).used, 3);
-    let receipt = line.apply(Action::Reserve, 2).receipt;
+    assert_eq!(line.reply(take(8)).receipt, None);
+    let receipt = line.receipt_for(take(2));
     line.at(5).admits(1, 6);
-    assert_eq!(line.apply(Action::GiveBack(receipt), 2).used, 4);
+    assert_eq!(line.apply(undo(2, receipt)).used, 4);
+    assert_eq!(line.apply(undo(2, Receipt::EXPIRED)).used, 4);
 
-    // A give-back that comes after its cost has faded takes nothing from newer hits.
-    let receipt = line.apply(Action::Reserve, 2).receipt;
+    // A rollback that comes after its cost has faded takes nothing from newer hits.
+    let receipt = line.receipt_for(take(2));
     line.at(2 * MINUTE + 5).admits(5, 5);
-    assert_eq!(line.apply(Action::GiveBack(receipt), 2).used, 5);
+    assert_eq!(line.apply(undo(2, receipt)).used, 5);
+
+    // A cost that was written back has a receipt too.
+    let receipt = line
+        .at(2 * MINUTE + 9)
+        .receipt_for(add(3, START + 2 * MINUTE + 1));
+    assert_eq!(line.apply(undo(3, receipt)).used, 5);
 }
 
 fn late_costs(rig: &Rig) {
     let late = |line: &mut Timeline, spent_at: Millis, cost| {
-        let verdict = line.apply(Action::Late(START + spent_at), cost);
+        let verdict = line.apply(add(cost, START + spent_at));
         assert!(verdict.admitted);
         (verdict.used, verdict.reset)
     };
@@ -365,18 +387,19 @@ fn late_costs(rig: &Rig) {
     let mut line = Timeline::fixed(rig, 5, Unit::Minute, 1, Align::FirstHit);
     assert_eq!(late(line.at(70 * SECOND), 10 * SECOND, 1), (0, 0));
     assert_eq!(late(&mut line, 30 * SECOND, 1), (1, 20 * SECOND));
+    // An earlier cost would have opened the window, had it come first, so it counts too.
     assert_eq!(
-        [30 * SECOND - 1, 30 * SECOND].map(|spent_at| late(&mut line, spent_at, 1).0),
-        [1, 2]
+        [10, 11, 30].map(|second| late(&mut line, second * SECOND, 1).0),
+        [1, 2, 3]
     );
 
-    let mut line = Timeline::new(rig, meter(SlidingCounter, 60), allowance(5, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingCounter, 60), allowance(5), Refuse);
     assert_eq!(
         [59, 60, 120].map(|second| late(line.at(150 * SECOND), second * SECOND, 8).0),
         [0, 4, 12]
     );
 
-    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(5, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(5), Refuse);
     line.at(70 * SECOND).admits(1, 1);
     assert_eq!(
         [10, 20].map(|second| late(&mut line, second * SECOND, 8).0),
@@ -384,53 +407,55 @@ fn late_costs(rig: &Rig) {
     );
     assert_eq!(line.at(80 * SECOND).used(), 1);
 
-    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7, Refuse));
+    let mut line = Timeline::new(rig, meter(TokenBucket, 1), allowance(7), Refuse);
     assert_eq!(late(line.at(SECOND), 0, 7), (0, 0));
     assert_eq!(late(&mut line, 900, 3), (3, 329));
 
     // The refill since goes to what was missing already, and is not counted for the late cost again.
-    let mut line = Timeline::new(rig, meter(TokenBucket, 3600), allowance(100, Refuse));
+    let mut line = Timeline::new(rig, meter(TokenBucket, 3600), allowance(100), Refuse);
     line.admits(90, 90);
     assert_eq!(late(line.at(6 * MINUTE), 0, 10).0, 90);
 }
 
-fn blocks(rig: &Rig) {
+fn leases(rig: &Rig) {
     let mut line = Timeline::fixed(rig, 1000, Unit::Minute, 1, Align::Epoch);
-    let apply = |line: &Timeline, action, cost| {
-        let verdict = line.apply(action, cost);
-        (verdict.used, verdict.receipt)
+    let lease = |line: &Timeline, most| {
+        let reply = line.reply(RateOp::Lease {
+            most: Cost::new(most),
+        });
+        (reply.verdict.used, reply.receipt)
     };
-    let end = START + MINUTE;
+    let end = Some(Receipt(UnixTime(START + MINUTE)));
     assert_eq!(
-        [4, 50].map(|cost| apply(&line, Action::Fetch, cost)),
+        [4, 50].map(|most| lease(&line, most)),
         [(4, end), (13, end)]
     );
     line.admits(888, 901);
+    assert_eq!(lease(&line, 5), (901, None));
+}
+
+/// An overdrawn log merges its oldest hits. Their costs can still be rolled back.
+fn merged_hits(rig: &Rig) {
+    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(2), Charge);
+    let receipts = [0, 1, 2, 3, 4].map(|time| line.at(time).receipt_for(charge(1)));
     assert_eq!(
-        [Action::Fetch, Action::Prepay, Action::Rebate(end)].map(|each| apply(&line, each, 5)),
-        [(901, 0); 3]
-    );
-    line.denies(100);
-    assert_eq!(apply(&line, Action::Prepay, 50), (1051, end));
-    assert_eq!(apply(&line, Action::Rebate(end - MINUTE), 20).0, 1051);
-    assert_eq!(
-        [20, 40].map(|cost| apply(&line, Action::Rebate(end), cost).0),
-        [1031, 1000]
+        receipts.map(|receipt| line.apply(undo(1, receipt)).used),
+        [4, 3, 2, 1, 0]
     );
 }
 
-/// Under more than 128 newer hits, the count is still right, and room comes back late rather than early.
+/// Under more than 128 newer hits, the count is still right, and falls late rather than early.
 fn deep_in_a_log(rig: &Rig) {
-    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(1000, Refuse));
+    let mut line = Timeline::new(rig, meter(SlidingLog, 60), allowance(1000), Refuse);
     let receipts: Vec<_> = (0..140)
-        .map(|time| line.at(time).apply(Action::Reserve, 2).receipt)
+        .map(|time| line.at(time).receipt_for(take(2)))
         .collect();
-    assert_eq!(line.apply(Action::GiveBack(receipts[11]), 1).used, 279);
+    assert_eq!(line.apply(undo(1, receipts[11])).used, 279);
     assert_eq!(
-        [1, 2].map(|cost| line.apply(Action::GiveBack(receipts[10]), cost).used),
+        [1, 2].map(|cost| line.apply(undo(cost, receipts[10])).used),
         [278, 276]
     );
-    assert_eq!(line.apply(Action::Late(START + 5), 7).used, 283);
+    assert_eq!(line.apply(add(7, START + 5)).used, 283);
     assert_eq!(
         [0, 1, 5, 10, 11].map(|time| line.at(MINUTE + time).used()),
         [283, 282, 274, 264, 256]
@@ -439,40 +464,38 @@ fn deep_in_a_log(rig: &Rig) {
 
 fn carried_counts(rig: &Rig) {
     let line = Timeline::fixed(rig, 10, Unit::Hour, 1, Align::Epoch);
-    let batch = |now: Millis, batch: &[(Action, u64)]| {
-        let batch: Vec<_> = batch
+    let batch = |now: Millis, ops: &[RateOp]| {
+        let ops: Vec<_> = ops.iter().map(|&op| Op::Rate(line.allowance, op)).collect();
+        let replies = rig.apply(&line.key, START + now, &ops);
+        replies
             .iter()
-            .map(|&(action, cost)| Operation::new(action, cost, line.allowance))
-            .collect();
-        rig.apply(&line.key, START + now, &batch)
-            .iter()
-            .map(|it| (it.admitted, it.used))
+            .map(|reply| reply.verdict().unwrap())
             .collect::<Vec<_>>()
     };
-    let (expect, carry, hit) = (
-        (Action::Expect, 0),
-        (Action::Carry(START), 7),
-        (Action::Charge, 1),
-    );
-    assert_eq!(batch(0, &[expect, hit]), [(false, 0); 2]);
+    let standing = |verdict: Verdict| (verdict.admitted, verdict.used);
+    let require = RateOp::RequireOpen;
+    let open = RateOp::OpenWith {
+        count: Cost::new(7),
+        read_at: UnixTime(START),
+    };
+    let hit = charge(1);
+    assert_eq!(batch(0, &[require, hit]), [Verdict::default(); 2]);
     assert_eq!(
-        [carry, carry, expect].map(|guard| batch(1, &[guard, hit])[1].1),
+        [open, open, require].map(|guard| batch(1, &[guard, hit])[1].used),
         [8, 9, 10]
     );
-    batch(2, &[expect, (Action::Reset, 0)]);
+    batch(2, &[require, RateOp::Reset]);
     assert_eq!(
-        [expect, carry].map(|guard| batch(3, &[guard, (Action::DryRun, 0)])[1]),
+        [require, open].map(|guard| standing(batch(3, &[guard, RateOp::READ])[1])),
         [(true, 0); 2]
     );
-    let first_hit =
-        [expect, hit].map(|(action, cost)| Operation::new(action, cost, line.allowance));
-    let Verdict { used, reset, .. } = rig.apply(&line.key, START + 4, &first_hit)[1];
+    let Verdict { used, reset, .. } = batch(4, &[require, hit])[1];
     assert_eq!((used, reset), (1, HOUR - 4));
 
     // A count that was read for the last window opens this one empty.
-    assert_eq!(batch(HOUR, &[expect]), [(false, 0)]);
+    assert_eq!(standing(batch(HOUR, &[require])[0]), (false, 0));
     assert_eq!(
-        [carry, expect].map(|guard| batch(HOUR, &[guard])[0]),
+        [open, require].map(|guard| standing(batch(HOUR, &[guard])[0])),
         [(true, 0); 2]
     );
 }

@@ -45,6 +45,17 @@ impl RedisConnection {
         asking: bool,
         deadline: Option<Instant>,
     ) -> Result<Value, Unanswered> {
+        self.request_and_wait(command, asking, deadline, None).await
+    }
+
+    /// See [`Pipe::request_and_wait`].
+    pub(super) async fn request_and_wait(
+        &self,
+        command: impl Fn(&mut Vec<u8>),
+        asking: bool,
+        deadline: Option<Instant>,
+        on_overdue: Option<&(dyn Fn(Unanswered) + Sync)>,
+    ) -> Result<Value, Unanswered> {
         let write = |out: &mut Vec<u8>| {
             if asking {
                 pack(out, 1, [&b"ASKING"[..]]);
@@ -53,7 +64,7 @@ impl RedisConnection {
         };
         let replies = self
             .pipe
-            .request(write, 1 + usize::from(asking), deadline)
+            .request_and_wait(write, 1 + usize::from(asking), deadline, on_overdue)
             .await?;
         let start = if asking {
             frame(&replies).ok().flatten().ok_or(UNREADABLE)?

@@ -1,5 +1,8 @@
-//! The estimate of a hold whose id is not repeated, by two plain commands that cost Redis a quarter of a script's.
-//! `algorithm/estimates.lua` has the format, and takes every call that these leave untouched.
+//! The estimate of a hold whose id is not repeated, by plain commands that cost Redis a quarter of
+//! a script call.
+//!
+//! A hold is one `SET NX`, and its settle one `GETDEL`. `algorithm/estimates.lua` has the format,
+//! and takes every call that these leave untouched.
 
 use std::sync::OnceLock;
 
@@ -7,73 +10,94 @@ use redis::Value;
 use tokio::time::Instant;
 
 use super::connection::pack;
+use super::node::Deadline;
 use super::router::Router;
-use crate::algorithm::script::words;
-use crate::model::{Action, Key, Operation, Verdict};
+use crate::algorithm::{Content, decode_lone_entry, encode_early_settle, encode_estimate};
+use crate::model::{EstimateOp, EstimateReply, Key, Millis};
 use crate::store::{StoreError, foreign_value};
 
 #[derive(Default)]
 pub(super) struct LoneEstimates {
-    /// Redis before 6.2, some proxies and an ACL without it refuse GETDEL. The first that is sent shows.
+    /// Redis before 6.2, some proxies and an ACL without it refuse GETDEL. The first one shows.
     has_getdel: OnceLock<bool>,
 }
 
 impl LoneEstimates {
-    /// `None` if nothing was done, and the script must.
+    /// `None` if the script must do it.
     pub(super) async fn apply(
         &self,
         router: &Router,
         key: &Key,
-        operation: &Operation,
-        deadline: Instant,
-    ) -> Result<Option<Verdict>, StoreError> {
-        let verdict = |[used, receipt]: [u64; 2]| Verdict {
-            admitted: true,
-            used,
-            receipt,
-            ..Verdict::default()
-        };
-        match operation.action {
-            Action::Hold(receipt) => {
-                let value = [operation.cost, receipt].map(u64::to_le_bytes);
-                let mut digits = itoa::Buffer::new();
-                let lifetime = digits.format(key.meter().window.millis());
-                let command = [
-                    b"SET",
-                    key.as_bytes(),
-                    value.as_flattened(),
-                    b"NX",
-                    b"PX",
-                    lifetime.as_bytes(),
-                ];
-                let reply = router
-                    .send(
-                        key.as_str(),
-                        |out| pack(out, command.len(), command),
-                        deadline,
-                    )
-                    .await?;
-                Ok((reply != Value::Nil).then(|| verdict([0, 0])))
+        op: EstimateOp,
+        deadline: Deadline<'_>,
+    ) -> Result<Option<EstimateReply>, StoreError> {
+        match op {
+            EstimateOp::Save { estimate, lifetime } => {
+                let is_set = set_new(router, key, encode_estimate(estimate), lifetime, deadline);
+                Ok(is_set.await?.then_some(EstimateReply::Saved))
             }
-            Action::GiveBack(_) if self.has_getdel.get() != Some(&false) => {
-                let reply = router.send_optional("GETDEL", key.as_str(), deadline).await;
-                // A timeout says nothing of the command, but a proxy may refuse one by hanging up.
-                if reply.is_ok()
-                    || (!matches!(reply, Err(StoreError::NotApplied(_)))
-                        && Instant::now() < deadline)
-                {
-                    self.has_getdel.get_or_init(|| reply.is_ok());
-                }
-                match reply {
-                    Ok(Value::Nil) => Ok(Some(verdict([0, 0]))),
+            EstimateOp::Claim { .. } if self.has_getdel.get() == Some(&false) => Ok(None),
+            EstimateOp::Claim { leave, lifetime } => {
+                let found = match self.getdel(router, key, deadline).await {
+                    Ok(Value::Nil) => None,
                     Ok(Value::BulkString(value)) => {
-                        Ok(Some(verdict(words(&value).ok_or_else(foreign_value)?)))
+                        Some(decode_lone_entry(&value).ok_or_else(foreign_value)?)
                     }
-                    Ok(_) | Err(StoreError::Key(_)) => Ok(None),
-                    Err(error) => Err(error),
+                    Ok(_) | Err(StoreError::Key(_)) => return Ok(None),
+                    Err(error) => return Err(error),
+                };
+                if let Some(Content::Estimate(estimate)) = found {
+                    return Ok(Some(EstimateReply::Claimed(estimate)));
                 }
+                let Some(settle) = leave else {
+                    return Ok(Some(EstimateReply::Unknown));
+                };
+                // If the hold has come in between, the key is taken, and the script claims it.
+                let is_set = set_new(router, key, encode_early_settle(settle), lifetime, deadline);
+                Ok(is_set.await?.then_some(EstimateReply::Unknown))
             }
-            _ => Ok(None),
         }
     }
+
+    async fn getdel(
+        &self,
+        router: &Router,
+        key: &Key,
+        deadline: Deadline<'_>,
+    ) -> Result<Value, StoreError> {
+        let reply = router.send_optional("GETDEL", key.as_str(), deadline).await;
+        // A timeout says nothing of the command, but a proxy may refuse one by hanging up.
+        let is_telling = match &reply {
+            Ok(_) => true,
+            Err(StoreError::NotApplied(_)) => false,
+            Err(_) => Instant::now() < deadline.at,
+        };
+        if is_telling {
+            self.has_getdel.get_or_init(|| reply.is_ok());
+        }
+        reply
+    }
+}
+
+/// Returns whether the key was free.
+async fn set_new(
+    router: &Router,
+    key: &Key,
+    words: [u64; 2],
+    lifetime: Millis,
+    deadline: Deadline<'_>,
+) -> Result<bool, StoreError> {
+    let value = words.map(u64::to_le_bytes);
+    let mut digits = itoa::Buffer::new();
+    let lifetime = digits.format(lifetime).as_bytes();
+    let command = [
+        b"SET",
+        key.as_bytes(),
+        value.as_flattened(),
+        b"NX",
+        b"PX",
+        lifetime,
+    ];
+    let write = |out: &mut Vec<u8>| pack(out, command.len(), command);
+    Ok(router.send(key.as_str(), write, deadline).await? != Value::Nil)
 }

@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep};
 use super::connection::{RedisConnection, pack};
 use super::connector::{Connector, expect_ok};
 use super::errors::{CommandError, classify, has_code, is_unknown_command, means_unready};
-use crate::net::{Address, Breaker, HostPort, Server, lag_aware_timeout};
-use crate::store::{StoreError, unanswered};
+use crate::net::{Address, Breaker, HostPort, Server, Unanswered, lag_aware_timeout};
+use crate::store::{OnOverdue, StoreError, unanswered};
 
 const PASSWORD_PERIOD: Duration = Duration::from_secs(1);
 const LOOKUP_PERIOD: Duration = Duration::from_secs(5);
@@ -26,6 +26,23 @@ const LOOKUP_PERIOD: Duration = Duration::from_secs(5);
 pub(super) struct RedisNode {
     pub address: Address,
     pub breaker: Breaker<RedisConnection>,
+}
+
+/// When a command must have its reply, and what happens if it was sent and has none.
+#[derive(Clone, Copy)]
+pub(super) struct Deadline<'a> {
+    pub at: Instant,
+    /// If present, this is called, and the wait goes on. Otherwise the command fails.
+    pub on_overdue: Option<OnOverdue<'a>>,
+}
+
+impl From<Instant> for Deadline<'_> {
+    fn from(at: Instant) -> Self {
+        Self {
+            at,
+            on_overdue: None,
+        }
+    }
 }
 
 impl RedisNode {
@@ -59,20 +76,43 @@ impl RedisNode {
         &self,
         command: impl Fn(&mut Vec<u8>),
         asking: bool,
-        deadline: Instant,
+        deadline: Deadline<'_>,
     ) -> Result<Value, CommandError> {
-        let (connection, _permit) = self
-            .breaker
-            .admit(deadline)
-            .await
-            .map_err(StoreError::NotApplied)?;
+        match self.exchange(command, asking, deadline).await? {
+            (connection, Value::ServerError(error)) => {
+                Err(self.on_error_reply(&connection, &error))
+            }
+            (_, reply) => Ok(reply),
+        }
+    }
+
+    /// Sends a command, and gives its reply with the connection that it came on.
+    async fn exchange(
+        &self,
+        command: impl Fn(&mut Vec<u8>),
+        asking: bool,
+        deadline: Deadline<'_>,
+    ) -> Result<(Arc<RedisConnection>, Value), StoreError> {
+        let admitted = self.breaker.admit(deadline.at).await;
+        let (connection, permit) = admitted.map_err(StoreError::NotApplied)?;
+        // An overdue command gives up its permit, or a dead connection could starve the next one.
+        let permit = Mutex::new(Some(permit));
+        let on_overdue = deadline.on_overdue.map(|on_overdue| {
+            let permit = &permit;
+            move |why| {
+                drop(permit.lock().take());
+                on_overdue(&unanswered(&self.breaker, why));
+            }
+        });
+        let on_overdue = on_overdue
+            .as_ref()
+            .map(|call| call as &(dyn Fn(Unanswered) + Sync));
         match connection
-            .request(command, asking, Some(deadline))
+            .request_and_wait(command, asking, Some(deadline.at), on_overdue)
             .await
-            .map_err(|why| unanswered(&self.breaker, why))?
         {
-            Value::ServerError(error) => Err(self.on_error_reply(&connection, &error)),
-            reply => Ok(reply),
+            Ok(reply) => Ok((connection, reply)),
+            Err(why) => Err(unanswered(&self.breaker, why)),
         }
     }
 
@@ -84,19 +124,11 @@ impl RedisNode {
         command: &str,
         key: &str,
         asking: bool,
-        deadline: Instant,
+        deadline: Deadline<'_>,
     ) -> Result<Value, CommandError> {
-        let (connection, _permit) = self
-            .breaker
-            .admit(deadline)
-            .await
-            .map_err(StoreError::NotApplied)?;
         let write = |out: &mut Vec<u8>| pack(out, 2, [command, key].map(str::as_bytes));
-        match connection
-            .request(write, asking, Some(deadline))
-            .await
-            .map_err(|why| unanswered(&self.breaker, why))?
-        {
+        let (connection, reply) = self.exchange(write, asking, deadline).await?;
+        match reply {
             Value::ServerError(error) if has_code(&error, "NOPERM") => Err(StoreError::Key(
                 self.breaker
                     .message("the ACL denies this user its keys (NOPERM)"),

@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::cluster::Cluster;
 use super::connector::Connector;
 use super::errors::CommandError;
-use super::node::{RedisNode, announced_address};
+use super::node::{Deadline, RedisNode, announced_address};
 use super::sentinel::Sentinels;
 use super::topology::{RouteTable, Routes, refresh_forever};
 use crate::model::ValueDigest;
@@ -111,9 +111,9 @@ impl Router {
         &self,
         key: &str,
         command: impl Fn(&mut Vec<u8>),
-        deadline: Instant,
+        deadline: Deadline<'_>,
     ) -> Result<Value, CommandError> {
-        let mut target = self.target(key, deadline).await?;
+        let mut target = self.target(key, deadline.at).await?;
         loop {
             match target.node.send(&command, target.asking, deadline).await {
                 Ok(reply) => return Ok(reply),
@@ -127,9 +127,9 @@ impl Router {
         &self,
         command: &str,
         key: &str,
-        deadline: Instant,
+        deadline: Deadline<'_>,
     ) -> Result<Value, StoreError> {
-        let mut target = self.target(key, deadline).await?;
+        let mut target = self.target(key, deadline.at).await?;
         loop {
             match target
                 .node
@@ -148,13 +148,15 @@ impl Router {
         key: &str,
         deadline: Instant,
     ) -> Result<Option<Vec<u8>>, StoreError> {
-        Ok(
-            if let Value::BulkString(value) = self.send_optional("GET", key, deadline).await? {
-                Some(value)
-            } else {
-                None
-            },
-        )
+        match self.send_optional("GET", key, deadline.into()).await? {
+            Value::BulkString(value) => Ok(Some(value)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Has the routing table refreshed, because a node does not answer and may have been replaced.
+    pub(super) fn refresh(&self) {
+        self.routes.refresh_now.notify_one();
     }
 
     pub(super) async fn target(&self, key: &str, deadline: Instant) -> Result<Target, StoreError> {
@@ -295,7 +297,7 @@ impl Router {
             .send(
                 |out| command.write_packed_command(out),
                 false,
-                self.deadline(),
+                self.deadline().into(),
             )
             .await;
         let reply = <(u64, Vec<Vec<u8>>)>::from_redis_value(reply.map_err(StoreError::from)?);

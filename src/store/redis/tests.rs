@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::model::{Action, Allowance, KeyFormat, Overdraft};
+use crate::model::{Algorithm, EstimateOp, HoldId, KeyFormat};
 use crate::net::MAX_WAITING;
 use crate::servers::{Cluster, Redis};
 use crate::store::StoreUrl;
@@ -50,7 +50,7 @@ async fn increment(router: &Router, key: &str) -> Result<Value, CommandError> {
         .send(
             key,
             |out| cmd("INCR").arg(key).write_packed_command(out),
-            router.deadline(),
+            router.deadline().into(),
         )
         .await
 }
@@ -241,18 +241,20 @@ async fn a_first_getdel_that_times_out_is_not_taken_for_a_refusal() {
     let (redis, estimates) = (Redis::start(), LoneEstimates::default());
     let router = router(&redis.url(), None);
     increment(&router, "hits").await.unwrap();
-    let key = KeyFormat::default().key(meter(Algorithm::Estimate, 600), b"d", []);
-    let settle = Operation::new(
-        Action::GiveBack(0),
-        1,
-        Allowance {
-            rate: 1,
-            capacity: 1,
-            overdraft: Overdraft::Refuse,
-        },
-    );
-    let within =
-        |limit| estimates.apply(&router, &key, &settle, tokio::time::Instant::now() + limit);
+    let key = KeyFormat::default().key(meter(Algorithm::FixedWindow, 600), b"d", []);
+    let key = KeyFormat::default().estimate_key(&key, HoldId(1));
+    let settle = EstimateOp::Claim {
+        leave: None,
+        lifetime: 0,
+    };
+    let within = |limit| {
+        estimates.apply(
+            &router,
+            &key,
+            settle,
+            (tokio::time::Instant::now() + limit).into(),
+        )
+    };
     redis.process.freeze();
     assert!(within(Duration::from_millis(50)).await.is_err());
     redis.process.thaw();

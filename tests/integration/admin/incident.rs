@@ -311,7 +311,7 @@ fn a_change_that_will_not_do_what_it_seems_to_is_set_with_a_warning() {
 
 #[test]
 fn a_subject_still_over_its_raised_limit_is_told_why_and_offered_a_reset() {
-    let weir = Weir::serve(SITE).start();
+    let weir = Weir::serve(SITE).arg("--all-or-nothing=false").start();
     assert_eq!(admitted(&weir, "ip", "a", 60), 5);
     let set = ok(post(&weir, "/config", &with(shop("ip", "a"), per_year(50))));
     let warning = set["warning"].as_str().unwrap();

@@ -9,7 +9,8 @@ use crate::support::weir::Launch;
 const SITE: &str = "
 domain: shop
 descriptors:
-  - { key: user, rate_limit: { unit: year, requests_per_unit: 5, align: first_hit } }
+  - key: user
+    rate_limit: { unit: year, requests_per_unit: 5, align: first_hit, overdraft: charge }
   - { key: user, value: vip, rate_limit: { unit: year, requests_per_unit: 50, align: first_hit } }
   - key: net
     ip_prefix: { v4: 32, v6: 64 }

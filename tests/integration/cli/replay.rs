@@ -126,7 +126,7 @@ rate_limits:
         .iter()
         .filter(|&&status| status == 429)
         .count() as u64;
-    assert_eq!(denied, 5);
+    assert_eq!(denied, 3);
     eventually("Envoy has written its log", || {
         fs::read_to_string(&path).unwrap().matches('\n').count() == 12
     });

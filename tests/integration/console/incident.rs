@@ -108,7 +108,7 @@ fn a_network_is_one_client_and_a_wider_override_is_named() {
     );
     browser.click("#top a");
     browser.expect("#found-name", &["shop: ip in 10.0.0.0/24"]);
-    browser.expect_within("#usage", "Used 2");
+    browser.expect_within("#usage", "Used 1");
 
     browser.click("#entries option[value=any]");
     browser.click("#look-up");
@@ -123,7 +123,7 @@ fn a_network_is_one_client_and_a_wider_override_is_named() {
 
 #[test]
 fn a_client_near_its_limit_is_found_and_saved_and_a_raise_that_is_too_small_says_so() {
-    let weir = Weir::serve(RULES).start();
+    let weir = Weir::serve(RULES).arg("--all-or-nothing=false").start();
     assert_eq!(
         [
             admitted(&weir, "plain", "a", 60),

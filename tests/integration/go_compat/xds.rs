@@ -117,7 +117,10 @@ fn the_rules_stay_while_the_server_is_away() {
 #[test]
 fn every_field_of_a_resource_counts() {
     let server = ControlPlane::start();
-    let weir = serve(&server).arg("--response-metadata").start();
+    let weir = serve(&server)
+        .arg("--response-metadata")
+        .arg("--all-or-nothing=false")
+        .start();
     let policy = Policy {
         unit: YEAR,
         requests_per_unit: 5,

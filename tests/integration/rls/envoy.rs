@@ -111,10 +111,10 @@ fn an_edited_limit_applies_to_what_is_already_spent() {
     eventually("the new limit holds", || {
         as_user(&envoy, "bob").header("x-ratelimit-limit") == Some("5, 5;w=3600")
     });
-    // A fixed window records the denied hit too, so three of the five are gone.
+    // Two of the five are gone, since the denied request cost nothing.
     assert_eq!(
-        [(); 3].map(|()| as_user(&envoy, "alice").status),
-        [200, 200, 429]
+        [(); 4].map(|()| as_user(&envoy, "alice").status),
+        [200, 200, 200, 429]
     );
 }
 

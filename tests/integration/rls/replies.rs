@@ -175,8 +175,11 @@ fn the_shadow_mode_flag_lets_every_call_through() {
 
 #[test]
 fn quota_descriptors_deny_only_when_all_of_them_are_spent() {
-    let by_rule = Weir::serve(RULES).start();
-    let by_flag = Weir::serve(RULES).arg("--quota-mode").start();
+    let by_rule = Weir::serve(RULES).arg("--all-or-nothing=false").start();
+    let by_flag = Weir::serve(RULES)
+        .arg("--all-or-nothing=false")
+        .arg("--quota-mode")
+        .start();
     let ask = |weir: &Weir, descriptors: [Descriptor; 2]| {
         let reply = weir.client().ask("test", descriptors);
         (

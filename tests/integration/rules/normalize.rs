@@ -81,7 +81,7 @@ fn a_query_or_a_capital_earns_no_new_count() {
         "/usage?domain=shop&key=user&value=%20ANN@example.com",
         json!({}),
     );
-    assert_eq!(usage["requests_in_window"], 2);
+    assert_eq!(usage["requests_in_window"], 1);
     assert_eq!(
         admin(&weir, "POST", "/reset", subject("user", "aNN@example.COM"))["cleared"],
         true

@@ -28,7 +28,7 @@ descriptors:
   - { key: billed, rate_limit: { unit: year, requests_per_unit: 10, overdraft: charge } }
 ";
 
-const STOP_INCREMENT: &str = "--stop-increment-when-over-limit";
+const LIKE_GO: &str = "--all-or-nothing=false";
 
 fn weir_on(address: &str) -> Launch {
     Weir::serve(RULES)
@@ -115,7 +115,7 @@ fn a_burst_on_a_list_costs_redis_work_in_proportion_and_charges_only_what_is_adm
 fn a_denial_stands_when_there_is_time_for_only_one_round_trip() {
     let redis = Redis::start();
     let distant = Distant::of(redis.port);
-    let weir = weir_on(&distant.address).arg(STOP_INCREMENT).start();
+    let weir = weir_on(&distant.address).start();
     let calls = || {
         (0..50).map(|user| {
             request(
@@ -144,7 +144,7 @@ fn a_denial_stands_when_there_is_time_for_only_one_round_trip() {
     stop(weir);
     assert_eq!(
         (stored(&redis, "team=t"), stored(&redis, "user=7")),
-        (50, 2)
+        (50, 1)
     );
 }
 
@@ -152,7 +152,7 @@ fn a_denial_stands_when_there_is_time_for_only_one_round_trip() {
 fn a_call_that_is_admitted_as_a_window_ends_is_charged_to_all_its_limits() {
     let redis = Redis::start();
     let distant = Distant::of(redis.port);
-    let weir = weir_on(&distant.address).arg(STOP_INCREMENT).start();
+    let weir = weir_on(&distant.address).start();
     let client = weir.client();
     distant.set_round_trip(Duration::from_millis(200));
     // Each user is spent soon after a second starts, and some user's call is on its way whenever one ends.
@@ -183,7 +183,7 @@ fn a_call_that_is_admitted_as_a_window_ends_is_charged_to_all_its_limits() {
 #[test]
 fn a_spent_users_burst_does_not_use_up_the_team() {
     let redis = Redis::start();
-    let weir = weir_on(&redis.address()).arg(STOP_INCREMENT).start();
+    let weir = weir_on(&redis.address()).start();
     let client = weir.client();
     client.hit("test", descriptor("user", "a"));
     assert_eq!(
@@ -203,10 +203,7 @@ fn a_spent_users_burst_does_not_use_up_the_team() {
 #[test]
 fn refunds_of_denied_calls_at_another_replica_erase_no_other_hits() {
     let redis = Redis::start();
-    let (denying, refunding) = (
-        weir_on(&redis.address()).start(),
-        weir_on(&redis.address()).start(),
-    );
+    let [denying, refunding] = [(); 2].map(|()| weir_on(&redis.address()).arg(LIKE_GO).start());
     let (denier, refunder) = (denying.client(), refunding.client());
     for rule in ["billed", "usual"] {
         let key = || descriptor(rule, "a");
@@ -256,7 +253,7 @@ fn what_is_owed_reaches_redis_before_the_process_exits() {
     let redis = Redis::start();
     let distant = Distant::of(redis.port);
     let weir = weir_on(&distant.address).arg("--all-or-nothing").start();
-    let flooded = weir_on(&redis.address()).start();
+    let flooded = weir_on(&redis.address()).arg(LIKE_GO).start();
     let client = flooded.client();
     (0..323).for_each(|_| _ = client.hit("test", descriptor("usual", "a")));
     stop(flooded);

@@ -29,12 +29,22 @@ descriptors:
 ";
 
 fn on_each_store(rules: &str, test: impl Fn(&Client)) {
+    on_each_store_with(rules, "--all-or-nothing", test);
+}
+
+/// Where calls count as in the Go service.
+fn on_each_store_like_go(rules: &str, test: impl Fn(&Client)) {
+    on_each_store_with(rules, "--all-or-nothing=false", test);
+}
+
+fn on_each_store_with(rules: &str, flag: &str, test: impl Fn(&Client)) {
     let redis = Redis::start();
     for store in ["memory://".to_owned(), redis.url()] {
         println!("on {store}");
         let weir = Weir::serve(rules)
             .store(&store)
             .flag("--on-store-failure", "error")
+            .arg(flag)
             .start();
         test(&weir.client());
     }
@@ -143,7 +153,7 @@ fn a_late_charge_overdraws_a_budget_until_it_is_refunded() {
 
 #[test]
 fn overdraft_says_whether_a_denied_cost_is_recorded() {
-    on_each_store(RULES, |client| {
+    on_each_store_like_go(RULES, |client| {
         let allowed = |key, value, costs: [u64; 3]| {
             costs.map(|n| client.hit("test", descriptor(key, value).cost(n)))
         };
@@ -168,7 +178,7 @@ fn overdraft_says_whether_a_denied_cost_is_recorded() {
 
 #[test]
 fn descriptors_are_charged_independently_and_equal_ones_in_order() {
-    on_each_store(RULES, |client| {
+    on_each_store_like_go(RULES, |client| {
         let six = || descriptor("user", "a").cost(6);
         let reply = client.ask(
             "test",
@@ -282,7 +292,7 @@ fn an_override_replaces_the_rule_and_its_modes() {
 
 #[test]
 fn an_override_keeps_the_algorithm_and_needs_a_valid_unit() {
-    on_each_store(&rule_per_algorithm(10), |client| {
+    on_each_store_like_go(&rule_per_algorithm(10), |client| {
         // Only a fixed window records the cost that it denies.
         for algorithm in ALGORITHMS {
             let hit = |cost| {

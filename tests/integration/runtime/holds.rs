@@ -220,8 +220,12 @@ fn on_redis_with_the_documented_acl_and_no_key_without_an_expiry() {
         (Some(&json!(1)), &json!(0)),
         "{listed}"
     );
+    // The others are settles that found no hold, whose second word is 0.
+    let is_estimate = |key: &&String| {
+        key.contains(":he:") && redis.query::<Vec<u8>>(&["GET", key])[8..] != [0; 8]
+    };
     assert_eq!(
-        keys.iter().filter(|key| key.contains(":he:")).count(),
+        keys.iter().filter(is_estimate).count(),
         1,
         "only an open hold has an estimate"
     );
@@ -248,7 +252,7 @@ fn on_mongodb() {
 }
 
 #[test]
-fn a_correction_stays_out_of_a_later_window_and_lockouts_grow() {
+fn money_back_stays_out_of_a_later_window_and_lockouts_grow() {
     let redis = Redis::start();
     let weir = serve(&redis.url()).start();
     let client = weir.client();
@@ -262,7 +266,7 @@ fn a_correction_stays_out_of_a_later_window_and_lockouts_grow() {
     std::thread::sleep(Duration::from_millis(150));
     assert_eq!(
         client.hit("test", settle("brief", "more", 90)).verdict(),
-        (true, 100)
+        (true, 50)
     );
 
     let mut waits = Vec::new();
@@ -353,30 +357,15 @@ fn check_takes_a_hold_and_a_settle() {
 }
 
 #[test]
-fn a_missing_hold_and_a_budget_that_cannot_trip_are_each_warned_of_once() {
+fn a_missing_hold_is_warned_of_once_and_a_hold_may_cost_nothing() {
     let weir = serve("memory://").start();
     let client = weir.client();
     assert_eq!(
         [(); 3].map(|()| passes(&client, descriptor("slots", "a"))),
         [true, true, false]
     );
-    assert!(
-        !passes(&client, descriptor("sliding_log", "a").cost(120)),
-        "this one is never checked at a cost of 0"
-    );
-    for _ in 0..10 {
-        assert!(passes(&client, descriptor("token_bucket", "a").cost(0)));
-        client.hit("test", descriptor("token_bucket", "a").cost(120));
-    }
-    weir.wait_for_log("overdraft: charge");
-    let logs = weir.logs();
-    let warnings: Vec<_> = logs.lines().filter(|line| line.contains("WARN")).collect();
-    assert!(
-        warnings.len() == 2
-            && warnings[0].contains("weir.hold")
-            && warnings[1].contains("token_bucket"),
-        "{logs}"
-    );
+    weir.wait_for_log("weir.hold");
+    assert_eq!(weir.logs().matches("WARN").count(), 1);
 
     let request = || {
         passes(&client, hold("token_bucket", "id", 0))

@@ -47,14 +47,15 @@ fn a_busy_key_takes_few_store_calls_unless_its_limit_is_small_or_its_rule_says_n
             weir_on(&url).arg("--prefetch").start(),
             weir_on(&url).start(),
         );
-        assert!(
-            store_calls(&flagged, "large", 300) < 30 && store_calls(&plain, "always", 300) < 30,
-            "{url}"
-        );
         let exact = [(&flagged, "small"), (&flagged, "never"), (&plain, "large")];
         assert_eq!(
             exact.map(|(weir, rule)| store_calls(weir, rule, 40)),
             [40; 3],
+            "{url}"
+        );
+        // These come last, since returning a lease is a store call too.
+        assert!(
+            store_calls(&flagged, "large", 300) < 30 && store_calls(&plain, "always", 300) < 30,
             "{url}"
         );
     }

@@ -124,8 +124,8 @@ fn a_call_that_changes_nothing_writes_nothing() {
                 .allowed()
         };
         assert_eq!(
-            [0, 2, 0, 2, 9].map(spend),
-            [true, true, true, false, false],
+            [9, 2, 2, 9, 0].map(spend),
+            [false, true, false, false, true],
             "{algorithm}"
         );
     }

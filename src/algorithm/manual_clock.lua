@@ -1,5 +1,5 @@
--- Runs ahead of a script in tests, and shows it a server whose time is the last argument. That time lies in the
--- future, and expiries are set by it, so the real server forgets no key.
+-- Runs ahead of a script in tests, and shows it a server whose time is the last argument. That time
+-- lies in the future, and expiries are set by it, so the real server forgets no key.
 -- luacheck: ignore 211
 
 local real, manual_now = redis, tonumber(ARGV[#ARGV])

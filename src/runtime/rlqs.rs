@@ -1,16 +1,18 @@
-//! What RLQS asks of a worker: to record what a proxy has admitted, and to keep the tallies of proxies' demand.
+//! What RLQS asks of a worker: to record what a proxy has admitted, and to add up the demand of all
+//! proxies in the store.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::engine::ActiveRules;
-use super::{Refusal, Worker, report};
-use crate::decide::{Call, Reading};
+use super::{Refusal, Worker, habits, report};
+use crate::decide::Reading;
 use crate::metrics::Busy;
-use crate::model::{Descriptor, Entry, Intent, Key, Millis, RateLimit, Request};
+use crate::model::{Descriptor, Entry, Intent, Key, Millis, Op, RateLimit, Reply, Request};
 
 /// What one proxy did with the requests of one bucket since it last said so.
 pub(crate) struct BucketReport {
@@ -52,38 +54,42 @@ impl Worker {
             entries = domain.normalize(&entries).into_owned();
             matched = domain.find_unordered(&entries);
         }
-        matched
-            .first()
-            .inspect(|&&id| rules.set().rules()[id].arrange(&mut entries));
+        let rule = matched.first().map(|&id| &rules.set().rules()[id]);
+        if let Some(rule) = rule {
+            rule.arrange(&mut entries);
+            habits::learn_from_report(&rules, rule);
+        }
         let request = Request {
             domain,
             descriptors: vec![Descriptor::new(entries, Intent::Charge, allowed)],
         };
-        let can_count = |limit: &RateLimit| self.check(limit).is_ok();
-        let call =
-            self.planner(&rules, &can_count)
-                .plan_spent(&request, elapsed, engine.clock.now());
-        let call = self.run(call).await?;
+        let now = engine.now();
+        let call = self.plan(&rules, &request, |planner| {
+            planner.plan_report(&request, elapsed, now)
+        });
+        let call = self.run(call, Instant::now(), None).await?;
 
-        let (part, first) = (&call.parts[0], call.checks.first());
-        part.matched
-            .inspect(|&id| rules.advice[id].observe_bucket(&rules.set().rules()[id]));
+        let part = &call.parts[0];
         let is_shadow = part.shadow || engine.behaviour().shadow_mode;
-        // In shadow mode the proxy admits everything, so the counters tell which part it would have denied.
-        let excesses = call
-            .checks
-            .iter()
-            .filter(|_| is_shadow)
-            .filter_map(|check| {
-                let (used, cost) = (check.answer()?.verdict.used, check.operation.cost);
-                let over = used.saturating_sub(check.limit.capacity()).min(cost);
-                if check.limit.capacity() == 0 {
-                    Some(allowed)
-                } else {
-                    (allowed * over).checked_div(cost)
-                }
-            });
-        let shadowed = excesses.max().unwrap_or(0);
+        // In shadow mode the proxy admits everything, so the counts tell which part it would have
+        // denied.
+        let mut shadowed = 0;
+        for (check, progress) in call.checks().iter().filter(|_| is_shadow) {
+            let Some(told) = progress.answer() else {
+                continue;
+            };
+            let cost = check.recorded_cost().get();
+            let over = told
+                .verdict
+                .used
+                .saturating_sub(check.limit.capacity())
+                .min(cost);
+            let would_deny = match check.limit.capacity() {
+                0 => allowed,
+                _ => allowed.saturating_mul(over).checked_div(cost).unwrap_or(0),
+            };
+            shadowed = shadowed.max(would_deny);
+        }
         if allowed + denied > 0 {
             report::count_in_series(
                 engine,
@@ -112,54 +118,40 @@ impl Worker {
             );
         }
         let readings: SmallVec<[_; 1]> = call.readings(part).collect();
-        let limits = call.checks.iter().filter(|_| !is_shadow).map(|check| {
-            (
-                check.limit,
-                readings
-                    .iter()
-                    .find(|reading| reading.limit == check.limit)
-                    .cloned(),
-            )
+        let enforced = call.checks().iter().filter(|_| !is_shadow);
+        let limits = enforced.map(|(check, _)| {
+            let reading = readings.iter().find(|reading| reading.limit == check.limit);
+            (check.limit, reading.cloned())
         });
         Ok(BucketOutcome {
             limits: limits.collect(),
-            counter: first.map(|check| check.key.clone()),
+            counter: call.checks().first().map(|(check, _)| check.key.clone()),
             matched,
             rules,
         })
     }
 
-    /// Changes a counter's tallies, each named by its period. Gives their new values, where the store answered.
-    pub(crate) async fn tally<const N: usize>(
+    /// Changes the sums of a counter's demand, each named by its period. Gives their new values,
+    /// where the store answered.
+    pub(crate) async fn add_demand<const N: usize>(
         &self,
         counter: &Key,
         changes: [(u64, i64); N],
     ) -> [Option<u64>; N] {
-        let changes = changes
-            .map(|(period, change)| (self.engine.behaviour().keys.tally(counter, period), change));
-        let call = self
-            .run(Call::adding(changes, self.engine.clock.now()))
-            .await
-            .ok();
-        std::array::from_fn(|index| {
-            let verdict = call.as_ref()?.checks[index].answer()?.verdict;
-            verdict.admitted.then_some(verdict.used)
-        })
-    }
-
-    async fn run(&self, mut call: Call) -> Result<Box<Call>, Refusal> {
-        let Some(driver) = &self.driver else {
-            call.start(&mut super::InProcess(&self.stores));
-            return Ok(Box::new(call));
+        let add = async |(period, change)| {
+            let key = self.engine.behaviour().keys.demand_key(counter, period);
+            match self
+                .stores
+                .main
+                .apply(&key, &[Op::AddDemand(change)])
+                .await
+                .ok()?[..]
+            {
+                [Reply::Demand(sum)] => Some(sum),
+                _ => None,
+            }
         };
-        let now = Instant::now();
-        driver
-            .decide(
-                Box::new(call),
-                now,
-                now + 2 * self.engine.behaviour().store_timeout,
-            )
-            .await
-            .ok_or(Refusal::Stopping)
+        let sums = join_all(changes.map(add)).await;
+        std::array::from_fn(|index| sums[index])
     }
 }

@@ -1,9 +1,9 @@
-//! A counter's name, read back into what it was made of.
+//! Reads a counter's key back into its domain and entries, for the admin API's listings.
 
 use percent_encoding::percent_decode_str;
 
-use super::{Key, KeyFormat, push_meter};
-use crate::model::{Meter, ValueDigest};
+use super::key::{MAX_KEY_BYTES, push_meter};
+use super::{Key, KeyFormat, Meter, ValueDigest};
 
 /// A domain, a key or a value, or the digest that stands for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,20 +30,20 @@ pub(crate) struct KeyParts<'a> {
 }
 
 impl KeyFormat {
-    /// Whether a stored name is that of a counter, whole or cut. Only those have entries, and only the
-    /// trials of a store have no domain.
+    /// Whether a stored name is that of a counter, whole or shortened. Only counters have entries.
+    /// The keys that a health check writes have entries too, but no domain.
     pub(crate) fn is_counter(&self, name: &str) -> bool {
-        name.strip_prefix(&self.namespace).is_some_and(|rest| {
+        name.strip_prefix(self.namespace()).is_some_and(|rest| {
             rest.split_once('|')
-                .is_some_and(|(head, _)| !is_trial(head))
+                .is_some_and(|(head, _)| !is_health_check(head))
         })
     }
 
     /// `None` for a name that is not a counter's, or that was too long and has lost its end.
     pub(crate) fn read<'a>(&self, name: &'a str) -> Option<KeyParts<'a>> {
         let mut parts = name
-            .strip_prefix(&self.namespace)
-            .filter(|_| name.len() != super::MAX_KEY_BYTES)?
+            .strip_prefix(self.namespace())
+            .filter(|_| name.len() != MAX_KEY_BYTES)?
             .split('|');
         let head = parts.next()?;
         let (meter, domain) = head.split_at(head.match_indices(':').nth(1)?.0 + 1);
@@ -70,15 +70,11 @@ impl KeyParts<'_> {
     pub(crate) fn key(&self, meter: Meter) -> Option<Key> {
         let mut written = String::new();
         push_meter(&mut written, meter);
-        (written == self.meter).then(|| Key {
-            text: self.whole.into(),
-            meter,
-            forerunner: None,
-        })
+        (written == self.meter).then(|| Key::new(self.whole, meter.into()))
     }
 }
 
-fn is_trial(head: &str) -> bool {
+fn is_health_check(head: &str) -> bool {
     head.splitn(3, ':').nth(2) == Some("")
 }
 
