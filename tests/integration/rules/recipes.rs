@@ -16,19 +16,20 @@ const SPELLING: &str = "A login limit that spelling cannot dodge";
 const JSON: &str = "A JSON 429 that tells of every limit";
 const BUDGET: &str = "An LLM token budget";
 const ESTIMATES: &str = "An LLM budget that parallel requests cannot overspend";
+const ASKING_TWICE: &str = "Asking twice for one request";
 const IN_FLIGHT: &str = "Five requests in flight";
 const FAILED_LOGINS: &str = "Failed logins, with lockouts that grow";
 const SHADOW: &str = "A rollout in shadow mode";
 const SIDE_BY_SIDE: &str = "Side by side with envoyproxy/ratelimit";
 
-/// The YAML block of a recipe that opens with the comment `label`.
+/// The code block of a recipe that opens with the comment `label`.
 fn block(recipe: &str, label: &str) -> Option<&'static str> {
     let section = PAGE
         .split("\n## ")
         .flat_map(|topic| topic.split("\n### "))
         .find(|section| section.starts_with(recipe))?;
     section
-        .split_once(&format!("```yaml\n# {label}\n"))?
+        .split_once(&format!("\n# {label}\n"))?
         .1
         .split("```")
         .next()
@@ -43,6 +44,21 @@ fn configure(recipe: &str, weir: &Weir) -> Config {
     Envoy::in_front_of(&[&weir.grpc])
         .manager(block(recipe, "Envoy: HTTP connection manager").unwrap_or("{}"))
         .filter(block(recipe, "Envoy: rate limit filter").unwrap())
+}
+
+/// Configures Envoy for a recipe that asks twice. `edit` changes the fields that the recipe gives
+/// each of its two rate limit filters.
+fn with_two_filters(config: Config, recipe: &str, edit: impl Fn(&str) -> String) -> Config {
+    let shared = |label| block(ASKING_TWICE, label).unwrap();
+    let own = |label| edit(block(recipe, label).unwrap());
+    config
+        .manager(shared("Envoy: HTTP connection manager"))
+        .manager(block(recipe, "Envoy: HTTP connection manager").unwrap_or("{}"))
+        .filter(&own("Envoy: rate limit filter"))
+        .first_filter(shared("Envoy: the settle filter"))
+        .filter(&own("Envoy: settle filter"))
+        .filter("timeout: 30s")
+        .first_filter(shared("Envoy: the copy filter"))
 }
 
 fn start(recipe: &str) -> (Weir, Envoy) {
@@ -69,7 +85,10 @@ fn every_recipe_has_a_test() {
         .lines()
         .filter_map(|line| line.strip_prefix("## "))
         .collect();
-    assert_eq!(titles, [ADDRESSES, PLANS, LOGIN, BUDGET, SHADOW]);
+    assert_eq!(
+        titles,
+        [ADDRESSES, PLANS, ASKING_TWICE, LOGIN, BUDGET, SHADOW]
+    );
     let subtitles: Vec<_> = PAGE
         .lines()
         .filter_map(|line| line.strip_prefix("### "))
@@ -227,7 +246,8 @@ fn a_client_gets_json_and_hears_of_both_limits() {
 fn tokens_are_charged_after_the_response() {
     let weir = Weir::serve(rules(BUDGET)).start();
     let report = "response_headers_to_add: [{header: {key: x-total-tokens, value: '60000'}}]";
-    let envoy = configure(BUDGET, &weir).app(report).start();
+    let config = with_two_filters(Envoy::in_front_of(&[&weir.grpc]), BUDGET, str::to_owned);
+    let envoy = config.app(report).start();
     for (request, remaining) in [(1, "100000"), (2, "40000")] {
         let reply = envoy.get("/", &[("x-api-key", "a")]);
         assert_eq!(

@@ -43,8 +43,7 @@ impl Config {
         )
     }
 
-    /// Puts another HTTP filter ahead of the rate limit filter, which `filter` then no longer
-    /// reaches.
+    /// Puts another HTTP filter first. `filter` then changes that one.
     pub(crate) fn first_filter(mut self, yaml: &str) -> Self {
         let filters = self
             .0
