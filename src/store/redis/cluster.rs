@@ -2,7 +2,7 @@
 //!
 //! Only masters are kept connected, and they are asked first: a failover needs the votes of most of
 //! them, so they know of it. With fewer than two masters up, the URL's hosts and the replicas are
-//! socket for one question each.
+//! dialled for one question each.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
