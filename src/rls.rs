@@ -216,7 +216,8 @@ impl AcceptedCall {
         };
         let mut overload = self.service.overload.lock();
         // The first calls of a flood run out of time before the worker has read a late one. Only
-        // the bytes still waiting in the socket show that it is behind.
+        // the bytes still waiting in the socket show that it is behind. Without this probe, a flood
+        // of large calls admits spent keys, as a test in `listen/limits.rs` shows.
         if let Some(arrived) = peer.unread_since() {
             overload.observe_wait(Instant::now(), Timing { arrived, ..*timing });
         }

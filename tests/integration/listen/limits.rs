@@ -289,3 +289,35 @@ fn an_overloaded_worker_drops_calls_and_never_admits_a_spent_key() {
             .is_ok_and(|reply| !reply.allowed())
     });
 }
+
+/// One such call takes most of a timeout, so the first run out of time before a late one is read.
+#[test]
+fn the_first_calls_of_a_flood_of_large_ones_never_admit_a_spent_key() {
+    let redis = Redis::start();
+    let launch = || {
+        Weir::serve(RULES)
+            .store(&redis.url())
+            .flag("--on-store-failure", "allow")
+            .flag("--workers", "1")
+    };
+    let users = || (0..500).map(|user| descriptor("user", user.to_string()));
+    let spend_all = users().map(|user| user.cost(2));
+    assert!(launch().start().client().ask("test", spend_all).allowed());
+
+    for _ in 0..5 {
+        let weir = launch().start();
+        let client = weir.client();
+        let hasty = client.with_timeout(Duration::from_millis(20));
+        assert!(client.serving("").unwrap());
+        weir.process.freeze();
+        let calls: Vec<_> = (0..100)
+            .map(|_| hasty.send(&request("test", users())).unwrap())
+            .collect();
+        // The client writes on another thread, and the whole flood must be in the socket.
+        thread::sleep(Duration::from_millis(300));
+        weir.process.thaw();
+        for call in calls {
+            assert!(!call.answer().is_ok_and(|reply| reply.allowed()));
+        }
+    }
+}
