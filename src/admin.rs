@@ -13,25 +13,23 @@ mod guard;
 mod identify;
 pub(crate) mod lists;
 mod openapi;
-mod token;
 mod top;
 mod usage;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use http::StatusCode;
 
 use crate::config::{AdminSettings, DebugRoutes};
 use crate::context::Context;
 use crate::http_api::subject::ApiError;
-use crate::net::Address;
+use crate::listen::Listener;
 use crate::overrides::storage::Book;
 use crate::store::Store;
 use guard::{Access, Guard};
-use token::Token;
 
 /// What the admin routes work with.
 #[derive(Clone)]
@@ -54,8 +52,8 @@ impl Admin {
 /// Connects when it is first asked for, and keeps that connection.
 pub(crate) type LazyStore = Arc<dyn Fn() -> Result<Arc<dyn Store>, String> + Send + Sync>;
 
-/// `local` says whether the listener is on loopback or a unix socket, and `http` where the HTTP
-/// port listens.
+/// `local` says whether the listener is on loopback or a unix socket, and `http` is the HTTP
+/// listener.
 pub(crate) fn router(
     admin: Admin,
     console_routes: Router,
@@ -63,20 +61,18 @@ pub(crate) fn router(
     go_routes: Router,
     settings: &AdminSettings,
     local: bool,
-    http: &Address,
+    http: &Listener,
 ) -> Result<Router, String> {
-    let guard = Arc::new(Guard {
-        token: Token::new(settings)?,
-        local,
-    });
+    let guard = Arc::new(Guard::new(settings, local)?);
     let guarded = |access| from_fn_with_state((guard.clone(), access), guard::check_access);
-    if guard.token.is_some() && settings.debug_routes == DebugRoutes::Open {
+    if guard.tokens.is_some() && settings.debug_routes == DebugRoutes::Open {
         tracing::warn!(
             "/rlconfig and /stats show the rules without the admin token; \
              --debug-routes token closes them"
         );
     }
     let go_routes = match settings.debug_routes {
+        // They show the secret values that rules spell out, so `read` is not enough.
         DebugRoutes::Token => go_routes.route_layer(guarded(Access::Change)),
         DebugRoutes::Open if settings.only_go_routes_without_token => go_routes,
         DebugRoutes::Open => go_routes.layer(guarded(Access::Debug)),
@@ -84,11 +80,15 @@ pub(crate) fn router(
     if !settings.serves_own_routes() {
         return Ok(go_routes);
     }
+    let cursors = Arc::new(counters::HiddenCursors::default());
     let reads = Router::new()
         .route("/stats/{client_id}", get(usage::stats))
         .route("/usage", get(usage::usage))
         .route("/top", get(top::top))
-        .route("/counters", get(counters::counters))
+        .route(
+            "/counters",
+            get(counters::counters).layer(Extension(cursors)),
+        )
         .route("/config", get(config::list::list))
         .with_state(admin.clone())
         .merge(console_routes)
@@ -103,8 +103,12 @@ pub(crate) fn router(
         )
         .with_state(admin)
         .route_layer(guarded(Access::Change));
-    let http = http.clone();
-    let pages = console_pages.route("/openapi.json", get(async move || openapi::document(&http)));
+    let scheme = if http.has_tls() { "https" } else { "http" };
+    let http = http.address().clone();
+    let pages = console_pages.route(
+        "/openapi.json",
+        get(async move || openapi::document(scheme, &http)),
+    );
     Ok(pages
         .merge(reads)
         .merge(changes)

@@ -144,6 +144,7 @@ pub(crate) struct ListenerSettings {
     pub grpc_tls_key: Option<PathBuf>,
     pub grpc_tls_client_ca: Option<PathBuf>,
     pub grpc_tls_client_san: Vec<String>,
+    pub http_token_file: Option<PathBuf>,
     pub http_tls_cert: Option<PathBuf>,
     pub http_tls_key: Option<PathBuf>,
     pub admin_tls_cert: Option<PathBuf>,
@@ -202,9 +203,9 @@ impl AdminSettings {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum DebugRoutes {
     /// They need no token
-    #[default]
     Open,
     /// Only whoever may make changes
+    #[default]
     Token,
 }
 

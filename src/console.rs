@@ -17,13 +17,14 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 use serde::Serialize;
 
 use crate::admin::{Admin, in_background};
+use crate::http_api::Identity;
 use crate::http_api::subject::{ApiError, Body};
 use overview::{RecentCounts, Selection};
 use playground::Script;
@@ -38,7 +39,7 @@ pub(crate) fn router(admin: &Admin) -> Router {
     Router::new()
         .route(
             "/console/overview",
-            get(move |admin, selection| overview(admin, selection, recent)),
+            get(move |admin, identity, selection| overview(admin, identity, selection, recent)),
         )
         .route("/console/rule", get(rule))
         .route("/console/subject", post(subject))
@@ -48,18 +49,23 @@ pub(crate) fn router(admin: &Admin) -> Router {
 
 async fn overview(
     State(admin): State<Admin>,
+    Extension(identity): Extension<Identity>,
     selection: Parsed<Selection>,
     recent: Arc<RecentCounts>,
 ) -> Response {
-    answer(move || read(selection)?.overview(&admin.context, &recent)).await
+    answer(move || read(selection)?.overview(&admin.context, &recent, identity.scope)).await
 }
 
 async fn rule(State(admin): State<Admin>, chosen: Parsed<Chosen>) -> Response {
     answer(move || read(chosen)?.subject(&admin)).await
 }
 
-async fn subject(State(admin): State<Admin>, Body(look_up): Body<LookUp>) -> Response {
-    answer(move || look_up.answer(&admin)).await
+async fn subject(
+    State(admin): State<Admin>,
+    Extension(identity): Extension<Identity>,
+    Body(look_up): Body<LookUp>,
+) -> Response {
+    answer(move || look_up.answer(&admin, identity.scope)).await
 }
 
 async fn playground(Body(script): Body<Script>) -> Response {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::health::Health;
 use crate::runtime::Worker;
 use crate::telemetry::traces::Traces;
+use crate::telemetry::unmatched::UnmatchedLog;
 
 #[derive(Clone)]
 pub(crate) struct Context {
@@ -12,5 +13,6 @@ pub(crate) struct Context {
     pub worker: Arc<Worker>,
     pub health: Arc<Health>,
     pub traces: Option<Arc<Traces>>,
+    pub unmatched: Arc<UnmatchedLog>,
     pub ietf_headers: bool,
 }

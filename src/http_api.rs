@@ -8,9 +8,15 @@ pub(crate) mod check;
 mod error;
 mod query;
 pub(crate) mod subject;
+mod tokens;
 mod usage;
 
-use axum::extract::State;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::middleware::map_request_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -19,14 +25,44 @@ use http::{StatusCode, header};
 pub(crate) use error::{ApiError, Body, read_body};
 pub(crate) use query::{Query, SubjectQuery};
 pub(crate) use subject::{Subject, TextEntry, body_with_subject};
+pub(crate) use tokens::{Identity, Scope, Tokens};
 pub(crate) use usage::{SubjectUsage, algorithm_schema};
 
 use crate::context::Context;
 use crate::health::StoreState;
 use crate::telemetry::exposition;
 
-pub(crate) fn router(context: &Context) -> Router {
-    observing_router(context).merge(check::router(context))
+/// The token file is read at most this often, so that a call seldom waits for the disk.
+const TOKEN_MAX_AGE: Duration = Duration::from_secs(1);
+
+/// `go_routes` are the Go service's. Like `/check`, they can spend or refund a limit.
+pub(crate) fn router(context: &Context, go_routes: Router, tokens: Option<Arc<Tokens>>) -> Router {
+    check::router(context)
+        .merge(go_routes)
+        .route_layer(map_request_with_state(tokens, check_caller))
+        .merge(observing_router(context))
+}
+
+pub(crate) fn read_tokens(path: &Path) -> Result<Arc<Tokens>, String> {
+    Tokens::from_file(path, "--http-token-file", TOKEN_MAX_AGE).map(Arc::new)
+}
+
+/// Without tokens, anyone who can connect is trusted, except a web page. A browser sends `Origin`
+/// with every POST, and this listener serves no page, so any origin is another's. That includes a
+/// page that has pointed its own name at this address (DNS rebinding).
+async fn check_caller(
+    State(tokens): State<Option<Arc<Tokens>>>,
+    request: Request,
+) -> Result<Request, ApiError> {
+    if let Some(tokens) = tokens {
+        tokens.authenticate(request.headers())?.require_write()?;
+    } else if request.headers().contains_key(header::ORIGIN) {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "web pages may not use this route, and this request has an `Origin` header",
+        ));
+    }
+    Ok(request)
 }
 
 /// The routes that change nothing, which are all that `--metrics-addr` serves.
@@ -56,7 +92,14 @@ async fn store_health(State(context): State<Context>) -> Response {
 }
 
 async fn metrics(State(context): State<Context>) -> Response {
-    let render = move || exposition::render(context.worker.engine(), &context.health.store().nodes);
+    let render = move || {
+        let nodes = context.health.store().nodes;
+        exposition::render(
+            context.worker.engine(),
+            &nodes,
+            &context.unmatched.reports(),
+        )
+    };
     page(exposition::CONTENT_TYPE, render).await
 }
 

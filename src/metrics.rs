@@ -9,6 +9,7 @@ mod counter;
 mod series;
 mod throttle;
 mod top;
+mod unmatched;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -20,11 +21,13 @@ pub(crate) use counter::{Counter, Histogram, HistogramSnapshot};
 pub(crate) use series::{AllSeries, Judged, Series, rule_name};
 pub(crate) use throttle::Throttle;
 pub(crate) use top::{Activity, Top};
+pub(crate) use unmatched::{MAX_UNMATCHED_LISTS, UnmatchedSample, UnmatchedSamples};
 
 #[derive(Default)]
 pub(crate) struct Metrics {
     series: AllSeries,
     workers: Mutex<Vec<Arc<WorkerMetrics>>>,
+    pub unmatched: UnmatchedSamples,
     pub reloads: Counter,
     pub failed_reloads: Counter,
     pub refused_handshakes: Counter,

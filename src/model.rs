@@ -11,6 +11,7 @@ mod limit;
 mod operation;
 mod reply;
 mod request;
+mod secret;
 mod time;
 mod window;
 mod zone;
@@ -33,6 +34,7 @@ pub(crate) use request::{
     Descriptor, Entry, HoldId, Intent, MAX_DESCRIPTORS, MAX_ENTRIES, MAX_REQUEST_BYTES, Request,
     RequestedLimit,
 };
+pub(crate) use secret::{ShownValue, is_secret_key};
 pub(crate) use time::{Millis, Now, SteadyTime, UnixTime};
 pub(crate) use window::{Align, DEFAULT_MAX_HOLD, MAX_WINDOW_MS, Unit, Window};
 pub(crate) use zone::Zone;

@@ -30,7 +30,7 @@ mod yaml;
 
 pub(crate) use address::{canonical_address, client_network, parse_network};
 pub(crate) use compile::{LimitDefaults, Loaded, Options, compile};
-pub(crate) use explain::{Explanation, descriptor_text, limit_text};
+pub(crate) use explain::{Explanation, MissKind, Quoting, descriptor_text, limit_text};
 pub(crate) use fields::Choice;
 pub(crate) use on_deny::{OnDeny, Placeholders};
 pub(crate) use problem::{Place, Problem, Problems, Severity};
@@ -47,7 +47,7 @@ use crate::model::ValueDigest;
 pub(crate) const MAX_BYTES: usize = 16 << 20;
 const MAX_RULES: usize = 100_000;
 /// How deeply descriptors may nest.
-const MAX_LEVELS: usize = 24;
+pub(crate) const MAX_LEVELS: usize = 24;
 
 /// Loads one file's text. `name` stands for the file in problems.
 pub(crate) fn load_text(name: &str, text: &str, options: &Options) -> Result<Loaded, Problems> {

@@ -18,7 +18,6 @@ mod stores;
 #[cfg(test)]
 mod tests;
 mod thread;
-mod unmatched;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -24,6 +24,7 @@ use crate::rule_source::RuleSource;
 use crate::runtime::{Engine, STARTUP_WAIT, Worker, WorkerThread};
 use crate::store::{Clock, MemoryStore, StoreUrl};
 use crate::telemetry::traces::Traces;
+use crate::telemetry::unmatched::UnmatchedLog;
 use crate::{admin, console, go_compat, http_api, rls};
 use connections::{Connections, Destination, GrpcOptions, Protocol};
 use signals::{Signal, Signals};
@@ -82,10 +83,12 @@ async fn serve(config: Config) -> Result<(), StartError> {
         tokio::spawn(health.clone().follow_store());
     }
 
+    let unmatched = UnmatchedLog::start(engine.clone())?;
     let context = |worker: &Arc<Worker>| Context {
         worker: worker.clone(),
         health: health.clone(),
         traces: traces.clone(),
+        unmatched: unmatched.clone(),
         ietf_headers: config.replies.ietf_headers,
     };
     let contexts: Vec<_> = workers.iter().map(context).collect();
@@ -196,9 +199,11 @@ async fn listen(
         go_compat::routes::debug_router(&contexts[0], &config.go_stats),
         &config.admin,
         admin.is_local(),
-        http.address(),
+        &http,
     )?;
 
+    let http_tokens = config.listeners.http_token_file.as_deref();
+    let http_tokens = http_tokens.map(http_api::read_tokens).transpose()?;
     let mut grpc_destinations = Vec::new();
     let mut http_destinations = Vec::new();
     for (thread, context) in threads.iter().zip(contexts) {
@@ -207,8 +212,8 @@ async fn listen(
             thread.handle(),
             Protocol::Grpc(services, GrpcOptions::new(&config.listeners)),
         ));
-        let routes = http_api::router(context)
-            .merge(go_compat::routes::http_router(context, &config.replies));
+        let go_routes = go_compat::routes::http_router(context, &config.replies);
+        let routes = http_api::router(context, go_routes, http_tokens.clone());
         http_destinations.push(Destination::new(thread.handle(), Protocol::Http(routes)));
     }
     let connections = Connections::new(metrics)?;

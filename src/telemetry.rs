@@ -6,4 +6,6 @@
 pub(crate) mod audit;
 pub(crate) mod exposition;
 pub(crate) mod logs;
+pub(crate) mod redact;
 pub(crate) mod traces;
+pub(crate) mod unmatched;

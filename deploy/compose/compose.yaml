@@ -25,6 +25,8 @@ services:
       - --http-addr=0.0.0.0:8080
       - --admin-addr=0.0.0.0:6070
       - --drain=0s
+    # Passed on from the shell, if it is set there. The console needs it.
+    environment: { WEIR_ADMIN_TOKEN: }
     read_only: true
     cap_drop: [ALL]
     volumes: ["../../config:/etc/weir/rules:ro"]

@@ -131,6 +131,18 @@ groups:
             Check: the console and the log name the file, line and cause, as does `weir validate` on the same files.
             Do: correct or undo the change; weir reloads by itself. Restart no replica until weir_rules_stale is 0.
 
+      - alert: WeirUnmatchedDescriptors
+        expr: max by (job) (weir_unmatched_key_lists{cause="shape"}) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: A gateway sends descriptors that fit no rule
+          description: |
+            Their domain, keys or order are not those of the rules, so nothing limits their requests.
+            Check: the console's Rules view, or the log for "matched no rule". Both give the keys and the cause.
+            Do: correct the gateway's rate limit actions or the rules. If the descriptor is meant to have no limit, give
+            it a rule with `unlimited: true`.
+
       - alert: WeirEvictingCounters
         expr: sum by (job) (rate(weir_memory_evictions_total[5m])) > 0
         for: 10m

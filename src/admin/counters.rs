@@ -4,16 +4,18 @@
 //! subject and the limit of each key, and the counter is then read without spending anything. All
 //! this uses a store connection of its own, and no worker's thread.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use axum::BoxError;
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
+use parking_lot::Mutex;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -22,9 +24,11 @@ use super::lists::ListedSubject;
 use super::lists::{RuleFilter, page_size};
 use super::{Admin, in_background};
 use crate::http_api::subject::{ApiError, Query, algorithm_schema};
-use crate::model::{Key, Op, RateLimit, RateOp, SlotOp, Verdict};
+use crate::http_api::{Identity, Scope, TextEntry};
+use crate::model::{Key, Op, RateLimit, RateOp, ShownValue, SlotOp, Verdict};
 use crate::runtime::Refusal;
 use crate::store::{KeyWalk, ListError, Store, StoreError};
+use crate::telemetry::logs::escape_controls;
 
 const DEFAULT_PAGE_SIZE: usize = 1000;
 const MIN_KEYS_PER_STEP: usize = 10;
@@ -119,6 +123,8 @@ struct LiveCounter {
 )]
 pub(super) async fn counters(
     State(admin): State<Admin>,
+    Extension(identity): Extension<Identity>,
+    Extension(cursors): Extension<Arc<HiddenCursors>>,
     mut query: Query,
 ) -> Result<Response, ApiError> {
     let min_used = query
@@ -133,7 +139,10 @@ pub(super) async fn counters(
         Some(_) => return Err(ApiError::field("format", "must be `json` or `csv`")),
     };
     let size = page_size(&mut query, DEFAULT_PAGE_SIZE)?;
-    let after = query.take("after")?;
+    let mut after = query.take("after")?;
+    if identity.scope == Scope::Read {
+        after = after.map(|handle| cursors.find(&handle)).transpose()?;
+    }
     let filter = RuleFilter::take_from(&mut query)?;
     query.finish()?;
 
@@ -149,12 +158,37 @@ pub(super) async fn counters(
         min_used,
         size,
     };
-    let page = search.page(after).await?;
-    Ok(if as_csv {
-        csv_response(search, page)
-    } else {
-        Json(page).into_response()
-    })
+    let mut page = search.page(after).await?;
+    if as_csv {
+        return Ok(csv_response(search, page, identity.scope));
+    }
+    if identity.scope == Scope::Read {
+        page.next = page.next.map(|cursor| cursors.hide(cursor));
+    }
+    Ok(Json(page).into_response())
+}
+
+/// The latest cursors of `read` tokens, which get a handle in place of each. MongoDB's cursor is a
+/// key, and may hold a secret value.
+#[derive(Default)]
+pub(super) struct HiddenCursors(Mutex<VecDeque<(String, String)>>);
+
+impl HiddenCursors {
+    const CAPACITY: usize = 1024;
+
+    fn hide(&self, cursor: String) -> String {
+        let handle = format!("{:016x}", fastrand::u64(..));
+        let mut cursors = self.0.lock();
+        cursors.truncate(Self::CAPACITY - 1);
+        cursors.push_front((handle.clone(), cursor));
+        handle
+    }
+
+    fn find(&self, handle: &str) -> Result<String, ListError> {
+        let cursors = self.0.lock();
+        let found = cursors.iter().find(|(each, _)| each == handle);
+        Ok(found.ok_or(ListError::Cursor)?.1.clone())
+    }
 }
 
 struct CounterSearch {
@@ -272,13 +306,20 @@ const CSV_HEADING: &str = "domain,subject,rule,name,algorithm,limit,burst,window
 
 /// Streams the pages as the caller reads them. If the store fails after the first page, the
 /// transfer is broken off, so that a partial file cannot be taken for a whole one.
-fn csv_response(search: CounterSearch, first: CounterPage) -> Response {
-    let later = stream::try_unfold((search, first.next.clone()), async |(search, after)| {
-        let Some(after) = after else { return Ok(None) };
-        let page = search.page(Some(after)).await?;
-        Ok::<_, BoxError>(Some((csv_rows(&page, Vec::new())?, (search, page.next))))
-    });
-    let body = Body::from_stream(stream::iter([csv_rows(&first, CSV_HEADING.into())]).chain(later));
+fn csv_response(search: CounterSearch, first: CounterPage, scope: Scope) -> Response {
+    let later = stream::try_unfold(
+        (search, first.next.clone()),
+        move |(search, after)| async move {
+            let Some(after) = after else { return Ok(None) };
+            let page = search.page(Some(after)).await?;
+            Ok::<_, BoxError>(Some((
+                csv_rows(&page, Vec::new(), scope)?,
+                (search, page.next),
+            )))
+        },
+    );
+    let body =
+        Body::from_stream(stream::iter([csv_rows(&first, CSV_HEADING.into(), scope)]).chain(later));
     let headers = [
         (CONTENT_TYPE, "text/csv; charset=utf-8"),
         (CONTENT_DISPOSITION, "attachment; filename=counters.csv"),
@@ -286,7 +327,7 @@ fn csv_response(search: CounterSearch, first: CounterPage) -> Response {
     (headers, body).into_response()
 }
 
-fn csv_rows(page: &CounterPage, start: Vec<u8>) -> Result<Vec<u8>, BoxError> {
+fn csv_rows(page: &CounterPage, start: Vec<u8>, scope: Scope) -> Result<Vec<u8>, BoxError> {
     let mut writer = csv::Writer::from_writer(start);
     for counter in &page.counters {
         let LiveCounter {
@@ -303,7 +344,13 @@ fn csv_rows(page: &CounterPage, start: Vec<u8>) -> Result<Vec<u8>, BoxError> {
         let entries: Vec<_> = subject
             .entries
             .iter()
-            .map(|entry| format!("{}={}", entry.key, entry.value))
+            .map(|TextEntry { key, value }| match scope {
+                Scope::Write => format!("{key}={value}"),
+                Scope::Read => format!(
+                    "{key}={}",
+                    ShownValue::new(key.as_bytes(), value.as_bytes())
+                ),
+            })
             .collect();
         let rule = subject.rule.as_deref().unwrap_or_default();
         let name = counter.name.as_deref().unwrap_or_default();
@@ -322,11 +369,35 @@ fn csv_rows(page: &CounterPage, start: Vec<u8>) -> Result<Vec<u8>, BoxError> {
     Ok(writer.into_inner()?)
 }
 
-/// A spreadsheet would run a cell that starts like a formula.
+/// A spreadsheet runs a cell that starts like a formula. In many locales it also starts a new cell
+/// at each `;`, whatever the quotes. Tabs and line breaks, which would too, are escaped.
 fn as_text(cell: &str) -> String {
-    if cell.starts_with(['=', '+', '-', '@', '\t', '\r', '\n']) {
-        format!("'{cell}")
-    } else {
-        cell.into()
+    let escaped = escape_controls(cell);
+    let defuse = |part: &str| {
+        let start = part.trim_start_matches([' ', '"']);
+        let mark = if start.starts_with(['=', '+', '-', '@']) {
+            "'"
+        } else {
+            ""
+        };
+        format!("{mark}{part}")
+    };
+    escaped.split_inclusive(';').map(defuse).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_cell_starts_a_formula_whatever_separates_the_cells() {
+        for (cell, written) in [
+            ("user=a-b", "user=a-b"),
+            ("=1+1", "'=1+1"),
+            ("user=a;=1+1;\" @b", "user=a;'=1+1;'\" @b"),
+            ("user=a\t=1\n+2\u{202e}", r"user=a\t=1\n+2\u202e"),
+        ] {
+            assert_eq!(as_text(cell), written);
+        }
     }
 }

@@ -1,26 +1,35 @@
 //! Access control for the admin listener, and the caller's identity for the audit log.
 //!
-//! With a token, its bearer may do anything. Without one, anyone who can connect is trusted, and
-//! that includes every page in a browser on that machine. Two checks keep such pages out. A request
-//! must not come from another origin. And its `Host` must be an IP address or `localhost`, because
-//! a page that points its own name at this listener (DNS rebinding) counts as the same origin.
+//! A `write` token may do anything. A `read` token changes nothing, and its replies have secret
+//! values in their short form.
+//!
+//! Without tokens, a listener that is open to the network refuses everything. On loopback, anyone
+//! who can connect is trusted, and that includes every page in a browser on that machine. Two
+//! checks keep such pages out. A request must not come from another origin. And its `Host` must be
+//! an IP address or `localhost`, because a page that points its own name at this listener (DNS
+//! rebinding) counts as the same origin.
 
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
+use axum::Json;
 use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use http::header::{
-    AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
-};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
-use super::token::Token;
-use crate::http_api::subject::ApiError;
+use super::in_background;
+use crate::config::AdminSettings;
+use crate::http_api::{ApiError, Identity, Scope, Tokens};
+use crate::telemetry::redact::redact;
+
+/// Tells the console that its token is `read`, so that it hides what that cannot do.
+const SCOPE_HEADER: &str = "weir-scope";
 
 /// What a route lets its caller do.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,78 +41,92 @@ pub(super) enum Access {
 }
 
 pub(super) struct Guard {
-    pub token: Option<Token>,
+    pub tokens: Option<Tokens>,
     /// Whether only this machine can connect.
-    pub local: bool,
+    local: bool,
 }
 
 /// The middleware in front of every guarded route.
 pub(super) async fn check_access(
     State((guard, access)): State<(Arc<Guard>, Access)>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Response {
     let mut response = match guard.check(access, request.method(), request.headers()) {
-        Ok(()) => next.run(request).await,
         Err(problem) => problem.into_response(),
+        Ok(identity) => {
+            let scope = identity.scope;
+            request.extensions_mut().insert(identity);
+            let response = next.run(request).await;
+            match scope {
+                Scope::Write => response,
+                Scope::Read => ([(SCOPE_HEADER, "read")], redacted(response).await).into_response(),
+            }
+        }
     };
-    if response.status() == StatusCode::UNAUTHORIZED {
-        response
-            .headers_mut()
-            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    let headers = response.headers_mut();
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+/// Shortens the secret values of a JSON reply. A route with another format must do that itself.
+async fn redacted(response: Response) -> Result<Response, ApiError> {
+    let content_type = response.headers().get(CONTENT_TYPE);
+    if content_type.is_none_or(|kind| kind != "application/json") {
+        return Ok(response);
     }
-    response
-        .headers_mut()
-        .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response
-        .headers_mut()
-        .insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    response
+    let status = response.status();
+    let body = axum::body::to_bytes(response.into_body(), usize::MAX).await;
+    let body = body.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+    in_background(move || {
+        let mut json = serde_json::from_slice(&body)
+            .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?;
+        redact(&mut json);
+        Ok((status, Json(json)).into_response())
+    })
+    .await
 }
 
 impl Guard {
-    fn check(&self, access: Access, method: &Method, headers: &HeaderMap) -> Result<(), ApiError> {
-        match &self.token {
-            // Callers on a network use a host name, so the origin check would refuse them.
-            Some(_) if access == Access::Debug && !self.local => Ok(()),
-            Some(token) if access == Access::Debug => {
-                check_origin(method, headers).or_else(|_| check_token(token, headers))
-            }
-            Some(token) => check_token(token, headers),
-            None if access == Access::Change && !self.local => Err(forbidden(
-                "the admin listener is open to the network, so this needs a token; \
-                 start weir with --admin-token-file",
-            )),
-            None => check_origin(method, headers),
-        }
+    pub(super) fn new(settings: &AdminSettings, local: bool) -> Result<Self, String> {
+        let tokens = match (&settings.admin_token_file, &settings.admin_token) {
+            (Some(path), _) => Some(Tokens::from_file(
+                path,
+                "--admin-token-file",
+                Duration::ZERO,
+            )?),
+            (None, Some(token)) => Some(Tokens::fixed(&token.0, "--admin-token")?),
+            (None, None) => None,
+        };
+        Ok(Self { tokens, local })
     }
-}
 
-fn check_token(token: &Token, headers: &HeaderMap) -> Result<(), ApiError> {
-    let credentials = headers
-        .get(AUTHORIZATION)
-        .and_then(|value| value.to_str().ok()?.split_once(' '));
-    let Some((_, offered)) =
-        credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-    else {
-        return Err(ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            "send the admin token as `Authorization: Bearer TOKEN`",
-        ));
-    };
-    match token.matches(offered.trim()) {
-        Ok(true) => Ok(()),
-        Ok(false) => Err(ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            "the admin token is wrong",
-        )),
-        Err(error) => {
-            tracing::warn!(%error, "refused an admin request");
-            Err(ApiError::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the admin token file is unusable; the log says why",
-            ))
+    fn check(
+        &self,
+        access: Access,
+        method: &Method,
+        headers: &HeaderMap,
+    ) -> Result<Identity, ApiError> {
+        let Some(tokens) = &self.tokens else {
+            if !self.local && access != Access::Debug {
+                return Err(forbidden(
+                    "the admin listener is open to the network, so this needs a token; start weir \
+                     with --admin-token-file, or for /rlconfig and /stats with --debug-routes open",
+                ));
+            }
+            check_origin(method, headers)?;
+            return Ok(Identity::UNNAMED_WRITER);
+        };
+        // Callers on a network use a host name, so the origin check would refuse them.
+        if access == Access::Debug && (!self.local || check_origin(method, headers).is_ok()) {
+            return Ok(Identity::UNNAMED_WRITER);
         }
+        let identity = tokens.authenticate(headers)?;
+        if access != Access::Read {
+            identity.require_write()?;
+        }
+        Ok(identity)
     }
 }
 
@@ -154,8 +177,8 @@ fn forbidden(reason: &str) -> ApiError {
 /// Every replica keeps every override's reason in memory.
 const MAX_REASON_BYTES: usize = 1024;
 
-/// The peer's address. A header such as `X-Forwarded-For` is not read, since the caller could write
-/// anything in it.
+/// The peer's address, after the token's name if it has one. A header such as `X-Forwarded-For` is
+/// not read, since the caller could write anything in it.
 pub(super) struct Caller(pub String);
 
 impl<S: Sync> FromRequestParts<S> for Caller {
@@ -163,10 +186,12 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
         let peer = parts.extensions.get::<ConnectInfo<SocketAddr>>();
-        Ok(Self(peer.map_or_else(
-            || "unix socket".into(),
-            |peer| peer.to_string(),
-        )))
+        let address = peer.map_or_else(|| "unix socket".into(), |peer| peer.to_string());
+        let identity = parts.extensions.get::<Identity>();
+        Ok(Self(match identity.and_then(|it| it.name.as_ref()) {
+            Some(name) => format!("{name} at {address}"),
+            None => address,
+        }))
     }
 }
 
@@ -192,17 +217,16 @@ mod tests {
         headers: &[(&'static str, &str)],
     ) -> u16 {
         let guard = Guard {
-            token: token.map(|token| Token::Fixed(token.into())),
+            tokens: token.map(|token| Tokens::fixed(token, "--admin-token").unwrap()),
             local,
         };
         let headers = headers
             .iter()
             .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
             .collect();
-        guard.check(access, &Method::GET, &headers).map_or_else(
-            |problem| problem.into_response().status().as_u16(),
-            |()| 200,
-        )
+        guard
+            .check(access, &Method::GET, &headers)
+            .map_or_else(|problem| problem.into_response().status().as_u16(), |_| 200)
     }
 
     #[test]
@@ -210,7 +234,7 @@ mod tests {
         let needs = [Access::Debug, Access::Read, Access::Change];
         for (token, local, by_address, by_name) in [
             (None, true, [200, 200, 200], [403, 403, 403]),
-            (None, false, [200, 200, 403], [403, 403, 403]),
+            (None, false, [200, 403, 403], [403, 403, 403]),
             (Some("t"), true, [200, 401, 401], [401, 401, 401]),
             (Some("t"), false, [200, 401, 401], [200, 401, 401]),
         ] {

@@ -23,7 +23,10 @@ const ACCESS: &str = "If weir has an admin token, send it to the admin port as t
 const PROBLEMS: [(&str, &str); 4] = [
     ("400", "The request is not valid."),
     ("401", "The token is missing or wrong."),
-    ("403", "No token is set, and this needs one."),
+    (
+        "403",
+        "This needs a token and none is set, or it needs the scope `write`.",
+    ),
     ("503", "The store failed, or there are no rules yet."),
 ];
 
@@ -54,7 +57,7 @@ const PROBLEMS: [(&str, &str); 4] = [
 struct Described;
 
 /// `http` is where the HTTP port listens.
-pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
+pub(super) fn document(scheme: &str, http: &Address) -> Json<utoipa::openapi::OpenApi> {
     let mut document = Described::openapi();
     let routes = document.paths.paths.values_mut();
     let operations = routes.flat_map(|route| {
@@ -67,7 +70,7 @@ pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
     });
     for operation in operations.flatten() {
         if operation.operation_id.as_deref() == Some("check") {
-            operation.servers = Some(vec![server(http)]);
+            operation.servers = Some(vec![server(scheme, http)]);
             continue;
         }
         operation.tags = Some(vec![TAG.into()]);
@@ -101,7 +104,7 @@ pub(super) fn document(http: &Address) -> Json<utoipa::openapi::OpenApi> {
 }
 
 /// For a listener on every address, the host is a variable that the document's reader fills in.
-fn server(address: &Address) -> Server {
+fn server(scheme: &str, address: &Address) -> Server {
     match address {
         Address::Tcp(tcp)
             if tcp
@@ -111,11 +114,11 @@ fn server(address: &Address) -> Server {
         {
             let host = ServerVariable::builder().default_value("127.0.0.1");
             Server::builder()
-                .url(format!("http://{{host}}:{}", tcp.port))
+                .url(format!("{scheme}://{{host}}:{}", tcp.port))
                 .parameter("host", host)
                 .build()
         }
-        Address::Tcp(tcp) => Server::new(format!("http://{tcp}")),
+        Address::Tcp(tcp) => Server::new(format!("{scheme}://{tcp}")),
         Address::Unix(path) => {
             let socket = [("x-unix-socket", path.to_string_lossy())]
                 .into_iter()

@@ -133,7 +133,7 @@ pub(crate) struct CountingFlags {
     #[arg(default_value = "0.8", value_parser = ratio)]
     near_limit_ratio: f64,
 
-    /// Log why a descriptor matched no rule, at most once a second
+    /// Add values, other than secret ones, to the log of descriptors that matched no rule
     #[arg(long, env = "WEIR_LOG_UNMATCHED", value_parser = Switch::new())]
     log_unmatched: bool,
 }

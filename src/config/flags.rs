@@ -186,6 +186,10 @@ struct ListenerFlags {
     #[arg(value_delimiter = ',')]
     grpc_tls_client_san: Vec<String>,
 
+    /// Require on /check and /json a `write` token from this file; it is as --admin-token-file
+    #[arg(long, env = "WEIR_HTTP_TOKEN_FILE", value_name = "FILE")]
+    http_token_file: Option<PathBuf>,
+
     /// Serve the HTTP listener over TLS with this certificate chain, in PEM
     #[arg(long, env = "WEIR_HTTP_TLS_CERT", value_name = "FILE")]
     http_tls_cert: Option<PathBuf>,
@@ -217,6 +221,7 @@ impl ListenerFlags {
             grpc_tls_key: self.grpc_tls_key,
             grpc_tls_client_ca: self.grpc_tls_client_ca,
             grpc_tls_client_san: self.grpc_tls_client_san,
+            http_token_file: self.http_token_file,
             http_tls_cert: self.http_tls_cert,
             http_tls_key: self.http_tls_key,
             admin_tls_cert: self.admin_tls_cert,
@@ -289,19 +294,19 @@ impl ReplyFlags {
 #[command(next_help_heading = "Admin")]
 struct AdminFlags {
     /// Require this bearer token on the admin listener. Without one, only a loopback listener
-    /// accepts changes
+    /// answers
     #[arg(long, env = "WEIR_ADMIN_TOKEN", value_name = "TOKEN")]
     #[arg(hide_env_values = true, allow_hyphen_values = true)]
     admin_token: Option<Secret>,
 
-    /// A file that holds that token, read again for each request
+    /// A file with that token, or with lines of NAME read|write TOKEN; read again for each request
     #[arg(long, env = "WEIR_ADMIN_TOKEN_FILE", value_name = "FILE")]
     #[arg(conflicts_with = "admin_token")]
     admin_token_file: Option<PathBuf>,
 
     /// Who may read /rlconfig and /stats
     #[arg(long, env = "WEIR_DEBUG_ROUTES", value_name = "ACCESS")]
-    #[arg(default_value = "open", ignore_case = true)]
+    #[arg(default_value = "token", ignore_case = true)]
     debug_routes: DebugRoutes,
 }
 

@@ -17,10 +17,13 @@ use serde::{Deserialize, Serialize};
 use crate::admin::lists::{MAX_TEXT_BYTES, WordFilter, short_rule_name, truncate};
 use crate::context::Context;
 use crate::health::StoreHealth;
+use crate::http_api::Scope;
 use crate::http_api::subject::ApiError;
 use crate::metrics::Series;
+use crate::model::ShownValue;
 use crate::rules::{Rule, Selector, Step};
 use crate::runtime::ActiveRules;
+use crate::telemetry::unmatched::UnmatchedReport;
 
 const PAGE_RULES: usize = 100;
 const MAX_ERROR_BYTES: usize = 16 << 10;
@@ -41,6 +44,8 @@ enum Order {
     File,
     Busiest,
     MostDenied,
+    /// In file order, only the rules that have decided nothing.
+    Unreached,
 }
 
 #[derive(Serialize)]
@@ -51,6 +56,8 @@ pub(super) struct Overview {
     counts: Counts,
     /// Descriptors that reached no rule.
     unmatched: u64,
+    /// The latest of those, by domain and keys.
+    unmatched_lists: Vec<UnmatchedReport>,
     #[serde(flatten)]
     listing: Listing,
 }
@@ -97,6 +104,7 @@ impl Selection {
         &self,
         context: &Context,
         recent: &RecentCounts,
+        scope: Scope,
     ) -> Result<Overview, ApiError> {
         let words = WordFilter::new(&self.filter)?;
         let engine = context.worker.engine();
@@ -120,9 +128,10 @@ impl Selection {
                 .iter()
                 .map(|series| series.unmatched.get() + series.unknown_domain.get())
                 .sum(),
+            unmatched_lists: context.unmatched.reports(),
             listing: engine
                 .rules()
-                .map(|rules| self.listing(&rules, &words, &all_series, recent))
+                .map(|rules| self.listing(&rules, &words, &all_series, recent, scope))
                 .unwrap_or_default(),
         })
     }
@@ -133,6 +142,7 @@ impl Selection {
         words: &WordFilter,
         all_series: &[Arc<Series>],
         recent: &RecentCounts,
+        scope: Scope,
     ) -> Listing {
         // With `detailed_metric`, a rule's decisions are counted in series named after values.
         let mut by_value = HashMap::<(&str, &str), Counts>::default();
@@ -157,11 +167,14 @@ impl Selection {
         let earlier = recent.earlier(rules, &totals);
         let mut matching: Vec<_> = all
             .iter()
-            .filter(|rule| words.matches(texts_of(rule)))
+            .filter(|rule| words.matches(texts_of(rule, scope)))
             .map(|rule| (rule, totals[rule.id]))
             .collect();
+        if matches!(self.order, Order::Unreached) {
+            matching.retain(|(_, counts)| counts.allowed + counts.denied + counts.shadow == 0);
+        }
         let measure = match self.order {
-            Order::File => |_: &Counts| 0,
+            Order::File | Order::Unreached => |_: &Counts| 0,
             Order::Busiest => |each: &Counts| each.allowed + each.denied + each.shadow,
             Order::MostDenied => |each: &Counts| each.denied + each.shadow,
         };
@@ -190,9 +203,13 @@ impl Selection {
 }
 
 /// What the table shows of a rule, and each step also as `key=value`. The costlier texts come last.
-fn texts_of(rule: &Rule) -> impl Iterator<Item = String> {
-    let steps = rule.path.iter().map(|step| {
-        let Node { key, value, .. } = node(step);
+/// A `read` token searches only what it is shown, or it could find a secret value by guessing.
+fn texts_of(rule: &Rule, scope: Scope) -> impl Iterator<Item = String> {
+    let steps = rule.path.iter().map(move |step| {
+        let Node { key, mut value, .. } = node(step);
+        if scope == Scope::Read {
+            value = ShownValue::new(key.as_bytes(), value.as_bytes()).to_string();
+        }
         let relation = match step.selector {
             Selector::Cidr(_) => "in",
             Selector::Regex(_) => "~",

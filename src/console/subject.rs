@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 use crate::admin::Admin;
 use crate::admin::config::ListedOverride;
 use crate::admin::covered::{CoverEntry, Covered};
+use crate::http_api::Scope;
 use crate::http_api::subject::{ApiError, Subject, TextEntry};
-use crate::model::{Counted, Entry};
+use crate::model::{Counted, Entry, is_secret_key};
 use crate::overrides::{Clue, Cover};
-use crate::rules::{Explanation, NamedLimit, Rule, Selector};
+use crate::rules::{Explanation, NamedLimit, Quoting, Rule, Selector};
 use crate::runtime::Refusal;
 
 #[derive(Deserialize)]
@@ -51,7 +52,7 @@ struct RuleLimit {
 }
 
 impl LookUp {
-    pub(super) fn answer(self, admin: &Admin) -> Result<Findings, ApiError> {
+    pub(super) fn answer(self, admin: &Admin, scope: Scope) -> Result<Findings, ApiError> {
         let mut covered = Covered::from_fields(Some(self.domain), Some(self.entries), None, None)?;
         let engine = admin.context.worker.engine();
         let as_typed = covered.clone();
@@ -79,9 +80,16 @@ impl LookUp {
             )
         };
         let explain = |subject: &Subject| {
+            let entries = subject.descriptor_entries();
+            // An explanation may also quote the values that the rules have for a key.
+            let has_secret = entries.iter().any(|entry| is_secret_key(&entry.key));
+            let quoting = match scope {
+                Scope::Read if has_secret => Quoting::KeysOnly,
+                _ => Quoting::KeysAndValues,
+            };
             active
                 .set()
-                .explain(subject.domain.as_bytes(), &subject.descriptor_entries())
+                .explain_with(subject.domain.as_bytes(), &entries, quoting)
         };
         Ok(Findings {
             explanation: counted_as.as_ref().map(explain),

@@ -63,8 +63,8 @@ impl Stats {
         if !series.rule.is_empty() {
             path.push('.');
         }
-        for (offset, character) in series.rule.char_indices() {
-            let is_inner_dot = character == '.' && !series.separators.contains(&offset);
+        for (offset, character) in series.go_rule.text.char_indices() {
+            let is_inner_dot = character == '.' && !series.go_rule.separators.contains(&offset);
             path.push(if is_inner_dot && self.replaces_dots {
                 '_'
             } else {

@@ -116,6 +116,16 @@ struct CheckReply {
             headers(("Retry-After" = u64, description = "As `retry_after`")),
         ),
         (status = 400, description = "The request is not valid.", body = ApiError),
+        (
+            status = 401,
+            description = "`--http-token-file` is set, and the token is missing or wrong.",
+            body = ApiError,
+        ),
+        (
+            status = 403,
+            description = "It comes from a web page, or its token has the scope `read`.",
+            body = ApiError,
+        ),
         (status = 413, description = "The body is over 4 MiB.", body = ApiError),
         (
             status = 503,

@@ -93,6 +93,10 @@ impl Listener {
         &self.address
     }
 
+    pub(crate) fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
     /// Whether only this machine can connect.
     pub(crate) fn is_local(&self) -> bool {
         match &self.socket {

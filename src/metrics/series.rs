@@ -11,8 +11,8 @@ use parking_lot::RwLock;
 use smallvec::SmallVec;
 
 use super::Counter;
-use crate::model::{Entry, MAX_COUNT, Verdict};
-use crate::rules::{Rule, RuleSet, Selector};
+use crate::model::{Entry, MAX_COUNT, ShownValue, Verdict};
+use crate::rules::{Rule, RuleSet, Selector, Step};
 
 const MAX_VALUE_SERIES: usize = 10_000;
 /// A request's text is cut here, and so is a name made of it.
@@ -23,14 +23,23 @@ const OTHER_DOMAINS: &str = "(other)";
 
 /// A domain, and a rule's name; that is empty in the series of a domain itself.
 type Name = (String, String);
-type Separators = SmallVec<[usize; 4]>;
+
+/// The levels of a rule, joined as `key_value.key`.
+#[derive(Debug, Default)]
+pub(crate) struct DottedName {
+    pub text: String,
+    /// The offsets of the dots that separate the levels. Keys and values have the others.
+    pub separators: SmallVec<[usize; 4]>,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Series {
     pub domain: String,
+    /// With each secret value in its short form.
     pub rule: String,
-    /// The offsets of the dots in `rule` that separate its levels. Keys and values have the others.
-    pub separators: Separators,
+    /// The same in the Go service's stats. There, a secret value that the rules spell out stays
+    /// whole, because users' dashboards name it.
+    pub go_rule: DottedName,
     pub allowed: Counter,
     pub denied: Counter,
     pub shadow: Counter,
@@ -149,39 +158,30 @@ impl AllSeries {
     }
 
     pub(crate) fn of_rule(&self, rule: &Rule) -> Arc<Series> {
-        let (name, separators) = join_rule(rule);
-        self.named((rule.domain.to_string(), name), &separators)
+        let go_rule = || join(rule.path.iter().map(|it| (&it.key, it.selector.text())));
+        self.named((rule.domain.to_string(), rule_name(rule)), go_rule)
     }
 
     pub(crate) fn of_domain(&self, domain: &str) -> Arc<Series> {
-        self.named((domain.into(), String::new()), &[])
+        self.named((domain.into(), String::new()), DottedName::default)
     }
 
     pub(crate) fn of_unknown_domain(&self, domain: &[u8]) -> Arc<Series> {
-        self.made_of_values((text(domain), String::new()), &[], "")
+        self.made_of_values((text(domain), String::new()), DottedName::default, "")
             .unwrap_or_else(|| self.of_domain(OTHER_DOMAINS))
     }
 
     /// For overrides of descriptors that reach no rule.
     pub(crate) fn of_overrides(&self, domain: &[u8]) -> Arc<Series> {
-        self.named((text(domain), OVERRIDE.into()), &[])
+        let go_rule = || join([(OVERRIDE, "")].into_iter());
+        self.named((text(domain), OVERRIDE.into()), go_rule)
     }
 
     /// A series named after every entry of a descriptor, or `None` to use `own`.
     pub(crate) fn of_descriptor(&self, own: &Series, entries: &[Entry]) -> Option<Arc<Series>> {
-        let (name, separators) = join(
-            entries
-                .iter()
-                .map(|entry| (text(&entry.key), text(&entry.value))),
-        );
-        self.made_of_values(
-            (
-                own.domain.clone(),
-                Some(name).filter(|name| !name.is_empty())?,
-            ),
-            &separators,
-            &own.rule,
-        )
+        let name = || join(entries.iter().map(|it| (text(&it.key), value_text(it))));
+        let rule = Some(name().text).filter(|text| !text.is_empty())?;
+        self.made_of_values((own.domain.clone(), rule), name, &own.rule)
     }
 
     /// The series that `detailed_metric` or `value_to_metric` ask for, or `None` to use `own`.
@@ -194,20 +194,22 @@ impl AllSeries {
         if !rule.detailed_metric && !rule.path.iter().any(|step| step.value_to_metric) {
             return None;
         }
-        let (name, separators) = join(rule.path.iter().zip(entries).map(|(step, entry)| {
-            let by_value = (rule.detailed_metric || step.value_to_metric)
-                && !step.share_threshold
-                && !matches!(step.selector, Selector::Exact(_));
-            (
-                &step.key,
-                if by_value {
-                    text(&entry.value)
+        let name = |selector_text: fn(&Step) -> String| {
+            join(rule.path.iter().zip(entries).map(|(step, entry)| {
+                let by_value = (rule.detailed_metric || step.value_to_metric)
+                    && !step.share_threshold
+                    && !matches!(step.selector, Selector::Exact(_));
+                let value = if by_value {
+                    value_text(entry)
                 } else {
-                    step.selector.text().into()
-                },
-            )
-        }));
-        self.made_of_values((own.domain.clone(), name), &separators, &own.rule)
+                    selector_text(step)
+                };
+                (&step.key, value)
+            }))
+        };
+        let shown = name(|step| step.shown_selector().to_string()).text;
+        let go_rule = || name(|step| step.selector.text().into());
+        self.made_of_values((own.domain.clone(), shown), go_rule, &own.rule)
     }
 
     /// Drops the series of rules that are gone. The rest keep their counts.
@@ -235,7 +237,7 @@ impl AllSeries {
         }
     }
 
-    fn named(&self, name: Name, separators: &[usize]) -> Arc<Series> {
+    fn named(&self, name: Name, go_rule: impl Fn() -> DottedName) -> Arc<Series> {
         let found = self
             .table
             .read()
@@ -248,12 +250,12 @@ impl AllSeries {
             let series = table
                 .series
                 .entry(name)
-                .or_insert_with_key(|name| new_series(name, separators, None));
+                .or_insert_with_key(|name| new_series(name, go_rule(), None));
             // A rule now has a name that a value had. It must not go when that value's rule does.
             if series.folds_into.is_some() {
                 *series = new_series(
                     &(series.domain.clone(), series.rule.clone()),
-                    separators,
+                    go_rule(),
                     None,
                 );
                 table.from_values -= 1;
@@ -265,7 +267,7 @@ impl AllSeries {
     fn made_of_values(
         &self,
         name: Name,
-        separators: &[usize],
+        go_rule: impl Fn() -> DottedName,
         folds_into: &str,
     ) -> Option<Arc<Series>> {
         let table = self.table.read();
@@ -280,7 +282,7 @@ impl AllSeries {
         } else {
             self.table
                 .write()
-                .add_from_values(name, separators, folds_into)
+                .add_from_values(name, go_rule(), folds_into)
         };
         if added.is_none() {
             self.folded.add(1);
@@ -293,7 +295,7 @@ impl Table {
     fn add_from_values(
         &mut self,
         name: Name,
-        separators: &[usize],
+        go_rule: DottedName,
         folds_into: &str,
     ) -> Option<Arc<Series>> {
         if self.from_values >= MAX_VALUE_SERIES {
@@ -301,7 +303,7 @@ impl Table {
         }
         let series = self.series.entry(name).or_insert_with_key(|name| {
             self.from_values += 1;
-            new_series(name, separators, Some(folds_into.into()))
+            new_series(name, go_rule, Some(folds_into.into()))
         });
         Some(series.clone())
     }
@@ -309,33 +311,26 @@ impl Table {
 
 fn new_series(
     (domain, rule): &Name,
-    separators: &[usize],
+    go_rule: DottedName,
     folds_into: Option<String>,
 ) -> Arc<Series> {
     Arc::new(Series {
         domain: domain.clone(),
         rule: rule.clone(),
-        separators: separators.into(),
+        go_rule,
         folds_into,
         ..Series::default()
     })
 }
 
 pub(crate) fn rule_name(rule: &Rule) -> String {
-    join_rule(rule).0
+    let steps = rule.path.iter();
+    join(steps.map(|step| (&step.key, step.shown_selector().to_string()))).text
 }
 
-fn join_rule(rule: &Rule) -> (String, Separators) {
-    join(
-        rule.path
-            .iter()
-            .map(|step| (&step.key, step.selector.text())),
-    )
-}
-
-fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> (String, Separators) {
+fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> DottedName {
     let mut name = String::new();
-    let mut separators = Separators::new();
+    let mut separators = SmallVec::new();
     for (index, (key, value)) in parts.enumerate() {
         if name.len() > MAX_NAME_BYTES {
             break;
@@ -350,7 +345,17 @@ fn join(parts: impl Iterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> (Str
             name.push_str(value.as_ref());
         }
     }
-    (name, separators)
+    DottedName {
+        text: name,
+        separators,
+    }
+}
+
+fn value_text(entry: &Entry) -> String {
+    match ShownValue::new(&entry.key, &entry.value) {
+        ShownValue::Plain(value) => text(value),
+        secret => secret.to_string(),
+    }
 }
 
 fn text(bytes: &[u8]) -> String {

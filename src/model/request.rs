@@ -61,7 +61,7 @@ impl Descriptor {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Entry {
     pub key: Bytes,
     pub value: Bytes,

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 #[error("{}: {cause}", path.display())]
 pub(crate) struct FileError {
     path: PathBuf,
-    cause: String,
+    pub cause: String,
 }
 
 /// A file as it was at one moment.

@@ -72,6 +72,15 @@ pub(crate) enum MissKind {
 impl RuleSet {
     /// Takes time in proportion to the rules on one level, so it is not for every request.
     pub(crate) fn explain(&self, name: &[u8], sent: &[Entry]) -> Explanation {
+        self.explain_with(name, sent, Quoting::KeysAndValues)
+    }
+
+    pub(crate) fn explain_with(
+        &self,
+        name: &[u8],
+        sent: &[Entry],
+        quoting: Quoting,
+    ) -> Explanation {
         let domain = self.domain(name);
         let whole = &*domain.map_or(sent.into(), |domain| domain.normalize(sent));
         let marked = domain.and_then(|domain| domain.marker_intent(whole));
@@ -84,18 +93,18 @@ impl RuleSet {
             .and_then(|domain| {
                 let id = domain
                     .find(entries)
-                    .ok_or_else(|| miss_in_domain(domain, entries, &path))?;
+                    .ok_or_else(|| miss_in_domain(domain, entries, &path, quoting))?;
                 Ok(ReachedRule::new(domain, &self.rules[id], marked))
             });
         let levels = path.iter().zip(entries).map(|(node, entry)| MatchedLevel {
-            entry: entry_text(entry),
+            entry: quoting.entry_text(entry),
             node: shown(node.step.to_string()),
             place: node.place.to_string(),
         });
         Explanation {
             domain: shown(name),
-            descriptor: descriptor_text(sent),
-            normalized: (whole != sent).then(|| descriptor_text(whole)),
+            descriptor: quoting.descriptor_text(sent),
+            normalized: (whole != sent).then(|| quoting.descriptor_text(whole)),
             levels: levels.collect(),
             miss: outcome.as_ref().err().cloned(),
             rule: outcome.ok(),
@@ -103,20 +112,34 @@ impl RuleSet {
     }
 }
 
-fn entry_text(entry: &Entry) -> String {
-    format!("{}={}", shown(&entry.key), shown(&entry.value))
+/// Whether an explanation quotes the descriptor's values, or only its keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Quoting {
+    KeysAndValues,
+    KeysOnly,
+}
+
+impl Quoting {
+    fn entry_text(self, entry: &Entry) -> String {
+        match self {
+            Self::KeysAndValues => format!("{}={}", shown(&entry.key), shown(&entry.value)),
+            Self::KeysOnly => shown(&entry.key),
+        }
+    }
+
+    fn descriptor_text(self, entries: &[Entry]) -> String {
+        let first = entries.iter().take(MAX_LEVELS);
+        let mut texts: Vec<_> = first.map(|entry| self.entry_text(entry)).collect();
+        if entries.len() > MAX_LEVELS {
+            texts.push("...".into());
+        }
+        texts.join(",")
+    }
 }
 
 /// `key=value,key=value`, escaped and of bounded length.
 pub(crate) fn descriptor_text(entries: &[Entry]) -> String {
-    let more = (entries.len() > MAX_LEVELS).then(|| "...".to_owned());
-    entries
-        .iter()
-        .take(MAX_LEVELS)
-        .map(entry_text)
-        .chain(more)
-        .collect::<Vec<_>>()
-        .join(",")
+    Quoting::KeysAndValues.descriptor_text(entries)
 }
 
 impl Rule {
@@ -281,12 +304,12 @@ fn unknown_domain(rules: &RuleSet, name: &[u8]) -> Miss {
 }
 
 /// The cause of a miss in a known domain. `path` holds the nodes that the first entries matched.
-fn miss_in_domain(domain: &Domain, entries: &[Entry], path: &[&Node]) -> Miss {
+fn miss_in_domain(domain: &Domain, entries: &[Entry], path: &[&Node], quoting: Quoting) -> Miss {
     let level = path.last().map_or(&domain.top, |node| &node.below);
     if let Some(order) = working_order(domain, entries) {
         let cause = format!(
             "the entries are in the wrong order; {} reaches a rule",
-            descriptor_text(&order)
+            quoting.descriptor_text(&order)
         );
         return Miss {
             kind: MissKind::WrongOrder,
@@ -317,7 +340,7 @@ fn miss_in_domain(domain: &Domain, entries: &[Entry], path: &[&Node]) -> Miss {
         (Some(entry), _) if level.is_empty() => {
             let cause = format!(
                 "too many entries: the rules end at level {depth}, before {}",
-                entry_text(entry)
+                quoting.entry_text(entry)
             );
             Miss {
                 kind: MissKind::TooManyEntries,
@@ -325,7 +348,7 @@ fn miss_in_domain(domain: &Domain, entries: &[Entry], path: &[&Node]) -> Miss {
             }
         }
         (Some(entry), _) => match level.get(&entry.key[..]) {
-            Some(branches) => unknown_value(domain, branches, entry, depth + 1),
+            Some(branches) => unknown_value(domain, branches, entry, depth + 1, quoting),
             None => unknown_key(domain, level, entry, depth + 1),
         },
     };
@@ -360,7 +383,13 @@ fn unknown_key(domain: &Domain, level: &Level, entry: &Entry, number: usize) -> 
     }
 }
 
-fn unknown_value(domain: &Domain, branches: &Branches, entry: &Entry, number: usize) -> Miss {
+fn unknown_value(
+    domain: &Domain,
+    branches: &Branches,
+    entry: &Entry,
+    number: usize,
+    quoting: Quoting,
+) -> Miss {
     let selectors: Vec<&Selector> = branches
         .nodes()
         .iter()
@@ -379,7 +408,17 @@ fn unknown_value(domain: &Domain, branches: &Branches, entry: &Entry, number: us
     let recased = recased
         .iter()
         .find_map(|value| Some(domain.nodes[branches.find(value)?].step.selector.text()));
-    if let Some(other) = other_case(&entry.value, &texts).or(recased) {
+    let other = other_case(&entry.value, &texts).or(recased);
+    if quoting == Quoting::KeysOnly {
+        let (kind, hint) = match other {
+            Some(_) => (MissKind::LetterCase, "; one differs in letter case"),
+            None => (MissKind::UnknownValue, ""),
+        };
+        let key = quoted(&entry.key);
+        let cause = format!("at level {number}, {key} has no such value{hint}");
+        return Miss { kind, cause };
+    }
+    if let Some(other) = other {
         return letter_case(&cause, other);
     }
     let has = |wanted: fn(&Selector) -> bool| selectors.iter().any(|selector| wanted(selector));

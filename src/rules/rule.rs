@@ -12,7 +12,7 @@ use bytes::Bytes;
 use ipnet::IpNet;
 
 use super::{OnDeny, Place, address};
-use crate::model::{Counted, Entry, Millis, RateLimit, Window};
+use crate::model::{Counted, Entry, Millis, RateLimit, ShownValue, Window};
 
 /// A node of the tree that has a `rate_limit` or `rate_limits`.
 #[derive(Debug)]
@@ -187,6 +187,17 @@ impl Step {
 }
 
 /// `key`, `key=value`, `key in range` or `key ~ regex`, unescaped.
+impl Step {
+    /// The selector's text, or its short form if it may spell out a secret.
+    pub(crate) fn shown_selector(&self) -> ShownValue<'_> {
+        let text = self.selector.text().as_bytes();
+        match self.selector {
+            Selector::Exact(_) | Selector::Regex(_) => ShownValue::new(self.key.as_bytes(), text),
+            Selector::Any | Selector::Wildcard(_) | Selector::Cidr(_) => ShownValue::Plain(text),
+        }
+    }
+}
+
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let relation = match self.selector {
@@ -195,6 +206,6 @@ impl fmt::Display for Step {
             Selector::Cidr(_) => " in ",
             Selector::Regex(_) => " ~ ",
         };
-        write!(f, "{}{relation}{}", self.key, self.selector.text())
+        write!(f, "{}{relation}{}", self.key, self.shown_selector())
     }
 }

@@ -6,7 +6,6 @@ use std::sync::{Arc, OnceLock};
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 
-use super::unmatched::Sampler;
 use crate::algorithm::table::Table;
 use crate::counters::Local;
 use crate::decide::{Behaviour, Call, Habits, Planner, UnruledHabits};
@@ -29,7 +28,6 @@ pub(crate) struct Engine {
     memory: Arc<MemoryStore>,
     pub(super) local: Arc<Local>,
     pub clock: Clock,
-    pub(super) unmatched: Sampler,
     unruled_habits: UnruledHabits,
 }
 
@@ -44,7 +42,6 @@ impl Engine {
             clock: memory.clock().clone(),
             memory,
             local,
-            unmatched: Sampler::default(),
             unruled_habits: UnruledHabits::default(),
         })
     }

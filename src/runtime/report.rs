@@ -140,14 +140,8 @@ pub(super) fn count_in_series(
                 Some(series) => series.unmatched.add(1),
                 None => all.of_unknown_domain(&request.domain).unknown_domain.add(1),
             }
-            if behaviour.log_unmatched {
-                engine.unmatched.offer(
-                    rules,
-                    &request.domain,
-                    &descriptor.entries,
-                    behaviour.keys.hashes_values(),
-                );
-            }
+            let samples = &engine.metrics().unmatched;
+            samples.offer(&request.domain, &descriptor.entries);
         }
         (Target::Substitute(_), rule) => {
             let own = rule.map_or_else(

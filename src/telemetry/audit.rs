@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::redact::redact;
 use crate::runtime::Engine;
 
 /// The log's filter lets this target through.
@@ -12,7 +13,7 @@ pub(crate) struct AuditLine<'a> {
     pub action: &'static str,
     /// For people to read.
     pub message: &'static str,
-    /// Under `--hash-values`, with digests for its values.
+    /// Secret values in this, `before` and `after` are logged in their short form.
     pub subject: Value,
     pub before: Value,
     pub after: Value,
@@ -26,12 +27,15 @@ impl AuditLine<'_> {
         let Self {
             action,
             message,
-            subject,
-            before,
-            after,
+            mut subject,
+            mut before,
+            mut after,
             caller,
             reason,
         } = self;
+        for json in [&mut subject, &mut before, &mut after] {
+            redact(json);
+        }
         let rules = engine.rules();
         let rules_digest = rules.as_ref().map(|rules| rules.set().digest());
         let subject = (!subject.is_null()).then(|| tracing::field::display(subject));

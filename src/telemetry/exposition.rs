@@ -6,7 +6,9 @@
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::logs::DROPPED_LINES;
+use super::unmatched::UnmatchedReport;
 use crate::metrics::{CallCode, Counter, DropCause, HistogramSnapshot, Metrics, Series};
+use crate::rules::MissKind;
 use crate::runtime::Engine;
 use crate::store::NodeHealth;
 
@@ -112,10 +114,15 @@ impl MetricsPage {
     }
 }
 
-pub(crate) fn render(engine: &Engine, nodes: &[NodeHealth]) -> String {
+pub(crate) fn render(
+    engine: &Engine,
+    nodes: &[NodeHealth],
+    unmatched: &[UnmatchedReport],
+) -> String {
     let metrics = engine.metrics();
     let mut page = MetricsPage::default();
     add_decisions(&mut page, metrics);
+    add_unmatched(&mut page, unmatched);
     add_calls(&mut page, metrics);
     add_store(&mut page, metrics, nodes);
     add_memory(&mut page, engine);
@@ -137,6 +144,23 @@ fn by<'a>(
 ) -> impl Iterator<Item = (Labels<'a>, u64)> {
     let labelled = move |(text, value)| (vec![(label, text)], value);
     samples.into_iter().map(labelled)
+}
+
+fn add_unmatched(page: &mut MetricsPage, reports: &[UnmatchedReport]) {
+    // Rules often limit only some values of a key on purpose. The other misses are mistakes.
+    let is_value = |report: &&UnmatchedReport| {
+        matches!(report.kind, MissKind::UnknownValue | MissKind::NoLimit)
+    };
+    let by_value = reports.iter().filter(is_value).count() as u64;
+    let lists = [
+        ("value", by_value),
+        ("shape", reports.len() as u64 - by_value),
+    ];
+    page.gauge(
+        "weir_unmatched_key_lists",
+        "Lists of keys that have lately reached no rule.",
+        by("cause", lists),
+    );
 }
 
 fn add_calls(page: &mut MetricsPage, metrics: &Metrics) {

@@ -7,6 +7,7 @@ mod lists;
 mod openapi;
 mod overrides;
 mod replicas;
+mod secrets;
 mod usage;
 
 pub(crate) mod scale;

@@ -240,3 +240,26 @@ fn while_the_store_is_down_the_failure_policy_answers_and_says_so() {
     assert_eq!(check(&weir, &shop("strict", "a")).status, 503);
     assert_eq!(post(&weir, "/reset", &shop("user", "a")).status, 503);
 }
+
+#[test]
+fn a_web_page_can_neither_spend_nor_refund() {
+    let weir = Weir::serve(RULES).start();
+    assert_eq!(ok(check(&weir, &shop("user", "a")))["remaining"], 4);
+    let refund = json!({
+        "domain": "shop",
+        "descriptors": [{"entries": [{"key": "user", "value": "a"}], "is_negative_hits": true}],
+    });
+    // After DNS rebinding, a page's origin is the listener's own.
+    for origin in ["https://page.test", "null", &weir.http_url("")] {
+        for (path, body) in [("/json", &refund), ("/check", &shop("user", "a"))] {
+            let request = http::build("POST", &weir.http_url(path))
+                .header("origin", origin)
+                .header("content-type", "text/plain");
+            assert_eq!(http::send(request.body(body.to_string())).status, 403);
+        }
+    }
+    assert_eq!(ok(check(&weir, &shop("user", "a")))["remaining"], 3);
+    let request = http::build("POST", &weir.http_url("/json"));
+    assert_eq!(http::send(request.json(&refund)).status, 200);
+    assert_eq!(ok(check(&weir, &shop("user", "a")))["remaining"], 3);
+}

@@ -32,7 +32,8 @@ rules: |
 rulesConfigMap: ""
 
 admin:
-  # A Secret that holds the admin token. Without one, whoever may forward the admin port may make changes.
+  # A Secret that holds the admin token, or lines of NAME read|write TOKEN.
+  # Without one, whoever may forward the admin port may make changes.
   tokenSecret: { name: "", key: token }
 
 # How long a stopping pod goes on answering while Envoy learns that it is leaving.

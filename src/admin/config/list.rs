@@ -1,7 +1,7 @@
 //! Lists overrides.
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -10,6 +10,8 @@ use super::{named_id, take_id};
 use crate::admin::lists::{WordFilter, page_size};
 use crate::admin::{Admin, in_background};
 use crate::http_api::subject::{ApiError, Query, SubjectQuery};
+use crate::http_api::{Identity, Scope};
+use crate::model::ShownValue;
 use crate::overrides::Cover;
 use crate::overrides::storage::Record;
 
@@ -53,6 +55,7 @@ pub(in crate::admin) struct OverrideList {
 )]
 pub(in crate::admin) async fn list(
     State(admin): State<Admin>,
+    Extension(identity): Extension<Identity>,
     mut query: Query,
 ) -> Result<Json<OverrideList>, ApiError> {
     let size = page_size(&mut query, DEFAULT_PAGE_SIZE)?;
@@ -69,7 +72,7 @@ pub(in crate::admin) async fn list(
             }
             None => {
                 let passes = |record: &Record| {
-                    (!blocks || record.blocks()) && words.matches([text_of(record)])
+                    (!blocks || record.blocks()) && words.matches([text_of(record, identity.scope)])
                 };
                 let all: Vec<_> = book.list(None).filter(|record| passes(record)).collect();
                 let page = all
@@ -95,9 +98,14 @@ pub(in crate::admin) async fn list(
     .await
 }
 
-/// As the console writes it.
-fn text_of(record: &Record) -> String {
+/// As the console writes it. A `read` token searches only what it is shown, or it could find a
+/// secret value one character at a time.
+fn text_of(record: &Record, scope: Scope) -> String {
     let entries = record.entries.iter().map(|(key, cover)| match cover {
+        Cover::Value(value) if scope == Scope::Read => format!(
+            "{key}={}",
+            ShownValue::new(key.as_bytes(), value.as_bytes())
+        ),
         Cover::Value(value) => format!("{key}={value}"),
         Cover::Range(range) => format!("{key} in {range}"),
         Cover::Any => format!("any {key}"),

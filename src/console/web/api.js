@@ -23,6 +23,8 @@ export async function send(method, path, body, timeout = TIMEOUT_MS) {
     const response = await fetch(`.${path}`, { ...options, cache: "no-store" }).catch(() => {
       throw new Error("weir does not answer.");
     });
+    if (response.ok && path.startsWith("/console/"))
+      document.body.classList.toggle("read-only", response.headers.get("weir-scope") === "read");
     if (response.status !== 401 || (sent === token() && !(await askForToken()))) return response;
   }
 }

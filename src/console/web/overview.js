@@ -3,7 +3,7 @@
 
 import { call, latestOnly } from "./api.js";
 import { clientsLink } from "./clients.js";
-import { attempt, byId, fill, html, onSearch, setText } from "./dom.js";
+import { attempt, byId, fill, html, onSearch, refill, setText } from "./dom.js";
 import { count, duration, plural, rate } from "./format.js";
 import { keepingFocus, pager } from "./widgets.js";
 import { beginSubject } from "./subject.js";
@@ -18,6 +18,7 @@ import { nameOf, treeRows } from "./tree.js";
  * @property {?{age_seconds: number, error: ?string}} reload
  * @property {Counts} counts
  * @property {number} unmatched
+ * @property {{domain: string, keys: string, cause: string}[]} unmatched_lists
  * @property {number} total
  * @property {number} matching
  * @property {number} page From 0.
@@ -110,6 +111,16 @@ function show(overview) {
   }
   showHealth(overview);
   showRules(overview);
+  showUnmatched(overview);
+}
+
+/** @param {Overview} overview */
+function showUnmatched({ unmatched_lists: lists }) {
+  byId("unmatched-card").hidden = lists.length === 0;
+  const rows = lists.map(({ domain, keys, cause }) =>
+    html("tr", {}, html("td", { class: "mono" }, `${domain}: ${keys}`), html("td", {}, cause)),
+  );
+  refill(byId("unmatched"), ...rows);
 }
 
 /**

@@ -34,8 +34,14 @@ const lookUp = latestOnly(async () => {
   const found = { subject, ...(await call("POST", "/console/subject", subject)) };
   // A subject can still be overridden when its usage cannot be read.
   const unread = (/** @type {Error} */ error) => error.message;
-  if (found.counted_as)
-    found.usage = await call("GET", `/usage?${subjectQuery(found.counted_as)}`).catch(unread);
+  if (found.counted_as) {
+    // A `read` token gets secret values back in their short form, so typed values are used again.
+    const entries = found.counted_as.entries.map((entry, index) =>
+      subject.entries[index].value === undefined ? entry : subject.entries[index],
+    );
+    const query = subjectQuery({ ...found.counted_as, entries });
+    found.usage = await call("GET", `/usage?${query}`).catch(unread);
+  }
   return found;
 }, show);
 

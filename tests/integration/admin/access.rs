@@ -54,9 +54,18 @@ fn on_the_network() -> Launch {
 }
 
 #[test]
-fn without_a_token_a_network_listener_only_reads() {
+fn without_a_token_a_network_listener_shows_and_changes_nothing() {
     let weir = on_the_network().start();
-    assert_eq!(statuses(&weir, &[]), ([200; 3], [403; 3]));
+    assert_eq!(statuses(&weir, &[]), all(403));
+    for path in [
+        "/top",
+        "/counters",
+        "/console/overview",
+        "/rlconfig",
+        "/stats",
+    ] {
+        assert_eq!(send(&weir, "GET", path, &[]).status, 403, "{path}");
+    }
     assert!(
         send(&weir, "POST", "/config", &[])
             .body
@@ -149,7 +158,12 @@ fn a_token_file_is_read_as_editors_save_it_and_can_be_rotated() {
         [all(401), all(200)]
     );
     weir.write("token", "");
-    assert_eq!([with_token("second"), with_token("")], [all(503), all(401)]);
+    assert_eq!(
+        [with_token("second"), with_token("")],
+        [all(200), all(401)],
+        "the last good set stays"
+    );
+    weir.wait_for_log("is empty");
 }
 
 #[test]
@@ -219,7 +233,7 @@ fn the_metrics_listener_serves_only_metrics_and_health() {
 }
 
 #[test]
-fn the_debug_routes_can_be_put_behind_the_token() {
+fn the_debug_routes_need_the_token_unless_they_are_opened() {
     let statuses = |weir: &Weir, token: &str| {
         let url = |path| weir.admin_url(path).replace("0.0.0.0", "127.0.0.1");
         ["/rlconfig", "/stats"]
@@ -227,23 +241,21 @@ fn the_debug_routes_can_be_put_behind_the_token() {
     };
     let redis = Redis::start();
     for launch in [on_the_network, || Weir::serve(RULES)] {
-        let open = launch().env("WEIR_ADMIN_TOKEN", "s3cret").start();
+        let open = launch()
+            .flag("--debug-routes", "open")
+            .env("WEIR_ADMIN_TOKEN", "s3cret")
+            .start();
         assert!(
             statuses(&open, "wrong") == [200; 2] && open.logs().contains("--debug-routes token")
         );
-        let closed = launch()
-            .env("WEIR_ADMIN_TOKEN", "s3cret")
-            .flag("--debug-routes", "token")
-            .start();
+        let closed = launch().env("WEIR_ADMIN_TOKEN", "s3cret").start();
         assert_eq!(
             [statuses(&closed, "wrong"), statuses(&closed, "s3cret")],
             [[401; 2], [200; 2]]
         );
         assert!(!closed.logs().contains("--debug-routes"));
     }
-    let compat = crate::go_compat::shop_on(&redis)
-        .env("WEIR_DEBUG_ROUTES", "token")
-        .env("WEIR_ADMIN_TOKEN", "s3cret");
+    let compat = crate::go_compat::shop_on(&redis).env("WEIR_ADMIN_TOKEN", "s3cret");
     let compat = compat.start();
     assert_eq!(
         [statuses(&compat, "wrong"), statuses(&compat, "s3cret")],
@@ -251,18 +263,83 @@ fn the_debug_routes_can_be_put_behind_the_token() {
     );
 
     // With no token, they are allowed where a change would be.
-    assert_eq!(
-        statuses(
-            &on_the_network().flag("--debug-routes", "token").start(),
-            "none"
+    assert_eq!(statuses(&on_the_network().start(), "none"), [403; 2]);
+    assert_eq!(statuses(&Weir::serve(RULES).start(), "none"), [200; 2]);
+}
+
+#[test]
+fn every_documented_route_needs_a_token_and_every_change_needs_the_scope_write() {
+    let weir = Weir::serve(RULES)
+        .file("tokens", "finance read r3ad\nops write wr1te\n")
+        .flag("--admin-token-file", "tokens")
+        .flag("--http-token-file", "tokens")
+        .start();
+    let document = ok(get(&weir, "/openapi.json"));
+    // With whether each is for `read`. These are in no document.
+    let mut routes = vec![
+        ("GET".to_owned(), weir.admin_url("/rlconfig"), false),
+        ("GET".to_owned(), weir.admin_url("/stats"), false),
+        ("POST".to_owned(), weir.http_url("/json"), false),
+        ("GET".to_owned(), weir.admin_url("/console/overview"), true),
+        ("GET".to_owned(), weir.admin_url("/console/rule"), true),
+        ("POST".to_owned(), weir.admin_url("/console/subject"), true),
+        (
+            "POST".to_owned(),
+            weir.admin_url("/console/playground"),
+            true,
         ),
-        [403; 2]
-    );
-    assert_eq!(
-        statuses(
-            &Weir::serve(RULES).flag("--debug-routes", "token").start(),
-            "none"
-        ),
-        [200; 2]
-    );
+    ];
+    for (route, operations) in document["paths"].as_object().unwrap() {
+        let path = route.replace(['{', '}'], "");
+        for (method, operation) in operations.as_object().unwrap() {
+            let url = match operation["tags"][0].as_str() {
+                Some("HTTP port") => weir.http_url(&path),
+                _ => weir.admin_url(&path),
+            };
+            routes.push((method.to_uppercase(), url, method == "get"));
+        }
+    }
+    assert!(routes.len() >= 17, "{routes:?}");
+    for (method, url, is_for_read) in routes {
+        let refusal = |request| match http::send(request).status {
+            status @ (401 | 403) => Some(status),
+            _ => None,
+        };
+        let request = || http::build(&method, &url).body("{}");
+        let refusals = [
+            refusal(request()),
+            refusal(request().bearer_auth("wrong")),
+            refusal(request().bearer_auth("r3ad")),
+            refusal(request().bearer_auth("wr1te")),
+        ];
+        let expected = [Some(401), Some(401), (!is_for_read).then_some(403), None];
+        assert_eq!(refusals, expected, "{method} {url}");
+    }
+    for probe in ["/healthcheck", "/health", "/metrics"] {
+        assert_eq!(weir.get(probe).status, 200);
+    }
+}
+
+#[test]
+fn the_audit_log_names_the_token_and_a_revoked_one_stops_working_on_both_listeners() {
+    let weir = Weir::serve(RULES)
+        .file("tokens", "ann write first\nbob write second\n")
+        .flag("--admin-token-file", "tokens")
+        .flag("--http-token-file", "tokens")
+        .start();
+    let status = |url: &str, token: &str| {
+        let request = http::build("POST", url).bearer_auth(token);
+        http::send(request.json(&shop("free", "a"))).status
+    };
+    let urls = [weir.admin_url("/reset"), weir.http_url("/check")];
+    for url in &urls {
+        assert_eq!(status(url, "second"), 200);
+    }
+    weir.wait_for_log("caller=\"bob at 127.0.0.1:");
+
+    weir.write("tokens", "ann write first\n# bob write second\n");
+    for url in &urls {
+        eventually("the token is revoked", || status(url, "second") == 401);
+        assert_eq!(status(url, "first"), 200);
+    }
 }

@@ -237,7 +237,15 @@ fn csv_keeps_text_as_text_and_bad_parameters_are_named() {
     let rows: Vec<std::collections::BTreeMap<String, String>> =
         reader.deserialize().map(Result::unwrap).collect();
     let cells = ["subject", "rule", "used", "limit"].map(|column| rows[0][column].clone());
-    assert_eq!(cells, [&format!("'=key={ODD}"), "'=key", "1", "5"]);
+    assert_eq!(
+        cells,
+        [
+            &format!("'=key={}", ODD.replace('\n', "\\n")),
+            "'=key",
+            "1",
+            "5"
+        ]
+    );
 
     weir.client().hit(
         "shop",

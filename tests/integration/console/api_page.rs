@@ -8,6 +8,7 @@ use crate::servers::{Memcached, Redis, program};
 use crate::support::http;
 use crate::support::wait::eventually;
 use crate::support::weir::Weir;
+use crate::support::wire::descriptor;
 
 const RULES: &str =
     "{domain: shop, descriptors: [{key: user, rate_limit: {unit: year, requests_per_unit: 2}}]}";
@@ -18,16 +19,35 @@ fn on_the_network(weir: &Weir, path: &str) -> String {
 }
 
 #[test]
-fn a_listener_open_to_the_network_reads_without_a_token_and_says_why_it_will_not_change() {
+fn a_listener_open_to_the_network_says_that_it_needs_a_token() {
     let weir = Weir::serve(RULES).flag("--admin-addr", "0.0.0.0:0").start();
-    let browser = Browser::open(&on_the_network(
-        &weir,
-        "/#subject?domain=shop&key=user&value=a",
-    ));
-    browser.expect_within("#usage", "Remaining 2");
-    browser.click("#block");
-    browser.expect_within("#override-form #subject-error", "--admin-token-file");
-    browser.expect("#override-count", &["none"]);
+    let browser = Browser::open(&on_the_network(&weir, "/"));
+    browser.expect_within("#connection", "--admin-token-file");
+}
+
+#[test]
+fn a_read_token_sees_usage_and_unmatched_keys_and_nothing_that_makes_a_change() {
+    let weir = Weir::serve(
+        &RULES
+            .replace("}]}", "}, {key: tier, rate_limit: {unlimited: true}}]}")
+            .replace("user", "api_key"),
+    )
+    .file("tokens", "finance read r3ad\n")
+    .flag("--admin-token-file", "tokens")
+    .start();
+    weir.client().hit("shop", descriptor("api_key", "a"));
+    weir.client().hit("shop", descriptor("apikey", "a"));
+    let browser = Browser::open(&weir.admin_url("/#subject?domain=shop&key=api_key&value=a"));
+    browser.fill("#token", &format!("r3ad{ENTER}"));
+    browser.expect_within("#usage", "Remaining 1");
+    browser.expect("#reset, #override-form button", &[]);
+
+    browser.click("nav a[href='#rules']");
+    browser.expect_within("#unmatched", "shop: apikey");
+    browser.expect_within("#unmatched", "has no key `apikey`");
+    browser.click("#order [value=unreached]");
+    browser.expect("#page", &["1 of 2 rules"]);
+    browser.expect_within("#tree", "tier");
 }
 
 #[test]

@@ -98,6 +98,12 @@ fn each_alert_fires_for_its_fault_and_none_for_a_healthy_service() {
             "0+1x20",
             "WeirLosingCounts",
         ),
+        (
+            r#"weir_unmatched_key_lists{cause="shape"}"#,
+            "0x20",
+            "1x20",
+            "WeirUnmatchedDescriptors",
+        ),
         ("weir_rules_stale", "0x20", "1x20", "WeirRulesRefused"),
         (
             "weir_memory_evictions_total",

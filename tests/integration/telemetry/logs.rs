@@ -56,23 +56,54 @@ fn a_value_cannot_forge_a_log_line_in_either_format() {
 }
 
 #[test]
-fn unmatched_descriptors_are_sampled_and_private_values_stay_out() {
-    let weir = Weir::serve(RULES)
-        .arg("--log-unmatched")
-        .arg("--hash-values")
-        .start();
+fn by_default_each_wrong_key_order_and_domain_is_explained_once_and_without_values() {
+    let weir = Weir::serve(api::RULES).start();
     let client = weir.client();
-    let start = std::time::Instant::now();
-    for _ in 0..300 {
-        assert!(client.hit("test", descriptor("User", "private")).allowed());
+    for number in 0..100 {
+        let value = format!("private-{number}");
+        client.hit("shop", descriptor("User", &value));
+        client.hit("shops", descriptor("user", &value));
+        client.hit(
+            "default",
+            descriptor("endpoint", &value).and("client_id", &value),
+        );
     }
-    weir.wait_for_log("keys=\"User\"");
+    for cause in [
+        "`user` differs in letter case",
+        "unknown domain `shops`",
+        "the entries are in the wrong order; client_id,endpoint reaches a rule",
+    ] {
+        weir.wait_for_log(cause);
+    }
+    eventually("they are in the metrics", || {
+        weir.metric("weir_unmatched_key_lists", &[("cause", "shape")]) == 3.0
+    });
     let logs = weir.logs();
-    assert!(
-        logs.matches("matched no rule").count() as u64 <= 1 + start.elapsed().as_secs(),
-        "{logs}"
-    );
+    assert_eq!(logs.matches("matched no rule").count(), 3, "{logs}");
     assert!(!logs.contains("private"), "{logs}");
+}
+
+#[test]
+fn only_a_hundred_lists_of_keys_are_explained_at_a_time() {
+    let weir = Weir::serve(RULES).start();
+    let descriptors = (0..300).map(|number| descriptor(format!("key{number}"), "a"));
+    weir.client().ask("test", descriptors);
+    weir.wait_for_log("any more are only counted");
+    assert_eq!(weir.logs().matches("matched no rule").count(), 100);
+    assert_eq!(weir.metric("weir_unmatched_total", &[]), 300.0);
+}
+
+#[test]
+fn log_unmatched_adds_values_unless_they_are_hashed() {
+    for is_hashed in [false, true] {
+        let launch = Weir::serve(RULES).arg("--log-unmatched");
+        let weir = launch
+            .env("WEIR_HASH_VALUES", is_hashed.to_string())
+            .start();
+        weir.client().hit("test", descriptor("User", "private"));
+        weir.wait_for_log("keys=\"User\"");
+        assert_eq!(weir.logs().contains("private"), !is_hashed);
+    }
 }
 
 #[test]

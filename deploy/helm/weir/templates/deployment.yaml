@@ -63,7 +63,6 @@ spec:
             - { name: WEIR_GRPC_ADDR, value: "{{ .Values.listenHost }}:8081" }
             - { name: WEIR_HTTP_ADDR, value: "{{ .Values.listenHost }}:8080" }
             - { name: WEIR_METRICS_ADDR, value: "{{ .Values.listenHost }}:9090" }
-            - { name: WEIR_DEBUG_ROUTES, value: token }
             - { name: WEIR_DRAIN, value: "{{ int .Values.drainSeconds }}s" }
             - { name: WEIR_WORKERS, value: "{{ int .Values.workers }}" }
             - { name: WEIR_REPLICAS, value: "{{ max 1 (int .Values.replicas) }}" }

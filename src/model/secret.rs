@@ -1,0 +1,109 @@
+//! Descriptor values that are credentials, and the short form in which they are shown.
+//!
+//! A value is secret if its key looks like a credential's, such as `api_key` or `Authorization`.
+//! Code that prints a value goes through [`ShownValue`], which for a secret one holds only a
+//! digest, so no format can print it whole. An entry's `Debug` goes through it too.
+
+use std::fmt;
+
+use super::{Entry, ValueDigest};
+
+/// A key is secret if it ends in one of these, ignoring letter case and punctuation.
+const SECRET_KEY_ENDINGS: [&str; 17] = [
+    "accesskey",
+    "apikey",
+    "auth",
+    "authorization",
+    "bearer",
+    "cookie",
+    "credential",
+    "credentials",
+    "jwt",
+    "passwd",
+    "password",
+    "privatekey",
+    "secret",
+    "secretkey",
+    "session",
+    "sessionid",
+    "token",
+];
+
+pub(crate) fn is_secret_key(key: &[u8]) -> bool {
+    SECRET_KEY_ENDINGS.iter().any(|ending| {
+        let letters = key.iter().rev().filter(|byte| byte.is_ascii_alphanumeric());
+        let last_letters = letters.map(u8::to_ascii_lowercase).take(ending.len());
+        last_letters.eq(ending.bytes().rev())
+    })
+}
+
+/// A value as it may appear in a log, a metric or a reply to a `read` token.
+#[derive(Clone, Copy)]
+pub(crate) enum ShownValue<'a> {
+    Plain(&'a [u8]),
+    /// Displays as `#` and the first 12 hex digits of the digest.
+    Secret(ValueDigest),
+}
+
+impl<'a> ShownValue<'a> {
+    pub(crate) fn new(key: &[u8], value: &'a [u8]) -> Self {
+        if value.is_empty() || !is_secret_key(key) {
+            return Self::Plain(value);
+        }
+        // Under `--hash-values` it is a digest already, and must get the same short form.
+        let digest = str::from_utf8(value).ok().and_then(ValueDigest::parse);
+        Self::Secret(digest.unwrap_or_else(|| ValueDigest::of(value)))
+    }
+}
+
+impl fmt::Display for ShownValue<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain(value) => f.write_str(&String::from_utf8_lossy(value)),
+            Self::Secret(digest) => write!(f, "#{:012x}", digest.short() >> 16),
+        }
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let value = ShownValue::new(&self.key, &self.value).to_string();
+        write!(f, "{:?}={value:?}", String::from_utf8_lossy(&self.key))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_are_known_however_their_keys_are_spelled() {
+        let secret = "api_key X-API-Key apiKey authorization token x-auth-token accessToken \
+            Cookie password client_secret session_id";
+        for key in secret.split(' ') {
+            assert!(is_secret_key(key.as_bytes()), "{key}");
+        }
+        for key in ["", "key", "generic_key", "user", "tokens", "api_key_tier"] {
+            assert!(!is_secret_key(key.as_bytes()), "{key}");
+        }
+    }
+
+    #[test]
+    fn a_secret_has_one_short_form_which_starts_its_digest() {
+        // SHA-256 of "abc" starts with these digits.
+        let short = "#ba7816bf8f01";
+        let digest = ValueDigest::of(b"abc").to_string();
+        assert!(digest.starts_with(short));
+        for value in ["abc", &digest] {
+            assert_eq!(
+                ShownValue::new(b"token", value.as_bytes()).to_string(),
+                short
+            );
+        }
+        let entries = [Entry::new("token", "abc"), Entry::new("user", "abc")];
+        assert_eq!(
+            format!("{entries:?}"),
+            format!(r#"["token"="{short}", "user"="abc"]"#)
+        );
+    }
+}
