@@ -74,7 +74,9 @@ fn the_contract_holds() {
                 history.scenario
             );
         }
-        seen.extend(history.mechanisms());
+        if seen.len() < MECHANISMS.len() {
+            seen.extend(history.mechanisms());
+        }
     }
     if seeds.count() as u64 >= SEEDS {
         let missing: Vec<_> = MECHANISMS
