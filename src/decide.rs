@@ -5,8 +5,9 @@
 //! 1. `plan` turns a request and one version of the rules into a [`Check`] for each limit.
 //! 2. `call` asks the store for all of them at once. That one round decides the call. At the
 //!    deadline, `failure_policy` answers for whatever the store has not.
-//! 3. `follow_up` compares what the caller is told with what the store recorded. Each difference
-//!    becomes a debt, which `counters` pays whatever becomes of the caller.
+//! 3. `rollback` says which costs a denial takes back, and `violation` starts lockouts. `follow_up`
+//!    compares what the caller must pay with what the store recorded. Each difference becomes a
+//!    debt, which `counters` pays whatever becomes of the caller.
 //! 4. `status` says where each descriptor stands, for the reply.
 //!
 //! [`OpenCalls`] holds one worker's calls, and is told the time and each result from the store. So
@@ -21,7 +22,9 @@ mod habits;
 mod ietf_headers;
 mod open_calls;
 mod plan;
+mod rollback;
 mod status;
+mod violation;
 
 pub(crate) use behaviour::Behaviour;
 pub(crate) use call::{Call, Part, Target};

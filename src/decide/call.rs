@@ -10,17 +10,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::check::{
-    Check, CheckKind, Fate, Progress, RateCheck, SlotCheck, Stored, Told, ToldLockout,
-};
+use super::check::{Check, CheckKind, Fate, Progress, SlotCheck, Stored, Told, ToldLockout};
 use super::failure_policy::{self, POLICY_WAIT};
-use super::follow_up;
-use crate::counters::{
-    Ask, Caching, CallId, Counters, Debt, DebtKind, Ending, Event, Shortcuts, Ticket,
-};
+use super::rollback::{self, Rollback};
+use super::{follow_up, violation};
+use crate::counters::{Ask, Caching, CallId, Counters, Debt, DebtKind, Event, Shortcuts, Ticket};
 use crate::model::{
-    Answer, Cost, Estimate, EstimateReply, LockoutOp, Now, RateLimit, RateOp, Receipt, Reply,
-    Source, SteadyTime, StoreError, UnixTime, Verdict,
+    Answer, EstimateReply, LockoutOp, Now, RateLimit, Reply, Source, SteadyTime, StoreError,
+    UnixTime, Verdict,
 };
 use crate::overrides::Override;
 
@@ -49,16 +46,6 @@ enum Stage {
     Decided,
     /// The reply can be made, and does not change any more.
     Answered,
-}
-
-/// What a denial takes back, besides holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Rollback {
-    /// Under `--shadow-mode`, where no call is really denied.
-    Nothing,
-    /// The other limits of the denied descriptor.
-    Descriptor,
-    WholeCall,
 }
 
 /// One descriptor of a call.
@@ -216,28 +203,8 @@ impl Call {
     pub(super) fn cancel(&mut self, context: &mut Context) {
         self.is_cancelled = true;
         for (check, progress) in &mut self.checks {
-            if !check.is_hold() || progress.fate != Some(Fate::Keep) {
-                continue;
-            }
-            progress.fate = Some(Fate::RollBack);
-            let (local, now) = (&context.counters.local, context.now.unix);
-            match check.kind {
-                _ if !progress.is_from(Source::Local) => {}
-                CheckKind::Rate(RateCheck::Spend {
-                    hold: Some(ref hold),
-                    ..
-                }) => {
-                    local.settle(hold, Ending::Cancelled, now);
-                }
-                CheckKind::Slot(limit, SlotCheck::Take { id, .. }) => {
-                    local.free_slot(&check.key, limit, id, now);
-                }
-                _ => {}
-            }
-            if progress.stored != Stored::Pending
-                && let Some(debt) = follow_up::cancellation(check, progress, now)
-            {
-                context.counters.owe(debt, None, context.now);
+            if check.is_hold() && progress.fate == Some(Fate::Keep) {
+                rollback::cancel_hold(check, progress, context);
             }
         }
     }
@@ -432,11 +399,16 @@ impl Call {
         }
         for index in 0..self.checks.len() {
             let (check, progress) = &mut self.checks[index];
-            apply_fate_to_answer(check, progress, context);
+            rollback::apply_fate_to_answer(check, progress, context);
             if progress.stored != Stored::Pending {
                 self.follow_up(index, context);
             }
-            self.start_lockout(index, context);
+            let (check, progress) = &mut self.checks[index];
+            if let Some((debt, source)) = violation::lock_out(check, progress, context) {
+                let watcher = (source == Source::Store).then(|| context.ticket(index, Some(0)));
+                self.watched += usize::from(watcher.is_some());
+                context.counters.owe(debt, watcher, context.now);
+            }
         }
     }
 
@@ -449,52 +421,6 @@ impl Call {
             let watcher = is_watched.then(|| context.ticket(index, None));
             context.counters.owe(debt, watcher, context.now);
         }
-    }
-
-    /// If the limit has denied a subject that is not locked out, that is a violation.
-    fn start_lockout(&mut self, index: usize, context: &mut Context) {
-        let (check, progress) = &mut self.checks[index];
-        let Some(lockout) = check.lockouts.first() else {
-            return;
-        };
-        let was_counted = progress.is_from(Source::Store) || progress.is_from(Source::Local);
-        let is_spend = matches!(check.kind, CheckKind::Rate(RateCheck::Spend { .. }));
-        let is_locked = progress
-            .running_lockout()
-            .is_some_and(|told| told.source != Source::Policy);
-        if !(is_spend && was_counted && progress.is_over_limit()) || is_locked {
-            return;
-        }
-        let (local, now) = (&context.counters.local, context.now.unix);
-        let (known, source) = match progress.lockouts[0] {
-            Some(Ok(told)) if told.source != Source::Policy => (told.reply, told.source),
-            _ => (
-                local.lockout(&lockout.key, LockoutOp::Peek, now),
-                Source::Local,
-            ),
-        };
-        if known.is_locked() {
-            progress.lockouts[0] = Some(Ok(ToldLockout {
-                reply: known,
-                source,
-            }));
-            return;
-        }
-
-        let length = lockout.lengths[(known.violations as usize).min(lockout.lengths.len() - 1)];
-        let mut reply = local.lockout(&lockout.key, LockoutOp::Start { length, elapsed: 0 }, now);
-        reply.wait = length;
-        progress.lockouts[0] = Some(Ok(ToldLockout { reply, source }));
-        let debt = Debt {
-            at: now,
-            kind: DebtKind::Lock {
-                key: lockout.key.clone(),
-                length,
-            },
-        };
-        let watcher = (source == Source::Store).then(|| context.ticket(index, Some(0)));
-        self.watched += usize::from(watcher.is_some());
-        context.counters.owe(debt, watcher, context.now);
     }
 
     /// Brings the reply up to date with a debt that the store has applied.
@@ -565,65 +491,6 @@ impl Call {
                 failure_policy::answer_settle(check, progress, store_has_looked, local, now);
             }
         }
-    }
-}
-
-impl Rollback {
-    /// Whether the denials so far mean that a check must not keep its cost.
-    fn covers(
-        self,
-        check: &Check,
-        part: &Part,
-        part_is_denied: bool,
-        call_is_denied: bool,
-    ) -> bool {
-        if self == Self::Nothing || !check.is_reversible() {
-            return false;
-        }
-        // A hold is for work that a denied call will not do.
-        let goes_with_call = self == Self::WholeCall || check.is_hold();
-        (call_is_denied && goes_with_call) || (part_is_denied && !part.shadow)
-    }
-}
-
-/// Takes a cost that is rolled back out of the reply, and out of the local count if it is there.
-/// For a hold that `local` admitted, keeps the estimate there.
-fn apply_fate_to_answer(check: &Check, progress: &mut Progress, context: &Context) {
-    let Some(Ok(told)) = &mut progress.told else {
-        return;
-    };
-    if !told.verdict.admitted || progress.only_peeks {
-        return;
-    }
-    let (local, now) = (&context.counters.local, context.now.unix);
-    let is_local = told.source == Source::Local;
-    let receipt = told.local_receipt.unwrap_or(Receipt::EXPIRED);
-    match (&check.kind, progress.fate) {
-        (&CheckKind::Rate(RateCheck::Spend { cost, .. }), Some(Fate::RollBack)) if is_local => {
-            told.verdict = local
-                .rate(&check.counter(), RateOp::Undo { cost, receipt }, now)
-                .verdict;
-        }
-        (&CheckKind::Slot(limit, SlotCheck::Take { id, .. }), Some(Fate::RollBack)) if is_local => {
-            told.verdict = local.free_slot(&check.key, limit, id, now).verdict();
-        }
-        (&CheckKind::Rate(RateCheck::Spend { cost, .. }), Some(Fate::RollBack)) => {
-            told.verdict.used = (Cost::new(told.verdict.used) - cost).get();
-        }
-        (CheckKind::Slot(_, SlotCheck::Take { .. }), Some(Fate::RollBack)) => {
-            told.verdict.used = told.verdict.used.saturating_sub(1);
-        }
-        (
-            &CheckKind::Rate(RateCheck::Spend {
-                cost,
-                hold: Some(ref hold),
-                ..
-            }),
-            _,
-        ) if is_local => {
-            local.save_estimate(hold, Estimate { cost, receipt }, now);
-        }
-        _ => {}
     }
 }
 

@@ -10,8 +10,9 @@ use bytes::Bytes;
 use foldhash::HashSet;
 use smallvec::SmallVec;
 
-use super::call::{Call, Part, Rollback, Target};
+use super::call::{Call, Part, Target};
 use super::check::{Check, CheckKind, Lockout, Progress, RateCheck, SlotCheck};
+use super::rollback::Rollback;
 use super::{Behaviour, Habits};
 use crate::counters::{Caching, CounterRef, Ending, Hold, OnSuccess, Shortcuts, SlotLimit};
 use crate::model::{

@@ -132,6 +132,12 @@ fn calls_are_planned_as_the_manual_says(history: &History) -> Checked {
                 "claim {number} clears wrongly"
             );
         }
+        if matches!(
+            history.intent(claim),
+            Intent::Settle(_) | Intent::Release(_)
+        ) {
+            require!(LINE, !expected.is_blocked, "a block took settle {number}");
+        }
         let Some(verdict) = claim.verdict else {
             continue;
         };

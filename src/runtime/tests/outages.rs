@@ -71,6 +71,25 @@ async fn a_settle_frees_the_slot_that_local_took_while_the_store_was_slow() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_denied_call_leaves_nothing_in_the_local_counts() {
+    let rules = "
+- {key: shared, rate_limit: {unit: minute, requests_per_unit: 10}}
+- {key: flight, rate_limit: {concurrent: 10}}
+- {key: user, rate_limit: {unit: minute, requests_per_unit: 3}}
+";
+    let (worker, remote) = remote_limiter(rules, Behaviour::default());
+    remote.broken.store(true, Relaxed);
+    for id in 0..5 {
+        let mut call = request(&["shared=x", "flight=x", "user=a"], Intent::Charge, 1);
+        call.descriptors[1].intent = Intent::Hold(HoldId(id));
+        let outcome = worker.decide(&call, None).await.unwrap();
+        assert_eq!(outcome.over_limit, id >= 3);
+    }
+    assert_eq!(used(&worker, "shared=x").await, 3);
+    assert_eq!(used(&worker, "flight=x").await, 3);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_call_after_the_drain_is_refused_and_does_not_wait() {
     let (worker, _) = worker_on("unit: minute, requests_per_unit: 1");
     worker.drain().await;

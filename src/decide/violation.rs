@@ -1,0 +1,54 @@
+//! Starts a lockout when a limit that has one denies a subject which is not locked out yet.
+//!
+//! The caller is told of the lockout at once, and this process remembers it for the policy `local`.
+//! Storing it is a debt, so it starts even if the store is slow or away.
+
+use super::call::Context;
+use super::check::{Check, CheckKind, Progress, RateCheck, ToldLockout};
+use crate::counters::{Debt, DebtKind};
+use crate::model::{LockoutOp, Source};
+
+/// If the check's denial is a violation, puts the new lockout in its answer. Returns the debt that
+/// stores it, and who gave the count of earlier violations.
+pub(super) fn lock_out(
+    check: &Check,
+    progress: &mut Progress,
+    context: &Context,
+) -> Option<(Debt, Source)> {
+    let lockout = check.lockouts.first()?;
+    if !is_violation(check, progress) {
+        return None;
+    }
+    let (local, now) = (&context.counters.local, context.now.unix);
+    let known = match progress.lockouts[0] {
+        Some(Ok(told)) if told.source != Source::Policy => told,
+        _ => ToldLockout {
+            reply: local.lockout(&lockout.key, LockoutOp::Peek, now),
+            source: Source::Local,
+        },
+    };
+    if known.reply.is_locked() {
+        progress.lockouts[0] = Some(Ok(known));
+        return None;
+    }
+
+    let step = (known.reply.violations as usize).min(lockout.lengths.len() - 1);
+    let length = lockout.lengths[step];
+    let mut reply = local.lockout(&lockout.key, LockoutOp::Start { length, elapsed: 0 }, now);
+    reply.wait = length;
+    progress.lockouts[0] = Some(Ok(ToldLockout { reply, ..known }));
+    let kind = DebtKind::Lock {
+        key: lockout.key.clone(),
+        length,
+    };
+    Some((Debt { at: now, kind }, known.source))
+}
+
+fn is_violation(check: &Check, progress: &Progress) -> bool {
+    let is_spend = matches!(check.kind, CheckKind::Rate(RateCheck::Spend { .. }));
+    let was_counted = progress.is_from(Source::Store) || progress.is_from(Source::Local);
+    let is_locked = progress
+        .running_lockout()
+        .is_some_and(|told| told.source != Source::Policy);
+    is_spend && was_counted && progress.is_over_limit() && !is_locked
+}
