@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use weir::Store;
 
-use crate::support::wait::PATIENCE;
+use crate::support::wait::TEST_TIMEOUT;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
 /// A busy machine must not look like a dead store.
 fn open(url: &str) -> Store {
-    Store::builder(url).timeout(PATIENCE).open().unwrap()
+    Store::builder(url).timeout(TEST_TIMEOUT).open().unwrap()
 }
 
 /// A Redis that refuses every command, for want of a password.

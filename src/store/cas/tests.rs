@@ -21,7 +21,7 @@ use crate::store::StoreSettings;
 use crate::store::contract::generate::{allowance, charge, meter, take};
 use crate::store::contract::{START, holds};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn open(url: &str, timeout: Duration) -> Items {
     store::items(&StoreSettings {
@@ -65,10 +65,10 @@ async fn apply(
 
 /// Each kind of write loses to each kind of rival that comes between it and its read, and is then made afresh.
 async fn a_write_that_loses_a_race_is_made_again(url: &str) {
-    let items = open(url, PATIENCE);
+    let items = open(url, LONG_TIMEOUT);
     let rival = |writes: &[Write]| {
         let work = async {
-            let items = open(url, PATIENCE);
+            let items = open(url, LONG_TIMEOUT);
             for each in writes {
                 write(&items, "raced", each.clone()).await.unwrap();
             }
@@ -103,7 +103,7 @@ async fn a_write_that_loses_a_race_is_made_again(url: &str) {
 
 /// Bytes as format version 1 wrote them must be read by every later release. Others fail their key until a reset.
 async fn stored_values_are_read_by_their_version(url: &str) {
-    let store = CasStore::new(open(url, PATIENCE), Clock::manual(START));
+    let store = CasStore::new(open(url, LONG_TIMEOUT), Clock::manual(START));
     let value = |version, words: &[u64]| {
         put(&[version]
             .into_iter()
@@ -176,7 +176,7 @@ fn relay(url: &str, mark: &'static [u8]) -> (String, Arc<AtomicUsize>) {
 /// The connection breaks after the write, with nearly all of the timeout left in which to repeat it.
 async fn a_write_whose_reply_is_lost_is_not_sent_again(url: &str) {
     let (url, writes) = relay(url, b"just once");
-    let outcome = write(&open(&url, PATIENCE), "cut", put(b"just once")).await;
+    let outcome = write(&open(&url, LONG_TIMEOUT), "cut", put(b"just once")).await;
     assert!(
         matches!(outcome, Err(StoreError::PerhapsApplied(_))),
         "{outcome:?}"
@@ -244,7 +244,7 @@ fn the_contract_holds_on_a_cluster_without_scripts() {
 #[tokio::test]
 async fn the_largest_log_that_memcached_accepts_fits_in_an_item() {
     let memcached = servers::Memcached::start();
-    let store = CasStore::new(open(&memcached.url(), PATIENCE), Clock::manual(START));
+    let store = CasStore::new(open(&memcached.url(), LONG_TIMEOUT), Clock::manual(START));
     let log = meter(Algorithm::SlidingLog, 3600);
     let limit = |rate| RateLimit::new(log.algorithm, rate, log.window);
     assert!(store.check(&limit(65_000)).is_ok() && store.check(&limit(65_001)).is_err());
@@ -383,7 +383,7 @@ async fn a_replica_whose_clock_is_behind_adds_nothing_to_what_the_other_admits()
         let mut admitted = [0, 0];
         for (skew, admitted) in [0, SKEW].into_iter().zip(&mut admitted) {
             let (item, key) = (Scripted::default(), key(algorithm));
-            let replica = || CasStore::new(item.clone().items(PATIENCE), Clock::manual(START));
+            let replica = || CasStore::new(item.clone().items(LONG_TIMEOUT), Clock::manual(START));
             let (ahead, behind) = (replica(), replica());
             // The replica that is behind goes first and takes all it can, each second for five windows.
             for now in (START..START + 300_000).step_by(1000) {

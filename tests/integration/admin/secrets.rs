@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use super::*;
 use crate::servers::{Redis, free_port};
-use crate::support::wait::PATIENCE;
+use crate::support::wait::TEST_TIMEOUT;
 
 /// `SENT` is in every key that only clients send, and `SPELLED` in those that the rules have.
 const RULES: &str = "
@@ -108,7 +108,7 @@ fn a_marked_key_reaches_no_log_no_metric_and_no_reply_to_a_read_token() {
     );
 
     // The Go service's names keep only what the rules spell out.
-    statsd.set_read_timeout(Some(PATIENCE)).unwrap();
+    statsd.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     let mut lines = String::new();
     // The refused reload came last.
     while !lines.contains("config_load_error") {

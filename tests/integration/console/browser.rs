@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::servers::{Process, free_port, program};
 use crate::support::http;
-use crate::support::wait::{PATIENCE, eventually};
+use crate::support::wait::{TEST_TIMEOUT, eventually};
 
 /// WebDriver's codes for keys.
 pub(super) const ENTER: &str = "\u{e007}";
@@ -247,7 +247,11 @@ impl Browser {
 }
 
 fn post(url: &str, body: Value) -> Result<Value, Value> {
-    let reply = http::send(http::build("POST", url).json(&body).timeout(2 * PATIENCE));
+    let reply = http::send(
+        http::build("POST", url)
+            .json(&body)
+            .timeout(2 * TEST_TIMEOUT),
+    );
     let value = reply.json()["value"].take();
     if reply.status == 200 {
         Ok(value)

@@ -56,7 +56,7 @@ fn the_rendered_container_starts_passes_its_probes_and_counts_in_the_store() {
             200
         );
     }
-    crate::support::wait::room_in_window(
+    crate::support::wait::wait_for_time_in_window(
         std::time::Duration::from_secs(60),
         std::time::Duration::from_secs(5),
     );

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{GoLaunch, standard};
 use crate::servers::{Cluster, Memcached, Redis};
 use crate::support::http;
-use crate::support::wait::{eventually_some, room_in_window};
+use crate::support::wait::{eventually_some, wait_for_time_in_window};
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::descriptor;
 
@@ -23,7 +23,7 @@ descriptors:
 
 /// The start of the current window, in Unix seconds.
 fn start_of(seconds: u64) -> u64 {
-    room_in_window(Duration::from_secs(86_400), Duration::from_secs(60));
+    wait_for_time_in_window(Duration::from_secs(86_400), Duration::from_secs(60));
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() / seconds * seconds
 }
 

@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::support::certificates::Authority;
 use crate::support::grpc::RUNTIME;
-use crate::support::wait::PATIENCE;
+use crate::support::wait::TEST_TIMEOUT;
 
 pub(super) const TYPE_URL: &str =
     "type.googleapis.com/ratelimit.config.ratelimit.v3.RateLimitConfig";
@@ -148,7 +148,7 @@ pub(super) struct Stream {
 impl ControlPlane {
     pub(super) fn start() -> Self {
         Self {
-            listener: within_patience(TcpListener::bind("127.0.0.1:0")).unwrap(),
+            listener: within_test_timeout(TcpListener::bind("127.0.0.1:0")).unwrap(),
             tls: None,
         }
     }
@@ -183,7 +183,7 @@ impl ControlPlane {
 
     /// Fails if the TLS handshake does.
     pub(super) fn accept(&self) -> std::io::Result<Stream> {
-        within_patience(async {
+        within_test_timeout(async {
             let socket = self.listener.accept().await?.0;
             let Some(tls) = &self.tls else {
                 return Ok(Stream::open(socket).await);
@@ -229,7 +229,7 @@ impl Stream {
         while self.buffer.len() < 5
             || self.buffer.len() < 5 + (&self.buffer[1..]).get_u32() as usize
         {
-            let chunk = within_patience(self.incoming.data()).unwrap().unwrap();
+            let chunk = within_test_timeout(self.incoming.data()).unwrap().unwrap();
             self.incoming
                 .flow_control()
                 .release_capacity(chunk.len())
@@ -274,8 +274,8 @@ impl Drop for Stream {
     }
 }
 
-fn within_patience<T>(future: impl Future<Output = T>) -> T {
+fn within_test_timeout<T>(future: impl Future<Output = T>) -> T {
     RUNTIME
-        .block_on(async { tokio::time::timeout(PATIENCE, future).await })
+        .block_on(async { tokio::time::timeout(TEST_TIMEOUT, future).await })
         .expect("weir never spoke")
 }

@@ -10,7 +10,7 @@ use crate::support::certificates::Authority;
 use crate::support::grpc::Client;
 use crate::support::http;
 use crate::support::metrics::Metrics;
-use crate::support::wait::{eventually, room_in_window};
+use crate::support::wait::{eventually, wait_for_time_in_window};
 use crate::support::weir::Weir;
 use crate::support::wire::*;
 
@@ -30,7 +30,7 @@ fn istio() {
         .file("data/ratelimit/config/.swp", "[")
         .start();
 
-    room_in_window(MINUTE_LONG, MINUTE_LONG / 6);
+    wait_for_time_in_window(MINUTE_LONG, MINUTE_LONG / 6);
     let client = weir.client();
     let verdicts = ["/productpage", "/productpage", "/api"]
         .map(|path| client.hit("ratelimit", descriptor("PATH", path)));
@@ -70,7 +70,7 @@ fn contour_whose_redis_starts_later() {
 
     redis.restart();
     eventually("weir reaches Redis", || probe().is_ok());
-    room_in_window(MINUTE_LONG, MINUTE_LONG / 6);
+    wait_for_time_in_window(MINUTE_LONG, MINUTE_LONG / 6);
     let ask = || {
         client.ask(
             "contour",

@@ -13,7 +13,7 @@ use super::{GoLaunch, RULES, shop, shop_on};
 use crate::servers::Redis;
 use crate::support::grpc::SHOULD_RATE_LIMIT;
 use crate::support::http;
-use crate::support::wait::{PATIENCE, eventually};
+use crate::support::wait::{TEST_TIMEOUT, eventually};
 use crate::support::weir::{Weir, run};
 use crate::support::wire::*;
 
@@ -122,7 +122,7 @@ fn only_the_named_grpc_health_follows_redis() {
 #[test]
 fn dogstatsd_gets_the_agents_tags_and_the_refunds() {
     let server = UdpSocket::bind("127.0.0.1:0").unwrap();
-    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    server.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     let variables =
         "WEIR_STORE=memory:// STATSD_HOST=127.0.0.1 USE_DOG_STATSD=true STATS_FLUSH_INTERVAL=1h
         DD_ENV=prod DD_SERVICE=limiter DD_VERSION=1.2.3 DD_ENTITY_ID=pod-1";

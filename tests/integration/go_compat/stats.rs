@@ -9,7 +9,7 @@ use super::{GoLaunch, RULES, go_metrics_url, shop, shop_on};
 use crate::servers::Redis;
 use crate::support::http;
 use crate::support::metrics::Metrics;
-use crate::support::wait::{PATIENCE, eventually};
+use crate::support::wait::{TEST_TIMEOUT, eventually};
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::*;
 
@@ -130,7 +130,7 @@ fn statsd_gets_each_count_once_even_if_it_starts_late() {
 #[test]
 fn dogstatsd_gets_tags_and_mogrified_names() {
     let server = UdpSocket::bind("127.0.0.1:0").unwrap();
-    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    server.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     let variables = r"USE_DOG_STATSD=true STATS_FLUSH_INTERVAL=1h EXTRA_TAGS=app:edge
         USE_DOG_STATSD_MOGRIFIERS=hits
         DOG_STATSD_MOGRIFIER_HITS_PATTERN=^ratelimit\.service\.rate_limit\.(\w+)\.(.*)\.total_hits$

@@ -399,7 +399,7 @@ async fn a_grpc_stream_keeps_its_slot() {
     );
     drop(stream);
     let freed = async { while client.check(HealthCheckRequest::default()).await.is_err() {} };
-    tokio::time::timeout(crate::support::wait::PATIENCE, freed)
+    tokio::time::timeout(crate::support::wait::TEST_TIMEOUT, freed)
         .await
         .unwrap();
 }

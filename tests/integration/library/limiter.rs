@@ -6,7 +6,7 @@ use weir::{Algorithm, Error, ErrorKind, Limit, Store};
 
 use super::{HOUR, failing_store, open};
 use crate::servers::Redis;
-use crate::support::wait::{eventually, room_in_window};
+use crate::support::wait::{eventually, wait_for_time_in_window};
 use crate::support::weir::Weir;
 use crate::support::wire::descriptor;
 
@@ -33,7 +33,7 @@ descriptors:
 fn every_algorithm_checks_tries_reads_and_resets_in_memory_and_on_redis() {
     let redis = Redis::start();
     let day = 24 * HOUR;
-    room_in_window(day, Duration::from_secs(60));
+    wait_for_time_in_window(day, Duration::from_secs(60));
     for store in [open("memory://"), open(&redis.url())] {
         for (algorithm, limit) in [
             (Algorithm::FixedWindow, Limit::fixed_window(10, day)),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::servers::{Redis, program};
 use crate::support::grpc::{Call, Client};
-use crate::support::wait::{PATIENCE, eventually};
+use crate::support::wait::{TEST_TIMEOUT, eventually};
 use crate::support::weir::Weir;
 use crate::support::wire::{descriptor, request};
 
@@ -156,7 +156,7 @@ fn an_idle_connection_is_pinged_and_kept_only_if_it_answers() {
     round_trip(&answering);
 
     let mut socket = TcpStream::connect(&weir.grpc).unwrap();
-    socket.set_read_timeout(Some(PATIENCE / 2)).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT / 2)).unwrap();
     // The preface, then an empty SETTINGS frame.
     socket
         .write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0")

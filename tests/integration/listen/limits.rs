@@ -12,7 +12,7 @@ use tonic::Code;
 use crate::servers::Redis;
 use crate::support::grpc::{Call, Client, SHOULD_RATE_LIMIT, framed};
 use crate::support::http;
-use crate::support::wait::{PATIENCE, eventually};
+use crate::support::wait::{TEST_TIMEOUT, eventually};
 use crate::support::weir::Weir;
 use crate::support::wire::{descriptor, request};
 
@@ -26,7 +26,7 @@ fn dropped(weir: &Weir, cause: &str) -> f64 {
 
 fn socket(address: &str, sent: &[u8]) -> TcpStream {
     let mut socket = TcpStream::connect(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     // weir may refuse before it has read everything.
     _ = socket.write_all(sent);
     socket

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{post, used};
 use crate::servers::Redis;
 use crate::support::envoy::Envoy;
-use crate::support::wait::{eventually, room_in_window};
+use crate::support::wait::{eventually, wait_for_time_in_window};
 use crate::support::weir::Weir;
 
 const RULES: &str = "
@@ -107,7 +107,7 @@ fn two_proxies_share_a_rate_by_demand_and_keep_to_it_when_weir_is_killed() {
 
 #[test]
 fn a_daily_quota_stops_once_it_is_spent_and_shows_in_usage() {
-    room_in_window(Duration::from_secs(86_400), Duration::from_secs(120));
+    wait_for_time_in_window(Duration::from_secs(86_400), Duration::from_secs(120));
     let redis = Redis::start();
     let (weirs, envoys) = two_of_each(&redis);
     let offer = |seconds| {

@@ -46,7 +46,7 @@ descriptors:
 ";
 
 /// For tests in which the store does not fail, however busy the machine is.
-fn patient(redis: &Redis) -> Launch {
+fn with_long_timeout(redis: &Redis) -> Launch {
     Weir::serve(RULES).store(&redis.url())
 }
 
@@ -128,7 +128,10 @@ fn a_call_that_one_descriptor_denies_is_billed_to_no_other() {
         (Some("--all-or-nothing=false"), 40),
     ] {
         redis.run(&["FLUSHALL"]);
-        let weir = flag.into_iter().fold(patient(&redis), Launch::arg).start();
+        let weir = flag
+            .into_iter()
+            .fold(with_long_timeout(&redis), Launch::arg)
+            .start();
         let client = weir.client();
         let served = (0..40).filter(|_| client.ask("test", [of("burst"), of("quota")]).allowed());
         assert_eq!(
@@ -142,7 +145,7 @@ fn a_call_that_one_descriptor_denies_is_billed_to_no_other() {
 #[test]
 fn a_raised_limit_applies_at_once() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     assert_eq!((0..60).filter(|_| passes(&client, of("five"))).count(), 5);
     let (from, to) = (
@@ -168,7 +171,7 @@ fn served_on_a_budget(client: &Client, budget: &Descriptor) -> usize {
 #[test]
 fn a_budget_that_is_charged_after_the_response_trips_with_nothing_spelled_out() {
     let redis = Redis::start();
-    let weir = patient(&redis)
+    let weir = with_long_timeout(&redis)
         .flag("--default-algorithm", "token_bucket")
         .start();
     let client = weir.client();
@@ -216,7 +219,7 @@ fn a_budget_that_is_charged_after_the_response_trips_with_nothing_spelled_out() 
 #[test]
 fn only_envoys_own_checks_make_a_rule_record_what_it_denies() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     usage(&weir, "default");
     ok(check(
@@ -243,7 +246,7 @@ fn only_envoys_own_checks_make_a_rule_record_what_it_denies() {
 #[test]
 fn the_refund_after_a_429_returns_only_what_that_call_was_charged() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     assert!(passes(&client, of("five")) && passes(&client, of("five").refund(1)));
     assert!(passes(&client, of("five").cost(5)));
@@ -256,8 +259,10 @@ fn the_refund_after_a_429_returns_only_what_that_call_was_charged() {
 #[test]
 fn a_cost_of_0_is_denied_once_nothing_is_left_unless_the_limit_counts_as_the_go_service() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
-    let like_go = patient(&redis).arg("--all-or-nothing=false").start();
+    let weir = with_long_timeout(&redis).start();
+    let like_go = with_long_timeout(&redis)
+        .arg("--all-or-nothing=false")
+        .start();
     for (key, passes_like_go) in [("billed", false), ("default", true), ("sliding_log", false)] {
         assert!(passes(&weir.client(), of(key).cost(1000)));
         assert!(!passes(&weir.client(), of(key).cost(0)), "{key}");
@@ -272,7 +277,7 @@ fn a_cost_of_0_is_denied_once_nothing_is_left_unless_the_limit_counts_as_the_go_
 #[test]
 fn a_request_that_outlasts_its_window_pays_in_the_next() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     assert!(
         passes(&client, hold("brief", "long", 100)) && passes(&client, hold("brief", "cheap", 100))
@@ -356,7 +361,7 @@ fn holds_end_at_their_real_cost_when_redis_is_further_away_than_the_deadline() {
 #[test]
 fn a_settle_that_overtakes_its_hold_is_kept_for_it() {
     let redis = Redis::start();
-    let [one, other] = [(); 2].map(|()| patient(&redis).start());
+    let [one, other] = [(); 2].map(|()| with_long_timeout(&redis).start());
     for (id, cost) in [(1, 70), (2, 0)] {
         assert!(passes(&one.client(), settle("tokens", id).cost(cost)));
         assert!(passes(&other.client(), hold("tokens", id, 1000)));
@@ -367,7 +372,7 @@ fn a_settle_that_overtakes_its_hold_is_kept_for_it() {
 #[test]
 fn a_settle_gets_past_a_block_and_past_an_override() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     for (round, limit) in [(1, 0), (2, 50_000)] {
         assert!(
@@ -397,7 +402,7 @@ fn a_settle_gets_past_a_block_and_past_an_override() {
 #[test]
 fn a_settle_with_no_cost_frees_the_slot_and_leaves_the_estimate() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     assert!(passes(&client, hold("both", 1, 100)) && passes(&client, hold("both", 2, 100)));
     assert!(passes(&client, settle("both", 1)) && passes(&client, settle("both", "unknown")));
@@ -430,7 +435,7 @@ fn a_hold_that_a_policy_denies_keeps_no_slot_that_the_store_grants_late() {
 #[test]
 fn a_hold_whose_caller_resets_the_call_keeps_nothing() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     redis.process.freeze();
     let calls: Vec<_> = (0..10)
@@ -456,7 +461,7 @@ fn a_hold_whose_caller_resets_the_call_keeps_nothing() {
 #[test]
 fn slots_keep_their_time_when_max_hold_is_lowered() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let lowered = Weir::serve(&RULES.replace("max_hold: 10m", "max_hold: 1s"));
     let lowered = lowered.store(&redis.url()).start();
     assert!(
@@ -521,7 +526,7 @@ fn wait_for_an_hours_lockout(redis: &Redis) {
 #[test]
 fn a_burst_that_two_limits_deny_starts_one_lockout() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     // The calls wait together, and so share their batches.
     redis.process.freeze();
@@ -541,7 +546,7 @@ fn a_burst_that_two_limits_deny_starts_one_lockout() {
 #[test]
 fn a_lockout_is_stored_though_another_descriptor_misses_the_deadline() {
     let [redis, per_second] = [(); 2].map(|()| Redis::start());
-    let weir = patient(&redis)
+    let weir = with_long_timeout(&redis)
         .flag("--per-second-store", per_second.url())
         .start();
     assert!(passes(&weir.client(), of("login").cost(5)));
@@ -568,7 +573,7 @@ fn a_lockout_that_starts_in_an_outage_outlasts_it() {
 #[test]
 fn a_requests_own_limit_does_not_get_past_a_lockout() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     assert!(passes(&client, of("login").overridden(100, YEAR)));
     assert!(!passes(&client, of("login").cost(5)));
@@ -578,7 +583,7 @@ fn a_requests_own_limit_does_not_get_past_a_lockout() {
 #[test]
 fn a_lockout_from_shadow_mode_does_not_outlive_it() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     assert!(passes(&weir.client(), of("trial").cost(2)));
     assert_eq!(usage(&weir, "trial")[0]["locked_out"], true);
     let enforced = Weir::serve(&RULES.replace("shadow_mode: true", "shadow_mode: false"));
@@ -592,7 +597,7 @@ fn a_lockout_from_shadow_mode_does_not_outlive_it() {
 #[test]
 fn a_good_login_clears_the_count_and_the_violations() {
     let redis = Redis::start();
-    let weir = patient(&redis).start();
+    let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     for id in 0..4 {
         assert!(
@@ -617,7 +622,7 @@ fn a_good_login_clears_the_count_and_the_violations() {
 #[test]
 fn a_refund_on_another_rule_leaves_a_flood_to_the_cache() {
     let redis = Redis::start();
-    let weir = patient(&redis).flag("--workers", "1").start();
+    let weir = with_long_timeout(&redis).flag("--workers", "1").start();
     let client = weir.client();
     assert!(passes(&client, of("quota").refund(1)) && passes(&client, of("five").cost(5)));
     let started = std::time::Instant::now();

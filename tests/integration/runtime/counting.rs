@@ -7,7 +7,7 @@ use crate::support::contention::{
     ALGORITHMS, rule_per_algorithm, two_instances_admit_exactly_the_limit,
 };
 use crate::support::grpc::Client;
-use crate::support::wait::room_in_window;
+use crate::support::wait::wait_for_time_in_window;
 use crate::support::weir::Weir;
 use crate::support::wire::{MINUTE, OK, OVER_LIMIT, Override, Request, YEAR, descriptor, request};
 
@@ -242,7 +242,7 @@ fn a_replaced_rule_is_neither_charged_nor_reported() {
 #[test]
 fn an_override_limits_a_descriptor_that_has_no_rule() {
     on_each_store(RULES, |client| {
-        room_in_window(Duration::from_secs(60), Duration::from_secs(10));
+        wait_for_time_in_window(Duration::from_secs(60), Duration::from_secs(10));
         let replies =
             [(); 3].map(|()| client.hit("test", descriptor("no rule", "a").overridden(2, MINUTE)));
         assert_eq!(

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::servers::{Cluster, Memcached, Nutcracker, Redis};
 use crate::support::grpc::Client;
 use crate::support::http::{self, Reply};
-use crate::support::wait::{eventually, room_in_window};
+use crate::support::wait::{eventually, wait_for_time_in_window};
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::{Descriptor, descriptor};
 
@@ -376,7 +376,7 @@ fn a_missing_hold_is_warned_of_once_and_a_hold_may_cost_nothing() {
 
 #[test]
 fn a_budget_may_pass_32_bits_and_a_day_may_end_at_a_local_midnight() {
-    room_in_window(Duration::from_secs(3600), Duration::from_secs(20));
+    wait_for_time_in_window(Duration::from_secs(3600), Duration::from_secs(20));
     let redis = Redis::start();
     let weir = serve(&redis.url()).start();
     let spend = |cost| {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::servers::{Cluster, Memcached, Redis};
 use crate::support::contention::{ALGORITHMS, rule_per_algorithm};
-use crate::support::wait::{eventually, room_in_window};
+use crate::support::wait::{eventually, wait_for_time_in_window};
 use crate::support::weir::Weir;
 use crate::support::wire::{Descriptor, descriptor};
 
@@ -39,7 +39,7 @@ fn left(weir: &Weir, client: Descriptor) -> u32 {
 
 impl Fleet {
     fn with_90_spent(url: &str) -> Self {
-        room_in_window(Duration::from_secs(86_400), Duration::from_secs(120));
+        wait_for_time_in_window(Duration::from_secs(86_400), Duration::from_secs(120));
         let rules = rule_per_algorithm(100).replace("unit: year", "unit: day");
         let weir = |replicas| {
             let launch = Weir::serve(&rules)
@@ -135,18 +135,15 @@ impl Fleet {
 }
 
 /// Its nodes do not give up on each other, so the others go on, and the first resumes as it was.
-fn patient_cluster() -> Cluster {
+fn cluster_without_failover() -> Cluster {
     let cluster = Cluster::start(3, 0);
-    cluster
-        .nodes
-        .iter()
-        .for_each(|node| node.run(&["CONFIG", "SET", "cluster-node-timeout", "600000"]));
+    cluster.disable_failure_detection();
     cluster
 }
 
 #[test]
 fn through_a_freeze_of_a_cluster_master() {
-    let cluster = patient_cluster();
+    let cluster = cluster_without_failover();
     let fleet = Fleet::with_90_spent(&cluster.url());
     cluster.nodes[0].process.freeze();
     fleet.calls_without_the_store();
@@ -156,7 +153,7 @@ fn through_a_freeze_of_a_cluster_master() {
 
 #[test]
 fn through_a_kill_of_a_cluster_master() {
-    let mut cluster = patient_cluster();
+    let mut cluster = cluster_without_failover();
     let fleet = Fleet::with_90_spent(&cluster.url());
     cluster.nodes[0].run(&["SAVE"]);
     cluster.nodes[0].process.kill();

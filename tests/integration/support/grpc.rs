@@ -16,7 +16,7 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 use tonic::{Code, Status};
 
-use super::wait::PATIENCE;
+use super::wait::TEST_TIMEOUT;
 use super::wire::{Descriptor, Request, Response, request};
 
 pub(crate) const SHOULD_RATE_LIMIT: &str =
@@ -81,7 +81,7 @@ impl Client {
         // however late.
         builder
             .max_concurrent_reset_streams(usize::MAX)
-            .reset_stream_duration(PATIENCE);
+            .reset_stream_duration(TEST_TIMEOUT);
         // h2 otherwise takes a hundred small replies that a test has yet to read for an attack.
         builder.data_frame_budget(1 << 30);
         // Nor may those fill the window, and keep out the reply that the test is waiting for.
@@ -275,7 +275,7 @@ async fn tcp(address: &str) -> std::io::Result<TcpStream> {
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {
     RUNTIME
-        .block_on(async { tokio::time::timeout(PATIENCE, future).await })
+        .block_on(async { tokio::time::timeout(TEST_TIMEOUT, future).await })
         .expect("weir never answered")
 }
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::header::HeaderMap;
 
-use super::wait::PATIENCE;
+use super::wait::TEST_TIMEOUT;
 
 static CLIENT: LazyLock<Client> = LazyLock::new(|| {
     crate::servers::cryptography();
@@ -14,7 +14,7 @@ static CLIENT: LazyLock<Client> = LazyLock::new(|| {
         .redirect(reqwest::redirect::Policy::none());
     builder
         .pool_max_idle_per_host(0)
-        .timeout(PATIENCE)
+        .timeout(TEST_TIMEOUT)
         .build()
         .unwrap()
 });

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 /// How long anything may take before a test calls it stuck.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Polls until `condition` holds. `what` completes "timed out waiting until".
 #[track_caller]
@@ -20,13 +20,16 @@ pub(crate) fn eventually_some<T>(what: &str, mut probe: impl FnMut() -> Option<T
         if let Some(value) = probe() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(
+            start.elapsed() < TEST_TIMEOUT,
+            "timed out waiting until {what}"
+        );
         sleep(Duration::from_millis(20));
     }
 }
 
 /// Returns once at least `needed` is left of the current epoch-aligned window.
-pub(crate) fn room_in_window(window: Duration, needed: Duration) {
+pub(crate) fn wait_for_time_in_window(window: Duration, needed: Duration) {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap();
     let left = window - Duration::from_nanos((now.as_nanos() % window.as_nanos()) as u64);
     if left < needed {

@@ -22,7 +22,7 @@ async fn an_expired_document_is_hidden_at_once_and_swept_later() {
         "--setParameter=ttlMonitorSleepSecs=1",
     ]);
     let (items, database) = (
-        open(&mongodb.url(), PATIENCE),
+        open(&mongodb.url(), LONG_TIMEOUT),
         database(&mongodb.url()).await,
     );
     let count = async || {
@@ -53,7 +53,7 @@ async fn an_expired_document_is_hidden_at_once_and_swept_later() {
         .run_command(sweep)
         .await
         .unwrap();
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + LONG_TIMEOUT;
     while count().await > 1 {
         assert!(Instant::now() < deadline, "the document was not swept");
         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -86,7 +86,7 @@ async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted(
             .unwrap();
     }
 
-    let refusal = open(&url("weir:hunter3"), PATIENCE)
+    let refusal = open(&url("weir:hunter3"), LONG_TIMEOUT)
         .read("key")
         .await
         .unwrap_err()
@@ -95,7 +95,7 @@ async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted(
         refusal.contains("login failed") && !refusal.contains("hunter"),
         "{refusal}"
     );
-    let refusal = open(&mongodb.url(), PATIENCE)
+    let refusal = open(&mongodb.url(), LONG_TIMEOUT)
         .read("key")
         .await
         .unwrap_err()
@@ -108,7 +108,7 @@ async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted(
     let settings = StoreSettings {
         url,
         store_password_file,
-        timeout: PATIENCE,
+        timeout: LONG_TIMEOUT,
         ..StoreSettings::default()
     };
     write(&store::items(&settings).unwrap(), "key", put(b"a"))
@@ -126,13 +126,13 @@ async fn a_collection_that_refuses_writes_is_not_called_healthy() {
         .unwrap();
     let settings = StoreSettings {
         url: mongodb.url().parse().unwrap(),
-        timeout: PATIENCE,
+        timeout: LONG_TIMEOUT,
         ..StoreSettings::default()
     };
     let memory = Arc::new(store::MemoryStore::new(1, Clock::default()));
     let store = store::open(&settings, &memory, Clock::default(), &KeyFormat::default()).unwrap();
     let until_refusing = async |refusing: bool| {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + LONG_TIMEOUT;
         while store.nodes()[0].refusing != refusing {
             assert!(Instant::now() < deadline, "{:?}", store.nodes());
             tokio::time::sleep(Duration::from_millis(20)).await;

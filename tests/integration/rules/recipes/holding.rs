@@ -16,7 +16,7 @@ use super::{
 use crate::servers::{Cluster, Redis};
 use crate::support::envoy::{Config, Envoy};
 use crate::support::http;
-use crate::support::wait::{PATIENCE, eventually};
+use crate::support::wait::{TEST_TIMEOUT, eventually};
 use crate::support::weir::{Launch, Weir};
 
 /// What the LLM recipe charges before a request starts.
@@ -47,7 +47,7 @@ struct Burst {
 /// Reads the lines of a request or a response, up to its body.
 fn head(socket: &TcpStream) -> Vec<String> {
     socket.set_nonblocking(false).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     BufReader::new(socket)
         .lines()
         .map(Result::unwrap)
@@ -219,7 +219,7 @@ impl Site {
                 right_in_a_row = 0;
             }
             assert!(
-                start.elapsed() < PATIENCE,
+                start.elapsed() < TEST_TIMEOUT,
                 "the count is {used}, not {expected}"
             );
             sleep(Duration::from_millis(20));
