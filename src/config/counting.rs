@@ -121,7 +121,7 @@ pub(crate) struct CountingFlags {
     #[arg(long, env = "WEIR_SHADOW_MODE", value_parser = Switch::new())]
     shadow_mode: bool,
 
-    /// Deny a call only when all of its descriptors are over their limits
+    /// Put every rule in `quota_mode`: deny a call only when all of its quota groups are spent
     #[arg(long, env = "WEIR_QUOTA_MODE", value_parser = Switch::new())]
     quota_mode: bool,
 

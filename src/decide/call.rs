@@ -57,7 +57,8 @@ pub(crate) struct Part {
     /// The operator's override that covers the descriptor.
     pub in_force: Option<Arc<Override>>,
     pub shadow: bool,
-    pub quota: bool,
+    /// In quota mode, the number of its group. Groups are numbered from 0 within the call.
+    pub quota_group: Option<u16>,
     /// Whether any of its limits leaves `overdraft` to the rule's [`Habits`](super::Habits).
     pub follows_habits: bool,
     pub checks: Range<usize>,
@@ -138,14 +139,21 @@ impl Call {
             .any(|(_, progress)| progress.is_denied())
     }
 
-    /// Whether any ordinary descriptor is denied, or there are `quota_mode` descriptors and all of
-    /// them are. No further answer can make a true result false.
+    /// Whether any ordinary descriptor is denied, or there are quota groups and each has a denied
+    /// descriptor. No further answer can make a true result false.
     pub(crate) fn is_over_limit(&self) -> bool {
-        let is_over = |part: &Part| !part.shadow && self.is_denied(part);
-        let is_quota = |part: &&Part| part.quota && part.target != Target::Unlimited;
-        let mut quotas = self.parts.iter().filter(is_quota).peekable();
-        self.parts.iter().any(|part| !part.quota && is_over(part))
-            || (quotas.peek().is_some() && quotas.all(is_over))
+        let mut is_spent: SmallVec<[bool; 8]> = SmallVec::new();
+        for part in &self.parts {
+            let is_over = !part.shadow && self.is_denied(part);
+            match part.quota_group.map(usize::from) {
+                None if is_over => return true,
+                None => {}
+                // Groups are numbered in the order of their first descriptors.
+                Some(group) if group == is_spent.len() => is_spent.push(is_over),
+                Some(group) => is_spent[group] |= is_over,
+            }
+        }
+        !is_spent.is_empty() && !is_spent.contains(&false)
     }
 
     pub(super) fn start(&mut self, context: &mut Context) {

@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 
 use super::call::{Call, Part, Target};
 use super::check::{Check, CheckKind, Lockout, Progress, RateCheck, SlotCheck};
+use super::quota_groups::QuotaGroups;
 use super::rollback::Rollback;
 use super::{Behaviour, Habits};
 use crate::counters::{Caching, CounterRef, Ending, Hold, OnSuccess, Shortcuts, SlotLimit};
@@ -87,6 +88,7 @@ impl<'a> Planner<'a> {
     fn plan_with(&self, request: &Request, at: UnixTime, report_span: Option<Millis>) -> Call {
         let (mut parts, replaced) = self.parts(request, at);
         let mut checks = Checks::with_capacity(parts.len());
+        let mut groups: Option<QuotaGroups> = None;
         for (part, descriptor) in parts.iter_mut().zip(&request.descriptors) {
             let asked = Asked {
                 domain: &request.domain,
@@ -102,6 +104,9 @@ impl<'a> Planner<'a> {
                 self.add_displaced_limits(&asked, part, first, &mut checks);
             }
             part.checks = first..checks.len();
+            if self.is_quota(part, asked.rule) {
+                part.quota_group = Some(groups.get_or_insert_default().join(&descriptor.entries));
+            }
         }
         let rollback = if self.behaviour.shadow_mode {
             Rollback::Nothing
@@ -111,6 +116,16 @@ impl<'a> Planner<'a> {
             Rollback::Descriptor
         };
         Call::new(parts, checks, rollback, at)
+    }
+
+    /// A descriptor with no limit is no quota: it could never be spent, so it would let every call
+    /// through.
+    fn is_quota(&self, part: &Part, rule: Option<&Rule>) -> bool {
+        match part.target {
+            Target::Rule => self.behaviour.quota_mode || rule.is_some_and(|rule| rule.quota_mode),
+            Target::Substitute(_) => self.behaviour.quota_mode,
+            Target::Nothing | Target::Unlimited | Target::Replaced => false,
+        }
     }
 
     /// What applies to each descriptor, and the names of the limits that those rules switch off.
@@ -155,7 +170,7 @@ impl<'a> Planner<'a> {
                 matched,
                 shadow: effect == Some(&Effect::Shadow)
                     || applied.is_some_and(|rule| rule.shadow_mode),
-                quota: self.behaviour.quota_mode || applied.is_some_and(|rule| rule.quota_mode),
+                quota_group: None,
                 follows_habits: false,
                 checks: 0..0,
                 in_force,
@@ -191,7 +206,6 @@ impl<'a> Planner<'a> {
                 }
                 if is_replaced {
                     part.target = Target::Replaced;
-                    part.quota = self.behaviour.quota_mode;
                 }
             }
             _ => {}

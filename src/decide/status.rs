@@ -19,6 +19,8 @@ pub(crate) struct Status {
     pub rule: Option<usize>,
     /// The rule that the descriptor reached, whether or not it applied.
     pub matched: Option<usize>,
+    /// In quota mode, the number of its group.
+    pub quota_group: Option<u16>,
     /// Empty for a lone limit, whose reading is in `standing`, so that most calls allocate nothing.
     several: Box<[Reading]>,
 }
@@ -127,6 +129,7 @@ impl Call {
                 .matched
                 .filter(|_| matches!(part.target, Target::Rule | Target::Unlimited)),
             matched: part.matched,
+            quota_group: part.quota_group,
             several: if has_several {
                 self.readings(part).collect()
             } else {

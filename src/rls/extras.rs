@@ -3,12 +3,14 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashSet;
+use indexmap::IndexMap;
 use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::{Map, Value, json};
 
 use crate::config::{HeaderNames, ReplySettings};
-use crate::decide::{Reading, ietf_headers};
+use crate::decide::{Backend, Reading, ietf_headers};
 use crate::metrics::rule_name;
 use crate::model::Window;
 use crate::proto::rate_limit_response::DescriptorStatus;
@@ -30,13 +32,12 @@ impl ReplySettings {
         response: &mut RateLimitResponse,
         outcome: &Outcome,
         request: Option<&RateLimitRequest>,
-        all_are_quotas: bool,
     ) {
         if self.per_unit_headers {
             response.response_headers_to_add = per_unit_headers(outcome);
         }
         if (self.response_headers || self.request_headers)
-            && let Some(status) = tightest(&response.statuses, outcome, all_are_quotas)
+            && let Some(status) = tightest(&response.statuses, outcome)
         {
             if self.response_headers {
                 let headers = limit_headers(&self.response_header_names, status);
@@ -65,14 +66,11 @@ impl ReplySettings {
 fn tightest<'s>(
     statuses: &'s [DescriptorStatus],
     outcome: &Outcome,
-    all_are_quotas: bool,
 ) -> Option<&'s DescriptorStatus> {
-    let is_quota =
-        |status| all_are_quotas || outcome.rule(status).is_some_and(|rule| rule.quota_mode);
     let denying = outcome
         .statuses
         .iter()
-        .rposition(|status| status.over_limit && !is_quota(status));
+        .rposition(|status| status.over_limit && status.quota_group.is_none());
     match denying {
         Some(index) => statuses.get(index),
         None => statuses
@@ -174,8 +172,25 @@ fn metadata(request: &RateLimitRequest, outcome: &Outcome) -> Map<String, Value>
     if request.hits_addend != 0 {
         fields.insert("hitsAddend".into(), request.hits_addend.into());
     }
+    let over = outcome.statuses.iter().filter(|status| status.over_limit);
+    let spent_groups: HashSet<u16> = over.filter_map(|status| status.quota_group).collect();
+    let passes = |status: &Status| {
+        let is_spent = status
+            .quota_group
+            .is_some_and(|group| spent_groups.contains(&group));
+        !status.over_limit && !is_spent
+    };
+    // Even an empty list is sent: without one, Envoy AI Gateway would route to any backend.
+    if outcome
+        .statuses
+        .iter()
+        .any(|status| status.quota_group.is_some())
+    {
+        let backends = passed_backends(request, outcome.statuses.iter().map(passes));
+        fields.insert("passedBackends".into(), backends);
+    }
     let admits =
-        |status: &&Status| !status.over_limit && matches!(status.standing, Standing::Limited(_));
+        |status: &&Status| passes(status) && matches!(status.standing, Standing::Limited(_));
     let rules = outcome
         .statuses
         .iter()
@@ -194,6 +209,28 @@ fn metadata(request: &RateLimitRequest, outcome: &Outcome) -> Map<String, Value>
         fields.insert("denied_by".into(), denied_by);
     }
     fields
+}
+
+/// The backends that the request names and whose descriptors all pass, in the request's order.
+fn passed_backends(request: &RateLimitRequest, passes: impl Iterator<Item = bool>) -> Value {
+    let mut backends = IndexMap::new();
+    for (descriptor, passes) in request.descriptors.iter().zip(passes) {
+        let entries = descriptor
+            .entries
+            .iter()
+            .map(|entry| (&entry.key[..], &entry.value[..]));
+        if let Some(backend) = Backend::named_by(entries) {
+            *backends.entry(backend).or_insert(true) &= passes;
+        }
+    }
+    backends.retain(|_, passes| *passes);
+    let objects = backends.keys().map(|backend| {
+        json!({
+            Backend::NAME_KEY: String::from_utf8_lossy(backend.name),
+            Backend::MODEL_KEY: String::from_utf8_lossy(backend.model),
+        })
+    });
+    objects.collect()
 }
 
 fn describe(descriptor: &RateLimitDescriptor) -> Value {

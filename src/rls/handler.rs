@@ -73,10 +73,9 @@ impl Adapter {
             span.describe(&request.domain, request.descriptors.len(), over_limit);
         }
         let outcome = result?;
-        let quota_mode = self.context.worker.engine().behaviour().quota_mode;
         let mut response = to_response(&outcome);
         self.replies
-            .add_to(&mut response, &outcome, original.as_deref(), quota_mode);
+            .add_to(&mut response, &outcome, original.as_deref());
         Ok((response, outcome))
     }
 }

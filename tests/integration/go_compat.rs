@@ -4,6 +4,7 @@ mod carry_over;
 mod control_plane;
 mod deployments;
 mod neighbours;
+mod quota_groups;
 mod replies;
 mod stats;
 mod stores;

@@ -207,6 +207,7 @@ fn metadata_quotes_the_request_and_merges_that_of_the_rules_that_admit() {
             { "entries": ["d=v"], "limit": "requests_per_unit:5 unit:DAY" },
         ],
         "metadata": { "model": "mid", "to": { "x": [1.0], "z": true } },
+        "passedBackends": [],
     });
     assert_eq!(
         (reply.status, &reply.json()["dynamicMetadata"]),
