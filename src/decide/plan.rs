@@ -18,8 +18,8 @@ use super::{Behaviour, Habits};
 use crate::counters::{Caching, CounterRef, Ending, Hold, OnSuccess, Shortcuts, SlotLimit};
 use crate::model::{
     Algorithm, Cost, Counted, DEFAULT_MAX_HOLD, Descriptor, FailurePolicy, HoldId, Intent, Key,
-    MAX_COUNT, MAX_LOG_LIMIT, Millis, Overdraft, RateLimit, Request, RequestedLimit, UnixTime,
-    Window,
+    MAX_COUNT, MAX_LOG_LIMIT, Millis, Overdraft, RateLimit, Request, RequestedLimit, Unit,
+    UnixTime, Window,
 };
 use crate::overrides::{Effect, Overrides};
 use crate::rules::{NamedLimit, Rule, RuleSet};
@@ -328,9 +328,10 @@ impl<'a> Planner<'a> {
                 lockouts.extend(self.rule_limit(asked, rule, named, named.limit).lockouts);
             }
         }
+        let replaced = replaced_limit(asked.rule, limit.meter.window.unit());
         Limit {
             limit,
-            name: Bytes::new(),
+            name: replaced.map(|named| named.name.clone()).unwrap_or_default(),
             key: self.key_by_values(asked, limit),
             source: asked.rule.and_then(|rule| rule.limits.first()),
             listed: false,
@@ -352,15 +353,26 @@ impl<'a> Planner<'a> {
     }
 
     /// A request's `limit` keeps the algorithm of the rule that it replaces, unless that is a log
-    /// and too long for the store.
+    /// and too long for the store. It also keeps that rule's `overdraft`, and where its windows
+    /// start.
     fn requested_limit(&self, requested: RequestedLimit, rule: Option<&Rule>) -> RateLimit {
         let defaults = self.rules.defaults();
         let unit = requested.window.unit();
+        let replaced = replaced_limit(rule, unit).map(|named| named.limit);
         let limit_with = |algorithm| {
             let align = defaults.align_for(unit, algorithm);
             let window = Window::new(unit, requested.window.multiplier(), align);
-            let count = requested.requests_per_unit.into();
-            RateLimit::new(algorithm, count, window.unwrap_or(requested.window))
+            let mut window = window.unwrap_or(requested.window);
+            if let Some(RateLimit { meter, .. }) = replaced
+                && algorithm == Algorithm::FixedWindow
+                && meter.algorithm == algorithm
+            {
+                window = window.aligned_like(meter.window);
+            }
+            RateLimit {
+                overdraft: replaced.and_then(|limit| limit.overdraft),
+                ..RateLimit::new(algorithm, requested.requests_per_unit.into(), window)
+            }
         };
         let first = rule.and_then(|rule| rule.limits.first());
         let of_rule = first
@@ -586,6 +598,19 @@ fn is_settle(intent: Intent) -> bool {
 
 fn is_reset_or_settle(intent: Intent) -> bool {
     intent == Intent::Reset || is_settle(intent)
+}
+
+/// The limit of a rule that a request's own stands in for: the first rate of the same unit, or else
+/// the first rate.
+fn replaced_limit(rule: Option<&Rule>, unit: Unit) -> Option<&NamedLimit> {
+    let mut rates = rule?
+        .limits
+        .iter()
+        .filter(|named| named.limit.meter.algorithm.is_rate());
+    let same_unit = rates
+        .clone()
+        .find(|named| named.limit.meter.window.unit() == unit);
+    same_unit.or(rates.next())
 }
 
 /// A substitute keeps the failure policy and the prefetch of the rule's first limit.

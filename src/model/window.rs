@@ -123,6 +123,19 @@ impl Window {
         (self.unit.seconds() >= Unit::Day.seconds()).then_some(zoned)
     }
 
+    /// This window, starting where `other` does, as far as that fits its unit.
+    pub(crate) fn aligned_like(self, other: Self) -> Self {
+        // In another unit, `Epoch` is only the default, and says nothing of where to start.
+        if other.align == Align::Epoch && other.unit != self.unit {
+            return self;
+        }
+        let aligned = Self::new(self.unit, self.multiplier, other.align).unwrap_or(self);
+        other
+            .zone
+            .and_then(|zone| aligned.in_zone(zone))
+            .unwrap_or(aligned)
+    }
+
     pub(crate) fn zone(self) -> Option<Zone> {
         self.zone
     }

@@ -329,3 +329,43 @@ fn a_call_gets_the_same_answer_and_count_however_it_is_cut_into_frames() {
         );
     }
 }
+
+#[test]
+fn a_requests_own_limit_keeps_its_rules_name_overdraft_and_start() {
+    let rules = "domain: d
+descriptors:
+- key: plan
+  rate_limit: { name: paid, unit: month, requests_per_unit: 9, timezone: Asia/Kolkata,
+                align: calendar, overdraft: charge }
+- key: list
+  rate_limits:
+  - { name: short, unit: minute, requests_per_unit: 9 }
+  - { name: long, unit: day, requests_per_unit: 9, align: first_hit }
+";
+    let weir = Weir::serve(rules).start();
+    let client = weir.client();
+    let hit = |key, unit, cost| {
+        let reply = client.hit("d", descriptor(key, "a").overridden(5, unit).cost(cost));
+        let name = reply.status().current_limit.as_ref().unwrap().name.clone();
+        (reply.verdict(), name, reply.status().reset_seconds())
+    };
+    // The minute of the hour at which a window ends. In Kolkata, midnight is at 18:30 UTC.
+    let end_minute = |reset: i64| (jiff::Timestamp::now().as_second() + reset + 30) / 60 % 60;
+
+    let (verdict, name, reset) = hit("plan", YEAR, 2);
+    assert_eq!(verdict, (true, 3));
+    assert_eq!(name, "paid");
+    assert_eq!(end_minute(reset), 30);
+    assert_eq!(hit("plan", YEAR, 4).0, (false, 0));
+    assert_eq!(
+        hit("plan", YEAR, 1).0,
+        (false, 0),
+        "the denied cost was recorded"
+    );
+    assert_eq!(
+        end_minute(hit("plan", HOUR, 1).2),
+        0,
+        "an hour has no time zone"
+    );
+    assert_eq!(hit("list", DAY, 1), ((true, 4), "long".into(), 86_400));
+}
