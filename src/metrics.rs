@@ -71,6 +71,8 @@ pub(crate) struct WorkerMetrics {
     pub debt_logs: Throttle,
     /// Calls that the failure policy `error` failed.
     pub failed_calls: Counter,
+    /// Calls in which any failure policy answered for the store.
+    pub policy_calls: Counter,
     /// Calls that only `--shadow-mode` let through.
     pub shadowed_calls: Counter,
     pub top: Top,

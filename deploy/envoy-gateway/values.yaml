@@ -13,8 +13,8 @@ config:
         rateLimitDeployment:
           container:
             env:
-              # Limits hold while Redis is down. Without this, calls fail, and Envoy lets their requests through.
-              - { name: WEIR_ON_STORE_FAILURE, value: local }
+              # While Redis is down, each replica admits its share of a limit. Keep this equal to the number of replicas.
+              - { name: WEIR_REPLICAS, value: "1" }
               # A BackendTrafficPolicy cannot name an algorithm. Only fixed_window goes on with the old service's counts.
               # - { name: WEIR_DEFAULT_ALGORITHM, value: sliding_counter }
               # Opens the console, resets and overrides on port 6070. Create the Secret first.

@@ -78,9 +78,11 @@ impl Stats {
         let metrics = &self.metrics;
         let calls = |code| metrics.total(|worker| worker.code(code));
         let errors = calls(CallCode::Invalid) + calls(CallCode::Unavailable);
-        let store_errors = metrics.total(|worker| &worker.failed_calls);
+        let failed_by_store = metrics.total(|worker| &worker.failed_calls);
+        // Alerts on `redis_error` must fire in an outage, even though weir goes on answering.
+        let store_errors = metrics.total(|worker| &worker.policy_calls);
         self.service_errors
-            .fetch_max(errors.saturating_sub(store_errors), Relaxed);
+            .fetch_max(errors.saturating_sub(failed_by_store), Relaxed);
         let service_errors = self.service_errors.load(Relaxed);
         let shadowed = metrics.total(|worker| &worker.shadowed_calls);
 

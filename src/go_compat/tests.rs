@@ -29,7 +29,7 @@ fn config_of(text: &str) -> Config {
 }
 
 #[test]
-fn the_defaults_are_those_of_the_go_service() {
+fn the_defaults_are_those_of_the_go_service_but_for_the_failure_policy() {
     let config = config_of("PORT= STATSD_HOST=");
     let listeners = &config.listeners;
     for (address, port) in [
@@ -48,7 +48,7 @@ fn the_defaults_are_those_of_the_go_service() {
         "redis+unix:///var/run/nutcracker/ratelimit.sock"
     );
     assert_eq!(config.store.timeout, Duration::from_secs(10));
-    assert_eq!(config.counting.on_store_failure, FailurePolicy::Error);
+    assert_eq!(config.counting.on_store_failure, FailurePolicy::Local);
     assert_eq!(config.logs.log_level, tracing::Level::WARN);
     assert_eq!(
         config.go_stats.statsd_addr.as_deref(),

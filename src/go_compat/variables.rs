@@ -19,7 +19,6 @@ use crate::config::{
     ListenerSettings, LogFormat, LogSettings, Mogrifier, ReplySettings, RuleSettings,
     StatsdProtocol, TraceSettings, XdsSettings, values,
 };
-use crate::model::FailurePolicy;
 use crate::net::{Address, HostPort};
 use crate::store::url::Secret;
 
@@ -118,11 +117,6 @@ fn health(env: &Environment, health: &mut HealthSettings) -> Result<(), String> 
 }
 
 fn counting(env: &Environment, counting: &mut CountingSettings) -> Result<(), String> {
-    env.set_unless(
-        "WEIR_ON_STORE_FAILURE",
-        &mut counting.on_store_failure,
-        Some(FailurePolicy::Error),
-    );
     env.set_unless("WEIR_CARRY_OVER", &mut counting.carry_over, Some(true));
     if let Some(prefix) = env.string("CACHE_KEY_PREFIX") {
         counting.carry_over_prefix.get_or_insert(prefix.clone());

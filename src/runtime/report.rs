@@ -63,6 +63,9 @@ pub(super) fn report(
         statuses.push(status);
     }
 
+    if call.parts.iter().any(|part| call.met_policy(part)) {
+        metrics.policy_calls.add(1);
+    }
     let mut over_limit = call.is_over_limit();
     if over_limit && engine.behaviour().shadow_mode {
         metrics.shadowed_calls.add(1);

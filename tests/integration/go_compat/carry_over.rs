@@ -15,8 +15,10 @@ const RULES: &str = "
 domain: shop
 descriptors:
   - { key: user, rate_limit: { unit: day, requests_per_unit: 100 } }
-  - { key: file, value: 'docs/*', share_threshold: true, rate_limit: { unit: day, requests_per_unit: 100 } }
-  - { key: plan, descriptors: [{ key: user, rate_limit: { unit: month, requests_per_unit: 100 } }] }
+  - { key: file, value: 'docs/*', share_threshold: true,
+      rate_limit: { unit: day, requests_per_unit: 100 } }
+  - { key: plan,
+      descriptors: [{ key: user, rate_limit: { unit: month, requests_per_unit: 100 } }] }
   - { key: brief, rate_limit: { unit: minute, requests_per_unit: 100 } }
   - { key: bucket, rate_limit: { unit: day, requests_per_unit: 100, algorithm: token_bucket } }
 ";
@@ -133,7 +135,9 @@ fn a_key_is_read_once_and_a_reset_stays_a_reset() {
 /// The store calls for a hit by each user: those on weir's keys, and the reads of the Go service's.
 fn calls_for(users: std::ops::Range<u32>, weir: &Weir, redis: &Redis) -> (usize, usize) {
     redis.run(&["SLOWLOG", "RESET"]);
-    users.for_each(|user| _ = left_after_a_hit(weir, "user", &user.to_string()));
+    for user in users {
+        left_after_a_hit(weir, "user", &user.to_string());
+    }
     let log = redis
         .query::<Vec<(u64, u64, u64, Vec<Vec<u8>>, String, String)>>(&["SLOWLOG", "GET", "10000"]);
     let count = |command: &str, place: usize, key: &str| {
@@ -166,7 +170,8 @@ fn a_new_key_costs_one_read_and_any_other_nothing() {
     let [first, second] = [(); 2].map(|()| swapped().env("REDIS_URL", redis.address()).start());
     assert_eq!(calls_for(0..50, &first, &redis), (50, 50));
     assert_eq!(calls_for(25..75, &first, &redis), (50, 25));
-    // A replica cannot know what another has opened. It guesses wrong once here, and four times when that changes.
+    // A replica cannot know what another has opened. It guesses wrong once here, and four times
+    // when that changes.
     assert_eq!(calls_for(0..75, &second, &redis), (75, 1));
     assert_eq!(calls_for(75..125, &second, &redis), (54, 50));
     assert_eq!(left_after_a_hit(&second, "user", "7"), 7);
@@ -179,7 +184,9 @@ fn a_read_that_hangs_does_not_hold_up_a_window_that_is_open_on_another_node() {
         "REDIS_TYPE=cluster REDIS_URL={} WEIR_STORE_TIMEOUT=10m",
         cluster.nodes[0].address()
     );
-    let [first, second] = [(); 2].map(|()| swapped().variables(&variables).start());
+    // With this policy, only the store can give the answer that is awaited below.
+    let launch = || swapped().env("WEIR_ON_STORE_FAILURE", "error");
+    let [first, second] = [(); 2].map(|()| launch().variables(&variables).start());
     let is_on_last = |key: String| cluster.nodes[2].try_query::<u8>(&["EXISTS", &key]).is_ok();
     let is_split = |user: &String| {
         is_on_last(today(&format!("shop_user_{user}_")))
@@ -242,7 +249,8 @@ fn shared_thresholds_and_both_kinds_of_month_are_carried_and_nothing_else() {
             .variables(variables)
             .start()
     };
-    let (weir, calendar) = (with(""), with("USE_CALENDAR_MONTH_RATE_LIMIT=true"));
+    let weir = with("");
+    let calendar = with("USE_CALENDAR_MONTH_RATE_LIMIT=true");
     let monthly = |weir: &Weir, user| {
         weir.client()
             .hit("shop", descriptor("plan", "gold").and("user", user))

@@ -65,11 +65,13 @@ fn contour_whose_redis_starts_later() {
             [descriptor("remote_address", "10.0.0.9").cost(0)],
         ))
     };
-    assert_eq!(probe().unwrap_err().code(), tonic::Code::Unavailable);
+    assert!(probe().unwrap().allowed());
     assert_eq!(weir.get("/healthcheck").body, "OK");
 
     redis.restart();
-    eventually("weir reaches Redis", || probe().is_ok());
+    eventually("weir reaches Redis", || {
+        weir.get("/health").json()["status"] == "ok"
+    });
     wait_for_time_in_window(MINUTE_LONG, MINUTE_LONG / 6);
     let ask = || {
         client.ask(
@@ -84,6 +86,7 @@ fn contour_whose_redis_starts_later() {
         [ask().verdicts(), ask().verdicts()],
         [[(OK, 0), (OK, 2)], [(OVER_LIMIT, 0), (OK, 1)]]
     );
+    eventually("both counts are in Redis", || redis.keys().len() == 2);
 }
 
 /// In the shape of Envoy Gateway's: a glob for rules of one level, and a regex for deeper ones.

@@ -81,7 +81,9 @@ fn json_answers_in_proto3s_form() {
 #[test]
 fn json_names_what_is_wrong() {
     let mut redis = Redis::start();
-    let weir = shop_on(&redis).start();
+    let weir = shop_on(&redis)
+        .env("WEIR_ON_STORE_FAILURE", "error")
+        .start();
     let crowd = format!(
         r#"{{"domain": "shop", "descriptors": [{}{{}}]}}"#,
         "{},".repeat(1_000_000)

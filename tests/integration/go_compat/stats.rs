@@ -161,7 +161,7 @@ fn prometheus_has_the_default_names_even_if_the_mapping_file_is_missing() {
     let variables = "USE_PROMETHEUS=true PROMETHEUS_ADDR=127.0.0.1:0 PROMETHEUS_MAPPER_YAML=gone";
     let weir = shop_on(&redis)
         .variables(variables)
-        .variables("PROMETHEUS_PATH=/p NEAR_LIMIT_RATIO=0.5")
+        .variables("PROMETHEUS_PATH=/p NEAR_LIMIT_RATIO=0.5 WEIR_ON_STORE_FAILURE=error")
         .start();
     traffic(&weir);
     redis.process.kill();
@@ -299,5 +299,20 @@ descriptors:
             let line = format!("ratelimit.service.rate_limit.a.b.{name}.total_hits: 1\n");
             assert!(page.contains(&line), "{line}{page}");
         }
+    }
+}
+
+#[test]
+fn limits_hold_in_an_outage_and_its_calls_count_as_redis_errors() {
+    let mut redis = Redis::start();
+    let weir = shop_on(&redis).start();
+    let client = weir.client();
+    let hit = || client.hit("shop", descriptor("user", "ann")).allowed();
+    assert!(hit());
+    redis.process.kill();
+    assert_eq!([hit(), hit()], [true, false]);
+    let page = http::get(&weir.admin_url("/stats")).body;
+    for line in ["redis_error: 2\n", "service_error: 0\n"] {
+        assert!(page.contains(line), "{line}{page}");
     }
 }
