@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 pub(crate) use busy::{Busy, Form};
 pub(crate) use counter::{Counter, Histogram, HistogramSnapshot};
-pub(crate) use series::{AllSeries, Judged, Series, rule_name};
+pub(crate) use series::{AllSeries, RuleDecision, Series, rule_name};
 pub(crate) use throttle::Throttle;
 pub(crate) use top::{Activity, Top};
 pub(crate) use unmatched::{MAX_UNMATCHED_LISTS, UnmatchedSample, UnmatchedSamples};

@@ -31,7 +31,7 @@ use tonic::service::Routes;
 use tower::Service;
 
 use handler::Caller;
-pub(crate) use handler::{Adapter, PROBE_HEADER};
+pub(crate) use handler::{Handler, PROBE_HEADER};
 
 use crate::config::ReplySettings;
 use crate::context::Context;
@@ -54,7 +54,7 @@ type CallResult = Result<http::Response<Body>, h2::Error>;
 /// One worker's part of the gRPC listener. `ShouldRateLimit` skips tonic's router and generated
 /// server, which would box each call three times.
 pub(crate) struct GrpcService {
-    adapter: Arc<Adapter>,
+    handler: Arc<Handler>,
     quotas: Arc<QuotaService>,
     health_and_reflection: Routes,
     overload: Mutex<OverloadControl>,
@@ -77,7 +77,7 @@ impl GrpcService {
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
         Ok(Arc::new(Self {
-            adapter: Adapter::new(context, replies),
+            handler: Handler::new(context, replies),
             quotas: QuotaService::new(context.worker.clone(), context.health.draining.clone()),
             health_and_reflection: routes.prepare(),
             overload: Mutex::new(OverloadControl::new(Instant::now())),
@@ -184,7 +184,7 @@ impl AcceptedCall {
             overload.observe_wait(Instant::now(), timed.timing);
         }
         let method = |headers: &_, message| {
-            self.should_rate_limit(self.service.adapter.caller(headers), message)
+            self.should_rate_limit(self.service.handler.caller(headers), message)
         };
         Ok(unary::serve(request, method).await)
     }
@@ -196,7 +196,7 @@ impl AcceptedCall {
     ) -> Result<RateLimitResponse, Status> {
         let timing = self.timed.as_ref().map(|timed| timed.timing);
         let deadline = timing.and_then(|it| timeout::deadline_after(it.arrived, it.timeout));
-        let answer = self.service.adapter.answer(caller, message, deadline).await;
+        let answer = self.service.handler.answer(caller, message, deadline).await;
         let (response, outcome) = answer.map_err(refusal_status)?;
         // The failure policy is for a slow store. If it was the worker that made the call late, a
         // healthy store might have denied it, so the call fails instead.

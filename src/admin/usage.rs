@@ -144,7 +144,7 @@ pub(super) async fn reset(
     });
     let usage = change.await??;
     Ok(Json(ResetReply {
-        cleared: usage.telling.limit.is_some(),
+        cleared: usage.tightest.limit.is_some(),
         usage,
     }))
 }

@@ -25,7 +25,7 @@ use crate::model::Algorithm;
 use crate::proto::RateLimitRequest;
 use crate::proto::rate_limit_response::Code;
 use crate::proto::size;
-use crate::rls::{Adapter, timeout};
+use crate::rls::{Handler, timeout};
 use crate::rules::{Rule, escape};
 use crate::runtime::Engine;
 use crate::telemetry::exposition::CONTENT_TYPE;
@@ -42,7 +42,7 @@ static REPLY_TYPE: LazyLock<MessageDescriptor> = LazyLock::new(|| rls_type("Rate
 pub(crate) fn http_router(context: &Context, replies: &ReplySettings) -> Router {
     Router::new()
         .route("/json", any(json))
-        .with_state(Adapter::new(context, replies))
+        .with_state(Handler::new(context, replies))
 }
 
 /// For the admin listener.
@@ -75,14 +75,14 @@ pub(crate) fn metrics_router(exporter: Exporter, path: String) -> Router {
     }))
 }
 
-async fn json(State(adapter): State<Arc<Adapter>>, request: Request) -> Response {
-    match decide(&adapter, request).await {
+async fn json(State(handler): State<Arc<Handler>>, request: Request) -> Response {
+    match decide(&handler, request).await {
         Ok(response) => response,
         Err(error) => (error.status, format!("{error}\n")).into_response(),
     }
 }
 
-async fn decide(adapter: &Adapter, request: Request) -> Result<Response, ApiError> {
+async fn decide(handler: &Handler, request: Request) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let deadline = timeout::deadline(&head.headers, Instant::now());
     let body = read_body(body).await?;
@@ -97,8 +97,8 @@ async fn decide(adapter: &Adapter, request: Request) -> Result<Response, ApiErro
     };
     let request = parsed.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
 
-    let caller = adapter.caller(&head.headers);
-    let (reply, _) = adapter.answer(caller, request, deadline).await?;
+    let caller = handler.caller(&head.headers);
+    let (reply, _) = handler.answer(caller, request, deadline).await?;
     let status = match reply.overall_code() {
         Code::OverLimit => StatusCode::TOO_MANY_REQUESTS,
         _ => StatusCode::OK,

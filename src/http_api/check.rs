@@ -182,7 +182,7 @@ fn respond(
     };
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    add_usage_headers(headers, &reply.usage.telling);
+    add_usage_headers(headers, &reply.usage.tightest);
     if let Some(seconds) = retry_after {
         headers.insert(RETRY_AFTER, seconds.into());
     }

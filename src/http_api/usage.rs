@@ -20,7 +20,7 @@ pub(crate) struct SubjectUsage {
     pub subject: Subject,
     /// Of several limits, the denial with the longest wait, else the one with the least left.
     #[serde(flatten)]
-    pub telling: LimitUsage,
+    pub tightest: LimitUsage,
     /// Each limit of the subject, in the rule's order.
     limits: Vec<NamedUsage>,
 }
@@ -85,14 +85,14 @@ impl SubjectUsage {
     pub(crate) fn new(subject: Subject, outcome: &Outcome) -> Self {
         let mut usage = Self {
             subject,
-            telling: LimitUsage::default(),
+            tightest: LimitUsage::default(),
             limits: Vec::new(),
         };
         if let Some(status) = outcome.statuses.first()
-            && let Standing::Limited(telling) = &status.standing
+            && let Standing::Limited(tightest) = &status.standing
         {
             let overridden = status.readings().iter().any(|reading| reading.overridden);
-            usage.telling = LimitUsage::new(telling, overridden);
+            usage.tightest = LimitUsage::new(tightest, overridden);
             usage
                 .limits
                 .extend(status.readings().iter().map(|reading| NamedUsage {

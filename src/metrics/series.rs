@@ -70,7 +70,7 @@ pub(crate) struct Hits {
 }
 
 /// One descriptor's outcome.
-pub(crate) struct Judged {
+pub(crate) struct RuleDecision {
     pub verdict: Verdict,
     pub cost: u64,
     pub capacity: u64,
@@ -92,13 +92,13 @@ impl Series {
         self.hits.shadow_mode.add(shadowed);
     }
 
-    pub(crate) fn record(&self, judged: Judged) {
-        let Judged {
+    pub(crate) fn record(&self, decision: RuleDecision) {
+        let RuleDecision {
             verdict: Verdict { admitted, used, .. },
             capacity,
             ..
-        } = judged;
-        let cost = judged.cost.min(MAX_COUNT);
+        } = decision;
+        let cost = decision.cost.min(MAX_COUNT);
         // A denial that left the count within the limit was not recorded, so add its cost here.
         let after = if admitted || used > capacity {
             used
@@ -106,7 +106,7 @@ impl Series {
             used + cost
         };
         let before = after.saturating_sub(cost);
-        let mark = (capacity as f64 * judged.near_ratio) as u64;
+        let mark = (capacity as f64 * decision.near_ratio) as u64;
         let near = after.min(capacity).saturating_sub(before.max(mark));
         if near > 0 {
             self.hits.near_limit.add(near);
@@ -119,7 +119,7 @@ impl Series {
             }
             return;
         }
-        if judged.shadow || judged.shadow_everything {
+        if decision.shadow || decision.shadow_everything {
             self.shadow.add(1);
         } else {
             self.denied.add(1);
@@ -127,10 +127,10 @@ impl Series {
         let over = after.saturating_sub(before.max(capacity));
         self.hits.denied.add(cost);
         self.hits.over_limit.add(over);
-        if judged.shadow {
+        if decision.shadow {
             self.hits.shadow_mode.add(over);
         }
-        if judged.cached {
+        if decision.cached {
             self.hits.cached.add(cost);
         }
     }

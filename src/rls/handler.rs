@@ -29,12 +29,12 @@ pub(crate) struct Caller {
     is_probe: bool,
 }
 
-pub(crate) struct Adapter {
+pub(crate) struct Handler {
     context: Context,
     replies: ReplySettings,
 }
 
-impl Adapter {
+impl Handler {
     pub(crate) fn new(context: &Context, replies: &ReplySettings) -> Arc<Self> {
         Arc::new(Self {
             context: context.clone(),

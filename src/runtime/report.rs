@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::engine::{ActiveRules, Engine};
 use super::outcome::{Outcome, Refusal};
 use crate::decide::{Call, Part, Reading, Standing, Target};
-use crate::metrics::{Busy, CallCode, Judged, Series, WorkerMetrics};
+use crate::metrics::{Busy, CallCode, RuleDecision, Series, WorkerMetrics};
 use crate::model::{Descriptor, Intent, MAX_COUNT, Request, Source};
 
 pub(super) fn code(result: &Result<Outcome, Refusal>) -> CallCode {
@@ -110,7 +110,7 @@ fn record(
             series.lockouts.add(1);
         }
         match reading {
-            Some(reading) => series.record(Judged {
+            Some(reading) => series.record(RuleDecision {
                 verdict: reading.verdict,
                 cost: descriptor.cost,
                 capacity: reading.limit.capacity(),

@@ -138,3 +138,42 @@ fn explain_and_log(
     );
     Some(report)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Entry;
+    use crate::rules::{Options, load_text};
+    use crate::runtime::Behaviour;
+    use crate::store::{Clock, MemoryStore};
+
+    #[test]
+    fn a_list_is_explained_once_a_minute_while_it_misses_and_is_then_forgotten() {
+        let memory = Arc::new(MemoryStore::new(10, Clock::default()));
+        let engine = Engine::new(Behaviour::default(), memory);
+        let text = "domain: shop\ndescriptors: []";
+        let loaded = load_text("rules.yaml", text, &Options::default()).unwrap();
+        engine.set_rules(loaded.rules);
+
+        let log = UnmatchedLog::default();
+        let start = Instant::now();
+        let mut explained_at = Vec::new();
+        let mut last_shown = 0;
+        for second in 0..400 {
+            let now = start + Duration::from_secs(second);
+            if second < 150 {
+                let entries = [Entry::new("user", second.to_string())];
+                engine.metrics().unmatched.offer(b"shop", &entries);
+            }
+            log.poll(&engine, now);
+            if log.explained.lock().values().any(|each| each.at == now) {
+                explained_at.push(second);
+            }
+            if log.reports().len() == 1 {
+                last_shown = second;
+            }
+        }
+        assert_eq!(explained_at, [0, 61, 122]);
+        assert_eq!(last_shown, 122 + 179);
+    }
+}
