@@ -16,6 +16,7 @@ mod debt_queue;
 mod denials;
 mod leases;
 mod local;
+mod slot_retries;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -39,6 +40,7 @@ use carry_over::CarryOver;
 use debt_queue::{DebtQueue, Owed};
 use denials::Denials;
 use leases::{Leases, late_lease};
+use slot_retries::SlotRetries;
 
 /// Past these, an operation that would have to wait behind another fails at once.
 pub(crate) const MAX_QUEUED_PER_KEY: usize = 16_384;
@@ -58,6 +60,7 @@ pub(crate) struct Counters {
     denials: Denials,
     leases: Leases,
     debts: DebtQueue,
+    slot_retries: SlotRetries,
     /// The store calls that are overdue and may still get their reply.
     overdue: usize,
     is_closing: bool,
@@ -87,6 +90,7 @@ impl Counters {
             denials: Denials::default(),
             leases: Leases::default(),
             debts: DebtQueue::default(),
+            slot_retries: SlotRetries::default(),
             overdue: 0,
             is_closing: false,
             events: VecDeque::new(),
@@ -225,8 +229,11 @@ impl Counters {
         }
     }
 
-    /// Drops the denials and leases that have lapsed.
+    /// Drops the denials and leases that have lapsed, and queues the retries that are due.
     pub(crate) fn tick(&mut self, now: Now) {
+        while let Some(retry) = self.slot_retries.take_due(now.steady) {
+            self.owe_at_pace(retry, now);
+        }
         self.denials.sweep(now.steady, self.is_closing);
         let mut unused = self.leases.sweep(now, self.is_closing);
         // The table's order is random, and a simulated run must repeat.
@@ -243,6 +250,7 @@ impl Counters {
             self.denials.next_sweep(),
             self.leases.next_sweep(),
             self.debts.next_retry(now.steady),
+            self.slot_retries.next_due(),
         ]
         .into_iter()
         .flatten()
@@ -260,6 +268,7 @@ impl Counters {
             && self.overdue == 0
             && self.debts.keys() == 0
             && self.leases.next_sweep().is_none()
+            && self.slot_retries.next_due().is_none()
     }
 
     pub(crate) fn keys_in_debt(&self) -> usize {
@@ -384,6 +393,7 @@ impl Counters {
         };
         for (owed, &reply) in batch.debts.iter().zip(replies) {
             self.debts.paid(&owed.debt);
+            self.slot_retries.learn(&owed.debt, reply, now);
             let follow_ups = owed.debt.follow_ups(reply, now.unix);
             if let Some(watcher) = owed.watcher {
                 let event = Event::DebtPaid {

@@ -122,6 +122,12 @@ pub(crate) enum DebtKind {
         timed: bool,
         max_hold: Millis,
     },
+    /// The retry of a `FreeSlot` that found none, in case its hold was still on the way.
+    FreeLateSlot {
+        key: Key,
+        id: HoldId,
+        max_hold: Millis,
+    },
     /// A violation, and the lockout that its caller was told of.
     Lock {
         key: Key,
@@ -147,6 +153,7 @@ impl Debt {
                 &hold.estimate_key
             }
             DebtKind::FreeSlot { key, .. }
+            | DebtKind::FreeLateSlot { key, .. }
             | DebtKind::Lock { key, .. }
             | DebtKind::ResetLockout(key) => key,
         }
@@ -181,6 +188,10 @@ impl Debt {
             DebtKind::FreeSlot { id, timed, .. } => Op::Slots(SlotOp::Free {
                 id: *id,
                 timed: *timed,
+            }),
+            DebtKind::FreeLateSlot { id, .. } => Op::Slots(SlotOp::Free {
+                id: *id,
+                timed: false,
             }),
             DebtKind::Lock { length, .. } => Op::Lockout(LockoutOp::Start {
                 length: *length,
@@ -252,7 +263,10 @@ impl Debt {
     pub(super) fn is_safe_to_repeat(&self) -> bool {
         matches!(
             self.kind,
-            DebtKind::Settle { .. } | DebtKind::FreeSlot { .. } | DebtKind::Lock { .. }
+            DebtKind::Settle { .. }
+                | DebtKind::FreeSlot { .. }
+                | DebtKind::FreeLateSlot { .. }
+                | DebtKind::Lock { .. }
         )
     }
 
@@ -274,7 +288,9 @@ impl Debt {
                 ..
             } => *cost,
             DebtKind::SaveEstimate { estimate, .. } => estimate.cost,
-            DebtKind::Read(_) | DebtKind::Settle { .. } => Cost::ZERO,
+            DebtKind::Read(_) | DebtKind::Settle { .. } | DebtKind::FreeLateSlot { .. } => {
+                Cost::ZERO
+            }
             DebtKind::ResetCounter(_)
             | DebtKind::FreeSlot { .. }
             | DebtKind::Lock { .. }
@@ -297,7 +313,9 @@ impl Debt {
             | DebtKind::Settle { hold, .. } => {
                 hold.counter.cost_lifetime().max(hold.max_hold + GRACE)
             }
-            DebtKind::FreeSlot { max_hold, .. } => *max_hold,
+            DebtKind::FreeSlot { max_hold, .. } | DebtKind::FreeLateSlot { max_hold, .. } => {
+                *max_hold
+            }
             DebtKind::Lock { length, .. } => Lockout::remembered_for(*length),
             DebtKind::ResetLockout(_) => Lockout::remembered_for(0),
         }
@@ -315,7 +333,10 @@ impl Debt {
             DebtKind::ChargeHold { hold, .. }
             | DebtKind::SaveEstimate { hold, .. }
             | DebtKind::Settle { hold, .. } => Some(&hold.counter),
-            DebtKind::FreeSlot { .. } | DebtKind::Lock { .. } | DebtKind::ResetLockout(_) => None,
+            DebtKind::FreeSlot { .. }
+            | DebtKind::FreeLateSlot { .. }
+            | DebtKind::Lock { .. }
+            | DebtKind::ResetLockout(_) => None,
         }
     }
 }

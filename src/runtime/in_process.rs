@@ -1,9 +1,11 @@
 //! Runs calls against `memory://`, which answers at once and never fails.
 //!
 //! A call takes the same steps as with a shared store, with the same batches and debts. It needs no
-//! task and no timer, so `weir test` and `weir replay` need no async runtime.
+//! task and no timer, so `weir test` and `weir replay` need no async runtime. A debt that is due
+//! later is paid by the worker's first call after that.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -29,10 +31,11 @@ impl InProcess {
 
     pub(super) fn decide(&self, call: Box<Call>) -> Box<Call> {
         let now = Now {
-            steady: SteadyTime::START,
+            steady: SteadyTime::START + Duration::from_millis(call.at.0),
             unix: call.at,
         };
         let mut calls = self.calls.lock();
+        calls.tick(now);
         let started = calls.start(call, SteadyTime::NEVER, now, || ());
         while let Some(store_call) = calls.next_store_call(now) {
             match store_call {

@@ -35,6 +35,7 @@ pub(super) const MECHANISMS: &[&str] = &[
     "Rollback",
     "ResetCounter",
     "ResetLockout",
+    "FreeLateSlot",
     "Cancelled",
     "CostIfHeld",
     "KeepEstimate",
@@ -300,6 +301,7 @@ fn origin_text(origin: &Origin) -> String {
         SaveEstimate { hold, .. } => format!("SaveEstimate {}", hold.counter.key.as_str()),
         Settle { hold, ending } => format!("Settle {ending:?} {}", hold.counter.key.as_str()),
         FreeSlot { .. } => "FreeSlot".into(),
+        FreeLateSlot { .. } => "FreeLateSlot".into(),
         Lock { .. } => "Lock".into(),
         ResetLockout(_) => "ResetLockout".into(),
     }

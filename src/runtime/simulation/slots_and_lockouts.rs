@@ -109,7 +109,7 @@ fn only_open_requests_have_slots(history: &History) -> Checked {
             .any(|it| std::ptr::eq(it.claim, claim) && it.ended > end);
         // A settle under a lowered `max_hold` is given up after that time.
         let is_given_up = history.expired.iter().any(
-            |(_, debt)| matches!(debt.kind, DebtKind::FreeSlot { id: freed, .. } if freed == id),
+            |(_, debt)| matches!(debt.kind, DebtKind::FreeSlot { id: freed, .. } | DebtKind::FreeLateSlot { id: freed, .. } if freed == id),
         );
         require!(
             "a slot is freed",

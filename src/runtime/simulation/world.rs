@@ -5,7 +5,7 @@
 mod callers;
 mod store;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub(super) struct World {
     scheduled: u64,
     replicas: Vec<Replica>,
     workers: Vec<Worker>,
+    /// The holds that were settled before they had their reply.
+    hung_up: BTreeSet<usize>,
 }
 
 struct Replica {
@@ -135,6 +137,7 @@ impl World {
             clock,
             events: BTreeMap::new(),
             scheduled: 0,
+            hung_up: BTreeSet::new(),
             replicas,
             workers,
         };

@@ -370,6 +370,22 @@ fn a_settle_that_overtakes_its_hold_is_kept_for_it() {
 }
 
 #[test]
+fn a_settle_that_overtakes_its_hold_still_frees_the_slot() {
+    let redis = Redis::start();
+    for store in [&*redis.url(), "memory://"] {
+        let weir = Weir::serve(RULES).store(store).start();
+        let client = weir.client();
+        assert!(passes(&client, hold("slots", "other", 1)));
+        assert!(passes(&client, settle("slots", "late")));
+        assert!(passes(&client, hold("slots", "late", 1)));
+        eventually("the late slot is freed", || {
+            // With `memory://`, the worker that had the settle retries it on its next call.
+            passes(&client, of("quota")) && used(&weir, "slots") == [1]
+        });
+    }
+}
+
+#[test]
 fn a_settle_gets_past_a_block_and_past_an_override() {
     let redis = Redis::start();
     let weir = with_long_timeout(&redis).start();

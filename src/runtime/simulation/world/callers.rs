@@ -74,7 +74,8 @@ impl World {
             Started::Open(id) => {
                 self.workers[worker].numbers.insert(id, number);
                 if flow == Flow::Hold && self.rng.f64() < self.history.scenario.hang_ups {
-                    let at = self.now + self.rng.u64(..20 * MS);
+                    let within = pick(&mut self.rng, &[MS, 20 * MS]);
+                    let at = self.now + self.rng.u64(..within);
                     self.schedule(at, Event::HangUp(number, id));
                 }
             }
@@ -82,15 +83,20 @@ impl World {
         self.at_worker(worker, |_, _| {});
     }
 
-    /// Envoy resets a hold whose client has left, and sends its settle at once.
+    /// Envoy resets a hold whose client has left, and sends its settle at once. The reset can be so
+    /// slow that the hold is answered first.
     pub(super) fn hang_up(&mut self, number: usize, id: CallId) {
         let call = &mut self.history.calls[number];
-        if call.reply.is_none() {
+        if call.reply.is_some() {
+            return;
+        }
+        if self.rng.bool() {
             call.cancelled = Some(self.now);
             let worker = call.worker;
             self.at_worker(worker, |calls, now| calls.cancel(id, None, now));
-            self.settle(number, false);
         }
+        self.hung_up.insert(number);
+        self.settle(number, false);
     }
 
     /// A call has its reply. Its client may then make a second call.
@@ -118,7 +124,7 @@ impl World {
         habits::learn_from_reply(&rules.unwrap(), &record.request, &call);
 
         match record.flow {
-            Flow::Hold if record.cancelled.is_some() => {}
+            Flow::Hold if self.hung_up.contains(&number) => {}
             Flow::Hold => {
                 let worker = &mut self.workers[record.worker];
                 let id = worker
