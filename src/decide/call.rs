@@ -211,8 +211,16 @@ impl Call {
     pub(super) fn cancel(&mut self, context: &mut Context) {
         self.is_cancelled = true;
         for (check, progress) in &mut self.checks {
-            if check.is_hold() && progress.fate == Some(Fate::Keep) {
-                rollback::cancel_hold(check, progress, context);
+            if check.is_hold()
+                && progress.fate == Some(Fate::Keep)
+                && let Some(debt) = rollback::cancel_hold(
+                    check,
+                    progress,
+                    &context.counters.local,
+                    context.now.unix,
+                )
+            {
+                context.counters.owe(debt, None, context.now);
             }
         }
     }
@@ -249,9 +257,9 @@ impl Call {
         }
         let is_over_limit = self.is_over_limit();
         for part in &self.parts {
-            let is_denied = self.is_denied(part);
+            let is_denied = !part.shadow && self.is_denied(part);
             for (check, progress) in &mut self.checks[part.checks.clone()] {
-                progress.only_peeks = self.rollback.covers(check, part, is_denied, is_over_limit);
+                progress.only_peeks = self.rollback.covers(check, is_denied, is_over_limit);
             }
         }
     }
@@ -393,9 +401,9 @@ impl Call {
         let is_over_limit = self.is_over_limit();
         let is_abandoned = self.is_cancelled || (!is_over_limit && self.failure().is_some());
         for part in &self.parts {
-            let is_denied = self.is_denied(part);
+            let is_denied = !part.shadow && self.is_denied(part);
             for (check, progress) in &mut self.checks[part.checks.clone()] {
-                let rolls_back = self.rollback.covers(check, part, is_denied, is_over_limit)
+                let rolls_back = self.rollback.covers(check, is_denied, is_over_limit)
                     || (check.is_reversible() && progress.is_over_limit())
                     || (check.is_hold() && is_abandoned);
                 progress.fate = Some(if rolls_back {
@@ -407,12 +415,20 @@ impl Call {
         }
         for index in 0..self.checks.len() {
             let (check, progress) = &mut self.checks[index];
-            rollback::apply_fate_to_answer(check, progress, context);
+            rollback::apply_fate_to_answer(
+                check,
+                progress,
+                &context.counters.local,
+                context.now.unix,
+            );
             if progress.stored != Stored::Pending {
                 self.follow_up(index, context);
             }
             let (check, progress) = &mut self.checks[index];
-            if let Some((debt, source)) = violation::lock_out(check, progress, context) {
+            let local = &context.counters.local;
+            if let Some((debt, source)) =
+                violation::lock_out(check, progress, local, context.now.unix)
+            {
                 let watcher = (source == Source::Store).then(|| context.ticket(index, Some(0)));
                 self.watched += usize::from(watcher.is_some());
                 context.counters.owe(debt, watcher, context.now);

@@ -3,11 +3,10 @@
 //! A rolled-back cost comes out of the reply, and out of the counts of the policy `local`. What the
 //! store is owed for it is in `follow_up`.
 
-use super::call::{Context, Part};
 use super::check::{Check, CheckKind, Fate, Progress, RateCheck, SlotCheck, Stored};
 use super::follow_up;
-use crate::counters::Ending;
-use crate::model::{Cost, Estimate, RateOp, Receipt, Source};
+use crate::counters::{Debt, Ending, Local};
+use crate::model::{Cost, Estimate, RateOp, Receipt, Source, UnixTime};
 
 /// What a denial takes back, besides holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,33 +19,32 @@ pub(super) enum Rollback {
 }
 
 impl Rollback {
-    /// Whether the denials so far mean that a check must not keep its cost.
-    pub(super) fn covers(
-        self,
-        check: &Check,
-        part: &Part,
-        part_is_denied: bool,
-        call_is_denied: bool,
-    ) -> bool {
+    /// Whether the denials so far mean that a check must not keep its cost. A denial in shadow mode
+    /// counts for neither its descriptor nor its call.
+    pub(super) fn covers(self, check: &Check, part_is_denied: bool, call_is_denied: bool) -> bool {
         if self == Self::Nothing || !check.is_reversible() {
             return false;
         }
         // A hold is for work that a denied call will not do.
         let goes_with_call = self == Self::WholeCall || check.is_hold();
-        (call_is_denied && goes_with_call) || (part_is_denied && !part.shadow)
+        (call_is_denied && goes_with_call) || part_is_denied
     }
 }
 
 /// Takes a cost that is rolled back out of the reply, and out of the local count if it is there.
 /// For a hold that `local` admitted, keeps the estimate there.
-pub(super) fn apply_fate_to_answer(check: &Check, progress: &mut Progress, context: &Context) {
+pub(super) fn apply_fate_to_answer(
+    check: &Check,
+    progress: &mut Progress,
+    local: &Local,
+    now: UnixTime,
+) {
     let Some(Ok(told)) = &mut progress.told else {
         return;
     };
     if !told.verdict.admitted || progress.only_peeks {
         return;
     }
-    let (local, now) = (&context.counters.local, context.now.unix);
     let is_local = told.source == Source::Local;
     let receipt = told.local_receipt.unwrap_or(Receipt::EXPIRED);
     match (&check.kind, progress.fate) {
@@ -78,10 +76,14 @@ pub(super) fn apply_fate_to_answer(check: &Check, progress: &mut Progress, conte
     }
 }
 
-/// Ends a hold that was kept, but whose caller has left.
-pub(super) fn cancel_hold(check: &Check, progress: &mut Progress, context: &mut Context) {
+/// Ends a hold that was kept, but whose caller has left. Returns what the store is owed for that.
+pub(super) fn cancel_hold(
+    check: &Check,
+    progress: &mut Progress,
+    local: &Local,
+    now: UnixTime,
+) -> Option<Debt> {
     progress.fate = Some(Fate::RollBack);
-    let (local, now) = (&context.counters.local, context.now.unix);
     if progress.is_from(Source::Local) {
         match check.kind {
             CheckKind::Rate(RateCheck::Spend {
@@ -97,9 +99,8 @@ pub(super) fn cancel_hold(check: &Check, progress: &mut Progress, context: &mut 
         }
     }
     // A pending operation is followed up by its new fate, once the store has answered.
-    if progress.stored != Stored::Pending
-        && let Some(debt) = follow_up::cancellation(check, progress, now)
-    {
-        context.counters.owe(debt, None, context.now);
+    if progress.stored == Stored::Pending {
+        return None;
     }
+    follow_up::cancellation(check, progress, now)
 }

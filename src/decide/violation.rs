@@ -3,23 +3,23 @@
 //! The caller is told of the lockout at once, and this process remembers it for the policy `local`.
 //! Storing it is a debt, so it starts even if the store is slow or away.
 
-use super::call::Context;
 use super::check::{Check, CheckKind, Progress, RateCheck, ToldLockout};
-use crate::counters::{Debt, DebtKind};
-use crate::model::{LockoutOp, Source};
+use crate::counters::{Debt, DebtKind, Local};
+use crate::model::{LockoutOp, Source, UnixTime};
 
 /// If the check's denial is a violation, puts the new lockout in its answer. Returns the debt that
 /// stores it, and who gave the count of earlier violations.
 pub(super) fn lock_out(
     check: &Check,
     progress: &mut Progress,
-    context: &Context,
+    local: &Local,
+    now: UnixTime,
 ) -> Option<(Debt, Source)> {
     let lockout = check.lockouts.first()?;
     if !is_violation(check, progress) {
         return None;
     }
-    let (local, now) = (&context.counters.local, context.now.unix);
+
     let known = match progress.lockouts[0] {
         Some(Ok(told)) if told.source != Source::Policy => told,
         _ => ToldLockout {
