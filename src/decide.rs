@@ -32,7 +32,7 @@ pub(crate) use call::{Call, Part, Target};
 pub(crate) use check::Check;
 #[cfg(test)]
 pub(crate) use check::{CheckKind, RateCheck, SlotCheck};
-pub(crate) use habits::{Habit, Habits, UnruledHabits};
+pub(crate) use habits::{Habit, Habits, HabitsId, Learnt, SharedHabits, UnruledHabits};
 pub(crate) use ietf_headers::ietf_headers;
 pub(crate) use open_calls::{OpenCalls, Started};
 pub(crate) use plan::Planner;

@@ -65,6 +65,8 @@ mod listen;
 #[cfg(feature = "server")]
 mod proto;
 #[cfg(feature = "server")]
+mod replicas;
+#[cfg(feature = "server")]
 mod rlqs;
 #[cfg(feature = "server")]
 mod rls;

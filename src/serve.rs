@@ -9,7 +9,7 @@ mod signals;
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use tokio::time::timeout;
 
 use crate::admin::Admin;
@@ -20,8 +20,10 @@ use crate::go_compat::statsd::Statsd;
 use crate::health::Health;
 use crate::listen::Listener;
 use crate::net::tls::ServerTls;
+use crate::replicas::Replicas;
 use crate::rule_source::RuleSource;
 use crate::runtime::{Engine, STARTUP_WAIT, Worker, WorkerThread};
+use crate::store::sets::Sets;
 use crate::store::{Clock, MemoryStore, StoreUrl};
 use crate::telemetry::traces::Traces;
 use crate::telemetry::unmatched::UnmatchedLog;
@@ -74,9 +76,12 @@ async fn serve(config: Config) -> Result<(), StartError> {
         }
     }
 
+    let sets = Sets::open(&overrides::patient_store(&config))?;
+    let replicas = Replicas::start(engine.clone(), sets, config.counting.replicas);
+
     // weir starts even if the store is down, but first gives it a moment to connect.
     let connected = join_all(workers.iter().map(|worker| worker.started()));
-    let connected = timeout(STARTUP_WAIT, connected);
+    let connected = timeout(STARTUP_WAIT, join(connected, replicas.first_poll()));
     let book = tokio::join!(overrides::start(&config, &workers[0]), connected).0?;
     health.publish().await;
     if config.health.needs_store {
@@ -109,7 +114,8 @@ async fn serve(config: Config) -> Result<(), StartError> {
         _ = timeout(drain, stopped_again).await;
     }
     connections.close(2 * config.store.timeout).await;
-    join_all(workers.iter().map(|worker| worker.drain())).await;
+    let drained = join_all(workers.iter().map(|worker| worker.drain()));
+    join(drained, replicas.leave()).await;
     if let Some(statsd) = statsd {
         statsd.stop().await;
     }

@@ -10,7 +10,7 @@
 //!   `memcached`, `mongodb`, and a Redis that forbids scripts.
 //!
 //! `health` finds a node that answers but cannot count, and `data_loss` one that restarted empty.
-//! `contract` has the tests that every store must pass.
+//! `sets` keeps what replicas tell each other. `contract` has the tests that every store must pass.
 
 pub(crate) mod cas;
 #[cfg(test)]
@@ -22,6 +22,7 @@ mod memory;
 #[cfg(feature = "mongodb")]
 mod mongodb;
 pub(crate) mod redis;
+pub(crate) mod sets;
 mod settings;
 pub(crate) mod url;
 

@@ -17,7 +17,8 @@ use crate::runtime::Behaviour;
 #[derive(Clone)]
 pub(crate) struct CountingSettings {
     pub on_store_failure: FailurePolicy,
-    pub replicas: u32,
+    /// `None` for the number that are alive.
+    pub replicas: Option<u32>,
     pub prefetch: bool,
     pub carry_over: bool,
     pub carry_over_prefix: Option<String>,
@@ -47,7 +48,7 @@ impl CountingSettings {
             keys,
             on_store_failure: self.on_store_failure,
             store_timeout,
-            replicas: self.replicas,
+            replicas: self.replicas.unwrap_or(1),
             prefetch: self.prefetch,
             all_or_nothing: self.all_or_nothing,
             caches_recorded_denials: self.caches_recorded_denials,
@@ -78,10 +79,10 @@ pub(crate) struct CountingFlags {
     on_store_failure: FailurePolicy,
 
     /// How many replicas share the store; while it is away, each admits this share of a limit
-    /// under `local`
-    #[arg(long, env = "WEIR_REPLICAS", value_name = "N", default_value_t = 1)]
+    /// under `local` [default: the number that were alive when the store last answered]
+    #[arg(long, env = "WEIR_REPLICAS", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    replicas: u32,
+    replicas: Option<u32>,
 
     /// Let workers lease part of a fixed window, and admit from that without a store call
     #[arg(long, env = "WEIR_PREFETCH", value_parser = Switch::new())]

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::admin::lists::{MAX_TEXT_BYTES, WordFilter, short_rule_name, truncate};
 use crate::context::Context;
+use crate::decide::Learnt;
 use crate::health::StoreHealth;
 use crate::http_api::Scope;
 use crate::http_api::subject::ApiError;
@@ -85,6 +86,8 @@ struct Row {
     path: Vec<Node>,
     /// In words.
     limits: Vec<String>,
+    /// What it has learnt that makes it record denied costs, in words.
+    habits: Vec<&'static str>,
     shadow_mode: bool,
     quota_mode: bool,
     place: String,
@@ -191,7 +194,7 @@ impl Selection {
             .iter()
             .skip(page * PAGE_RULES)
             .take(PAGE_RULES)
-            .map(|&(rule, counts)| row(rule, counts));
+            .map(|&(rule, counts)| row(rule, rules.habits(rule).learnt(), counts));
         Listing {
             total: all.len(),
             matching: matching.len(),
@@ -228,13 +231,21 @@ fn texts_of(rule: &Rule, scope: Scope) -> impl Iterator<Item = String> {
         .chain(limits)
 }
 
-fn row(rule: &Rule, counts: Counts) -> Row {
+fn row(rule: &Rule, learnt: Learnt, counts: Counts) -> Row {
+    let mut habits = Vec::new();
+    if learnt.checks_at_zero {
+        habits.push("checked at a cost of 0");
+    }
+    if learnt.refunds {
+        habits.push("gets refunds");
+    }
     Row {
         id: rule.id,
         name: short_rule_name(rule),
         domain: truncate(&rule.domain, MAX_TEXT_BYTES),
         path: rule.path.iter().map(|step| node(step)).collect(),
         limits: rule.limits_in_words(),
+        habits,
         shadow_mode: rule.shadow_mode,
         quota_mode: rule.quota_mode,
         place: rule.place.to_string(),

@@ -9,7 +9,7 @@
 //! freed by some other request's settle, or lapses after the time that such holds usually last.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use foldhash::fast::FixedState;
 
@@ -57,7 +57,7 @@ impl SlotLimit {
 pub(crate) struct Local {
     table: Table,
     max_keys: usize,
-    replicas: u64,
+    replicas: AtomicU32,
     /// In Unix milliseconds, as are the next.
     last_admitted: AtomicU64,
     /// When a slot was last denied here, by a hash of the key.
@@ -76,6 +76,14 @@ impl Local {
             slot_denials: (0..DENIAL_TIMES).map(|_| AtomicU64::new(0)).collect(),
             seen_keys: SeenKeys::default(),
         }
+    }
+
+    pub(crate) fn replicas(&self) -> u32 {
+        self.replicas.load(Relaxed)
+    }
+
+    pub(crate) fn set_replicas(&self, replicas: u32) {
+        self.replicas.store(replicas, Relaxed);
     }
 
     pub(crate) fn table(&self) -> &Table {
@@ -147,7 +155,8 @@ impl Local {
     /// replica, as if all were as busy as this one. With 10 left and 3 replicas, hits take 3, 3, 3
     /// and the last 1: a third, rounded up.
     pub(crate) fn rate(&self, counter: &CounterRef, op: RateOp, now: UnixTime) -> RateReply {
-        let scale = |cost: Cost| cost.times(self.replicas);
+        let replicas = u64::from(self.replicas());
+        let scale = |cost: Cost| cost.times(replicas);
         let scaled = match op {
             RateOp::Take { cost, overdraft } => RateOp::Take {
                 cost: scale(cost),
@@ -168,7 +177,7 @@ impl Local {
         let rounding = if op.need() == Some(Cost::ZERO) {
             0
         } else {
-            self.replicas - 1
+            replicas - 1
         };
         let capacity = counter.allowance.capacity;
         let allowance = Allowance {
@@ -231,7 +240,7 @@ impl Local {
         op: SlotOp,
         now: UnixTime,
     ) -> SlotReply {
-        let share = limit.slots.div_ceil(self.replicas);
+        let share = limit.slots.div_ceil(self.replicas().into());
         let op = match op {
             SlotOp::Take { id, .. } => SlotOp::Take {
                 id,
@@ -274,7 +283,7 @@ impl Local {
         self.table.update(key, self.eviction(), now, |state| {
             if let State::Slots(slots) = state {
                 slots.drop_lapsed(now);
-                let is_full = slots.taken() >= limit.slots.div_ceil(self.replicas);
+                let is_full = slots.taken() >= limit.slots.div_ceil(self.replicas().into());
                 match limit.usual_hold {
                     Some(usual) => {
                         slots.free_oldest(of_age(usual / 2));

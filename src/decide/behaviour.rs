@@ -9,7 +9,8 @@ pub(crate) struct Behaviour {
     pub keys: KeyFormat,
     pub on_store_failure: FailurePolicy,
     pub store_timeout: Duration,
-    /// How many processes share each limit while the store is away. At least 1.
+    /// How many processes share each limit while the store is away, until the server has counted
+    /// them. At least 1.
     pub replicas: u32,
     /// For fixed windows that do not say.
     pub prefetch: bool,

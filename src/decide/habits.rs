@@ -5,15 +5,18 @@
 //! that must be recorded even if they do not fit. So once a rule has seen such traffic, its limits
 //! count as under `overdraft: charge`, unless they spell out otherwise.
 //!
-//! How long the rule's holds last is kept here too, for the failure policy `local`.
+//! How long the rule's holds last is kept here too, for the failure policy `local`. The
+//! server shares all this among its replicas, under each rule's [`HabitsId`].
 
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
 
+use foldhash::HashMap;
 use foldhash::quality::FixedState;
+use serde::{Deserialize, Serialize};
 
-use crate::model::{Cost, Descriptor, Intent, Millis, UnixTime};
+use crate::model::{Cost, Descriptor, Intent, Millis, UnixTime, ValueDigest};
 
 /// A rule has the length of one hold measured this often. It costs the store a little more.
 const TIMING_INTERVAL: Millis = 1000;
@@ -42,6 +45,41 @@ impl Habit {
         }
     }
 }
+
+/// Names a rule's habits in every version of the rules and on every replica. It is stored data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
+pub(crate) struct HabitsId(u64);
+
+impl HabitsId {
+    pub(crate) fn of_rule(domain: &str, path: &str) -> Self {
+        Self::of([&b"rule"[..], domain.as_bytes(), path.as_bytes()])
+    }
+
+    fn of_unruled(domain: &[u8], descriptor: &Descriptor) -> Self {
+        let keys = descriptor.entries.iter().map(|entry| &entry.key[..]);
+        Self::of([b"keys", domain].into_iter().chain(keys))
+    }
+
+    fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut text = Vec::new();
+        for part in parts {
+            text.extend((part.len() as u64).to_le_bytes());
+            text.extend(part);
+        }
+        Self(ValueDigest::of(&text).short())
+    }
+}
+
+/// The habits that change how a rule counts. They outlast a reload, and are shared by replicas.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Learnt {
+    pub checks_at_zero: bool,
+    pub refunds: bool,
+    pub usual_hold: Option<Millis>,
+}
+
+/// What all replicas have learnt, as last read from the store.
+pub(crate) type SharedHabits = HashMap<HabitsId, Learnt>;
 
 /// The habits of one rule's callers. All workers share them.
 #[derive(Default)]
@@ -84,23 +122,30 @@ impl Habits {
         let usual = self
             .usual_hold()
             .map_or(length, |usual| (3 * usual + length) / 4);
+        self.set_usual_hold(usual);
+    }
+
+    pub(crate) fn set_usual_hold(&self, usual: Millis) {
         self.usual_hold.store(usual + 1, Relaxed);
     }
 
-    /// Whether there is anything that a reload of the rules should keep.
-    pub(crate) fn is_worth_keeping(&self) -> bool {
-        self.has(Habit::ChecksAtZero) || self.has(Habit::Refunds) || self.usual_hold().is_some()
+    pub(crate) fn learnt(&self) -> Learnt {
+        Learnt {
+            checks_at_zero: self.has(Habit::ChecksAtZero),
+            refunds: self.has(Habit::Refunds),
+            usual_hold: self.usual_hold(),
+        }
     }
 
-    /// Takes over from the same rule in the last version. Its warnings are given anew.
-    pub(crate) fn inherit(&self, earlier: &Self) {
-        for habit in [Habit::ChecksAtZero, Habit::Refunds] {
-            if earlier.has(habit) {
-                self.learn(habit);
-            }
+    /// Adds what the same rule has learnt in its last version, or on another replica. Returns
+    /// whether that changes which costs it records.
+    pub(crate) fn adopt(&self, learnt: Learnt) -> bool {
+        if let (None, Some(usual)) = (self.usual_hold(), learnt.usual_hold) {
+            self.set_usual_hold(usual);
         }
-        self.usual_hold
-            .store(earlier.usual_hold.load(Relaxed), Relaxed);
+        let checks_at_zero = learnt.checks_at_zero && self.learn(Habit::ChecksAtZero);
+        let refunds = learnt.refunds && self.learn(Habit::Refunds);
+        checks_at_zero || refunds
     }
 }
 
@@ -112,8 +157,15 @@ const MAX_PROBES: usize = 8;
 /// one list of keys stand for a rule.
 pub(crate) struct UnruledHabits {
     /// A hash table that only grows, so that a reader takes no lock.
-    by_shape: Box<[OnceLock<(u64, Habits)>]>,
+    by_shape: Box<[OnceLock<Shape>]>,
     overflow: Habits,
+}
+
+struct Shape {
+    /// Quick to compute, unlike `id`.
+    hash: u64,
+    id: HabitsId,
+    habits: Habits,
 }
 
 impl Default for UnruledHabits {
@@ -127,20 +179,37 @@ impl Default for UnruledHabits {
 }
 
 impl UnruledHabits {
-    pub(crate) fn of(&self, domain: &[u8], descriptor: &Descriptor) -> &Habits {
+    /// `start_from` gives what is known elsewhere of a shape that is new here.
+    pub(crate) fn of(
+        &self,
+        domain: &[u8],
+        descriptor: &Descriptor,
+        start_from: impl Fn(HabitsId) -> Learnt,
+    ) -> &Habits {
         let mut hasher = FixedState::default().build_hasher();
         domain.hash(&mut hasher);
         for entry in &descriptor.entries {
             entry.key.hash(&mut hasher);
         }
-        let shape = hasher.finish();
+        let hash = hasher.finish();
+        let new_shape = || {
+            let id = HabitsId::of_unruled(domain, descriptor);
+            let habits = Habits::default();
+            habits.adopt(start_from(id));
+            Shape { hash, id, habits }
+        };
         for probe in 0..MAX_PROBES {
-            let place = &self.by_shape[(shape as usize).wrapping_add(probe) % UNRULED_SHAPES];
-            let (owner, habits) = place.get_or_init(|| (shape, Habits::default()));
-            if *owner == shape {
-                return habits;
+            let place = &self.by_shape[(hash as usize).wrapping_add(probe) % UNRULED_SHAPES];
+            let shape = place.get_or_init(new_shape);
+            if shape.hash == hash {
+                return &shape.habits;
             }
         }
         &self.overflow
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = (HabitsId, &Habits)> {
+        let shapes = self.by_shape.iter().filter_map(OnceLock::get);
+        shapes.map(|shape| (shape.id, &shape.habits))
     }
 }

@@ -3,12 +3,14 @@
 
 use std::sync::{Arc, OnceLock};
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 
 use crate::algorithm::table::Table;
 use crate::counters::Local;
-use crate::decide::{Behaviour, Call, Habits, Planner, UnruledHabits};
+use crate::decide::{
+    Behaviour, Call, Habits, HabitsId, Learnt, Planner, SharedHabits, UnruledHabits,
+};
 use crate::metrics::{Metrics, Series};
 use crate::model::{Descriptor, RateLimit, UnixTime};
 use crate::overrides::Overrides;
@@ -29,6 +31,8 @@ pub(crate) struct Engine {
     pub(super) local: Arc<Local>,
     pub clock: Clock,
     unruled_habits: UnruledHabits,
+    /// What new rules and new shapes of descriptors start from.
+    shared_habits: ArcSwap<SharedHabits>,
 }
 
 impl Engine {
@@ -43,6 +47,7 @@ impl Engine {
             memory,
             local,
             unruled_habits: UnruledHabits::default(),
+            shared_habits: ArcSwap::default(),
         })
     }
 
@@ -79,8 +84,33 @@ impl Engine {
     ) -> &'a Habits {
         match rule {
             Some(rule) => rules.habits(rule),
-            None => self.unruled_habits.of(domain, descriptor),
+            None => self.unruled_habits.of(domain, descriptor, |id| {
+                let shared = self.shared_habits.load();
+                shared.get(&id).copied().unwrap_or_default()
+            }),
         }
+    }
+
+    /// Visits the habits of each rule, and then those of descriptors with no rule.
+    pub(crate) fn visit_habits(&self, mut visit: impl FnMut(HabitsId, &Habits)) {
+        let rules = self.rules();
+        let of_rules = rules.iter().flat_map(|rules| rules.all_habits());
+        for (id, habits) in of_rules.chain(self.unruled_habits.all()) {
+            visit(id, habits);
+        }
+    }
+
+    pub(crate) fn set_shared_habits(&self, shared: Arc<SharedHabits>) {
+        self.shared_habits.store(shared);
+    }
+
+    /// How many processes share each limit while the store is away.
+    pub(crate) fn replicas(&self) -> u32 {
+        self.local.replicas()
+    }
+
+    pub(crate) fn set_replicas(&self, replicas: u32) {
+        self.local.set_replicas(replicas);
     }
 
     pub(crate) fn behaviour(&self) -> &Behaviour {
@@ -113,6 +143,7 @@ impl Engine {
         let active = ActiveRules {
             series: set.rules().iter().map(|_| OnceLock::new()).collect(),
             habits: set.rules().iter().map(|_| Habits::default()).collect(),
+            habits_ids: set.rules().iter().map(habits_id).collect(),
             domains: set
                 .domains()
                 .map(|each| (each.name().as_bytes().into(), series.of_domain(each.name())))
@@ -125,8 +156,9 @@ impl Engine {
             }
         }
         if let Some(earlier) = self.rules() {
-            active.inherit_habits(&earlier);
+            active.adopt_habits(&earlier.learnt());
         }
+        active.adopt_habits(&self.shared_habits.load());
         self.rules.swap(Some(Arc::new(active)))
     }
 }
@@ -137,6 +169,7 @@ pub(crate) struct ActiveRules {
     series: Box<[OnceLock<Arc<Series>>]>,
     domains: HashMap<Box<[u8]>, Arc<Series>>,
     habits: Box<[Habits]>,
+    habits_ids: Box<[HabitsId]>,
 }
 
 impl ActiveRules {
@@ -148,18 +181,20 @@ impl ActiveRules {
         &self.habits[rule.id]
     }
 
-    /// Gives each rule the habits of the rule with the same domain and path in an earlier version.
-    fn inherit_habits(&self, earlier: &Self) {
-        let known: HashMap<_, _> = (earlier.set.rules().iter())
-            .filter(|rule| earlier.habits(rule).is_worth_keeping())
-            .map(|rule| ((&rule.domain, path_of(rule)), earlier.habits(rule)))
-            .collect();
-        if known.is_empty() {
-            return;
-        }
-        for rule in self.set.rules() {
-            if let Some(habits) = known.get(&(&rule.domain, path_of(rule))) {
-                self.habits(rule).inherit(habits);
+    fn all_habits(&self) -> impl Iterator<Item = (HabitsId, &Habits)> {
+        self.habits_ids.iter().copied().zip(&self.habits)
+    }
+
+    fn learnt(&self) -> SharedHabits {
+        let all = self.all_habits().map(|(id, habits)| (id, habits.learnt()));
+        all.filter(|(_, learnt)| *learnt != Learnt::default())
+            .collect()
+    }
+
+    fn adopt_habits(&self, known: &SharedHabits) {
+        for (id, habits) in self.all_habits() {
+            if let Some(learnt) = known.get(&id) {
+                habits.adopt(*learnt);
             }
         }
     }
@@ -176,6 +211,10 @@ impl ActiveRules {
     pub(super) fn series_of_domain(&self, domain: &[u8]) -> Option<&Arc<Series>> {
         self.domains.get(domain)
     }
+}
+
+fn habits_id(rule: &Rule) -> HabitsId {
+    HabitsId::of_rule(&rule.domain, &path_of(rule))
 }
 
 /// What tells a rule from the others of its domain, also in another version of the rules.

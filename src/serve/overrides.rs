@@ -57,7 +57,7 @@ pub(super) fn lazy_store(
     Arc::new(move || (*store).clone())
 }
 
-fn patient_store(settings: &Config) -> StoreSettings {
+pub(super) fn patient_store(settings: &Config) -> StoreSettings {
     let store = settings.store.clone();
     StoreSettings {
         timeout: store.timeout.max(MIN_TIMEOUT),

@@ -240,6 +240,11 @@ fn add_store(page: &mut MetricsPage, metrics: &Metrics, nodes: &[NodeHealth]) {
 }
 
 fn add_memory(page: &mut MetricsPage, engine: &Engine) {
+    page.gauge(
+        "weir_replicas",
+        "The replicas that share each limit while the store is away.",
+        unlabelled(engine.replicas().into()),
+    );
     let tables = engine.tables();
     page.gauge(
         "weir_memory_keys",

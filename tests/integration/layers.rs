@@ -37,7 +37,7 @@ const LIBRARY: [(&str, &[&str]); 11] = [
     ("library", &["model", "rules", "decide", "store", "runtime"]),
 ];
 /// The modules of the feature `server`. They may use any other, short of a cycle.
-const SERVER: [&str; 15] = [
+const SERVER: [&str; 16] = [
     "admin",
     "cli",
     "config",
@@ -48,6 +48,7 @@ const SERVER: [&str; 15] = [
     "http_api",
     "listen",
     "proto",
+    "replicas",
     "rlqs",
     "rls",
     "rule_source",

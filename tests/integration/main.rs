@@ -16,6 +16,7 @@ mod http_api;
 mod layers;
 mod library;
 mod listen;
+mod replicas;
 mod rlqs;
 mod rls;
 mod rule_source;

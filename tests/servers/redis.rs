@@ -130,8 +130,11 @@ impl Redis {
         self.query(words)
     }
 
+    /// All but the two in which replicas tell each other of themselves and of their rules.
     pub(crate) fn keys(&self) -> Vec<String> {
-        self.query(&["KEYS", "*"])
+        let mut keys: Vec<String> = self.query(&["KEYS", "*"]);
+        keys.retain(|key| !key.ends_with(":1:replicas") && !key.ends_with(":1:habits"));
+        keys
     }
 
     /// One field of `INFO`, or nothing if it has none of that name.

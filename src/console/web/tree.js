@@ -16,6 +16,7 @@ import { button, html, prose } from "./dom.js";
  * @property {string} domain
  * @property {Step[]} path
  * @property {string[]} limits In words: the rate, and after a comma the rest.
+ * @property {string[]} habits What it has learnt from its traffic, in words.
  * @property {boolean} shadow_mode
  * @property {boolean} quota_mode
  * @property {string} place
@@ -121,5 +122,9 @@ function limitsCell(rule) {
   });
   if (rule.shadow_mode) lines[0].append(" ", html("span", { class: "tag warning" }, "shadow"));
   if (rule.quota_mode) lines[0].append(" ", html("span", { class: "tag" }, "quota"));
+  if (rule.habits.length > 0) {
+    const learnt = `Learnt: ${rule.habits.join(", ")}. So it records costs that it denies.`;
+    lines.push(html("div", { class: "hint" }, learnt));
+  }
   return html("td", { class: "limits" }, ...lines);
 }

@@ -160,8 +160,10 @@ fn decisions_make_no_store_call_for_overrides() {
         .nth(1)
         .map_or("0", |rest| rest.split(',').next().unwrap());
     // The poll after the change reads the page, and so does an audit every ten seconds.
+    // The same command reads the set of replicas once a second, and the habits once a minute.
+    let seconds = started.elapsed().as_secs();
     assert!(
-        page_reads.parse::<u64>().unwrap() <= 3 + started.elapsed().as_secs() / 10,
+        page_reads.parse::<u64>().unwrap() <= (3 + seconds / 10) + (2 + seconds),
         "{stats}"
     );
     assert_eq!(

@@ -495,9 +495,11 @@ fn an_outage_shuts_out_no_client_with_one_request_at_a_time_and_bounds_one_with_
         Weir::serve(RULES)
             .store(&redis.url())
             .flag("--store-timeout", "100ms")
-            .flag("--replicas", "3")
             .start()
     });
+    for weir in &replicas {
+        weir.wait_for_replicas(3);
+    }
     redis.process.freeze();
     for weir in &replicas {
         wait_for_store(weir, false);

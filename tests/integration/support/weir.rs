@@ -232,6 +232,18 @@ impl Weir {
         self.metrics().sum(name, labels)
     }
 
+    #[track_caller]
+    pub(crate) fn wait_until_ready(&self) {
+        eventually("weir is ready", || self.get("/healthcheck").status == 200);
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_replicas(&self, count: u32) {
+        eventually(&format!("weir counts {count} replicas"), || {
+            self.metric("weir_replicas", &[]) == f64::from(count)
+        });
+    }
+
     /// Its standard error so far.
     pub(crate) fn logs(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.path(".log")).unwrap()).into_owned()

@@ -65,7 +65,6 @@ spec:
             - { name: WEIR_METRICS_ADDR, value: "{{ .Values.listenHost }}:9090" }
             - { name: WEIR_DRAIN, value: "{{ int .Values.drainSeconds }}s" }
             - { name: WEIR_WORKERS, value: "{{ int .Values.workers }}" }
-            - { name: WEIR_REPLICAS, value: "{{ max 1 (int .Values.replicas) }}" }
             - { name: WEIR_LOG_FORMAT, value: json }
             - { name: WEIR_ON_STORE_FAILURE, value: {{ $store.onFailure | quote }} }
             - name: WEIR_STORE

@@ -188,5 +188,9 @@ fn a_unix_socket_and_a_database_number_are_used() {
     let redis = Redis::start();
     let weir = weir_on(&format!("redis+unix://{}?db=3", redis.socket().display())).start();
     assert_every_algorithm_counts(&weir);
-    assert!(redis.info("db3").starts_with("keys=4,expires=4") && redis.keys().is_empty());
+    // Four counters, and the set of replicas.
+    eventually("they are in that database", || {
+        redis.info("db3").starts_with("keys=5,expires=4")
+    });
+    assert_eq!(redis.info("db0"), "");
 }

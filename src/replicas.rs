@@ -1,0 +1,227 @@
+//! Replicas know each other through the store, which holds two sets of JSON lines for that.
+//!
+//! - `roster`: each replica's announcement. Their number divides a limit while the store is away.
+//! - `habits`: what rules have learnt from their traffic, at any replica. It outlasts them all.
+//!
+//! One task polls the store, on connections of its own, so no call waits for any of this. The two
+//! modules do no I/O: they are given what was read, and say what to write.
+
+mod habits;
+mod roster;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::runtime::Engine;
+use crate::store::StoreError;
+use crate::store::sets::{Line, Sets};
+use habits::StoredHabits;
+use roster::{Roster, Sections};
+
+/// The longest that a stop waits to withdraw its announcement.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// Habits are reread once in this many polls, even if no announcement tells of a change.
+const POLLS_PER_REREAD: u64 = 60;
+
+/// A change to one of the sets.
+#[derive(Debug, Default)]
+struct Edit {
+    add: Vec<Line>,
+    remove: Vec<Line>,
+}
+
+impl Edit {
+    fn is_empty(&self) -> bool {
+        self.add.is_empty() && self.remove.is_empty()
+    }
+}
+
+/// Makes a section of this replica's announcement, within so many bytes of JSON.
+type SectionMaker = Box<dyn Fn(usize) -> Value + Send>;
+
+/// This process's side of the task.
+#[derive(Default)]
+pub(crate) struct Replicas {
+    is_read: AtomicBool,
+    section_makers: Mutex<Vec<(&'static str, SectionMaker)>>,
+    sections_of_peers: Mutex<Vec<Sections>>,
+    polled: CancellationToken,
+    leaving: CancellationToken,
+    left: CancellationToken,
+}
+
+impl Replicas {
+    /// Polls on the current runtime. With no `sets`, this replica is alone. `fixed_count` is
+    /// `--replicas`.
+    pub(crate) fn start(
+        engine: Arc<Engine>,
+        sets: Option<Sets>,
+        fixed_count: Option<u32>,
+    ) -> Arc<Self> {
+        let replicas = Arc::new(Self::default());
+        let Some(sets) = sets else {
+            replicas.is_read.store(true, Relaxed);
+            replicas.polled.cancel();
+            replicas.left.cancel();
+            return replicas;
+        };
+        let namespace = engine.behaviour().keys.namespace();
+        let poller = Poller {
+            replicas: replicas.clone(),
+            roster_key: format!("{namespace}replicas"),
+            habits_key: format!("{namespace}habits"),
+            engine,
+            sets,
+            fixed_count,
+            roster: Roster::new(format!("{:016x}", fastrand::u64(..))),
+            habits: StoredHabits::default(),
+            habits_are_stale: true,
+        };
+        tokio::spawn(poller.run());
+        replicas
+    }
+
+    /// Ends when the first poll has, well or not.
+    pub(crate) async fn first_poll(&self) {
+        self.polled.cancelled().await;
+    }
+
+    /// Whether the other replicas and the rules' habits have been read, at least once.
+    pub(crate) fn is_read(&self) -> bool {
+        self.is_read.load(Relaxed)
+    }
+
+    /// Adds a section to each later announcement. `make` runs on the thread that accepts
+    /// connections, so it must be quick.
+    #[expect(dead_code)]
+    pub(crate) fn share(&self, name: &'static str, make: impl Fn(usize) -> Value + Send + 'static) {
+        self.section_makers.lock().push((name, Box::new(make)));
+    }
+
+    /// That section from each other replica that is alive and has one.
+    #[expect(dead_code)]
+    pub(crate) fn sections(&self, name: &str) -> Vec<Value> {
+        let peers = self.sections_of_peers.lock();
+        let named = peers.iter().filter_map(|sections| sections.get(name));
+        named.cloned().collect()
+    }
+
+    /// Each gets an equal part of `bytes`, and is left out if it takes more.
+    fn make_sections(&self, bytes: usize) -> Sections {
+        let makers = self.section_makers.lock();
+        let mut sections = Sections::new();
+        for (name, make) in makers.iter() {
+            let room = bytes / makers.len();
+            let section = make(room);
+            if section.to_string().len() <= room {
+                sections.insert((*name).into(), section);
+            } else {
+                tracing::debug!(name, room, "a section is too large to announce");
+            }
+        }
+        sections
+    }
+
+    /// Stores the last habits, and withdraws this replica's announcement.
+    pub(crate) async fn leave(&self) {
+        self.leaving.cancel();
+        _ = timeout(LEAVE_TIMEOUT, self.left.cancelled()).await;
+    }
+}
+
+struct Poller {
+    replicas: Arc<Replicas>,
+    engine: Arc<Engine>,
+    sets: Sets,
+    roster_key: String,
+    habits_key: String,
+    fixed_count: Option<u32>,
+    roster: Roster,
+    habits: StoredHabits,
+    habits_are_stale: bool,
+}
+
+impl Poller {
+    async fn run(mut self) {
+        let mut is_failing = false;
+        for polls in 1.. {
+            let next = Instant::now() + Duration::from_millis(self.roster.poll_interval());
+            self.habits_are_stale |= polls % POLLS_PER_REREAD == 0;
+            let outcome = self.poll().await;
+            if let Err(error) = &outcome {
+                self.roster.on_failure();
+                if !is_failing {
+                    let replicas = self.engine.replicas();
+                    tracing::warn!(%error, replicas, "cannot count the replicas; the number stays");
+                }
+            }
+            is_failing = outcome.is_err();
+            self.replicas.polled.cancel();
+            tokio::select! {
+                () = sleep_until(next) => {}
+                () = self.replicas.leaving.cancelled() => break,
+            }
+        }
+        let stored = self.store_habits().await;
+        let withdrawn = self.write(&self.roster_key, &self.roster.leave()).await;
+        if let Err(error) = stored.and(withdrawn) {
+            tracing::warn!(%error, "cannot tell the other replicas that this one stops");
+        }
+        self.replicas.left.cancel();
+    }
+
+    async fn poll(&mut self) -> Result<(), StoreError> {
+        let lines = self.sets.read(&self.roster_key).await?;
+        self.habits_are_stale |= self.roster.read(lines, self.engine.now());
+        self.set_count();
+        *self.replicas.sections_of_peers.lock() = self.roster.sections_of_peers();
+        // A fault in the habits must not keep this replica from being counted.
+        let exchanged = self.exchange_habits().await;
+        let sections = |bytes| self.replicas.make_sections(bytes);
+        let edit = self.roster.edit(self.engine.now(), sections);
+        if !edit.is_empty() {
+            self.write(&self.roster_key, &edit).await?;
+            self.roster.on_written();
+        }
+        exchanged
+    }
+
+    fn set_count(&self) {
+        let replicas = self.fixed_count.unwrap_or(self.roster.count());
+        if replicas != self.engine.replicas() {
+            self.engine.set_replicas(replicas);
+            tracing::info!(replicas, "the number of replicas has changed");
+        }
+    }
+
+    async fn exchange_habits(&mut self) -> Result<(), StoreError> {
+        if self.habits_are_stale {
+            let lines = self.sets.read(&self.habits_key).await?;
+            self.habits.read(lines, &self.engine);
+            self.habits_are_stale = false;
+            self.replicas.is_read.store(true, Relaxed);
+        }
+        self.store_habits().await
+    }
+
+    async fn store_habits(&mut self) -> Result<(), StoreError> {
+        let edit = self.habits.compare(&self.engine);
+        if !edit.is_empty() {
+            // Even a write that fails may have been made.
+            self.habits_are_stale = true;
+            self.roster.on_habits_changed();
+            self.write(&self.habits_key, &edit).await?;
+        }
+        Ok(())
+    }
+
+    async fn write(&self, key: &str, edit: &Edit) -> Result<(), StoreError> {
+        self.sets.edit(key, &edit.add, &edit.remove).await
+    }
+}
