@@ -69,6 +69,7 @@ async fn check_caller(
 pub(crate) fn observing_router(context: &Context) -> Router {
     Router::new()
         .route("/healthcheck", get(healthcheck))
+        .route("/live", get(live))
         .route("/health", get(store_health))
         .route("/metrics", get(metrics))
         .with_state(context.clone())
@@ -78,6 +79,14 @@ async fn healthcheck(State(context): State<Context>) -> (StatusCode, &'static st
     match context.health.problem() {
         None => (StatusCode::OK, "OK"),
         Some(problem) => (StatusCode::SERVICE_UNAVAILABLE, problem),
+    }
+}
+
+async fn live(State(context): State<Context>) -> (StatusCode, &'static str) {
+    if context.health.is_live().await {
+        (StatusCode::OK, "OK")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "a worker is stuck")
     }
 }
 

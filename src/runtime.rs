@@ -101,6 +101,13 @@ impl Worker {
         self.stores.of(limit.meter.into()).check(limit)
     }
 
+    /// Whether each store has a node that counts.
+    pub(crate) fn reaches_stores(&self) -> bool {
+        self.stores
+            .all()
+            .all(|store| store.in_process().is_some() || store.nodes().iter().any(|node| node.up))
+    }
+
     pub(crate) fn nodes(&self) -> Vec<NodeHealth> {
         self.stores.nodes()
     }

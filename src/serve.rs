@@ -66,7 +66,8 @@ async fn serve(config: Config) -> Result<(), StartError> {
         workers.push(thread.enter(|| new_worker(&config, &engine, &memory))?);
         threads.push(thread);
     }
-    let health = Health::new(config.health, workers.clone());
+    let handles = threads.iter().map(WorkerThread::handle).collect();
+    let health = Health::new(config.health, workers.clone(), handles);
     let rules = RuleSource::start(&config, &workers[0], &health)?;
     let statsd = Statsd::start(engine.metrics().clone(), &config.go_stats)?;
     if config.rules.wait_for_first {
@@ -83,7 +84,16 @@ async fn serve(config: Config) -> Result<(), StartError> {
     let connected = join_all(workers.iter().map(|worker| worker.started()));
     let connected = timeout(STARTUP_WAIT, join(connected, replicas.first_poll()));
     let book = tokio::join!(overrides::start(&config, &workers[0]), connected).0?;
-    health.publish().await;
+    let unread = {
+        let book = book.clone();
+        let replicas = replicas.clone();
+        move || match book.sync_error() {
+            Some(_) => Some("the overrides have not been read yet; the log has the cause"),
+            None if replicas.is_read() => None,
+            None => Some("the other replicas have not been counted yet; the log has the cause"),
+        }
+    };
+    health.clone().become_ready(unread).await;
     if config.health.needs_store {
         tokio::spawn(health.clone().follow_store());
     }

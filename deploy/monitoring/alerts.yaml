@@ -120,6 +120,18 @@ groups:
             Check: GET /health for the store's fault, and weir_write_back_keys for what is still owed.
             Do: bring the store back, and do not restart weir meanwhile, which would lose the rest.
 
+      - alert: WeirUndercountingReplicas
+        expr: min by (job) (weir_replicas) < count by (job) (weir_replicas)
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: A replica counts {{ $value }} replicas, but more are running
+          description: |
+            While the store is away, they would together admit more than each limit.
+            Check: weir_replicas of each replica, its --replicas, --store and --key-prefix, and its log for "cannot
+            count the replicas". Deployments that share no limits belong in separate jobs.
+            Do: remove --replicas, give all the same store and prefix, or mend what the log names.
+
       - alert: WeirRulesRefused
         expr: max by (job) (weir_rules_stale) == 1
         for: 5m

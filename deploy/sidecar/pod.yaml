@@ -84,8 +84,9 @@ spec:
         - --workers=1
         - --drain=0s
       ports: [{ name: weir-http, containerPort: 8090 }]
-      startupProbe: { httpGet: { path: /healthcheck, port: 8090 }, periodSeconds: 1, failureThreshold: 60 }
-      livenessProbe: { httpGet: { path: /healthcheck, port: 8090 } }
+      # Not /healthcheck, which would keep the application from starting while the store is away.
+      startupProbe: { httpGet: { path: /live, port: 8090 }, periodSeconds: 1, failureThreshold: 60 }
+      livenessProbe: { httpGet: { path: /live, port: 8090 }, timeoutSeconds: 5 }
       resources:
         requests: { cpu: 100m, memory: 64Mi }
       securityContext: { readOnlyRootFilesystem: true, allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }

@@ -49,10 +49,34 @@ fn health(weir: &Weir) -> [bool; 3] {
 }
 
 #[test]
-fn health_checks_ignore_the_store_and_health_reports_it() {
+fn a_replica_that_has_never_reached_its_store_is_live_and_answers_but_is_not_ready() {
+    let mut away = Redis::start();
+    away.process.kill();
+    let locked = Redis::start_with("redis-server", &["--requirepass", "sesame"]);
+    let unreadable = Redis::start();
+    unreadable.run(&["ACL", "SETUSER", "default", "-getrange"]);
+    let start = |redis: &Redis| Weir::serve(RULES).store(&redis.url()).start();
+    let fleet = [&away, &locked, &unreadable].map(start);
+    for (weir, cause) in fleet.iter().zip(["store", "store", "overrides"]) {
+        eventually(cause, || weir.get("/healthcheck").body.contains(cause));
+        assert_eq!(health(weir), [false; 3]);
+        assert_eq!(weir.get("/live").status, 200);
+        assert!(weir.client().call(&hit()).unwrap().allowed());
+    }
+
+    away.restart();
+    unreadable.run(&["ACL", "SETUSER", "default", "+getrange"]);
+    for weir in [&fleet[0], &fleet[2]] {
+        eventually("it is ready", || health(weir) == [true; 3]);
+    }
+    assert_eq!(health(&fleet[1]), [false; 3]);
+}
+
+#[test]
+fn once_ready_health_checks_ignore_the_store_and_health_reports_it() {
     let mut redis = Redis::start();
     let weir = serve(&redis).start();
-    assert_eq!(health(&weir), [true; 3]);
+    eventually("it is ready", || health(&weir) == [true; 3]);
     assert_eq!(
         weir.client().serving("other").unwrap_err().code(),
         Code::NotFound
@@ -97,6 +121,7 @@ fn sigterm_fails_health_checks_and_keeps_answering() {
     let established = weir.client();
     weir.signal(SIGTERM);
     eventually("health checks fail", || health(&weir) == [false; 3]);
+    assert_eq!(weir.get("/live").status, 200);
     for client in [established, weir.client()] {
         assert!(client.call(&hit()).unwrap().allowed());
     }

@@ -49,6 +49,7 @@ fn the_rendered_container_starts_passes_its_probes_and_counts_in_the_store() {
             .unwrap(),
     );
 
+    weir.wait_until_ready();
     for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
         assert_eq!(
             weir.get(container[probe]["httpGet"]["path"].as_str().unwrap())
@@ -72,6 +73,21 @@ fn the_rendered_container_starts_passes_its_probes_and_counts_in_the_store() {
             .iter()
             .any(|key| key.starts_with("shop:1:fw:60:default|"))
     );
+}
+
+#[test]
+fn a_pod_that_cannot_reach_the_store_is_not_ready_and_is_not_restarted() {
+    let manifests = render(&[]);
+    let container = &pod(&manifests)["containers"][0];
+    let redis = Redis::start_with("redis-server", &["--requirepass", "sesame"]);
+    let launch = launch(&container["args"], &container["env"], &redis.url());
+    let rules = &of_kind(&manifests, "ConfigMap")["data"]["rules.yaml"];
+    let weir = start(launch, rules.as_str().unwrap());
+    let statuses = ["startupProbe", "readinessProbe", "livenessProbe"].map(|probe| {
+        let path = &container[probe]["httpGet"]["path"];
+        weir.get(path.as_str().unwrap()).status
+    });
+    assert_eq!(statuses, [200, 503, 200]);
 }
 
 #[test]

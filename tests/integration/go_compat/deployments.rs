@@ -66,12 +66,11 @@ fn contour_whose_redis_starts_later() {
         ))
     };
     assert!(probe().unwrap().allowed());
-    assert_eq!(weir.get("/healthcheck").body, "OK");
+    assert_eq!(weir.get("/healthcheck").status, 503);
 
     redis.restart();
-    eventually("weir reaches Redis", || {
-        weir.get("/health").json()["status"] == "ok"
-    });
+    weir.wait_until_ready();
+    assert_eq!(weir.get("/healthcheck").body, "OK");
     wait_for_time_in_window(MINUTE_LONG, MINUTE_LONG / 6);
     let ask = || {
         client.ask(

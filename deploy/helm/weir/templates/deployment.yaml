@@ -86,10 +86,10 @@ spec:
             - { name: grpc, containerPort: 8081 }
             - { name: http, containerPort: 8080 }
             - { name: metrics, containerPort: 9090 }
-          {{- /* /healthcheck ignores the store, so an outage there neither restarts pods nor takes them all out. */}}
-          startupProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 1, failureThreshold: 60 }
+          {{- /* Only a pod that has never reached the store is not ready. An outage there restarts none. */}}
+          startupProbe: { httpGet: { path: /live, port: http }, periodSeconds: 1, failureThreshold: 60 }
           readinessProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 2, failureThreshold: 2 }
-          livenessProbe: { httpGet: { path: /healthcheck, port: http }, periodSeconds: 10, failureThreshold: 3 }
+          livenessProbe: { httpGet: { path: /live, port: http }, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 3 }
           resources: {{ toJson .Values.resources }}
           securityContext:
             readOnlyRootFilesystem: true
