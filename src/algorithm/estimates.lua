@@ -9,7 +9,8 @@
 local SAVE, MAX_REPEATS, SIZE = 0, 64, 24
 
 local stored = redis.pcall('GET', key) or ''
-if type(stored) ~= 'string' then
+local is_list = type(stored) ~= 'string'
+if is_list then
   stored = call('LINDEX', key, '0')
 elseif stored ~= '' then
   stored = struct.pack('<I8c0', now + call('PTTL', key), stored)
@@ -28,6 +29,12 @@ end
 
 local function remove_first()
   entries = entries:sub(SIZE + 1)
+end
+
+-- It reads an absent key of the same cluster slot, which a master refuses while that slot leaves.
+local function is_slot_moving()
+  local reply = redis.pcall('PTTL', key .. '{' .. key .. '}')
+  return type(reply) == 'table' and tostring(reply.err):find('non local key', 1, true)
 end
 
 while entries ~= '' and struct.unpack('<I8', entries) <= now do
@@ -53,9 +60,19 @@ end
 
 if entries ~= stored and #entries == SIZE then
   call('SET', key, entries:sub(9), 'PX', string.format('%d', last_expiry() - now))
-elseif entries ~= stored then
+elseif entries ~= stored and entries == '' then
   call('DEL', key)
-  local failure = entries ~= '' and call('RPUSH', key, entries) and expire_at(last_expiry())
+elseif entries ~= stored then
+  if is_list then
+    call('LSET', key, '0', entries)
+  elseif stored ~= '' and is_slot_moving() then
+    return redis.error_reply('TRYAGAIN the key cannot be replaced until it has moved')
+  else
+    -- Only a new key can have another type.
+    call('DEL', key)
+    call('RPUSH', key, entries)
+  end
+  local failure = expire_at(last_expiry())
   if failure then
     return failure
   end

@@ -3,6 +3,9 @@
 --
 -- Lua counts in doubles, which are exact below 2^53. Counts stay within 2^52 and durations within
 -- 2^40.
+--
+-- While a cluster moves a slot, its old master refuses every command for a key that it does not
+-- have. So a script may delete or empty its key only with its last command.
 -- luacheck: ignore 211 231
 
 local FIRST_OP, OP_SIZE, OP = 36, 34, '<BBdddd'

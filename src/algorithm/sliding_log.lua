@@ -169,9 +169,16 @@ if step(load, used, add, refund, undo, reset, report) then
   for index = math.max(changed, first), stop - 1 do
     hits[#hits + 1] = struct.pack(HIT, times[index], befores[index], costs[index])
   end
-  -- Deleting is a write, after which Redis would let the script write on when out of memory.
+  -- An absent key is left alone. After any write, Redis would let the script write on when out of
+  -- memory.
   if changed <= first and times[-1] then
-    call('DEL', key)
+    if #hits == 0 then
+      call('DEL', key)
+    else
+      -- No stored hit stays. The last is overwritten, so that the list is never empty.
+      call('LTRIM', key, -1, -1)
+      call('LSET', key, 0, table.remove(hits, 1))
+    end
   elseif first > 0 or changed < length then
     call('LTRIM', key, first, changed - 1)
   end

@@ -5,6 +5,8 @@
 -- luacheck: globals taken
 
 local TAKE, PEEK, FREE, RESET, MAX_REPEATS = 0, 1, 2, 3, 64
+-- No slot has this member. It keeps the key in being while a batch that has emptied it goes on.
+local PLACEHOLDER = ''
 local pack, format = struct.pack, string.format
 
 local found = taken
@@ -17,14 +19,24 @@ if type(taken) ~= 'number' then
   found, taken = 0, 0
 elseif taken > 0 then
   taken = taken - call('ZREMRANGEBYSCORE', key, '0', format('%d', now))
+  if taken == 0 and type(redis.pcall('ZCARD', key)) ~= 'number' then
+    -- All had lapsed, so nothing is lost with the key. Its next master must make the new one.
+    return redis.error_reply('TRYAGAIN the key has lapsed while its slot is being moved')
+  end
 end
 
 local reply = pack('<I8', now)
 -- When the key expires, once that has been read or set.
 local expires
+local has_placeholder = false
 for position = FIRST_OP, #operations, OP_SIZE do
   local action, timed, lifetime, limit, _, id = struct.unpack(OP, operations, position)
   local admitted, freed, time_left = action > PEEK or taken < limit, 0, 0
+  local may_empty = action == FREE and taken == 1 or action == RESET and taken > 0
+  if may_empty and not has_placeholder and position + OP_SIZE <= #operations then
+    -- A server that is out of memory refuses this, and must still free slots.
+    has_placeholder = type(redis.pcall('ZADD', key, '0', PLACEHOLDER)) == 'number'
+  end
   if action == TAKE and admitted then
     local lapse = now + lifetime
     if call('ZADD', key, 'NX', format('%d', lapse), pack('<I7B', id, 0)) == 0 then
@@ -61,11 +73,14 @@ for position = FIRST_OP, #operations, OP_SIZE do
     end
     freed = call('ZREM', key, member)
     taken = taken - freed
-  elseif action == RESET then
-    call('DEL', key)
+  elseif action == RESET and taken > 0 then
+    call('ZREMRANGEBYSCORE', key, '(0', '+inf')
     taken = 0
   end
   reply = reply .. pack('<I8I8I8I8', admitted and 1 or 0, taken, freed, time_left)
+end
+if has_placeholder then
+  call('ZREM', key, PLACEHOLDER)
 end
 
 -- The lean path needs a sole slot to lapse with its key, whose expiry may be another slot's.

@@ -4,6 +4,7 @@
 mod equivalence;
 pub(crate) mod generate;
 mod lua54;
+mod moving_slots;
 mod other_states;
 mod own_clock;
 mod scripts;

@@ -132,14 +132,22 @@ impl Cluster {
         )
     }
 
-    /// Moves a slot between masters as `redis-cli --cluster reshard` does. `midway` runs when its
-    /// keys have moved but the slot has not, which is when clients are told ASK.
-    pub(crate) fn move_slot(&self, slot: u16, from: usize, to: usize, midway: impl FnOnce()) {
+    /// The first step of [`Self::move_slot`], after which the keys are still where they were.
+    pub(crate) fn start_moving_slot(&self, slot: u16, from: usize, to: usize) {
         let slot = slot.to_string();
         let source = &self.nodes[from];
         let target = &self.nodes[to];
         target.run(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &id(source)]);
         source.run(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &id(target)]);
+    }
+
+    /// Moves a slot between masters as `redis-cli --cluster reshard` does. `midway` runs when its
+    /// keys have moved but the slot has not, which is when clients are told ASK.
+    pub(crate) fn move_slot(&self, slot: u16, from: usize, to: usize, midway: impl FnOnce()) {
+        self.start_moving_slot(slot, from, to);
+        let slot = slot.to_string();
+        let source = &self.nodes[from];
+        let target = &self.nodes[to];
         for key in source.query::<Vec<String>>(&["CLUSTER", "GETKEYSINSLOT", &slot, "1000000"]) {
             source.run(&[
                 "MIGRATE",
