@@ -33,6 +33,7 @@ end
 -- called after each operation with its outcome.
 local function step(load, used, add, refund, undo, reset, report)
   local TAKE, PEEK, ADD, LEASE, REFUND, UNDO, RESET = 0, 1, 2, 3, 4, 5, 6
+  local ADD_CAPPED = 7
   if has_reset == 0 then
     load()
   elseif not pcall(load) then
@@ -44,6 +45,8 @@ local function step(load, used, add, refund, undo, reset, report)
   for position = FIRST_OP, #operations, OP_SIZE do
     local action, refuses, rate, capacity, cost, time = struct.unpack(OP, operations, position)
     local left = capacity - used(rate)
+    local is_capped = action == ADD_CAPPED
+    action = is_capped and ADD or action
     local admitted = action > PEEK or cost <= left
     local change, receipt = cost, nil
     if action == PEEK or action > RESET or action == TAKE and not admitted and refuses == 1 then
@@ -59,6 +62,10 @@ local function step(load, used, add, refund, undo, reset, report)
       undo(change, time, rate)
     elseif change > 0 then
       receipt = add(change, action == ADD and math.max(now - time, 0) or 0, rate, capacity)
+      local excess = is_capped and used(rate) - math.max(capacity - left, 2 * capacity - 1) or 0
+      if excess > 0 then
+        refund(excess, MAX_COUNT, rate)
+      end
     end
     is_written = is_written or change > 0 or action == RESET
     if report then

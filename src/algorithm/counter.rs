@@ -136,6 +136,14 @@ fn step<L: Ledger>(ledger: &mut L, op: RateOp, at: Moment) -> RateReply {
             let ago = spent_at.map_or(0, |time| UnixTime(at.now).since(time));
             receipt = ledger.add(at, cost.get(), ago);
         }
+        RateOp::AddCapped { cost, spent_at } if !cost.is_zero() => {
+            receipt = ledger.add(at, cost.get(), UnixTime(at.now).since(spent_at));
+            let most = used_before.max((2 * capacity).saturating_sub(1));
+            let excess = ledger.used(at).saturating_sub(most);
+            if excess > 0 {
+                ledger.refund(at, excess);
+            }
+        }
         RateOp::Lease { most } if most.get().min(leasable) > 0 => {
             receipt = ledger.add(at, most.get().min(leasable), 0);
         }

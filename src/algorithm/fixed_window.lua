@@ -4,7 +4,7 @@
 
 local DAY, MOST_LAG = 86400000, 200
 local FIRST_HIT, CALENDAR, ZONED = 1, 2, 3
-local REQUIRE_OPEN, OPEN_WITH = 7, 8
+local REQUIRE_OPEN, OPEN_WITH = 8, 9
 
 local align, months = struct.unpack('<BB', operations, 17)
 local found, count, ends, opened, before

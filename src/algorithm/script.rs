@@ -374,12 +374,13 @@ fn rate_fields(op: RateOp) -> (u8, u64, u64) {
         RateOp::Take { cost, .. } => (0, cost.get(), 0),
         RateOp::Peek { need } => (1, need.get(), 0),
         RateOp::Add { cost, spent_at } => (2, cost.get(), spent_at.map_or(FUTURE, |time| time.0)),
+        RateOp::AddCapped { cost, spent_at } => (7, cost.get(), spent_at.0),
         RateOp::Lease { most } => (3, most.get(), 0),
         RateOp::Refund { cost } => (4, cost.get(), FUTURE),
         RateOp::Undo { cost, receipt } => (5, cost.get(), receipt.0.0),
         RateOp::Reset => (6, 0, 0),
-        RateOp::RequireOpen => (7, 0, 0),
-        RateOp::OpenWith { count, read_at } => (8, count.get(), read_at.0),
+        RateOp::RequireOpen => (8, 0, 0),
+        RateOp::OpenWith { count, read_at } => (9, count.get(), read_at.0),
     }
 }
 

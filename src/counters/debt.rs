@@ -18,7 +18,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::algorithm::{Lockout, end_of_window};
 use crate::model::{
     Algorithm, Align, Allowance, Cost, EarlySettle, Estimate, EstimateOp, EstimateReply, HoldId,
-    Key, LockoutOp, Meter, Millis, Op, RateOp, Receipt, Reply, SlotOp, UnixTime,
+    Key, LockoutOp, Meter, Millis, Op, Overdraft, RateOp, Receipt, Reply, SlotOp, UnixTime,
 };
 
 /// A bill that is younger than this is charged at the store's own time, so that a clock that is a
@@ -83,6 +83,8 @@ pub(crate) enum DebtKind {
     Charge {
         counter: CounterRef,
         cost: Cost,
+        /// Whether the limit would have recorded it even if it had not fitted.
+        overdraft: Overdraft,
     },
     /// A refund that `local` answered, and that the store lacks.
     Refund {
@@ -164,7 +166,19 @@ impl Debt {
         let age = now.since(self.at);
         let add = |counter: &CounterRef, cost, spent_at| counter.op(RateOp::Add { cost, spent_at });
         match &self.kind {
-            DebtKind::Charge { counter, cost } => add(counter, *cost, Some(self.at)),
+            // Each replica's share is rounded up, so many replicas can overdraw a small bucket many
+            // times over. The other algorithms forget that with their window.
+            DebtKind::Charge {
+                counter,
+                cost,
+                overdraft: Overdraft::Refuse,
+            } if counter.meter.algorithm == Algorithm::TokenBucket => {
+                counter.op(RateOp::AddCapped {
+                    cost: *cost,
+                    spent_at: self.at,
+                })
+            }
+            DebtKind::Charge { counter, cost, .. } => add(counter, *cost, Some(self.at)),
             DebtKind::ChargeHold { hold, cost } => add(&hold.counter, *cost, Some(self.at)),
             DebtKind::Bill { counter, cost } => {
                 add(counter, *cost, (age >= FRESH_BILL).then_some(self.at))

@@ -13,7 +13,9 @@ use std::time::Duration;
 use indexmap::IndexMap;
 
 use super::{CounterRef, Debt, DebtKind, Ticket};
-use crate::model::{Algorithm, Align, Cost, Key, Millis, SteadyTime, StoreError, UnixTime};
+use crate::model::{
+    Algorithm, Align, Cost, Key, Millis, Overdraft, SteadyTime, StoreError, UnixTime,
+};
 
 const MAX_DEBTS: usize = 65_536;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -282,6 +284,7 @@ impl DebtQueue {
                         let kind = DebtKind::Charge {
                             counter,
                             cost: Cost::ONE,
+                            overdraft: Overdraft::Refuse,
                         };
                         append(
                             debts,
@@ -353,7 +356,18 @@ fn merge(old: &mut Debt, new: &mut Debt) -> bool {
     use DebtKind::{Charge, Refund, Rollback};
     let times = [old.at, new.at];
     match (&mut old.kind, &mut new.kind) {
-        (Charge { counter, cost: sum }, Charge { cost, .. })
+        (
+            Charge { overdraft: one, .. },
+            Charge {
+                overdraft: other, ..
+            },
+        ) if one != other => false,
+        (
+            Charge {
+                counter, cost: sum, ..
+            },
+            Charge { cost, .. },
+        )
         | (Refund { counter, cost: sum }, Refund { cost, .. })
             if count_alike(counter, *sum, times) =>
         {
@@ -441,6 +455,7 @@ mod tests {
         DebtKind::Charge {
             counter,
             cost: Cost::new(cost),
+            overdraft: Overdraft::Charge,
         }
     }
 

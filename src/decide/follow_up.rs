@@ -5,7 +5,7 @@
 
 use super::check::{Check, CheckKind, Fate, Progress, RateCheck, SlotCheck, Stored};
 use crate::counters::{Debt, DebtKind, Ending};
-use crate::model::{Align, Cost, Estimate, Receipt, Source, UnixTime};
+use crate::model::{Align, Cost, Estimate, Overdraft, Receipt, Source, UnixTime};
 
 /// A local copy knows the end of its window only to within about this many milliseconds.
 const WINDOW_END_SLACK: u64 = 100;
@@ -114,9 +114,14 @@ pub(super) fn cancellation(check: &Check, progress: &Progress, at: UnixTime) -> 
 }
 
 fn charge(check: &Check, cost: Cost) -> Option<DebtKind> {
+    let overdraft = match check.kind {
+        CheckKind::Rate(RateCheck::Spend { overdraft, .. }) => overdraft,
+        _ => Overdraft::Charge,
+    };
     (!cost.is_zero()).then(|| DebtKind::Charge {
         counter: check.counter(),
         cost,
+        overdraft,
     })
 }
 

@@ -93,6 +93,12 @@ pub(crate) enum RateOp {
         cost: Cost,
         spent_at: Option<UnixTime>,
     },
+    /// As `Add`, but it raises the count to less than twice the capacity at most. A bucket then
+    /// admits again once it has refilled its capacity.
+    AddCapped {
+        cost: Cost,
+        spent_at: UnixTime,
+    },
     /// Takes a recorded cost back, unless it has expired by itself.
     Undo {
         cost: Cost,

@@ -1,9 +1,13 @@
 //! Replicas count each other, and share what their rules have learnt. All settings are defaults.
 
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 use serde_json::{Value, json};
 
 use crate::servers::{Cluster, Memcached, Redis};
+use crate::support::api::check;
 use crate::support::http;
 use crate::support::wait::eventually;
 use crate::support::weir::{Launch, Weir};
@@ -16,6 +20,11 @@ descriptors:
   - { key: five, rate_limit: { unit: year, requests_per_unit: 5 } }
   - { key: login, rate_limit: { unit: year, requests_per_unit: 5, clear_on_success: true } }
   - { key: month, rate_limit: { unit: month, requests_per_unit: 100, align: first_hit } }
+  - { key: quick, rate_limit: { unit: second, requests_per_unit: 10, algorithm: token_bucket } }
+  - { key: small, rate_limit: { unit: hour, requests_per_unit: 1, algorithm: token_bucket } }
+  - { key: log, rate_limit: { unit: hour, requests_per_unit: 1, algorithm: sliding_log } }
+  - key: billed
+    rate_limit: { unit: day, requests_per_unit: 100, algorithm: token_bucket, overdraft: charge }
 ";
 
 fn replica(url: &str) -> Launch {
@@ -164,4 +173,41 @@ fn three_replicas_admit_one_limit_while_redis_is_frozen() {
     };
     let admitted = (0..400).filter(hit).count();
     assert!((100..=103).contains(&admitted), "{admitted}");
+}
+
+#[test]
+fn after_an_outage_a_limit_denies_for_no_longer_than_it_takes_to_refill() {
+    let mut redis = Redis::start();
+    let fleet = three_replicas(&redis);
+    redis.process.kill();
+    wait_for_store(&fleet, "down");
+    let clients = fleet.each_ref().map(Weir::client);
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_secs(10) {
+        for client in &clients {
+            for key in ["quick", "small", "log"] {
+                client.hit("test", descriptor(key, "a"));
+            }
+        }
+        sleep(Duration::from_millis(20));
+    }
+    clients[0].hit("test", descriptor("billed", "a").cost(500));
+    redis.restart();
+    let owes_nothing = |weir: &Weir| weir.metric("weir_write_back_keys", &[]) == 0.0;
+    wait_for_store(&fleet, "ok");
+    eventually("all is written back", || fleet.iter().all(owes_nothing));
+
+    let wait = |key: &str| {
+        let entries = json!([{ "key": key, "value": "a" }]);
+        let dry_run = json!({ "domain": "test", "entries": entries, "dry_run": true });
+        let reply = check(&fleet[0], &dry_run).json();
+        assert_eq!(reply["limits"][0]["counted_by"], "store");
+        reply["retry_after"].as_u64().unwrap()
+    };
+    const HOUR: u64 = 3600;
+    assert!(wait("quick") <= 1);
+    for key in ["small", "log"] {
+        assert!((HOUR / 2..=HOUR).contains(&wait(key)), "{key}");
+    }
+    assert!(wait("billed") > 3 * 24 * HOUR, "a bill is owed in full");
 }

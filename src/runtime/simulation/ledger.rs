@@ -102,7 +102,7 @@ fn what_is_sent_is_what_is_due(history: &History) -> Checked {
 /// What an operation is meant to add to a count, if it is not a caller's own.
 fn nominal(op: RateOp) -> i64 {
     match op {
-        RateOp::Add { cost, .. } => cost.get() as i64,
+        RateOp::Add { cost, .. } | RateOp::AddCapped { cost, .. } => cost.get() as i64,
         RateOp::Undo { cost, .. } | RateOp::Refund { cost } => -(cost.get() as i64),
         _ => 0,
     }
@@ -455,10 +455,13 @@ fn a_cost_stays_in_its_window(history: &History) -> Checked {
     let early_settles: Vec<_> = history.journal.iter().filter(is_early).collect();
 
     for (number, entry) in history.journal.iter().enumerate() {
-        let (Origin::Debt(debt), Op::Rate(_, RateOp::Add { cost, spent_at })) =
-            (&entry.origin, entry.op)
-        else {
+        let (Origin::Debt(debt), Op::Rate(_, op)) = (&entry.origin, entry.op) else {
             continue;
+        };
+        let (cost, spent_at) = match op {
+            RateOp::Add { cost, spent_at } => (cost, spent_at),
+            RateOp::AddCapped { cost, spent_at } => (cost, Some(spent_at)),
+            _ => continue,
         };
         if matches!(debt.kind, DebtKind::Bill { .. }) {
             let is_early = early_settles

@@ -170,7 +170,11 @@ pub(super) fn operations(
             26..29 => peek(cost),
             29..33 => refund(cost),
             33..39 => undo(cost, Receipt(UnixTime(nth))),
-            39..44 => add(cost, ago),
+            39..42 => add(cost, ago),
+            42..44 => RateOp::AddCapped {
+                cost: Cost::new(cost),
+                spent_at: UnixTime(ago),
+            },
             44..46 => RateOp::Add {
                 cost: Cost::new(cost),
                 spent_at: None,
@@ -216,6 +220,13 @@ impl Receipts {
                 cost,
                 spent_at: Some(UnixTime(ago)),
             } => add(cost.get(), now.saturating_sub(ago)),
+            RateOp::AddCapped {
+                cost,
+                spent_at: UnixTime(ago),
+            } => RateOp::AddCapped {
+                cost,
+                spent_at: UnixTime(now.saturating_sub(ago)),
+            },
             other => other,
         }
     }

@@ -80,10 +80,11 @@ function commands.ZREM(key, member)
   return found and 1 or 0
 end
 
-function commands.ZREMRANGEBYSCORE(key, _, most)
+function commands.ZREMRANGEBYSCORE(key, least, most)
   local count = 0
   for member, score in pairs(values[key]) do
-    count = count + (score <= integer(most) and commands.ZREM(key, member) or 0)
+    local is_in_range = least == '(0' and score > 0 or least == '0' and score <= integer(most)
+    count = count + (is_in_range and commands.ZREM(key, member) or 0)
   end
   return count
 end

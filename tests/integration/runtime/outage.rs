@@ -273,3 +273,33 @@ fn ten_thousand_keys_are_each_written_back_once() {
     );
     assert_eq!(counts, [2; 10_000]);
 }
+
+#[test]
+fn a_tenants_month_is_written_back_beside_more_single_hits_than_can_be_kept() {
+    let rules = "
+domain: test
+descriptors:
+  - { key: tenant, rate_limit: { unit: month, requests_per_unit: 200000, align: first_hit } }
+  - { key: user, rate_limit: { unit: minute, requests_per_unit: 1 } }
+";
+    let mut redis = Redis::start();
+    let launch = Weir::serve(rules).store(&redis.url());
+    let weir = launch.flag("--workers", "1").start();
+    redis.process.kill();
+    eventually("it misses Redis", || weir.get("/health").status == 503);
+    let client = weir.client();
+    let tenant = descriptor("tenant", "a");
+    assert!(client.hit("test", tenant.clone().cost(150_000)).allowed());
+    for thousand in 0..80 {
+        let users = (0..1000).map(|user| descriptor("user", format!("{thousand}-{user}")));
+        assert!(client.ask("test", users).allowed());
+    }
+    redis.restart();
+    let outcome = |name| weir.metric("weir_write_back_total", &[("outcome", name)]);
+    eventually("the month is written back", || {
+        outcome("written") >= 150_000.0
+    });
+    assert!((1.0..80_000.0).contains(&outcome("dropped")));
+    let key = redis.query::<Vec<String>>(&["KEYS", "*tenant=a"]).remove(0);
+    assert_eq!(redis.query::<u64>(&["GET", &key]), 150_000);
+}
