@@ -16,12 +16,14 @@ use crate::support::wire::{Request, descriptor, request};
 
 const LIMIT: usize = 1_000_000;
 
-fn serve(redis: &Redis) -> Launch {
+fn serve_with_defaults(redis: &Redis) -> Launch {
     let rule =
         format!("{{ key: api_key, rate_limit: {{ unit: year, requests_per_unit: {LIMIT} }} }}");
-    Weir::serve(&format!("domain: demo\ndescriptors: [{rule}]"))
-        .store(&redis.url())
-        .flag("--on-store-failure", "error")
+    Weir::serve(&format!("domain: demo\ndescriptors: [{rule}]")).store(&redis.url())
+}
+
+fn serve(redis: &Redis) -> Launch {
+    serve_with_defaults(redis).flag("--on-store-failure", "error")
 }
 
 fn hit() -> Request {
@@ -55,7 +57,7 @@ fn a_replica_that_has_never_reached_its_store_is_live_and_answers_but_is_not_rea
     let locked = Redis::start_with("redis-server", &["--requirepass", "sesame"]);
     let unreadable = Redis::start();
     unreadable.run(&["ACL", "SETUSER", "default", "-getrange"]);
-    let start = |redis: &Redis| Weir::serve(RULES).store(&redis.url()).start();
+    let start = |redis: &Redis| serve_with_defaults(redis).start();
     let fleet = [&away, &locked, &unreadable].map(start);
     for (weir, cause) in fleet.iter().zip(["store", "store", "overrides"]) {
         eventually(cause, || weir.get("/healthcheck").body.contains(cause));
