@@ -13,8 +13,8 @@ config:
         rateLimitDeployment:
           container:
             env:
-              # While Redis is down, each replica admits its share of a limit. Keep this equal to the number of replicas.
-              - { name: WEIR_REPLICAS, value: "1" }
+              # While Redis is down, each replica admits its share of a limit. `error` fails calls instead.
+              - { name: WEIR_ON_STORE_FAILURE, value: local }
               # A BackendTrafficPolicy cannot name an algorithm. Only fixed_window goes on with the old service's counts.
               # - { name: WEIR_DEFAULT_ALGORITHM, value: sliding_counter }
               # Opens the console, resets and overrides on port 6070. Create the Secret first.

@@ -160,7 +160,7 @@ fn keys_are_readable_unless_values_are_hashed() {
 
     assert!(allowed(&plain, "alice"));
     assert_eq!(
-        redis.query::<Vec<String>>(&["KEYS", "plain*"]),
+        redis.query::<Vec<String>>(&["KEYS", "plain*|*"]),
         ["plain:1:fw:31536000:test|user=alice"]
     );
 }

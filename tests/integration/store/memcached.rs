@@ -124,13 +124,18 @@ fn a_call_that_changes_nothing_writes_nothing() {
                 .hit("test", descriptor(algorithm, "a").cost(cost))
                 .allowed()
         };
-        assert_eq!(
-            [9, 2, 2, 9, 0].map(spend),
-            [false, true, false, false, true],
-            "{algorithm}"
-        );
+        // Each write gives an item a new `cas` value.
+        let tag: String = algorithm.split('_').map(|word| &word[..1]).collect();
+        let key = format!("weir:1:{tag}:{}:test|{algorithm}=a", 365 * DAY);
+        let version = || memcached.ask(&format!("mg {key} c")).remove(0);
+        assert!(!spend(9), "{algorithm}");
+        assert_eq!(version(), "EN", "{algorithm}");
+        assert!(spend(2), "{algorithm}");
+        let written = version();
+        assert!(written.starts_with("HD c"), "{algorithm}: {written}");
+        assert_eq!([2, 9, 0].map(spend), [false, false, true], "{algorithm}");
+        assert_eq!(version(), written, "{algorithm}");
     }
-    assert_eq!(memcached.stat("cmd_set"), 3);
 }
 
 #[test]
