@@ -115,8 +115,9 @@ impl GrpcService {
             service: self.clone(),
             timed,
         };
-        let request = RequestBody::wrap(request, peer);
-        call.serve(request).boxed().left_future()
+        // The future is allocated for every call, so it takes only the parts that it needs.
+        let (parts, body) = RequestBody::wrap(request, peer).into_parts();
+        call.serve(parts.headers, body).boxed().left_future()
     }
 
     fn call_other_method(
@@ -178,7 +179,7 @@ struct TimedCall {
 }
 
 impl AcceptedCall {
-    async fn serve(self, request: http::Request<RequestBody>) -> CallResult {
+    async fn serve(self, headers: http::HeaderMap, body: RequestBody) -> CallResult {
         if let Some(timed) = &self.timed {
             let mut overload = self.service.overload.lock();
             overload.observe_wait(Instant::now(), timed.timing);
@@ -186,7 +187,7 @@ impl AcceptedCall {
         let method = |headers: &_, message| {
             self.should_rate_limit(self.service.handler.caller(headers), message)
         };
-        Ok(unary::serve(request, method).await)
+        Ok(unary::serve(headers, body, method).await)
     }
 
     async fn should_rate_limit(

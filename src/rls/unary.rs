@@ -38,10 +38,10 @@ type NextFrame = Option<Result<Frame<Bytes>, BoxError>>;
 
 /// Serves a call with `method`, which is given its headers and its message.
 pub(super) async fn serve<F: Future<Output = Result<RateLimitResponse, Status>> + Send>(
-    request: http::Request<RequestBody>,
+    headers: HeaderMap,
+    mut body: RequestBody,
     method: impl Fn(&HeaderMap, RateLimitRequest) -> F + Send,
 ) -> http::Response<Body> {
-    let (http::request::Parts { headers, .. }, mut body) = request.into_parts();
     let mut first = body.frame().await;
     let mut second = None;
     if let Some(Ok(frame)) = &mut first

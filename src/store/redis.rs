@@ -107,18 +107,14 @@ impl RedisStore {
 
         let now = || UnixTime(self.clock.now());
         let call = &Invocation::new(key, ops, now(), is_manual, &self.clock_offset);
-        let send = |name: &'static str, script: &'static str| {
-            let head = [name.as_bytes(), script.as_bytes(), b"1", key.as_bytes()];
-            let count = head.len() + call.arguments().len();
-            let write =
-                move |out: &mut Vec<u8>| pack(out, count, head.into_iter().chain(call.arguments()));
-            self.router.send(key.as_str(), write, deadline)
+        let mut sends_source = false;
+        let reply = loop {
+            let write = move |out: &mut Vec<u8>| write_script_call(out, key, call, sends_source);
+            match self.router.send(key.as_str(), write, deadline).await {
+                Err(CommandError::NoScript) if !sends_source => sends_source = true,
+                reply => break reply,
+            }
         };
-        let mut reply = send("EVALSHA", &call.script().sha).await;
-        if matches!(reply, Err(CommandError::NoScript)) {
-            // EVAL also caches the script, on just the server that lacks it, even behind a proxy.
-            reply = send("EVAL", call.script().source).await;
-        }
         let replies = match reply? {
             Value::BulkString(reply) => call.read_string(&reply, now()),
             Value::Int(reply) => call.read_number(reply, now()),
@@ -128,6 +124,19 @@ impl RedisStore {
         self.health_check.observe(key, ops, &replies);
         Ok(replies)
     }
+}
+
+/// Sending the source with `EVAL` also caches the script, on just the server that lacks it, even
+/// behind a proxy.
+fn write_script_call(out: &mut Vec<u8>, key: &Key, call: &Invocation, sends_source: bool) {
+    let (command, script) = if sends_source {
+        ("EVAL", call.script().source)
+    } else {
+        ("EVALSHA", call.script().sha.as_str())
+    };
+    let head = [command.as_bytes(), script.as_bytes(), b"1", key.as_bytes()];
+    let count = head.len() + call.arguments().len();
+    pack(out, count, head.into_iter().chain(call.arguments()));
 }
 
 impl Store for RedisStore {
