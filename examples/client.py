@@ -16,7 +16,8 @@ from typing import Any
 
 import grpc
 
-# grpcio-tools compiles the stubs as they are imported. A real project generates them once, with grpc_tools.protoc.
+# grpcio-tools compiles the stubs as they are imported. A real project generates them once, with
+# grpc_tools.protoc.
 sys.path.append(str(Path(__file__).resolve().parent.parent / "proto"))
 messages, services = grpc.protos_and_services("envoy/service/ratelimit/v3/rls.proto")
 

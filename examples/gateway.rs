@@ -30,7 +30,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .timeout(Duration::from_secs(2))
         .open()?;
 
-    // Exactly five attempts in any minute for each address. Without the store nobody logs in, or guesses passwords.
+    // Exactly five attempts in any minute for each address. Without the store nobody logs in, or
+    // guesses passwords.
     let logins = RateLimitLayer::by_peer(store.limiter("login", Limit::sliding_log(5, MINUTE))?)
         .on_denied(|_| Response::new("Too many attempts. Try again in a minute.\n".into()))
         .on_error(|error| eprintln!("refusing a login: {error}"));

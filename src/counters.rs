@@ -1,8 +1,8 @@
 //! What one worker knows and owes for each key, and so what it sends to the store next.
 //!
 //! A key has at most one store call in flight. Operations that arrive meanwhile wait in the key's
-//! queue, and go out together, in order, as the next [`Batch`]. No timer is involved, so a lone call
-//! never waits. An operation whose deadline passes in the queue is never sent.
+//! queue, and go out together, in order, as the next [`Batch`]. No timer is involved, so a lone
+//! call never waits. An operation whose deadline passes in the queue is never sent.
 //!
 //! A batch starts with the key's [`Debt`]s: the effects of calls that are decided already. Some
 //! operations need no store call, because the denial cache or a prefetched lease answers them.

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Installers for the programs that tests and linters need. Source this file from the repository's root.
-# Each does nothing when its program is already there. Only apt installs outside $tools.
+# Installers for the programs that tests and linters need. Source this file from the repository's
+# root. Each does nothing when its program is already there. Only apt installs outside $tools.
 
 mkdir -p "${WEIR_TEST_TOOLS:=target/tools}/bin"
 tools=$(cd "$WEIR_TEST_TOOLS" && pwd)
@@ -15,7 +15,8 @@ has() {
     command -v "$1" >/dev/null
 }
 
-# Debian starts a server when it installs one, unless policy-rc.d forbids it. The tests start their own.
+# Debian starts a server when it installs one, unless policy-rc.d forbids it. The tests start their
+# own.
 apt_install() (
     if ! has apt-get; then
         echo "Install these Debian packages, or their equivalents, and run this again: $*" >&2

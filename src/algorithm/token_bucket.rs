@@ -10,7 +10,8 @@
 //!
 //! Take 7 a second: a token has 1,000 parts, and 7 parts come back each millisecond. A cost of 3
 //! leaves 3 tokens missing. After 100 ms, 700 parts are back, so 2 tokens and 300 parts are
-//! missing, which counts as 3 used. Those 2,300 parts take 329 ms more, and then the bucket is full.
+//! missing, which counts as 3 used. Those 2,300 parts take 329 ms more, and then the bucket is
+//! full.
 
 use super::ledger::{Ledger, Moment, mul_div};
 use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis, Verdict, Window};

@@ -1,4 +1,5 @@
-//! Prefetch: a worker leases part of a fixed window in one store call, and admits from it with none.
+//! Prefetch: a worker leases part of a fixed window in one store call, and admits from it with
+//! none.
 //!
 //! Whatever is admitted here is in the store already, so nothing is ever admitted too much, even if
 //! the process dies. The price is that a lease counts as spent while it is held. So it is sized to

@@ -1,7 +1,7 @@
 //! `RateLimit-Policy` and `RateLimit`, as draft-ietf-httpapi-ratelimit-headers-10 has them.
 //!
-//! Both are lists of structured fields with one item for each limit, under the same unique names. They are printable
-//! ASCII, and hold nothing of the request.
+//! Both are lists of structured fields with one item for each limit, under the same unique names.
+//! They are printable ASCII, and hold nothing of the request.
 
 use std::fmt::Write;
 
@@ -25,7 +25,9 @@ pub(crate) fn ietf_headers<'r>(
         readings.sort_by_key(|reading| reading.remaining());
         readings.truncate(MAX_ITEMS);
     }
-    let (mut policies, mut standings, mut names) = (String::new(), String::new(), Vec::new());
+    let mut policies = String::new();
+    let mut standings = String::new();
+    let mut names = Vec::new();
     for reading in readings {
         let own = utf8_percent_encode(&reading.public_name(), NOT_IN_A_STRING).to_string();
         let numbered = (2..).map(|number| format!("{own}-{number}"));

@@ -7,11 +7,11 @@ use super::{BlockingLimiter, Decision, Error, Limiter, Usage};
 use crate::model::{HoldId, Intent, MAX_COUNT};
 use crate::runtime::Outcome;
 
-/// A slot of a [concurrent](super::Limit::concurrent) limit, or an estimate that was charged to a rate. It comes from
-/// [`Limiter::hold`].
+/// A slot of a [concurrent](super::Limit::concurrent) limit, or an estimate that was charged to a
+/// rate. It comes from [`Limiter::hold`].
 ///
-/// Dropping it frees the slot, without waiting for the store, and leaves the estimate charged. If the process ends
-/// first, the slot lapses after the limit's `max_hold`.
+/// Dropping it frees the slot, without waiting for the store, and leaves the estimate charged. If
+/// the process ends first, the slot lapses after the limit's `max_hold`.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -45,7 +45,8 @@ pub(super) struct OpenHold {
 }
 
 impl Limiter {
-    /// Takes a slot of a concurrent limit, or spends `estimate` of a rate, until the [`Hold`] is settled or dropped.
+    /// Takes a slot of a concurrent limit, or spends `estimate` of a rate, until the [`Hold`] is
+    /// settled or dropped.
     pub async fn hold(&self, key: impl AsRef<[u8]>, estimate: u64) -> Result<Hold, Error> {
         let key = key.as_ref().to_vec();
         let (outcome, open) = OpenHold::take(self, key, estimate).await?;
@@ -74,7 +75,8 @@ impl Hold {
         &self.decision
     }
 
-    /// Frees the slot, and replaces the estimate by `cost`, even past the limit. A denied hold charges nothing.
+    /// Frees the slot, and replaces the estimate by `cost`, even past the limit. A denied hold
+    /// charges nothing.
     ///
     /// # Errors
     ///
@@ -100,7 +102,8 @@ impl Hold {
 }
 
 impl OpenHold {
-    /// The guard is made before the store is asked, so a caller that leaves, or an answer that is lost, keeps no slot.
+    /// The guard is made before the store is asked, so a caller that leaves, or an answer that is
+    /// lost, keeps no slot.
     pub(super) async fn take(
         limiter: &Limiter,
         key: Vec<u8>,

@@ -82,7 +82,8 @@ impl Meter {
         if self.algorithm == Algorithm::Concurrent {
             return true;
         }
-        let (one, other) = (self.window, other.window);
+        let one = self.window;
+        let other = other.window;
         let same_length = one.calendar_months() == other.calendar_months()
             && (one.calendar_months().is_some() || one.seconds() == other.seconds());
         // In a time zone, seven days start on a Thursday and a week on a Monday.

@@ -59,7 +59,8 @@ pub(crate) enum Align {
     #[default]
     Epoch,
     FirstHit,
-    /// Months, years, and weeks from Monday, in UTC or a time zone. Shorter units have it only with a zone.
+    /// Months, years, and weeks from Monday, in UTC or a time zone. Shorter units have it only with
+    /// a zone.
     Calendar,
 }
 

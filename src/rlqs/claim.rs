@@ -1,8 +1,8 @@
 //! One proxy's demand for one bucket, and how other replicas learn of it. There is no I/O here.
 //!
-//! For each counter and each period of 8 s, the store keeps a *tally*: the sum of all proxies'
-//! claims. With each report, a claim corrects its own entry in the tallies of this period and the
-//! next. So the current tally is the sum of the latest claims, and the claim of a proxy that has
+//! For each counter and each period of 8 s, the store keeps a total: the sum of all proxies'
+//! claims. With each report, a claim corrects its own entry in the totals of this period and the
+//! next. So the current total is the sum of the latest claims, and the claim of a proxy that has
 //! vanished is gone within two periods.
 
 use super::share::{Assignment, LimitState, Proxies, assign};
@@ -10,7 +10,7 @@ use crate::model::Millis;
 
 /// Longer than the time between reports, by a margin for delays and for replicas' clocks.
 pub(super) const PERIOD: Millis = 8000;
-/// A tally is one number: its low 20 bits count the proxies, and the rest is their demand, in
+/// A total is one number: its low 20 bits count the proxies, and the rest is their demand, in
 /// 256ths of a request a second.
 const PROXY_BITS: u32 = 20;
 const DEMAND_UNITS: f64 = 256.0;
@@ -31,14 +31,14 @@ pub(super) struct Claim {
     requests: f64,
     seconds: f64,
     period: u64,
-    /// This claim's entries in the tallies of `period` and of the one after it.
+    /// This claim's entries in the totals of `period` and of the one after it.
     entered: [u64; 2],
     /// The other proxies, as last seen. It is used while the store is down.
     others: Proxies,
     assigned: Option<Assignment>,
 }
 
-/// A period, and a change to its tally.
+/// A period, and a change to its total.
 type Correction = (u64, i64);
 
 impl Claim {
@@ -92,7 +92,7 @@ impl Claim {
         (self.seconds >= 0.1).then(|| (self.requests / self.seconds).min(MAX_DEMAND))
     }
 
-    /// What this claim adds to a tally.
+    /// What this claim adds to a total.
     fn entry(&self) -> u64 {
         ((self.demand().unwrap_or(0.0) * DEMAND_UNITS).round() as u64) << PROXY_BITS | 1
     }
@@ -107,7 +107,7 @@ impl Claim {
         now.saturating_sub(self.last_request) >= if is_denied { IDLE_WHILE_DENIED } else { IDLE }
     }
 
-    /// What brings the tallies of this period and the next up to date.
+    /// What brings the totals of this period and the next up to date.
     pub(super) fn corrections(&mut self, now: Millis) -> [Correction; 2] {
         let period = now / PERIOD;
         self.entered = match period.wrapping_sub(self.period) {
@@ -120,13 +120,13 @@ impl Claim {
         [0, 1].map(|next| (period + next as u64, change(next)))
     }
 
-    /// The bucket now counts in another counter, whose tallies hold nothing of it.
-    pub(super) fn forget_tallies(&mut self) {
+    /// The bucket now counts in another counter, whose totals hold nothing of it.
+    pub(super) fn forget_totals(&mut self) {
         self.entered = [0; 2];
         self.others = Proxies::default();
     }
 
-    /// Takes the claim out of the next period's tally, when its stream has ended. The current one
+    /// Takes the claim out of the next period's total, when its stream has ended. The current one
     /// keeps it, since the proxy goes on using its share and will soon report it elsewhere.
     pub(super) fn withdrawal(&self) -> Correction {
         (self.period + 1, -(self.entered[1] as i64))
@@ -134,21 +134,21 @@ impl Claim {
 
     /// Works out the proxy's next assignment. `None` leaves it with the one that it has.
     ///
-    /// `tallies` are the sums after [`Self::corrections`], or `None` where the store failed.
+    /// `totals` are the sums after [`Self::corrections`], or `None` where the store failed.
     pub(super) fn assign(
         &mut self,
         limits: &[LimitState],
-        tallies: [Option<u64>; 2],
+        totals: [Option<u64>; 2],
         random: f64,
     ) -> Option<Assignment> {
         let entry = self.entry();
-        for (entered, tally) in self.entered.iter_mut().zip(tallies) {
-            if tally.is_some() {
+        for (entered, total) in self.entered.iter_mut().zip(totals) {
+            if total.is_some() {
                 *entered = entry;
             }
         }
-        // A tally that lacks this claim was lost by the store, and says nothing of the others.
-        if let Some(others) = tallies[0].and_then(|tally| tally.checked_sub(entry)) {
+        // A total that lacks this claim was lost by the store, and says nothing of the others.
+        if let Some(others) = totals[0].and_then(|total| total.checked_sub(entry)) {
             let demand = (others >> PROXY_BITS) as f64 / DEMAND_UNITS;
             self.others = Proxies {
                 count: (others % (1 << PROXY_BITS)) as u32,

@@ -32,7 +32,7 @@ struct World {
     now: Millis,
     random: fastrand::Rng,
     counters: Vec<(RateLimit, Counter)>,
-    tallies: HashMap<u64, i64>,
+    totals: HashMap<u64, i64>,
     proxies: Vec<Option<Proxy>>,
     store_is_up: bool,
     weir_is_up: bool,
@@ -96,7 +96,7 @@ impl World {
             now: START,
             random: fastrand::Rng::with_seed(seed),
             counters,
-            tallies: HashMap::new(),
+            totals: HashMap::new(),
             proxies: Vec::new(),
             store_is_up: true,
             weir_is_up: true,
@@ -157,15 +157,15 @@ impl World {
         }
         proxy.claim.report(self.now, allowed + denied, stated);
         // Replicas' clocks differ by up to a second.
-        let tallies = proxy
+        let totals = proxy
             .claim
             .corrections(self.now + self.random.u64(..1000))
             .map(|(period, change)| {
-                let tally = self
+                let total = self
                     .store_is_up
-                    .then(|| self.tallies.entry(period).or_default())?;
-                *tally += change;
-                Some(u64::try_from(*tally).expect("a claim takes back only what it entered"))
+                    .then(|| self.totals.entry(period).or_default())?;
+                *total += change;
+                Some(u64::try_from(*total).expect("a claim takes back only what it entered"))
             });
         let limits = self.counters.iter_mut().map(|(limit, state)| {
             let add = RateOp::Add {
@@ -188,7 +188,7 @@ impl World {
         if let Some(assignment) =
             proxy
                 .claim
-                .assign(&Vec::from_iter(limits), tallies, self.random.f64())
+                .assign(&Vec::from_iter(limits), totals, self.random.f64())
         {
             proxy.take(assignment);
         }

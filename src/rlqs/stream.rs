@@ -1,7 +1,7 @@
 //! One proxy's stream, which reads its reports and answers them.
 //!
 //! For each reported bucket it records the requests in the store, corrects the proxy's claim in
-//! the tallies, and works out an assignment. A large report is taken in batches, between which the
+//! the totals, and works out an assignment. A large report is taken in batches, between which the
 //! worker serves its other calls. When the stream ends, its claims are withdrawn.
 
 use std::hash::Hash;
@@ -178,13 +178,13 @@ impl ProxyStream {
         }
         if bucket.counter != outcome.counter {
             bucket.counter.clone_from(&outcome.counter);
-            bucket.claim.forget_tallies();
+            bucket.claim.forget_totals();
         }
-        // A bucket that is not kept could not correct its entry later, so it enters no tally.
+        // A bucket that is not kept could not correct its entry later, so it enters no total.
         let can_keep = self.buckets.lock().len() < MAX_REPORTED
             && self.metrics().quota_buckets.get() < MAX_BUCKETS;
         let corrections = bucket.claim.corrections(now);
-        let tallies = match bucket
+        let totals = match bucket
             .counter
             .as_ref()
             .filter(|_| can_keep && !outcome.limits.is_empty())
@@ -193,7 +193,7 @@ impl ProxyStream {
             None => [None; 2],
         };
         let assignment = match limit_states(&outcome) {
-            Some(limits) => bucket.claim.assign(&limits, tallies, fastrand::f64()),
+            Some(limits) => bucket.claim.assign(&limits, totals, fastrand::f64()),
             None => Some(Assignment::Deny(0)),
         };
         if can_keep {
@@ -268,7 +268,7 @@ impl Drop for ProxyStream {
     }
 }
 
-/// Takes the claims of a stream that has ended out of the tallies.
+/// Takes the claims of a stream that has ended out of the totals.
 async fn withdraw(service: Arc<QuotaService>, buckets: HashMap<u128, Bucket>) {
     let worker = &service.worker;
     let mut buckets = buckets.into_values();

@@ -135,7 +135,8 @@ pub(super) fn count_in_series(
     part: &Part,
     count: impl FnOnce(&Series),
 ) {
-    let (behaviour, all) = (engine.behaviour(), engine.metrics().series());
+    let behaviour = engine.behaviour();
+    let all = engine.metrics().series();
     match (part.target, part.matched.map(|id| &rules.set().rules()[id])) {
         (Target::Replaced, _) => {}
         (Target::Nothing, _) => {

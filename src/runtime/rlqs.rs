@@ -29,7 +29,8 @@ pub(crate) struct BucketOutcome {
     pub rules: Arc<ActiveRules>,
     /// The ids of the rules that have exactly the bucket's keys. The first applies.
     pub matched: Vec<usize>,
-    /// The limits to enforce, each with its state unless the store failed. There are none in shadow mode.
+    /// The limits to enforce, each with its state unless the store failed. There are none in shadow
+    /// mode.
     pub limits: SmallVec<[(RateLimit, Option<Reading>); 1]>,
     /// That of the first limit. Buckets that share it share the limits.
     pub counter: Option<Key>,

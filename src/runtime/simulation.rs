@@ -1,8 +1,8 @@
 //! A simulation of several replicas, which holds weir to the accuracy contract.
 //!
-//! The real planner, calls and counters run against the Rust `step`, on a fake clock. A seed decides
-//! everything else: `scenario` picks the rules, the flags, the traffic and the faults, and every
-//! feature can meet every other in one run. `world` plays that out and writes a `history`.
+//! The real planner, calls and counters run against the Rust `step`, on a fake clock. A seed
+//! decides everything else: `scenario` picks the rules, the flags, the traffic and the faults, and
+//! every feature can meet every other in one run. `world` plays that out and writes a `history`.
 //! `contract` and `ledger` then check the history against the manual, and excuse only the very
 //! operations that were in doubt.
 //!

@@ -1,7 +1,8 @@
-//! Counters in a store that runs none of our code: read the state, step it here, and write it back unless
-//! someone else has written meanwhile.
+//! Counters in a store that runs none of our code: read the state, step it here, and write it back
+//! unless someone else has written meanwhile.
 //!
-//! This file knows the algorithms and nothing of servers. [`items`] retries conflicts, over any back end.
+//! This file knows the algorithms and nothing of servers. [`items`] retries conflicts, over any
+//! back end.
 
 mod items;
 #[cfg(test)]
@@ -26,8 +27,8 @@ use crate::net::NodeStatus;
 const FORMAT_VERSION: u8 = 1;
 /// What one hit of a log takes, encoded.
 const HIT_BYTES: usize = 16;
-/// How long a counter is kept past its end, where the server's clock is not the one that counts. Were it gone, a
-/// replica whose clock is behind would open the finished window again.
+/// How long a counter is kept past its end, where the server's clock is not the one that counts.
+/// Were it gone, a replica whose clock is behind would open the finished window again.
 const SKEW_ALLOWANCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct CasStore {
@@ -117,7 +118,8 @@ impl Store for CasStore {
     }
 
     fn check(&self, limit: &RateLimit) -> Result<(), String> {
-        // A full log holds one hit more than its limit, and the version byte needs room too. Rounded down to thousands.
+        // A full log holds one hit more than its limit, and the version byte needs room too.
+        // Rounded down to thousands.
         let most = (self.items.max_value / HIT_BYTES - 2) / 1000 * 1000;
         let kind = self.items.kind;
         match limit.meter.algorithm {

@@ -21,7 +21,8 @@ const RANKS: [Rank; 3] = [Rank::Unspent, Rank::Spent, Rank::Denied];
 
 pub(super) struct Shard {
     slots: Pages<Slot>,
-    /// Each slot's key, if the table keeps them. Apart from the slots, so that other tables pay nothing.
+    /// Each slot's key, if the table keeps them. Apart from the slots, so that other tables pay
+    /// nothing.
     names: Pages<Box<str>>,
     free: Vec<u32>,
     by_id: HashTable<u32>,
@@ -85,7 +86,8 @@ impl Shard {
 
     /// Makes a state the most recently used. One that was denied keeps that rank while it is spent.
     pub(super) fn touch(&mut self, slot: u32, expires: Millis, rank: Rank) {
-        let (before, ranked) = (self.slots[slot].expires(), self.slots[slot].rank());
+        let before = self.slots[slot].expires();
+        let ranked = self.slots[slot].rank();
         if before != expires {
             self.by_expiry.remove(&(before, slot));
             self.by_expiry.insert((expires, slot));

@@ -100,7 +100,9 @@ async fn a_queue_is_bounded_and_holds_up_no_other_key() {
         ..Behaviour::default()
     };
     let (worker, _) = remote_limiter(FIVE_A_MINUTE, behaviour);
-    let (large, small, other) = (["k=a"; 1024], ["k=a"], ["k=b"]);
+    let large = ["k=a"; 1024];
+    let small = ["k=a"];
+    let other = ["k=b"];
     let requests: Vec<_> = [&large[..]; 16]
         .into_iter()
         .chain([&small[..], &other[..]])
@@ -159,7 +161,8 @@ fn requests() -> impl Strategy<Value = Request> {
 fn one_worker_gives_the_same_verdicts_with_batching_and_the_cache_as_without() {
     let gap = prop_oneof![6 => 0..60u64, 2 => 0..1500u64, 1 => select(vec![999, 1000, 2000])];
     let bursts = prop::collection::vec((gap, prop::collection::vec(requests(), 1..6)), 1..40);
-    let (cached, batched) = (AtomicU64::new(0), AtomicBool::new(false));
+    let cached = AtomicU64::new(0);
+    let batched = AtomicBool::new(false);
     let cases = (
         select(Algorithm::ALL.to_vec()),
         select(vec![", overdraft: charge", ", overdraft: refuse", ""]),
@@ -190,10 +193,8 @@ fn one_worker_gives_the_same_verdicts_with_batching_and_the_cache_as_without() {
                 let decisions =
                     join_all(burst.iter().map(|request| with.decide(request, None))).await;
                 for (request, decision) in burst.iter().zip(decisions) {
-                    let (got, expected) = (
-                        usage(&decision.unwrap(), 0),
-                        usage(&without.decide(request, None).await.unwrap(), 0),
-                    );
+                    let got = usage(&decision.unwrap(), 0);
+                    let expected = usage(&without.decide(request, None).await.unwrap(), 0);
                     let told = |usage: &Reading| {
                         (
                             usage.verdict.admitted,

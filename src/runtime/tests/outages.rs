@@ -56,8 +56,8 @@ async fn a_cost_does_not_outlast_the_first_hit_window_that_it_was_spent_in() {
 #[tokio::test(start_paused = true)]
 async fn a_settle_frees_the_slot_that_local_took_while_the_store_was_slow() {
     let (worker, remote) = worker_on("concurrent: 1");
-    let ask = async |intent, patience| {
-        let deadline = Instant::now() + Duration::from_millis(patience);
+    let ask = async |intent, timeout| {
+        let deadline = Instant::now() + Duration::from_millis(timeout);
         !worker
             .decide(&request(&["k=a"], intent, 1), Some(deadline))
             .await

@@ -22,7 +22,8 @@ async fn before_the_first_denial(workers: usize, quiet_at: usize) -> usize {
     let fleet: Vec<_> = (0..workers)
         .map(|_| Worker::new(first.engine().clone(), remote.clone(), None))
         .collect();
-    let (mut rng, mut admitted) = (fastrand::Rng::with_seed(1), 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut admitted = 0;
     while !hit(
         &fleet[if admitted < quiet_at {
             rng.usize(..workers)
@@ -51,10 +52,8 @@ async fn before_the_first_denial(workers: usize, quiet_at: usize) -> usize {
 #[tokio::test(start_paused = true)]
 async fn a_denial_comes_early_by_at_most_a_hundredth_of_the_limit_for_each_other_worker() {
     for workers in [2, 10, 100] {
-        let (even, idle) = (
-            before_the_first_denial(workers, LIMIT + 1).await,
-            before_the_first_denial(workers, LIMIT / 2).await,
-        );
+        let even = before_the_first_denial(workers, LIMIT + 1).await;
+        let idle = before_the_first_denial(workers, LIMIT / 2).await;
         println!(
             "{workers} workers: {even} of {LIMIT} under even load, {idle} if all but one go idle halfway"
         );

@@ -1,6 +1,7 @@
 //! Bytes under a key, changed by compare-and-swap.
 //!
-//! A write is made again only after the server has said that it lost a race, so a change is applied at most once.
+//! A write is made again only after the server has said that it lost a race, so a change is applied
+//! at most once.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,7 +28,8 @@ pub(crate) struct Found<'a> {
 pub(crate) enum Write {
     Nothing,
     Delete,
-    /// The item lasts for at least `lifetime`, or without one for ever, unless the server evicts it.
+    /// The item lasts for at least `lifetime`, or without one for ever, unless the server evicts
+    /// it.
     Put {
         value: Vec<u8>,
         lifetime: Option<Duration>,
@@ -48,8 +50,8 @@ pub(crate) type Swapping<'a> = BoxFuture<'a, Result<Swap, StoreError>>;
 
 /// A kind of server.
 pub(crate) trait Backend: Send + Sync + 'static {
-    /// Reads an item, and writes what `change` makes of it if the item's version is still the one that was read.
-    /// It ends by `deadline`.
+    /// Reads an item, and writes what `change` makes of it if the item's version is still the one
+    /// that was read. It ends by `deadline`.
     fn swap<'a>(&'a self, key: &'a str, change: Change<'a>, deadline: Instant) -> Swapping<'a>;
 
     /// As [`Store::read`](crate::store::Store::read).
@@ -91,8 +93,9 @@ impl Items {
         .await
     }
 
-    /// Calls `change` on the item until what it asks for is written without a conflict, and gives the result of
-    /// that call. An error from `change` writes nothing. It ends by the store timeout.
+    /// Calls `change` on the item until what it asks for is written without a conflict, and gives
+    /// the result of that call. An error from `change` writes nothing. It ends by the store
+    /// timeout.
     pub(crate) async fn update<T: Send>(
         &self,
         key: &str,

@@ -63,7 +63,8 @@ async fn apply(
     Ok((verdict.admitted, verdict.used))
 }
 
-/// Each kind of write loses to each kind of rival that comes between it and its read, and is then made afresh.
+/// Each kind of write loses to each kind of rival that comes between it and its read, and is then
+/// made afresh.
 async fn a_write_that_loses_a_race_is_made_again(url: &str) {
     let items = open(url, LONG_TIMEOUT);
     let rival = |writes: &[Write]| {
@@ -76,7 +77,8 @@ async fn a_write_that_loses_a_race_is_made_again(url: &str) {
         let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
         std::thread::scope(|scope| _ = scope.spawn(|| runtime().block_on(work)));
     };
-    let (old, new) = (Some(&b"old"[..]), Some(&b"new"[..]));
+    let old = Some(&b"old"[..]);
+    let new = Some(&b"new"[..]);
     for (before, rivals, after, ours) in [
         (None, vec![put(b"new")], new, Some(&b"ours"[..])),
         (old, vec![put(b"new")], new, Some(b"ours")),
@@ -101,7 +103,8 @@ async fn a_write_that_loses_a_race_is_made_again(url: &str) {
     }
 }
 
-/// Bytes as format version 1 wrote them must be read by every later release. Others fail their key until a reset.
+/// Bytes as format version 1 wrote them must be read by every later release. Others fail their key
+/// until a reset.
 async fn stored_values_are_read_by_their_version(url: &str) {
     let store = CasStore::new(open(url, LONG_TIMEOUT), Clock::manual(START));
     let value = |version, words: &[u64]| {
@@ -134,14 +137,12 @@ async fn stored_values_are_read_by_their_version(url: &str) {
     }
 }
 
-/// Stands in front of the server at `url`. Of the commands that hold `mark`, it counts all, and hangs up in place of
-/// passing on the reply to the first.
+/// Stands in front of the server at `url`. Of the commands that hold `mark`, it counts all, and
+/// hangs up in place of passing on the reply to the first.
 fn relay(url: &str, mark: &'static [u8]) -> (String, Arc<AtomicUsize>) {
     let server = url.split(['/', '?']).nth(2).unwrap().to_owned();
-    let (listener, marked) = (
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-        Arc::<AtomicUsize>::default(),
-    );
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let marked = Arc::<AtomicUsize>::default();
     let relayed = (
         url.replace(&server, &listener.local_addr().unwrap().to_string()),
         marked.clone(),
@@ -173,7 +174,8 @@ fn relay(url: &str, mark: &'static [u8]) -> (String, Arc<AtomicUsize>) {
     relayed
 }
 
-/// The connection breaks after the write, with nearly all of the timeout left in which to repeat it.
+/// The connection breaks after the write, with nearly all of the timeout left in which to repeat
+/// it.
 async fn a_write_whose_reply_is_lost_is_not_sent_again(url: &str) {
     let (url, writes) = relay(url, b"just once");
     let outcome = write(&open(&url, LONG_TIMEOUT), "cut", put(b"just once")).await;
@@ -199,7 +201,8 @@ async fn an_unanswered_write_is_in_doubt_and_an_unanswered_read_is_not(
         std::thread::sleep(Duration::from_millis(300));
         Ok((put(b"once"), ()))
     });
-    let (outcome, read) = (update.await, items.read("frozen").await);
+    let outcome = update.await;
+    let read = items.read("frozen").await;
     server.thaw();
     assert!(
         matches!(outcome, Err(StoreError::PerhapsApplied(_))),
@@ -314,7 +317,8 @@ impl Backend for Scripted {
         change: Change<'a>,
         _: Instant,
     ) -> BoxFuture<'a, Result<Swap, StoreError>> {
-        let (mut item, now) = (self.item.lock(), Instant::now());
+        let mut item = self.item.lock();
+        let now = Instant::now();
         let value = item
             .as_ref()
             .filter(|(_, end)| now < *end)
@@ -359,7 +363,8 @@ async fn conflicts_are_retried_until_the_timeout_and_then_count_as_not_applied()
         ..Scripted::default()
     }
     .items(Duration::from_millis(100));
-    let (start, mut tries) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut tries = 0;
     let update = items.update("key", |_| {
         tries += 1;
         Ok((put(b"ours"), ()))
@@ -382,10 +387,13 @@ async fn a_replica_whose_clock_is_behind_adds_nothing_to_what_the_other_admits()
     for algorithm in Algorithm::ALL {
         let mut admitted = [0, 0];
         for (skew, admitted) in [0, SKEW].into_iter().zip(&mut admitted) {
-            let (item, key) = (Scripted::default(), key(algorithm));
+            let item = Scripted::default();
+            let key = key(algorithm);
             let replica = || CasStore::new(item.clone().items(LONG_TIMEOUT), Clock::manual(START));
-            let (ahead, behind) = (replica(), replica());
-            // The replica that is behind goes first and takes all it can, each second for five windows.
+            let ahead = replica();
+            let behind = replica();
+            // The replica that is behind goes first and takes all it can, each second for five
+            // windows.
             for now in (START..START + 300_000).step_by(1000) {
                 ahead.clock.set(now);
                 behind.clock.set(now - skew);

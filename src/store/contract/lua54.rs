@@ -1,4 +1,5 @@
-//! The contract on Lua 5.4, which Dragonfly runs. Unlike Redis's Lua 5.1, it tells integers from floats.
+//! The contract on Lua 5.4, which Dragonfly runs. Unlike Redis's Lua 5.1, it tells integers from
+//! floats.
 
 use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Write};

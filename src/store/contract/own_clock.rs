@@ -36,10 +36,8 @@ fn check(mut caller: Caller) {
             receipts: Receipts::default(),
         })
         .collect();
-    let (started, mut sizes) = (
-        Instant::now(),
-        [1, MAX_BATCH, 1, 3, 1, 1, 20].into_iter().cycle(),
-    );
+    let started = Instant::now();
+    let mut sizes = [1, MAX_BATCH, 1, 3, 1, 1, 20].into_iter().cycle();
     let mut rounds = 0;
     while rounds < 7 || started.elapsed() < Duration::from_millis(2200) {
         rounds += 1;

@@ -211,7 +211,8 @@ fn a_rollback_takes_from_every_hit_of_its_millisecond() {
 #[test]
 fn a_fixed_window_that_ends_during_a_script_is_not_opened_again() {
     let mut caller = Caller::new(Redis::start());
-    // After each command, waits for the key's time to run out. Redis 7.2 and later stop the clock in a script.
+    // After each command, waits for the key's time to run out. Redis 7.2 and later stop the clock
+    // in a script.
     caller.prelude = "local real = redis
         local function slowly(...)
           local reply = real.pcall(...)
@@ -240,7 +241,8 @@ fn a_fixed_window_that_ends_during_a_script_is_not_opened_again() {
 #[test]
 fn a_reset_clears_a_foreign_value_wherever_it_is_in_a_batch() {
     let mut caller = Caller::new(Redis::start());
-    let (charge, reset) = (one(take(1), 5), one(RateOp::Reset, 5));
+    let charge = one(take(1), 5);
+    let reset = one(RateOp::Reset, 5);
     let foreign: [&[&str]; 6] = [
         &["SET", "key", "text"],
         &["SET", "key", "-7"],
@@ -289,7 +291,8 @@ fn where_time_is_refused_the_clock_of_the_process_counts_however_far_it_is_off()
         .into_iter()
         .flat_map(|each| [(each, START / 4), (each, START)])
     {
-        let (key, meter) = (format!("{algorithm:?} {now}"), meter(algorithm, 3600));
+        let key = format!("{algorithm:?} {now}");
+        let meter = meter(algorithm, 3600);
         caller.now = Some(now);
         let admitted = [(); 3].map(|()| {
             caller
@@ -304,7 +307,8 @@ fn where_time_is_refused_the_clock_of_the_process_counts_however_far_it_is_off()
         );
     }
 
-    // Another replica's clock has ended the window, and the key is gone. This one's has 100 ms to go.
+    // Another replica's clock has ended the window, and the key is gone. This one's has 100 ms to
+    // go.
     caller.now = Some(START - 100);
     let called = caller.call(
         "lagging",
@@ -370,10 +374,8 @@ fn no_script_makes_a_key_on_a_server_that_is_out_of_memory() {
 
 #[test]
 fn a_hold_and_its_end_take_as_few_commands_among_the_most_slots() {
-    let (mut caller, slots) = (
-        Caller::new(Redis::start()),
-        meter(Algorithm::Concurrent, 600),
-    );
+    let mut caller = Caller::new(Redis::start());
+    let slots = meter(Algorithm::Concurrent, 600);
     let fill =
         "for id = 1, 99999 do redis.call('ZADD', 'slots', ARGV[1], struct.pack('<I7B', id, 0)) end";
     caller.redis.run(&["EVAL", fill, "0", &START.to_string()]);
@@ -429,10 +431,8 @@ fn a_long_window_is_taken_from_and_rolled_back_without_the_clock_however_far_the
 
 #[test]
 fn a_server_that_is_out_of_memory_still_denies() {
-    let (mut caller, year) = (
-        Caller::new(Redis::start()),
-        meter(Algorithm::FixedWindow, YEAR),
-    );
+    let mut caller = Caller::new(Redis::start());
+    let year = meter(Algorithm::FixedWindow, YEAR);
     caller.call("spent", year, &[one(take(5), 5)]);
     caller.redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
     assert!(

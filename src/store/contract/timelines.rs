@@ -264,7 +264,8 @@ fn sliding_counters(rig: &Rig) {
         allowance(MAX_COUNT - 1),
         Refuse,
     );
-    let (year, limit) = (365 * DAY, MAX_COUNT - 1);
+    let year = 365 * DAY;
+    let limit = MAX_COUNT - 1;
     let next_year = year - START % year;
     line.admits(limit, limit);
     assert_eq!(line.at(next_year + year / 3).used(), limit / 3 * 2);
@@ -411,7 +412,8 @@ fn late_costs(rig: &Rig) {
     assert_eq!(late(line.at(SECOND), 0, 7), (0, 0));
     assert_eq!(late(&mut line, 900, 3), (3, 329));
 
-    // The refill since goes to what was missing already, and is not counted for the late cost again.
+    // The refill since goes to what was missing already, and is not counted for the late cost
+    // again.
     let mut line = Timeline::new(rig, meter(TokenBucket, 3600), allowance(100), Refuse);
     line.admits(90, 90);
     assert_eq!(late(line.at(6 * MINUTE), 0, 10).0, 90);

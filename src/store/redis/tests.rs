@@ -238,7 +238,8 @@ async fn a_saturated_worker_does_not_open_the_breaker_or_send_a_call_late() {
 
 #[tokio::test]
 async fn a_first_getdel_that_times_out_is_not_taken_for_a_refusal() {
-    let (redis, estimates) = (Redis::start(), LoneEstimates::default());
+    let redis = Redis::start();
+    let estimates = LoneEstimates::default();
     let router = router(&redis.url(), None);
     increment(&router, "hits").await.unwrap();
     let key = KeyFormat::default().key(meter(Algorithm::FixedWindow, 600), b"d", []);

@@ -1,4 +1,5 @@
-//! Each Envoy configuration is validated as it ships, and then run against weir with the rules that go with it.
+//! Each Envoy configuration is validated as it ships, and then run against weir with the rules that
+//! go with it.
 
 use std::process::Command;
 
@@ -23,7 +24,8 @@ fn validate(config: &str) {
     );
 }
 
-/// The first cluster is the application, for which weir's HTTP port stands in, and the second is weir.
+/// The first cluster is the application, for which weir's HTTP port stands in, and the second is
+/// weir.
 #[track_caller]
 fn limits_requests(config: &str, weir: &Weir) {
     validate(config);

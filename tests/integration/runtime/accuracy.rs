@@ -1,4 +1,5 @@
-//! The accuracy contract on a real Redis, in the cases where it is hardest to keep. The simulation explores more.
+//! The accuracy contract on a real Redis, in the cases where it is hardest to keep. The simulation
+//! explores more.
 
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
@@ -155,7 +156,8 @@ fn a_call_that_is_admitted_as_a_window_ends_is_charged_to_all_its_limits() {
     let weir = weir_on(&distant.address).start();
     let client = weir.client();
     distant.set_round_trip(Duration::from_millis(200));
-    // Each user is spent soon after a second starts, and some user's call is on its way whenever one ends.
+    // Each user is spent soon after a second starts, and some user's call is on its way whenever
+    // one ends.
     let user = |user: u64| {
         sleep(Duration::from_millis(20 * user));
         let call = || {
@@ -204,7 +206,8 @@ fn a_spent_users_burst_does_not_use_up_the_team() {
 fn refunds_of_denied_calls_at_another_replica_erase_no_other_hits() {
     let redis = Redis::start();
     let [denying, refunding] = [(); 2].map(|()| weir_on(&redis.address()).arg(LIKE_GO).start());
-    let (denier, refunder) = (denying.client(), refunding.client());
+    let denier = denying.client();
+    let refunder = refunding.client();
     for rule in ["billed", "usual"] {
         let key = || descriptor(rule, "a");
         assert!(denier.hit("test", key().cost(10)).allowed());
@@ -212,7 +215,9 @@ fn refunds_of_denied_calls_at_another_replica_erase_no_other_hits() {
             [(); 9].map(|()| denier.hit("test", key()).allowed()),
             [false; 9]
         );
-        (0..9).for_each(|_| _ = refunder.hit("test", key().refund(1)));
+        for _ in 0..9 {
+            refunder.hit("test", key().refund(1));
+        }
         assert!(!refunder.hit("test", key()).allowed(), "{rule}");
     }
     stop(denying);
@@ -229,7 +234,8 @@ fn calls_that_were_answered_without_a_distant_redis_are_not_charged_to_a_later_w
     let weir = weir_on(&distant.address).start();
     distant.set_round_trip(Duration::from_secs(3));
     let hasty = weir.client().with_timeout(Duration::from_millis(200));
-    // The first is sent while its caller waits, so it may count whenever it arrives. The rest queue behind it.
+    // The first is sent while its caller waits, so it may count whenever it arrives. The rest queue
+    // behind it.
     hasty.hit("test", descriptor("hot", "a").cost(0));
     assert_eq!(at_once(&hasty, times(600, [descriptor("hot", "a")])), 600);
     let second = |time: SystemTime| {
@@ -255,11 +261,14 @@ fn what_is_owed_reaches_redis_before_the_process_exits() {
     let weir = weir_on(&distant.address).arg("--all-or-nothing").start();
     let flooded = weir_on(&redis.address()).arg(LIKE_GO).start();
     let client = flooded.client();
-    (0..323).for_each(|_| _ = client.hit("test", descriptor("usual", "a")));
+    for _ in 0..323 {
+        client.hit("test", descriptor("usual", "a"));
+    }
     stop(flooded);
     assert_eq!(stored(&redis, "usual=a"), 323);
 
-    // `user` can never fit a cost of 2, so even the failure policy denies these, before Redis has answered.
+    // `user` can never fit a cost of 2, so even the failure policy denies these, before Redis has
+    // answered.
     distant.set_round_trip(Duration::from_millis(400));
     let call = |team: usize| {
         request(

@@ -111,7 +111,8 @@ fn a_rules_own_policy_beats_the_flag_and_outlasts_an_override() {
                 3.0,
                 "{policy}"
             );
-            // A limit of one, from the request and from an override, shows that the rule's two no longer apply.
+            // A limit of one, from the request and from an override, shows that the rule's two no
+            // longer apply.
             let expected = [expected[0], expected[2], expected[2]];
             assert_eq!(
                 three_calls(&weir.client(), descriptor(policy, "b").overridden(1, YEAR)),
@@ -153,7 +154,8 @@ fn a_frozen_redis_is_answered_for_by_the_callers_deadline() {
             "each call gives Redis most of its time"
         );
     }
-    // A busy machine may delay any one reply. A weir that waited out the whole deadline would delay them all.
+    // A busy machine may delay any one reply. A weir that waited out the whole deadline would delay
+    // them all.
     eventually("a reply beats its deadline", || {
         let sent = Instant::now();
         outcome(&client, descriptor("allow", "a")) == Ok(true) && sent.elapsed() < deadline
@@ -179,13 +181,13 @@ fn the_deadline_runs_from_the_headers() {
         .open(SHOULD_RATE_LIMIT)
         .unwrap();
     // Of two seconds, weir keeps half a second in hand and waits for the rest.
-    let patience = Duration::from_millis(1500);
-    std::thread::sleep(patience);
+    let timeout = Duration::from_millis(1500);
+    std::thread::sleep(timeout);
     let sent = Instant::now();
     call.write(framed(&request("test", [descriptor("allow", "a")])), true);
     assert!(call.answer().unwrap().allowed());
     assert!(
-        sent.elapsed() < patience,
+        sent.elapsed() < timeout,
         "the wait began again with the body"
     );
 }
@@ -226,14 +228,13 @@ fn short_deadlines_and_reset_streams_neither_trip_the_breaker_nor_strand_others(
         .flag("--store-timeout", "10m")
         .flag("--workers", "1")
         .start();
-    let (client, hasty) = (
-        weir.client(),
-        weir.client().with_timeout(Duration::from_millis(5)),
-    );
+    let client = weir.client();
+    let hasty = weir.client().with_timeout(Duration::from_millis(5));
     let call = request("test", [descriptor("roomy", "shared")]);
     redis.process.freeze();
 
-    // The first caller starts the store call that everyone else queues behind, and is among those who leave.
+    // The first caller starts the store call that everyone else queues behind, and is among those
+    // who leave.
     let mut patient = Vec::new();
     for _ in 0..40 {
         let leaving = client.send(&call).unwrap();

@@ -1,4 +1,5 @@
-//! Holds, concurrency, lockouts and large budgets, with the two calls of a request at different replicas.
+//! Holds, concurrency, lockouts and large budgets, with the two calls of a request at different
+//! replicas.
 
 use std::time::Duration;
 

@@ -31,22 +31,22 @@ fn stored(redis: &Redis, rule: &str) -> u32 {
 
 /// How many store calls this many hits take, one after another.
 fn store_calls(weir: &Weir, rule: &str, hits: usize) -> usize {
-    let (client, count) = (weir.client(), || {
-        weir.metric("weir_store_call_duration_seconds_count", &[])
-    });
+    let client = weir.client();
+    let count = || weir.metric("weir_store_call_duration_seconds_count", &[]);
     let before = count();
-    (0..hits).for_each(|_| assert!(client.hit("test", descriptor(rule, "a")).allowed()));
+    for _ in 0..hits {
+        assert!(client.hit("test", descriptor(rule, "a")).allowed());
+    }
     (count() - before) as usize
 }
 
 #[test]
 fn a_busy_key_takes_few_store_calls_unless_its_limit_is_small_or_its_rule_says_no() {
-    let (redis, memcached) = (Redis::start(), Memcached::start());
+    let redis = Redis::start();
+    let memcached = Memcached::start();
     for url in [redis.url(), memcached.url()] {
-        let (flagged, plain) = (
-            weir_on(&url).arg("--prefetch").start(),
-            weir_on(&url).start(),
-        );
+        let flagged = weir_on(&url).arg("--prefetch").start();
+        let plain = weir_on(&url).start();
         let exact = [(&flagged, "small"), (&flagged, "never"), (&plain, "large")];
         assert_eq!(
             exact.map(|(weir, rule)| store_calls(weir, rule, 40)),

@@ -21,10 +21,8 @@ async fn an_expired_document_is_hidden_at_once_and_swept_later() {
         "--setParameter=ttlMonitorEnabled=false",
         "--setParameter=ttlMonitorSleepSecs=1",
     ]);
-    let (items, database) = (
-        open(&mongodb.url(), LONG_TIMEOUT),
-        database(&mongodb.url()).await,
-    );
+    let items = open(&mongodb.url(), LONG_TIMEOUT);
+    let database = database(&mongodb.url()).await;
     let count = async || {
         database
             .collection::<Document>("weir")
@@ -104,7 +102,8 @@ async fn a_user_logs_in_with_a_password_file_and_a_wrong_password_is_not_quoted(
 
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "hunter2\n").unwrap();
-    let (url, store_password_file) = (url("weir").parse().unwrap(), Some(file.path().into()));
+    let url = url("weir").parse().unwrap();
+    let store_password_file = Some(file.path().into());
     let settings = StoreSettings {
         url,
         store_password_file,
