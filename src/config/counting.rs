@@ -106,8 +106,8 @@ pub(crate) struct CountingFlags {
     #[arg(long, env = "WEIR_HASH_VALUES", value_parser = Switch::new())]
     hash_values: bool,
 
-    /// A denied call is charged to none of its limits; with `=false`, calls count as in
-    /// envoyproxy/ratelimit [default: true]
+    /// A denied call is charged only to limits that record denials; with `=false`, calls count as
+    /// in envoyproxy/ratelimit [default: true]
     #[arg(long, env = "WEIR_ALL_OR_NOTHING", value_name = "BOOL", value_parser = Switch::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     all_or_nothing: Option<bool>,

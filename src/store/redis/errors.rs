@@ -68,7 +68,7 @@ const PERSISTENT: [Meaning; 4] = [
     (
         "OOM",
         "it is out of memory",
-        "raise maxmemory, or choose a volatile-* maxmemory-policy",
+        "raise maxmemory",
     ),
     (
         "NOPERM",
