@@ -9,7 +9,7 @@ use crate::servers::Redis;
 use crate::support::grpc::{Client, SHOULD_RATE_LIMIT, framed};
 use crate::support::http;
 use crate::support::wait::eventually;
-use crate::support::weir::Weir;
+use crate::support::weir::{Launch, Weir};
 use crate::support::wire::{Descriptor, YEAR, descriptor, request};
 
 const RULES: &str = "
@@ -41,6 +41,13 @@ fn outcome(client: &Client, descriptor: Descriptor) -> Outcome {
         .map_err(|status| status.code())
 }
 
+/// It has a whole limit to itself in an outage, whoever else uses the Redis.
+fn alone(redis: &Redis) -> Launch {
+    Weir::serve(RULES)
+        .store(&redis.url())
+        .flag("--replicas", "1")
+}
+
 fn three_calls(client: &Client, descriptor: Descriptor) -> [Outcome; 3] {
     [(); 3].map(|()| outcome(client, descriptor.clone()))
 }
@@ -48,7 +55,7 @@ fn three_calls(client: &Client, descriptor: Descriptor) -> [Outcome; 3] {
 #[test]
 fn the_flag_chooses_the_failure_policy_and_local_is_the_default() {
     let mut redis = Redis::start();
-    let serve = || Weir::serve(RULES).store(&redis.url());
+    let serve = || alone(&redis);
     let mut weirs = Vec::from(
         POLICIES.map(|(name, expected)| (serve().flag("--on-store-failure", name), expected)),
     );
@@ -80,11 +87,7 @@ fn the_flag_chooses_the_failure_policy_and_local_is_the_default() {
 #[test]
 fn a_rules_own_policy_beats_the_flag_and_outlasts_an_override() {
     let mut redis = Redis::start();
-    let weirs = ["allow", "error"].map(|flag| {
-        Weir::serve(RULES)
-            .store(&redis.url())
-            .flag("--on-store-failure", flag)
-    });
+    let weirs = ["allow", "error"].map(|flag| alone(&redis).flag("--on-store-failure", flag));
     let weirs = weirs.map(|launch| launch.start());
     for (weir, (policy, _)) in weirs
         .iter()
