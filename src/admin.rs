@@ -6,28 +6,29 @@
 //! The listener's thread also accepts every connection, so handlers move long work off it with
 //! [`in_background`]. They read counters on a store connection that no decision uses.
 
-pub(crate) mod config;
 mod counters;
-pub(crate) mod covered;
+
 mod guard;
 mod identify;
 pub(crate) mod lists;
 mod openapi;
+pub(crate) mod overrides;
+
 mod top;
-mod usage;
+pub(crate) mod usage;
 
 use std::sync::Arc;
 
 use axum::middleware::from_fn_with_state;
-use axum::routing::{get, post};
+use axum::routing::{get, post, put};
 use axum::{Extension, Router};
 use http::StatusCode;
 
 use crate::config::{AdminSettings, DebugRoutes};
 use crate::context::Context;
-use crate::http_api::subject::ApiError;
+use crate::http_api::ApiError;
 use crate::listen::Listener;
-use crate::overrides::storage::Book;
+use crate::overrides::storage::OverrideStore;
 use crate::store::Store;
 use guard::{Access, Guard};
 
@@ -35,7 +36,7 @@ use guard::{Access, Guard};
 #[derive(Clone)]
 pub(crate) struct Admin {
     pub context: Context,
-    pub book: Arc<Book>,
+    pub overrides: Arc<OverrideStore>,
     /// A connection that no decision uses.
     pub store: LazyStore,
 }
@@ -89,7 +90,7 @@ pub(crate) fn router(
             "/counters",
             get(counters::counters).layer(Extension(cursors)),
         )
-        .route("/config", get(config::list::list))
+        .route("/config", get(overrides::list))
         .with_state(admin.clone())
         .merge(console_routes)
         .route_layer(guarded(Access::Read));
@@ -97,10 +98,11 @@ pub(crate) fn router(
         .route("/reset", post(usage::reset))
         .route(
             "/config",
-            post(config::set)
-                .put(config::restore)
-                .delete(config::remove),
+            post(overrides::set)
+                .put(overrides::restore)
+                .delete(overrides::remove),
         )
+        .route("/config/sets/{name}", put(overrides::sets::replace))
         .with_state(admin)
         .route_layer(guarded(Access::Change));
     let scheme = if http.has_tls() { "https" } else { "http" };

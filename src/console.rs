@@ -25,7 +25,7 @@ use serde::Serialize;
 
 use crate::admin::{Admin, in_background};
 use crate::http_api::Identity;
-use crate::http_api::subject::{ApiError, Body};
+use crate::http_api::{ApiError, Body};
 use overview::{RecentCounts, Selection};
 use playground::Script;
 
@@ -111,10 +111,10 @@ pub(crate) fn pages() -> Router {
         "image/svg+xml": "icon.svg";
         "text/css; charset=utf-8": "base.css" "console.css" "docs.css";
         "text/javascript; charset=utf-8":
-            "api.js" "clients.js" "console.js" "counters.js" "docs.js" "dom.js" "draft.js"
-            "entries.js" "findings.js" "format.js" "overrides.js" "overview.js" "playground.js"
-            "schema.js" "subject.js" "subjects.js" "terms.js" "timeline.js" "token.js" "tree.js"
-            "try-it.js" "widgets.js";
+            "api.js" "clients.js" "console.js" "counters.js" "docs.js" "dom.js" "entries.js"
+            "findings.js" "format.js" "override-form.js" "overrides.js" "overview.js"
+            "playground.js" "schema.js" "subject.js" "subjects.js" "timeline.js" "token.js"
+            "tree.js" "try-it.js" "widgets.js";
     };
     let pages = [
         ("/", HTML, include_str!("console/web/console.html")),

@@ -22,7 +22,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use http::{StatusCode, header};
 
-pub(crate) use error::{ApiError, Body, read_body};
+pub(crate) use error::{ApiError, Body, parse_body, read_body, read_body_up_to};
 pub(crate) use query::{Query, SubjectQuery};
 pub(crate) use subject::{Subject, TextEntry, body_with_subject};
 pub(crate) use tokens::{Identity, Scope, Tokens};

@@ -83,11 +83,11 @@ async fn serve(config: Config) -> Result<(), StartError> {
     // weir starts even if the store is down, but first gives it a moment to connect.
     let connected = join_all(workers.iter().map(|worker| worker.started()));
     let connected = timeout(STARTUP_WAIT, join(connected, replicas.first_poll()));
-    let book = tokio::join!(overrides::start(&config, &workers[0]), connected).0?;
+    let override_store = tokio::join!(overrides::start(&config, &workers[0]), connected).0?;
     let unread = {
-        let book = book.clone();
+        let override_store = override_store.clone();
         let replicas = replicas.clone();
-        move || match book.sync_error() {
+        move || match override_store.sync_error() {
             Some(_) => Some("the overrides have not been read yet; the log has the cause"),
             None if replicas.is_read() => None,
             None => Some("the other replicas have not been counted yet; the log has the cause"),
@@ -109,7 +109,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
     let contexts: Vec<_> = workers.iter().map(context).collect();
     let admin = Admin {
         context: contexts[0].clone(),
-        book,
+        overrides: override_store,
         store: overrides::lazy_store(&config, &memory, engine.behaviour().keys.clone()),
     };
     let connections = listen(&config, tls, &threads, &contexts, admin).await?;

@@ -21,11 +21,11 @@ use utoipa::ToSchema;
 
 use super::identify::{Identified, Identifier};
 use super::lists::ListedSubject;
-use super::lists::{RuleFilter, page_size};
+use super::lists::{SubjectFilter, page_size, visible_entry};
 use super::{Admin, in_background};
-use crate::http_api::subject::{ApiError, Query, algorithm_schema};
+use crate::http_api::{ApiError, Query, algorithm_schema};
 use crate::http_api::{Identity, Scope, TextEntry};
-use crate::model::{Key, Op, RateLimit, RateOp, ShownValue, SlotOp, Verdict};
+use crate::model::{Key, LockoutOp, Op, RateLimit, RateOp, Reply, SlotOp, Verdict};
 use crate::runtime::Refusal;
 use crate::store::{KeyWalk, ListError, Store, StoreError};
 use crate::telemetry::logs::escape_controls;
@@ -46,8 +46,7 @@ pub(super) struct CounterPage {
     counters: Vec<LiveCounter>,
     /// The `after` of the next page; null at the end.
     next: Option<String>,
-    /// Counters left out because no rule or override gives their limit, as with a request's own
-    /// `limit`, or because their key was too long to keep whole.
+    /// Counters left out because their subject or window cannot be told from their key.
     skipped: usize,
 }
 
@@ -59,8 +58,8 @@ struct LiveCounter {
     name: Option<String>,
     #[schema(schema_with = algorithm_schema)]
     algorithm: &'static str,
-    /// Hits per window.
-    limit: u64,
+    /// Hits per window. Null if no rule or override gives it, as with a request's own `limit`.
+    limit: Option<u64>,
     /// What a token bucket holds, if that was set.
     burst: Option<u64>,
     /// Null for `concurrent`.
@@ -68,9 +67,13 @@ struct LiveCounter {
     /// What counts against the limit now. It can exceed the limit, since a fixed window counts
     /// denied hits too.
     used: u64,
-    remaining: u64,
+    /// Null if `limit` is.
+    remaining: Option<u64>,
     /// Seconds until the whole limit is back.
     reset_after: u64,
+    /// Present, and true, during a `lockout`. `reset_after` then lasts at least to its end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    locked_out: Option<bool>,
     /// Whether an override has changed the limit.
     overridden: bool,
     /// Whether a digest hides which of several rules it reaches. The limit is then the lowest of
@@ -92,6 +95,8 @@ struct LiveCounter {
             Query,
             description = "Only those of the rule with this name, as in the metrics.",
         ),
+        ("filter" = Option<String>, Query, description = "Words that must all be in the subject."),
+        ("limit_name" = Option<String>, Query, description = "Only those of this limit."),
         (
             "min_used" = Option<f64>,
             Query,
@@ -143,18 +148,20 @@ pub(super) async fn counters(
     if identity.scope == Scope::Read {
         after = after.map(|handle| cursors.find(&handle)).transpose()?;
     }
-    let filter = RuleFilter::take_from(&mut query)?;
+    let limit_name = query.take("limit_name")?.filter(|name| !name.is_empty());
+    let filter = SubjectFilter::take_from(&mut query, identity.scope)?;
     query.finish()?;
 
     let store = admin.store().await?;
     let engine = admin.context.worker.engine().clone();
     let rules = engine.rules().ok_or(Refusal::NoRules)?;
     let prefix = engine.behaviour().keys.namespace().to_owned();
-    let identifier = Arc::new(Identifier::new(engine, rules, admin.book, filter));
+    let identifier = Arc::new(Identifier::new(engine, rules, filter));
     let search = CounterSearch {
         store,
         identifier,
         prefix,
+        limit_name,
         min_used,
         size,
     };
@@ -195,6 +202,7 @@ struct CounterSearch {
     store: Arc<dyn Store>,
     identifier: Arc<Identifier>,
     prefix: String,
+    limit_name: Option<String>,
     min_used: f64,
     size: usize,
 }
@@ -220,9 +228,10 @@ impl CounterSearch {
             page.next = step.next;
             looked_at += step.keys.len();
             let identifier = self.identifier.clone();
-            let (known, unknown) =
+            let (mut known, unknown) =
                 in_background(move || Ok(identifier.identify(&step.keys))).await?;
             page.skipped += unknown;
+            known.retain(|each| self.limit_name.is_none() || each.limit_name == self.limit_name);
             let mut readings = stream::iter(known)
                 .map(|each| self.read(each))
                 .buffer_unordered(READS_AT_ONCE);
@@ -243,33 +252,49 @@ impl CounterSearch {
 
     async fn read(&self, counter: Identified) -> Result<Option<LiveCounter>, StoreError> {
         let Identified {
-            key,
-            subject,
-            name,
-            limit,
-            overridden,
-            guessed,
-        } = counter;
-        let rate = limit.requests_per_unit;
-        let capacity = limit.capacity();
-        let verdict = read_counter(&*self.store, &key, &limit).await?;
-        let wanted = verdict.used > 0 && verdict.used as f64 / capacity as f64 >= self.min_used;
-        Ok(wanted.then(|| LiveCounter {
-            subject,
-            name,
-            algorithm: limit.meter.algorithm.name(),
-            limit: rate,
-            burst: limit.burst,
-            window_seconds: limit
-                .meter
-                .algorithm
-                .is_rate()
-                .then(|| limit.meter.window.seconds()),
+            key, meter, limit, ..
+        } = &counter;
+        let mut locked_for = 0;
+        if let Some(lockout) = &counter.lockout {
+            let replies = self
+                .store
+                .apply(lockout, &[Op::Lockout(LockoutOp::Peek)])
+                .await?;
+            if let Some(Reply::Lockout(reply)) = replies.first() {
+                locked_for = reply.wait;
+            }
+        }
+        let is_locked = locked_for > 0;
+        if counter.is_marker && !is_locked {
+            return Ok(None);
+        }
+        let stand_in = RateLimit::new(meter.algorithm, 1, meter.window);
+        let verdict = read_counter(&*self.store, key, &limit.unwrap_or(stand_in)).await?;
+        let capacity = limit.map(|limit| limit.capacity());
+        let share = capacity.map_or(0.0, |capacity| verdict.used as f64 / capacity as f64);
+        // A locked subject is listed by its counter while that has a count, and then by its marker.
+        let is_listed = if counter.is_marker {
+            verdict.used == 0
+        } else {
+            verdict.used > 0
+        };
+        if !is_listed || (share < self.min_used && !is_locked) {
+            return Ok(None);
+        }
+        let spent = if is_locked { u64::MAX } else { verdict.used };
+        Ok(Some(LiveCounter {
+            algorithm: meter.algorithm.name(),
+            limit: limit.map(|limit| limit.requests_per_unit),
+            burst: limit.and_then(|limit| limit.burst),
+            window_seconds: meter.algorithm.is_rate().then(|| meter.window.seconds()),
             used: verdict.used,
-            remaining: capacity.saturating_sub(verdict.used),
-            reset_after: verdict.reset.div_ceil(1000),
-            overridden,
-            guessed,
+            remaining: capacity.map(|capacity| capacity.saturating_sub(spent)),
+            reset_after: verdict.reset.max(locked_for).div_ceil(1000),
+            locked_out: is_locked.then_some(true),
+            overridden: counter.overridden,
+            guessed: counter.guessed,
+            subject: counter.subject,
+            name: counter.name,
         }))
     }
 }
@@ -302,7 +327,7 @@ impl From<ListError> for ApiError {
 }
 
 const CSV_HEADING: &str = "domain,subject,rule,name,algorithm,limit,burst,window_seconds,\
-    used,remaining,reset_after,overridden,guessed\n";
+    used,remaining,reset_after,overridden,guessed,locked_out\n";
 
 /// Streams the pages as the caller reads them. If the store fails after the first page, the
 /// transfer is broken off, so that a partial file cannot be taken for a whole one.
@@ -344,13 +369,7 @@ fn csv_rows(page: &CounterPage, start: Vec<u8>, scope: Scope) -> Result<Vec<u8>,
         let entries: Vec<_> = subject
             .entries
             .iter()
-            .map(|TextEntry { key, value }| match scope {
-                Scope::Write => format!("{key}={value}"),
-                Scope::Read => format!(
-                    "{key}={}",
-                    ShownValue::new(key.as_bytes(), value.as_bytes())
-                ),
-            })
+            .map(|TextEntry { key, value }| visible_entry(key, value, scope))
             .collect();
         let rule = subject.rule.as_deref().unwrap_or_default();
         let name = counter.name.as_deref().unwrap_or_default();
@@ -364,6 +383,7 @@ fn csv_rows(page: &CounterPage, start: Vec<u8>, scope: Scope) -> Result<Vec<u8>,
             reset_after,
             counter.overridden,
             counter.guessed,
+            counter.locked_out.is_some(),
         ))?;
     }
     Ok(writer.into_inner()?)

@@ -8,20 +8,30 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 
 use crate::admin::lists::ListedSubject;
-use crate::admin::lists::{RuleFilter, short_rule_name};
-use crate::http_api::subject::TextEntry;
-use crate::model::{CountedAs, Entry, Key, KeyParts, KeyText, RateLimit, ValueDigest};
-use crate::overrides::storage::Book;
-use crate::overrides::{Clue, Cover, Coverage, Effect, Override, SubjectId, fitted};
-use crate::rules::{Rule, Values};
+use crate::admin::lists::{SubjectFilter, short_rule_name};
+use crate::http_api::TextEntry;
+use crate::model::{
+    Algorithm, Align, CountedAs, Entry, Key, KeyParts, KeyText, Meter, RateLimit, Unit,
+    ValueDigest, Window,
+};
+
+use crate::overrides::{Effect, Known, LimitRef, Override, ScopeId, compose};
+use crate::rules::{NamedLimit, Rule, Values};
 use crate::runtime::{ActiveRules, Engine};
 
 pub(super) struct Identified {
     pub key: Key,
     pub subject: ListedSubject,
     pub name: Option<String>,
-    /// Not 0.
-    pub limit: RateLimit,
+    /// What `limit_name` calls the limit, even if it has no name.
+    pub limit_name: Option<String>,
+    pub meter: Meter,
+    /// Not 0. `None` if no rule or override gives one, as for a request's own `limit`.
+    pub limit: Option<RateLimit>,
+    /// The key of its lockout, if its limit has one.
+    pub lockout: Option<Key>,
+    /// Whether it was found by the marker of a lockout, which may outlast the counter.
+    pub is_marker: bool,
     pub overridden: bool,
     pub guessed: bool,
 }
@@ -29,33 +39,27 @@ pub(super) struct Identified {
 pub(super) struct Identifier {
     engine: Arc<Engine>,
     rules: Arc<ActiveRules>,
-    book: Arc<Book>,
-    filter: RuleFilter,
-    /// The rules' texts, and the overrides of single subjects, by digests. Each is made when first
-    /// needed.
+
+    filter: SubjectFilter,
+    /// The rules' texts by their digests. This and the next are made when first needed.
     texts: OnceLock<HashMap<ValueDigest, String>>,
-    exact: OnceLock<HashMap<SubjectId, Arc<Override>>>,
+    /// The ids of the single subjects that have overrides, by an id made from their digests.
+    exact: OnceLock<HashMap<ScopeId, ScopeId>>,
 }
 
 /// A limit that a counter may belong to.
 struct Candidate<'a> {
     rule: Option<&'a Rule>,
-    name: &'a [u8],
+    named: Option<&'a NamedLimit>,
     limit: RateLimit,
     overridden: bool,
 }
 
 impl Identifier {
-    pub(super) fn new(
-        engine: Arc<Engine>,
-        rules: Arc<ActiveRules>,
-        book: Arc<Book>,
-        filter: RuleFilter,
-    ) -> Self {
+    pub(super) fn new(engine: Arc<Engine>, rules: Arc<ActiveRules>, filter: SubjectFilter) -> Self {
         Self {
             engine,
             rules,
-            book,
             filter,
             texts: OnceLock::new(),
             exact: OnceLock::new(),
@@ -67,11 +71,13 @@ impl Identifier {
         let keys = &self.engine.behaviour().keys;
         let mut known = Vec::new();
         let mut unknown = 0;
-        for parts in names
-            .iter()
-            .filter(|name| keys.is_counter(name))
-            .map(|name| keys.read(name))
-        {
+        for name in names {
+            let marked = keys.marked_counter(name);
+            let name = marked.as_ref().unwrap_or(name);
+            if !keys.is_counter(name) {
+                continue;
+            }
+            let parts = keys.read(name);
             let wanted = self.filter.domain.as_ref().zip(parts.as_ref());
             if wanted
                 .is_some_and(|(domain, parts)| self.clear(&parts.domain) != Some(domain.as_bytes()))
@@ -79,15 +85,14 @@ impl Identifier {
                 continue;
             }
             match parts.and_then(|parts| self.counter(&parts)) {
-                Some(one)
-                    if self
-                        .filter
-                        .accepts(&one.subject.domain, one.subject.rule.as_deref()) =>
-                {
-                    known.push(one)
+                Some(counter) if self.filter.accepts(&counter.subject) => {
+                    known.push(Identified {
+                        is_marker: marked.is_some(),
+                        ..counter
+                    });
                 }
-                Some(_) => {}
-                None => unknown += 1,
+                None if marked.is_none() => unknown += 1,
+                _ => {}
             }
         }
         (known, unknown)
@@ -108,9 +113,8 @@ impl Identifier {
             .domain(domain)
             .map_or_else(Vec::new, |domain| domain.reached_by(&entries));
         let rules: Vec<_> = reached.into_iter().map(|id| &set.rules()[id]).collect();
-        let in_force = self.override_of(domain, parts, &entries);
-
-        let candidates = candidates(&rules, in_force.as_ref().map(|found| &found.effect));
+        let overrides = self.overrides_of(domain, parts, &entries);
+        let candidates = candidates(&rules, &overrides).into_iter();
         let mut fitting: Vec<_> = candidates
             .filter_map(|each| Some((parts.key(each.limit.meter)?, each)))
             .collect();
@@ -122,24 +126,35 @@ impl Identifier {
         let guessed = rivals
             .clone()
             .any(|(_, each)| each.limit != fitting[0].1.limit);
-        let (
+        let subject = shown(domain, parts, &entries);
+        let Some((
             key,
             Candidate {
                 rule,
-                name,
+                named,
                 limit,
                 overridden,
             },
-        ) = fitting.into_iter().next()?;
-        let subject = ListedSubject {
-            rule: rule.map(short_rule_name),
-            ..shown(domain, parts, &entries)
+        )) = fitting.into_iter().next()
+        else {
+            let rule = rules.first().copied().map(short_rule_name);
+            return without_limit(parts, ListedSubject { rule, ..subject });
         };
+        let has_lockout = named.is_some_and(|named| named.lockout.is_some());
         Some(Identified {
+            subject: ListedSubject {
+                rule: rule.map(short_rule_name),
+                ..subject
+            },
+            name: named
+                .filter(|it| !it.name.is_empty())
+                .map(|it| text(&it.name)),
+            limit_name: named.map(|named| LimitRef::name_of(named).into_owned()),
+            meter: limit.meter,
+            limit: Some(limit),
+            lockout: has_lockout.then(|| self.engine.behaviour().keys.lockout_key(&key, false)),
+            is_marker: false,
             key,
-            subject,
-            name: (!name.is_empty()).then(|| text(name)),
-            limit,
             overridden,
             guessed,
         })
@@ -171,104 +186,133 @@ impl Identifier {
         texts.get(digest).map(String::as_bytes)
     }
 
-    fn override_of(
+    fn overrides_of(
         &self,
         domain: &[u8],
         parts: &KeyParts,
         entries: &[(&[u8], Values)],
-    ) -> Option<Arc<Override>> {
-        let overrides = Some(self.engine.overrides()).filter(|overrides| overrides.count() > 0)?;
-        let clues = entries
-            .iter()
-            .zip(&parts.entries)
-            .map(
-                |(&(key, _), (_, counted_as, text))| match (counted_as, text) {
-                    (CountedAs::Pattern, _) | (CountedAs::Network, KeyText::Digest(_)) => {
-                        (key, Clue::Unknown)
-                    }
-                    (CountedAs::Value, KeyText::Digest(digest)) => (key, Clue::Digest(*digest)),
-                    (_, KeyText::Clear(value)) => {
-                        (key, Clue::Text(shown_value(*counted_as, value)))
-                    }
-                },
-            );
-        let clear = |(key, clue)| {
-            if let Clue::Text(value) = clue {
-                Some(Entry::new(key, value))
-            } else {
-                None
-            }
-        };
-        let exact = match clues.clone().map(clear).collect::<Option<Vec<_>>>() {
-            Some(entries) => overrides.of_subject(SubjectId::of(domain, &entries)),
-            None => self.exact_by_digests(domain, clues.clone()),
-        };
-        // A limit for one subject is counted under its values, so a counter of a network is still
-        // the rule's.
-        let by_values = parts
+    ) -> Vec<Arc<Override>> {
+        let table = self.engine.overrides();
+        if table.count() == 0 {
+            return Vec::new();
+        }
+        let mut known = Vec::new();
+        for (&(key, _), (_, counted_as, text)) in entries.iter().zip(&parts.entries) {
+            let value = match (counted_as, text) {
+                (CountedAs::Pattern, _) | (CountedAs::Network, KeyText::Digest(_)) => {
+                    Known::Nothing
+                }
+                (CountedAs::Value, KeyText::Digest(digest)) => Known::Digest(*digest),
+                (_, KeyText::Clear(value)) => Known::Text(shown_value(*counted_as, value)),
+            };
+            known.push((key, value));
+        }
+        let id = self.subject_id(domain, &known);
+        let mut found = table.covering(
+            domain,
+            id.as_slice(),
+            known.into_iter(),
+            self.engine.clock.now(),
+        );
+        // A plain limit for one subject is counted by its values, so a network's counter is not
+        // its.
+        if parts
             .entries
             .iter()
-            .all(|(_, counted_as, _)| *counted_as == CountedAs::Value);
-        exact
-            .filter(|found| by_values || !matches!(found.effect, Effect::Replace(_)))
-            .or_else(|| overrides.covering(domain, clues, |_| true))
+            .any(|(_, counted_as, _)| *counted_as != CountedAs::Value)
+        {
+            found.retain(|each| each.scope.is_wide() || !matches!(each.effect, Effect::Replace(_)));
+        }
+        found.into_vec()
     }
 
-    fn exact_by_digests<'a>(
-        &self,
-        domain: &[u8],
-        clues: impl Iterator<Item = (&'a [u8], Clue<'a>)>,
-    ) -> Option<Arc<Override>> {
-        let entries = clues.map(|(key, clue)| Some((text(key), Cover::Value(clue.digest()?))));
-        let coverage = Coverage {
-            domain: text(domain),
-            entries: entries.collect::<Option<_>>()?,
-        };
-        let exact = self.exact.get_or_init(|| {
-            let records = self.book.list(None).filter(|record| !record.is_wide());
-            records
-                .map(|record| (record.coverage().id(), Arc::new(record.applied())))
-                .collect()
+    /// The id under which a subject's own overrides are found, if it can be told.
+    fn subject_id(&self, domain: &[u8], known: &[(&[u8], Known)]) -> Option<ScopeId> {
+        let clear = known.iter().map(|(key, value)| match value {
+            Known::Text(text) => Some(Entry::new(key, text)),
+            _ => None,
         });
-        exact.get(&coverage.id()).cloned()
+        if let Some(entries) = clear.collect::<Option<Vec<_>>>() {
+            return Some(ScopeId::of_subject(domain, &entries));
+        }
+        let by_digests = self.exact.get_or_init(|| {
+            let all = self.engine.overrides().list(None, self.engine.clock.now());
+            let ids = all.filter(|each| !each.scope.is_wide()).map(|each| {
+                let domain = each.scope.domain.as_bytes();
+                (
+                    ScopeId::of_digests(domain, each.scope.known()),
+                    each.scope_id,
+                )
+            });
+            ids.collect()
+        });
+        by_digests
+            .get(&ScopeId::of_digests(domain, known.iter().copied()))
+            .copied()
     }
 }
 
-/// A limit of 0 counts nothing, so a counter that is left from before a block is listed under the
-/// rule's limit.
-fn candidates<'a>(
-    rules: &'a [&'a Rule],
-    effect: Option<&'a Effect>,
-) -> impl Iterator<Item = Candidate<'a>> {
-    let rule = rules.first().copied();
-    let replacement = effect.and_then(|effect| match effect {
-        Effect::Replace(limit) => Some(Candidate {
-            rule,
-            name: b"",
-            limit: fitted(*limit, rule),
-            overridden: true,
-        }),
-        _ => None,
-    });
-    let of_rules = rules
-        .iter()
-        .flat_map(|&rule| rule.limits.iter().map(move |named| (rule, named)));
-    let of_rules = of_rules.map(move |(rule, named)| {
-        let changed = effect
-            .map(|effect| effect.on(named, rule))
-            .filter(|limit| limit.capacity() > 0);
-        let limit = changed.unwrap_or(named.limit);
-        Candidate {
-            rule: Some(rule),
-            name: &named.name,
-            limit,
-            overridden: limit != named.limit,
+/// The limits in force under each rule, and the rule's own. A limit of 0 counts nothing, so a
+/// counter that is left from before one is listed under the rule's limit.
+fn candidates<'a>(rules: &[&'a Rule], overrides: &[Arc<Override>]) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
+    let no_rule = rules.is_empty().then_some(None);
+    for rule in rules.iter().copied().map(Some).chain(no_rule) {
+        let of_rule = rule.map_or(&[][..], |rule| &rule.limits);
+        let in_force = compose(overrides, rule, None, &|_| true).limits;
+        for each in in_force.iter().filter(|each| each.is_overridden()) {
+            let named = each.rule_index().map(|index| &of_rule[index]);
+            candidates.push(Candidate {
+                rule,
+                named,
+                limit: each.limit,
+                overridden: true,
+            });
         }
-    });
-    replacement
+        for named in of_rule {
+            candidates.push(Candidate {
+                rule,
+                named: Some(named),
+                limit: named.limit,
+                overridden: false,
+            });
+        }
+    }
+    candidates.retain(|each| each.limit.capacity() > 0);
+    candidates
+}
+
+/// A counter that a request's own `limit` may have made: one by values, with a window of one unit.
+fn without_limit(parts: &KeyParts, subject: ListedSubject) -> Option<Identified> {
+    if parts
+        .entries
+        .iter()
+        .any(|(_, counted_as, _)| *counted_as != CountedAs::Value)
+    {
+        return None;
+    }
+    let windows = [Align::Epoch, Align::Calendar, Align::FirstHit]
         .into_iter()
-        .chain(of_rules)
-        .filter(|each| each.limit.capacity() > 0)
+        .flat_map(|align| {
+            Unit::ALL
+                .into_iter()
+                .filter_map(move |unit| Window::new(unit, 1, align))
+        });
+    let mut meters =
+        windows.flat_map(|window| Algorithm::ALL.map(|algorithm| Meter { algorithm, window }));
+    let (key, meter) = meters.find_map(|meter| Some((parts.key(meter)?, meter)))?;
+    Some(Identified {
+        key,
+        subject,
+        name: None,
+        limit_name: None,
+        meter,
+        limit: None,
+        lockout: None,
+        is_marker: false,
+        overridden: false,
+        guessed: false,
+    })
 }
 
 fn shown(domain: &[u8], parts: &KeyParts, entries: &[(&[u8], Values)]) -> ListedSubject {

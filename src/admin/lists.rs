@@ -4,8 +4,9 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http_api::subject::{ApiError, Query, TextEntry};
+use crate::http_api::{ApiError, Query, Scope, TextEntry};
 use crate::metrics::rule_name;
+use crate::model::ShownValue;
 use crate::rules::Rule;
 
 const MAX_PAGE_SIZE: usize = 10_000;
@@ -56,14 +57,17 @@ impl WordFilter {
     }
 }
 
-/// The parameters `domain` and `rule`. One that is absent or empty accepts everything.
-pub(crate) struct RuleFilter {
+/// The parameters `domain`, `rule` and `filter`. One that is absent or empty accepts everything.
+pub(crate) struct SubjectFilter {
     pub domain: Option<String>,
     rule: Option<String>,
+    words: WordFilter,
+    /// That of the caller's token.
+    scope: Scope,
 }
 
-impl RuleFilter {
-    pub(crate) fn take_from(query: &mut Query) -> Result<Self, ApiError> {
+impl SubjectFilter {
+    pub(crate) fn take_from(query: &mut Query, scope: Scope) -> Result<Self, ApiError> {
         let mut take = |name| {
             query
                 .take(name)
@@ -72,12 +76,33 @@ impl RuleFilter {
         Ok(Self {
             domain: take("domain")?,
             rule: take("rule")?,
+            words: WordFilter::new(&take("filter")?.unwrap_or_default())?,
+            scope,
         })
     }
 
-    pub(crate) fn accepts(&self, domain: &str, rule: Option<&str>) -> bool {
-        self.domain.as_ref().is_none_or(|own| own == domain)
-            && self.rule.as_deref().is_none_or(|own| Some(own) == rule)
+    pub(super) fn accepts(&self, subject: &ListedSubject) -> bool {
+        let entries = subject
+            .entries
+            .iter()
+            .map(|entry| visible_entry(&entry.key, &entry.value, self.scope));
+        self.domain
+            .as_ref()
+            .is_none_or(|own| *own == subject.domain)
+            && (self.rule.is_none() || self.rule == subject.rule)
+            && self.words.matches(entries)
+    }
+}
+
+/// An entry as `key=value`, with a secret value shortened for a `read` token. A filter searches
+/// only this, or such a token could find a secret one character at a time.
+pub(super) fn visible_entry(key: &str, value: &str, scope: Scope) -> String {
+    match scope {
+        Scope::Write => format!("{key}={value}"),
+        Scope::Read => format!(
+            "{key}={}",
+            ShownValue::new(key.as_bytes(), value.as_bytes())
+        ),
     }
 }
 

@@ -6,13 +6,16 @@
 use std::net::IpAddr;
 
 use axum::Json;
+use serde_json::json;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, Ref, ResponseBuilder, Server, ServerVariable};
+use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder, Schema, Server, ServerVariable};
 
-use super::{config, counters, top, usage};
+use super::overrides::json::date;
+use super::{counters, overrides, top, usage};
 use crate::http_api::check;
 use crate::net::Address;
+use crate::store::Clock;
 
 const TAG: &str = "Admin port";
 const SCHEME: &str = "token";
@@ -42,10 +45,11 @@ const PROBLEMS: [(&str, &str); 4] = [
         usage::stats,
         usage::usage,
         usage::reset,
-        config::set,
-        config::list::list,
-        config::restore,
-        config::remove,
+        overrides::set,
+        overrides::list,
+        overrides::restore,
+        overrides::remove,
+        overrides::sets::replace,
         top::top,
         counters::counters,
     ),
@@ -100,7 +104,22 @@ pub(super) fn document(scheme: &str, http: &Address) -> Json<utoipa::openapi::Op
         .components
         .get_or_insert_default()
         .add_security_scheme(SCHEME, bearer);
+    add_restore_example(&mut document);
     Json(document)
+}
+
+/// The example for `PUT /config` names a time, so it is made afresh to last an hour from now.
+fn add_restore_example(document: &mut utoipa::openapi::OpenApi) {
+    let now = Clock::default().now();
+    let example = json!({
+        "id": "a42ce52ee932c68061ae2ad272d8a9d3", "domain": "shop",
+        "entries": [{"key": "user", "value": "alice"}], "values_hashed": false, "scale": 2,
+        "set_at": date(now), "expires_at": date(now + 3_600_000),
+    });
+    let schemas = &mut document.components.get_or_insert_default().schemas;
+    if let Some(RefOr::T(Schema::AllOf(schema))) = schemas.get_mut("Override") {
+        schema.examples = vec![example];
+    }
 }
 
 /// For a listener on every address, the host is a variable that the document's reader fills in.

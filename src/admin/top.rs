@@ -6,18 +6,19 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::lists::ListedSubject;
-use super::lists::{RuleFilter, page_size, short_rule_name};
+use super::lists::{SubjectFilter, page_size, short_rule_name};
 use super::{Admin, in_background};
-use crate::http_api::subject::{ApiError, Query, TextEntry};
+use crate::http_api::{ApiError, Identity, Query, TextEntry};
 use crate::metrics::{Activity, Busy, Form};
-use crate::model::{Entry, ValueDigest};
-use crate::rules::RuleSet;
+use crate::model::{Descriptor, Entry, Intent, ValueDigest};
+use crate::overrides::compose;
+use crate::runtime::Engine;
 
 const DEFAULT_PAGE_SIZE: usize = 100;
 
@@ -35,6 +36,9 @@ struct BusySubject {
     hits: u64,
     /// Those of them that were over its limit, including any that shadow mode let through.
     denied: u64,
+    /// Present, and true, if the subject is in shadow mode, so that those calls are let through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shadow: Option<bool>,
 }
 
 /// Find the busiest subjects
@@ -58,6 +62,7 @@ struct BusySubject {
             Query,
             description = "Only those that reach the rule of this name.",
         ),
+        ("filter" = Option<String>, Query, description = "Words that must all be in the subject."),
         (
             "page_size" = Option<u32>,
             Query,
@@ -70,6 +75,7 @@ struct BusySubject {
 )]
 pub(super) async fn top(
     State(admin): State<Admin>,
+    Extension(identity): Extension<Identity>,
     mut query: Query,
 ) -> Result<Json<TopReply>, ApiError> {
     let by_denied = match query.take("by")?.as_deref() {
@@ -77,13 +83,12 @@ pub(super) async fn top(
         Some("hits") => false,
         Some(_) => return Err(ApiError::field("by", "must be `denied` or `hits`")),
     };
-    let filter = RuleFilter::take_from(&mut query)?;
+    let filter = SubjectFilter::take_from(&mut query, identity.scope)?;
     let size = page_size(&mut query, DEFAULT_PAGE_SIZE)?;
     query.finish()?;
     in_background(move || {
         let engine = admin.context.worker.engine();
-        let rules = engine.rules();
-        let hash = engine.behaviour().keys.hashes_values();
+
         let mut activities = engine.metrics().busiest(Instant::now());
         activities.retain(|activity| !by_denied || activity.denied > 0);
         // Ties go by label, so that the order is the same from one poll to the next.
@@ -99,17 +104,10 @@ pub(super) async fn top(
         };
         activities
             .sort_unstable_by(|a, b| rank(a).cmp(&rank(b)).then_with(|| a.label.cmp(&b.label)));
-        let subjects = activities.iter().map(|activity| BusySubject {
-            subject: subject_of(
-                &activity.label,
-                rules.as_deref().map(|rules| rules.set()),
-                hash,
-            ),
-            hits: activity.calls,
-            denied: activity.denied,
-        });
-        let subjects = subjects
-            .filter(|each| filter.accepts(&each.subject.domain, each.subject.rule.as_deref()));
+        let subjects = activities
+            .iter()
+            .map(|activity| BusySubject::of(activity, engine));
+        let subjects = subjects.filter(|each| filter.accepts(&each.subject));
         Ok(Json(TopReply {
             subjects: subjects.take(size).collect(),
         }))
@@ -117,36 +115,52 @@ pub(super) async fn top(
     .await
 }
 
-/// Decodes a summary's label. With `hash`, values are shown as digests.
-fn subject_of(label: &[u8], rules: Option<&RuleSet>, hash: bool) -> ListedSubject {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    let mut texts = Busy::texts(label);
-    let domain = texts.next().map_or(&[][..], |(_, domain)| domain);
-    let mut subject = ListedSubject {
-        domain: text(domain),
-        ..ListedSubject::default()
-    };
-    let mut entries = Vec::new();
-    while let (Some((_, key)), Some((form, value))) = (texts.next(), texts.next()) {
-        entries.push(Entry::new(key, value));
-        subject.values_hashed |= hash || form == Form::Digest;
-        if form == Form::Network {
-            subject.networks.push(text(key));
-        }
-        let value = if hash && form != Form::Digest {
-            ValueDigest::of(value).to_string()
-        } else {
-            text(value)
+impl BusySubject {
+    /// Decodes a summary's label. Under `--hash-values`, values are shown as digests.
+    fn of(activity: &Activity, engine: &Engine) -> Self {
+        let hash = engine.behaviour().keys.hashes_values();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let mut texts = Busy::texts(&activity.label);
+        let domain = texts.next().map_or(&[][..], |(_, domain)| domain);
+        let mut subject = ListedSubject {
+            domain: text(domain),
+            ..ListedSubject::default()
         };
-        subject.entries.push(TextEntry {
-            key: text(key),
-            value,
+        let mut entries = Vec::new();
+        while let (Some((_, key)), Some((form, value))) = (texts.next(), texts.next()) {
+            entries.push(Entry::new(key, value));
+            subject.values_hashed |= hash || form == Form::Digest;
+            if form == Form::Network {
+                subject.networks.push(text(key));
+            }
+            let value = if hash && form != Form::Digest {
+                ValueDigest::of(value).to_string()
+            } else {
+                text(value)
+            };
+            subject.entries.push(TextEntry {
+                key: text(key),
+                value,
+            });
+        }
+        let active = engine.rules();
+        let rule = active.as_ref().and_then(|active| {
+            let id = active.set().domain(domain)?.find(&entries)?;
+            Some(&active.set().rules()[id])
         });
+        subject.rule = rule.map(short_rule_name);
+        let descriptor = Descriptor::new(entries, Intent::DryRun, 0);
+        let overrides =
+            engine
+                .overrides()
+                .covering_descriptor(domain, &descriptor, rule, engine.clock.now());
+        let is_shadow = engine.behaviour().shadow_mode
+            || compose(&overrides, rule, None, &|_| true).is_shadow(rule);
+        Self {
+            subject,
+            hits: activity.calls,
+            denied: activity.denied,
+            shadow: is_shadow.then_some(true),
+        }
     }
-    subject.rule = rules.and_then(|rules| {
-        Some(short_rule_name(
-            &rules.rules()[rules.domain(domain)?.find(&entries)?],
-        ))
-    });
-    subject
 }

@@ -6,19 +6,47 @@
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
+use futures_util::future::try_join_all;
+use http::StatusCode;
 use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::covered::{CoverEntry, Covered};
+use super::counters::read_counter;
 use super::guard::{Caller, checked_reason};
+use super::overrides::json::{ScopeEntry, scope_of};
+use super::overrides::request::no_such_limit;
 use super::{Admin, uncancellable};
-use crate::http_api::subject::{
+use crate::http_api::{
     ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject,
 };
-use crate::model::Intent;
-use crate::overrides::storage::shown_entries;
+use crate::model::{Align, Intent, RateLimit, Request, RequestedLimit, Unit, Window};
+use crate::overrides::LimitRef;
+use crate::runtime::{Refusal, Worker};
+
 use crate::telemetry::audit::AuditLine;
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct UsageReply {
+    #[serde(flatten)]
+    usage: SubjectUsage,
+    /// Present if calls that bring their own `limit` have counted something.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    request_limits: Vec<RequestCount>,
+}
+
+/// The counter of a limit that calls bring. Its size is known only during such a call.
+#[derive(Serialize, ToSchema)]
+struct RequestCount {
+    algorithm: &'static str,
+    window_seconds: u64,
+    /// For a token bucket, about what had been taken at its last call.
+    requests_in_window: u64,
+    /// A `limit` that reaches this counter.
+    #[serde(skip)]
+    requested: RequestedLimit,
+}
 
 /// Read a client's usage
 ///
@@ -30,23 +58,21 @@ use crate::telemetry::audit::AuditLine;
         ("client_id" = String, Path, example = "alice"),
         ("endpoint" = String, Query, example = "/search"),
     ),
-    responses((status = 200, description = "Where the client stands.", body = SubjectUsage)),
+    responses((status = 200, description = "Where the client stands.", body = UsageReply)),
 )]
 pub(super) async fn stats(
     State(admin): State<Admin>,
     client_id: Result<Path<String>, PathRejection>,
     mut query: Query,
-) -> Result<Json<SubjectUsage>, ApiError> {
+) -> Result<Json<UsageReply>, ApiError> {
     let Path(client_id) = client_id.map_err(|_| ApiError::field("client_id", "must be UTF-8"))?;
     let endpoint = query.take("endpoint")?;
     query.finish()?;
-    ask(
+    read_usage(
         &admin,
         Subject::from_fields(None, None, Some(client_id), endpoint)?,
-        Intent::DryRun,
     )
     .await
-    .map(Json)
 }
 
 /// Read any subject's usage
@@ -59,31 +85,100 @@ pub(super) async fn stats(
         SubjectQuery,
         ("value" = Option<Vec<String>>, Query, description = "The value of each entry, in order."),
     ),
-    responses((status = 200, description = "Where the subject stands.", body = SubjectUsage)),
+    responses((status = 200, description = "Where the subject stands.", body = UsageReply)),
 )]
 pub(super) async fn usage(
     State(admin): State<Admin>,
     query: Query,
-) -> Result<Json<SubjectUsage>, ApiError> {
-    ask(&admin, query.into_subject()?, Intent::DryRun)
-        .await
-        .map(Json)
+) -> Result<Json<UsageReply>, ApiError> {
+    read_usage(&admin, query.into_subject()?).await
 }
 
-/// With a cost of 0.
-async fn ask(admin: &Admin, subject: Subject, intent: Intent) -> Result<SubjectUsage, ApiError> {
-    let outcome = admin
-        .context
-        .worker
-        .decide(&subject.request(intent, 0), None)
-        .await?;
-    Ok(SubjectUsage::new(subject, &outcome))
+async fn read_usage(admin: &Admin, subject: Subject) -> Result<Json<UsageReply>, ApiError> {
+    let (usage, counts) = tokio::join!(peek(admin, &subject), request_counts(admin, &subject));
+    // While the store fails, the usage is still answered by the failure policy.
+    Ok(Json(UsageReply {
+        usage: usage?,
+        request_limits: counts.unwrap_or_default(),
+    }))
+}
+
+async fn peek(admin: &Admin, subject: &Subject) -> Result<SubjectUsage, ApiError> {
+    ask(admin, subject, &subject.request(Intent::DryRun, 0)).await
+}
+
+async fn ask(
+    admin: &Admin,
+    subject: &Subject,
+    request: &Request,
+) -> Result<SubjectUsage, ApiError> {
+    let outcome = admin.context.worker.decide(request, None).await?;
+    Ok(SubjectUsage::new(subject.clone(), &outcome))
+}
+
+/// What calls that bring their own `limit` have counted. Nothing records which limits they brought,
+/// so the counter of each unit is read.
+async fn request_counts(admin: &Admin, subject: &Subject) -> Result<Vec<RequestCount>, ApiError> {
+    let worker = &admin.context.worker;
+    // A reset is planned with every counter that a call may reach, even under an override.
+    let mut request = subject.request(Intent::Reset, 0);
+    let mut keys: Vec<_> = worker
+        .counters(&request)
+        .into_iter()
+        .map(|(key, _)| key)
+        .collect();
+    let mut counters = Vec::new();
+    for window in Unit::ALL
+        .into_iter()
+        .filter_map(|unit| Window::new(unit, 1, Align::Epoch))
+    {
+        // A large limit may be counted by another algorithm than a small one.
+        for requests_per_unit in [1, u32::MAX] {
+            let requested = RequestedLimit {
+                requests_per_unit,
+                window,
+            };
+            request.descriptors[0].limit = Some(requested);
+            for (key, limit) in worker.counters(&request) {
+                if !keys.contains(&key) {
+                    keys.push(key.clone());
+                    counters.push((key, limit, requested));
+                }
+            }
+        }
+    }
+    let store = admin.store().await?;
+    let reads = counters.iter().map(|(key, limit, _)| {
+        let stand_in = RateLimit::new(limit.meter.algorithm, 1, limit.meter.window);
+        let store = &*store;
+        async move { read_counter(store, key, &stand_in).await }
+    });
+    let verdicts = try_join_all(reads).await.map_err(|error| {
+        ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("the store failed: {error}"),
+        )
+    })?;
+    let counts = counters
+        .iter()
+        .zip(verdicts)
+        .map(|((_, limit, requested), verdict)| RequestCount {
+            algorithm: limit.meter.algorithm.name(),
+            window_seconds: limit.meter.window.seconds(),
+            requests_in_window: verdict.used,
+            requested: *requested,
+        });
+    Ok(counts
+        .filter(|count| count.requests_in_window > 0)
+        .collect())
 }
 
 body_with_subject! {
     /// A subject.
     #[schema(examples(json!({"client_id": "alice", "endpoint": "/search"})))]
     pub(super) struct ResetRequest {
+        /// Clears only the rule's limit of this name.
+        limit_name: Option<String>,
         /// Free text of up to 1 KiB, for the log.
         reason: Option<String>,
     }
@@ -99,7 +194,8 @@ pub(super) struct ResetReply {
 
 /// Clear a subject's counters
 ///
-/// Clears those of its rule and of its override. Every replica sees that within a second.
+/// Clears those of its rule, of its overrides and of any `limit` that its calls bring. Every
+/// replica sees that within a second.
 #[utoipa::path(
     post,
     path = "/reset",
@@ -115,36 +211,84 @@ pub(super) async fn reset(
 ) -> Result<Json<ResetReply>, ApiError> {
     let subject = body.take_subject()?;
     let reason = checked_reason(body.reason)?;
+    let request = reset_request(&admin.context.worker, &subject, body.limit_name.as_deref())?;
     let change = uncancellable(async move {
         let engine = admin.context.worker.engine();
-        let Covered { domain, entries } = Covered::from(&subject);
-        let entries = shown_entries(&entries, engine.behaviour().keys.hashes_values());
-        let before = ask(&admin, subject.clone(), Intent::DryRun).await;
-        let after = ask(&admin, subject, Intent::Reset).await;
-        let limits = |usage: &Result<SubjectUsage, _>| json!(usage.as_ref().ok())["limits"].take();
+        let mut scope = scope_of(subject.clone());
+        if engine.behaviour().keys.hashes_values() {
+            scope = scope.with_hashed_values();
+        }
+        let before = peek(&admin, &subject).await.ok();
+        let after = clear(&admin, &subject, request).await;
+        let limits = |usage: Option<&SubjectUsage>| json!(usage)["limits"].take();
         let (action, message) = if after.is_ok() {
             ("reset", "counters reset")
         } else {
             ("reset_failed", "a reset failed, perhaps midway")
         };
-        let subject = json!({"domain": domain, "entries": CoverEntry::all_of(&entries)});
+        let subject = json!({"domain": scope.domain, "entries": ScopeEntry::all_of(&scope)});
         let caller = caller.as_str();
         let reason = reason.as_deref();
         AuditLine {
             action,
             message,
             subject,
-            before: limits(&before),
-            after: limits(&after),
+            before: limits(before.as_ref()),
+            after: limits(after.as_ref().ok().map(|reply| &reply.usage)),
             caller,
             reason,
         }
         .log(engine);
         after
     });
-    let usage = change.await??;
-    Ok(Json(ResetReply {
-        cleared: usage.tightest.limit.is_some(),
-        usage,
-    }))
+    Ok(Json(change.await??))
+}
+
+/// The call that clears a subject's counters, or those of one limit of its rule.
+pub(crate) fn reset_request(
+    worker: &Worker,
+    subject: &Subject,
+    limit_name: Option<&str>,
+) -> Result<Request, ApiError> {
+    let mut request = subject.request(Intent::Reset, 0);
+    let Some(name) = limit_name else {
+        return Ok(request);
+    };
+    let active = worker.engine().rules().ok_or(Refusal::NoRules)?;
+    let rules = scope_of(subject.clone()).rules_reached(active.set());
+    let rule = rules.first().ok_or_else(|| {
+        ApiError::field("limit_name", "names no limit; the subject reaches no rule")
+    })?;
+    if rule
+        .limits
+        .iter()
+        .all(|named| LimitRef::name_of(named) != name)
+    {
+        return Err(no_such_limit(rule, true));
+    }
+    request.descriptors[0].only_limit = Some(name.into());
+    Ok(request)
+}
+
+async fn clear(
+    admin: &Admin,
+    subject: &Subject,
+    mut request: Request,
+) -> Result<ResetReply, ApiError> {
+    let usage = ask(admin, subject, &request).await?;
+    if request.descriptors[0].only_limit.is_some() {
+        // That reply describes only the one limit.
+        let usage = peek(admin, subject).await?;
+        return Ok(ResetReply {
+            cleared: true,
+            usage,
+        });
+    }
+    let mut cleared = usage.tightest.limit.is_some();
+    for count in request_counts(admin, subject).await? {
+        request.descriptors[0].limit = Some(count.requested);
+        ask(admin, subject, &request).await?;
+        cleared = true;
+    }
+    Ok(ResetReply { cleared, usage })
 }

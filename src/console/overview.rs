@@ -18,8 +18,8 @@ use crate::admin::lists::{MAX_TEXT_BYTES, WordFilter, short_rule_name, truncate}
 use crate::context::Context;
 use crate::decide::Learnt;
 use crate::health::StoreHealth;
+use crate::http_api::ApiError;
 use crate::http_api::Scope;
-use crate::http_api::subject::ApiError;
 use crate::metrics::Series;
 use crate::model::ShownValue;
 use crate::rules::{Rule, Selector, Step};
@@ -176,17 +176,14 @@ impl Selection {
         if matches!(self.order, Order::Unreached) {
             matching.retain(|(_, counts)| counts.allowed + counts.denied + counts.shadow == 0);
         }
-        let measure = match self.order {
-            Order::File | Order::Unreached => |_: &Counts| 0,
-            Order::Busiest => |each: &Counts| each.allowed + each.denied + each.shadow,
-            Order::MostDenied => |each: &Counts| each.denied + each.shadow,
+        let rank = |counts: Counts| match self.order {
+            Order::File | Order::Unreached => (0, 0),
+            Order::Busiest => (counts.allowed + counts.denied + counts.shadow, 0),
+            Order::MostDenied => (counts.denied, counts.shadow),
         };
         // Recent counts decide. The totals break ties, which ranks the idle rules.
-        matching.sort_by_key(|(rule, now)| {
-            Reverse((
-                measure(now).saturating_sub(measure(&earlier[rule.id])),
-                measure(now),
-            ))
+        matching.sort_by_key(|&(rule, total)| {
+            Reverse((rank(total.since(earlier[rule.id])), rank(total)))
         });
         let pages = matching.len().div_ceil(PAGE_RULES);
         let page = self.page.min(pages.saturating_sub(1));
@@ -205,8 +202,9 @@ impl Selection {
     }
 }
 
-/// What the table shows of a rule, and each step also as `key=value`. The costlier texts come last.
-/// A `read` token searches only what it is shown, or it could find a secret value by guessing.
+/// What the table shows of a rule, each step also as `key=value`, and its name in the metrics. The
+/// costlier texts come last. A `read` token searches only what it is shown, or it could find a
+/// secret value by guessing.
 fn texts_of(rule: &Rule, scope: Scope) -> impl Iterator<Item = String> {
     let steps = rule.path.iter().map(move |step| {
         let Node { key, mut value, .. } = node(step);
@@ -228,6 +226,7 @@ fn texts_of(rule: &Rule, scope: Scope) -> impl Iterator<Item = String> {
     domain
         .chain(steps)
         .chain(modes.map(|(_, word)| word.into()))
+        .chain(once_with(|| short_rule_name(rule)))
         .chain(limits)
 }
 
@@ -278,6 +277,16 @@ pub(super) struct Counts {
     pub allowed: u64,
     pub denied: u64,
     pub shadow: u64,
+}
+
+impl Counts {
+    fn since(self, earlier: Self) -> Self {
+        Self {
+            allowed: self.allowed.saturating_sub(earlier.allowed),
+            denied: self.denied.saturating_sub(earlier.denied),
+            shadow: self.shadow.saturating_sub(earlier.shadow),
+        }
+    }
 }
 
 impl AddAssign<&Series> for Counts {

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use serde::{Deserialize, Serialize};
 
 use crate::algorithm::Counter;
-use crate::http_api::subject::ApiError;
+use crate::http_api::ApiError;
 use crate::model::{Algorithm, Align, Allowance, Cost, Meter, Millis, Overdraft, RateOp, UnixTime};
 use crate::model::{MAX_WINDOW_MS, Verdict, Window};
 

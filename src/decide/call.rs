@@ -19,7 +19,7 @@ use crate::model::{
     Answer, EstimateReply, LockoutOp, Now, RateLimit, Reply, Source, SteadyTime, StoreError,
     UnixTime, Verdict,
 };
-use crate::overrides::Override;
+use crate::overrides::InForce;
 
 #[derive(Clone)]
 pub(crate) struct Call {
@@ -54,8 +54,8 @@ pub(crate) struct Part {
     pub target: Target,
     /// The rule that the descriptor reached, whether or not it applies.
     pub matched: Option<usize>,
-    /// The operator's override that covers the descriptor.
-    pub in_force: Option<Arc<Override>>,
+    /// What overrides make of its limits, if any cover the descriptor.
+    pub in_force: Option<Arc<InForce>>,
     pub shadow: bool,
     /// In quota mode, the number of its group. Groups are numbered from 0 within the call.
     pub quota_group: Option<u16>,
@@ -431,6 +431,9 @@ impl Call {
             {
                 let watcher = (source == Source::Store).then(|| context.ticket(index, Some(0)));
                 self.watched += usize::from(watcher.is_some());
+                if let Some(marker) = violation::marker_debt(check, &debt) {
+                    context.counters.owe(marker, None, context.now);
+                }
                 context.counters.owe(debt, watcher, context.now);
             }
         }

@@ -87,6 +87,8 @@ pub(crate) struct Lockout {
     pub key: Key,
     /// The lengths of the first, second and later lockouts. Never empty.
     pub lengths: Arc<[Millis]>,
+    /// Written when it starts, so that the admin API can list it.
+    pub marker: Option<Key>,
 }
 
 impl Check {

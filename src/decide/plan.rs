@@ -1,7 +1,7 @@
 //! The first step of a call: from a request and one version of the rules to its checks.
 //!
-//! For each descriptor, the planner finds the limits in force: those of its rule, as any override
-//! changes them, or else one that an override or the request itself puts in their place. Each limit
+//! For each descriptor, the planner finds the limits in force: those of its rule, or the
+//! request's own, or what `overrides::compose` makes of them. Each limit
 //! and the descriptor's intent then make one [`Check`].
 
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::model::{
     MAX_COUNT, MAX_LOG_LIMIT, Millis, Overdraft, RateLimit, Request, RequestedLimit, Unit,
     UnixTime, Window,
 };
-use crate::overrides::{Effect, Overrides};
+use crate::overrides::{InForce, LimitInForce, LimitRef, Origin, Overrides};
 use crate::rules::{NamedLimit, Rule, RuleSet};
 
 pub(crate) struct Planner<'a> {
@@ -55,6 +55,8 @@ struct Limit<'a> {
     key: Key,
     /// The limit of the rule whose `max_hold` and `clear_on_success` it has.
     source: Option<&'a NamedLimit>,
+    /// Whether it is `source` itself, and not a limit in its place.
+    is_of_rule: bool,
     /// Whether it is one of a `rate_limits` list.
     listed: bool,
     lockouts: Vec<Lockout>,
@@ -119,8 +121,11 @@ impl<'a> Planner<'a> {
     }
 
     /// A descriptor with no limit is no quota: it could never be spent, so it would let every call
-    /// through.
+    /// through. Nor is a blocked one, which another quota with room must not let through.
     fn is_quota(&self, part: &Part, rule: Option<&Rule>) -> bool {
+        if part.in_force.as_ref().is_some_and(|it| it.block.is_some()) {
+            return false;
+        }
         match part.target {
             Target::Rule => self.behaviour.quota_mode || rule.is_some_and(|rule| rule.quota_mode),
             Target::Substitute(_) => self.behaviour.quota_mode,
@@ -143,12 +148,18 @@ impl<'a> Planner<'a> {
             let requested = descriptor.limit.filter(|_| domain.is_some());
             let requested = requested.map(|limit| self.requested_limit(limit, rule));
 
-            let mut in_force = self.overrides.get(&request.domain, descriptor, rule, at.0);
-            // A settle is for work that is done, which a block cannot deny.
-            in_force.take_if(|it| is_settle(descriptor.intent) && it.effect.is_block());
-            let effect = in_force.as_ref().map(|in_force| &in_force.effect);
-
-            let substitute = effect.map_or(requested, |effect| effect.substitute(requested, rule));
+            let in_force = self.overrides.in_force(
+                &request.domain,
+                descriptor,
+                rule,
+                at.0,
+                requested,
+                self.can_count,
+            );
+            let substitute = match &in_force {
+                Some(in_force) => in_force.substitute(rule),
+                None => requested,
+            };
             let target = match (substitute, rule) {
                 (Some(limit), _) => Target::Substitute(with_settings_of(rule, limit)),
                 (None, Some(rule)) if rule.limits.is_empty() => Target::Unlimited,
@@ -157,7 +168,7 @@ impl<'a> Planner<'a> {
             };
             let applied = rule.filter(|_| substitute.is_none());
             // An operator who raises a limit does not mean to switch on the rules that it replaces.
-            let replacing = if matches!(effect, Some(Effect::Replace(_))) {
+            let replacing = if in_force.as_ref().is_some_and(InForce::replaces_rule) {
                 rule
             } else {
                 applied
@@ -168,12 +179,14 @@ impl<'a> Planner<'a> {
             parts.push(Part {
                 target,
                 matched,
-                shadow: effect == Some(&Effect::Shadow)
-                    || applied.is_some_and(|rule| rule.shadow_mode),
+                shadow: match &in_force {
+                    Some(in_force) => in_force.is_shadow(rule),
+                    None => applied.is_some_and(|rule| rule.shadow_mode),
+                },
                 quota_group: None,
                 follows_habits: false,
                 checks: 0..0,
-                in_force,
+                in_force: in_force.map(Arc::new),
             });
         }
         (parts, replaced)
@@ -186,29 +199,37 @@ impl<'a> Planner<'a> {
         replaced: Option<&HashSet<&Bytes>>,
         checks: &mut Checks,
     ) {
-        match (part.target, asked.rule) {
-            (Target::Substitute(limit), _) => {
-                let limit = self.substitute(asked, part, limit);
-                self.add_check(asked, part, limit, checks);
+        let is_on = |name: &Bytes| !replaced.is_some_and(|names| names.contains(name));
+        let first = checks.len();
+        match (part.target, part.in_force.clone(), asked.rule) {
+            (Target::Substitute(limit), Some(in_force), _) if in_force.block.is_some() => {
+                self.add_check(asked, part, self.plain_limit(asked, limit, false), checks);
             }
-            (Target::Rule, Some(rule)) => {
-                let is_on =
-                    |named: &&NamedLimit| !replaced.is_some_and(|it| it.contains(&named.name));
-                let mut is_replaced = true;
-                for named in rule.limits.iter().filter(is_on) {
-                    let overridden = part.in_force.as_ref().map(|it| it.effect.on(named, rule));
-                    let limit = overridden.filter(self.can_count).filter(|limit| {
-                        limit.requests_per_unit > 0 || !is_settle(asked.descriptor.intent)
-                    });
-                    let limit = self.rule_limit(asked, rule, named, limit.unwrap_or(named.limit));
+            (_, Some(in_force), _) => {
+                for each in &in_force.limits {
+                    let limit = self.composed_limit(asked, &in_force, each);
+                    if !limit.is_of_rule || is_on(&limit.name) {
+                        self.add_check(asked, part, limit, checks);
+                    }
+                }
+            }
+            (Target::Substitute(limit), None, _) => {
+                self.add_check(asked, part, self.own_limit(asked, limit), checks);
+            }
+            (_, None, Some(rule)) => {
+                for named in rule.limits.iter().filter(|named| is_on(&named.name)) {
+                    let limit = self.rule_limit(asked, rule, named, named.limit);
                     self.add_check(asked, part, limit, checks);
-                    is_replaced = false;
-                }
-                if is_replaced {
-                    part.target = Target::Replaced;
                 }
             }
-            _ => {}
+            (_, None, None) => {}
+        }
+        let is_replaced = |rule: &Rule| rule.limits.iter().all(|named| !is_on(&named.name));
+        if part.target == Target::Rule
+            && checks.len() == first
+            && asked.rule.is_some_and(is_replaced)
+        {
+            part.target = Target::Replaced;
         }
     }
 
@@ -225,6 +246,14 @@ impl<'a> Planner<'a> {
             return;
         }
         let mut displaced = Vec::new();
+        if let Some(blocked) = part.in_force.as_ref().filter(|it| it.block.is_some()) {
+            displaced.extend(
+                blocked
+                    .limits
+                    .iter()
+                    .map(|it| self.composed_limit(asked, blocked, it)),
+            );
+        }
         if let Some(rule) = asked.rule {
             let limits = rule.limits.iter();
             displaced.extend(limits.map(|named| self.rule_limit(asked, rule, named, named.limit)));
@@ -247,7 +276,8 @@ impl<'a> Planner<'a> {
                     },
                     checks,
                 ),
-                // An override on the rule's own counter has no lockout, but a reset clears that too.
+                // An override on the rule's own counter has no lockout, but a reset clears that
+                // too.
                 Some((check, progress)) if check.is_reset() && check.lockouts.is_empty() => {
                     check.lockouts = limit.lockouts.into();
                     *progress = Progress::new(check);
@@ -272,6 +302,7 @@ impl<'a> Planner<'a> {
             let lockout = |shadow| Lockout {
                 key: self.behaviour.keys.lockout_key(&key, shadow),
                 lengths: lengths.clone(),
+                marker: self.behaviour.keys.lockout_marker(&key).filter(|_| !shadow),
             };
             lockouts.push(lockout(asked.shadow));
             if asked.descriptor.intent == Intent::Reset {
@@ -284,24 +315,42 @@ impl<'a> Planner<'a> {
             name,
             key,
             source: Some(named),
+            is_of_rule: true,
             listed: rule.listed,
             lockouts,
             in_force: true,
         }
     }
 
-    /// The limit that takes the place of a descriptor's rule.
-    fn substitute<'r>(&self, asked: &Asked<'r>, part: &Part, limit: RateLimit) -> Limit<'r> {
-        let Some(replacement) = part
-            .in_force
-            .as_ref()
-            .filter(|it| matches!(it.effect, Effect::Replace(_)))
-        else {
+    /// One of the limits that overrides have had a say in.
+    fn composed_limit<'r>(
+        &self,
+        asked: &Asked<'r>,
+        in_force: &InForce,
+        composed: &LimitInForce,
+    ) -> Limit<'r> {
+        if let (Origin::Rule(index), Some(rule)) = (composed.origin, asked.rule) {
+            return self.rule_limit(asked, rule, &rule.limits[index], composed.limit);
+        }
+        let limit = with_settings_of(asked.rule, composed.limit);
+        if composed.origin == Origin::Request {
             return self.own_limit(asked, limit);
-        };
+        }
+        let is_wide = composed
+            .changed_by
+            .as_ref()
+            .is_some_and(|it| it.scope.is_wide());
+        Limit {
+            listed: in_force.limits.len() > 1,
+            ..self.plain_limit(asked, limit, is_wide)
+        }
+    }
+
+    /// A limit that an override puts in place of the rule's.
+    fn plain_limit<'r>(&self, asked: &Asked<'r>, limit: RateLimit, is_wide: bool) -> Limit<'r> {
         // Under an override of many subjects, a network that the rule counts as one client stays
         // one. Otherwise, tightening a rule would free whoever has many addresses.
-        let key = match asked.rule.filter(|_| replacement.wide.is_some()) {
+        let key = match asked.rule.filter(|_| is_wide) {
             Some(rule) => {
                 let clients = rule.clients(&asked.descriptor.entries);
                 self.behaviour.keys.key(limit.meter, asked.domain, clients)
@@ -314,6 +363,7 @@ impl<'a> Planner<'a> {
             name: Bytes::new(),
             key,
             source,
+            is_of_rule: false,
             listed: false,
             lockouts: Vec::new(),
             in_force: true,
@@ -334,6 +384,7 @@ impl<'a> Planner<'a> {
             name: replaced.map(|named| named.name.clone()).unwrap_or_default(),
             key: self.key_by_values(asked, limit),
             source: asked.rule.and_then(|rule| rule.limits.first()),
+            is_of_rule: false,
             listed: false,
             lockouts,
             in_force: true,
@@ -392,7 +443,7 @@ impl<'a> Planner<'a> {
     fn add_check(&self, asked: &Asked, part: &mut Part, limit: Limit, checks: &mut Checks) {
         let intent = asked.descriptor.intent;
         let is_rate = limit.limit.meter.algorithm.is_rate();
-        if asked.report_span.is_some() && !is_rate {
+        if (asked.report_span.is_some() && !is_rate) || !is_selected(asked, &limit) {
             return;
         }
         let policy = limit
@@ -592,12 +643,25 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn is_settle(intent: Intent) -> bool {
-    matches!(intent, Intent::Settle(_) | Intent::Release(_))
+/// A reset may name one limit of the rule. A limit in its place goes with it if it has its window.
+fn is_selected(asked: &Asked, limit: &Limit) -> bool {
+    let Some(name) = asked.descriptor.only_limit.as_deref() else {
+        return true;
+    };
+    let is_named = |named: &NamedLimit| LimitRef::name_of(named) == name;
+    if limit.is_of_rule {
+        return limit.source.is_some_and(is_named);
+    }
+    let window = LimitRef::window_of(&limit.limit);
+    let mut of_rule = asked.rule.iter().flat_map(|rule| &rule.limits);
+    of_rule.any(|named| is_named(named) && LimitRef::window_of(&named.limit) == window)
 }
 
 fn is_reset_or_settle(intent: Intent) -> bool {
-    intent == Intent::Reset || is_settle(intent)
+    matches!(
+        intent,
+        Intent::Reset | Intent::Settle(_) | Intent::Release(_)
+    )
 }
 
 /// The limit of a rule that a request's own stands in for: the first rate of the same unit, or else

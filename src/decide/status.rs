@@ -222,6 +222,6 @@ fn reading(part: &Part, check: &Check, progress: &Progress) -> Option<Reading> {
         overridden: part
             .in_force
             .as_ref()
-            .is_some_and(|it| it.effect.bears_on(&check.name)),
+            .is_some_and(|it| it.bears_on(check.limit.meter)),
     })
 }

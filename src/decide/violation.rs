@@ -44,6 +44,18 @@ pub(super) fn lock_out(
     Some((Debt { at: now, kind }, known.source))
 }
 
+/// The same debt for the lockout's marker, by which the admin API lists it.
+pub(super) fn marker_debt(check: &Check, lock: &Debt) -> Option<Debt> {
+    let DebtKind::Lock { length, .. } = lock.kind else {
+        return None;
+    };
+    let key = check.lockouts.first()?.marker.clone()?;
+    Some(Debt {
+        at: lock.at,
+        kind: DebtKind::Lock { key, length },
+    })
+}
+
 fn is_violation(check: &Check, progress: &Progress) -> bool {
     let is_spend = matches!(check.kind, CheckKind::Rate(RateCheck::Spend { .. }));
     let was_counted = progress.is_from(Source::Store) || progress.is_from(Source::Local);

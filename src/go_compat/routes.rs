@@ -20,7 +20,7 @@ use super::stats::Stats;
 use crate::config::{GoStatsSettings, ReplySettings};
 use crate::context::Context;
 use crate::http_api::page;
-use crate::http_api::subject::{ApiError, read_body};
+use crate::http_api::{ApiError, read_body};
 use crate::model::Algorithm;
 use crate::proto::RateLimitRequest;
 use crate::proto::rate_limit_response::Code;

@@ -14,8 +14,8 @@ use http::StatusCode;
 use http::header::WWW_AUTHENTICATE;
 use http_body::Body as _;
 use http_body_util::LengthLimitError;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::listen::ReadError;
@@ -59,6 +59,15 @@ impl ApiError {
             field: Some(field),
         }
     }
+
+    /// The same error, for a value that is at `place` in a larger body.
+    pub(crate) fn within(self, place: &str) -> Self {
+        let Some(field) = &self.field else {
+            return Self::field(place, format!("is refused, because {}", self.error));
+        };
+        let complaint = self.error.strip_prefix(&format!("`{field}` "));
+        Self::field(format!("{place}.{field}"), complaint.unwrap_or(&self.error))
+    }
 }
 
 impl From<Refusal> for ApiError {
@@ -87,35 +96,45 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
         let bytes = read_body(request.into_body()).await?;
-        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        // Serde would take an array's items for the fields, in order.
-        if json.trim_ascii_start().starts_with(b"[") {
-            return Err(ApiError::bad_request(
-                "the body must be a JSON object, not an array",
-            ));
-        }
-        size::check_subject(json).map_err(ApiError::bad_request)?;
-        serde_json::from_slice(json)
-            .map(Self)
-            .map_err(|error| explain::<T>(json, &error))
+        parse_body(&bytes).map(Self)
     }
+}
+
+/// Parses a JSON object. An error names the field at fault.
+pub(crate) fn parse_body<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, ApiError> {
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    // Serde would take an array's items for the fields, in order.
+    if json.trim_ascii_start().starts_with(b"[") {
+        return Err(ApiError::bad_request(
+            "the body must be a JSON object, not an array",
+        ));
+    }
+    size::check_subject(json).map_err(ApiError::bad_request)?;
+    serde_json::from_slice(json).map_err(|error| explain::<T>(json, &error))
 }
 
 /// Reads a whole body, of at most [`MAX_REQUEST_BYTES`].
 pub(crate) async fn read_body(body: axum::body::Body) -> Result<Bytes, ApiError> {
-    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
-        return Err(too_large());
-    }
-    let bytes = axum::body::to_bytes(body, MAX_REQUEST_BYTES).await;
-    bytes.map_err(|error| read_error(&error))
+    read_body_up_to(body, MAX_REQUEST_BYTES).await
 }
 
-fn too_large() -> ApiError {
-    let message = format!("a body is at most {} MiB", MAX_REQUEST_BYTES >> 20);
+pub(crate) async fn read_body_up_to(
+    body: axum::body::Body,
+    max_bytes: usize,
+) -> Result<Bytes, ApiError> {
+    if body.size_hint().lower() > max_bytes as u64 {
+        return Err(too_large(max_bytes));
+    }
+    let bytes = axum::body::to_bytes(body, max_bytes).await;
+    bytes.map_err(|error| read_error(&error, max_bytes))
+}
+
+fn too_large(max_bytes: usize) -> ApiError {
+    let message = format!("a body is at most {} MiB", max_bytes >> 20);
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
-fn read_error(error: &axum::Error) -> ApiError {
+fn read_error(error: &axum::Error, max_bytes: usize) -> ApiError {
     let mut cause: &dyn Error = error;
     while let Some(source) = cause.source() {
         cause = source;
@@ -123,13 +142,13 @@ fn read_error(error: &axum::Error) -> ApiError {
     match cause.downcast_ref() {
         Some(ReadError::Stalled) => ApiError::new(StatusCode::REQUEST_TIMEOUT, cause),
         Some(ReadError::MemoryLimit) => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause),
-        None if cause.is::<LengthLimitError>() => too_large(),
+        None if cause.is::<LengthLimitError>() => too_large(max_bytes),
         None => ApiError::bad_request(format!("the body could not be read: {error}")),
     }
 }
 
 /// Parses the body again to find the field at fault. Good requests do not pay for that tracking.
-fn explain<T: DeserializeOwned>(json: &[u8], error: &serde_json::Error) -> ApiError {
+fn explain<'a, T: Deserialize<'a>>(json: &'a [u8], error: &serde_json::Error) -> ApiError {
     if !error.is_data() {
         return ApiError::bad_request(format!("the body is not JSON: {error}"));
     }

@@ -7,9 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub(crate) use super::{
-    ApiError, Body, Query, SubjectQuery, SubjectUsage, algorithm_schema, read_body,
-};
+use super::ApiError;
 use crate::model::{Descriptor, Entry, Intent, Request};
 
 const DEFAULT_DOMAIN: &str = "default";

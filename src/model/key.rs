@@ -22,6 +22,8 @@ const MAX_TEXT_BYTES: usize = 96;
 /// A worker's caches hold the names of predecessors, so those must be small.
 const MAX_PREDECESSOR_BYTES: usize = 1024;
 
+const LOCKOUT_MARKER: &str = "ln:";
+
 const ESCAPED: &AsciiSet = &CONTROLS
     .add(b' ')
     .add(b'%')
@@ -164,7 +166,8 @@ impl KeyFormat {
         self.hash_values
     }
 
-    /// What every stored name starts with. Counters continue it with two letters and a colon, such as `fw:`.
+    /// What every stored name starts with. Counters continue it with two letters and a colon, such
+    /// as `fw:`.
     pub(crate) fn namespace(&self) -> &str {
         &self.namespace
     }
@@ -235,6 +238,22 @@ impl KeyFormat {
     /// locked out for what they did before the limit was enforced.
     pub(crate) fn lockout_key(&self, counter: &Key, shadow: bool) -> Key {
         self.derived_key("lo:", counter, shadow.into(), StateKind::Lockout)
+    }
+
+    /// The key that makes a lockout findable, since its own key is a digest. It is the counter's
+    /// key under the tag `ln:`, and holds a copy of the lockout. `None` if that is too long.
+    pub(crate) fn lockout_marker(&self, counter: &Key) -> Option<Key> {
+        let rest = counter.as_str().strip_prefix(&self.namespace)?;
+        let text = format!("{}{LOCKOUT_MARKER}{rest}", self.namespace);
+        (text.len() <= MAX_KEY_BYTES).then(|| Key::new(&text, StateKind::Lockout))
+    }
+
+    /// The name of the counter that a stored name marks a lockout of, if it is such a marker.
+    pub(crate) fn marked_counter(&self, name: &str) -> Option<String> {
+        let rest = name
+            .strip_prefix(&self.namespace)?
+            .strip_prefix(LOCKOUT_MARKER)?;
+        Some(format!("{}{rest}", self.namespace))
     }
 
     fn derived_key(&self, tag: &str, counter: &Key, number: u64, kind: StateKind) -> Key {

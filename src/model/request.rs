@@ -26,6 +26,8 @@ pub(crate) struct Descriptor {
     pub from_envoy: bool,
     pub intent: Intent,
     pub limit: Option<RequestedLimit>,
+    /// For a reset, the name of the one limit that it clears.
+    pub only_limit: Option<Box<str>>,
     /// The entries as they came, if `normalize` has changed them.
     pub sent: Option<Box<[Entry]>>,
 }
@@ -39,6 +41,7 @@ impl Descriptor {
             from_envoy: false,
             intent,
             limit: None,
+            only_limit: None,
             sent: None,
         }
     }

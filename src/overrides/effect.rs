@@ -1,152 +1,267 @@
-//! What an override does to a subject's limits.
+//! One override: its effect, and the id that tells it from the others of its scope.
 //!
-//! Rules may change after an override was set, so whatever the rule, the result is a limit that can
-//! be counted.
+//! A scope has at most one override in each slot. The slot is a digest of the override's kind, the
+//! limit that it names, whether it expires and the set that it belongs to. So a block never
+//! replaces a plan, and a raise for an hour never replaces a permanent limit.
 
-use crate::model::{Algorithm, MAX_COUNT, MAX_LOG_LIMIT, Meter, RateLimit, Window};
-use crate::rules::{NamedLimit, Rule};
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use sha2::{Digest, Sha256};
+
+use super::scope::{Scope, ScopeId, add_text, truncated};
+use crate::model::{Algorithm, Meter, Millis, RateLimit, Window};
+use crate::rules::{NamedLimit, Rule, RuleSet};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Override {
+    /// The id of `scope` before any of its values were hashed.
+    pub scope_id: ScopeId,
+    pub scope: Scope,
+    pub effect: Effect,
+    /// Whether its subjects pass a block of a wider scope.
+    pub exempt: bool,
+    pub expires_at: Option<Millis>,
+    /// The name of the set that it belongs to.
+    pub set: Option<Box<str>>,
+    /// Grows with each change in its scope. It is 0 until the override is stored.
+    pub revision: u64,
+    pub set_at: Millis,
+    /// The caller of the admin API who set it. Older formats do not say.
+    pub set_by: Option<Box<str>>,
+    pub reason: Option<Box<str>>,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Effect {
-    /// One limit in place of all the rule's. The other effects keep the rule, and so its counters.
+    /// Denies every call.
+    Block {
+        /// The algorithm and window that denials report.
+        meter: Meter,
+        /// Whether it covers every descriptor that contains its entries.
+        everywhere: bool,
+    },
+    /// One limit, which is not 0, in place of the rule's.
     Replace(RateLimit),
-    Amend(Amendment),
-    /// Multiplies every limit. It is finite, and not negative.
+    /// Changes one limit of the rule, which keeps its counter.
+    Amend(Box<Amendment>),
+    /// Multiplies every limit. The factor is finite, and not negative.
     Scale(f64),
+    Add(Box<TopUp>),
     /// Counts, and denies nobody.
     Shadow,
+    /// Changes no limit. It is the effect of an override that is only `exempt`.
+    Exempt,
 }
 
-/// A change to the one limit of a rule that has this name. What is `None` stays as the rule has it.
+/// New numbers for one limit. What is `None` stays as the rule has it.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Amendment {
-    pub name: String,
+    pub target: LimitRef,
     pub requests_per_unit: u64,
     pub algorithm: Option<Algorithm>,
     pub window: Option<Window>,
     pub burst: Option<u64>,
 }
 
+/// An amount that is added to one limit.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct TopUp {
+    pub target: LimitRef,
+    pub amount: u64,
+    /// The caller's own id for it, such as an order number, which makes a retry harmless.
+    pub reference: String,
+}
+
+/// Names one limit of a rule, in a way that survives a rename.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct LimitRef {
+    /// Empty for the only limit of a rule.
+    pub name: String,
+    /// [`LimitRef::window_of`] the limit when the override was set, if that told it from the rest.
+    pub window_seconds: Option<u64>,
+}
+
+impl LimitRef {
+    /// The length of a limit's window, or 0 for a `concurrent` limit.
+    pub(crate) fn window_of(limit: &RateLimit) -> u64 {
+        if limit.meter.algorithm.is_rate() {
+            limit.meter.window.seconds()
+        } else {
+            0
+        }
+    }
+
+    /// The index of the limit with this name, or else of the only one with this window.
+    pub(crate) fn find(&self, rule: &Rule) -> Option<usize> {
+        if let Some(index) = self.find_by_name(rule) {
+            return Some(index);
+        }
+        let window = self.window_seconds?;
+        let has_window = |&index: &usize| Self::window_of(&rule.limits[index].limit) == window;
+        let mut candidates = (0..rule.limits.len()).filter(has_window);
+        let first = candidates.next()?;
+        candidates.next().is_none().then_some(first)
+    }
+
+    pub(crate) fn find_by_name(&self, rule: &Rule) -> Option<usize> {
+        if self.name.is_empty() {
+            return (rule.limits.len() == 1).then_some(0);
+        }
+        rule.limits
+            .iter()
+            .position(|named| Self::name_of(named) == self.name)
+    }
+
+    /// A limit's `name`, or else one made from its size, such as `100-per-60s`.
+    pub(crate) fn name_of(named: &NamedLimit) -> Cow<'_, str> {
+        let hits = named.limit.requests_per_unit;
+        match Self::window_of(&named.limit) {
+            _ if !named.name.is_empty() => String::from_utf8_lossy(&named.name),
+            0 => format!("{hits}-in-flight").into(),
+            seconds => format!("{hits}-per-{seconds}s").into(),
+        }
+    }
+}
+
 impl Effect {
-    /// Whether it denies every call.
+    /// The one limit that it changes, if it does not apply to all.
+    pub(crate) fn target(&self) -> Option<&LimitRef> {
+        match self {
+            Self::Amend(amendment) => Some(&amendment.target),
+            Self::Add(top_up) => Some(&top_up.target),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_block(&self) -> bool {
+        matches!(self, Self::Block { .. })
+    }
+
+    pub(crate) fn is_everywhere(&self) -> bool {
+        matches!(
+            self,
+            Self::Block {
+                everywhere: true,
+                ..
+            }
+        )
+    }
+
+    /// Whether it is a block, or takes a limit to 0.
+    pub(crate) fn denies_everything(&self) -> bool {
         match self {
-            Self::Replace(limit) => limit.requests_per_unit == 0,
+            Self::Block { .. } => true,
+            Self::Amend(amendment) => amendment.requests_per_unit == 0,
             Self::Scale(factor) => *factor == 0.0,
-            Self::Amend(_) | Self::Shadow => false,
+            _ => false,
+        }
+    }
+}
+
+impl Override {
+    /// A permanent override. The scope's values must not be hashed yet.
+    pub(crate) fn new(scope: Scope, effect: Effect, now: Millis) -> Self {
+        Self {
+            scope_id: scope.id(),
+            scope,
+            exempt: effect == Effect::Exempt,
+            effect,
+            expires_at: None,
+            set: None,
+            revision: 0,
+            set_at: now,
+            set_by: None,
+            reason: None,
         }
     }
 
-    /// Whether it does anything to the limit of this name.
-    pub(crate) fn bears_on(&self, name: &[u8]) -> bool {
-        !matches!(self, Self::Amend(amendment) if amendment.name.as_bytes() != name)
-    }
-
-    /// What becomes of one limit of a rule that is kept. If that could not be counted, the limit
-    /// stays as it is.
-    pub(crate) fn on(&self, named: &NamedLimit, rule: &Rule) -> RateLimit {
-        self.try_on(named, rule).unwrap_or(named.limit)
-    }
-
-    /// The same, with the reason why it could not be counted.
-    pub(crate) fn try_on(&self, named: &NamedLimit, rule: &Rule) -> Result<RateLimit, String> {
-        let changed = match self {
-            Self::Scale(factor) => scaled(named.limit, *factor),
-            Self::Amend(amendment) if named.name == amendment.name => amendment.on(named.limit),
-            _ => return Ok(named.limit),
+    pub(crate) fn id(&self) -> OverrideId {
+        let kind = match &self.effect {
+            Effect::Block {
+                everywhere: false, ..
+            } => "block",
+            Effect::Block {
+                everywhere: true, ..
+            } => "block everywhere",
+            Effect::Replace(_) | Effect::Amend(_) | Effect::Scale(_) => "limit",
+            Effect::Add(_) => "add",
+            Effect::Shadow => "shadow",
+            Effect::Exempt => "exempt",
         };
-        let moved = !changed.meter.shares_counter_with(named.limit.meter);
-        if moved
-            && rule
-                .limits
-                .iter()
-                .any(|other| other.limit.meter.shares_counter_with(changed.meter))
-        {
-            return Err("another limit of the rule has that algorithm and window".into());
-        }
-        changed.check().map(|()| changed)
-    }
-
-    /// The limit that takes the place of the rule's, if any does. `requested` is the request's own
-    /// `limit`.
-    pub(crate) fn substitute(
-        &self,
-        requested: Option<RateLimit>,
-        rule: Option<&Rule>,
-    ) -> Option<RateLimit> {
-        match self {
-            Self::Replace(limit) => Some(fitted(*limit, rule)),
-            Self::Amend(_) => None,
-            Self::Scale(factor) => requested.map(|limit| scaled(limit, *factor)),
-            Self::Shadow => requested,
-        }
-    }
-}
-
-/// A limit that replaces a rule's keeps its `overdraft` and, where it can go on with the rule's
-/// count, its `align`.
-pub(crate) fn fitted(set: RateLimit, rule: Option<&Rule>) -> RateLimit {
-    let mut limits = rule
-        .into_iter()
-        .flat_map(|rule| &rule.limits)
-        .map(|named| named.limit);
-    let shape = |limit: &RateLimit| (limit.meter.algorithm, limit.meter.window.seconds());
-    match limits.clone().find(|limit| shape(limit) == shape(&set)) {
-        Some(RateLimit {
-            meter, overdraft, ..
-        }) => RateLimit {
-            meter,
-            overdraft,
-            ..set
-        },
-        None => RateLimit {
-            overdraft: limits.next().and_then(|limit| limit.overdraft),
-            ..set
-        },
-    }
-}
-
-impl Amendment {
-    fn on(&self, limit: RateLimit) -> RateLimit {
-        let Meter { algorithm, window } = limit.meter;
-        let meter = Meter {
-            algorithm: self.algorithm.unwrap_or(algorithm),
-            window: self.window.unwrap_or(window),
+        let limit = self.effect.target().map_or("", |target| &target.name);
+        let variant = match &self.effect {
+            Effect::Add(top_up) => &top_up.reference,
+            _ if self.expires_at.is_some() => "expiring",
+            _ => "permanent",
         };
-        // The rule's window also has its `align`, which a length in seconds cannot say.
-        let stays = meter.algorithm == algorithm && meter.window.seconds() == window.seconds();
-        RateLimit {
-            meter: if stays { limit.meter } else { meter },
-            requests_per_unit: self.requests_per_unit,
-            burst: self
-                .burst
-                .or(limit.burst.filter(|_| meter.algorithm == algorithm)),
-            ..limit
+        let mut hasher = Sha256::new();
+        for text in [
+            kind,
+            limit,
+            variant,
+            self.set.as_deref().unwrap_or_default(),
+        ] {
+            add_text(&mut hasher, text.as_bytes());
         }
+        OverrideId {
+            scope: self.scope_id,
+            slot: u64::from_be_bytes(truncated(hasher)),
+        }
+    }
+
+    pub(crate) fn is_live(&self, now: Millis) -> bool {
+        self.expires_at.is_none_or(|expiry| now < expiry)
+    }
+
+    /// Whether both say the same, whoever set them and whenever.
+    pub(crate) fn is_equivalent_to(&self, other: &Self) -> bool {
+        self.scope == other.scope
+            && self.effect == other.effect
+            && self.exempt == other.exempt
+            && self.expires_at == other.expires_at
+            && self.reason == other.reason
+    }
+
+    /// Whether it names a limit that no rule of its subjects has, so that it does nothing.
+    pub(crate) fn is_orphaned(&self, rules: &RuleSet) -> bool {
+        let Some(target) = self
+            .effect
+            .target()
+            .filter(|target| !target.name.is_empty())
+        else {
+            return false;
+        };
+        let reached = self.scope.rules_reached(rules);
+        reached.iter().all(|rule| target.find(rule).is_none())
     }
 }
 
-/// To the nearest whole number, from 1 to the most that the algorithm counts: only a factor of 0
-/// blocks.
-fn scaled(limit: RateLimit, factor: f64) -> RateLimit {
-    let most = if matches!(
-        limit.meter.algorithm,
-        Algorithm::SlidingLog | Algorithm::Concurrent
-    ) {
-        MAX_LOG_LIMIT
-    } else {
-        MAX_COUNT
-    };
-    let times = |amount: u64| ((amount as f64 * factor).round() as u64).clamp(1, most);
-    let blocks = factor == 0.0 || limit.requests_per_unit == 0;
-    let requests_per_unit = if blocks {
-        0
-    } else {
-        times(limit.requests_per_unit)
-    };
-    RateLimit {
-        requests_per_unit,
-        burst: limit.burst.map(times),
-        ..limit
+/// Written as the scope's id, a hyphen and 16 hex digits. Ids of one scope sort together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct OverrideId {
+    pub scope: ScopeId,
+    slot: u64,
+}
+
+impl fmt::Display for OverrideId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{:016x}", self.scope, self.slot)
+    }
+}
+
+impl FromStr for OverrideId {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (scope, slot) = text.split_once('-').ok_or(())?;
+        match u64::from_str_radix(slot, 16) {
+            Ok(number) if slot.len() == 16 => Ok(Self {
+                scope: scope.parse()?,
+                slot: number,
+            }),
+            _ => Err(()),
+        }
     }
 }

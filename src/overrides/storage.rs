@@ -1,253 +1,442 @@
-//! Live overrides: kept in the store, copied into each process, and read by decisions from that
-//! copy alone.
+//! Keeps overrides in the store, so that every replica has them and they outlast a restart.
 //!
-//! The store holds [`Record`]s on pages, and an index with a random stamp for each page. A writer
-//! changes a page and then its stamp; every replica polls the index and reads the pages whose stamp
-//! is new to it. A page that cannot be read stays as it was last seen.
+//! The store holds 1,024 pages of overrides, and an index with a random tag for each page. A
+//! writer edits a page and then announces that, by giving it a new tag. Every replica polls the
+//! index and rereads the pages whose tag has changed. Calls read only the process's own table.
+//!
+//! This module makes changes, and [`sync`] does the polling. [`page`] turns a page's lines into
+//! overrides and back, [`mod@format`] is one line, and [`backend`] is each kind of store.
 
-mod contents;
-mod follow;
-mod record;
-mod shelf;
+mod backend;
+mod format;
+mod page;
+mod sync;
 #[cfg(test)]
 mod tests;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
-pub(crate) use record::{Covers, Record, Terms, id_of, shown_entries};
-pub(crate) use shelf::{ItemShelf, MemoryShelf, RedisShelf, Shelf};
+pub(crate) use backend::{Backend, ItemBackend, MemoryBackend, RedisBackend};
+pub(crate) use format::Terms;
 
+use super::scope::PAGES;
+use super::{Effect, Override, OverrideId, Overrides, ScopeId};
 use crate::model::Millis;
-use crate::overrides::{Overrides, PAGES, Respelling, SubjectId};
 use crate::rules::RuleSet;
 use crate::store::{Clock, StoreError};
-use contents::Contents;
+use page::Page;
 
 pub(crate) const MAX_OVERRIDES: usize = 100_000;
+/// Enough to hide the round trips, and few enough not to hold up the store's other callers.
+const PAGES_AT_ONCE: usize = 16;
+/// The time in which a change reaches every replica.
+const PROPAGATION: Duration = Duration::from_secs(2);
 
 /// The process whose calls the overrides apply to.
 pub(crate) trait Replica: Send + Sync {
     fn overrides(&self) -> &Overrides;
 
-    /// Calls `visit` with the rules in force, if there are any yet.
-    fn with_rules(&self, visit: &mut dyn FnMut(&RuleSet));
+    /// Calls `visit` once, with the rules in force if there are any yet.
+    fn with_rules(&self, visit: &mut dyn FnMut(Option<&RuleSet>));
 }
 
-pub(crate) struct Book {
-    engine: Arc<dyn Replica>,
+pub(crate) struct OverrideStore {
+    replica: Arc<dyn Replica>,
     /// Or why the store cannot hold overrides.
-    shelf: Result<Box<dyn Shelf>, &'static str>,
-    pages: Box<[Page]>,
-    /// New overrides that are on their way to the store.
-    arriving: AtomicUsize,
-    /// Why this process's copy may be out of date.
+    backend: Result<Box<dyn Backend>, &'static str>,
+    pages: Box<[PageState]>,
+    /// New overrides that are on their way to the store. They count against the limit.
+    reserved: AtomicUsize,
+    /// Held while a set is replaced.
+    set_lock: tokio::sync::Mutex<()>,
+    /// Why this process's table may be out of date.
     sync_error: Mutex<Option<String>>,
 }
 
 #[derive(Default)]
-struct Page {
-    /// Held from reading the page to installing it, so that an older reading never replaces a newer
-    /// one.
-    turn: tokio::sync::Mutex<()>,
-    known: Mutex<Known>,
-}
-
-#[derive(Default)]
-struct Known {
-    /// In the order of their ids.
-    records: Vec<Arc<Record>>,
-    first_expiry: Option<Millis>,
-    respellings: Vec<Respelling>,
-    /// The page may have been changed from here without getting a new stamp.
-    unannounced: bool,
+struct PageState {
+    /// Held from reading the page to installing it, so that an older read never replaces a newer.
+    lock: tokio::sync::Mutex<()>,
+    /// When the first of its overrides ends. The lock also guards the page in the table.
+    first_expiry: Mutex<Option<Millis>>,
+    /// This process may have edited the page without giving it a new tag.
+    unannounced: AtomicBool,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ChangeError {
     #[error("{0}")]
     Unsupported(&'static str),
-    #[error("there are {MAX_OVERRIDES} overrides, which is the limit; delete some first")]
+    #[error("there can be at most {MAX_OVERRIDES} overrides; delete some first")]
     Full,
+    #[error("{}", conflict_text(*expected, *found))]
+    Conflict { expected: u64, found: u64 },
     #[error("the store failed, and nothing was changed: {0}")]
     NotMade(StoreError),
     #[error("the store failed, and the change may or may not have been made; send it again: {0}")]
     PerhapsMade(StoreError),
 }
 
-impl Book {
+fn conflict_text(expected: u64, found: u64) -> String {
+    let what = match (expected, found) {
+        (0, _) => format!("such an override was set meanwhile, with revision {found}"),
+        (_, 0) => "the override has expired or was removed meanwhile".into(),
+        _ => format!("the override was changed meanwhile, to revision {found}"),
+    };
+    format!("{what}, so nothing was changed")
+}
+
+/// The result of setting an override.
+#[derive(Debug)]
+pub(crate) enum Saved {
+    Set {
+        new: Arc<Override>,
+        replaced: Option<Arc<Override>>,
+    },
+    /// A top-up with that reference was added before, so nothing has changed.
+    Repeated(Arc<Override>),
+}
+
+/// Which override to remove.
+#[derive(Clone, Copy)]
+pub(crate) enum Selection {
+    Id(OverrideId),
+    NewestOf(ScopeId),
+}
+
+/// What replacing a set does.
+#[derive(Debug, Default)]
+pub(crate) struct Difference {
+    pub added: Vec<Arc<Override>>,
+    /// Each as it was, and as it is afterwards.
+    pub changed: Vec<(Arc<Override>, Arc<Override>)>,
+    pub removed: Vec<Arc<Override>>,
+    pub unchanged: usize,
+}
+
+/// Room for new overrides, until it is dropped.
+struct Reservation<'a> {
+    reserved: &'a AtomicUsize,
+    count: usize,
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.reserved.fetch_sub(self.count, Relaxed);
+    }
+}
+
+/// Each change applies in this process by the time it returns. Its future must be run to its end.
+///
+/// `expected` is the revision that the override must have, with 0 for no override.
+impl OverrideStore {
     pub(crate) fn new(
-        engine: Arc<dyn Replica>,
-        shelf: Result<Box<dyn Shelf>, &'static str>,
+        replica: Arc<dyn Replica>,
+        backend: Result<Box<dyn Backend>, &'static str>,
     ) -> Arc<Self> {
-        let sync_error = Mutex::new(
-            shelf
-                .is_ok()
-                .then(|| "the overrides are still being read".into()),
-        );
-        let pages = (0..PAGES).map(|_| Page::default()).collect();
+        let sync_error = backend
+            .is_ok()
+            .then(|| "the overrides are still being read".into());
         Arc::new(Self {
-            engine,
-            shelf,
-            pages,
-            arriving: AtomicUsize::new(0),
-            sync_error,
+            replica,
+            backend,
+            pages: (0..PAGES).map(|_| PageState::default()).collect(),
+            reserved: AtomicUsize::new(0),
+            set_lock: tokio::sync::Mutex::default(),
+            sync_error: Mutex::new(sync_error),
         })
+    }
+
+    pub(crate) fn table(&self) -> &Overrides {
+        self.replica.overrides()
     }
 
     /// Why an override would not outlast this process, if so.
     pub(crate) fn impermanence(&self) -> Option<&'static str> {
-        self.shelf
-            .as_ref()
-            .map_or_else(|reason| Some(*reason), |shelf| shelf.impermanence())
+        match &self.backend {
+            Ok(backend) => backend.impermanence(),
+            Err(reason) => Some(reason),
+        }
     }
 
     pub(crate) fn sync_error(&self) -> Option<String> {
         self.sync_error.lock().clone()
     }
 
-    pub(crate) fn count(&self) -> usize {
-        self.engine.overrides().count()
-    }
-
-    pub(crate) fn get(&self, id: SubjectId) -> Option<Arc<Record>> {
-        self.live_on(id.page()).find(|record| record.id == id)
-    }
-
-    /// In the order of their ids.
-    pub(crate) fn list(&self, after: Option<SubjectId>) -> impl Iterator<Item = Arc<Record>> {
-        let records =
-            (after.map_or(0, SubjectId::page)..PAGES).flat_map(|number| self.live_on(number));
-        records.filter(move |record| Some(record.id) > after)
-    }
-
-    fn live_on(&self, number: usize) -> impl Iterator<Item = Arc<Record>> + use<> {
-        let now = now();
-        self.pages[number]
-            .known
-            .lock()
-            .records
-            .clone()
-            .into_iter()
-            .filter(move |record| record.is_live(now))
-    }
-
-    /// Sets a subject's override, or with `None` removes it, and returns the one that it had. The
-    /// change applies in this process by then. The future must be run to its end.
-    pub(crate) async fn change(
+    /// Sets an override, in place of any that has its id.
+    pub(crate) async fn set(
         &self,
-        id: SubjectId,
-        new: Option<Record>,
-    ) -> Result<Option<Arc<Record>>, ChangeError> {
-        let shelf = self
-            .shelf
+        new: Override,
+        expected: Option<u64>,
+    ) -> Result<Saved, ChangeError> {
+        let mut reservation = None;
+        let change = |page: &mut Page| {
+            let old = page.get(new.id()).cloned();
+            if let Some(old) = &old
+                && matches!(old.effect, Effect::Add(_))
+            {
+                return Ok(Saved::Repeated(old.clone()));
+            }
+            check_revision(old.as_deref(), expected)?;
+            reservation = Some(self.reserve(usize::from(old.is_none()))?);
+            Ok(Saved::Set {
+                new: page.set(new.clone()),
+                replaced: old,
+            })
+        };
+        self.change_page(new.scope_id, change).await
+    }
+
+    /// Returns the override that was removed, if there was one.
+    pub(crate) async fn remove(
+        &self,
+        selection: Selection,
+        expected: Option<u64>,
+    ) -> Result<Option<Arc<Override>>, ChangeError> {
+        let (Selection::Id(OverrideId { scope, .. }) | Selection::NewestOf(scope)) = selection;
+        let change = |page: &mut Page| {
+            let of_scope = page.live().filter(|each| each.scope_id == scope);
+            let selected = of_scope.filter(|each| match selection {
+                Selection::Id(id) => each.id() == id,
+                Selection::NewestOf(_) => true,
+            });
+            let old = selected.max_by_key(|each| each.revision).cloned();
+            check_revision(old.as_deref(), expected)?;
+            Ok(old.and_then(|old| page.remove(old.id())))
+        };
+        self.change_page(scope, change).await
+    }
+
+    /// Makes the set of this name hold just `members`, which have that name and distinct ids.
+    ///
+    /// A scope's new and old members are swapped in one edit of its page. Members whose scope is
+    /// no longer listed go last, since a new member on another page may take over their subjects.
+    pub(crate) async fn replace_set(
+        &self,
+        name: &str,
+        members: Vec<Override>,
+        dry_run: bool,
+    ) -> Result<Difference, ChangeError> {
+        let backend = self.backend()?;
+        let _lock = self.set_lock.lock().await;
+        let is_member = |each: &Override| each.set.as_deref() == Some(name);
+        let known = self
+            .table()
+            .list(None, now())
+            .filter(|each| is_member(each))
+            .count();
+        let _reservation = self.reserve(members.len().saturating_sub(known))?;
+        if !dry_run {
+            // As in `change_page`, this shows that the index can be written.
+            backend
+                .announce(vec![0])
+                .await
+                .map_err(ChangeError::NotMade)?;
+        }
+
+        let mut listed = BTreeMap::<usize, Vec<Override>>::new();
+        for member in members {
+            listed
+                .entry(member.scope_id.page())
+                .or_default()
+                .push(member);
+        }
+        let mut difference = Difference::default();
+        let mut left_over = BTreeMap::<usize, Vec<OverrideId>>::new();
+        let update = |number: usize, page: &mut Page| {
+            let members = listed.remove(&number).unwrap_or_default();
+            let scopes: BTreeSet<_> = members.iter().map(|member| member.scope_id).collect();
+            let old = page.live().filter(|each| is_member(each));
+            let mut old: BTreeMap<_, _> = old.map(|each| (each.id(), each.clone())).collect();
+            for member in members {
+                match old.remove(&member.id()) {
+                    Some(old) if old.is_equivalent_to(&member) => difference.unchanged += 1,
+                    Some(old) => difference.changed.push((old, page.set(member))),
+                    None => difference.added.push(page.set(member)),
+                }
+            }
+            for (id, unlisted) in old {
+                difference.removed.push(unlisted);
+                if scopes.contains(&id.scope) {
+                    page.remove(id);
+                } else {
+                    left_over.entry(number).or_default().push(id);
+                }
+            }
+        };
+        self.change_pages((0..PAGES).collect(), dry_run, update)
+            .await?;
+        if dry_run || left_over.is_empty() {
+            return Ok(difference);
+        }
+
+        let mut moved = difference.added.iter().chain(&difference.removed);
+        let may_overlap = moved.any(|each| each.scope.is_wide() || each.effect.is_everywhere());
+        if may_overlap && !difference.added.is_empty() && backend.impermanence().is_none() {
+            tokio::time::sleep(PROPAGATION).await;
+        }
+        let remove = |number: usize, page: &mut Page| {
+            for &id in left_over.get(&number).into_iter().flatten() {
+                page.remove(id);
+            }
+        };
+        self.change_pages(left_over.keys().copied().collect(), false, remove)
+            .await?;
+        Ok(difference)
+    }
+
+    fn backend(&self) -> Result<&dyn Backend, ChangeError> {
+        self.backend
             .as_deref()
-            .map_err(|reason| ChangeError::Unsupported(reason))?;
-        let _turn = self.pages[id.page()].turn.lock().await;
-        let contents = self
-            .read(shelf, id.page())
+            .map_err(|reason| ChangeError::Unsupported(reason))
+    }
+
+    fn reserve(&self, count: usize) -> Result<Reservation<'_>, ChangeError> {
+        let by_others = self.reserved.fetch_add(count, Relaxed);
+        let reservation = Reservation {
+            reserved: &self.reserved,
+            count,
+        };
+        if count > 0 && self.table().count() + by_others + count > MAX_OVERRIDES {
+            return Err(ChangeError::Full);
+        }
+        Ok(reservation)
+    }
+
+    /// Reads a scope's page, lets `change` change it, and stores the result.
+    async fn change_page<T>(
+        &self,
+        scope: ScopeId,
+        change: impl FnOnce(&mut Page) -> Result<T, ChangeError>,
+    ) -> Result<T, ChangeError> {
+        let backend = self.backend()?;
+        let number = scope.page();
+        let _lock = self.pages[number].lock.lock().await;
+        let mut page = self
+            .read(backend, number)
             .await
             .map_err(ChangeError::NotMade)?;
-        let old = contents.live().find(|record| record.id == id).cloned();
-        if old.is_none() && new.is_none() {
-            return Ok(None);
+        let result = change(&mut page)?;
+        if page.is_changed() {
+            // If the index is out of reach, no other replica could learn of the change.
+            backend
+                .announce(vec![number])
+                .await
+                .map_err(ChangeError::NotMade)?;
+            self.write(backend, number, &page)
+                .await
+                .map_err(ChangeError::PerhapsMade)?;
+            self.announce(backend, vec![number])
+                .await
+                .map_err(ChangeError::PerhapsMade)?;
         }
-        let arriving = usize::from(old.is_none());
-        let others = self.arriving.fetch_add(arriving, Relaxed);
-        let outcome = if old.is_none() && self.count() + others >= MAX_OVERRIDES {
-            Err(ChangeError::Full)
-        } else {
-            self.write(shelf, id, new, &contents).await
-        };
-        self.arriving.fetch_sub(arriving, Relaxed);
-        outcome?;
-        self.announce(shelf, id.page())
-            .await
-            .map_err(ChangeError::PerhapsMade)?;
-        Ok(old)
+        Ok(result)
     }
 
+    /// The same for many pages, which are announced together.
+    async fn change_pages(
+        &self,
+        numbers: Vec<usize>,
+        dry_run: bool,
+        change: impl FnMut(usize, &mut Page),
+    ) -> Result<(), ChangeError> {
+        let backend = self.backend()?;
+        let change = &Mutex::new(change);
+        let updates = stream::iter(numbers).map(|number| async move {
+            let _lock = self.pages[number].lock.lock().await;
+            let mut page = self.read(backend, number).await?;
+            change.lock()(number, &mut page);
+            if dry_run || !page.is_changed() {
+                return Ok(None);
+            }
+            self.write(backend, number, &page).await?;
+            Ok(Some(number))
+        });
+        let failure = if dry_run {
+            ChangeError::NotMade
+        } else {
+            ChangeError::PerhapsMade
+        };
+        let mut updates = updates.buffer_unordered(PAGES_AT_ONCE);
+        let mut written = Vec::new();
+        while let Some(update) = updates.next().await {
+            // After a failure, the next poll announces the pages that were written.
+            written.extend(update.map_err(failure)?);
+            // This thread also accepts connections.
+            tokio::task::yield_now().await;
+        }
+        if written.is_empty() {
+            return Ok(());
+        }
+        self.announce(backend, written).await.map_err(failure)
+    }
+
+    /// Reads a page, and brings the table up to date with it. The caller holds the page's lock.
+    async fn read(&self, backend: &dyn Backend, number: usize) -> Result<Page, StoreError> {
+        let lines = backend.page(number).await?;
+        let page = Page::decode(number, lines, now(), backend.impermanence().is_none());
+        self.install(number, |_| page.live().cloned().collect());
+        Ok(page)
+    }
+
+    /// The caller holds the page's lock, and announces the page afterwards.
     async fn write(
         &self,
-        shelf: &dyn Shelf,
-        id: SubjectId,
-        new: Option<Record>,
-        contents: &Contents,
-    ) -> Result<(), ChangeError> {
-        let number = id.page();
-        // If the index is out of reach, no other replica could learn of the change, so it is better
-        // not made.
-        shelf.announce(number).await.map_err(ChangeError::NotMade)?;
-        let new = new.map(|record| Record {
-            revision: contents.next_revision(id),
-            ..record
-        });
-        if let Err(error) = shelf
-            .edit(
-                number,
-                new.as_ref().map(Record::encode),
-                contents.obsolete(Some(id)),
-            )
-            .await
-        {
-            self.pages[number].known.lock().unannounced = true;
-            return Err(ChangeError::PerhapsMade(error));
-        }
-        self.install(
-            number,
-            contents
-                .live()
-                .filter(|record| record.id != id)
-                .cloned()
-                .chain(new.map(Arc::new)),
-        );
+        backend: &dyn Backend,
+        number: usize,
+        page: &Page,
+    ) -> Result<(), StoreError> {
+        // Even a write that fails or is dropped may have reached the store.
+        self.pages[number].unannounced.store(true, Relaxed);
+        let outcome = backend.edit(number, page.edit()).await;
+        self.pages[number].unannounced.store(true, Relaxed);
+        outcome?;
+        self.install(number, |_| page.live().cloned().collect());
         Ok(())
     }
 
-    /// What fails here is tried again at each poll.
-    async fn announce(&self, shelf: &dyn Shelf, number: usize) -> Result<(), StoreError> {
-        let outcome = shelf.announce(number).await;
-        self.pages[number].known.lock().unannounced = outcome.is_err();
-        outcome
+    /// If this fails, each poll tries again.
+    async fn announce(&self, backend: &dyn Backend, numbers: Vec<usize>) -> Result<(), StoreError> {
+        let mark = |unannounced| {
+            for &number in &numbers {
+                self.pages[number].unannounced.store(unannounced, Relaxed);
+            }
+        };
+        mark(false);
+        backend
+            .announce(numbers.clone())
+            .await
+            .inspect_err(|_| mark(true))
     }
 
-    /// Brings a page up to date. The caller holds its turn.
-    async fn read(&self, shelf: &dyn Shelf, number: usize) -> Result<Contents, StoreError> {
-        let contents = Contents::decode(number, shelf.page(number).await?, now());
-        self.install(number, contents.live().cloned());
-        Ok(contents)
-    }
-
-    fn install(&self, number: usize, records: impl Iterator<Item = Arc<Record>>) {
-        let mut records: Vec<_> = records.collect();
-        records.sort_unstable_by_key(|record| record.id);
-        let mut known = self.pages[number].known.lock();
-        self.engine
-            .overrides()
-            .replace(number, records.iter().map(|record| record.applied()));
-        known.first_expiry = records.iter().filter_map(|record| record.expires_at).min();
-        known.records = records;
-        self.respell(&mut known);
-    }
-
-    /// Notes which of a page's overrides the present rules spell otherwise.
-    fn respell(&self, known: &mut Known) {
-        let mut respellings = Vec::new();
-        self.engine.with_rules(&mut |rules| {
-            respellings.extend(
-                known
-                    .records
-                    .iter()
-                    .filter_map(|record| record.respelling(rules)),
-            );
+    /// Replaces a page of the table with what `update` makes of it.
+    fn install(
+        &self,
+        number: usize,
+        update: impl FnOnce(Vec<Arc<Override>>) -> Vec<Arc<Override>>,
+    ) {
+        let mut first_expiry = self.pages[number].first_expiry.lock();
+        let mut overrides = update(self.table().page(number));
+        *first_expiry = overrides.iter().filter_map(|each| each.expires_at).min();
+        self.replica.with_rules(&mut |rules| {
+            self.table()
+                .replace_page(number, std::mem::take(&mut overrides), rules);
         });
-        self.engine
-            .overrides()
-            .respelled
-            .replace(&known.respellings, &respellings);
-        known.respellings = respellings;
+    }
+}
+
+fn check_revision(old: Option<&Override>, expected: Option<u64>) -> Result<(), ChangeError> {
+    let found = old.map_or(0, |old| old.revision);
+    match expected {
+        Some(expected) if expected != found => Err(ChangeError::Conflict { expected, found }),
+        _ => Ok(()),
     }
 }
 

@@ -1,4 +1,6 @@
-//! Opens what the admin routes need of the store, on connections of their own so that reading much holds up no decision.
+//! Opens what the admin routes need of the store: the overrides, and a reader of counters.
+//!
+//! Each has connections of its own, so that reading much holds up no decision.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -8,7 +10,9 @@ use crate::admin::LazyStore;
 use crate::config::Config;
 use crate::model::KeyFormat;
 use crate::overrides::Overrides;
-use crate::overrides::storage::{Book, ItemShelf, MemoryShelf, RedisShelf, Replica, Shelf};
+use crate::overrides::storage::{
+    Backend, ItemBackend, MemoryBackend, OverrideStore, RedisBackend, Replica,
+};
 use crate::rules::RuleSet;
 use crate::runtime::{Engine, STARTUP_WAIT, Worker};
 use crate::store::redis::RedisStore;
@@ -17,31 +21,32 @@ use crate::store::{Clock, MemoryStore, StoreSettings, StoreUrl};
 /// `--store-timeout` is chosen for decisions. No caller of Envoy's waits for these calls.
 const MIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict any item at any time, \
-    which would lift an override unnoticed; put the limit in a rule file, or use Redis or MongoDB";
+const MEMCACHED_EVICTS: &str = "Memcached cannot hold overrides: it may evict any item at any \
+    time, which would lift an override unnoticed; \
+    put the limit in a rule file, or use Redis or MongoDB";
 
 /// Runs on the thread that serves the admin listener, before any listener opens.
 pub(super) async fn start(
     settings: &Config,
     worker: &Arc<Worker>,
-) -> Result<Arc<Book>, StartError> {
+) -> Result<Arc<OverrideStore>, StartError> {
     let store = patient_store(settings);
     let namespace = worker.engine().behaviour().keys.namespace();
-    let shelf: Result<Box<dyn Shelf>, _> = match &store.url {
-        StoreUrl::Memory => Ok(Box::new(MemoryShelf::default())),
-        StoreUrl::Redis(url) => Ok(Box::new(RedisShelf::new(
+    let backend: Result<Box<dyn Backend>, _> = match &store.url {
+        StoreUrl::Memory => Ok(Box::new(MemoryBackend::default())),
+        StoreUrl::Redis(url) => Ok(Box::new(RedisBackend::new(
             RedisStore::connect(url, &store, Clock::default())?,
             namespace,
         ))),
         StoreUrl::Memcached(_) => Err(MEMCACHED_EVICTS),
-        StoreUrl::Mongodb(_) => Ok(Box::new(ItemShelf::new(
+        StoreUrl::Mongodb(_) => Ok(Box::new(ItemBackend::new(
             crate::store::items(&store)?,
             namespace,
         ))),
     };
-    let book = Book::new(worker.engine().clone(), shelf);
-    _ = tokio::time::timeout(STARTUP_WAIT, book.clone().follow()).await;
-    Ok(book)
+    let overrides = OverrideStore::new(worker.engine().clone(), backend);
+    _ = tokio::time::timeout(STARTUP_WAIT, overrides.clone().start_polling()).await;
+    Ok(overrides)
 }
 
 /// For reading counters outside a call, which many deployments never do.
@@ -70,9 +75,7 @@ impl Replica for Engine {
         Engine::overrides(self)
     }
 
-    fn with_rules(&self, visit: &mut dyn FnMut(&RuleSet)) {
-        if let Some(rules) = self.rules() {
-            visit(rules.set());
-        }
+    fn with_rules(&self, visit: &mut dyn FnMut(Option<&RuleSet>)) {
+        visit(self.rules().as_deref().map(|rules| rules.set()));
     }
 }

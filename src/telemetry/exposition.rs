@@ -280,6 +280,11 @@ fn add_rules(page: &mut MetricsPage, engine: &Engine) {
     let metrics = engine.metrics();
     let rules = engine.rules().map_or(0, |rules| rules.set().rules().len());
     page.gauge("weir_rules", "Rules in force.", unlabelled(rules as u64));
+    page.gauge(
+        "weir_overrides_limit_gone",
+        "Overrides that name a limit which the rules do not have.",
+        unlabelled(engine.overrides().orphan_count() as u64),
+    );
     let reloads = [
         ("ok", metrics.reloads.get()),
         ("error", metrics.failed_reloads.get()),

@@ -2,12 +2,14 @@
 
 mod access;
 mod audit;
+mod composing;
 mod incident;
 mod lists;
 mod openapi;
 mod overrides;
 mod replicas;
 mod secrets;
+mod sets;
 mod usage;
 
 pub(crate) mod scale;

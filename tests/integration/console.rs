@@ -2,7 +2,9 @@
 
 mod api_page;
 mod browser;
+mod clients;
 mod incident;
+mod overrides;
 mod pages;
 mod playground;
 mod routes;

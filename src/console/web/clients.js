@@ -1,20 +1,22 @@
-// The clients view: this replica's busiest subjects, and under them the counters near their limit.
-// The address holds the domain and the rule that both are narrowed to.
+// The Clients view: this replica's busiest subjects, and under them the counters near their limit.
+// The address holds the domain, the rule and the search words that both lists are narrowed to.
 
 import { call, latestOnly } from "./api.js";
-import { filterCounters } from "./counters.js";
+import { filterCounters, showCountersAge } from "./counters.js";
 import { attempt, byId, html, onSearch, setText } from "./dom.js";
 import { count } from "./format.js";
 import { arrange } from "./widgets.js";
 import { subjectLink } from "./subjects.js";
 
 /** @import { Marks, Subject } from "./subjects.js" */
-/** @typedef {Subject & Marks & {rule: ?string, hits: number, denied: number}} Busy */
+/** @typedef {{rule: ?string, hits: number, denied: number, shadow?: boolean}} Activity */
+/** @typedef {Subject & Marks & Activity} Busy */
 
 const domainInput = byId("clients-domain", HTMLInputElement);
+const searchInput = byId("clients-filter", HTMLInputElement);
 const order = byId("top-order", HTMLSelectElement);
 
-/** `domain` and `rule`, as both routes take them. */
+/** `domain`, `rule` and `filter`, as both routes take them. */
 let filters = new URLSearchParams();
 /** @type {Map<string, HTMLElement>} */
 let rows = new Map();
@@ -22,9 +24,14 @@ let rows = new Map();
 /**
  * @param {?string} domain
  * @param {?string} [rule]
+ * @param {?string} [filter]
  */
-function queryFor(domain, rule) {
-  return new URLSearchParams({ ...(domain && { domain }), ...(rule && { rule }) });
+function queryFor(domain, rule, filter) {
+  return new URLSearchParams({
+    ...(domain && { domain }),
+    ...(rule && { rule }),
+    ...(filter && { filter }),
+  });
 }
 
 /** @type {(domain: ?string, rule?: string) => string} */
@@ -48,14 +55,18 @@ function show({ subjects }) {
     const row = rows.get(name) ?? newRow(busy);
     const [, hits, denied] = row.children;
     setText(hits, count(busy.hits));
-    setText(denied, count(busy.denied));
-    denied.className = `number ${busy.denied ? "denied" : "quiet"}`;
+    const isShadow = busy.shadow && busy.denied > 0;
+    setText(denied, isShadow ? `${count(busy.denied)} shadow` : count(busy.denied));
+    const tone = isShadow ? "warning" : "denied";
+    denied.className = `number ${busy.denied ? tone : "quiet"}`;
     return /** @type {const} */ ([name, row]);
   });
   rows = new Map(entries);
   arrange(byId("top"), order, [...rows.values()]);
   const nobody =
-    order.value === "denied" ? "Nobody was denied. “Busiest” shows who called." : "Nobody called.";
+    order.value === "denied"
+      ? "This replica denied nobody, but others may have. “List” below covers them all."
+      : "Nobody called this replica.";
   setText(byId("top-note"), subjects.length === 0 ? nobody : "");
 }
 
@@ -64,19 +75,34 @@ const load = latestOnly(
   show,
 );
 
-export const refreshClients = () => attempt(byId("top-error"), load);
+export function refreshClients() {
+  showCountersAge();
+  return attempt(byId("top-error"), load);
+}
 
 /** @param {URLSearchParams} query */
 export function showClients(query) {
-  const domain = query.get("domain");
-  const rule = query.get("rule");
-  filters = queryFor(domain, rule);
-  domainInput.value = domain ?? "";
+  domainInput.value = query.get("domain") ?? "";
+  searchInput.value = query.get("filter") ?? "";
+  applyFilters(query.get("rule"));
+}
+
+/**
+ * Reads the fields and never writes them, so that a letter which is being typed is not lost.
+ * @param {?string} rule
+ */
+function applyFilters(rule) {
+  if (byId("clients-view").hidden) return;
+  filters = queryFor(domainInput.value, rule, searchInput.value);
+  history.replaceState(null, "", `#clients?${filters}`);
+  const allRules = queryFor(domainInput.value, null, searchInput.value);
   setText(byId("clients-rule"), rule ? `rule ${rule} ×` : "");
-  byId("clients-rule").setAttribute("href", clientsLink(domain));
+  byId("clients-rule").setAttribute("href", `#clients?${allRules}`);
   filterCounters(filters);
   refreshClients();
 }
 
-onSearch(domainInput, () => location.replace(clientsLink(domainInput.value)));
+// A rule belongs to its domain, so it is dropped with it.
+onSearch(domainInput, () => applyFilters(null));
+onSearch(searchInput, () => applyFilters(filters.get("rule")));
 order.addEventListener("change", refreshClients);

@@ -2,7 +2,7 @@
 // keeps it current.
 
 import { refreshClients, showClients } from "./clients.js";
-import { refresh } from "./overview.js";
+import { refresh, showRulesView } from "./overview.js";
 import { showPlayground } from "./playground.js";
 import { refreshSubject, showSubject } from "./subject.js";
 
@@ -16,13 +16,16 @@ const POLL_MS = 2000;
 
 /** @type {Record<string, View>} */
 const VIEWS = {
-  rules: {},
+  rules: { show: showRulesView },
   clients: { show: showClients, refresh: refreshClients },
   subject: { show: showSubject, refresh: refreshSubject },
   playground: { show: showPlayground },
 };
 
 let view = VIEWS.rules;
+
+/** @type {Map<Element, HTMLElement>} What last had the focus in each view. */
+const lastFocused = new Map();
 
 function route() {
   const { pathname, searchParams } = new URL(`view:/${location.hash.slice(1).replace(/^\/+/, "")}`);
@@ -42,7 +45,23 @@ async function poll() {
   setTimeout(poll, POLL_MS);
 }
 
-addEventListener("hashchange", route);
+/** If the focus was in the view that has just been hidden, moves it into the one on show. */
+function rescueFocus() {
+  if (document.activeElement !== document.body && document.activeElement?.checkVisibility()) return;
+  const section = document.querySelector("section:not([hidden])");
+  const last = section && lastFocused.get(section);
+  (last?.checkVisibility() ? last : section?.querySelector("h1"))?.focus();
+}
+
+addEventListener("focusin", ({ target }) => {
+  if (!(target instanceof HTMLElement)) return;
+  const section = target.closest("section");
+  if (section) lastFocused.set(section, target);
+});
+addEventListener("hashchange", () => {
+  route();
+  rescueFocus();
+});
 addEventListener("token", () => {
   route();
   refresh();

@@ -6,10 +6,20 @@ import { count, duration, limit, plural } from "./format.js";
 import { onPress } from "./widgets.js";
 import { subjectLink } from "./subjects.js";
 
-/** @import { RateLimit } from "./draft.js" */
 /** @import { Marks, Subject } from "./subjects.js" */
-/** @typedef {Subject & Marks & RateLimit & {used: number, reset_after: number}} Counter */
-/** @typedef {{found: Map<string, Counter>, next: ?string, skipped: number}} Search */
+/**
+ * @typedef {object} Count
+ * @property {?string} name
+ * @property {string} algorithm
+ * @property {?number} limit Null if calls bring their own.
+ * @property {?number} burst
+ * @property {?number} window_seconds
+ * @property {number} used
+ * @property {number} reset_after
+ * @property {boolean} [locked_out]
+ */
+/** @typedef {Subject & Marks & Count} Counter */
+/** @typedef {{found: Map<string, Counter>, next: ?string, skipped: number, at: number}} Search */
 
 /**
  * One press reads pages until it has found this many more counters, or has read this many pages.
@@ -18,6 +28,7 @@ const ROWS_AT_ONCE = 100;
 const PAGES_AT_ONCE = 10;
 
 const minUsed = byId("min-used", HTMLSelectElement);
+const limitName = byId("counters-limit", HTMLInputElement);
 const more = byId("more-counters", HTMLButtonElement);
 
 let filters = new URLSearchParams();
@@ -25,11 +36,25 @@ let filters = new URLSearchParams();
 let search;
 
 const capacity = (/** @type {Counter} */ counter) => counter.burst ?? counter.limit;
-const share = (/** @type {Counter} */ counter) => counter.used / capacity(counter);
+
+/**
+ * The share of its limit that is used, or 0 if the limit is not known.
+ * @param {Counter} counter
+ */
+function share(counter) {
+  const used = counter.used / (capacity(counter) ?? Infinity);
+  return counter.locked_out ? Math.max(1, used) : used;
+}
 
 /** @param {Record<string, string>} rest */
 function path(rest) {
-  return `/counters?${new URLSearchParams({ ...Object.fromEntries(filters), min_used: minUsed.value, ...rest })}`;
+  const query = new URLSearchParams({
+    ...Object.fromEntries(filters),
+    min_used: minUsed.value,
+    ...rest,
+  });
+  if (limitName.value.trim()) query.set("limit_name", limitName.value.trim());
+  return `/counters?${query}`;
 }
 
 /** @param {Search} mine */
@@ -46,12 +71,15 @@ async function searchOn(mine) {
         "GET",
         path({ page_size: String(ROWS_AT_ONCE), ...(mine.next && { after: mine.next }) }),
       );
-      // A store may list a counter twice.
+      // A counter may be listed twice, and again for its lockout.
       for (const each of /** @type {Counter[]} */ (page.counters)) {
-        mine.found.set(
-          JSON.stringify([each.domain, each.entries, each.algorithm, each.window_seconds]),
-          each,
-        );
+        const key = JSON.stringify([
+          each.domain,
+          each.entries,
+          each.algorithm,
+          each.window_seconds,
+        ]);
+        if (!mine.found.get(key)?.locked_out) mine.found.set(key, each);
       }
       mine.next = page.next;
       mine.skipped = mine.skipped + page.skipped;
@@ -64,15 +92,33 @@ async function searchOn(mine) {
 
 /** @param {Counter} counter */
 function row(counter) {
-  const terms = `${counter.name ? `${counter.name}: ` : ""}${limit(counter)}${counter.shared ? ", shared" : ""}`;
-  const used = `${count(counter.used)} of ${count(capacity(counter))}`;
+  const { name, limit: hits, window_seconds, shared, locked_out } = counter;
+  const rate =
+    hits === null ? "a limit that its calls bring" : limit({ limit: hits, window_seconds });
+  const terms = `${name ? `${name}: ` : ""}${rate}${shared ? ", shared" : ""}`;
+  const most = capacity(counter);
+  const used = most === null ? count(counter.used) : `${count(counter.used)} of ${count(most)}`;
+  const hasTime = locked_out || window_seconds !== null;
   return html(
     "tr",
     {},
     html("th", { scope: "row" }, subjectLink(counter), html("span", { class: "hint" }, terms)),
-    html("td", { class: share(counter) >= 1 ? "number denied" : "number" }, used),
-    html("td", { class: "number quiet" }, duration(counter.reset_after * 1000)),
+    html(
+      "td",
+      { class: share(counter) >= 1 ? "number denied" : "number" },
+      locked_out ? "locked out" : used,
+    ),
+    html(
+      "td",
+      { class: "number quiet" },
+      hasTime ? duration(counter.reset_after * 1000) : "as calls end",
+    ),
   );
+}
+
+export function showCountersAge() {
+  const age = search && Math.floor((Date.now() - search.at) / 1000) * 1000;
+  setText(byId("counters-age"), age === undefined ? "" : `read ${duration(age)} ago`);
 }
 
 function show() {
@@ -86,10 +132,11 @@ function show() {
   setText(byId("counters-note"), search ? found + skipped : "“List” reads the store's counters.");
   if (!search?.next && document.activeElement === more) byId("counters-note").focus();
   more.hidden = !search?.next;
+  showCountersAge();
 }
 
 function start() {
-  search = { found: new Map(), next: null, skipped: 0 };
+  search = { found: new Map(), next: null, skipped: 0, at: Date.now() };
   return searchOn(search);
 }
 

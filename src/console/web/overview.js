@@ -7,7 +7,7 @@ import { attempt, byId, fill, html, onSearch, refill, setText } from "./dom.js";
 import { count, duration, plural, rate } from "./format.js";
 import { keepingFocus, pager } from "./widgets.js";
 import { beginSubject } from "./subject.js";
-import { nameOf, treeRows } from "./tree.js";
+import { nameOf, rankedRows, treeRows } from "./tree.js";
 
 /** @import { Counts, Rule } from "./tree.js" */
 /** @typedef {{address: string, up: boolean, error?: string}} StoreNode */
@@ -80,8 +80,6 @@ let layout = "";
 /** @type {Map<string, HTMLElement[]>} */
 let cells = new Map();
 
-const overLimit = (/** @type {Counts} */ counts) => counts.denied + counts.shadow;
-
 const load = latestOnly(() => {
   const query = new URLSearchParams({
     filter: filter.value,
@@ -102,7 +100,8 @@ function show(overview) {
   const totals = Object.entries({ allowed, denied, shadow, unmatched: overview.unmatched });
   const ofRules = overview.rules.flatMap((rule) => [
     /** @type {const} */ ([`allowed ${nameOf(rule)}`, rule.counts.allowed]),
-    /** @type {const} */ ([`denied ${nameOf(rule)}`, overLimit(rule.counts)]),
+    /** @type {const} */ ([`denied ${nameOf(rule)}`, rule.counts.denied]),
+    /** @type {const} */ ([`shadow ${nameOf(rule)}`, rule.counts.shadow]),
   ]);
   rates.record(new Map([...totals, ...ofRules]));
   for (const [name, total] of totals) {
@@ -159,18 +158,33 @@ function showHealth({ version, store, reload, total }) {
 
 /** @param {Overview} overview */
 function showRules({ rules, total, matching, pages, page: shownPage }) {
-  const newLayout = JSON.stringify(rules, (key, value) => (key === "counts" ? undefined : value));
+  const isRanked = ["busiest", "most_denied"].includes(order.value);
+  const newLayout = JSON.stringify([isRanked, rules], (key, value) =>
+    key === "counts" ? undefined : value,
+  );
   if (newLayout !== layout) {
     layout = newLayout;
     cells = new Map(rules.map((rule) => [nameOf(rule), lastCells(rule)]));
-    const rows = treeRows(rules, (rule) => cells.get(nameOf(rule)) ?? [], choose);
+    const rows = (isRanked ? rankedRows : treeRows)(
+      rules,
+      (rule) => cells.get(nameOf(rule)) ?? [],
+      choose,
+    );
     keepingFocus(byId("tree"), filter, () => fill(byId("tree"), ...rows));
   }
   for (const rule of rules) {
     const [allowed, denied, totals] = cells.get(nameOf(rule)) ?? [];
     showRate(allowed, `allowed ${nameOf(rule)}`);
-    showRate(denied, `denied ${nameOf(rule)}`);
-    setText(totals, `${count(rule.counts.allowed)} / ${count(overLimit(rule.counts))}`);
+    const deniedRate = rates.of(`denied ${nameOf(rule)}`);
+    const shadowRate = rates.of(`shadow ${nameOf(rule)}`);
+    const { counts } = rule;
+    denied.classList.toggle("quiet", !deniedRate);
+    refill(denied, rate(deniedRate), Boolean(shadowRate) && shadowNote(rate(shadowRate)));
+    refill(
+      totals,
+      `${count(counts.allowed)} / ${count(counts.denied)}`,
+      counts.shadow > 0 && shadowNote(count(counts.shadow)),
+    );
   }
 
   page = shownPage;
@@ -183,9 +197,14 @@ function showRules({ rules, total, matching, pages, page: shownPage }) {
   showPages(page > 0, page + 1 < pages);
 }
 
+/** @param {string} amount Of calls that were over the limit, and that shadow mode let through. */
+function shadowNote(amount) {
+  return html("span", { class: "hint warning" }, ` ${amount} shadow`);
+}
+
 /** @param {Rule} rule */
 function lastCells(rule) {
-  const tones = ["admitted", rule.shadow_mode ? "warning" : "denied", "totals quiet"];
+  const tones = ["admitted", "denied", "totals quiet"];
   const href = clientsLink(rule.domain, rule.name);
   const clients = html("a", { href, "data-key": `clients ${nameOf(rule)}` }, "Clients");
   return [
@@ -209,7 +228,27 @@ function choose({ id, place }) {
 /** @param {number} to */
 function turnTo(to) {
   page = Math.max(0, to);
+  writeAddress();
   refresh();
+}
+
+/** The address holds the filter, the order and the page, so that a reload keeps them. */
+function writeAddress() {
+  if (byId("rules-view").hidden) return;
+  const query = new URLSearchParams();
+  if (filter.value) query.set("filter", filter.value);
+  if (order.value !== "file") query.set("order", order.value);
+  if (page > 0) query.set("page", String(page + 1));
+  history.replaceState(null, "", query.size ? `#rules?${query}` : "#rules");
+}
+
+/** @param {URLSearchParams} query If it is empty, the view stays as it was left. */
+export function showRulesView(query) {
+  if (query.size === 0) return writeAddress();
+  filter.value = query.get("filter") ?? "";
+  order.value = query.get("order") ?? "file";
+  order.selectedIndex = Math.max(0, order.selectedIndex);
+  turnTo((Number.parseInt(query.get("page") ?? "") || 1) - 1);
 }
 
 onSearch(filter, () => turnTo(0));

@@ -176,6 +176,7 @@ function wait(step) {
 /** @param {Scenario} [scenario] None starts over. */
 function load(scenario) {
   if (scenario) showRate(SCENARIO_RATE);
+  else if (!form.checkValidity()) showRate(shown?.script);
   const events = scenario?.events ?? [];
   change(() => ({ events, now_ms: events.at(-1)?.at_ms ?? 0 }), scenario);
 }

@@ -22,6 +22,14 @@ export function subjectText({ domain, entries }) {
   return `${domain}: ${texts.join(", ")}`;
 }
 
+/**
+ * Whether it may stand for more than one client.
+ * @param {Subject & {everywhere?: boolean}} subject
+ */
+export function coversMany({ entries, everywhere }) {
+  return Boolean(everywhere) || entries.some(({ cidr, any }) => cidr || any);
+}
+
 /** @param {Subject} subject */
 export function subjectQuery({ domain, entries }) {
   const pairs = entries.flatMap(({ key, value = "", cidr, any }) => [

@@ -52,12 +52,16 @@ export function drawTimeline({ from, until, now, window, limit, curve, marks, mo
     svg("path", { class: "remaining-line ahead", d: steps(curve.slice(present)) }),
     svg("path", { class: "axis", d: `M${x(from)},${AXIS}H${x(until)}` }),
   );
+  let lastTickEnd = -Infinity;
   for (let at = from; at <= until; at += window) {
-    const anchor = at === from ? "start" : at === until ? "end" : "middle";
-    chart.append(
-      svg("path", { class: "boundary", d: `M${x(at)},${TOP}V${FLOOR + 3}` }),
-      svg("text", { class: "tick", x: x(at), y: HEIGHT - 1, "text-anchor": anchor }, clock(at)),
-    );
+    chart.append(svg("path", { class: "boundary", d: `M${x(at)},${TOP}V${FLOOR + 3}` }));
+    const length = clock(at).length * DIGIT_WIDTH;
+    const left = Math.max(0, Math.min(x(at) - length / 2, width - length));
+    // A time that would run into the one before it is left out.
+    if (left < lastTickEnd) continue;
+    lastTickEnd = left + length;
+    const place = { x: left + length / 2, y: HEIGHT - 1, "text-anchor": "middle" };
+    chart.append(svg("text", { class: "tick", ...place }, clock(at)));
   }
   chart.append(svg("path", { class: "now", d: `M${x(now)},${TOP}V${FLOOR}` }));
 
@@ -97,35 +101,30 @@ export function drawTimeline({ from, until, now, window, limit, curve, marks, mo
 }
 
 /**
- * Bars that touch look like one, and labels that would overlap cannot be read. Both are joined, and
- * their label is the sum of all the bars that it spans.
+ * Bars that touch look like one, so they get one label with their sum. A label that would overlap
+ * the one before it is left out.
  * @param {Run[]} bars From the left.
  */
 function labelledRuns(bars) {
   /** @type {Run[]} */
   const runs = [];
-  const joinFrom = (/** @type {number} */ index) => {
-    const parts = runs.splice(index);
-    const top = Math.min(...parts.map((run) => run.top));
-    const amount = parts.reduce((sum, run) => sum + run.amount, 0);
-    runs.push({
-      left: parts[0].left,
-      right: parts[parts.length - 1].right,
-      top,
-      amount,
-      labelled: true,
-    });
-  };
   for (const bar of bars) {
-    const touches = bar.left <= (runs.at(-1)?.right ?? -Infinity) + 1;
-    runs.push(bar);
-    if (touches) joinFrom(runs.length - 2);
-    const before = runs.slice(0, -1).findLastIndex((run) => run.labelled);
-    const earlier = runs[before];
-    const last = runs[runs.length - 1];
-    const crowded =
-      earlier && last.right - earlier.right < (String(earlier.amount).length + 1) * DIGIT_WIDTH;
-    if (crowded && last.labelled) joinFrom(before);
+    const last = runs.at(-1);
+    if (last && bar.left <= last.right) {
+      last.right = bar.right;
+      last.top = Math.min(last.top, bar.top);
+      last.amount += bar.amount;
+      last.labelled = true;
+    } else {
+      runs.push({ ...bar });
+    }
   }
-  return runs.filter((run) => run.labelled);
+  /** @type {Run[]} */
+  const labelled = [];
+  for (const run of runs.filter((each) => each.labelled)) {
+    const last = labelled.at(-1);
+    const digits = String(Math.max(run.amount, last?.amount ?? 0)).length;
+    if (!last || run.right - last.right >= (digits + 1) * DIGIT_WIDTH) labelled.push(run);
+  }
+  return labelled;
 }

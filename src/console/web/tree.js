@@ -1,4 +1,4 @@
-// One page of rules as the rows of a table, indented as a tree.
+// One page of rules as the rows of a table: indented as a tree, or flat when they are ranked.
 
 import { button, html, prose } from "./dom.js";
 
@@ -54,21 +54,7 @@ export function treeRows(rules, cellsOf, choose) {
    */
   function rows({ step, rules, below }, depth) {
     const heading = { scope: "row", class: depth ? "step nested" : "step" };
-    const own = rules.map((rule) => {
-      const link = button("", () => choose(rule), {
-        class: "link",
-        title: rule.place,
-        "data-key": nameOf(rule),
-      });
-      link.append(stepView(step));
-      return html(
-        "tr",
-        { class: "rule" },
-        html("th", heading, link),
-        limitsCell(rule),
-        ...cellsOf(rule),
-      );
-    });
+    const own = rules.map((rule) => ruleRow(rule, [stepView(step)], heading, cellsOf, choose));
     if (own.length === 0)
       own.push(html("tr", {}, html("th", { ...heading, colspan: 6 }, stepView(step))));
     for (const row of own) row.style.setProperty("--depth", String(depth));
@@ -76,18 +62,55 @@ export function treeRows(rules, cellsOf, choose) {
   }
 
   return [...domains].flatMap(([name, domain]) => [
-    html(
-      "tr",
-      { class: "domain" },
-      html(
-        "th",
-        { colspan: 6, scope: "rowgroup" },
-        html("span", { class: "hint" }, "domain "),
-        name,
-      ),
-    ),
+    domainRow(name),
     ...[...domain.below.values()].flatMap((branch) => rows(branch, 0)),
   ]);
+}
+
+/**
+ * Each rule with its whole path, in the order given. In a tree, a parent would come first.
+ * @type {typeof treeRows}
+ */
+export function rankedRows(rules, cellsOf, choose) {
+  return rules.flatMap((rule, index) => {
+    const path = rule.path.flatMap((step) => [" › ", stepView(step)]).slice(1);
+    const row = ruleRow(rule, path, { scope: "row", class: "step" }, cellsOf, choose);
+    row.style.setProperty("--depth", "0");
+    return rules[index - 1]?.domain === rule.domain ? [row] : [domainRow(rule.domain), row];
+  });
+}
+
+/** @param {string} name */
+function domainRow(name) {
+  const label = html("span", { class: "hint" }, "domain ");
+  return html(
+    "tr",
+    { class: "domain" },
+    html("th", { colspan: 6, scope: "rowgroup" }, label, name),
+  );
+}
+
+/**
+ * @param {Rule} rule
+ * @param {(Node | string)[]} label
+ * @param {Record<string, string>} heading The attributes of its first cell.
+ * @param {(rule: Rule) => Node[]} cellsOf
+ * @param {(rule: Rule) => void} choose
+ */
+function ruleRow(rule, label, heading, cellsOf, choose) {
+  const link = button("", () => choose(rule), {
+    class: "link",
+    title: rule.place,
+    "data-key": nameOf(rule),
+  });
+  link.append(...label);
+  return html(
+    "tr",
+    { class: "rule" },
+    html("th", heading, link),
+    limitsCell(rule),
+    ...cellsOf(rule),
+  );
 }
 
 /**

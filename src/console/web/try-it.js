@@ -51,7 +51,8 @@ function parameterField(parameter, named) {
     input[required ? "value" : "placeholder"] = String(parameter.example);
   return {
     parameter,
-    label: html("label", {}, parameter.name + (repeats ? ", one on each line" : ""), input),
+    repeats,
+    label: html("label", {}, parameter.name + (repeats ? ", a line for each entry" : ""), input),
     values: () => (input.value ? input.value.replace(/\n$/, "").split("\n") : []),
   };
 }
@@ -91,10 +92,20 @@ export function tryItView(method, path, operation, named) {
   function target() {
     const query = new URLSearchParams();
     let filled = path;
-    for (const { parameter, values } of fields) {
-      if (parameter.in === "path")
+    for (const { parameter, values } of fields.filter((field) => !field.repeats)) {
+      if (parameter.in === "path") {
         filled = filled.replace(`{${parameter.name}}`, encodeURIComponent(values()[0] ?? ""));
-      else for (const value of values()) query.append(parameter.name, value);
+      } else {
+        for (const value of values()) query.append(parameter.name, value);
+      }
+    }
+    // Lines with one number make one entry: a `key`, with its `value`, `cidr` or `any`.
+    const lists = fields.filter((field) => field.repeats);
+    const lineCount = Math.max(0, ...lists.map((field) => field.values().length));
+    for (let line = 0; line < lineCount; line++) {
+      const given = lists.filter((field) => field.values()[line]);
+      for (const { parameter, values } of given) query.append(parameter.name, values()[line]);
+      if (given.every(({ parameter }) => parameter.name === "key")) query.append("value", "");
     }
     return query.size ? `${filled}?${query}` : filled;
   }

@@ -1,7 +1,7 @@
 // Controls that stay usable while polls redraw the page: lists that keep the keyboard's focus,
-// pagers, and buttons marked `data-once`, for which one press is one change.
+// pagers, buttons marked `data-once`, for which one press is one change, and a confirmation.
 
-import { button, onSubmit } from "./dom.js";
+import { button, byId, onSubmit, setText } from "./dom.js";
 
 /**
  * Redraws a container. The focus goes back to the element with the same `data-key`, or else to
@@ -38,7 +38,7 @@ export function arrange(container, fallback, rows) {
 }
 
 /**
- * Adds "Previous" and "Next" to a footer.
+ * Adds "Previous" and "Next" to the footer of a card. Turning the page scrolls to the card's top.
  * @param {HTMLElement} footer
  * @param {string} name Their ids end in it.
  * @param {(step: number) => void} turn
@@ -47,7 +47,11 @@ export function arrange(container, fallback, rows) {
 export function pager(footer, name, turn) {
   const buttons = ["Previous", "Next"].map((label, index) => {
     // These use `aria-disabled`, because a `disabled` button would lose the focus.
-    const press = () => buttons[index].ariaDisabled === "true" || turn(index ? 1 : -1);
+    const press = () => {
+      if (buttons[index].ariaDisabled === "true") return;
+      turn(index ? 1 : -1);
+      footer.parentElement?.scrollIntoView({ block: "start" });
+    };
     return button(label, press, { id: `${label.toLowerCase()}-${name}`, hidden: true });
   });
   footer.append(...buttons);
@@ -102,4 +106,19 @@ export function onPress(button, work) {
   };
   if (button.type === "submit" && button.form) onSubmit(button.form, press);
   else button.addEventListener("click", press);
+}
+
+/**
+ * Asks before a change that touches much. The focus starts on “Cancel”.
+ * @param {string} text What the change will do.
+ * @param {string} action The label of the button that makes it.
+ */
+export async function confirmed(text, action) {
+  const dialog = byId("confirm", HTMLDialogElement);
+  setText(byId("confirm-text"), text);
+  setText(byId("confirm-yes"), action);
+  dialog.returnValue = "";
+  dialog.showModal();
+  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  return dialog.returnValue === "yes";
 }

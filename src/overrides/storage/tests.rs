@@ -1,301 +1,322 @@
-//! Books that share a shelf stand for replicas, and are polled by hand.
+//! Stores that share a backend stand for replicas, and are polled by hand.
 
 use std::sync::atomic::AtomicIsize;
 
-use super::follow::Follower;
-use super::shelf::{Index, Shelved, Stamp};
+use serde_json::{Value, json};
+
+use super::backend::{BackendResult, Index, Tag};
+use super::page::Edit;
+use super::sync::Poller;
 use super::*;
 use crate::model::{Algorithm, Align, Descriptor, Entry, Intent, RateLimit, Window};
-use crate::overrides::{Amendment, Cover, Effect};
-use crate::runtime::{Behaviour, Engine};
-use crate::store::MemoryStore;
+use crate::overrides::{Cover, LimitRef, Scope, TopUp};
 
-/// Fails every call once `calls_left` has run out.
-#[derive(Clone)]
+/// A shared backend that fails every call once `calls_left` has run out.
 struct Failing {
-    shelf: MemoryShelf,
+    backend: MemoryBackend,
     calls_left: Arc<AtomicIsize>,
 }
 
 impl Failing {
     fn call<'a, T: Send + 'a>(
         &'a self,
-        call: impl FnOnce(&'a MemoryShelf) -> Shelved<'a, T>,
-    ) -> Shelved<'a, T> {
+        call: impl FnOnce(&'a MemoryBackend) -> BackendResult<'a, T>,
+    ) -> BackendResult<'a, T> {
         if self.calls_left.fetch_sub(1, Relaxed) > 0 {
-            call(&self.shelf)
+            call(&self.backend)
         } else {
             Box::pin(async { Err(StoreError::NotApplied("it is down".into())) })
         }
     }
 }
 
-impl Shelf for Failing {
-    fn index(&self, unless_head: Option<Stamp>) -> Shelved<'_, Option<Index>> {
-        self.call(|shelf| shelf.index(unless_head))
+impl Backend for Failing {
+    fn index(&self, unless_head: Option<Tag>) -> BackendResult<'_, Option<Index>> {
+        self.call(|backend| backend.index(unless_head))
     }
 
-    fn announce(&self, page: usize) -> Shelved<'_, ()> {
-        self.call(|shelf| shelf.announce(page))
+    fn announce(&self, pages: Vec<usize>) -> BackendResult<'_, ()> {
+        self.call(|backend| backend.announce(pages))
     }
 
-    fn page(&self, page: usize) -> Shelved<'_, Vec<Vec<u8>>> {
-        self.call(|shelf| shelf.page(page))
+    fn page(&self, page: usize) -> BackendResult<'_, Vec<Vec<u8>>> {
+        self.call(|backend| backend.page(page))
     }
 
-    fn edit(&self, page: usize, add: Option<Vec<u8>>, remove: Vec<Vec<u8>>) -> Shelved<'_, ()> {
-        self.call(|shelf| shelf.edit(page, add, remove))
+    fn edit(&self, page: usize, edit: Edit) -> BackendResult<'_, ()> {
+        self.call(|backend| backend.edit(page, edit))
     }
 }
 
-struct Replica {
-    book: Arc<Book>,
-    follower: Follower,
+impl Replica for Overrides {
+    fn overrides(&self) -> &Overrides {
+        self
+    }
+
+    fn with_rules(&self, visit: &mut dyn FnMut(Option<&RuleSet>)) {
+        visit(None);
+    }
+}
+
+struct Process {
+    store: Arc<OverrideStore>,
+    poller: Poller,
     calls_left: Arc<AtomicIsize>,
 }
 
-impl Replica {
-    fn on(shelf: &MemoryShelf) -> Self {
+impl Process {
+    fn on(backend: &MemoryBackend) -> Self {
         let calls_left = Arc::new(AtomicIsize::new(isize::MAX));
-        let engine = Engine::new(
-            Behaviour::default(),
-            Arc::new(MemoryStore::new(10, Clock::default())),
-        );
-        let book = Book::new(
-            engine,
-            Ok(Box::new(Failing {
-                shelf: shelf.clone(),
-                calls_left: calls_left.clone(),
-            })),
-        );
+        let failing = Failing {
+            backend: backend.clone(),
+            calls_left: calls_left.clone(),
+        };
+        let store = OverrideStore::new(Arc::new(Overrides::default()), Ok(Box::new(failing)));
         Self {
-            follower: Follower::new(book.clone()),
-            book,
+            poller: Poller::new(store.clone()),
+            store,
             calls_left,
         }
     }
 
-    async fn set(&self, record: Record) -> Result<Option<Arc<Record>>, ChangeError> {
-        self.book.change(record.id, Some(record)).await
+    async fn set(&self, new: Override) -> Arc<Override> {
+        match self.store.set(new, None).await.unwrap() {
+            Saved::Set { new, .. } => new,
+            Saved::Repeated(_) => panic!("it was taken for a repeat"),
+        }
     }
 
+    /// 0 under a block.
     fn alices_limit(&self) -> Option<u64> {
-        self.book
-            .engine
-            .overrides()
-            .get(
-                b"shop",
-                &Descriptor::new(vec![Entry::new("user", "alice")], Intent::Charge, 1),
-                None,
-                now(),
-            )
-            .and_then(|it| Terms::of(&it.effect).limit)
+        let alice = Descriptor::new(vec![Entry::new("user", "alice")], Intent::Charge, 1);
+        let in_force = self
+            .store
+            .table()
+            .in_force(b"shop", &alice, None, now(), None, &|_| true)?;
+        Some(in_force.substitute(None)?.requests_per_unit)
     }
 
-    async fn alices_limit_after_poll(&mut self, audit: bool) -> Option<u64> {
-        self.follower.poll(audit).await;
+    async fn alices_limit_after_poll(&mut self, scrub: bool) -> Option<u64> {
+        self.poller.poll(scrub).await;
         self.alices_limit()
     }
 }
 
-fn bucket(hits: u64) -> RateLimit {
-    RateLimit::new(
-        Algorithm::TokenBucket,
-        hits,
-        Window::of_seconds(60, Align::Epoch).unwrap(),
-    )
-}
-
-fn alice(hits: u64) -> Record {
-    Record::new(
-        "shop",
-        &vec![("user".into(), Cover::Value("alice".into()))],
-        false,
-        Effect::Replace(bucket(hits)),
-    )
-}
-
-const STORED: &str = concat!(
-    r#"{"v":1,"id":"a42ce52ee932c68061ae2ad272d8a9d3","revision":2,"domain":"shop","entries":[["user","alice"]],"#,
-    r#""hashed":false,"algorithm":"token_bucket","limit":5,"burst":9,"window_seconds":60,"#,
-    r#""set_at":1700000000000,"expires_at":1700003600000}"#
-);
-
-#[test]
-fn version_1_is_these_bytes() {
-    let set_at = 1_700_000_000_000;
-    let expires_at = Some(1_700_003_600_000);
-    let effect = Effect::Replace(RateLimit {
-        burst: Some(9),
-        ..bucket(5)
-    });
-    let record = Record {
-        revision: 2,
+fn for_user(user: Cover, effect: Effect) -> Override {
+    Override::new(
+        Scope::new("shop".into(), [("user".into(), user)]),
         effect,
-        set_at,
-        expires_at,
-        ..alice(5)
-    };
-    assert_eq!(String::from_utf8(record.encode()).unwrap(), STORED);
-    assert_eq!(record.id.page(), 656);
-    assert_eq!(Record::decode(STORED.as_bytes()), Some(record));
+        now(),
+    )
 }
 
-#[test]
-fn a_record_that_could_not_be_applied_or_shown_is_not_read() {
-    for (from, to) in [
-        (r#""v":1"#, r#""v":2"#),
-        ("token_bucket", "leaky_bucket"),
-        ("token_bucket", "sliding_log"),
-        (r#""window_seconds":60"#, r#""window_seconds":0"#),
-        ("1700003600000", "18446744073709551615"),
-    ] {
-        assert_eq!(
-            Record::decode(STORED.replace(from, to).as_bytes()),
-            None,
-            "{to}"
-        );
-    }
-}
-
-#[test]
-fn a_limit_that_version_1_cannot_hold_is_written_as_version_2() {
-    for (hits, version) in [(u64::from(u32::MAX), 1), (1 << 32, 2)] {
-        let Effect::Replace(limit) = alice(1).effect else {
-            panic!("it sets a limit")
-        };
-        let limit = crate::model::RateLimit::new(
-            crate::model::Algorithm::FixedWindow,
-            hits,
-            limit.meter.window,
-        );
-        let record = Record {
-            effect: Effect::Replace(limit),
-            ..alice(1)
-        };
-        assert_eq!(
-            (record.version(), Record::decode(&record.encode())),
-            (version, Some(record))
-        );
-    }
-}
-
-#[test]
-fn version_2_is_these_bytes() {
-    let stored = concat!(
-        r#"{"v":2,"id":"7ddb926258f1bd830396dae6cda37dba","revision":0,"domain":"shop","#,
-        r#""entries":[["user","alice"],["ip",{"cidr":"10.0.0.0/8"}],["path",null]],"hashed":false,"algorithm":null,"#,
-        r#""limit":5,"burst":null,"window_seconds":null,"limit_name":"daily","set_at":7,"expires_at":null,"reason":"why"}"#
+/// A plain limit, or with 0 a block.
+fn alice(hits: u64) -> Override {
+    let limit = RateLimit::new(
+        Algorithm::FixedWindow,
+        hits,
+        Window::of_seconds(86_400, Align::Epoch).unwrap(),
     );
-    let covers = [
-        Cover::Value("alice".into()),
-        Cover::Range("10.0.0.0/8".parse().unwrap()),
-        Cover::Any,
-    ];
-    let entries = ["user", "ip", "path"]
-        .map(String::from)
-        .into_iter()
-        .zip(covers)
-        .collect();
-    let change = Amendment {
-        name: "daily".into(),
-        requests_per_unit: 5,
-        algorithm: None,
-        window: None,
-        burst: None,
+    let effect = match hits {
+        0 => Effect::Block {
+            meter: limit.meter,
+            everywhere: false,
+        },
+        _ => Effect::Replace(limit),
     };
-    let record = |hash| Record::new("shop", &entries, hash, Effect::Amend(change.clone()));
-    let plain = Record {
-        set_at: 7,
-        reason: Some("why".into()),
-        ..record(false)
-    };
-    assert_eq!(String::from_utf8(plain.encode()).unwrap(), stored);
-    assert_eq!(Record::decode(stored.as_bytes()), Some(plain));
-    assert_eq!(
-        Record::decode(stored.replace("alice", "bob").as_bytes()),
-        None
-    );
-    assert_eq!(
-        Record::decode(&record(true).encode()).unwrap().applied(),
-        record(false).applied()
-    );
+    for_user(Cover::Value("alice".into()), effect)
 }
 
-#[tokio::test]
-async fn a_later_override_from_a_replica_that_cannot_see_version_2_wins() {
-    let shelf = MemoryShelf::default();
-    let page = alice(0).id.page();
-    let mut replica = Replica::on(&shelf);
-    for _ in 0..3 {
-        replica
-            .set(Record {
-                effect: Effect::Shadow,
-                set_at: 1,
-                ..alice(0)
-            })
-            .await
-            .unwrap();
-    }
-    shelf
+fn alices_page() -> usize {
+    alice(0).scope_id.page()
+}
+
+async fn add_lines(backend: &MemoryBackend, add: Vec<Vec<u8>>) {
+    backend
         .edit(
-            page,
-            Some(
-                Record {
-                    revision: 1,
-                    set_at: 2,
-                    ..alice(7)
-                }
-                .encode(),
-            ),
-            Vec::new(),
+            alices_page(),
+            Edit {
+                add,
+                remove: Vec::new(),
+            },
         )
         .await
         .unwrap();
-    assert_eq!(replica.alices_limit_after_poll(true).await, Some(7));
 }
 
-#[tokio::test]
-async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_records() {
-    let shelf = MemoryShelf::default();
-    let page = alice(0).id.page();
-    for hits in [7, 3] {
-        shelf
+/// A plain limit for alice, as earlier releases wrote it.
+fn version_1(revision: u64, set_at: Millis, limit: u64) -> Vec<u8> {
+    let line = json!({
+        "v": 1, "id": alice(0).scope_id.to_string(), "revision": revision, "domain": "shop",
+        "entries": [["user", "alice"]], "hashed": false, "algorithm": "fixed_window",
+        "limit": limit, "burst": null, "window_seconds": 86_400, "set_at": set_at,
+        "expires_at": null,
+    });
+    line.to_string().into_bytes()
+}
+
+/// Does to alice's page what the previous release does.
+struct PreviousRelease<'a>(&'a MemoryBackend);
+
+impl PreviousRelease<'_> {
+    async fn lines(&self) -> Vec<(Value, Vec<u8>)> {
+        let lines = self.0.page(alices_page()).await.unwrap().into_iter();
+        let parsed = lines.map(|line| (serde_json::from_slice::<Value>(&line).unwrap(), line));
+        parsed.filter(|(json, _)| json["v"] != 3).collect()
+    }
+
+    /// The `limit` of each line that it can read. It would delete all but one.
+    async fn limits(&self) -> Vec<u64> {
+        self.lines()
+            .await
+            .iter()
+            .map(|(json, _)| json["limit"].as_u64().unwrap())
+            .collect()
+    }
+
+    /// Sets a limit, or with `None` deletes the override.
+    async fn change(&self, limit: Option<u64>) {
+        let lines = self.lines().await;
+        let revision = lines
+            .iter()
+            .filter_map(|(json, _)| json["revision"].as_u64())
+            .max();
+        let add = limit.map(|limit| version_1(revision.unwrap_or(0) + 1, now(), limit));
+        let remove = lines.into_iter().map(|(_, line)| line).collect();
+        self.0
             .edit(
-                page,
-                Some(
-                    Record {
-                        revision: 1,
-                        set_at: 0,
-                        ..alice(hits)
-                    }
-                    .encode(),
-                ),
-                Vec::new(),
+                alices_page(),
+                Edit {
+                    add: Vec::from_iter(add),
+                    remove,
+                },
             )
             .await
             .unwrap();
+        self.0.announce(vec![alices_page()]).await.unwrap();
     }
-    shelf.announce(page).await.unwrap();
-    let mut one = Replica::on(&shelf);
-    let mut other = Replica::on(&shelf);
+}
+
+#[tokio::test]
+async fn an_old_override_is_left_where_it_is_and_returns_for_the_previous_release_after_a_block() {
+    let backend = MemoryBackend::default();
+    let previous = PreviousRelease(&backend);
+    previous.change(Some(7)).await;
+    let stored = backend.page(alices_page()).await.unwrap();
+    let mut process = Process::on(&backend);
+    assert_eq!(process.alices_limit_after_poll(true).await, Some(7));
+    assert_eq!(backend.page(alices_page()).await.unwrap(), stored);
+
+    let block = process.set(alice(0)).await;
+    assert_eq!(previous.limits().await, [0]);
+    process
+        .store
+        .remove(Selection::Id(block.id()), None)
+        .await
+        .unwrap();
+    assert_eq!(previous.limits().await, [7]);
+    assert_eq!(process.alices_limit_after_poll(true).await, Some(7));
+}
+
+#[tokio::test]
+async fn a_plan_is_not_lost_when_the_previous_release_tidies_away_an_expired_block() {
+    let backend = MemoryBackend::default();
+    let previous = PreviousRelease(&backend);
+    let mut process = Process::on(&backend);
+    process.set(alice(7)).await;
+    let expired = Override {
+        expires_at: Some(now() - 1),
+        ..alice(0)
+    };
+    add_lines(&backend, vec![format::encode(&expired)]).await;
+    previous.change(None).await;
+    assert_eq!(process.alices_limit_after_poll(false).await, Some(7));
+    assert_eq!(previous.limits().await, [7]);
+}
+
+#[tokio::test]
+async fn through_the_previous_release_a_new_plan_lifts_no_block_and_a_delete_removes_one_override()
+{
+    let backend = MemoryBackend::default();
+    let previous = PreviousRelease(&backend);
+    let mut process = Process::on(&backend);
+    process.set(alice(7)).await;
+    process.set(alice(0)).await;
+
+    previous.change(Some(9)).await;
+    assert_eq!(process.alices_limit_after_poll(false).await, Some(0));
+    assert_eq!(previous.limits().await, [0]);
+
+    previous.change(None).await;
+    assert_eq!(process.alices_limit_after_poll(false).await, Some(9));
+    assert_eq!(previous.limits().await, [9]);
+    assert_eq!(
+        Process::on(&backend).alices_limit_after_poll(true).await,
+        Some(9)
+    );
+}
+
+#[tokio::test]
+async fn an_override_outlives_a_racing_removal_of_its_scopes_only_other() {
+    let backend = MemoryBackend::default();
+    let mut process = Process::on(&backend);
+    let block = process.set(alice(0)).await;
+    let lines = backend.page(alices_page()).await.unwrap();
+    let mut stale = Page::decode(alices_page(), lines, now(), true);
+    process.set(alice(7)).await;
+    stale.remove(block.id());
+    backend.edit(alices_page(), stale.edit()).await.unwrap();
+    assert_eq!(process.alices_limit_after_poll(true).await, Some(7));
+    assert_eq!(PreviousRelease(&backend).limits().await, [7]);
+}
+
+#[tokio::test]
+async fn a_later_line_of_version_1_beats_a_higher_revision_of_version_2() {
+    let backend = MemoryBackend::default();
+    let beyond_32_bits = String::from_utf8(version_1(3, 1, 1 << 32)).unwrap();
+    let version_2 = beyond_32_bits.replace(r#""v":1"#, r#""v":2"#).into_bytes();
+    add_lines(&backend, vec![version_2, version_1(1, 2, 7)]).await;
+    backend.announce(vec![alices_page()]).await.unwrap();
+    assert_eq!(
+        Process::on(&backend).alices_limit_after_poll(true).await,
+        Some(7)
+    );
+}
+
+#[tokio::test]
+async fn writers_that_race_end_up_agreeing_and_a_removal_takes_both_lines() {
+    let backend = MemoryBackend::default();
+    for hits in [7, 3] {
+        let mut page = Page::decode(alices_page(), Vec::new(), 1, true);
+        page.set(Override {
+            set_at: 1,
+            ..alice(hits)
+        });
+        backend.edit(alices_page(), page.edit()).await.unwrap();
+    }
+    backend.announce(vec![alices_page()]).await.unwrap();
+    let mut one = Process::on(&backend);
+    let mut other = Process::on(&backend);
     assert_eq!(one.alices_limit_after_poll(false).await, Some(7));
     assert_eq!(other.alices_limit_after_poll(false).await, Some(7));
 
-    one.book.change(alice(0).id, None).await.unwrap();
+    one.store
+        .remove(Selection::NewestOf(alice(0).scope_id), None)
+        .await
+        .unwrap();
     assert_eq!(other.alices_limit_after_poll(false).await, None);
-    assert!(shelf.page(page).await.unwrap().is_empty());
+    assert!(backend.page(alices_page()).await.unwrap().is_empty());
 }
 
 #[tokio::test]
 async fn replicas_agree_wherever_the_store_fails_in_a_change() {
     for (calls, expected) in [(0, 1), (1, 1), (2, 1), (3, 2)] {
-        let shelf = MemoryShelf::default();
-        let mut writer = Replica::on(&shelf);
-        let mut reader = Replica::on(&shelf);
-        writer.set(alice(1)).await.unwrap();
+        let backend = MemoryBackend::default();
+        let mut writer = Process::on(&backend);
+        let mut reader = Process::on(&backend);
+        writer.set(alice(1)).await;
         writer.calls_left.store(calls, Relaxed);
-        let error = writer.set(alice(2)).await.unwrap_err();
+        let error = writer.store.set(alice(2), None).await.unwrap_err();
         assert_eq!(
             matches!(error, ChangeError::NotMade(_)),
             calls < 2,
@@ -303,64 +324,103 @@ async fn replicas_agree_wherever_the_store_fails_in_a_change() {
         );
 
         assert!(writer.alices_limit_after_poll(false).await.is_some());
-        assert_eq!(writer.book.sync_error().as_deref(), Some("it is down"));
+        assert_eq!(writer.store.sync_error().as_deref(), Some("it is down"));
         writer.calls_left.store(isize::MAX, Relaxed);
         assert_eq!(writer.alices_limit_after_poll(false).await, Some(expected));
         assert_eq!(reader.alices_limit_after_poll(false).await, Some(expected));
-        assert_eq!(writer.book.sync_error(), None);
+        assert_eq!(writer.store.sync_error(), None);
     }
 }
 
 #[tokio::test]
-async fn an_idle_poll_is_one_call_and_an_audit_finds_a_change_that_got_no_stamp() {
-    let shelf = MemoryShelf::default();
-    let mut replica = Replica::on(&shelf);
-    replica.set(alice(1)).await.unwrap();
-    replica.follower.poll(false).await;
-    shelf
-        .edit(
-            alice(0).id.page(),
-            Some(
-                Record {
-                    revision: 9,
-                    ..alice(2)
-                }
-                .encode(),
-            ),
-            Vec::new(),
-        )
-        .await
-        .unwrap();
+async fn an_idle_poll_is_one_call_and_a_scrub_finds_a_change_that_got_no_tag() {
+    let backend = MemoryBackend::default();
+    let mut process = Process::on(&backend);
+    let first = process.set(alice(1)).await;
+    process.poller.poll(false).await;
+    let second = Override {
+        revision: first.revision + 9,
+        ..alice(2)
+    };
+    add_lines(&backend, vec![format::encode(&second)]).await;
 
-    replica.calls_left.store(100, Relaxed);
-    assert_eq!(replica.alices_limit_after_poll(false).await, Some(1));
-    assert_eq!(replica.calls_left.load(Relaxed), 99);
-    assert_eq!(replica.alices_limit_after_poll(true).await, Some(2));
+    process.calls_left.store(100, Relaxed);
+    assert_eq!(process.alices_limit_after_poll(false).await, Some(1));
+    assert_eq!(process.calls_left.load(Relaxed), 99);
+    assert_eq!(process.alices_limit_after_poll(true).await, Some(2));
 }
 
 #[tokio::test]
-async fn a_lapsed_override_stops_applying_and_is_tidied_away_but_a_later_format_is_kept() {
-    let shelf = MemoryShelf::default();
-    let page = alice(0).id.page();
-    let later = br#"{"v":2}"#.to_vec();
-    shelf
-        .edit(page, Some(later.clone()), Vec::new())
-        .await
-        .unwrap();
-    let mut replica = Replica::on(&shelf);
-    replica
-        .set(Record {
-            expires_at: Some(now() - 1),
+async fn an_expired_override_stops_applying_and_is_tidied_away_but_a_later_format_is_kept() {
+    let backend = MemoryBackend::default();
+    let later = br#"{"v":4}"#.to_vec();
+    add_lines(&backend, vec![later.clone()]).await;
+    let mut process = Process::on(&backend);
+    process
+        .set(Override {
+            expires_at: Some(now() - 1000),
             ..alice(1)
         })
-        .await
-        .unwrap();
-    assert_eq!(replica.alices_limit(), None);
-    assert_eq!(shelf.page(page).await.unwrap().len(), 2);
+        .await;
+    assert_eq!(process.alices_limit(), None);
+    assert_eq!(backend.page(alices_page()).await.unwrap().len(), 2);
 
-    replica.follower.poll(true).await;
-    assert_eq!(
-        (replica.book.count(), shelf.page(page).await.unwrap()),
-        (0, vec![later])
-    );
+    process.poller.poll(true).await;
+    assert_eq!(process.store.table().count(), 0);
+    assert_eq!(backend.page(alices_page()).await.unwrap(), [later]);
+}
+
+#[tokio::test]
+async fn a_reference_is_remembered_after_its_top_up_has_ended() {
+    let mut process = Process::on(&MemoryBackend::default());
+    let top_up = |expires_at| {
+        let target = LimitRef {
+            name: String::new(),
+            window_seconds: None,
+        };
+        let effect = Effect::Add(Box::new(TopUp {
+            target,
+            amount: 5,
+            reference: "order".into(),
+        }));
+        Override {
+            expires_at: Some(expires_at),
+            effect,
+            ..alice(1)
+        }
+    };
+    process.set(alice(1)).await;
+    process.set(top_up(now() - 1000)).await;
+    process.poller.poll(true).await;
+    let retry = process.store.set(top_up(now() + 3_600_000), None).await;
+    assert!(matches!(retry, Ok(Saved::Repeated(_))), "{retry:?}");
+    assert_eq!(process.alices_limit(), Some(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subject_is_never_without_its_override_wherever_the_store_fails_in_replacing_a_set() {
+    let member = |each| Override {
+        set: Some("plans".into()),
+        ..each
+    };
+    let wide = member(for_user(Cover::Any, alice(2).effect));
+    // A replacement makes one call, reads every page, and then makes a few more.
+    let pages = PAGES as isize;
+    for calls in [0, 1, pages / 2].into_iter().chain(pages..pages + 8) {
+        let backend = MemoryBackend::default();
+        let mut writer = Process::on(&backend);
+        writer.set(member(alice(1))).await;
+        writer.calls_left.store(calls, Relaxed);
+        let outcome = writer
+            .store
+            .replace_set("plans", vec![wide.clone()], false)
+            .await;
+        assert!(outcome.is_ok() || calls < pages + 7, "{outcome:?}");
+        let expected: &[u64] = if outcome.is_ok() { &[2] } else { &[1, 2] };
+        let mut reader = Process::on(&backend);
+        assert!(expected.contains(&reader.alices_limit_after_poll(false).await.unwrap()));
+        writer.calls_left.store(isize::MAX, Relaxed);
+        let limit = writer.alices_limit_after_poll(false).await;
+        assert_eq!(reader.alices_limit_after_poll(false).await, limit);
+    }
 }

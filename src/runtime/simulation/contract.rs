@@ -8,7 +8,7 @@ use super::scenario::{CARRIED, LENGTH, MS};
 use crate::counters::{DebtKind, OnSuccess};
 use crate::decide::{Behaviour, Call, Check, CheckKind, Habit, RateCheck, Target};
 use crate::model::{Algorithm, Cost, Intent, Key, Op, Overdraft, RateOp, Request, Source};
-use crate::overrides::Effect;
+use crate::overrides::InForce;
 use crate::runtime::ActiveRules;
 use crate::runtime::engine::path_of;
 
@@ -35,8 +35,12 @@ pub(super) fn expected(
     let mut lessons = Vec::new();
     for (number, (part, descriptor)) in call.parts.iter().zip(&request.descriptors).enumerate() {
         let rule = &rules.set().rules()[part.matched.expect("every key has a rule")];
-        let effect = part.in_force.as_ref().map(|it| &it.effect);
-        let is_replacement = matches!(effect, Some(Effect::Replace(_)));
+        let in_force = part.in_force.as_deref();
+        let is_replacement = in_force.is_some_and(InForce::replaces_rule);
+        let is_blocked = in_force.is_some_and(|in_force| {
+            let mut changes = in_force.limits.iter().flat_map(|each| &each.changed_by);
+            in_force.block.is_some() || changes.any(|change| change.effect.denies_everything())
+        });
         let is_own = part.target != Target::Rule && !is_replacement;
         let has = |habit| taught.contains(&(path_of(rule), habit));
         for (check, _) in &call.checks()[part.checks.clone()] {
@@ -97,7 +101,7 @@ pub(super) fn expected(
                 like_go,
                 lockouts,
                 clears_on_success: source.unwrap_or(&rule.limits[0]).clear_on_success,
-                is_blocked: effect.is_some_and(Effect::is_block),
+                is_blocked,
                 is_replacement,
             };
             all.push((number, check.clone(), expected));

@@ -262,7 +262,10 @@ impl Scenario {
             let (at, request, _) = &traffic[rng.usize(..traffic.len())];
             let subject = request.descriptors[0].entries[0].clone();
             let effect = match rng.u8(..5) {
-                0 | 1 => Effect::Replace(RateLimit::new(Algorithm::FixedWindow, 0, window(rng))),
+                0 | 1 => Effect::Block {
+                    meter: RateLimit::new(Algorithm::FixedWindow, 0, window(rng)).meter,
+                    everywhere: false,
+                },
                 2 => Effect::Replace(RateLimit::new(pick(rng, &Algorithm::ALL), 9, window(rng))),
                 3 => Effect::Scale(pick(rng, &[0.0, 2.0])),
                 _ => Effect::Shadow,

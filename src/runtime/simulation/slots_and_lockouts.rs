@@ -219,6 +219,11 @@ fn every_violation_starts_a_lockout(history: &History) -> Checked {
     Ok(())
 }
 
+/// The key that is started along with a claim's lockout, so that it can be listed.
+fn marker_of(claim: &Claim) -> Option<&Key> {
+    claim.check.lockouts.first()?.marker.as_ref()
+}
+
 fn every_lockout_is_stored_and_has_a_cause(history: &History) -> Checked {
     const LINE: &str = "a lockout is stored";
     let mut stored_until = HashMap::<&Key, UnixTime>::new();
@@ -230,7 +235,7 @@ fn every_lockout_is_stored_and_has_a_cause(history: &History) -> Checked {
     let caused_by = |key: &Key| {
         violations
             .iter()
-            .filter(|it| it.expected.lockouts[0] == *key)
+            .filter(|it| it.expected.lockouts[0] == *key || marker_of(it) == Some(key))
             .collect::<Vec<_>>()
     };
     let mut cleared = HashSet::new();

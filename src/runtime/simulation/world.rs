@@ -20,7 +20,7 @@ use crate::decide::{Call, Habit, OpenCalls, Started};
 use crate::model::{
     Cost, Intent, Key, Now, Op, RateOp, Replies, Reply, Request, Source, SteadyTime, StoreError,
 };
-use crate::overrides::{Override, SubjectId};
+use crate::overrides::{Cover, Override, Scope};
 use crate::rules::{self, Options};
 use crate::runtime::{Engine, habits};
 use crate::store::{Clock, MemoryStore};
@@ -245,17 +245,14 @@ impl World {
     }
 
     fn edit(&self, replica: usize, Edit { subject, effect }: &Edit) {
-        let id = SubjectId::of(b"test", std::slice::from_ref(subject));
-        let set = effect.clone().map(|effect| Override {
-            id,
-            wide: None,
-            effect,
-            expires_at: None,
-        });
-        self.replicas[replica]
-            .engine
-            .overrides()
-            .replace(id.page(), set);
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let entry = (text(&subject.key), Cover::Value(text(&subject.value)));
+        let scope = Scope::new("test".into(), [entry]);
+        let overrides = self.replicas[replica].engine.overrides();
+        match effect.clone() {
+            Some(effect) => overrides.insert([Override::new(scope, effect, 0)], None),
+            None => overrides.remove_scope(scope.id()),
+        }
     }
 
     /// Has a worker that is alive handle an event, and then do all that it can, as the driver does.

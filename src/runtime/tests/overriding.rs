@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::model::{Algorithm, Align, RateLimit, Window};
-use crate::overrides::{Effect, Override, SubjectId};
+use crate::overrides::{Cover, Effect, Override, Scope};
 
 const RULES: &str = "
 - {key: tokens, rate_limit: {unit: hour, requests_per_unit: 10, algorithm: token_bucket, overdraft: charge}}
@@ -13,21 +13,25 @@ const RULES: &str = "
 
 /// Makes this the only override of `key=a`, or removes it.
 fn set(worker: &Worker, key: &str, limit: Option<(Algorithm, u64, u64)>) {
-    let id = SubjectId::of(b"test", &[Entry::new(key, "a")]);
-    let limit = limit.map(|(algorithm, hits, seconds)| {
-        let limit = RateLimit::new(
-            algorithm,
-            hits,
-            Window::of_seconds(seconds, Align::Epoch).unwrap(),
-        );
-        Override {
-            id,
-            wide: None,
-            effect: Effect::Replace(limit),
-            expires_at: None,
-        }
-    });
-    worker.engine().overrides().replace(id.page(), limit);
+    let overrides = worker.engine().overrides();
+    overrides.clear();
+    let Some((algorithm, hits, seconds)) = limit else {
+        return;
+    };
+    let limit = RateLimit::new(
+        algorithm,
+        hits,
+        Window::of_seconds(seconds, Align::Epoch).unwrap(),
+    );
+    let effect = match hits {
+        0 => Effect::Block {
+            meter: limit.meter,
+            everywhere: false,
+        },
+        _ => Effect::Replace(limit),
+    };
+    let scope = Scope::new("test".into(), [(key.into(), Cover::Value("a".into()))]);
+    overrides.insert([Override::new(scope, effect, 0)], None);
 }
 
 #[tokio::test(start_paused = true)]

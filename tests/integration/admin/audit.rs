@@ -32,7 +32,7 @@ fn each_change_gives_one_line_at_every_level_but_off() {
         ok(post(
             weir,
             "/config",
-            &with(yearly("a", 0), json!({"reason": "abuse\nfake line"})),
+            &with(yearly("a", 1), json!({"reason": "abuse\nfake line"})),
         ));
         ok(delete(
             weir,
@@ -85,7 +85,7 @@ fn each_change_gives_one_line_at_every_level_but_off() {
     };
     assert_eq!(
         [inner(1, "before"), inner(1, "after")].map(|each| each["limit"].clone()),
-        [9, 0]
+        [9, 1]
     );
     assert_eq!(
         (inner(0, "before"), inner(2, "after")),

@@ -173,6 +173,7 @@ fn a_named_limit_a_scale_and_shadow_keep_the_rule_and_its_counts() {
         [true, true, false]
     );
 
+    ok(delete(&weir, "/config?domain=shop&key=plan&value=a"));
     set(json!({"scale": 4.5}));
     assert_eq!(limits(&weir, "plan"), json!([[9, null], [18, 27]]));
     assert_eq!(admitted(&weir, "plan", "a", 9), 3);
@@ -281,7 +282,7 @@ fn a_change_that_will_not_do_what_it_seems_to_is_set_with_a_warning() {
         (
             shop("plan", "b"),
             json!({"limit_name": "yearly", "limit": 9}),
-            "`hourly` is back at the rule's",
+            "",
         ),
         (shop("plan", "c"), per_year(0), ""),
         (
@@ -316,7 +317,7 @@ fn a_subject_still_over_its_raised_limit_is_told_why_and_offered_a_reset() {
     let set = ok(post(&weir, "/config", &with(shop("ip", "a"), per_year(50))));
     let warning = set["warning"].as_str().unwrap();
     assert!(
-        warning.contains("used 60 of its 50") && warning.contains("POST /reset"),
+        warning.contains("used 60 of its 50") && warning.contains("reset its counters"),
         "{warning}"
     );
     assert_eq!(admitted(&weir, "ip", "a", 1), 0);
@@ -395,11 +396,8 @@ fn a_change_is_undone_even_when_its_values_are_no_longer_known() {
             json!({"scale": 3, "expires_in_seconds": 900}),
         ),
     ));
-    let second = ok(post(
-        &weir,
-        "/config",
-        &with(shop("bucket", "a"), per_year(0)),
-    ));
+    let brief = with(per_year(1), json!({"expires_in_seconds": 60}));
+    let second = ok(post(&weir, "/config", &with(shop("bucket", "a"), brief)));
     assert_eq!(
         ok(put(&second["replaced"]))["expires_at"],
         first["expires_at"]
@@ -417,7 +415,7 @@ fn a_change_is_undone_even_when_its_values_are_no_longer_known() {
 }
 
 #[test]
-fn only_what_the_first_format_can_say_is_stored_in_it() {
+fn each_scope_is_stored_with_a_copy_in_the_version_that_the_previous_release_reads() {
     let redis = Redis::start();
     let weir = Weir::serve(SITE).store(&redis.url()).start();
     for body in [
@@ -437,12 +435,14 @@ fn only_what_the_first_format_can_say_is_stored_in_it() {
     let lines: Vec<_> = pages
         .flat_map(|page| redis.query::<Vec<String>>(&["SMEMBERS", &page]))
         .collect();
+    let count = |start| lines.iter().filter(|line| line.starts_with(start)).count();
+    assert_eq!([r#"{"v":2,"#, r#"{"v":3,"#].map(count), [2, 3]);
     let first: Vec<_> = lines
         .iter()
         .filter(|line| line.starts_with(r#"{"v":1,"#))
         .collect();
     assert!(
-        lines.len() == 3 && first.len() == 1 && first[0].contains("abuse"),
+        lines.len() == 6 && first.len() == 1 && first[0].contains("abuse"),
         "{lines:?}"
     );
 

@@ -249,7 +249,14 @@ fn csv_keeps_text_as_text_and_bad_parameters_are_named() {
 
     weir.client().hit(
         "shop",
-        descriptor("user", "own").overridden(7, crate::support::wire::YEAR),
+        descriptor("user", "own").overridden(7, crate::support::wire::HOUR),
+    );
+    assert!(listed(&weir, "rule=user").contains("own 1 null"));
+    weir.client().hit(
+        "shop",
+        descriptor("user", "x".repeat(96))
+            .and("a".repeat(96), "b".repeat(96))
+            .overridden(7, crate::support::wire::YEAR),
     );
     assert_eq!(ok(get(&weir, "/counters"))["skipped"], 1);
     for (query, field) in [
@@ -259,4 +266,42 @@ fn csv_keeps_text_as_text_and_bad_parameters_are_named() {
     ] {
         assert_names(&get(&weir, &format!("/counters?{query}")), field);
     }
+}
+
+#[test]
+fn a_user_who_is_locked_out_and_has_stopped_calling_is_listed_with_the_real_wait() {
+    let rules = "
+domain: shop
+descriptors:
+  - { key: user, rate_limit: { name: tries, unit: second, requests_per_unit: 1, lockout: [10m] } }";
+    let redis = Redis::start();
+    for store in ["memory://".into(), redis.url()] {
+        let weir = Weir::serve(rules).store(&store).start();
+        let client = weir.client();
+        eventually("ann is denied", || {
+            !client.hit("shop", descriptor("user", "ann")).allowed()
+        });
+        let list = || all_counters(&weir, "min_used=0.8&limit_name=tries");
+        eventually("only the lockout is left", || {
+            rows(&list(), &["used", "remaining", "locked_out"]) == ["ann 0 0 true"]
+        });
+        assert!((500..=600).contains(&list()[0]["reset_after"].as_u64().unwrap()));
+        ok(post(&weir, "/reset", &shop("user", "ann")));
+        assert_eq!(list(), json!([]));
+    }
+}
+
+#[test]
+fn both_lists_are_searched_by_words_and_counters_are_narrowed_to_one_limit() {
+    let weir = Weir::serve(SITE).start();
+    traffic(&weir);
+    assert_eq!(listed(&weir, "limit_name=yearly"), ["a 2 4".into()].into());
+    assert_eq!(
+        listed(&weir, "filter=USER%3Drai"),
+        ["raised 4 15".into()].into()
+    );
+    assert_eq!(
+        rows(&ok(get(&weir, "/top?by=hits&filter=vip"))["subjects"], &[]),
+        ["vip"]
+    );
 }

@@ -31,6 +31,12 @@ fn every_documented_route_takes_its_example_and_answers_in_its_schema() {
         ("post", "/check", "/check".to_owned(), 200),
         ("post", "/config", "/config".to_owned(), 200),
         ("put", "/config", "/config".to_owned(), 200),
+        (
+            "put",
+            "/config/sets/{name}",
+            "/config/sets/trial?dry_run=true".to_owned(),
+            200,
+        ),
         ("get", "/top", "/top?by=hits".to_owned(), 200),
         ("get", "/counters", "/counters".to_owned(), 200),
         ("get", "/config", "/config".to_owned(), 200),

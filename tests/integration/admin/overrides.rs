@@ -86,7 +86,7 @@ fn it_keeps_the_rules_algorithm_and_so_what_was_spent() {
     );
     ok(post(&weir, "/config", &yearly("a", 0)));
     assert!(!weir.client().hit("shop", descriptor("user", "a")).allowed());
-    assert_eq!(ok(get(&weir, "/config"))["total"], 1);
+    assert_eq!(ok(get(&weir, "/config"))["total"], 2);
 }
 
 #[test]

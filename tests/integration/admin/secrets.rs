@@ -103,6 +103,11 @@ fn a_marked_key_reaches_no_log_no_metric_and_no_reply_to_a_read_token() {
     // A filter must not confirm a guess.
     assert_eq!(read("/config?filter=SENT").json()["matching"], 0);
     assert_eq!(
+        read("/top?by=hits&filter=SENT").json()["subjects"],
+        json!([])
+    );
+    assert_eq!(read("/counters?filter=SENT").json()["counters"], json!([]));
+    assert_eq!(
         read("/console/overview?filter=SPELLED").json()["matching"],
         0
     );

@@ -4,7 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use super::*;
-use crate::servers::Cluster;
+use crate::servers::{Cluster, Redis};
+use crate::support::wire::YEAR;
 
 #[test]
 fn usage_is_read_without_spending_it() {
@@ -102,4 +103,63 @@ fn one_second_after_a_reset_every_replica_sees_it_and_other_users_are_unchanged(
         clients[1].hit("shop", descriptor("user", "b")).verdict(),
         (true, 2)
     );
+}
+
+#[test]
+fn what_a_requests_own_limit_counted_is_shown_and_reset() {
+    let redis = Redis::start();
+    let weir = Weir::serve(RULES).store(&redis.url()).start();
+    // The first rule is by the hour, and the second subject has none.
+    let subjects = [
+        ("default", "client_id", "endpoint"),
+        ("shop", "other", "path"),
+    ];
+    for (domain, first, second) in subjects {
+        let call = || descriptor(first, "a").and(second, "/").overridden(2, YEAR);
+        let allowed = || weir.client().hit(domain, call()).allowed();
+        assert_eq!([(); 3].map(|()| allowed()), [true, true, false]);
+        let usage = || {
+            ok(get(
+                &weir,
+                &format!("/usage?domain={domain}&key={first}&value=a&key={second}&value=/"),
+            ))
+        };
+        assert_has(
+            &usage()["request_limits"][0],
+            json!({"window_seconds": YEAR_SECONDS, "requests_in_window": 2}),
+        );
+
+        let subject = json!({"domain": domain, "entries": usage()["entries"]});
+        assert_eq!(ok(post(&weir, "/reset", &subject))["cleared"], true);
+        assert_eq!(usage().get("request_limits"), None);
+        eventually("it is let in", allowed);
+    }
+}
+
+#[test]
+fn a_reset_of_one_limit_leaves_the_others_and_one_under_a_block_clears_the_plans_counter() {
+    let weir = Weir::serve(super::composing::PLANS).start();
+    let ann = super::composing::ann;
+    let used =
+        |usage: Value| [0, 1].map(|index| usage["limits"][index]["requests_in_window"].clone());
+    ok(check(&weir, &ann(json!({"cost": 4}))));
+    assert_eq!(
+        used(ok(post(
+            &weir,
+            "/reset",
+            &ann(json!({"limit_name": "burst"}))
+        ))),
+        [0, 4]
+    );
+    assert_names(
+        &post(&weir, "/reset", &ann(json!({"limit_name": "weekly"}))),
+        "limit_name",
+    );
+
+    ok(post(&weir, "/config", &yearly("ann", 9)));
+    assert_eq!(ok(check(&weir, &ann(json!({"cost": 9}))))["remaining"], 0);
+    ok(post(&weir, "/config", &ann(json!({"block": true}))));
+    ok(post(&weir, "/reset", &ann(json!({}))));
+    ok(delete(&weir, "/config?domain=shop&key=user&value=ann"));
+    assert_eq!(ok(check(&weir, &ann(json!({}))))["remaining"], 8);
 }

@@ -2,9 +2,12 @@
 
 use std::process::Command;
 
+use serde_json::json;
+
 use super::browser::{Browser, ENTER};
 use crate::admin::scale::store_overrides;
 use crate::servers::{Memcached, Redis, program};
+use crate::support::api::{ok, post};
 use crate::support::http;
 use crate::support::wait::eventually;
 use crate::support::weir::Weir;
@@ -134,4 +137,54 @@ fn refusals_are_shown_with_their_cause_and_are_all_documented() {
     send("409", "100000 overrides");
     drop(redis);
     send("503", "nothing was changed");
+}
+
+#[test]
+fn a_range_and_any_value_can_be_named_and_no_example_makes_a_lasting_change() {
+    let weir = Weir::serve(RULES).start();
+    let entries = json!([
+        {"key": "ip", "cidr": "10.0.0.0/8"}, {"key": "user", "value": "a"},
+        {"key": "path", "any": true},
+    ]);
+    ok(post(
+        &weir,
+        "/config",
+        &json!({"domain": "shop", "entries": entries, "block": true}),
+    ));
+    let browser = Browser::open(&weir.admin_url("/docs"));
+    let send = |route: &str, fields: &[(&str, &str)]| {
+        let route = format!("[data-route='{route}']");
+        browser.click(&format!("{route} summary"));
+        for (name, lines) in fields {
+            browser.fill(
+                &format!("{route} [name={name}]"),
+                &lines.replace('|', ENTER),
+            );
+        }
+        browser.click(&format!("{route} button"));
+        browser.expect(&format!("{route} .reply .tag"), &["200"]);
+    };
+    let scope = [
+        ("domain", "shop"),
+        ("key", "ip|user|path"),
+        ("cidr", "10.0.0.0/8"),
+        ("value", "|a"),
+        ("any", "||true"),
+    ];
+    send("GET /config", &scope);
+    browser.expect_within(".reply", r#""block": true"#);
+    send("DELETE /config", &scope);
+
+    for route in ["POST /config", "PUT /config", "PUT /config/sets/{name}"] {
+        send(route, &[]);
+    }
+    let listed = http::get(&weir.admin_url("/config")).json()["overrides"].take();
+    let expiries = listed
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|each| each["expires_at"].is_string());
+    assert_eq!(expiries.collect::<Vec<_>>(), [true; 3]);
+    browser.expect_within(SET, "sliding_counter | token_bucket");
+    assert!(!browser.texts(SET)[0].contains("concurrent"));
 }

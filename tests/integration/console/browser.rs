@@ -159,6 +159,18 @@ impl Browser {
             .unwrap();
     }
 
+    /// Types wherever the focus is, with a pause after each letter.
+    pub(super) fn type_slowly(&self, text: &str, pause_ms: u64) {
+        let mut strokes = Vec::new();
+        for letter in text.chars() {
+            strokes.extend(["keyDown", "keyUp"].map(|kind| json!({"type": kind, "value": letter})));
+            strokes.push(json!({"type": "pause", "duration": pause_ms}));
+        }
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": strokes});
+        self.command("actions", json!({"actions": [keyboard]}))
+            .unwrap();
+    }
+
     /// The text of each visible element that matches, with runs of white space as one space.
     pub(super) fn texts(&self, selector: &str) -> Vec<String> {
         let script = r"return [...document.querySelectorAll(arguments[0])]

@@ -73,7 +73,7 @@ fn a_denying_rule_leads_to_its_client_a_block_a_raise_and_back() {
         ],
     );
 
-    browser.fill("#override-reason", "scraping");
+    browser.fill("#block-reason", "scraping");
     browser.click_twice("#block");
     browser.expect("#usage dd", &["Blocked"]);
     browser.expect_within("#in-force", "blocked until");
@@ -81,7 +81,7 @@ fn a_denying_rule_leads_to_its_client_a_block_a_raise_and_back() {
     browser.assert_clean();
     browser.click("#undo");
     browser.expect("#override-count", &["none"]);
-    browser.expect("#in-force", &[]);
+    browser.expect("#covering li:not(.gone)", &[]);
 
     browser.fill("#override-limit", &format!("4{ENTER}"));
     browser.expect_within("#usage", "hourly: 4 per hour");
@@ -91,9 +91,9 @@ fn a_denying_rule_leads_to_its_client_a_block_a_raise_and_back() {
     browser.expect_within("#usage", "Remaining 46 Used 4");
     browser.navigate("refresh");
     browser.expect("#found-name", &[&format!("shop: user={ANN}")]);
-    browser.click("#remove-override");
+    browser.click("#covering .danger");
     browser.expect_within("#usage", "hourly: 2 per hour");
-    browser.click("#undo");
+    browser.click("#covering .undo");
     browser.expect_within("#usage", "hourly: 4 per hour");
     assert_eq!(weir.logs().matches("override set").count(), 3);
 }
@@ -114,11 +114,13 @@ fn a_network_is_one_client_and_a_wider_override_is_named() {
     browser.click("#look-up");
     browser.expect_within("#usage", "many subjects");
     browser.click("#block");
+    browser.click("#confirm-yes");
     browser.expect_within("#subject-done", "shop: any ip: blocked");
     assert_eq!(admitted(&weir, "ip", "10.9.9.9", 1), 0);
     browser.navigate("back");
-    browser.expect_within("#in-force", "It was set for shop: any ip");
-    browser.expect("#remove-override", &[]);
+    browser.expect_within("#usage", "Override of shop: any ip");
+    browser.click("#covering .danger");
+    browser.expect_within("#confirm", "for all of shop: any ip");
 }
 
 #[test]
@@ -183,7 +185,7 @@ fn the_form_starts_from_the_subject_so_only_what_is_edited_changes() {
         "3600"
     );
     browser.fill("#override-limit", &format!("99999999999999999{ENTER}"));
-    browser.expect_within("#subject-error", "limit");
+    browser.expect_within("#subject-error", "“Limit”");
     assert!(!browser.texts("#subject-error")[0].contains("column"));
 }
 
@@ -237,6 +239,9 @@ fn a_failure_shows_beside_its_button_on_a_phone_too() {
     drop(redis);
     for (button, place) in [("#set-override", "#override-form"), ("#reset", "#standing")] {
         browser.click(button);
+        if button == "#reset" {
+            browser.click("#confirm-yes");
+        }
         browser.expect_within(&format!("{place} #subject-error"), "the store failed");
         browser.expect_true(&format!(
             "[...document.querySelectorAll('{button}, #subject-error')]

@@ -106,7 +106,7 @@ fn a_subject_is_looked_up_explained_reset_and_overridden() {
     assert!(hit(&weir));
 
     browser.fill("#override-limit", &format!("0{ENTER}"));
-    browser.expect_within("#usage", "0 per day sliding_log overridden");
+    browser.expect("#usage dd", &["Blocked"]);
     browser.expect_within("#overrides", USER);
     assert!(!hit(&weir));
     browser.assert_clean();
@@ -115,7 +115,7 @@ fn a_subject_is_looked_up_explained_reset_and_overridden() {
     assert!(hit(&weir));
 
     browser.fill("#override-window", &format!("999999999999{ENTER}"));
-    browser.expect_within("#subject-error", "window_seconds");
+    browser.expect_within("#subject-error", "“Window” must be");
     browser.fill("#entries input", &format!("Path{ENTER}"));
     browser.expect_within("#explanation", "path differs in letter case");
 }

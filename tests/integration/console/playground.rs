@@ -78,3 +78,35 @@ fn a_click_that_was_not_answered_is_not_counted_later_and_the_form_matches_the_r
             document.querySelector('#sliding_log .peak')?.textContent}`)",
     );
 }
+
+#[test]
+fn labels_neither_sum_bars_that_are_apart_nor_overprint_and_an_invalid_field_can_be_left() {
+    let (browser, _weir) = open("200");
+    // 2 s apart, the bars do not touch, and there is no room for two labels.
+    for control in [
+        "#send-50",
+        "#play-steps :first-child",
+        "#play-steps :first-child",
+        "#send-50",
+    ] {
+        browser.click(control);
+    }
+    browser.expect(".lane dd.admitted", &["100"; 4]);
+    browser.expect("#fixed_window .amount", &["50"]);
+
+    browser.set_width(390);
+    browser.click("#play-window [value='3600']");
+    for _ in 0..12 {
+        browser.click("#play-steps :last-child");
+    }
+    browser.expect("#play-clock", &["12:00:02"]);
+    browser.expect_true(
+        "[...document.querySelectorAll('#fixed_window .tick')]
+            .map((tick) => tick.getBoundingClientRect())
+            .every((box, index, all) => all.length > 2 && !(box.right > all[index + 1]?.left))",
+    );
+
+    browser.fill("#play-limit", "0");
+    browser.click("#play-clear");
+    browser.expect(".lane dd.admitted", &["0"; 4]);
+}
