@@ -5,8 +5,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Deserialize;
+
+use crate::admin::overrides::json::ListedOverride;
+use crate::admin::overrides::request::{Draft, OverrideRequest};
+use crate::admin::usage::reset_request;
 use crate::config::CountingSettings;
+use crate::http_api::{ApiError, Subject, parse_body};
 use crate::model::{Millis, Request};
+use crate::overrides::Effect;
 use crate::rules::RuleSet;
 use crate::runtime::{ActiveRules, Engine, Outcome, Refusal, Worker};
 use crate::store::{Clock, MemoryStore};
@@ -16,6 +23,7 @@ const MAX_KEYS: usize = u32::MAX as usize;
 
 pub(super) struct OfflineService {
     worker: Arc<Worker>,
+    store: Arc<MemoryStore>,
     clock: Clock,
     pub rules: Arc<ActiveRules>,
 }
@@ -28,20 +36,100 @@ impl OfflineService {
         engine.set_rules(rules);
         let rules = engine.rules().ok_or(Refusal::NoRules.to_string())?;
         Ok(Self {
-            worker: Worker::new(engine, store, None),
+            worker: Worker::new(engine, store.clone(), None),
+            store,
             clock,
             rules,
         })
     }
 
+    /// Also removes the overrides, which the two services share.
     pub(super) fn with_empty_counters(&self) -> Self {
+        self.worker.engine().overrides().clear();
         let store = Arc::new(MemoryStore::new(MAX_KEYS, self.clock.clone()));
-        let worker = Worker::new(self.worker.engine().clone(), store, None);
+        let worker = Worker::new(self.worker.engine().clone(), store.clone(), None);
         Self {
             worker,
+            store,
             clock: self.clock.clone(),
             rules: self.rules.clone(),
         }
+    }
+
+    /// Checks the body of a `POST /config`.
+    pub(super) fn draft_override(&self, at: Millis, body: &str) -> Result<Draft, ApiError> {
+        self.clock.set(at);
+        parse_body::<OverrideRequest>(body.as_bytes())?.into_draft(&self.worker)
+    }
+
+    /// Does what `POST /config` does.
+    pub(super) fn set_override(&self, at: Millis, body: &str) -> Result<(), ApiError> {
+        let mut draft = self.draft_override(at, body)?;
+        if draft.needs_expiry() {
+            futures_executor::block_on(draft.end_with_window(&self.worker, &*self.store))?;
+        }
+        let overrides = self.worker.engine().overrides();
+        // At the time 0 none has expired, so a reference is remembered after its top-up's end.
+        let is_repeat = matches!(draft.value.effect, Effect::Add(_))
+            && overrides.get(draft.value.id(), 0).is_some();
+        if !is_repeat {
+            overrides.insert([draft.value], Some(self.rules.set()));
+        }
+        Ok(())
+    }
+
+    /// Does what `POST /reset` does.
+    pub(super) fn reset(
+        &self,
+        at: Millis,
+        subject: &Subject,
+        limit_name: Option<&str>,
+    ) -> Result<(), ApiError> {
+        self.clock.set(at);
+        let request = reset_request(&self.worker, subject, limit_name)?;
+        self.decide(at, &request)?;
+        Ok(())
+    }
+
+    /// Applies an export: the pages of `GET /config`, one after the other.
+    pub(super) fn import_overrides(&self, export: &str) -> Result<(), String> {
+        #[derive(Deserialize)]
+        struct Page {
+            overrides: Vec<ListedOverride>,
+            total: Option<usize>,
+            matching: Option<usize>,
+            next: Option<String>,
+        }
+        let mut overrides = Vec::new();
+        let mut last_total = None;
+        let mut has_more = None;
+        for page in serde_json::Deserializer::from_str(export).into_iter::<Page>() {
+            let page =
+                page.map_err(|error| format!("this is not a reply of GET /config: {error}"))?;
+            for listed in page.overrides {
+                let number = overrides.len() + 1;
+                let read = listed.into_override(&self.worker);
+                overrides.push(read.map_err(|error| format!("override {number}: {error}"))?);
+            }
+            last_total = page.matching.or(page.total);
+            has_more = Some(page.next.is_some());
+        }
+        match has_more {
+            None => return Err("it is empty".into()),
+            Some(true) => {
+                let count = overrides.len();
+                let total = last_total.unwrap_or_default();
+                return Err(format!(
+                    "it has only {count} of {total} overrides; append the following pages"
+                ));
+            }
+            Some(false) => {}
+        }
+        self.worker
+            .engine()
+            .overrides()
+            .insert(overrides, Some(self.rules.set()));
+        Ok(())
     }
 
     pub(super) fn decide(&self, at: Millis, request: &Request) -> Result<Outcome, Refusal> {

@@ -19,6 +19,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::rc::Rc;
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use super::offline::OfflineService;
 use super::{ERROR, fail, load_rules};
 use crate::config::{CountingFlags, CountingSettings};
@@ -43,6 +45,9 @@ pub(super) struct Args {
     /// Today's rules, to show who the draft newly denies
     #[arg(long, value_name = "PATH")]
     against: Option<PathBuf>,
+    /// Overrides to apply, as GET /config lists them
+    #[arg(long, value_name = "FILE")]
+    overrides: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -81,6 +86,15 @@ fn replay(args: &Args) -> Result<Report, Box<dyn Error>> {
         Some(path) => Some(service(path, &counting)?),
         None => None,
     };
+    if let Some(path) = &args.overrides {
+        let name = escape(path.as_os_str().as_encoded_bytes());
+        let export = read_text(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+        for service in [&draft].into_iter().chain(&current) {
+            service
+                .import_overrides(&export)
+                .map_err(|cause| format!("{name}: {cause}"))?;
+        }
+    }
     let mapping = Mapping::new(&args.mapping);
     let (mut calls, lines) = read_calls(&args.log, &mapping)?;
 
@@ -105,6 +119,15 @@ fn replay(args: &Args) -> Result<Report, Box<dyn Error>> {
 fn service(rules: &Path, counting: &CountingSettings) -> Result<OfflineService, String> {
     let loaded = load_rules(rules, &counting.rule_options()).ok_or("the rules do not load")?;
     OfflineService::new(loaded.rules, counting)
+}
+
+/// UTF-8, or the UTF-16 that PowerShell's `>` writes.
+fn read_text(path: &Path) -> io::Result<String> {
+    io::read_to_string(
+        DecodeReaderBytesBuilder::new()
+            .strip_bom(true)
+            .build(File::open(path)?),
+    )
 }
 
 fn read_calls(path: &Path, mapping: &Mapping) -> Result<(SortedCalls, LineCounts), String> {

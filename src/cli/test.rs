@@ -1,7 +1,7 @@
 //! `weir test`: runs the calls of test files against their rules, on a virtual clock.
 //!
-//! Each test starts with empty counters. A call that does not get what it expects is printed with
-//! the state of every limit that it reached.
+//! Each test starts with empty counters and no overrides. A call that does not get what it expects
+//! is printed with the state of every limit that it reached.
 
 use std::fmt::Write as _;
 use std::fs::File;
@@ -9,12 +9,15 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use serde_json::{Map, Value, json};
+
 use super::descriptors::parse_descriptor;
 use super::offline::OfflineService;
 use super::{load_rules, plural};
 use crate::config::{CountingFlags, CountingSettings};
+use crate::http_api::{ApiError, Subject, TextEntry};
 use crate::model::{Descriptor, Entry, Request};
-use crate::rules::suite::{CallSpec, Expectation, Suite};
+use crate::rules::suite::{CallAction, CallSpec, Expectation, Suite};
 use crate::rules::{self, Choice, MAX_BYTES, Place, Problems, descriptor_text, escape, limit_text};
 use crate::runtime::Outcome;
 
@@ -68,6 +71,15 @@ fn run_file(path: &Path, settings: &CountingSettings) -> Result<usize, Problems>
         .ok_or_else(|| unusable("these rules do not load".into()))?;
     let service = OfflineService::new(loaded.rules, settings).map_err(unusable)?;
 
+    for call in tests.iter().flat_map(|(_, calls)| calls) {
+        if let Err(error) = call.check(&service) {
+            problems.error(call.spec.place.clone(), error.to_string());
+        }
+    }
+    if problems.has_errors() {
+        return Err(problems);
+    }
+
     let mut failed = 0;
     for (name, calls) in &tests {
         let service = service.with_empty_counters();
@@ -112,7 +124,7 @@ struct TestCall<'s> {
 impl<'s> TestCall<'s> {
     fn new(spec: &'s CallSpec, problems: &mut Problems) -> Self {
         let mut descriptors = Vec::new();
-        for text in &spec.descriptors {
+        for (index, text) in spec.descriptors.iter().enumerate() {
             let mut entries = match parse_descriptor(text.value.as_bytes()) {
                 Ok(entries) => entries,
                 Err(cause) => {
@@ -126,7 +138,8 @@ impl<'s> TestCall<'s> {
             if let Some(id) = &spec.settle {
                 entries.push(Entry::new("weir.settle", id));
             }
-            descriptors.push(Descriptor::from_envoy(entries, spec.cost));
+            let cost = spec.costs.get(index).copied().or(spec.cost);
+            descriptors.push(Descriptor::from_envoy(entries, cost));
         }
         let request = Request {
             domain: spec.domain.clone().into(),
@@ -135,9 +148,66 @@ impl<'s> TestCall<'s> {
         Self { spec, request }
     }
 
+    fn subjects(&self) -> impl Iterator<Item = Subject> {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        self.request.descriptors.iter().map(move |descriptor| {
+            let entries = descriptor.entries.iter().map(|entry| TextEntry {
+                key: text(&entry.key),
+                value: text(&entry.value),
+            });
+            Subject::new(self.spec.domain.clone(), entries.collect())
+        })
+    }
+
+    /// The body of `POST /config` for each descriptor, or for the `entries` among the fields.
+    fn override_bodies(&self, fields: &Map<String, Value>) -> Vec<String> {
+        let mut body = fields.clone();
+        body.entry("domain").or_insert(json!(self.spec.domain));
+        if self.request.descriptors.is_empty() {
+            return vec![json!(body).to_string()];
+        }
+        let mut bodies = Vec::new();
+        for subject in self.subjects() {
+            body.insert("entries".into(), json!(subject.entries));
+            bodies.push(json!(body).to_string());
+        }
+        bodies
+    }
+
+    /// Finds an override that the rules would refuse, which makes the file bad.
+    fn check(&self, service: &OfflineService) -> Result<(), ApiError> {
+        if let CallAction::Override(fields) = &self.spec.action {
+            for body in self.override_bodies(fields) {
+                service.draft_override(self.spec.at, &body)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, service: &OfflineService) -> Result<(), String> {
+        let at = self.spec.at;
+        let describe = |error| format!("{}: {error}", self.spec.place);
+        match &self.spec.action {
+            CallAction::Charge => return self.charge(service),
+            CallAction::Reset(limit_name) => {
+                for subject in self.subjects() {
+                    service
+                        .reset(at, &subject, limit_name.as_deref())
+                        .map_err(describe)?;
+                }
+            }
+            CallAction::Override(fields) => {
+                for body in self.override_bodies(fields) {
+                    service.set_override(at, &body).map_err(describe)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Makes the call as often as it says, even after a failure, so that later calls find the
     /// counts that they expect. The error describes the first failure.
-    fn run(&self, service: &OfflineService) -> Result<(), String> {
+    fn charge(&self, service: &OfflineService) -> Result<(), String> {
         let place = &self.spec.place;
         let times = self.spec.times;
         let expects_allowed = self.spec.expect == Some(Expectation::Allowed);
@@ -167,7 +237,7 @@ impl<'s> TestCall<'s> {
         result
     }
 
-    /// `expect` is checked each time, and `remaining` and `retry_after` only the last time.
+    /// `expect` is checked each time, and the other expectations only the last time.
     fn mismatch(&self, outcome: &Outcome, is_last: bool) -> Option<String> {
         let got = if outcome.over_limit {
             Expectation::Denied
@@ -192,6 +262,15 @@ impl<'s> TestCall<'s> {
         {
             let got = remaining.map_or("no limit".into(), |got| got.to_string());
             return Some(format!("expected remaining {expected}, got {got}"));
+        }
+        let denied_by = outcome
+            .longest_denial()
+            .map(|(_, reading)| reading.public_name());
+        if let Some(expected) = &self.spec.denied_by
+            && denied_by.as_deref() != Some(expected)
+        {
+            let got = denied_by.as_deref().unwrap_or("no denial");
+            return Some(format!("expected denied_by {expected}, got {got}"));
         }
         let retry_after = outcome
             .longest_denial()

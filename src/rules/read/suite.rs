@@ -4,7 +4,7 @@
 //! It uses the same reader as rule files, so it takes the same YAML and gives the same messages. A
 //! test that could not fail, or whose clock runs backwards, is an error.
 
-use super::mapping::{Mapping, parse_count};
+use super::mapping::{Mapping, parse_count, parse_flag, to_json};
 use super::{Embedding, Reader};
 use crate::model::{MAX_COUNT, MAX_WINDOW_MS, Millis};
 use crate::rules::fields::{Choice, Grammar, Shape};
@@ -36,6 +36,9 @@ pub(in crate::rules) const CALL: Shape = Shape {
         "expect",
         "remaining",
         "retry_after",
+        "denied_by",
+        "override",
+        "reset",
     ],
 };
 const TESTS: Grammar = Grammar {
@@ -66,6 +69,9 @@ pub(crate) struct CallSpec {
     /// Each as `key=value,key=value`.
     pub descriptors: Vec<Located<String>>,
     pub cost: Option<u64>,
+    /// A cost for each descriptor, if `cost` is a list.
+    pub costs: Vec<u64>,
+    pub action: CallAction,
     pub hold: Option<String>,
     pub settle: Option<String>,
     pub times: u64,
@@ -75,6 +81,26 @@ pub(crate) struct CallSpec {
     pub remaining: Option<u64>,
     /// The expected wait after the last time, in seconds.
     pub retry_after: Option<u64>,
+    /// The name of the limit that is expected to deny the last time.
+    pub denied_by: Option<String>,
+}
+
+/// What an item of `calls` does with its descriptors.
+#[derive(Debug)]
+pub(crate) enum CallAction {
+    Charge,
+    /// Clears their counters, or only those of the limit with this name.
+    Reset(Option<String>),
+    /// Sets an override for each. It has the fields of `POST /config`, which may name entries too.
+    Override(serde_json::Map<String, serde_json::Value>),
+}
+
+impl CallSpec {
+    fn expects_something(&self) -> bool {
+        self.expect.is_some()
+            || self.remaining.or(self.retry_after).is_some()
+            || self.denied_by.is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -197,12 +223,10 @@ impl Reader<'_> {
             fields.has_error |= call.is_none();
             calls.extend(call);
         }
-        let asserts = |call: &CallSpec| {
-            call.expect.is_some() || call.remaining.or(call.retry_after).is_some()
-        };
+
         self.require(
             fields,
-            calls.iter().any(asserts),
+            calls.iter().any(CallSpec::expects_something),
             "this test cannot fail: none of its `calls` has `expect`",
         );
         Some(Case { name, calls })
@@ -226,12 +250,21 @@ impl Reader<'_> {
                 .filter(|&times| times > 0)
                 .ok_or_else(|| format!("from 1 to {MAX_TIMES}"))
         });
+        let costs = self.costs(fields);
+        let cost = if costs.is_empty() {
+            self.number_up_to(fields, "cost", MAX_COUNT)
+        } else {
+            None
+        };
         let call = CallSpec {
             place: self.place(node.at),
             at: at.unwrap_or(previous),
             domain: self.inherited(fields, of_test).domain,
             descriptors: self.descriptor_texts(fields),
-            cost: self.number_up_to(fields, "cost", MAX_COUNT),
+            costs,
+            action: self.action(fields),
+            denied_by: self.text(fields, "denied_by").map(|name| name.value),
+            cost,
             hold: self.text(fields, "hold").map(|id| id.value),
             settle: self.text(fields, "settle").map(|id| id.value),
             times: times.unwrap_or(1),
@@ -251,10 +284,25 @@ impl Reader<'_> {
             !call.domain.is_empty(),
             "`domain` is missing; set it here, on the test or the file",
         );
+        let has_entries =
+            matches!(&call.action, CallAction::Override(body) if body.contains_key("entries"));
+        if has_entries {
+            self.require(
+                fields,
+                call.descriptors.is_empty(),
+                "keep only one of `descriptors` and `entries`",
+            );
+        } else {
+            self.require(
+                fields,
+                !call.descriptors.is_empty(),
+                "`descriptors` is missing or empty",
+            );
+        }
         self.require(
             fields,
-            !call.descriptors.is_empty(),
-            "`descriptors` is missing or empty",
+            call.costs.is_empty() || call.costs.len() == call.descriptors.len(),
+            "`cost` must be one number, or a list with one for each descriptor",
         );
         self.require(
             fields,
@@ -262,6 +310,51 @@ impl Reader<'_> {
             "keep only one of `hold` and `settle`",
         );
         (!fields.has_error).then_some(call)
+    }
+
+    /// Empty unless `cost` is a list.
+    fn costs(&mut self, fields: &mut Mapping) -> Vec<u64> {
+        let Some(Value::List(items)) = fields.get("cost").map(|node| &node.value) else {
+            return Vec::new();
+        };
+        let mut costs = Vec::new();
+        for item in items.iter() {
+            let cost = parse_count(item.text().unwrap_or_default(), MAX_COUNT);
+            if let Err(expected) = &cost {
+                self.reject_once(fields, item.at, format!("each `cost` must be {expected}"));
+            }
+            costs.push(cost.unwrap_or_default());
+        }
+        costs
+    }
+
+    fn action(&mut self, fields: &mut Mapping) -> CallAction {
+        let (name, action) = if let Some(node) = fields.get("override") {
+            let serde_json::Value::Object(body) = to_json(node) else {
+                let message = "`override` must be a mapping, such as { block: true }";
+                self.reject_once(fields, node.at, message);
+                return CallAction::Charge;
+            };
+            ("override", CallAction::Override(body))
+        } else if let Some(text) = self.text(fields, "reset") {
+            match parse_flag(&text.value) {
+                Ok(false) => return CallAction::Charge,
+                Ok(true) => ("reset", CallAction::Reset(None)),
+                Err(_) => ("reset", CallAction::Reset(Some(text.value))),
+            }
+        } else {
+            return CallAction::Charge;
+        };
+        for &field in CALL.fields {
+            if ![name, "descriptors", "at", "domain"].contains(&field)
+                && let Some(key) = fields.key(field)
+            {
+                let message =
+                    format!("`{field}` does not go with `{name}`; put it in the next call");
+                self.reject_once(fields, key.at, message);
+            }
+        }
+        action
     }
 
     fn inherited(&mut self, fields: &mut Mapping, outer: &Inherited) -> Inherited {

@@ -25,7 +25,7 @@ fn field(name: &str) -> Value {
         ),
         "tests" => (
             some(object(&CASE, &["calls"])),
-            "Each starts with empty counters.",
+            "Each starts with empty counters and no overrides.",
         ),
         "name" => (text, "Shown when the test fails."),
         "start" => (
@@ -33,10 +33,7 @@ fn field(name: &str) -> Value {
             "When the clock starts. Default: 2024-01-01T00:00Z, a Monday.",
         ),
         "domain" => (text, "The domain of the calls."),
-        "calls" => (
-            some(object(&CALL, &["descriptors"])),
-            "In the order of their times.",
-        ),
+        "calls" => (some(object(&CALL, &[])), "In the order of their times."),
         "at" => (
             text,
             "A duration since the start, such as 90s, or a time. Default: that of the call before.",
@@ -46,8 +43,17 @@ fn field(name: &str) -> Value {
             "Each as key=value,key=value.",
         ),
         "cost" => (
-            count(0, MAX_COUNT),
-            "The cost of each descriptor. Default: 1.",
+            json!({ "anyOf": [count(0, MAX_COUNT), some(count(0, MAX_COUNT))] }),
+            "The cost of each descriptor, or a list with one for each. Default: 1.",
+        ),
+        "denied_by" => (text, "The name of the limit that denies the last time."),
+        "override" => (
+            json!({ "type": "object" }),
+            "Sets an override for the descriptors, with the fields of POST /config.",
+        ),
+        "reset" => (
+            text,
+            "true, or a limit's name: clears the descriptors' counters.",
         ),
         "hold" => (text, "Makes the call a hold with this id."),
         "settle" => (text, "Settles the hold with this id."),

@@ -8,6 +8,7 @@ use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::support::api::{get, ok, post, with};
 use crate::support::envoy::Envoy;
 use crate::support::wait::eventually;
 use crate::support::weir::{BINARY, Weir};
@@ -528,4 +529,52 @@ fn an_empty_value_is_absent_and_only_the_first_unreadable_lines_are_listed() {
     assert_eq!(totals(&report), [6, 4, 2, 15]);
     let warning = "cannot read lines 10, 12, 14, 16, 18, 20, 22, 24, 26, 28 and 2 more";
     assert_eq!(report["warnings"], json!([warning]));
+}
+
+#[test]
+fn the_overrides_of_an_export_apply_and_part_of_an_export_is_refused() {
+    let weir = Weir::serve(RULES).arg("--hash-values").start();
+    for (user, terms) in [
+        ("Ann", json!({"scale": 2})),
+        ("bob", json!({"block": true})),
+    ] {
+        let subject = json!({"domain": "d", "entries": [{"key": "user", "value": user}]});
+        ok(post(&weir, "/config", &with(subject, terms)));
+    }
+    let first = ok(get(&weir, "/config?page_size=1"));
+    let second = ok(get(
+        &weir,
+        &format!("/config?after={}", first["next"].as_str().unwrap()),
+    ));
+    let line = |user| {
+        format!(
+            "{}\n",
+            json!({"start_time": "2024-01-01T00:00:00Z", "user": user})
+        )
+    };
+    let folder = folder(RULES, line("ann").repeat(5) + &line("bob").repeat(2));
+    let replay = |export: String| {
+        fs::write(folder.path().join("export"), export).unwrap();
+        let arguments = "--json --domain d --descriptor user=user --overrides export log";
+        command(&folder, arguments).output().unwrap()
+    };
+    let output = replay(format!("\u{feff}{first}\r\n{second:#}"));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!([&report["allowed"], &report["denied"]], [4, 3]);
+
+    for (export, cause) in [
+        (first.to_string(), "export: it has only 1 of 2 overrides"),
+        (
+            r#"{"error": "the admin token is wrong"}"#.into(),
+            "not a reply of GET /config",
+        ),
+        (String::new(), "it is empty"),
+    ] {
+        let output = replay(export);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(2) && message.contains(cause),
+            "{message}"
+        );
+    }
 }

@@ -293,3 +293,58 @@ descriptors:
     ];
     assert_eq!(keys, expected.map(|key| format!("weir:1:{key}=a")));
 }
+
+#[test]
+fn a_test_sets_overrides_resets_gives_each_descriptor_a_cost_and_names_the_denying_limit() {
+    let calls = suite(&[
+        "override: { entries: [{ key: user, any: true }], scale: 2 }",
+        "descriptors: [user=a], override: { block: true, expires_in_seconds: 5 }",
+        "descriptors: [user=a], expect: denied",
+        "at: 5s, descriptors: [user=a, tokens=a], cost: [1, 100], remaining: 0",
+        "descriptors: [user=a, tokens=a], denied_by: 100-per-2592000s",
+        "descriptors: [tokens=a], override: { add: 7, reference: order }",
+        "descriptors: [tokens=a], override: { add: 7, reference: order }",
+        "descriptors: [user=b], remaining: 3",
+        "descriptors: [tokens=a], reset: true",
+        "descriptors: [tokens=a], cost: 7, remaining: 100",
+        "at: 2024-02-01T00:00Z, descriptors: [tokens=a], remaining: 99",
+    ]);
+    let afresh = "- name: two\n  calls: [{descriptors: [user=a], remaining: 1}]\n";
+    assert_eq!(
+        test(calls + afresh),
+        (0, "tests/t.yaml: ok, 2 tests\n".into(), String::new())
+    );
+
+    let (code, output, _) = test(suite(&[
+        "descriptors: [user=a], times: 3, denied_by: burst",
+    ]));
+    assert!(
+        code == 1 && output.contains("expected denied_by burst, got 2-per-60s"),
+        "{output}"
+    );
+    for (call, cause) in [
+        (
+            "descriptors: [user=a], override: { limit: 5 }",
+            "`window_seconds` is missing",
+        ),
+        ("descriptors: [user=a], override: { blok: true }", "`blok`"),
+        (
+            "descriptors: [user=a], override: block",
+            "must be a mapping",
+        ),
+        (
+            "descriptors: [user=a], reset: true, expect: allowed",
+            "does not go with `reset`",
+        ),
+        (
+            "descriptors: [user=a], cost: [1, 2]",
+            "one for each descriptor",
+        ),
+    ] {
+        let (code, _, errors) = test(suite(&[call, "descriptors: [user=a], expect: allowed"]));
+        assert!(
+            code == 2 && errors.contains("t.yaml:6:") && errors.contains(cause),
+            "{errors}"
+        );
+    }
+}
