@@ -133,6 +133,10 @@ impl Counters {
     /// told how the first attempt went. The debt does not depend on it.
     pub(crate) fn owe(&mut self, debt: Debt, watcher: Option<Ticket>, now: Now) {
         self.local.anticipate(&debt, now.unix);
+        self.send_debt(debt, watcher, now);
+    }
+
+    fn send_debt(&mut self, debt: Debt, watcher: Option<Ticket>, now: Now) {
         if debt.is_write_back() {
             // The store has just failed this key, so the debt waits its turn.
             self.denials.forget(debt.key());
@@ -225,14 +229,14 @@ impl Counters {
             .ok()
             .and_then(|replies| late_lease(&batch, &replies, now))
         {
-            self.owe_at_pace(lease, now);
+            self.owe_at_pace(lease);
         }
     }
 
     /// Drops the denials and leases that have lapsed, and queues the retries that are due.
     pub(crate) fn tick(&mut self, now: Now) {
         while let Some(retry) = self.slot_retries.take_due(now.steady) {
-            self.owe_at_pace(retry, now);
+            self.owe_at_pace(retry);
         }
         self.denials.sweep(now.steady, self.is_closing);
         let mut unused = self.leases.sweep(now, self.is_closing);
@@ -395,6 +399,8 @@ impl Counters {
             self.debts.paid(&owed.debt);
             self.slot_retries.learn(&owed.debt, reply, now);
             let follow_ups = owed.debt.follow_ups(reply, now.unix);
+            self.local
+                .anticipate_follow_ups(&owed.debt, reply, &follow_ups, now.unix);
             if let Some(watcher) = owed.watcher {
                 let event = Event::DebtPaid {
                     reply,
@@ -404,17 +410,16 @@ impl Counters {
             }
             for debt in follow_ups {
                 if owed.watcher.is_some() {
-                    self.owe(debt, owed.watcher, now);
+                    self.send_debt(debt, owed.watcher, now);
                 } else {
-                    self.owe_at_pace(debt, now);
+                    self.owe_at_pace(debt);
                 }
             }
         }
     }
 
-    /// As `owe`, for a debt that is one of many after an outage, and that no reply waits for.
-    fn owe_at_pace(&mut self, debt: Debt, now: Now) {
-        self.local.anticipate(&debt, now.unix);
+    /// Queues a debt that may be one of many after an outage, and that no reply waits for.
+    fn owe_at_pace(&mut self, debt: Debt) {
         self.denials.forget(debt.key());
         self.debts.try_soon(debt.key().clone());
         self.debts.add(Owed::new(debt, None));

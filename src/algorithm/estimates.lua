@@ -44,16 +44,10 @@ for position = FIRST_OP, #operations, OP_SIZE do
   local action, leaves, lifetime, _, first_word, second_word =
     struct.unpack(OP, operations, position)
   local is_settled = entries ~= '' and struct.unpack('<I8', entries, 17) == 0
-  if is_settled then
+  local has_met = entries ~= '' and is_settled == (action == SAVE)
+  if has_met then
     remove_first()
-  end
-  if action == SAVE then
-    if not is_settled and #entries < MAX_REPEATS * SIZE then
-      push(lifetime, first_word, second_word)
-    end
-  elseif entries ~= '' then
-    remove_first()
-  elseif leaves == 1 then
+  elseif (action == SAVE or leaves == 1) and #entries < MAX_REPEATS * SIZE then
     push(lifetime, first_word, second_word)
   end
 end

@@ -9,7 +9,8 @@
 use super::slots::MAX_REPEATS;
 use crate::model::{EarlySettle, Estimate, EstimateOp, EstimateReply, Millis};
 
-/// Oldest first. There are several only if a caller repeats an id.
+/// Oldest first. There are several only if a caller repeats an id, and then all are estimates or
+/// all are early settles.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Estimates {
     pub(super) entries: Vec<Entry>,
@@ -25,22 +26,19 @@ pub(super) struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Content {
     Estimate(Estimate),
-    /// Only ever the first entry.
     Settle(EarlySettle),
 }
 
 impl Estimates {
     pub(super) fn step(&mut self, op: EstimateOp, now: Millis) -> EstimateReply {
         self.entries.retain(|entry| entry.expires > now);
-        let early_settle = self.take_early_settle();
         match op {
             EstimateOp::Save { estimate, lifetime } => {
-                if let Some(settle) = early_settle {
+                if let Some(Content::Settle(settle)) = self.first() {
+                    self.entries.remove(0);
                     return EstimateReply::Settled(settle);
                 }
-                if self.entries.len() < MAX_REPEATS {
-                    self.push(Content::Estimate(estimate), now + lifetime);
-                }
+                self.push(Content::Estimate(estimate), now + lifetime);
                 EstimateReply::Saved
             }
             EstimateOp::Claim { leave, lifetime } => {
@@ -64,16 +62,10 @@ impl Estimates {
         self.entries.first().map(|entry| entry.content)
     }
 
-    fn take_early_settle(&mut self) -> Option<EarlySettle> {
-        let Content::Settle(settle) = self.first()? else {
-            return None;
-        };
-        self.entries.remove(0);
-        Some(settle)
-    }
-
     fn push(&mut self, content: Content, expires: Millis) {
         let expires = expires.max(self.expires());
-        self.entries.push(Entry { expires, content });
+        if self.entries.len() < MAX_REPEATS {
+            self.entries.push(Entry { expires, content });
+        }
     }
 }

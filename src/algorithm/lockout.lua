@@ -1,7 +1,7 @@
 -- The twin of lockout.rs. The key holds its three fields, as little-endian 64-bit integers.
 -- luacheck: read globals call key operations now has_reset FIRST_OP OP_SIZE OP
 
-local START, RESET, DAY = 1, 2, 86400000
+local START, RESET, CLEAR_VIOLATIONS, DAY = 1, 2, 3, 86400000
 
 local stored = redis.pcall('GET', key) or ''
 if has_reset == 1 and (type(stored) ~= 'string' or #stored ~= 24) then
@@ -26,10 +26,11 @@ for position = FIRST_OP, #operations, OP_SIZE do
     locked_until = math.max(locked_until, began + length)
     expires = math.max(expires, began + DAY + (length < DAY and 0 or length))
   end
-  if action == RESET or action == START and expires <= now then
+  local is_cleared = action == RESET or action == CLEAR_VIOLATIONS and locked_until <= now
+  if is_cleared or action == START and expires <= now then
     violations, locked_until, expires = 0, 0, 0
   end
-  is_written = is_written or action >= START
+  is_written = is_written or is_cleared or action == START
 end
 
 if is_written and expires == 0 then

@@ -32,7 +32,8 @@ impl Lockout {
                     *self = Self::default();
                 }
             }
-            LockoutOp::Reset => *self = Self::default(),
+            LockoutOp::ClearViolations if self.until > now => {}
+            LockoutOp::ClearViolations | LockoutOp::Reset => *self = Self::default(),
         }
         LockoutReply {
             violations: self.violations_at(now),

@@ -8,10 +8,10 @@
 //!
 //! ```text
 //! ChargeHold -> SaveEstimate -> (if the settle came first) a correction
-//! Settle -> a correction: Bill, Rollback, or ResetCounter and ResetLockout
+//! Settle -> a correction: Bill, Rollback, or ResetCounter and ClearViolations
 //! ```
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::{SmallVec, smallvec};
 
@@ -28,6 +28,9 @@ const FRESH_BILL: Millis = 1000;
 /// outage cannot part them just because `max_hold` is short. A settle that charged nothing waits
 /// only this long: Envoy sends one after each 429, so a flood leaves many.
 const GRACE: Millis = 30_000;
+/// How long beyond `max_hold` a slot is still worth freeing. It may have been taken under a longer
+/// `max_hold` than its rule has now.
+const SLOT_GRACE: Millis = 24 * 3_600_000;
 
 /// A rate's counter, with what an operation on it needs.
 #[derive(Clone, Debug)]
@@ -46,13 +49,24 @@ pub(crate) struct Hold {
     pub estimate_key: Key,
     pub max_hold: Millis,
     pub on_success: OnSuccess,
+    /// Set if the policy `local` has changed its count for this settle, ahead of the store.
+    pub settled_locally: OnceLock<LocalSettle>,
+}
+
+/// What the policy `local` did for a settle.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum LocalSettle {
+    /// It had the estimate, and replaced it by the real cost.
+    Corrected,
+    /// It had no estimate, and charged the whole cost.
+    Billed,
 }
 
 /// What a settle at a cost of 0 does, besides taking the estimate back.
 #[derive(Debug)]
 pub(crate) enum OnSuccess {
     Nothing,
-    /// For `clear_on_success`: resets the counter, and the lockout if the limit has one.
+    /// For `clear_on_success`: resets the counter, and clears the violations of any lockout.
     Clear {
         lockout: Option<Key>,
     },
@@ -135,7 +149,7 @@ pub(crate) enum DebtKind {
         key: Key,
         length: Millis,
     },
-    ResetLockout(Key),
+    ClearViolations(Key),
 }
 
 pub(crate) type FollowUps = SmallVec<[Debt; 1]>;
@@ -157,7 +171,7 @@ impl Debt {
             DebtKind::FreeSlot { key, .. }
             | DebtKind::FreeLateSlot { key, .. }
             | DebtKind::Lock { key, .. }
-            | DebtKind::ResetLockout(key) => key,
+            | DebtKind::ClearViolations(key) => key,
         }
     }
 
@@ -211,7 +225,7 @@ impl Debt {
                 length: *length,
                 elapsed: age,
             }),
-            DebtKind::ResetLockout(_) => Op::Lockout(LockoutOp::Reset),
+            DebtKind::ClearViolations(_) => Op::Lockout(LockoutOp::ClearViolations),
         }
     }
 
@@ -308,7 +322,7 @@ impl Debt {
             DebtKind::ResetCounter(_)
             | DebtKind::FreeSlot { .. }
             | DebtKind::Lock { .. }
-            | DebtKind::ResetLockout(_) => Cost::ONE,
+            | DebtKind::ClearViolations(_) => Cost::ONE,
         }
     }
 
@@ -321,17 +335,18 @@ impl Debt {
             | DebtKind::Bill { counter, .. }
             | DebtKind::Rollback { counter, .. }
             | DebtKind::ResetCounter(counter)
-            | DebtKind::Read(counter) => counter.cost_lifetime(),
+            | DebtKind::Read(counter) => counter.cost_lifetime(self.cost()),
             DebtKind::ChargeHold { hold, .. }
             | DebtKind::SaveEstimate { hold, .. }
-            | DebtKind::Settle { hold, .. } => {
-                hold.counter.cost_lifetime().max(hold.max_hold + GRACE)
-            }
+            | DebtKind::Settle { hold, .. } => hold
+                .counter
+                .cost_lifetime(self.cost())
+                .max(hold.max_hold + GRACE),
             DebtKind::FreeSlot { max_hold, .. } | DebtKind::FreeLateSlot { max_hold, .. } => {
-                *max_hold
+                max_hold + SLOT_GRACE
             }
             DebtKind::Lock { length, .. } => Lockout::remembered_for(*length),
-            DebtKind::ResetLockout(_) => Lockout::remembered_for(0),
+            DebtKind::ClearViolations(_) => Lockout::remembered_for(0),
         }
     }
 
@@ -350,7 +365,7 @@ impl Debt {
             DebtKind::FreeSlot { .. }
             | DebtKind::FreeLateSlot { .. }
             | DebtKind::Lock { .. }
-            | DebtKind::ResetLockout(_) => None,
+            | DebtKind::ClearViolations(_) => None,
         }
     }
 }
@@ -396,7 +411,7 @@ impl Hold {
         let is_success = real_cost.is_zero() && ending != Ending::Cancelled;
         if is_success && let OnSuccess::Clear { lockout } = &self.on_success {
             kinds.push(DebtKind::ResetCounter(counter));
-            kinds.extend(lockout.clone().map(DebtKind::ResetLockout));
+            kinds.extend(lockout.clone().map(DebtKind::ClearViolations));
         } else if real_cost > estimate.cost {
             kinds.push(DebtKind::Bill {
                 counter,
@@ -421,8 +436,12 @@ impl CounterRef {
 
     /// The longest that a cost counts: two windows on a sliding counter, and on a bucket until it
     /// has refilled.
-    fn cost_lifetime(&self) -> Millis {
-        let windows = self.allowance.capacity.div_ceil(self.allowance.rate).max(2);
+    fn cost_lifetime(&self, cost: Cost) -> Millis {
+        let mut tokens = self.allowance.capacity;
+        if self.meter.algorithm == Algorithm::TokenBucket {
+            tokens += cost.get();
+        }
+        let windows = tokens.div_ceil(self.allowance.rate).max(2);
         windows.saturating_mul(self.meter.window.millis())
     }
 

@@ -65,14 +65,14 @@ impl Owed {
 
     /// Debts are dropped in this order. A lockout or a slot ranks by how long it lasts.
     fn importance(&self) -> (Millis, Cost) {
-        let window = self
-            .debt
-            .counter()
-            .map(|counter| counter.meter.window.millis());
-        (
-            window.unwrap_or_else(|| self.debt.lifetime()),
-            self.debt.cost(),
-        )
+        let length = match (&self.debt.kind, self.debt.counter()) {
+            (_, Some(counter)) => counter.meter.window.millis(),
+            (DebtKind::FreeSlot { max_hold, .. } | DebtKind::FreeLateSlot { max_hold, .. }, _) => {
+                *max_hold
+            }
+            _ => self.debt.lifetime(),
+        };
+        (length, self.debt.cost())
     }
 }
 
@@ -344,7 +344,9 @@ fn append(debts: &mut VecDeque<Owed>, mut new: Owed) {
         .filter(|old| old.watcher.is_none() && new.watcher.is_none());
     for old in mergeable {
         if merge(&mut old.debt, &mut new.debt) {
-            old.expires = old.expires.max(new.expires);
+            // The sum may take a bucket longer to refill than either part.
+            let of_sum = old.debt.at.plus(old.debt.lifetime());
+            old.expires = old.expires.max(new.expires).max(of_sum);
             return;
         }
     }
@@ -505,6 +507,7 @@ mod tests {
             counter: counter.clone(),
             max_hold: 1000,
             on_success: OnSuccess::Nothing,
+            settled_locally: Default::default(),
         });
         for number in 0..=MAX_DEBTS {
             let cost = Cost::new(if number < 10 { 500 } else { 1 });

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use foldhash::fast::FixedState;
 
 use super::carry_over::SeenKeys;
+use super::debt::LocalSettle;
 use super::{CounterRef, Debt, DebtKind, Ending, Hold};
 use crate::algorithm::table::{Eviction, Rank, Table};
 use crate::algorithm::{Lockout, State};
@@ -45,8 +46,10 @@ pub(crate) struct SlotLimit {
 }
 
 impl SlotLimit {
-    fn local_lifetime(self) -> Millis {
+    fn local_lifetime(self, replicas: u32) -> Millis {
         let lifetime = match self.usual_hold {
+            // A sole replica gets every settle.
+            _ if replicas == 1 => self.max_hold,
             Some(usual) => (2 * usual).max(LEAST_SLOT_LIFETIME),
             None => DEFAULT_SLOT_LIFETIME,
         };
@@ -140,14 +143,47 @@ impl Local {
                 },
             ),
             DebtKind::ResetCounter(counter) => (counter, RateOp::Reset),
-            DebtKind::ResetLockout(key) => {
-                self.lockout(key, LockoutOp::Reset, now);
+            DebtKind::ClearViolations(key) => {
+                self.lockout(key, LockoutOp::ClearViolations, now);
                 return;
             }
             _ => return,
         };
         if counter.remember {
             self.step(&counter.key, counter.op(op), now);
+        }
+    }
+
+    /// The same for the correction of a hold, which follows from the store's `reply` to `paid`.
+    /// Whatever part of it [`Self::settle`] has made already is left out.
+    pub(super) fn anticipate_follow_ups(
+        &self,
+        paid: &Debt,
+        reply: Reply,
+        follow_ups: &[Debt],
+        now: UnixTime,
+    ) {
+        let is_news = match (&paid.kind, reply) {
+            (DebtKind::Settle { hold, .. }, Reply::Estimate(reply)) => {
+                let done = hold.settled_locally.get();
+                if let (Some(LocalSettle::Billed), EstimateReply::Claimed(estimate)) = (done, reply)
+                {
+                    for rollback in hold.correction(Ending::Cancelled, Some(estimate), now) {
+                        self.anticipate(&rollback, now);
+                    }
+                }
+                done.is_none()
+            }
+            // If the estimate is still here, its settle went to another replica.
+            (DebtKind::SaveEstimate { hold, .. }, Reply::Estimate(EstimateReply::Settled(_))) => {
+                self.claim_estimate(hold, now).is_some()
+            }
+            _ => false,
+        };
+        if is_news {
+            for debt in follow_ups {
+                self.anticipate(debt, now);
+            }
         }
     }
 
@@ -208,21 +244,31 @@ impl Local {
 
     /// Ends a hold on the local count. Returns whether it was admitted here.
     pub(crate) fn settle(&self, hold: &Hold, ending: Ending, now: UnixTime) -> bool {
-        let claim = EstimateOp::Claim {
-            leave: None,
-            lifetime: 0,
-        };
-        let estimate = match self.step(&hold.estimate_key, Op::Estimate(claim), now) {
-            Reply::Estimate(EstimateReply::Claimed(estimate)) => Some(estimate),
-            _ => None,
-        };
-        for debt in hold.correction(ending, estimate, now) {
+        let estimate = self.claim_estimate(hold, now);
+        let correction = hold.correction(ending, estimate, now);
+        if estimate.is_some() {
+            _ = hold.settled_locally.set(LocalSettle::Corrected);
+        } else if !correction.is_empty() {
+            _ = hold.settled_locally.set(LocalSettle::Billed);
+        }
+        for debt in correction {
             match debt.op(now) {
                 Op::Rate(_, op) => _ = self.rate(&hold.counter, op, now),
                 other => _ = self.step(debt.key(), other, now),
             }
         }
         estimate.is_some()
+    }
+
+    fn claim_estimate(&self, hold: &Hold, now: UnixTime) -> Option<Estimate> {
+        let claim = EstimateOp::Claim {
+            leave: None,
+            lifetime: 0,
+        };
+        match self.step(&hold.estimate_key, Op::Estimate(claim), now) {
+            Reply::Estimate(EstimateReply::Claimed(estimate)) => Some(estimate),
+            _ => None,
+        }
     }
 
     pub(crate) fn lockout(&self, key: &Key, op: LockoutOp, now: UnixTime) -> LockoutReply {
@@ -245,7 +291,7 @@ impl Local {
             SlotOp::Take { id, .. } => SlotOp::Take {
                 id,
                 limit: share,
-                lifetime: limit.local_lifetime(),
+                lifetime: limit.local_lifetime(self.replicas()),
             },
             SlotOp::Peek { .. } => SlotOp::Peek { limit: share },
             other => other,
@@ -275,11 +321,12 @@ impl Local {
     /// of this one's slots in turn, so the oldest is freed, if it is old enough to have ended. So
     /// are any that are older than holds last.
     pub(crate) fn free_for_other_replica(&self, key: &Key, limit: SlotLimit, now: UnixTime) {
-        if now.0 < self.slot_denial(key).load(Relaxed) + DENIED_SETTLE_TIME {
+        let follows_denial = now.0 < self.slot_denial(key).load(Relaxed) + DENIED_SETTLE_TIME;
+        if follows_denial || self.replicas() == 1 {
             return;
         }
         // When a slot of this age lapses.
-        let of_age = |age: Millis| now.plus(limit.local_lifetime()).minus(age);
+        let of_age = |age: Millis| now.plus(limit.local_lifetime(self.replicas())).minus(age);
         self.table.update(key, self.eviction(), now, |state| {
             if let State::Slots(slots) = state {
                 slots.drop_lapsed(now);

@@ -590,6 +590,7 @@ impl<'a> Planner<'a> {
             OnSuccess::Nothing
         };
         Arc::new(Hold {
+            settled_locally: Default::default(),
             counter: CounterRef {
                 key: limit.key.clone(),
                 meter: limit.limit.meter,

@@ -205,6 +205,9 @@ pub(crate) enum LockoutOp {
         length: Millis,
         elapsed: Millis,
     },
+    /// For a good login. It leaves a running lockout alone, which must have begun after that
+    /// login was admitted.
+    ClearViolations,
     Reset,
 }
 

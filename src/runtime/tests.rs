@@ -1,6 +1,7 @@
 //! The decision path on a paused clock, over a store that the test can delay and break.
 
 mod batching;
+mod holding;
 mod outages;
 mod overriding;
 mod prefetching;
@@ -55,13 +56,14 @@ fn limiter_over(store: Arc<dyn Store>, rules: &str, behaviour: Behaviour) -> Arc
         behaviour,
         Arc::new(MemoryStore::new(100, Clock::manual(START))),
     );
-    let text = format!("domain: test\ndescriptors:\n{rules}");
-    engine.set_rules(
-        rules::load_text("test", &text, &Options::default())
-            .unwrap_or_else(|bad| panic!("{bad}"))
-            .rules,
-    );
+    set_rules(&engine, rules);
     Worker::new(engine, store, None)
+}
+
+fn set_rules(engine: &Engine, rules: &str) {
+    let text = format!("domain: test\ndescriptors:\n{rules}");
+    let loaded = rules::load_text("test", &text, &Options::default());
+    engine.set_rules(loaded.unwrap_or_else(|bad| panic!("{bad}")).rules);
 }
 
 fn remote_limiter(rules: &str, behaviour: Behaviour) -> (Arc<Worker>, Arc<Remote>) {
@@ -75,6 +77,22 @@ fn remote_limiter(rules: &str, behaviour: Behaviour) -> (Arc<Worker>, Arc<Remote
         broken: AtomicBool::new(false),
     });
     (limiter_over(remote.clone(), rules, behaviour), remote)
+}
+
+fn worker_on(limit: &str) -> (Arc<Worker>, Arc<Remote>) {
+    remote_limiter(
+        &format!("- {{key: k, rate_limit: {{{limit}}}}}"),
+        Behaviour::default(),
+    )
+}
+
+/// The worker's own clock moves only here.
+async fn pass(worker: &Worker, remote: &Remote, seconds: u64) {
+    sleep(Duration::from_secs(seconds)).await;
+    worker
+        .engine()
+        .clock
+        .set(START + remote.since.elapsed().as_millis() as u64);
 }
 
 fn like_go() -> Behaviour {

@@ -34,7 +34,7 @@ pub(super) const MECHANISMS: &[&str] = &[
     "Bill",
     "Rollback",
     "ResetCounter",
-    "ResetLockout",
+    "ClearViolations",
     "FreeLateSlot",
     "Cancelled",
     "CostIfHeld",
@@ -303,7 +303,7 @@ fn origin_text(origin: &Origin) -> String {
         FreeSlot { .. } => "FreeSlot".into(),
         FreeLateSlot { .. } => "FreeLateSlot".into(),
         Lock { .. } => "Lock".into(),
-        ResetLockout(_) => "ResetLockout".into(),
+        ClearViolations(_) => "ClearViolations".into(),
     }
 }
 

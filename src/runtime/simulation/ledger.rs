@@ -164,9 +164,6 @@ fn enter_what_was_sent<'a>(history: &'a History, books: &mut HashMap<&'a Key, Bo
                 (window / 10).min(window - debt.at.0 % window),
             ),
             DebtKind::ResetCounter(_) => (0, 2 * window),
-            DebtKind::FreeSlot { max_hold, .. } | DebtKind::FreeLateSlot { max_hold, .. } => {
-                (0, max_hold)
-            }
             _ => (0, u64::MAX),
         };
         require!(

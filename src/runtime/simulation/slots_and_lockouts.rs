@@ -107,13 +107,9 @@ fn only_open_requests_have_slots(history: &History) -> Checked {
         let is_open = requests
             .iter()
             .any(|it| std::ptr::eq(it.claim, claim) && it.ended > end);
-        // A settle under a lowered `max_hold` is given up after that time.
-        let is_given_up = history.expired.iter().any(
-            |(_, debt)| matches!(debt.kind, DebtKind::FreeSlot { id: freed, .. } | DebtKind::FreeLateSlot { id: freed, .. } if freed == id),
-        );
         require!(
             "a slot is freed",
-            !has_slot || is_open || is_given_up,
+            !has_slot || is_open,
             "claim {number} leaked its slot"
         );
         require!(
@@ -260,7 +256,9 @@ fn every_lockout_is_stored_and_has_a_cause(history: &History) -> Checked {
                     *until = unix(entry.at).minus(elapsed).plus(length).max(*until);
                 }
             }
-            (Op::Lockout(LockoutOp::Reset), Origin::Debt(_)) => _ = cleared.insert(&entry.key),
+            (Op::Lockout(LockoutOp::ClearViolations), Origin::Debt(_)) => {
+                _ = cleared.insert(&entry.key)
+            }
             _ => {}
         }
     }

@@ -339,16 +339,17 @@ impl World {
                 };
                 claim.rests_on = heard.get(&check.key).copied();
                 if told.source == Source::Local {
-                    counted.push((claim.spend().is_some(), index));
+                    counted.push((claim.spend().is_some(), check.limit.capacity(), index));
                 }
             }
         }
-        // The order within one step is not known, so what frees a limit is taken to come first.
+        // The order within one step is not known, so what frees a limit is taken to come first, and
+        // then the smallest limits. If any order fits, that one does.
         counted.sort_unstable();
         self.history.local.extend(
             counted
                 .into_iter()
-                .map(|(_, index)| LocalEvent::Counted(index)),
+                .map(|(.., index)| LocalEvent::Counted(index)),
         );
     }
 }

@@ -4,22 +4,6 @@ use super::*;
 use crate::model::HoldId;
 use crate::runtime::Refusal;
 
-fn worker_on(limit: &str) -> (Arc<Worker>, Arc<Remote>) {
-    remote_limiter(
-        &format!("- {{key: k, rate_limit: {{{limit}}}}}"),
-        Behaviour::default(),
-    )
-}
-
-/// The worker's own clock moves only here.
-async fn pass(worker: &Worker, remote: &Remote, seconds: u64) {
-    sleep(Duration::from_secs(seconds)).await;
-    worker
-        .engine()
-        .clock
-        .set(START + remote.since.elapsed().as_millis() as u64);
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_bucket_is_credited_its_refill_only_once() {
     let (worker, remote) = worker_on("unit: hour, requests_per_unit: 100, algorithm: token_bucket");

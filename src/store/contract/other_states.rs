@@ -73,7 +73,8 @@ fn random(rng: &mut Rng, kind: StateKind, limit: u64) -> Op {
         StateKind::Estimates => Op::Estimate(random_estimate_op(rng, lifetime)),
         StateKind::Lockout => Op::Lockout(match rng.u8(..30) {
             0 => LockoutOp::Reset,
-            1..8 => LockoutOp::Peek,
+            1..3 => LockoutOp::ClearViolations,
+            3..9 => LockoutOp::Peek,
             _ => LockoutOp::Start {
                 length: rng.choice([1000, MINUTE, DAY - 1, DAY]).unwrap(),
                 elapsed: rng.choice([0, 0, 0, 999, MINUTE, DAY, 3 * DAY]).unwrap(),
@@ -224,6 +225,17 @@ fn early_settles(rig: &Rig) {
         let replies = [leave, save(5), save(6), leave].map(|op| apply(0, op));
         let expected = [Unknown, Settled(settle), Saved, Claimed(estimate(6))];
         assert_eq!(replies, expected.map(Reply::Estimate));
+        // Each settle of a repeated id waits for a hold of its own.
+        let ops = [leave, claim(None), leave, save(5), save(6), claim(None)];
+        let expected = [
+            Unknown,
+            Unknown,
+            Unknown,
+            Settled(settle),
+            Settled(settle),
+            Unknown,
+        ];
+        assert_eq!(ops.map(|op| apply(0, op)), expected.map(Reply::Estimate));
         apply(0, leave);
         assert_eq!(apply(MINUTE, save(7)), Reply::Estimate(Saved));
     }
@@ -249,6 +261,10 @@ fn lockouts(rig: &Rig) {
     assert_eq!(apply(2 * DAY - 1, start(2 * DAY)), (1, 2 * DAY));
     assert_eq!(apply(5 * DAY - 2, start(MINUTE)), (2, MINUTE));
     assert_eq!(apply(5 * DAY, LockoutOp::Reset), (0, 0));
+    assert_eq!(apply(6 * DAY, start(MINUTE)), (1, MINUTE));
+    let clear = LockoutOp::ClearViolations;
+    assert_eq!(apply(6 * DAY + MINUTE - 1, clear), (1, 1));
+    assert_eq!(apply(6 * DAY + MINUTE, clear), (0, 0));
 }
 
 fn late_lockouts(rig: &Rig) {

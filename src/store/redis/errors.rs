@@ -65,11 +65,7 @@ const UNREADY: [Meaning; 7] = [
 
 /// Errors that stop a command before it writes, and will stop the next one too.
 const PERSISTENT: [Meaning; 4] = [
-    (
-        "OOM",
-        "it is out of memory",
-        "raise maxmemory",
-    ),
+    ("OOM", "it is out of memory", "raise maxmemory"),
     (
         "NOPERM",
         "the ACL denies this user a command or a key",

@@ -46,8 +46,23 @@ impl LoneEstimates {
                     Ok(_) | Err(StoreError::Key(_)) => return Ok(None),
                     Err(error) => return Err(error),
                 };
-                if let Some(Content::Estimate(estimate)) = found {
-                    return Ok(Some(EstimateReply::Claimed(estimate)));
+                match found {
+                    Some(Content::Estimate(estimate)) => {
+                        return Ok(Some(EstimateReply::Claimed(estimate)));
+                    }
+                    // The id is repeated, and its earlier settle must go on waiting.
+                    Some(Content::Settle(earlier)) => {
+                        set_new(
+                            router,
+                            key,
+                            encode_early_settle(earlier),
+                            lifetime,
+                            deadline,
+                        )
+                        .await?;
+                        return Ok(None);
+                    }
+                    None => {}
                 }
                 let Some(settle) = leave else {
                     return Ok(Some(EstimateReply::Unknown));
