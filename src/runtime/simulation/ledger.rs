@@ -355,7 +355,12 @@ fn what_is_sent_takes_effect(history: &History) -> Checked {
             RateOp::Lease { .. } | RateOp::OpenWith { .. } => {
                 sum.map(|sum| sum + entry.recorded as i64)
             }
-            _ => sum.map(|sum| sum + own_effect(entry)),
+            // Write-back leaves a bucket at most one refill short of admitting again.
+RateOp::AddCapped { .. } => {
+ let most = 2 * allowance.capacity as i64 - 1;
+ sum.map(|sum| (sum + own_effect(entry)).min(sum.max(most)))
+}
+_ => sum.map(|sum| sum + own_effect(entry)),
         };
         if let (Some(sum), Some(after)) = (*sum, &entry.after) {
             let read = Op::Rate(allowance, RateOp::READ);
