@@ -1,5 +1,5 @@
-//! Rate limits for Rust services, counted in memory, Redis, Memcached or MongoDB by the engine of the `weir`
-//! service.
+//! Rate limits for Rust services, counted in memory, Redis, Memcached or MongoDB by the engine of
+//! the `weir` service.
 //!
 //! Open a [`Store`], give it a [`Limit`], and ask the resulting [`Limiter`] before doing work:
 //!
@@ -20,12 +20,13 @@
 //! # Ok(()) }
 //! ```
 //!
-//! [`Limiter::blocking`] serves code that is not async, [`Store::rules`] takes limits from a rule file's text, and
-//! [`RateLimitLayer`] puts a limiter in front of an axum or tonic service.
+//! [`Limiter::blocking`] serves code that is not async, [`Store::rules`] takes limits from a rule
+//! file's text, and [`RateLimitLayer`] puts a limiter in front of an axum or tonic service.
 //!
 //! The default feature `server` is the `weir` program. All of the above works without it.
 
-// The server uses more of the shared modules than the library does. The build with it finds what neither uses.
+// The server uses more of the shared modules than the library does. The build with it finds what
+// neither uses.
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
 mod algorithm;

@@ -114,7 +114,8 @@ impl Worker {
 
     /// Decides a request. A failure policy answers for what the store has not by `deadline`.
     ///
-    /// If the future is dropped, the call runs on without its caller, but its holds are rolled back.
+    /// If the future is dropped, the call runs on without its caller, but its holds are rolled
+    /// back.
     pub(crate) async fn decide(
         &self,
         request: &Request,

@@ -365,7 +365,8 @@ impl Call {
         context: &mut Context,
     ) {
         let (check, progress) = &mut self.checks[index];
-        let (local, now) = (&context.counters.local, context.now.unix);
+        let local = &context.counters.local;
+        let now = context.now.unix;
         match lockout {
             None if progress.told.is_none() => {
                 progress.told = match result {
@@ -514,7 +515,8 @@ impl Call {
         for (check, progress) in &mut self.checks {
             let store_has_looked = progress.stored != Stored::NotAsked;
             if progress.told.is_none() && (check.in_force || !store_has_looked) {
-                let (local, now) = (&context.counters.local, context.now.unix);
+                let local = &context.counters.local;
+                let now = context.now.unix;
                 failure_policy::answer_settle(check, progress, store_has_looked, local, now);
             }
         }

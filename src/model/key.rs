@@ -434,7 +434,8 @@ mod tests {
                 .prop_map(|parts| parts.concat())
         };
         let descriptors = (text(), prop::collection::vec((text(), text()), 0..3));
-        let (mut runner, mut seen) = (runner(1), HashMap::new());
+        let mut runner = runner(1);
+        let mut seen = HashMap::new();
         for _ in 0..20_000 {
             let descriptor = descriptors.new_tree(&mut runner).unwrap().current();
             let entries = descriptor

@@ -55,7 +55,8 @@ pub(super) fn lazy_store(
     memory: &Arc<MemoryStore>,
     keys: KeyFormat,
 ) -> LazyStore {
-    let (store, memory) = (patient_store(settings), memory.clone());
+    let store = patient_store(settings);
+    let memory = memory.clone();
     let store = LazyLock::new(move || {
         crate::store::open(&store, &memory, Clock::default(), &keys).map_err(|it| it.to_string())
     });

@@ -65,14 +65,12 @@ fn holds_on_redis(url: &str, nodes: &[Redis]) {
     });
     // Freeing the newest slot does not bring the key's expiry forward.
     other_states::check(&rig, |key, expires| {
-        let (found, slack) = (
-            expiry(key),
-            if key.kind() == StateKind::Slots {
-                60_000
-            } else {
-                0
-            },
-        );
+        let found = expiry(key);
+        let slack = if key.kind() == StateKind::Slots {
+            60_000
+        } else {
+            0
+        };
         assert!(
             (expires..=expires + slack).contains(&found),
             "{}: {found}, not {expires}",

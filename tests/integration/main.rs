@@ -1,4 +1,5 @@
-//! Black-box tests: the real binary, real servers and a real Envoy, all on loopback. `tests/run` installs them.
+//! Black-box tests: the real binary, real servers and a real Envoy, all on loopback. `tests/run`
+//! installs them.
 //!
 //! They form one binary so that the dependencies link once. Each module tests the module of
 //! `src/` with the same name.

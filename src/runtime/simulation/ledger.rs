@@ -356,11 +356,11 @@ fn what_is_sent_takes_effect(history: &History) -> Checked {
                 sum.map(|sum| sum + entry.recorded as i64)
             }
             // Write-back leaves a bucket at most one refill short of admitting again.
-RateOp::AddCapped { .. } => {
- let most = 2 * allowance.capacity as i64 - 1;
- sum.map(|sum| (sum + own_effect(entry)).min(sum.max(most)))
-}
-_ => sum.map(|sum| sum + own_effect(entry)),
+            RateOp::AddCapped { .. } => {
+                let most = 2 * allowance.capacity as i64 - 1;
+                sum.map(|sum| (sum + own_effect(entry)).min(sum.max(most)))
+            }
+            _ => sum.map(|sum| sum + own_effect(entry)),
         };
         if let (Some(sum), Some(after)) = (*sum, &entry.after) {
             let read = Op::Rate(allowance, RateOp::READ);
@@ -436,7 +436,8 @@ fn a_cost_stays_in_its_window(history: &History) -> Checked {
         .iter()
         .filter(|claim| claim.check.key.meter().is_some())
     {
-        let (key, arrived) = (&claim.check.key, unix(history.call_of(claim).arrived));
+        let key = &claim.check.key;
+        let arrived = unix(history.call_of(claim).arrived);
         if claim.is_from(Source::Local) {
             let cost = claim.spend().unwrap_or(claim.check.recorded_cost());
             *unwritten

@@ -190,7 +190,8 @@ fn every_violation_starts_a_lockout(history: &History) -> Checked {
                 });
         let reads: Vec<_> = reads.collect();
         let was_locked = reads.iter().any(|read| read.is_locked());
-        // A denial from the cache is no violation, so only a subject that is locked out may get one.
+        // A denial from the cache is no violation, so only a subject that is locked out may get
+        // one.
         let is_cached = claim.is_from(Source::Cache) && !claim.expected.lockouts.is_empty();
         let must_be_locked = was_locked || is_cached || is_violation(claim);
         require!(

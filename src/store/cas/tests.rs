@@ -164,12 +164,10 @@ fn relay(url: &str, mark: &'static [u8]) -> (String, Arc<AtomicUsize>) {
         })
     };
     thread::spawn(move || {
-        listener.incoming().flatten().for_each(|client| {
-            _ = thread::spawn({
-                let carry = carry.clone();
-                move || carry(client)
-            })
-        })
+        for client in listener.incoming().flatten() {
+            let carry = carry.clone();
+            thread::spawn(move || carry(client));
+        }
     });
     relayed
 }

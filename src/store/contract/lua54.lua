@@ -1,5 +1,6 @@
--- As much of a Redis server as the scripts need, on Lua 5.4 and with numbers as Dragonfly hands them over: `struct`
--- gives floats, and a float in a reply stays one. Each line of input is a call to `run`. Only slots expire.
+-- As much of a Redis server as the scripts need, on Lua 5.4 and with numbers as Dragonfly hands
+-- them over: `struct` gives floats, and a float in a reply stays one. Each line of input is a call
+-- to `run`. Only slots expire.
 -- luacheck: std lua54, globals KEYS ARGV redis struct
 
 local values, expiries, scripts, now = {}, {}, {}, 0

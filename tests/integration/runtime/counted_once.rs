@@ -148,10 +148,8 @@ fn a_raised_limit_applies_at_once() {
     let weir = with_long_timeout(&redis).start();
     let client = weir.client();
     assert_eq!((0..60).filter(|_| passes(&client, of("five"))).count(), 5);
-    let (from, to) = (
-        "five, rate_limit: { unit: year, requests_per_unit: 5",
-        "five, rate_limit: { unit: year, requests_per_unit: 50",
-    );
+    let from = "five, rate_limit: { unit: year, requests_per_unit: 5";
+    let to = "five, rate_limit: { unit: year, requests_per_unit: 50";
     reload(&weir, from, to, || usage(&weir, "five")[0]["limit"] == 50);
     assert_eq!(usage(&weir, "five")[0]["remaining"], 45);
 }

@@ -1,4 +1,5 @@
-//! Limits through an outage: `local` goes on from the store's last word, and what it admits is written back.
+//! Limits through an outage: `local` goes on from the store's last word, and what it admits is
+//! written back.
 
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use crate::support::wait::{eventually, wait_for_time_in_window};
 use crate::support::weir::Weir;
 use crate::support::wire::{Descriptor, descriptor};
 
-/// With 90 of 100 a day spent: the replicas, the calls to each during the outage, and how many are admitted in all.
+/// With 90 of 100 a day spent: the replicas, the calls to each during the outage, and how many are
+/// admitted in all.
 const TABLE: [(usize, usize, u32); 3] = [(1, 4, 4), (1, 50, 10), (2, 50, 10)];
 
 struct Fleet {
@@ -222,16 +224,14 @@ fn a_stall_gives_a_spent_client_nothing() {
         .store(&redis.url())
         .flag("--workers", "2")
         .start();
-    let (one, other) = (
-        weir.client(),
-        weir.client().with_timeout(Duration::from_millis(20)),
-    );
-    ALGORITHMS.iter().for_each(|algorithm| {
+    let one = weir.client();
+    let other = weir.client().with_timeout(Duration::from_millis(20));
+    for algorithm in &ALGORITHMS {
         assert!(
             one.hit("test", descriptor(algorithm, "a").cost(5))
                 .allowed()
         )
-    });
+    }
     redis.process.freeze();
     for algorithm in ALGORITHMS {
         assert_eq!(
