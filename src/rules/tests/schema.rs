@@ -106,7 +106,7 @@ fn field(name: &str) -> Value {
         "shadow_mode" => (defined("flag"), "Count and report denials, but answer OK."),
         "quota_mode" => (
             defined("flag"),
-            "Deny a call only when all its quota_mode descriptors are over their limits.",
+            "Deny a call only when each of its quota groups has a descriptor over its limit.",
         ),
         "detailed_metric" => (
             defined("flag"),
