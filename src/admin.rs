@@ -29,14 +29,17 @@ use crate::context::Context;
 use crate::http_api::ApiError;
 use crate::listen::Listener;
 use crate::overrides::storage::OverrideStore;
+use crate::replicas::Replicas;
 use crate::store::Store;
 use guard::{Access, Guard};
+pub(crate) use top::announce_denials;
 
 /// What the admin routes work with.
 #[derive(Clone)]
 pub(crate) struct Admin {
     pub context: Context,
     pub overrides: Arc<OverrideStore>,
+    pub replicas: Arc<Replicas>,
     /// A connection that no decision uses.
     pub store: LazyStore,
 }

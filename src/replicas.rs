@@ -99,13 +99,11 @@ impl Replicas {
 
     /// Adds a section to each later announcement. `make` runs on the thread that accepts
     /// connections, so it must be quick.
-    #[expect(dead_code)]
     pub(crate) fn share(&self, name: &'static str, make: impl Fn(usize) -> Value + Send + 'static) {
         self.section_makers.lock().push((name, Box::new(make)));
     }
 
     /// That section from each other replica that is alive and has one.
-    #[expect(dead_code)]
     pub(crate) fn sections(&self, name: &str) -> Vec<Value> {
         let peers = self.sections_of_peers.lock();
         let named = peers.iter().filter_map(|sections| sections.get(name));

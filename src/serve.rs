@@ -79,6 +79,9 @@ async fn serve(config: Config) -> Result<(), StartError> {
 
     let sets = Sets::open(&overrides::patient_store(&config))?;
     let replicas = Replicas::start(engine.clone(), sets, config.counting.replicas);
+    if engine.behaviour().track_busiest {
+        crate::admin::announce_denials(&replicas, engine.clone());
+    }
 
     // weir starts even if the store is down, but first gives it a moment to connect.
     let connected = join_all(workers.iter().map(|worker| worker.started()));
@@ -110,6 +113,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
     let admin = Admin {
         context: contexts[0].clone(),
         overrides: override_store,
+        replicas: replicas.clone(),
         store: overrides::lazy_store(&config, &memory, engine.behaviour().keys.clone()),
     };
     let connections = listen(&config, tls, &threads, &contexts, admin).await?;

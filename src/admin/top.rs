@@ -1,9 +1,15 @@
-//! `GET /top`: the subjects that called this replica most, or were denied most, in the last minute.
+//! `GET /top`: the subjects that were denied most, or that called most, in the last minute.
 //!
 //! Each worker keeps a bounded summary of its busiest subjects (see `metrics`). This route merges
-//! and ranks those summaries, and reads nothing from the store.
+//! and ranks those summaries. To the most denied it adds what the other replicas have announced,
+//! in `report`. It reads nothing from the store itself.
+
+mod report;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry as MapEntry;
+use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::State;
@@ -18,6 +24,7 @@ use crate::http_api::{ApiError, Identity, Query, TextEntry};
 use crate::metrics::{Activity, Busy, Form};
 use crate::model::{Descriptor, Entry, Intent, ValueDigest};
 use crate::overrides::compose;
+use crate::replicas::Replicas;
 use crate::runtime::Engine;
 
 const DEFAULT_PAGE_SIZE: usize = 100;
@@ -26,6 +33,26 @@ const DEFAULT_PAGE_SIZE: usize = 100;
 pub(super) struct TopReply {
     /// Busiest first.
     subjects: Vec<BusySubject>,
+    /// How many replicas the counts cover, with this one.
+    replicas: usize,
+    /// How old the oldest of the other replicas' counts are.
+    age_seconds: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Order {
+    Denied,
+    Hits,
+}
+
+impl Order {
+    /// The least comes first.
+    fn rank(self, hits: u64, denied: u64) -> Reverse<(u64, u64)> {
+        match self {
+            Self::Denied => Reverse((denied, hits)),
+            Self::Hits => Reverse((hits, denied)),
+        }
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -39,11 +66,22 @@ struct BusySubject {
     /// Present, and true, if the subject is in shadow mode, so that those calls are let through.
     #[serde(skip_serializing_if = "Option::is_none")]
     shadow: Option<bool>,
+    /// The position of its rule among this replica's rules.
+    #[serde(skip)]
+    rule_index: Option<usize>,
+}
+
+/// Has this replica tell the others whom it denies most.
+pub(crate) fn announce_denials(replicas: &Replicas, engine: Arc<Engine>) {
+    replicas.share(report::SECTION, move |max_bytes| {
+        report::write(&engine, max_bytes)
+    });
 }
 
 /// Find the busiest subjects
 ///
-/// Those of this replica, over the last 60 to 80 seconds. The counts are exact up to 1,024
+/// Over the last 60 to 80 seconds. By `hits`, those of this replica. By `denied`, each other
+/// replica adds the few dozen that it has denied most. A replica's counts are exact up to 1,024
 /// subjects. With more, a count may be short by a thousandth of all the calls, or of all the
 /// denials.
 #[utoipa::path(
@@ -78,9 +116,9 @@ pub(super) async fn top(
     Extension(identity): Extension<Identity>,
     mut query: Query,
 ) -> Result<Json<TopReply>, ApiError> {
-    let by_denied = match query.take("by")?.as_deref() {
-        None | Some("denied") => true,
-        Some("hits") => false,
+    let order = match query.take("by")?.as_deref() {
+        None | Some("denied") => Order::Denied,
+        Some("hits") => Order::Hits,
         Some(_) => return Err(ApiError::field("by", "must be `denied` or `hits`")),
     };
     let filter = SubjectFilter::take_from(&mut query, identity.scope)?;
@@ -90,29 +128,53 @@ pub(super) async fn top(
         let engine = admin.context.worker.engine();
 
         let mut activities = engine.metrics().busiest(Instant::now());
-        activities.retain(|activity| !by_denied || activity.denied > 0);
-        // Ties go by label, so that the order is the same from one poll to the next.
-        let rank = |activity: &Activity| {
-            Reverse((
-                if by_denied {
-                    activity.denied
-                } else {
-                    activity.calls
-                },
-                activity.calls,
-            ))
-        };
-        activities
-            .sort_unstable_by(|a, b| rank(a).cmp(&rank(b)).then_with(|| a.label.cmp(&b.label)));
-        let subjects = activities
+        activities.retain(|activity| order == Order::Hits || activity.denied > 0);
+        let own = activities
             .iter()
             .map(|activity| BusySubject::of(activity, engine));
-        let subjects = subjects.filter(|each| filter.accepts(&each.subject));
-        Ok(Json(TopReply {
-            subjects: subjects.take(size).collect(),
-        }))
+        let mut reply = TopReply {
+            subjects: own.collect(),
+            replicas: 1,
+            age_seconds: 0,
+        };
+        if order == Order::Denied {
+            let sections = admin.replicas.sections(report::SECTION).into_iter();
+            for (at, subjects) in sections.filter_map(|section| report::read(section, engine)) {
+                reply.subjects.extend(subjects);
+                reply.replicas += 1;
+                reply.age_seconds = reply.age_seconds.max(engine.now().since(at).div_ceil(1000));
+            }
+        }
+        reply.subjects.retain(|each| filter.accepts(&each.subject));
+        reply.subjects = summed(reply.subjects);
+        // Ties keep their order by name, which is the same from one poll to the next.
+        reply
+            .subjects
+            .sort_by_key(|each| order.rank(each.hits, each.denied));
+        reply.subjects.truncate(size);
+        Ok(Json(reply))
     })
     .await
+}
+
+/// Adds up the counts of each subject, and orders the subjects by name.
+fn summed(subjects: Vec<BusySubject>) -> Vec<BusySubject> {
+    let mut by_name = BTreeMap::new();
+    for each in subjects {
+        let entries = each.subject.entries.iter();
+        let entries: Vec<_> = entries
+            .map(|it| (it.key.clone(), it.value.clone()))
+            .collect();
+        match by_name.entry((each.subject.domain.clone(), entries)) {
+            MapEntry::Vacant(entry) => _ = entry.insert(each),
+            MapEntry::Occupied(entry) => {
+                let sum = entry.into_mut();
+                sum.hits = sum.hits.saturating_add(each.hits);
+                sum.denied = sum.denied.saturating_add(each.denied);
+            }
+        }
+    }
+    by_name.into_values().collect()
 }
 
 impl BusySubject {
@@ -144,10 +206,11 @@ impl BusySubject {
             });
         }
         let active = engine.rules();
-        let rule = active.as_ref().and_then(|active| {
-            let id = active.set().domain(domain)?.find(&entries)?;
-            Some(&active.set().rules()[id])
-        });
+        let rules = active.as_ref().map(|active| active.set());
+        let rule_index = rules.and_then(|rules| rules.domain(domain)?.find(&entries));
+        let rule = rules
+            .zip(rule_index)
+            .map(|(rules, index)| &rules.rules()[index]);
         subject.rule = rule.map(short_rule_name);
         let descriptor = Descriptor::new(entries, Intent::DryRun, 0);
         let overrides =
@@ -161,6 +224,7 @@ impl BusySubject {
             hits: activity.calls,
             denied: activity.denied,
             shadow: is_shadow.then_some(true),
+            rule_index,
         }
     }
 }

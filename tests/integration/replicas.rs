@@ -211,3 +211,44 @@ fn after_an_outage_a_limit_denies_for_no_longer_than_it_takes_to_refill() {
     }
     assert!(wait("billed") > 3 * 24 * HOUR, "a bill is owed in full");
 }
+
+#[test]
+fn each_replica_shows_whom_all_of_them_deny() {
+    for flags in [&[][..], &["--hash-values"]] {
+        let redis = Redis::start();
+        let start = || {
+            flags
+                .iter()
+                .fold(replica(&redis.url()), |it, flag| it.arg(flag))
+                .start()
+        };
+        let [one, other] = [start(), start()];
+        let client = other.client();
+        // More subjects than an announcement has room for, and two that are denied most.
+        for user in 0..200 {
+            client.hit("test", descriptor("five", &format!("user-{user}")).cost(6));
+        }
+        for (weir, user, calls) in [(&one, "alice", 3), (&other, "alice", 4), (&other, "bob", 5)] {
+            for _ in 0..calls {
+                assert!(!passes(weir, descriptor("five", user).cost(6)));
+            }
+        }
+
+        let top = |query: &str| http::get(&one.admin_url(&format!("/top?{query}"))).json();
+        let counts = |reply: &Value| [0, 1].map(|row| reply["subjects"][row]["denied"].clone());
+        eventually("the other replica has announced its denials", || {
+            counts(&top("rule=five")) == [7, 5]
+        });
+        let reply = top("by=denied");
+        assert_eq!(reply["replicas"], 2);
+        assert!(reply["age_seconds"].is_u64());
+        assert!((20..200).contains(&reply["subjects"].as_array().unwrap().len()));
+        let is_hashed = !flags.is_empty();
+        assert_eq!(reply["subjects"][1]["values_hashed"], is_hashed);
+        assert_eq!(reply.to_string().contains("bob"), !is_hashed);
+
+        let own = top("by=hits");
+        assert_eq!(own["replicas"], 1);
+        assert_eq!(counts(&own), [json!(3), Value::Null]);
+    }
+}

@@ -1,4 +1,4 @@
-// The Clients view: this replica's busiest subjects, and under them the counters near their limit.
+// The Clients view: the most denied or busiest subjects, and then the counters near their limit.
 // The address holds the domain, the rule and the search words that both lists are narrowed to.
 
 import { call, latestOnly } from "./api.js";
@@ -48,8 +48,8 @@ function newRow(busy) {
   return html("tr", {}, html("th", { scope: "row" }, subjectLink(busy), rule), ...numbers);
 }
 
-/** @param {{subjects: Busy[]}} top */
-function show({ subjects }) {
+/** @param {{subjects: Busy[], replicas: number, age_seconds: number}} top */
+function show({ subjects, replicas, age_seconds }) {
   const entries = subjects.map((busy) => {
     const name = JSON.stringify([busy.domain, busy.entries, busy.rule]);
     const row = rows.get(name) ?? newRow(busy);
@@ -63,10 +63,9 @@ function show({ subjects }) {
   });
   rows = new Map(entries);
   arrange(byId("top"), order, [...rows.values()]);
-  const nobody =
-    order.value === "denied"
-      ? "This replica denied nobody, but others may have. “List” below covers them all."
-      : "Nobody called this replica.";
+  const scope = `on ${replicas} replicas, up to ${age_seconds} s old`;
+  setText(byId("top-scope"), replicas > 1 ? scope : "on this replica");
+  const nobody = order.value === "denied" ? "Nobody was denied." : "Nobody called this replica.";
   setText(byId("top-note"), subjects.length === 0 ? nobody : "");
 }
 

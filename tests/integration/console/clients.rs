@@ -28,10 +28,7 @@ fn call_twice(weir: &Weir, key: &str, value: &str) {
 fn clients_are_searched_for_and_the_list_and_its_file_are_narrowed_to_one_limit() {
     let weir = Weir::serve(RULES).start();
     let browser = Browser::open(&weir.admin_url("/#clients"));
-    browser.expect_within(
-        "#top-note",
-        "This replica denied nobody, but others may have",
-    );
+    browser.expect_within("#top-note", "Nobody was denied.");
     call_twice(&weir, "user", "annabelle");
     call_twice(&weir, "user", "bob");
     for (id, text) in [
