@@ -20,7 +20,7 @@ use super::{Admin, uncancellable};
 use crate::http_api::{
     ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject,
 };
-use crate::model::{Align, Intent, RateLimit, Request, RequestedLimit, Unit, Window};
+use crate::model::{Intent, RateLimit, Request, RequestedLimit};
 use crate::overrides::LimitRef;
 use crate::runtime::{Refusal, Worker};
 
@@ -116,8 +116,8 @@ async fn ask(
     Ok(SubjectUsage::new(subject.clone(), &outcome))
 }
 
-/// What calls that bring their own `limit` have counted. Nothing records which limits they brought,
-/// so the counter of each unit is read.
+/// What calls that bring their own `limit` have counted. Nothing records which limits one subject
+/// brought, so the counter of each window that any may have brought is read.
 async fn request_counts(admin: &Admin, subject: &Subject) -> Result<Vec<RequestCount>, ApiError> {
     let worker = &admin.context.worker;
     // A reset is planned with every counter that a call may reach, even under an override.
@@ -128,10 +128,7 @@ async fn request_counts(admin: &Admin, subject: &Subject) -> Result<Vec<RequestC
         .map(|(key, _)| key)
         .collect();
     let mut counters = Vec::new();
-    for window in Unit::ALL
-        .into_iter()
-        .filter_map(|unit| Window::new(unit, 1, Align::Epoch))
-    {
+    for window in worker.engine().requested_windows() {
         // A large limit may be counted by another algorithm than a small one.
         for requests_per_unit in [1, u32::MAX] {
             let requested = RequestedLimit {

@@ -1,6 +1,7 @@
 //! What the workers of a process share: settings, the current rules, overrides, metrics, and the
 //! counters of the failure policy `local`.
 
+use std::iter::once;
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -12,7 +13,7 @@ use crate::decide::{
     Behaviour, Call, Habits, HabitsId, Learnt, Planner, SharedHabits, UnruledHabits,
 };
 use crate::metrics::{Metrics, Series};
-use crate::model::{Descriptor, RateLimit, UnixTime};
+use crate::model::{Align, Descriptor, RateLimit, Unit, UnixTime, Window};
 use crate::overrides::Overrides;
 use crate::rules::{Rule, RuleSet};
 use crate::store::{Clock, MemoryStore};
@@ -33,6 +34,8 @@ pub(crate) struct Engine {
     unruled_habits: UnruledHabits,
     /// What new rules and new shapes of descriptors start from.
     shared_habits: ArcSwap<SharedHabits>,
+    /// The windows of several units that requests' own limits have had, newest first.
+    multiplied_windows: ArcSwap<Vec<Window>>,
 }
 
 impl Engine {
@@ -48,11 +51,35 @@ impl Engine {
             local,
             unruled_habits: UnruledHabits::default(),
             shared_habits: ArcSwap::default(),
+            multiplied_windows: ArcSwap::default(),
         })
     }
 
     pub(crate) fn now(&self) -> UnixTime {
         UnixTime(self.clock.now())
+    }
+
+    /// The windows in which a request's own limit may have counted, for the admin API to read.
+    pub(crate) fn requested_windows(&self) -> Vec<Window> {
+        let of_one_unit = Unit::ALL
+            .into_iter()
+            .filter_map(|unit| Window::new(unit, 1, Align::Epoch));
+        of_one_unit
+            .chain(self.multiplied_windows.load().iter().copied())
+            .collect()
+    }
+
+    pub(super) fn note_requested_window(&self, window: Window) {
+        const MAX_WINDOWS: usize = 64;
+        if window.multiplier() > 1 && !self.multiplied_windows.load().contains(&window) {
+            self.multiplied_windows.rcu(|known| {
+                let others = known.iter().copied().filter(|&other| other != window);
+                once(window)
+                    .chain(others)
+                    .take(MAX_WINDOWS)
+                    .collect::<Vec<_>>()
+            });
+        }
     }
 
     /// Has `plan` make a call of a domain, with this process's settings, overrides and habits.

@@ -14,6 +14,9 @@ pub(super) fn learn_from_request(
 ) {
     for (part, descriptor) in call.parts.iter().zip(&request.descriptors) {
         let rule = part.matched.map(|id| &rules.set().rules()[id]);
+        if let Some(limit) = descriptor.limit {
+            engine.note_requested_window(limit.window);
+        }
         if let Some(habit) = Habit::of(descriptor).filter(|_| part.follows_habits)
             && engine
                 .habits(rules, &request.domain, rule, descriptor)

@@ -106,6 +106,18 @@ fn one_second_after_a_reset_every_replica_sees_it_and_other_users_are_unchanged(
 }
 
 #[test]
+fn a_reset_clears_a_requests_own_limit_of_several_units() {
+    let weir = Weir::serve(RULES).start();
+    let mut call = descriptor("other", "a").overridden(1, YEAR);
+    call.limit.as_mut().unwrap().unit_multiplier = Some(3);
+    let allowed = || weir.client().hit("shop", call.clone()).allowed();
+    assert_eq!([allowed(), allowed()], [true, false]);
+    let subject = json!({"domain": "shop", "entries": [{"key": "other", "value": "a"}]});
+    ok(post(&weir, "/reset", &subject));
+    assert!(allowed());
+}
+
+#[test]
 fn what_a_requests_own_limit_counted_is_shown_and_reset() {
     let redis = Redis::start();
     let weir = Weir::serve(RULES).store(&redis.url()).start();
