@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::net::Ipv4Addr;
+use std::time::Instant;
 
 use serde_json::{Value, json};
 
@@ -44,19 +45,16 @@ pub(crate) fn overrides(options: &Options) {
         .unwrap();
     for (name, entries) in kinds {
         let service = start(name);
-        let url = format!("http://127.0.0.1:{}/config", service.ports.admin);
-        for number in 0..count {
-            let body = json!({"domain": DOMAIN, "entries": entries(number), "scale": 2});
-            client
-                .post(&url)
-                .json(&body)
-                .send()
-                .unwrap()
-                .error_for_status()
-                .unwrap()
-                .bytes()
-                .unwrap();
-        }
+        let url = format!("http://127.0.0.1:{}/config/sets/bench", service.ports.admin);
+        let item = |number| json!({"domain": DOMAIN, "entries": entries(number), "scale": 2});
+        let body = json!({"overrides": (0..count).map(item).collect::<Vec<_>>()});
+        let started = Instant::now();
+        let reply = client.put(url).json(&body).send().unwrap();
+        reply.error_for_status().unwrap();
+        println!(
+            "\nA set of {count} {name} is stored in {:.1?}.",
+            started.elapsed()
+        );
         services.push(service);
     }
     compare(
