@@ -114,6 +114,17 @@ impl LimitRef {
             .position(|named| Self::name_of(named) == self.name)
     }
 
+    /// Whether the name is one that [`Self::name_of`] makes from a limit's size.
+    pub(crate) fn goes_by_size(&self) -> bool {
+        let is_number = |text: &str| text.parse::<u64>().is_ok();
+        match self.name.split_once("-per-") {
+            Some((hits, window)) => {
+                is_number(hits) && window.strip_suffix('s').is_some_and(is_number)
+            }
+            None => self.name.strip_suffix("-in-flight").is_some_and(is_number),
+        }
+    }
+
     /// A limit's `name`, or else one made from its size, such as `100-per-60s`.
     pub(crate) fn name_of(named: &NamedLimit) -> Cow<'_, str> {
         let hits = named.limit.requests_per_unit;

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use sha2::{Digest, Sha256};
 
 use crate::model::{Entry, ValueDigest};
-use crate::rules::{Rule, RuleSet, Values, client_network};
+use crate::rules::{Rule, RuleSet, Values, canonical_address, client_network};
 
 /// How many pages the overrides are spread over. It is part of the stored layout.
 pub(super) const PAGES: usize = 1024;
@@ -159,6 +159,23 @@ impl Scope {
         self.set_values(&normal);
         if let Some(rule) = self.rules_reached(rules).first() {
             self.set_values(&rule.canonical(&normal));
+        } else {
+            self.respell_addresses(rules);
+        }
+    }
+
+    /// A block that applies everywhere may reach no rule by its own entries, and still name a key
+    /// that rules read as an address.
+    fn respell_addresses(&mut self, rules: &RuleSet) {
+        for (key, cover) in &mut self.entries {
+            let reads_it = |rule: &Rule| *rule.domain == self.domain && rule.reads_address(key);
+            if let Cover::Value(value) = cover
+                && let Some(address) = canonical_address(value.as_bytes())
+                && address != *value
+                && rules.rules().iter().any(reads_it)
+            {
+                *value = address;
+            }
         }
     }
 

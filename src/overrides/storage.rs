@@ -256,6 +256,11 @@ impl OverrideStore {
             let old = page.live().filter(|each| is_member(each));
             let mut old: BTreeMap<_, _> = old.map(|each| (each.id(), each.clone())).collect();
             for member in members {
+                if page.repeats_top_up(member.id()) {
+                    old.remove(&member.id());
+                    difference.unchanged += 1;
+                    continue;
+                }
                 match old.remove(&member.id()) {
                     Some(old) if old.is_equivalent_to(&member) => difference.unchanged += 1,
                     Some(old) => difference.changed.push((old, page.set(member))),

@@ -19,7 +19,7 @@ use super::compose::{InForce, compose};
 use super::effect::{Override, OverrideId};
 use super::scope::{Known, PAGES, Scope, ScopeId};
 use super::trie::{Found, Trie};
-use crate::model::{Descriptor, Intent, Millis, RateLimit};
+use crate::model::{Descriptor, Entry, Intent, Millis, RateLimit};
 use crate::rules::{Rule, RuleSet};
 
 pub(crate) struct Overrides {
@@ -110,18 +110,22 @@ impl Overrides {
             Some(rule) => rule.canonical(&descriptor.entries),
             None => descriptor.entries[..].into(),
         };
-        let mut ids = SmallVec::<[ScopeId; 2]>::new();
-        if self.exact_count.load(Relaxed) > 0 {
-            ids.push(ScopeId::of_subject(domain, &entries));
-            // An override with hashed values can have no alias, so the spelling as sent is tried.
-            if *entries != *descriptor.as_sent() {
-                ids.push(ScopeId::of_subject(domain, descriptor.as_sent()));
+        let mut found = Found::new();
+        let mut search = |entries: &[Entry]| {
+            if self.exact_count.load(Relaxed) > 0 {
+                self.find_scope(ScopeId::of_subject(domain, entries), &mut found);
             }
+            let known = entries
+                .iter()
+                .map(|entry| (&entry.key[..], Known::Text(&entry.value)));
+            self.find_wider(domain, known, &mut found);
+        };
+        search(&entries);
+        // A wide or hashed override from before the rules respelled its value can have no alias.
+        if *entries != *descriptor.as_sent() {
+            search(descriptor.as_sent());
         }
-        let known = entries
-            .iter()
-            .map(|entry| (&entry.key[..], Known::Text(&entry.value)));
-        self.covering(domain, &ids, known, now)
+        live_and_distinct(found, now)
     }
 
     /// The live overrides that cover all of a scope. `id` is the scope's own.
@@ -141,19 +145,22 @@ impl Overrides {
         for &id in ids {
             self.find_scope(id, &mut found);
         }
+        self.find_wider(domain, entries, &mut found);
+        live_and_distinct(found, now)
+    }
+
+    fn find_wider<'a>(
+        &self,
+        domain: &[u8],
+        entries: impl Iterator<Item = (&'a [u8], Known<'a>)>,
+        found: &mut Found,
+    ) {
         if self.has_tries.load(Relaxed) {
             let entries: SmallVec<[_; 4]> = entries.collect();
             let tries = self.tries.read();
-            tries.wide.find_matching(domain, &entries, &mut found);
-            tries
-                .everywhere
-                .find_contained(domain, &entries, &mut found);
+            tries.wide.find_matching(domain, &entries, found);
+            tries.everywhere.find_contained(domain, &entries, found);
         }
-        found.retain(|each| each.is_live(now));
-        // One may have been found in two ways, and a top-up must be added once.
-        found.sort_unstable_by_key(|each| (each.revision, Arc::as_ptr(each)));
-        found.dedup_by(|one, other| Arc::ptr_eq(one, other));
-        found
     }
 
     /// The live overrides that were set for exactly this scope, under any of its spellings.
@@ -383,6 +390,14 @@ fn alias_of(stored: &Override, rules: &RuleSet) -> Option<Alias> {
         today: ScopeId::of_subject(domain, &today),
         stored: stored.scope_id,
     })
+}
+
+/// One override may have been found in two ways, and a top-up must be added once.
+fn live_and_distinct(mut found: Found, now: Millis) -> Found {
+    found.retain(|each| each.is_live(now));
+    found.sort_unstable_by_key(|each| (each.revision, Arc::as_ptr(each)));
+    found.dedup_by(|one, other| Arc::ptr_eq(one, other));
+    found
 }
 
 #[cfg(test)]

@@ -132,6 +132,12 @@ impl Rule {
             .map(|(step, entry)| (&entry.key[..], step.client(&entry.value)))
     }
 
+    pub(crate) fn reads_address(&self, key: &str) -> bool {
+        self.path
+            .iter()
+            .any(|step| step.key == key && step.address_prefix().is_some())
+    }
+
     /// The entries of a descriptor that reached this rule, with one text for each address that the
     /// rule reads.
     pub(crate) fn canonical<'e>(&self, entries: &'e [Entry]) -> Cow<'e, [Entry]> {

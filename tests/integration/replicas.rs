@@ -226,7 +226,7 @@ fn each_replica_shows_whom_all_of_them_deny() {
         let client = other.client();
         // More subjects than an announcement has room for, and two that are denied most.
         for user in 0..200 {
-            client.hit("test", descriptor("five", &format!("user-{user}")).cost(6));
+            client.hit("test", descriptor("five", format!("user-{user}")).cost(6));
         }
         for (weir, user, calls) in [(&one, "alice", 3), (&other, "alice", 4), (&other, "bob", 5)] {
             for _ in 0..calls {

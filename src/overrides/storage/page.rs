@@ -25,6 +25,7 @@ use crate::overrides::{Effect, Override, OverrideId, ScopeId};
 
 /// How long a top-up is remembered after it has ended, so that a late retry adds nothing.
 const REFERENCE_MEMORY: Millis = 7 * 86_400_000;
+const REFERENCE_RENEWAL: Millis = 86_400_000;
 
 pub(super) struct Page {
     scopes: BTreeMap<ScopeId, ScopeLines>,
@@ -110,6 +111,25 @@ impl Page {
         self.scopes.get(&id.scope)?.overrides.get(&id)
     }
 
+    /// Whether a top-up with this id has been added before. One that is still being sent long after
+    /// its end is remembered afresh, so that a set which lists it for ever adds it once.
+    pub(super) fn repeats_top_up(&mut self, id: OverrideId) -> bool {
+        let Some(known) = self
+            .get(id)
+            .filter(|it| matches!(it.effect, Effect::Add(_)))
+        else {
+            return false;
+        };
+        if !known.is_live(self.read_at.saturating_sub(REFERENCE_RENEWAL)) {
+            let expires_at = Some(self.read_at - REFERENCE_RENEWAL / 2);
+            self.set(Override {
+                expires_at,
+                ..Override::clone(known)
+            });
+        }
+        true
+    }
+
     /// Gives the override its revision. That starts from the time, so that an override which is
     /// removed and set again never repeats one.
     pub(super) fn set(&mut self, mut new: Override) -> Arc<Override> {
@@ -181,6 +201,10 @@ impl ScopeLines {
         candidates.min_by_key(|&each| match each.effect {
             Effect::Block { .. } => (0, Reverse(each.expires_at.unwrap_or(Millis::MAX)), None),
             Effect::Shadow => (3, Reverse(0), None),
+            // That release knows a limit only by its `name`.
+            Effect::Amend(ref amendment) if amendment.target.goes_by_size() => {
+                (4, Reverse(0), None)
+            }
             _ => {
                 let names_limit = each.effect.target().is_some();
                 let rank = if each.expires_at.is_some() { 1 } else { 2 };
@@ -219,9 +243,14 @@ impl ScopeLines {
         }
         if has_copies && let Some(original) = self.to_copy(now) {
             let applied = newest_old_line(self.lines.iter().filter(|it| it.kind != Kind::Current));
+            // Writers that race can give a block and a plan the same revision.
+            let is_its_copy = |line: &Line| {
+                line.kind == Kind::CopyOf(original.revision)
+                    && line.value.effect.is_block() == original.effect.is_block()
+            };
             match applied {
                 // A new line always comes with a new copy: another writer may be removing this one.
-                Some(line) if line.kind == Kind::CopyOf(original.revision) && !is_adding => {
+                Some(line) if is_its_copy(line) && !is_adding => {
                     kept.push(&line.bytes);
                 }
                 _ => {

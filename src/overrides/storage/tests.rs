@@ -5,11 +5,11 @@ use std::sync::atomic::AtomicIsize;
 use serde_json::{Value, json};
 
 use super::backend::{BackendResult, Index, Tag};
-use super::page::Edit;
+use super::page::{Edit, Page};
 use super::sync::Poller;
 use super::*;
 use crate::model::{Algorithm, Align, Descriptor, Entry, Intent, RateLimit, Window};
-use crate::overrides::{Cover, LimitRef, Scope, TopUp};
+use crate::overrides::{Amendment, Cover, LimitRef, Scope, TopUp};
 
 /// A shared backend that fails every call once `calls_left` has run out.
 struct Failing {
@@ -423,4 +423,75 @@ async fn a_subject_is_never_without_its_override_wherever_the_store_fails_in_rep
         let limit = writer.alices_limit_after_poll(false).await;
         assert_eq!(reader.alices_limit_after_poll(false).await, limit);
     }
+}
+
+#[tokio::test]
+async fn a_set_that_keeps_listing_a_top_up_adds_it_once() {
+    const DAY: Millis = 86_400_000;
+    for first_end in [now() + DAY, now() - 6 * DAY] {
+        let backend = MemoryBackend::default();
+        let process = Process::on(&backend);
+        let member = |expires_at| Override {
+            expires_at: Some(expires_at),
+            set: Some("billing".into()),
+            effect: Effect::Add(Box::new(TopUp {
+                target: LimitRef {
+                    name: String::new(),
+                    window_seconds: None,
+                },
+                amount: 5,
+                reference: "order".into(),
+            })),
+            ..alice(1)
+        };
+        let sync = |end| {
+            process
+                .store
+                .replace_set("billing", vec![member(end)], false)
+        };
+        sync(first_end).await.unwrap();
+        assert_eq!(sync(now() + 3 * DAY).await.unwrap().unchanged, 1);
+
+        // Two days on, it has ended and its reference is still known.
+        let lines = backend.page(alices_page()).await.unwrap();
+        let later = Page::decode(alices_page(), lines, now() + 2 * DAY, true);
+        assert_eq!(later.live().count(), 0);
+        assert!(later.get(member(0).id()).is_some());
+    }
+}
+
+#[tokio::test]
+async fn the_previous_release_gets_a_block_that_raced_with_a_plan() {
+    let backend = MemoryBackend::default();
+    let at = now();
+    for hits in [0, 7] {
+        let mut page = Page::decode(alices_page(), Vec::new(), at, true);
+        page.set(Override {
+            set_at: at,
+            ..alice(hits)
+        });
+        backend.edit(alices_page(), page.edit()).await.unwrap();
+    }
+    backend.announce(vec![alices_page()]).await.unwrap();
+    Process::on(&backend).poller.poll(true).await;
+    assert_eq!(PreviousRelease(&backend).limits().await, [0]);
+}
+
+#[tokio::test]
+async fn the_previous_release_keeps_a_plan_beside_a_limit_name_that_it_does_not_know() {
+    let backend = MemoryBackend::default();
+    let process = Process::on(&backend);
+    process.set(alice(7)).await;
+    let effect = Effect::Amend(Box::new(Amendment {
+        target: LimitRef {
+            name: "100-per-60s".into(),
+            window_seconds: Some(60),
+        },
+        requests_per_unit: 2000,
+        algorithm: None,
+        window: None,
+        burst: None,
+    }));
+    process.set(Override { effect, ..alice(1) }).await;
+    assert_eq!(PreviousRelease(&backend).limits().await, [7]);
 }

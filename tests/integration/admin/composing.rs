@@ -388,3 +388,38 @@ fn fields_that_do_not_go_together_are_named() {
     }
     assert_eq!(ok(get(&weir, "/config"))["total"], 0);
 }
+
+#[test]
+fn a_block_everywhere_holds_however_its_value_comes_to_be_spelled() {
+    let rules = format!(
+        "{PLANS}
+  - key: route
+    descriptors:
+      - {{ key: ip, ip_prefix: {{ v6: 64 }}, rate_limit: {{ unit: year, requests_per_unit: 5 }} }}
+"
+    );
+    let weir = Weir::serve(&rules).start();
+    let allowed = |call| weir.client().hit("shop", call).allowed();
+    for (key, value) in [("user", "Ann"), ("ip", "2001:DB8::1")] {
+        set(
+            &weir,
+            with(shop(key, value), json!({"block": true, "everywhere": true})),
+        );
+    }
+    for address in ["2001:DB8::1", "2001:db8::1"] {
+        assert!(
+            !allowed(descriptor("route", "a").and("ip", address)),
+            "{address}"
+        );
+    }
+
+    let edited = rules.replace("requests_per_unit: 1 }", "requests_per_unit: 2 }");
+    weir.write(
+        "rules/rules.yaml",
+        format!("normalize: {{ user: [lowercase] }}{edited}"),
+    );
+    eventually("the rules are reloaded", || {
+        limits_of(&weir, "daily", "a") == json!([2])
+    });
+    assert!(!allowed(descriptor("path", "/a").and("user", "Ann")));
+}
