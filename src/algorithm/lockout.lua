@@ -26,7 +26,8 @@ for position = FIRST_OP, #operations, OP_SIZE do
     locked_until = math.max(locked_until, began + length)
     expires = math.max(expires, began + DAY + (length < DAY and 0 or length))
   end
-  local is_cleared = action == RESET or action == CLEAR_VIOLATIONS and locked_until <= now
+  local may_be_newer = locked_until > now and expires + elapsed > now + DAY
+  local is_cleared = action == RESET or action == CLEAR_VIOLATIONS and not may_be_newer
   if is_cleared or action == START and expires <= now then
     violations, locked_until, expires = 0, 0, 0
   end

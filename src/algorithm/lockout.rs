@@ -32,8 +32,8 @@ impl Lockout {
                     *self = Self::default();
                 }
             }
-            LockoutOp::ClearViolations if self.until > now => {}
-            LockoutOp::ClearViolations | LockoutOp::Reset => *self = Self::default(),
+            LockoutOp::ClearViolations { elapsed } if self.may_have_begun_within(elapsed, now) => {}
+            LockoutOp::ClearViolations { .. } | LockoutOp::Reset => *self = Self::default(),
         }
         LockoutReply {
             violations: self.violations_at(now),
@@ -58,6 +58,11 @@ impl Lockout {
     /// more the day is counted from its end. Otherwise `[1d, 7d]` would never come to its second.
     pub(crate) fn remembered_for(length: Millis) -> Millis {
         if length < DAY { DAY } else { DAY + length }
+    }
+
+    /// A day before `expires` is when a lockout began, or for one of a day or more, when it ends.
+    fn may_have_begun_within(&self, elapsed: Millis, now: Millis) -> bool {
+        self.until > now && self.expires + elapsed > now + DAY
     }
 
     fn violations_at(&self, time: Millis) -> u64 {

@@ -353,7 +353,7 @@ fn pack_op(out: &mut Argument, op: &Op) {
             LockoutOp::Peek => (0, false, [0; 4]),
             LockoutOp::Start { length, elapsed } => (1, false, [0, 0, length, elapsed]),
             LockoutOp::Reset => (2, false, [0; 4]),
-            LockoutOp::ClearViolations => (3, false, [0; 4]),
+            LockoutOp::ClearViolations { elapsed } => (3, false, [0, 0, 0, elapsed]),
         },
         Op::AddDemand(change) => (
             0,

@@ -149,7 +149,11 @@ pub(crate) enum DebtKind {
         key: Key,
         length: Millis,
     },
-    ClearViolations(Key),
+    /// For a good login. It is not dated if its settle came first, at a time that is not stored.
+    ClearViolations {
+        key: Key,
+        is_dated: bool,
+    },
 }
 
 pub(crate) type FollowUps = SmallVec<[Debt; 1]>;
@@ -171,7 +175,7 @@ impl Debt {
             DebtKind::FreeSlot { key, .. }
             | DebtKind::FreeLateSlot { key, .. }
             | DebtKind::Lock { key, .. }
-            | DebtKind::ClearViolations(key) => key,
+            | DebtKind::ClearViolations { key, .. } => key,
         }
     }
 
@@ -225,7 +229,13 @@ impl Debt {
                 length: *length,
                 elapsed: age,
             }),
-            DebtKind::ClearViolations(_) => Op::Lockout(LockoutOp::ClearViolations),
+            DebtKind::ClearViolations { is_dated, .. } => Op::Lockout(LockoutOp::ClearViolations {
+                elapsed: if *is_dated {
+                    age
+                } else {
+                    Lockout::remembered_for(0)
+                },
+            }),
         }
     }
 
@@ -252,7 +262,13 @@ impl Debt {
                     EarlySettle::Paid => Ending::Cancelled,
                     EarlySettle::Unpaid(cost) => Ending::Cost(cost),
                 };
-                hold.correction(ending, Some(*estimate), now)
+                let mut debts = hold.correction(ending, Some(*estimate), now);
+                for debt in &mut debts {
+                    if let DebtKind::ClearViolations { is_dated, .. } = &mut debt.kind {
+                        *is_dated = false;
+                    }
+                }
+                debts
             }
             (DebtKind::Settle { hold, ending }, Reply::Estimate(reply)) => {
                 let estimate = match reply {
@@ -322,7 +338,7 @@ impl Debt {
             DebtKind::ResetCounter(_)
             | DebtKind::FreeSlot { .. }
             | DebtKind::Lock { .. }
-            | DebtKind::ClearViolations(_) => Cost::ONE,
+            | DebtKind::ClearViolations { .. } => Cost::ONE,
         }
     }
 
@@ -346,7 +362,7 @@ impl Debt {
                 max_hold + SLOT_GRACE
             }
             DebtKind::Lock { length, .. } => Lockout::remembered_for(*length),
-            DebtKind::ClearViolations(_) => Lockout::remembered_for(0),
+            DebtKind::ClearViolations { .. } => Lockout::remembered_for(0),
         }
     }
 
@@ -365,7 +381,7 @@ impl Debt {
             DebtKind::FreeSlot { .. }
             | DebtKind::FreeLateSlot { .. }
             | DebtKind::Lock { .. }
-            | DebtKind::ClearViolations(_) => None,
+            | DebtKind::ClearViolations { .. } => None,
         }
     }
 }
@@ -411,7 +427,10 @@ impl Hold {
         let is_success = real_cost.is_zero() && ending != Ending::Cancelled;
         if is_success && let OnSuccess::Clear { lockout } = &self.on_success {
             kinds.push(DebtKind::ResetCounter(counter));
-            kinds.extend(lockout.clone().map(DebtKind::ClearViolations));
+            kinds.extend(lockout.clone().map(|key| DebtKind::ClearViolations {
+                key,
+                is_dated: true,
+            }));
         } else if real_cost > estimate.cost {
             kinds.push(DebtKind::Bill {
                 counter,

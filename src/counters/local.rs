@@ -143,8 +143,8 @@ impl Local {
                 },
             ),
             DebtKind::ResetCounter(counter) => (counter, RateOp::Reset),
-            DebtKind::ClearViolations(key) => {
-                self.lockout(key, LockoutOp::ClearViolations, now);
+            DebtKind::ClearViolations { key, .. } => {
+                self.step(key, debt.op(now), now);
                 return;
             }
             _ => return,

@@ -205,9 +205,11 @@ pub(crate) enum LockoutOp {
         length: Millis,
         elapsed: Millis,
     },
-    /// For a good login. It leaves a running lockout alone, which must have begun after that
-    /// login was admitted.
-    ClearViolations,
+    /// For a good login that was settled `elapsed` ago. A running lockout stands if it may have
+    /// begun since.
+    ClearViolations {
+        elapsed: Millis,
+    },
     Reset,
 }
 

@@ -303,7 +303,7 @@ fn origin_text(origin: &Origin) -> String {
         FreeSlot { .. } => "FreeSlot".into(),
         FreeLateSlot { .. } => "FreeLateSlot".into(),
         Lock { .. } => "Lock".into(),
-        ClearViolations(_) => "ClearViolations".into(),
+        ClearViolations { .. } => "ClearViolations".into(),
     }
 }
 

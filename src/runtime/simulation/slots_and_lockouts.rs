@@ -257,7 +257,7 @@ fn every_lockout_is_stored_and_has_a_cause(history: &History) -> Checked {
                     *until = unix(entry.at).minus(elapsed).plus(length).max(*until);
                 }
             }
-            (Op::Lockout(LockoutOp::ClearViolations), Origin::Debt(_)) => {
+            (Op::Lockout(LockoutOp::ClearViolations { .. }), Origin::Debt(_)) => {
                 _ = cleared.insert(&entry.key)
             }
             _ => {}

@@ -73,7 +73,9 @@ fn random(rng: &mut Rng, kind: StateKind, limit: u64) -> Op {
         StateKind::Estimates => Op::Estimate(random_estimate_op(rng, lifetime)),
         StateKind::Lockout => Op::Lockout(match rng.u8(..30) {
             0 => LockoutOp::Reset,
-            1..3 => LockoutOp::ClearViolations,
+            1..3 => LockoutOp::ClearViolations {
+                elapsed: rng.choice([0, 1, 999, DAY]).unwrap(),
+            },
             3..9 => LockoutOp::Peek,
             _ => LockoutOp::Start {
                 length: rng.choice([1000, MINUTE, DAY - 1, DAY]).unwrap(),
@@ -262,9 +264,11 @@ fn lockouts(rig: &Rig) {
     assert_eq!(apply(5 * DAY - 2, start(MINUTE)), (2, MINUTE));
     assert_eq!(apply(5 * DAY, LockoutOp::Reset), (0, 0));
     assert_eq!(apply(6 * DAY, start(MINUTE)), (1, MINUTE));
-    let clear = LockoutOp::ClearViolations;
-    assert_eq!(apply(6 * DAY + MINUTE - 1, clear), (1, 1));
-    assert_eq!(apply(6 * DAY + MINUTE, clear), (0, 0));
+    let clear = |elapsed| LockoutOp::ClearViolations { elapsed };
+    assert_eq!(apply(6 * DAY + 10, clear(11)), (1, MINUTE - 10));
+    assert_eq!(apply(6 * DAY + 10, clear(10)), (0, 0));
+    assert_eq!(apply(7 * DAY, start(MINUTE)), (1, MINUTE));
+    assert_eq!(apply(7 * DAY + MINUTE, clear(DAY)), (0, 0));
 }
 
 fn late_lockouts(rig: &Rig) {
