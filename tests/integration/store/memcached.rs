@@ -52,10 +52,12 @@ fn replicas_place_keys_alike_and_a_dead_server_fails_only_its_own() {
             [(true, 4), (true, 3)]
         );
     }
-    let held = servers.each_ref().map(|server| server.stat("curr_items"));
-    // The counters, and the set of replicas.
+    // One server also has the set of replicas, which is no counter.
+    let held = servers.each_ref().map(|server| {
+        server.stat("curr_items") - u64::from(server.ttl("weir:1:replicas").is_some())
+    });
     assert!(
-        held.iter().sum::<u64>() == 90 + 1 && !held.contains(&0),
+        held.iter().sum::<u64>() == 90 && !held.contains(&0),
         "{held:?}"
     );
 
