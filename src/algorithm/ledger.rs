@@ -18,7 +18,7 @@ pub(super) trait Ledger: Default {
     /// How long until `used`, which is above `level`, has fallen to it.
     fn wait(&self, at: Moment, level: u64) -> Millis;
 
-    /// When it holds nothing any more. 0 for an unused ledger.
+    /// A time by which it holds nothing any more. 0 for an unused ledger.
     fn expires(&self, window: Window) -> Millis;
 
     /// Records what still counts of a cost that was spent `ago`. Returns the receipt that `undo`

@@ -13,6 +13,7 @@
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
+use bytes::BufMut;
 use smallvec::SmallVec;
 
 use super::encoding::{encode_early_settle, encode_estimate, words};
@@ -22,7 +23,7 @@ use super::{Counter, State};
 use crate::model::{
     Algorithm, Align, EstimateOp, HoldId, Key, LockoutOp, MAX_COUNT, Meter, Millis, Op, Overdraft,
     PeriodOp, RateOp, RateReply, Receipt, RegisterOp, Replies, Reply, SlotOp, SlotReply, StateKind,
-    UnixTime, Verdict, Window,
+    UnixTime, Verdict, Window, Zone,
 };
 
 pub(crate) struct Script {
@@ -51,6 +52,7 @@ pub(super) static SCRIPTS: LazyLock<[Script; 11]> = LazyLock::new(|| {
         lua!(
             "fixed_window_lean",
             "header",
+            "fixed_window_opening",
             "counter",
             "month",
             "fixed_window"
@@ -130,75 +132,93 @@ pub(crate) struct Invocation<'a> {
     sent: UnixTime,
     offset: &'a ClockOffset,
     lean: Option<Lean>,
-    arguments: SmallVec<[Argument; 2]>,
+    is_manual: bool,
 }
-
-type Argument = Vec<u8>;
 
 const HEADER_BYTES: usize = 35;
 const OP_BYTES: usize = 34;
 
+/// One operation and its header fit without an allocation.
+type Packed = SmallVec<[u8; HEADER_BYTES + OP_BYTES]>;
+
 impl<'a> Invocation<'a> {
     /// `now` is the process's time. A script counts by it only where the server refuses `TIME`, or
-    /// if the clock is `manual`.
+    /// if the clock is manual.
     pub(crate) fn new(
         key: &'a Key,
         ops: &'a [Op],
         now: UnixTime,
-        manual: bool,
+        is_manual: bool,
         offset: &'a ClockOffset,
     ) -> Self {
-        let fixed_window = key
-            .meter()
-            .filter(|meter| meter.algorithm == Algorithm::FixedWindow)
-            .map(|meter| meter.window);
-        let lean = fixed_window.and_then(|window| Lean::of(window, ops, offset.server_time(now)));
-
-        let mut packed = Argument::with_capacity(HEADER_BYTES + OP_BYTES * ops.len());
-        pack_header(&mut packed, key, ops, lean, now);
-        for op in ops {
-            pack_op(&mut packed, key, op);
-        }
-        let mut call = Self {
+        let window = fixed_window_of(key);
+        Self {
             key,
             ops,
             sent: now,
             offset,
-            lean,
-            arguments: SmallVec::new(),
-        };
-        call.arguments.push(packed);
-
-        if let Some(Lean { change, .. }) = lean {
-            call.set_argument(2, itoa::Buffer::new().format(change).as_bytes());
-        } else if let Some(id) = lone_free(ops) {
-            // These eight bytes are the member of the id's newest slot.
-            call.set_argument(2, &id.0.to_le_bytes());
+            lean: window.and_then(|window| Lean::of(window, ops, offset.server_time(now))),
+            is_manual,
         }
-        if let Some(window) = fixed_window.filter(|window| window.zone().is_some()) {
-            let ends = ends_around(window, now.0).map(u64::to_le_bytes);
-            call.set_argument(3, ends.as_flattened());
-        }
-        if let Some(meter) = key.meter().filter(|meter| meter.is_billing_period()) {
-            call.set_period_arguments(meter.window);
-        }
-        if manual {
-            call.set_argument(4, now.0.to_string().as_bytes());
-        }
-        call
     }
 
-    /// Marks a call that only reads. Any other gets the offsets of its time zone, around every time
-    /// for which it may have to start a period.
-    fn set_period_arguments(&mut self, window: Window) {
+    /// Gives `ARGV` to `write`. It is made afresh, so that a call in flight holds no copy of it.
+    pub(crate) fn with_arguments<T>(&self, write: impl FnOnce(&[&[u8]]) -> T) -> T {
+        let mut packed = Packed::with_capacity(HEADER_BYTES + OP_BYTES * self.ops.len());
+        packed.extend_from_slice(&header(self.key, self.ops, self.lean, self.sent));
+        for op in self.ops {
+            pack_op(&mut packed, self.key, op);
+        }
+
+        let mut digits = itoa::Buffer::new();
+        let member;
+        let lean: &[u8] = if let Some(Lean { change, .. }) = self.lean {
+            digits.format(change).as_bytes()
+        } else if let Some(id) = lone_free(self.ops) {
+            // These eight bytes are the member of the id's newest slot.
+            member = id.0.to_le_bytes();
+            &member
+        } else if self.only_reads_periods() {
+            b"read"
+        } else {
+            b""
+        };
+        let zone = self.time_zone();
+        let manual_time = self.is_manual.then(|| self.sent.0.to_string());
+        let manual_time = manual_time.unwrap_or_default();
+
+        let arguments = [&packed[..], lean, &zone, manual_time.as_bytes()];
+        let last = arguments.iter().rposition(|argument| !argument.is_empty());
+        write(&arguments[..=last.unwrap_or(0)])
+    }
+
+    fn only_reads_periods(&self) -> bool {
         let is_read = |op: &Op| match op {
             Op::Period(op) => matches!(op, PeriodOp::ReadOpen(_) | PeriodOp::ReadEnded(_)),
             _ => matches!(op, Op::Rate(_, RateOp::Peek { .. })),
         };
-        if self.ops.iter().all(is_read) {
-            return self.set_argument(2, b"read");
+        self.key.meter().is_some_and(Meter::is_billing_period) && self.ops.iter().all(is_read)
+    }
+
+    /// What the script must know of its window's time zone, if anything.
+    fn time_zone(&self) -> Vec<u8> {
+        let Some(meter) = self.key.meter() else {
+            return Vec::new();
+        };
+        match (meter.window.zone(), meter.algorithm) {
+            (Some(_), Algorithm::FixedWindow) => {
+                let ends = ends_around(meter.window, self.sent.0);
+                ends.map(u64::to_le_bytes).as_flattened().to_vec()
+            }
+            (Some(zone), Algorithm::BillingPeriod) if !self.only_reads_periods() => {
+                self.zone_offsets(zone, meter.window)
+            }
+            _ => Vec::new(),
         }
-        let Some(zone) = window.zone() else { return };
+    }
+
+    /// The zone's offsets, around every time for which the call may have to start a period.
+    fn zone_offsets(&self, zone: Zone, window: Window) -> Vec<u8> {
         let mut earliest = self.sent;
         for (_, op) in self.ops.iter().filter_map(Op::as_rate) {
             let (_, _, time) = rate_fields(op);
@@ -209,31 +229,26 @@ impl<'a> Invocation<'a> {
         let earliest = earliest.max(self.sent.minus(window.retention()));
         // No period is twice its nominal length.
         let margin = 2 * window.millis();
-        let mut offsets = Argument::new();
+        let mut offsets = Vec::new();
         for (from, offset) in zone.offsets(earliest.minus(margin).0, self.sent.plus(margin).0) {
-            pack_number(&mut offsets, from);
+            offsets.extend_from_slice(&double(from));
             offsets.extend_from_slice(&(offset as f64).to_le_bytes());
         }
-        self.set_argument(3, &offsets);
+        offsets
     }
 
-    /// Sets `ARGV[number]`, which is the last so far.
-    fn set_argument(&mut self, number: usize, bytes: &[u8]) {
-        self.arguments.resize(number - 1, Argument::new());
-        self.arguments.push(bytes.to_vec());
+    #[cfg(test)]
+    pub(crate) fn arguments(&self) -> Vec<Vec<u8>> {
+        self.with_arguments(|arguments| arguments.iter().map(|it| it.to_vec()).collect())
     }
 
     pub(crate) fn script(&self) -> &'static Script {
         let number = script_number(self.key.kind());
         #[cfg(test)]
-        if self.arguments.len() == 4 {
+        if self.is_manual {
             return &super::tests::ON_A_MANUAL_CLOCK[number];
         }
         &SCRIPTS[number]
-    }
-
-    pub(crate) fn arguments(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.arguments.iter().map(|argument| &argument[..])
     }
 
     /// Reads a reply that is a string. `None` if the key held something that weir did not write.
@@ -337,6 +352,11 @@ impl<'a> Invocation<'a> {
     }
 }
 
+fn fixed_window_of(key: &Key) -> Option<Window> {
+    let meter = key.meter()?;
+    (meter.algorithm == Algorithm::FixedWindow).then_some(meter.window)
+}
+
 /// The id of a call that the lean path of slots may take.
 fn lone_free(ops: &[Op]) -> Option<HoldId> {
     match ops {
@@ -347,10 +367,8 @@ fn lone_free(ops: &[Op]) -> Option<HoldId> {
 
 /// Two bounds for the lean path of a fixed window; a byte each for the window's alignment, its
 /// months and whether any operation is a reset; then the window's length and the process's time.
-fn pack_header(out: &mut Argument, key: &Key, ops: &[Op], lean: Option<Lean>, now: UnixTime) {
+fn header(key: &Key, ops: &[Op], lean: Option<Lean>, now: UnixTime) -> [u8; HEADER_BYTES] {
     let window = key.meter().map(|meter| meter.window);
-    pack_number(out, lean.map_or(0, |lean| lean.most));
-    pack_number(out, lean.map_or(0, |lean| lean.expected_time_left));
     let align = window.map_or(0, |window| match window.align() {
         _ if window.zone().is_some() => 3,
         Align::Epoch => 0,
@@ -359,13 +377,18 @@ fn pack_header(out: &mut Argument, key: &Key, ops: &[Op], lean: Option<Lean>, no
     });
     // Ten years are at most 121 months.
     let months = window.and_then(Window::calendar_months).unwrap_or(0) as u8;
-    out.extend_from_slice(&[align, months, ops.iter().any(Op::is_reset).into()]);
-    pack_number(out, window.map_or(0, Window::millis));
-    pack_number(out, now.0);
+    let mut header = [0; HEADER_BYTES];
+    let mut out = &mut header[..];
+    out.put_slice(&double(lean.map_or(0, |lean| lean.most)));
+    out.put_slice(&double(lean.map_or(0, |lean| lean.expected_time_left)));
+    out.put_slice(&[align, months, ops.iter().any(Op::is_reset).into()]);
+    out.put_slice(&double(window.map_or(0, Window::millis)));
+    out.put_slice(&double(now.0));
+    header
 }
 
 /// An action and a flag of one byte each, and four numbers. Each script names its own.
-fn pack_op(out: &mut Argument, key: &Key, op: &Op) {
+fn pack_op(out: &mut Packed, key: &Key, op: &Op) {
     let (action, flag, numbers) = match *op {
         Op::Rate(allowance, op) => {
             let (action, cost, time) = rate_fields(op);
@@ -436,18 +459,14 @@ fn pack_op(out: &mut Argument, key: &Key, op: &Op) {
         ),
     };
     out.extend_from_slice(&[action, flag.into()]);
-    for number in numbers {
-        pack_number(out, number);
-    }
+    out.extend_from_slice(numbers.map(double).as_flattened());
     let more = match op {
         Op::Mark(op) => [op.period_end.0, op.period_length],
         // To the script it is a mark whose period is long over, which records nothing.
         Op::ReadMark => [0, 0],
         _ => return,
     };
-    for number in more {
-        pack_number(out, number);
-    }
+    out.extend_from_slice(more.map(double).as_flattened());
 }
 
 /// The action, the cost and the time of an operation on a rate, as `counter.lua` reads them.
@@ -467,6 +486,7 @@ fn rate_fields(op: RateOp) -> (u8, u64, u64) {
     }
 }
 
-fn pack_number(out: &mut Argument, number: u64) {
-    out.extend_from_slice(&(number as f64).to_le_bytes());
+/// A number as Lua counts it.
+fn double(number: u64) -> [u8; 8] {
+    (number as f64).to_le_bytes()
 }

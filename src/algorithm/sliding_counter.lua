@@ -21,7 +21,11 @@ end
 
 local function update_expiry()
   if current > 0 then
-    expires = start + 2 * window - math.floor((window - 1) / current)
+    local rounded = 1
+    while rounded < current do
+      rounded = 2 * rounded
+    end
+    expires = start + 2 * window - math.floor((window - 1) / rounded)
   else
     expires = previous > 0 and start + window - math.floor((window - 1) / previous) or 0
   end

@@ -63,11 +63,16 @@ impl Ledger for SlidingCounter {
         self.rolled(at).falls_to(at.window, level) - at.now
     }
 
+    /// The current count is rounded up to a power of two. So few hits move the expiry, which costs
+    /// Redis a fifth of a call.
     fn expires(&self, window: Window) -> Millis {
-        if self.previous + self.current == 0 {
-            0
-        } else {
-            self.falls_to(window, 0)
+        match (self.previous, self.current) {
+            (0, 0) => 0,
+            (_, 0) => self.falls_to(window, 0),
+            (_, current) => {
+                let current = current.next_power_of_two();
+                Self { current, ..*self }.falls_to(window, 0)
+            }
         }
     }
 

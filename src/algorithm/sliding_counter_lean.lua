@@ -15,10 +15,18 @@ if is_lone_take then
   local fits = used + first_cost <= first_capacity
   if start <= this_start and weighted < 2 ^ 52 and (fits or first_refuses == 1) then
     if fits then
-      current = current + first_cost
-      local left = this_start + 2 * window - now - (window - 1 - (window - 1) % current) / current
-      local state = struct.pack('<I8I8I8', this_start, used > 0 and previous or 0, current)
-      call('SET', key, state, 'PX', string.format('%d', left))
+      local count, rounded = current + first_cost, 1
+      while rounded < count do
+        rounded = 2 * rounded
+      end
+      if current > rounded / 2 then
+        -- The count still rounds up to the same power of two, so the expiry stays.
+        call('SETRANGE', key, '16', struct.pack('<I8', count))
+      else
+        local left = this_start + 2 * window - now - (window - 1 - (window - 1) % rounded) / rounded
+        local state = struct.pack('<I8I8I8', this_start, used > 0 and previous or 0, count)
+        call('SET', key, state, 'PX', string.format('%d', left))
+      end
     end
     return struct.pack('<I8c0', now, stored or '')
   end

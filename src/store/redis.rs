@@ -155,8 +155,10 @@ fn write_script_call(out: &mut Vec<u8>, key: &Key, call: &Invocation, sends_sour
         ("EVALSHA", call.script().sha.as_str())
     };
     let head = [command.as_bytes(), script.as_bytes(), b"1", key.as_bytes()];
-    let count = head.len() + call.arguments().len();
-    pack(out, count, head.into_iter().chain(call.arguments()));
+    call.with_arguments(|arguments| {
+        let words = head.iter().chain(arguments).copied();
+        pack(out, head.len() + arguments.len(), words);
+    });
 }
 
 impl Store for RedisStore {

@@ -39,9 +39,10 @@ impl Store for Interpreter {
             ""
         };
         let texts = [script.sha.as_bytes(), source.as_bytes(), key.as_bytes()];
+        let arguments = invocation.arguments();
         let words: Vec<_> = texts
             .into_iter()
-            .chain(invocation.arguments())
+            .chain(arguments.iter().map(Vec::as_slice))
             .map(quoted)
             .collect();
         let line = format!("run({}, {})\n", self.clock.now(), words.join(", "));

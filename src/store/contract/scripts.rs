@@ -90,10 +90,7 @@ impl Caller {
             .arg([self.prelude, invocation.script().source].concat())
             .arg(1)
             .arg(key);
-        calls
-            .arg(invocation.arguments().collect::<Vec<_>>())
-            .cmd("INFO")
-            .arg("stats");
+        calls.arg(invocation.arguments()).cmd("INFO").arg("stats");
         let (reply, stats): (Value, redis::InfoDict) = calls.query(&mut self.connection)?;
         let replies = match &reply {
             Value::Int(number) => invocation.read_number(*number, now()),
