@@ -97,8 +97,10 @@ struct Options {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Section {
-    /// Each of weir's targets, and whether it is met; give --go for all of them
+    /// Each of weir's targets for speed, and whether it is met; give --go for all of them
     Targets,
+    /// The same for its targets under overload
+    OverloadTargets,
     /// Instructions for each call, counted by valgrind
     Instructions,
     /// spread, three, hot and flood on one Redis
@@ -179,6 +181,7 @@ fn main() {
     for section in &options.sections {
         let run = match section {
             Section::Targets => targets::targets,
+            Section::OverloadTargets => targets::overload_targets,
             Section::Instructions => instructions::instructions,
             Section::Workloads => speed::workloads,
             Section::Memory => speed::memory,

@@ -375,6 +375,11 @@ pub(crate) fn cpu_us(process: &Process) -> f64 {
     Duration::from(clock.now().unwrap()).as_secs_f64() * 1e6
 }
 
+/// The same for this process, which makes the load.
+pub(crate) fn own_cpu_us() -> f64 {
+    Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap()).as_secs_f64() * 1e6
+}
+
 /// The servers that a contender counts in. Each has its own, so that their CPU is never mixed.
 pub(crate) enum Store {
     Memory,

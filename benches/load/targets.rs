@@ -50,6 +50,13 @@ impl Table {
         let row = format!("| {what} | {figure:.decimals$} | {target} | {verdict} |");
         self.0.push(row);
     }
+
+    fn print(&self) {
+        println!("\n### Targets\n");
+        println!("| Figure | Measured | Target | Met |");
+        println!("| --- | ---: | --- | --- |");
+        println!("{}", self.0.join("\n"));
+    }
 }
 
 pub(crate) fn targets(options: &Options) {
@@ -60,12 +67,13 @@ pub(crate) fn targets(options: &Options) {
         println!("\nLeaving out the targets against the Go service: give --go");
     }
     against_itself(options, &mut table);
-    under_overload(options, &mut table);
+    table.print();
+}
 
-    println!("\n### Targets\n");
-    println!("| Figure | Measured | Target | Met |");
-    println!("| --- | ---: | --- | --- |");
-    println!("{}", table.0.join("\n"));
+pub(crate) fn overload_targets(options: &Options) {
+    let mut table = Table::default();
+    under_overload(options, &mut table);
+    table.print();
 }
 
 fn against_the_go_service(options: &Options, table: &mut Table) {
