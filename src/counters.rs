@@ -170,6 +170,11 @@ impl Counters {
         self.debts.add(Owed::new(debt, watcher));
     }
 
+    /// The asks that have not been sent.
+    pub(crate) fn queued_asks(&mut self) -> impl Iterator<Item = &mut Ask> {
+        self.queues.values_mut().flat_map(|queue| &mut queue.asks)
+    }
+
     pub(crate) fn has_store_call(&self) -> bool {
         !self.ready.is_empty()
     }
@@ -363,7 +368,7 @@ impl Counters {
     }
 
     fn store_call_for(&mut self, key: Key, now: Now) -> Option<StoreCall> {
-        let queue = self.queues.get_mut(&key)?;
+        let mut queue = self.queues.get_mut(&key)?;
         let is_late = |ask: &Ask| ask.deadline <= now.steady;
         if queue.asks.iter().any(is_late) {
             for ask in queue.asks.iter().filter(|ask| is_late(ask)) {
@@ -375,11 +380,13 @@ impl Counters {
             self.ready.push_front(key);
             return None;
         }
-        if !key.predecessors().is_empty() && self.waits_for_predecessors(&key, now) {
-            return None;
+        if !key.predecessors().is_empty() {
+            if self.waits_for_predecessors(&key, now) {
+                return None;
+            }
+            queue = self.queues.get_mut(&key)?;
         }
 
-        let queue = self.queues.get_mut(&key)?;
         queue.has_urgent_debt = false;
         let debts = self.debts.take(&key, MAX_DEBTS_AND_ASKS, now.unix);
         let ask_count = queue.asks.len().min(MAX_DEBTS_AND_ASKS - debts.len());

@@ -42,9 +42,9 @@ use crate::proto::codec::decode;
 use crate::proto::{self, RateLimitResponse};
 use crate::rlqs::{self, QuotaService};
 use crate::rules::shown;
-use crate::runtime::{Outcome, Refusal, Source, Standing};
+use crate::runtime::{Outcome, Refusal, Source, Standing, Worker};
 use overload::{Fingerprint, OverloadControl, Timing};
-use unary::Failure;
+use unary::Serving;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 /// Reading the clock is much of the cost of dropping a call, so only one drop in this many tries
@@ -54,6 +54,7 @@ const DROPS_PER_LOG_CHECK: u64 = 64;
 /// One worker's part of the gRPC listener. `ShouldRateLimit` skips tonic's router and generated
 /// server, which would box each call three times.
 pub(crate) struct GrpcService {
+    worker: Arc<Worker>,
     handler: Arc<Handler>,
     quotas: Arc<QuotaService>,
     health_and_reflection: Routes,
@@ -77,6 +78,7 @@ impl GrpcService {
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
         Ok(Arc::new(Self {
+            worker: context.worker.clone(),
             handler: Handler::new(context, replies),
             quotas: QuotaService::new(context.worker.clone(), context.health.draining.clone()),
             health_and_reflection: routes.prepare(),
@@ -86,29 +88,30 @@ impl GrpcService {
         }))
     }
 
-    /// Answers one request.
+    /// Answers one request. One that is dropped gives its responder back.
     pub(crate) fn call<'a>(
         &'a self,
         request: http::Request<RecvStream>,
         responder: Responder,
         peer: &'a Arc<Peer>,
-    ) -> impl Future<Output = ()> + Send + 'a {
-        let arrived = peer.on_request();
+    ) -> Result<Serving<'a, impl Future<Output = ()> + Send + 'a>, Responder> {
+        let arrival = peer.on_request();
         let (head, stream) = request.into_parts();
         let body = RequestBody::of_grpc(&head, stream, peer);
         if head.uri.path().strip_prefix('/') != Some(handler::METHOD) {
             let request = http::Request::from_parts(head, body);
-            // Boxed, so that its future does not enlarge that of every call.
-            return Either::Left(Box::pin(self.serve_other_method(request, responder)));
+            let serving = self.serve_other_method(request, responder);
+            return Ok(Either::Right(Box::pin(serving) as _));
         }
+        let arrived = arrival.earliest;
         let timing = timeout::of(&head.headers).map(|timeout| Timing { arrived, timeout });
         let call = RateLimitCall {
             service: self,
             peer,
             timing,
-            begun: arrived,
+            begun: arrival.read,
         };
-        Either::Right(unary::serve(call, head.headers, body, responder))
+        unary::serve(call, head.headers, body, responder)
     }
 
     async fn serve_other_method(
@@ -181,68 +184,70 @@ struct RateLimitCall<'a> {
 
 /// A call that overload control has accepted. Dropping it says that the call is over, whether it
 /// was answered or reset.
-struct Accepted<'a> {
-    overload: &'a Mutex<OverloadControl>,
-    at: Instant,
-    timeout: Duration,
-    fingerprint: Fingerprint,
+struct AcceptedCall<'a> {
+    call: RateLimitCall<'a>,
+    message: Bytes,
+    /// `None` if the caller has no timeout.
+    fingerprint: Option<Fingerprint>,
 }
 
-impl Drop for Accepted<'_> {
+impl Drop for AcceptedCall<'_> {
     fn drop(&mut self) {
-        let mut overload = self.overload.lock();
-        overload.finish(Instant::now(), self.at, self.timeout);
+        if let Some(timing) = self.call.timing {
+            let mut overload = self.call.service.overload.lock();
+            overload.finish(Instant::now(), self.call.begun, timing.timeout);
+        }
     }
 }
 
-impl<'a> RateLimitCall<'a> {
-    async fn answer(
-        self,
-        headers: &HeaderMap,
-        message: Bytes,
-    ) -> Result<RateLimitResponse, Failure> {
-        let accepted = match self.timing {
-            Some(timing) => Some(self.accept(timing, &message)?),
-            None => None,
-        };
-        let deadline = self.timing.and_then(Timing::deadline);
-        let handler = &self.service.handler;
-        let answer = handler.answer(handler.caller(headers), decode(message)?, deadline);
+impl AcceptedCall<'_> {
+    async fn answer(&mut self, headers: &HeaderMap) -> Result<RateLimitResponse, Status> {
+        let service = self.call.service;
+        let deadline = self.call.timing.and_then(Timing::deadline);
+        let lag_before = service.worker.lag();
+        let message = decode(std::mem::take(&mut self.message))?;
+        let handler = &service.handler;
+        let answer = handler.answer(handler.caller(headers), message, deadline);
         let (response, outcome) = answer.await.map_err(refusal_status)?;
         // The failure policy is for a slow store. If it was the worker that made the call late, a
         // healthy store might have denied it, so the call fails instead.
         if is_admitted_by_policy(&outcome)
             && deadline.is_some_and(|deadline| deadline <= Instant::now())
-            && self.was_delayed_by_worker()
+            && self.call.was_delayed_by_worker(lag_before)
         {
-            self.service.count_dropped();
-            return Err(Status::unavailable("weir is overloaded").into());
+            service.count_dropped();
+            return Err(overloaded());
         }
-        if let Some(accepted) = &accepted {
-            let mut overload = accepted.overload.lock();
-            overload.remember(accepted.fingerprint, outcome.over_limit);
+        if let Some(fingerprint) = self.fingerprint {
+            let mut overload = service.overload.lock();
+            overload.remember(fingerprint, outcome.over_limit);
         }
         Ok(response)
     }
+}
 
-    fn accept(self, timing: Timing, message: &[u8]) -> Result<Accepted<'a>, Failure> {
-        let now = self.begun;
-        let mut overload = self.service.overload.lock();
-        let fingerprint = overload.fingerprint(message);
-        let priority = overload.priority(message, fingerprint);
-        if !overload.try_accept(now, timing, priority) {
-            self.service.count_dropped();
-            return Err(Failure::Dropped);
+impl<'a> RateLimitCall<'a> {
+    /// `None` if overload control drops the call.
+    fn accept(self, message: Bytes) -> Option<AcceptedCall<'a>> {
+        let mut accepted = None;
+        if let Some(timing) = self.timing {
+            let mut overload = self.service.overload.lock();
+            let fingerprint = overload.fingerprint(&message);
+            let priority = overload.priority(&message, fingerprint);
+            if !overload.try_accept(self.begun, timing, priority) {
+                self.service.count_dropped();
+                return None;
+            }
+            accepted = Some(fingerprint);
         }
-        Ok(Accepted {
-            overload: &self.service.overload,
-            at: now,
-            timeout: timing.timeout,
-            fingerprint,
+        Some(AcceptedCall {
+            call: self,
+            message,
+            fingerprint: accepted,
         })
     }
 
-    fn was_delayed_by_worker(self) -> bool {
+    fn was_delayed_by_worker(self, lag_before: Duration) -> bool {
         let Some(timing) = self.timing else {
             return false;
         };
@@ -253,8 +258,12 @@ impl<'a> RateLimitCall<'a> {
         if let Some(arrived) = self.peer.unread_since() {
             overload.observe_wait(Instant::now(), Timing { arrived, ..timing });
         }
-        overload.may_have_delayed(timing)
+        overload.may_have_delayed(timing, self.service.worker.lag() - lag_before)
     }
+}
+
+fn overloaded() -> Status {
+    Status::unavailable("weir is overloaded")
 }
 
 fn refusal_status(refusal: Refusal) -> Status {

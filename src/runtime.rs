@@ -12,6 +12,7 @@ mod events;
 mod habits;
 mod history;
 mod in_process;
+mod lag;
 mod outcome;
 mod quotas;
 mod report;
@@ -140,6 +141,14 @@ impl Worker {
         result
     }
 
+    /// For how long in all the worker has been held up while it waited for the store.
+    pub(crate) fn lag(&self) -> Duration {
+        match &self.runner {
+            Runner::Driver(driver) => driver.lag(),
+            Runner::InProcess(_) => Duration::ZERO,
+        }
+    }
+
     /// Ends once the store has all that this worker owes it, or has been given up on. No call may
     /// follow.
     pub(crate) async fn drain(&self) {
@@ -236,15 +245,10 @@ impl Worker {
     ) -> Result<Box<Call>, Refusal> {
         match &self.runner {
             Runner::InProcess(in_process) => Ok(in_process.decide(call)),
-            Runner::Driver(driver) => {
-                // A call may wait for the batch ahead of it, and then for its own.
-                let longest = started + 2 * self.engine.behaviour().store_timeout;
-                let deadline = deadline.map_or(longest, |deadline| deadline.min(longest));
-                driver
-                    .decide(call, started, deadline)
-                    .await
-                    .ok_or(Refusal::Stopping)
-            }
+            Runner::Driver(driver) => driver
+                .decide(call, started, deadline)
+                .await
+                .ok_or(Refusal::Stopping),
         }
     }
 }

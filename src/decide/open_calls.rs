@@ -5,6 +5,7 @@
 //! a timer, and the simulation with fake ones.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use slab::Slab;
 
@@ -128,6 +129,22 @@ impl<T> OpenCalls<T> {
             self.advance(id, now, Call::expire);
         }
         self.counters.tick(now);
+    }
+
+    /// Gives every call that waits for its reply more time, up to the `latest` for its caller.
+    pub(crate) fn postpone(&mut self, by: Duration, latest: impl Fn(&T) -> SteadyTime) {
+        self.deadlines.clear();
+        for (_, open) in &mut self.calls {
+            if let Some(caller) = &open.caller {
+                open.deadline = latest(caller).min(open.deadline + by);
+                self.deadlines.insert((open.deadline, open.id));
+            }
+        }
+        for ask in self.counters.queued_asks() {
+            if let Some(open) = self.calls.get(ask.ticket.call.slot as usize) {
+                ask.deadline = open.deadline;
+            }
+        }
     }
 
     /// When `tick` next has work.

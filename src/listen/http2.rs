@@ -29,27 +29,30 @@ const MAX_STREAMS: u32 = 16_384;
 /// default h2 takes more than 20 of those for an attack and closes the connection, which would fail
 /// the calls that are still alive.
 const MAX_PENDING_RESETS: usize = 131_072;
-/// h2 remembers the streams that weir has reset, in case more of their requests arrive. Nearly all
-/// are dropped calls, which have arrived whole. Remembering thousands would slow each drop.
-const REMEMBERED_RESETS: usize = 64;
+/// h2 can remember the streams that weir has reset, in case more of their requests arrive. Nearly
+/// all are dropped calls, which have arrived whole, and it would read the clock twice for each.
+const REMEMBERED_RESETS: usize = 0;
 const WINDOW_BYTES: u32 = 1 << 20;
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 
 /// The way back to the caller of one request.
 pub(crate) type Responder = SendResponse<Bytes>;
 
-/// Ends when the connection has closed. `serve_call` makes the future that answers one request.
+/// Ends when the connection has closed. `serve_call` makes the future that answers one request,
+/// or gives the responder back to have the request refused.
 pub(crate) struct Http2Connection<S, F, Call> {
     connection: Connection<S, Bytes>,
     serve_call: F,
     /// A call that panics is reset, and takes no other with it.
     calls: FuturesUnordered<CatchUnwind<AssertUnwindSafe<Call>>>,
+    /// They are reset together. h2 writes what it has before it hands over the next request.
+    refused: Vec<Responder>,
 }
 
 impl<S, F, Call> Http2Connection<S, F, Call>
 where
     S: AsyncRead + AsyncWrite + Unpin,
-    F: Fn(Request<RecvStream>, Responder) -> Call,
+    F: Fn(Request<RecvStream>, Responder) -> Result<Call, Responder>,
     Call: Future<Output = ()>,
 {
     pub(crate) async fn open(socket: S, serve_call: F) -> Result<Self, h2::Error> {
@@ -66,6 +69,7 @@ where
             connection: handshake.await?,
             serve_call,
             calls: FuturesUnordered::new(),
+            refused: Vec::new(),
         })
     }
 
@@ -88,8 +92,10 @@ where
     fn poll_socket(&mut self, context: &mut Context<'_>) -> Poll<Result<(), h2::Error>> {
         while let Some(accepted) = std::task::ready!(self.connection.poll_accept(context)) {
             let (request, responder) = accepted?;
-            let call = (self.serve_call)(request, responder);
-            self.calls.push(AssertUnwindSafe(call).catch_unwind());
+            match (self.serve_call)(request, responder) {
+                Ok(call) => self.calls.push(AssertUnwindSafe(call).catch_unwind()),
+                Err(responder) => self.refused.push(responder),
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -107,7 +113,7 @@ where
 impl<S, F, Call> Future for Http2Connection<S, F, Call>
 where
     S: AsyncRead + AsyncWrite + Unpin,
-    F: Fn(Request<RecvStream>, Responder) -> Call + Unpin,
+    F: Fn(Request<RecvStream>, Responder) -> Result<Call, Responder> + Unpin,
     Call: Future<Output = ()>,
 {
     type Output = Result<(), h2::Error>;
@@ -115,6 +121,9 @@ where
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.poll_calls(context);
         let end = self.poll_socket(context);
+        for responder in self.refused.drain(..) {
+            refuse(responder);
+        }
         // A reply that is made here wakes the task again, to write it.
         self.poll_calls(context);
         end
@@ -131,6 +140,11 @@ async fn ping_until_silent(pings: Option<PingPong>, interval: Duration) {
             return;
         }
     }
+}
+
+/// The cheapest way to end a call. A gRPC client sees UNAVAILABLE.
+pub(crate) fn refuse(mut responder: Responder) {
+    responder.send_reset(Reason::REFUSED_STREAM);
 }
 
 /// Runs `work`, unless the caller resets its stream first. `work` is always started.

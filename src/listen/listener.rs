@@ -13,6 +13,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::time::timeout;
 
+use super::TimedSocket;
 use crate::metrics::{Metrics, Throttle};
 use crate::net::tls::{ServerTls, TlsStream};
 use crate::net::{Address, HostPort};
@@ -160,8 +161,11 @@ impl Tls {
         }
     }
 
-    pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream> {
-        let peer = stream.peer_addr()?;
+    pub(crate) async fn accept(
+        &self,
+        stream: TimedSocket<TcpStream>,
+    ) -> io::Result<TlsStream<TimedSocket<TcpStream>>> {
+        let peer = stream.get_ref().peer_addr()?;
         let result = timeout(HANDSHAKE_TIMEOUT, self.server.accept(stream)).await?;
         if let Err(error) = &result
             && !is_port_probe(error)

@@ -41,14 +41,24 @@ pub(super) struct Shared {
 
 /// How far a connection's socket has been read.
 pub(super) struct Progress {
-    /// When the first bytes reached the socket after it was last found empty.
+    /// The earliest time at which the bytes last read may have reached the socket.
     pub arrived: Instant,
+    /// When they were read.
+    pub read: Instant,
     /// Whether the socket has been found empty since `arrived`.
     pub is_drained: bool,
     pub has_sent_request: bool,
     /// The bytes read so far of the HTTP/2 preface, or of an HTTP/1.1 request's headers. `None`
     /// while neither is expected.
     pub head_bytes: Option<usize>,
+}
+
+/// When a request's headers came.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    /// The earliest time at which they may have reached the socket.
+    pub earliest: Instant,
+    pub read: Instant,
 }
 
 impl Peer {
@@ -58,6 +68,7 @@ impl Peer {
             unfinished_bytes: AtomicUsize::new(0),
             progress: Mutex::new(Progress {
                 arrived: Instant::now(),
+                read: Instant::now(),
                 is_drained: true,
                 has_sent_request: false,
                 head_bytes: Some(0),
@@ -66,13 +77,15 @@ impl Peer {
         }
     }
 
-    /// Notes that a request's headers have been read. Returns the earliest time at which they may
-    /// have reached the socket.
-    pub(crate) fn on_request(&self) -> Instant {
+    /// Notes that a request's headers have been read.
+    pub(crate) fn on_request(&self) -> Arrival {
         let mut progress = self.progress.lock();
         progress.has_sent_request = true;
         progress.head_bytes = None;
-        progress.arrived
+        Arrival {
+            earliest: progress.arrived,
+            read: progress.read,
+        }
     }
 
     /// Notes that an HTTP/1.1 request has been answered, so the next bytes start a new one.

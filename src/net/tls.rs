@@ -24,6 +24,7 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, OtherError, RootCertStore,
     ServerConfig, SignatureScheme,
 };
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -210,7 +211,7 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-pub(crate) type TlsStream = tokio_rustls::server::TlsStream<TcpStream>;
+pub(crate) type TlsStream<S> = tokio_rustls::server::TlsStream<S>;
 
 pub(crate) struct ServerTls {
     config: Reloading<Arc<ServerConfig>, TlsError, 3>,
@@ -241,7 +242,10 @@ impl ServerTls {
     }
 
     /// It waits for as long as the client does, so the caller sets a time limit.
-    pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<TlsStream> {
+    pub(crate) async fn accept<S>(&self, stream: S) -> io::Result<TlsStream<S>>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
         let stream = TlsAcceptor::from(self.config.current())
             .accept(stream)
             .await?;

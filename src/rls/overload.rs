@@ -32,22 +32,27 @@ const TARGET_SHARE: f32 = 0.35;
 /// An overload starts when most calls were late in a sample of at least this length and size.
 const MIN_SAMPLE_TIME: Duration = Duration::from_millis(20);
 const MIN_SAMPLE_CALLS: u32 = 64;
+/// A call that has waited this share has no time left for the store. It cuts the sample short.
+const EXPIRED_SHARE: f32 = 0.75;
+/// How long a sample waits for enough calls.
+const MAX_SAMPLE_TIME: Duration = Duration::from_millis(250);
 /// An overload ends when at most 1 call in 100 was dropped for this long.
-const RECOVERY_TIME: Duration = Duration::from_millis(250);
+const RECOVERY_TIME: Duration = Duration::from_millis(100);
 const INITIAL_CONCURRENCY: f32 = 128.0;
 const MIN_CONCURRENCY: f32 = 2.0;
-const REMEMBERED_DENIALS: usize = 65_536;
+/// Denied messages are remembered in buckets of four, so that two seldom push each other out.
+const DENIAL_BUCKETS: usize = 16_384;
 
 /// A hash of a call's message.
 #[derive(Clone, Copy)]
 pub(super) struct Fingerprint(u64);
 
 impl Fingerprint {
-    fn slot(self) -> usize {
-        self.0 as usize % REMEMBERED_DENIALS
+    fn bucket(self) -> usize {
+        self.0 as usize % DENIAL_BUCKETS
     }
 
-    /// Never 0, which marks an empty slot.
+    /// Never 0, which marks an empty place.
     fn tag(self) -> u16 {
         ((self.0 >> 48) as u16).max(1)
     }
@@ -71,7 +76,7 @@ pub(super) struct OverloadControl {
     last_late: Option<Instant>,
     sample: Sample,
     /// The tags of messages that were denied. It only ranks calls, so a clash decides nothing.
-    denied: Box<[u16]>,
+    denied: Box<[[u16; 4]]>,
     hasher: RandomState,
     settle_key: Finder<'static>,
 }
@@ -126,7 +131,7 @@ impl OverloadControl {
             overload: None,
             last_late: None,
             sample: Sample::new(now),
-            denied: vec![0; REMEMBERED_DENIALS].into(),
+            denied: vec![[0; 4]; DENIAL_BUCKETS].into(),
             hasher: RandomState::default(),
             settle_key: Finder::new(SETTLE),
         }
@@ -140,7 +145,7 @@ impl OverloadControl {
     pub(super) fn priority(&self, message: &[u8], fingerprint: Fingerprint) -> Priority {
         if self.settle_key.find(message).is_some() {
             Priority::Settle
-        } else if self.denied[fingerprint.slot()] == fingerprint.tag() {
+        } else if self.denied[fingerprint.bucket()].contains(&fingerprint.tag()) {
             Priority::DeniedBefore
         } else {
             Priority::Usual
@@ -149,11 +154,14 @@ impl OverloadControl {
 
     /// Notes how a message was answered.
     pub(super) fn remember(&mut self, fingerprint: Fingerprint, is_denied: bool) {
-        let slot = &mut self.denied[fingerprint.slot()];
+        let bucket = &mut self.denied[fingerprint.bucket()];
+        let place = bucket.iter().position(|&tag| tag == fingerprint.tag());
         if is_denied {
-            *slot = fingerprint.tag();
-        } else if *slot == fingerprint.tag() {
-            *slot = 0;
+            // It moves to the front. If it is new, the one denied longest ago makes way.
+            bucket[..=place.unwrap_or(3)].rotate_right(1);
+            bucket[0] = fingerprint.tag();
+        } else if let Some(place) = place {
+            bucket[place] = 0;
         }
     }
 
@@ -163,7 +171,7 @@ impl OverloadControl {
 
     /// Whether to serve a call that the worker has just read. If so, [`Self::finish`] must follow.
     pub(super) fn try_accept(&mut self, now: Instant, call: Timing, priority: Priority) -> bool {
-        self.judge_sample(now);
+        self.judge_sample(now, call);
         let is_missed = match &self.overload {
             Some(overload) => {
                 call.spent(now) > DROP_SHARE || self.in_flight as f32 >= overload.concurrency_limit
@@ -188,12 +196,15 @@ impl OverloadControl {
     }
 
     /// Once the sample is complete, starts or ends an overload by it, and begins the next sample.
-    fn judge_sample(&mut self, now: Instant) {
+    fn judge_sample(&mut self, now: Instant, next: Timing) {
         let Sample { calls, missed, .. } = self.sample;
         let age = now - self.sample.began;
         let has_enough_calls = calls >= MIN_SAMPLE_CALLS;
-        let is_complete = age >= RECOVERY_TIME
-            || (!self.is_overloaded() && age >= MIN_SAMPLE_TIME && has_enough_calls);
+        let is_long_enough = match self.overload {
+            Some(_) => age >= RECOVERY_TIME,
+            None => age >= MIN_SAMPLE_TIME || next.spent(now) > EXPIRED_SHARE,
+        };
+        let is_complete = age >= MAX_SAMPLE_TIME || (is_long_enough && has_enough_calls);
         if !is_complete {
             return;
         }
@@ -202,7 +213,7 @@ impl OverloadControl {
             None => calls / 2,
         };
         // An older sample was followed by silence, and says nothing about now.
-        let is_recent = age < 2 * RECOVERY_TIME;
+        let is_recent = age < 2 * MAX_SAMPLE_TIME;
         if missed > tolerated && has_enough_calls && is_recent {
             self.overload.get_or_insert(Overload {
                 began: now,
@@ -221,9 +232,12 @@ impl OverloadControl {
         }
     }
 
-    /// Whether the worker, and not the store, may be why a call ran out of time.
-    pub(super) fn may_have_delayed(&self, call: Timing) -> bool {
-        self.is_overloaded() || self.last_late.is_some_and(|late| late >= call.arrived)
+    /// Whether the worker, and not the store, may be why a call ran out of time. `lag` is how long
+    /// it was held up during the call.
+    pub(super) fn may_have_delayed(&self, call: Timing, lag: Duration) -> bool {
+        self.is_overloaded()
+            || self.last_late.is_some_and(|late| late >= call.arrived)
+            || lag.div_duration_f32(call.timeout) > LATE_SHARE
     }
 
     /// Notes that a call has been answered or reset, and adapts the concurrency limit to its speed.
@@ -327,6 +341,14 @@ mod tests {
     }
 
     #[test]
+    fn an_overload_is_found_before_any_answer_is_late() {
+        for speed in [1.1, 1.5, 3.0] {
+            let (in_time, dropped) = Queue::new().offer(5000, COST.div_f32(speed));
+            assert_eq!(in_time + dropped, 5000, "at {speed} times its speed");
+        }
+    }
+
+    #[test]
     fn settles_and_calls_that_were_denied_go_first() {
         let mut queue = Queue::new();
         queue.offer(1000, COST / 3);
@@ -347,6 +369,18 @@ mod tests {
             "it has been admitted since"
         );
         assert!(accepts(b"bob weir.settle 7", 2 * TIMEOUT, false));
+    }
+
+    #[test]
+    fn thousands_of_denied_messages_keep_their_priority() {
+        let mut control = OverloadControl::new(Instant::now());
+        let messages = || (0..10_000).map(|user| format!("user {user}").into_bytes());
+        for message in messages() {
+            control.remember(control.fingerprint(&message), true);
+        }
+        let priority = |message: Vec<u8>| control.priority(&message, control.fingerprint(&message));
+        let forgotten = messages().map(priority).filter(|&it| it == Priority::Usual);
+        assert!(forgotten.count() < 100);
     }
 
     #[test]
@@ -387,7 +421,7 @@ mod tests {
             queue.now += TIMEOUT;
             let call = arrived_at(queue.now - TIMEOUT);
             assert!(queue.control.try_accept(queue.now, call, Priority::Usual));
-            assert!(queue.control.may_have_delayed(call));
+            assert!(queue.control.may_have_delayed(call, Duration::ZERO));
         }
     }
 }

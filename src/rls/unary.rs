@@ -3,16 +3,21 @@
 //! Nearly every call is one HTTP/2 frame with one uncompressed message. That is taken out in place
 //! and answered here, without tonic's buffers and streams. Every other call goes to tonic, which so
 //! keeps all the rules of framing and compression.
+//!
+//! A call that has arrived whole meets overload control before it gets a future, so that dropping
+//! it costs little more than reading it.
 
-use std::pin::pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::LazyLock;
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, BufMut, Bytes};
+use futures_util::future::{BoxFuture, Either};
 use futures_util::{StreamExt, stream};
-use h2::Reason;
 use http::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use http_body::{Body as _, Frame};
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use http_body_util::{BodyStream, StreamBody};
 use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
@@ -20,8 +25,10 @@ use tonic::codec::{CompressionEncoding, DecodeBuf, Decoder};
 use tonic::server::Grpc;
 use tower::BoxError;
 
-use super::RateLimitCall;
-use crate::listen::{GRPC_PREFIX_BYTES, RequestBody, Responder, send_response, unless_reset};
+use super::{AcceptedCall, RateLimitCall};
+use crate::listen::{
+    GRPC_PREFIX_BYTES, RequestBody, Responder, refuse, send_response, unless_reset,
+};
 use crate::model::MAX_REQUEST_BYTES;
 use crate::proto::codec::Codec;
 use crate::proto::{RateLimitRequest, RateLimitResponse};
@@ -32,90 +39,123 @@ static OK_TRAILERS: LazyLock<HeaderMap> = LazyLock::new(|| {
     trailers
 });
 
-/// Why a call has no response.
-pub(super) enum Failure {
-    /// By overload control.
-    Dropped,
-    Status(Status),
-}
-
-impl From<Status> for Failure {
-    fn from(status: Status) -> Self {
-        Self::Status(status)
-    }
-}
-
 /// What reading a body gave. `None` is its end.
 type NextFrame = Option<Result<Frame<Bytes>, BoxError>>;
 
-/// A request that is not one plain frame.
-struct OtherFraming {
-    already_read: [NextFrame; 2],
-    rest: RequestBody,
+/// Reads as much of a request as shows whether it is one plain frame.
+struct MessageReader {
+    body: RequestBody,
+    first: NextFrame,
+    second: NextFrame,
 }
 
-pub(super) async fn serve(
-    mut call: RateLimitCall<'_>,
+impl MessageReader {
+    /// `None` if the request has another framing.
+    fn poll_plain_message(&mut self, context: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        let mut body = Pin::new(&mut self.body);
+        if self.first.is_none() {
+            self.first = ready!(body.as_mut().poll_frame(context));
+        }
+        if let Some(Ok(frame)) = &mut self.first
+            && let Some(data) = frame.data_mut()
+            && is_one_plain_message(data)
+            && !body.has_grpc_encoding()
+        {
+            if !body.is_end_stream() {
+                self.second = ready!(body.as_mut().poll_frame(context));
+            }
+            if is_end(&self.second, &body) {
+                data.advance(GRPC_PREFIX_BYTES);
+                return Poll::Ready(Some(std::mem::take(data)));
+            }
+        }
+        Poll::Ready(None)
+    }
+}
+
+/// The rest of a call. Only that of the commonest kind is not boxed, so that no other enlarges it.
+pub(super) type Serving<'a, F> = Either<F, BoxFuture<'a, ()>>;
+
+/// A call that is dropped gives its responder back.
+pub(super) fn serve<'a>(
+    mut call: RateLimitCall<'a>,
     headers: HeaderMap,
     body: RequestBody,
-    mut responder: Responder,
-) {
-    call.begun = Instant::now();
-    let message = match read_plain_message(body).await {
-        Ok(message) => message,
-        // Boxed, so that its large future does not enlarge that of every call.
-        Err(body) => return Box::pin(serve_with_tonic(call, headers, *body, responder)).await,
+    responder: Responder,
+) -> Result<Serving<'a, impl Future<Output = ()> + Send + 'a>, Responder> {
+    let mut reader = MessageReader {
+        body,
+        first: None,
+        second: None,
     };
-    let answer = unless_reset(&mut responder, pin!(call.answer(&headers, message))).await;
-    // Sending fails only if the caller has left.
-    match answer {
-        Some(Ok(response)) => _ = send_message(&mut responder, &response, headers),
-        Some(Err(Failure::Status(status))) => _ = responder.send_response(status.into_http(), true),
-        // This is the cheapest way to refuse a call.
-        Some(Err(Failure::Dropped)) => responder.send_reset(Reason::REFUSED_STREAM),
-        None => {}
+    let early = reader.poll_plain_message(&mut Context::from_waker(Waker::noop()));
+    if let Poll::Ready(Some(message)) = early {
+        return serve_message(call, headers, message, responder).map(Either::Left);
+    }
+    let is_other_framing = early.is_ready();
+    Ok(Either::Right(Box::pin(async move {
+        call.begun = Instant::now();
+        if !is_other_framing
+            && let Some(message) = poll_fn(|context| reader.poll_plain_message(context)).await
+        {
+            drop(reader);
+            match serve_message(call, headers, message, responder) {
+                Ok(reply) => reply.await,
+                Err(responder) => refuse(responder),
+            }
+        } else {
+            Box::pin(serve_with_tonic(call, headers, reader, responder)).await;
+        }
+    })))
+}
+
+fn serve_message<'a>(
+    call: RateLimitCall<'a>,
+    headers: HeaderMap,
+    message: Bytes,
+    responder: Responder,
+) -> Result<impl Future<Output = ()> + Send + 'a, Responder> {
+    match call.accept(message) {
+        Some(call) => Ok(reply(call, headers, responder)),
+        None => Err(responder),
     }
 }
 
-async fn read_plain_message(mut body: RequestBody) -> Result<Bytes, Box<OtherFraming>> {
-    let mut first = body.frame().await;
-    let mut second = None;
-    if let Some(Ok(frame)) = &mut first
-        && let Some(data) = frame.data_mut()
-        && is_one_plain_message(data)
-        && !body.has_grpc_encoding()
-    {
-        if !body.is_end_stream() {
-            second = body.frame().await;
-        }
-        if is_end(&second, &body) {
-            data.advance(GRPC_PREFIX_BYTES);
-            return Ok(std::mem::take(data));
+#[allow(
+    clippy::manual_async_fn,
+    reason = "an async fn would hold its arguments twice"
+)]
+fn reply<'a>(
+    mut call: AcceptedCall<'a>,
+    headers: HeaderMap,
+    mut responder: Responder,
+) -> impl Future<Output = ()> + Send + 'a {
+    async move {
+        let answer = unless_reset(&mut responder, pin!(call.answer(&headers))).await;
+        // Sending fails only if the caller has left.
+        match answer {
+            Some(Ok(response)) => _ = send_message(&mut responder, &response, headers),
+            Some(Err(status)) => _ = responder.send_response(status.into_http(), true),
+            None => {}
         }
     }
-    Err(Box::new(OtherFraming {
-        already_read: [first, second],
-        rest: body,
-    }))
 }
 
 async fn serve_with_tonic(
     call: RateLimitCall<'_>,
     headers: HeaderMap,
-    body: OtherFraming,
+    reader: MessageReader,
     mut responder: Responder,
 ) {
-    let already_read = stream::iter(body.already_read.into_iter().flatten());
-    let frames = already_read.chain(BodyStream::new(body.rest));
+    let already_read = stream::iter(reader.first.into_iter().chain(reader.second));
+    let frames = already_read.chain(BodyStream::new(reader.body));
     let mut request = http::Request::new(StreamBody::new(frames));
     *request.headers_mut() = headers;
     let method = tower::service_fn(move |request: tonic::Request<Bytes>| async move {
         let (metadata, _, message) = request.into_parts();
-        match call.answer(metadata.as_ref(), message).await {
-            Ok(response) => Ok(tonic::Response::new(response)),
-            Err(Failure::Status(status)) => Err(status),
-            Err(Failure::Dropped) => Err(Status::unavailable("weir is overloaded")),
-        }
+        let mut call = call.accept(message).ok_or_else(super::overloaded)?;
+        let response = call.answer(metadata.as_ref()).await?;
+        Ok(tonic::Response::new(response))
     });
     let mut grpc = Grpc::new(Undecoded)
         .accept_compressed(CompressionEncoding::Gzip)

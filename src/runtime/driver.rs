@@ -2,6 +2,8 @@
 //!
 //! It sends the store calls that [`OpenCalls`] hands out, and tells it their results and the time.
 //! It outlives callers, so one that leaves holds up nobody, and it ends only when nothing is owed.
+//!
+//! The store's timeouts leave out the worker's own [`lag`](super::lag). A caller's deadline cannot.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -12,30 +14,37 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use indexmap::IndexMap;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::engine::Engine;
+use super::lag::Lag;
 use super::seeding::StoreAccess;
 use super::stores::Stores;
 use crate::counters::{Batch, CallId, Counters, Debt, DebtStats, Overdue, SeedCall, StoreCall};
 use crate::decide::{Call, OpenCalls, Started};
 use crate::metrics::WorkerMetrics;
-use crate::model::{Now, Replies, SteadyTime, StoreError};
+use crate::model::{Key, Now, Replies, SteadyTime, StoreError};
 
 const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a worker that is closing goes on trying to pay its debts, beyond one store timeout.
 const CLOSING_GRACE: Duration = Duration::from_secs(2);
 
-type ReplySender = oneshot::Sender<Box<Call>>;
+/// The way back to a call's caller.
+struct Caller {
+    reply: oneshot::Sender<Box<Call>>,
+    deadline: SteadyTime,
+}
 
 pub(super) struct Driver {
     /// Uncontended, unless a library user shares a limiter between threads.
     shared: Mutex<Shared>,
-    /// The batches that have passed the store timeout since the task last looked.
-    overdue: Mutex<Vec<Overdue>>,
+    /// The batches that have passed the store timeout, until `counters` is told of them.
+    overdue: Mutex<IndexMap<Key, (Sent, Overdue)>>,
+    lag: Mutex<Lag>,
     engine: Arc<Engine>,
     stores: Stores,
     metrics: Arc<WorkerMetrics>,
@@ -47,7 +56,9 @@ pub(super) struct Driver {
 
 /// What callers and the task both change.
 struct Shared {
-    calls: OpenCalls<ReplySender>,
+    calls: OpenCalls<Caller>,
+    /// The lag that the deadlines of `calls` have been postponed for.
+    postponed: Duration,
     /// The task's, while it sleeps.
     waker: Option<Waker>,
     has_ended: bool,
@@ -57,6 +68,7 @@ impl Shared {
     fn new(engine: &Engine, has_ended: bool) -> Self {
         Self {
             calls: OpenCalls::new(engine.new_counters()),
+            postponed: Duration::ZERO,
             waker: None,
             has_ended,
         }
@@ -67,6 +79,13 @@ impl Shared {
             waker.wake();
         }
     }
+}
+
+/// When a batch was sent, and the worker's lag until then.
+#[derive(Clone, Copy)]
+struct Sent {
+    at: SteadyTime,
+    lag: Duration,
 }
 
 /// A store call that has ended.
@@ -123,6 +142,7 @@ impl Driver {
         let driver = Arc::new(Self {
             shared: Mutex::new(Shared::new(&engine, false)),
             overdue: Mutex::default(),
+            lag: Mutex::new(Lag::new(engine.behaviour().store_timeout)),
             engine,
             stores,
             metrics,
@@ -139,12 +159,15 @@ impl Driver {
         &self,
         call: Box<Call>,
         started: Instant,
-        deadline: Instant,
+        deadline: Option<Instant>,
     ) -> Option<Box<Call>> {
         let now = Now {
             steady: self.steady(started),
             unix: call.at,
         };
+        let deadline = deadline.map_or(SteadyTime::NEVER, |deadline| self.steady(deadline));
+        // A call may wait for the batch ahead of it, and then for its own.
+        let longest = now.steady + 2 * self.engine.behaviour().store_timeout;
         let has_holds = call.has_holds();
         let mut waiting = {
             let mut shared = self.shared.lock();
@@ -152,12 +175,16 @@ impl Driver {
                 return None;
             }
             let mut reply = None;
-            let started = shared.calls.start(call, self.steady(deadline), now, || {
+            let started = shared.calls.start(call, deadline.min(longest), now, || {
                 let (sender, receiver) = oneshot::channel();
                 reply = Some(receiver);
-                sender
+                Caller {
+                    reply: sender,
+                    deadline,
+                }
             });
             if reply.is_some() || shared.calls.counters.has_store_call() {
+                self.lag.lock().expect_turn(now.steady);
                 shared.wake_task();
             }
             match started {
@@ -172,6 +199,10 @@ impl Driver {
         let call = (&mut waiting.reply).await.ok();
         waiting.to_cancel = None;
         call
+    }
+
+    pub(super) fn lag(&self) -> Duration {
+        self.lag.lock().total
     }
 
     pub(super) fn give_back(&self, debt: Debt) {
@@ -233,22 +264,46 @@ impl Driver {
                 StoreCall::Apply(batch) => batch,
                 StoreCall::Seed(call) => return Box::pin(self.seed(call)).await,
             };
+            let sent = Sent {
+                at: batch.sent,
+                lag: self.lag(),
+            };
             let is_overdue = AtomicBool::new(false);
             let on_overdue = |error: &StoreError| {
                 if !is_overdue.swap(true, Relaxed) {
-                    self.overdue.lock().push(batch.overdue(error.clone()));
+                    let overdue = (sent, batch.overdue(error.clone()));
+                    self.overdue.lock().insert(batch.key.clone(), overdue);
                 }
             };
             let store = self.stores.of(batch.key.kind());
-            let result = store
-                .apply_and_wait(&batch.key, &batch.ops, &on_overdue)
-                .await;
+            let mut lag = sent.lag;
+            let result = loop {
+                let applying = store.apply_and_wait(&batch.key, &batch.ops, &on_overdue);
+                match applying.await {
+                    Err(StoreError::NotApplied(_)) if self.tries_again(sent, &mut lag) => {}
+                    result => break result,
+                }
+            };
             Finished::Batch {
                 batch,
                 result,
                 was_overdue: is_overdue.into_inner(),
             }
         }
+    }
+
+    /// Whether a batch that the store has not applied goes out again. It does if the worker has
+    /// been held up since its `lag` at the last try, which may have made that try too late.
+    fn tries_again(&self, sent: Sent, lag: &mut Duration) -> bool {
+        let now = self.now();
+        let before = std::mem::replace(lag, self.lag.lock().measure(now.steady));
+        *lag > before && self.has_time_left(sent, now)
+    }
+
+    /// Whether the worker's lag gives a batch more time.
+    fn has_time_left(&self, sent: Sent, now: Now) -> bool {
+        let lag = self.lag() - sent.lag;
+        !lag.is_zero() && now.steady < sent.at + self.engine.behaviour().store_timeout + lag
     }
 
     async fn seed(&self, call: Box<SeedCall>) -> Finished {
@@ -270,8 +325,18 @@ impl Driver {
         timer: Pin<&mut Sleep>,
         send: impl Fn(StoreCall) -> F,
     ) -> bool {
-        let Shared { calls, waker, .. } = &mut *self.shared.lock();
+        let Shared {
+            calls,
+            postponed,
+            waker,
+            ..
+        } = &mut *self.shared.lock();
         let now = self.now();
+        let lag = self.lag.lock().measure(now.steady);
+        if lag > *postponed {
+            calls.postpone(lag - *postponed, |caller| caller.deadline);
+            *postponed = lag;
+        }
         loop {
             // Results come before deadlines: an answer that is here counts, even if this is late.
             while let Poll::Ready(Some(finished)) = in_flight.poll_next_unpin(context) {
@@ -290,13 +355,19 @@ impl Driver {
         }
         for (caller, call) in calls.decided.drain(..) {
             // The caller may have left.
-            _ = caller.send(call);
+            _ = caller.reply.send(call);
         }
         for notice in calls.counters.notices.drain(..) {
             self.engine.events().raise(notice);
         }
         self.update_metrics(&mut calls.counters);
-        if let Some(wake) = calls.next_wake(now) {
+        let next_turn = if in_flight.is_empty() {
+            self.lag.lock().rest();
+            None
+        } else {
+            Some(self.lag.lock().expect_turn(now.steady))
+        };
+        if let Some(wake) = calls.next_wake(now).into_iter().chain(next_turn).min() {
             self.set_timer(timer, wake, now.steady, context);
         }
         waker.get_or_insert_with(|| context.waker().clone());
@@ -308,8 +379,11 @@ impl Driver {
             Finished::Batch {
                 batch,
                 result,
-                was_overdue: false,
+                was_overdue,
             } => {
+                if was_overdue && !self.withdraw_overdue(&batch) {
+                    return counters.complete_late(batch, result, now);
+                }
                 self.metrics
                     .store_calls
                     .observe(now.steady.since(batch.sent));
@@ -317,14 +391,6 @@ impl Driver {
                     self.count_errors(error, 1);
                 }
                 counters.complete(batch, result, now);
-            }
-            Finished::Batch {
-                batch,
-                result,
-                was_overdue: true,
-            } => {
-                self.take_overdue(counters, now);
-                counters.complete_late(batch, result, now);
             }
             Finished::Seed(call, result) => {
                 if let (Err(error), true) = (&result, call.holds_up_calls()) {
@@ -336,8 +402,21 @@ impl Driver {
         }
     }
 
+    /// Whether an overdue batch has ended before `counters` was told, who then never is.
+    fn withdraw_overdue(&self, batch: &Batch) -> bool {
+        let mut overdue = self.overdue.lock();
+        // The entry may be that of the key's next batch.
+        let is_listed = (overdue.get(&batch.key)).is_some_and(|(sent, _)| sent.at == batch.sent);
+        if is_listed {
+            overdue.swap_remove(&batch.key);
+        }
+        is_listed
+    }
+
     fn take_overdue(&self, counters: &mut Counters, now: Now) {
-        for overdue in self.overdue.lock().drain(..) {
+        let mut all = self.overdue.lock();
+        let is_due = |_: &Key, (sent, _): &mut (Sent, Overdue)| !self.has_time_left(*sent, now);
+        for (_, (_, overdue)) in all.extract_if(.., is_due) {
             self.metrics
                 .store_calls
                 .observe(self.engine.behaviour().store_timeout);

@@ -28,6 +28,7 @@ use super::StartError;
 use crate::config::ListenerSettings;
 use crate::listen::{
     Accepted, ClientSocket, ConnectionLimit, Http2Connection, Listener, Peer, Permit, RequestBody,
+    TimedSocket,
 };
 use crate::metrics::Metrics;
 use crate::rls::GrpcService;
@@ -184,7 +185,10 @@ struct ClientConnection<'a> {
 impl ClientConnection<'_> {
     async fn open(&self, stream: Accepted) -> Result<(), StartError> {
         match stream {
-            Accepted::Unix(stream) => self.serve(UnixStream::from_std(stream)?, None).await?,
+            Accepted::Unix(stream) => {
+                let stream = TimedSocket::new(UnixStream::from_std(stream)?, self.peer);
+                self.serve(stream, None).await?;
+            }
             Accepted::Tcp(stream) => {
                 let (stream, caller) = self.register(stream)?;
                 self.serve(stream, caller).await?;
@@ -198,13 +202,17 @@ impl ClientConnection<'_> {
     }
 
     /// Puts a socket on this thread's runtime. Also gives its peer's address, if routes need that.
-    fn register(&self, stream: std::net::TcpStream) -> io::Result<(TcpStream, Option<SocketAddr>)> {
+    fn register(
+        &self,
+        stream: std::net::TcpStream,
+    ) -> io::Result<(TimedSocket<TcpStream>, Option<SocketAddr>)> {
         stream.set_nodelay(true)?;
         let caller = match self.protocol {
             Protocol::Admin(_) => Some(stream.peer_addr()?),
             Protocol::Grpc(..) | Protocol::Http(_) => None,
         };
-        Ok((TcpStream::from_std(stream)?, caller))
+        let stream = TcpStream::from_std(stream)?;
+        Ok((TimedSocket::new(stream, self.peer), caller))
     }
 
     async fn serve<S>(&self, stream: S, caller: Option<SocketAddr>) -> Result<(), StartError>

@@ -1,11 +1,12 @@
 //! What callers get while the store fails, and what impatient callers cannot do to the others.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tonic::Code;
 
-use crate::servers::Redis;
+use crate::servers::{Memcached, Process, Redis};
 use crate::support::grpc::{Client, SHOULD_RATE_LIMIT, framed};
 use crate::support::http;
 use crate::support::wait::eventually;
@@ -272,4 +273,47 @@ fn short_deadlines_and_reset_streams_neither_trip_the_breaker_nor_strand_others(
         .hit("test", descriptor("roomy", "shared").cost(0))
         .verdict();
     assert!((40..=120).contains(&(100_000 - left)), "{left} left");
+}
+
+/// The store answers in time, but weir is paused for longer than any of its calls may wait.
+fn a_pause_admits_no_spent_key(url: &str, store: &Process) {
+    let launch = Weir::serve(RULES).store(url).flag("--workers", "1");
+    let weir = launch.flag("--store-timeout", "2s").start();
+    let client = weir.client();
+    let user = || descriptor("allow", "alice");
+    assert!(client.hit("test", user().cost(2)).allowed());
+
+    store.freeze();
+    // The first is sent to the store, and the second waits behind it.
+    let calls = [(); 2].map(|()| {
+        let call = client.send(&request("test", [user()])).unwrap();
+        assert!(client.hit("test", descriptor("free", "a")).allowed());
+        call
+    });
+    weir.process.freeze();
+    // Its threads do not all stop at once.
+    thread::sleep(Duration::from_millis(200));
+    store.thaw();
+    thread::sleep(Duration::from_millis(4500));
+    weir.process.thaw();
+
+    assert_eq!(
+        calls.map(|call| call.answer().unwrap().allowed()),
+        [false; 2]
+    );
+    assert_eq!(weir.metric("weir_policy_decisions_total", &[]), 0.0);
+    assert_eq!(weir.metric("weir_store_errors_total", &[]), 0.0);
+    assert_eq!(weir.get("/health").status, 200);
+}
+
+#[test]
+fn a_paused_worker_does_not_take_redis_for_slow() {
+    let redis = Redis::start();
+    a_pause_admits_no_spent_key(&redis.url(), &redis.process);
+}
+
+#[test]
+fn a_paused_worker_does_not_take_memcached_for_slow() {
+    let memcached = Memcached::start();
+    a_pause_admits_no_spent_key(&memcached.url(), &memcached.process);
 }
