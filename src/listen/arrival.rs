@@ -25,7 +25,8 @@ use super::Peer;
 
 /// After reading this much, a connection yields to the worker's other tasks. A flood then waits in
 /// the kernel's buffer, where it takes none of weir's memory and delays no accepted call.
-const TURN_BYTES: u64 = 4 << 10;
+/// Shorter turns would make smaller batches, and longer ones leave the processor's cache.
+const TURN_BYTES: u64 = 8 << 10;
 /// A socket that holds more may be full. Later bytes then wait at the sender, and are as old.
 const SURELY_NOT_FULL_BYTES: u64 = 32 << 10;
 
@@ -225,8 +226,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_short_queue_that_is_never_empty_does_not_seem_to_grow() {
-        let wait = apparent_wait(3).await;
-        assert!((3 * TURN_TIME..=4 * TURN_TIME).contains(&wait), "{wait:?}");
+        let wait = apparent_wait(2).await;
+        assert!((2 * TURN_TIME..=3 * TURN_TIME).contains(&wait), "{wait:?}");
     }
 
     #[tokio::test(start_paused = true)]

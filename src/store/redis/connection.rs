@@ -156,10 +156,15 @@ fn frame(bytes: &[u8]) -> io::Result<Option<usize>> {
 
 /// The number in a line such as `:12\r\n`.
 fn number(line: &[u8]) -> Option<i64> {
-    str::from_utf8(line.get(1..)?.trim_ascii_end())
-        .ok()?
-        .parse()
-        .ok()
+    let (sign, digits) = match line.get(1..)?.trim_ascii_end() {
+        [] | [b'-'] => return None,
+        [b'-', digits @ ..] => (-1, digits),
+        digits => (1, digits),
+    };
+    digits.iter().try_fold(0_i64, |number, &digit| {
+        let digit = i64::from(char::from(digit).to_digit(10)?);
+        number.checked_mul(10)?.checked_add(sign * digit)
+    })
 }
 
 /// Decodes one whole reply.
@@ -193,6 +198,7 @@ mod tests {
     fn a_reply_is_framed_only_when_whole_and_read_as_the_redis_crate_reads_it() {
         let replies = [
             ":-12\r\n",
+            ":9223372036854775807\r\n",
             "$0\r\n\r\n",
             "$4\r\n:1\r\n\r\n",
             "+OK\r\n",
