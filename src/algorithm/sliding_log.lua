@@ -137,14 +137,12 @@ local function refund(cost)
 end
 
 local function undo(cost, receipt)
-  if stop > first and receipt + window > now then
-    -- A hit that is older than the first may have been merged into it.
-    receipt = math.max(receipt, (read(first)))
-  end
-  local from, to = after(receipt - 1), after(receipt)
-  if from < to then
-    local _, before, own = read(to - 1)
-    cost = math.min(cost, (before - select(2, read(from))) % WRAP + own)
+  -- The hit may have been merged into a newer one.
+  local own = after(receipt - 1)
+  if own < stop and receipt + window > now and cost > 0 then
+    local since = (top - select(2, read(own))) % WRAP
+    cost = math.min(cost, since)
+    local to = last_above(since - cost, true) + 1
     if stop - to <= REACH then
       beneath(to, refund, cost)
     else

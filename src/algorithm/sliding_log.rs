@@ -152,15 +152,16 @@ impl Ledger for SlidingLog {
     fn undo(&mut self, at: Moment, cost: u64, receipt: Millis) {
         self.trim(at);
         let is_live = receipt + at.window.millis() > at.now;
-        let Some(oldest) = self.hits.front().filter(|_| is_live) else {
+        // The hit may have been merged into a newer one.
+        let own = self.hits.partition_point(|hit| hit.time < receipt);
+        let Some(own) = self.hits.get(own).filter(|_| is_live && cost > 0) else {
             return;
         };
-        // A hit that is older than the oldest may have been merged into it.
-        let receipt = receipt.max(oldest.time);
-        let Ok(index) = self.hits.binary_search_by_key(&receipt, |hit| hit.time) else {
-            return;
-        };
-        let cost = cost.min(self.hits[index].cost);
+        let cost = cost.min(self.since(own));
+        let newer = self.since(own) - cost;
+        let index = self
+            .hits
+            .partition_point(|hit| self.since(hit) - hit.cost > newer);
         if self.hits.len() - (index + 1) <= REACH {
             self.beneath(index + 1, |log| log.refund(at, cost));
         } else {
