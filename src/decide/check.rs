@@ -350,15 +350,12 @@ impl Progress {
 
     /// The first failure that no policy answered for.
     pub(super) fn failure(&self) -> Option<&StoreError> {
-        let of_lockouts = || {
-            self.lockouts
-                .iter()
-                .flatten()
-                .find_map(|told| told.as_ref().err())
-        };
-        self.told
-            .as_ref()
-            .and_then(|told| told.as_ref().err())
-            .or_else(of_lockouts)
+        if let Some(Err(error)) = &self.told {
+            return Some(error);
+        }
+        // A call that its count denies is denied whatever its lockout says.
+        let lockouts = self.lockouts.iter().flatten();
+        let mut failures = lockouts.filter_map(|told| told.as_ref().err());
+        failures.next().filter(|_| !self.is_over_limit())
     }
 }
