@@ -25,6 +25,7 @@ mod go_sightings;
 mod memory;
 mod periods;
 mod recent;
+mod record;
 mod restore;
 mod snapshot;
 mod transfer;
@@ -98,7 +99,9 @@ pub(crate) enum Job {
     ReadPeriods(Key),
     /// Reports an eviction, unless a note has explained it after all. The key is its record.
     ReportEviction(Key),
-    /// Checks each server's canary.
+    /// Writes each server's canary.
+    Beat,
+    /// Reads each canary, and whatever else is looked at once a second.
     Watch,
     /// Puts back all that is remembered of a server that has lost data.
     Sweep(Arc<Loss>),
@@ -158,6 +161,7 @@ impl Seeder {
             result: &result,
             sent,
             heard: access.now(),
+            is_correction: true,
         };
         if access.is_shared()
             && let Some(job) = self.observe(&exchange, access.may_evict())
@@ -174,6 +178,10 @@ impl Seeder {
             Job::Note(key, lowering) => retry(access, || self.note(key, *lowering, access)).await,
             Job::ReadPeriods(key) => self.read_periods(key, access).await,
             Job::ReportEviction(record) => retry(access, || report_eviction(record, access)).await,
+            Job::Beat => {
+                self.beat(access).await;
+                Ok(())
+            }
             Job::Watch => {
                 self.watch_canaries(access).await;
                 self.watch_periods(access).await;

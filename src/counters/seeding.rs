@@ -23,6 +23,8 @@ use crate::model::{
 use crate::seed::{Exchange, Job, Lowering, NO_ALLOWANCE, NextOp, Seeder};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
+/// How soon after a long counter's reply the canaries are written.
+const BEAT_DELAY: Duration = Duration::from_millis(200);
 /// How long a gate stays shut if no call waits at it.
 const IDLE_GATE_TIME: Duration = Duration::from_millis(100);
 /// How long notes that are not urgent are gathered, so that each key gets one.
@@ -62,6 +64,8 @@ pub(super) struct Seeding {
     notes_due: Option<SteadyTime>,
     /// `None` until this worker has met a long counter.
     next_watch: Option<SteadyTime>,
+    /// `None` if no long counter has replied since the last beat.
+    next_beat: Option<SteadyTime>,
 }
 
 impl Seeding {
@@ -78,6 +82,7 @@ impl Seeding {
             notes: IndexMap::new(),
             notes_due: None,
             next_watch: None,
+            next_beat: None,
         }
     }
 
@@ -90,7 +95,7 @@ impl Seeding {
 
     pub(super) fn next_wake(&self) -> Option<SteadyTime> {
         let gate = self.gates.first_key_value().map(|(&(until, _), _)| until);
-        [gate, self.notes_due, self.next_watch]
+        [gate, self.notes_due, self.next_watch, self.next_beat]
             .into_iter()
             .flatten()
             .min()
@@ -175,6 +180,9 @@ impl Counters {
             seeding.next_watch = Some(now.steady + WATCH_PERIOD);
             seeding.start_first(Job::Watch);
         }
+        if seeding.next_beat.take_if(is_due).is_some() && !self.is_closing {
+            seeding.start_first(Job::Beat);
+        }
     }
 
     /// Holds a key's queue back if its predecessors are due to be read, and says whether it did.
@@ -237,12 +245,16 @@ impl Counters {
         if seeding.next_watch.is_none() && !self.is_closing {
             seeding.next_watch = Some(now.steady);
         }
+        if seeding.next_beat.is_none() && result.is_ok() {
+            seeding.next_beat = Some(now.steady + BEAT_DELAY);
+        }
         let exchange = Exchange {
             key: &batch.key,
             ops: &batch.ops,
             result,
             sent: now.unix.minus(now.steady.millis_since(batch.sent) + 1),
             heard: now.unix,
+            is_correction: false,
         };
         if let Some(job) = seeding.seeder.observe_periods(&exchange) {
             seeding.start(job);

@@ -4,10 +4,10 @@
 //! each replica. After a loss the marks go back ahead of the counters. So a restored count is no
 //! news, even to a replica that has started since.
 
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 
 use super::canary::Loss;
-use super::recent::{Entry, SHARDS};
+use super::recent::Entry;
 use super::{Access, SWEEP_WIDTH, Seeder, retry};
 use crate::algorithm::Marks;
 use crate::model::{Key, Mark, MarkOp, Op, UnixTime, Watch};
@@ -80,9 +80,9 @@ impl Seeder {
             return;
         }
         let node = access.node_of(&loss.canary);
-        let all = (0..SHARDS).flat_map(|shard| self.announced.copy_of_shard(shard, access.now()));
+        let all = self.announced.chosen(|known| known.is_long, access);
         let put_back = |(_, known): (Key, Announced)| {
-            let is_lost = known.is_long && access.node_of(&known.marks_key) == node;
+            let is_lost = access.node_of(&known.marks_key) == node;
             async move {
                 let latest = known.answered.latest();
                 if let Some(record) = latest.filter(|_| is_lost && !access.is_closing()) {
@@ -91,8 +91,6 @@ impl Seeder {
                 }
             }
         };
-        stream::iter(all)
-            .for_each_concurrent(SWEEP_WIDTH, put_back)
-            .await;
+        all.for_each_concurrent(SWEEP_WIDTH, put_back).await;
     }
 }

@@ -1,15 +1,19 @@
-//! Notices that a server has lost data, by a register on each that replicas write once a second.
+//! Notices that a server has lost data, by a register on each: its canary.
 //!
 //! | The canary | Means |
 //! | --- | --- |
 //! | Is gone, or has another birth | The server has lost everything |
-//! | Has an older beat than this replica wrote | A copy that lagged has taken over |
+//! | Has an older beat than this replica has seen | A copy that lagged has taken over |
 //!
 //! The first replica to notice writes that into the canary. So all replicas give a loss the same
 //! id, and share the records of what they put back.
+//!
+//! Each write is a *beat*. A replica beats soon after each use of a long counter, so five times a
+//! second at most, and otherwise reads the canary once a second. What it has heard since its last
+//! look may be from either side of a loss.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -18,8 +22,10 @@ use super::transfer::{self, Words};
 use super::{Access, Job, Seeder};
 use crate::model::{Key, Millis, RegisterOp, StoreError, UnixTime};
 
-/// Several workers ask for a beat each second, and one is enough.
-const LEAST_BEAT_GAP: Millis = 500;
+/// Each worker asks for a look at the canaries, and one is enough for all.
+const LEAST_GAP: Millis = 150;
+/// How long the replicas may take to put back what they remember.
+pub(super) const SWEEP_TIME: Millis = 10_000;
 const LIFETIME: Millis = 30 * 24 * 3_600_000;
 /// Enough to find a key on a master that has one slot of 16,384.
 const KEYS_SEARCHED: u64 = 200_000;
@@ -33,6 +39,8 @@ pub(super) struct Canaries {
     searched: Mutex<Vec<String>>,
     /// In Unix milliseconds: all that was heard before this time is from before any unswept loss.
     verified_at: AtomicU64,
+    /// In Unix milliseconds: when this replica last noticed a loss.
+    noticed_at: AtomicU64,
     /// The losses whose sweep has not ended.
     open_losses: AtomicUsize,
 }
@@ -40,17 +48,18 @@ pub(super) struct Canaries {
 struct Canary {
     number: u64,
     key: Key,
-    /// Held during a beat, so that beats are in order and callers share one.
+    /// Held during a look, so that looks are in order and callers share one.
     turn: tokio::sync::Mutex<()>,
-    last: Mutex<Option<Beat>>,
+    last: Mutex<Option<Look>>,
+    /// Whether this replica has used long counters since its last beat.
+    needs_beat: AtomicBool,
     loss: Mutex<Option<Arc<Loss>>>,
 }
 
-/// What this replica last wrote to a canary.
+/// What this replica last found in a canary, or wrote to it.
 #[derive(Clone, Copy)]
-struct Beat {
+struct Look {
     content: Content,
-    version: u16,
     sent: UnixTime,
 }
 
@@ -91,8 +100,47 @@ impl Canary {
             key,
             turn: tokio::sync::Mutex::default(),
             last: Mutex::default(),
+            needs_beat: AtomicBool::new(false),
             loss: Mutex::default(),
         })
+    }
+
+    /// Reads it, and writes a beat if that is needed. `known` is what this replica saw last.
+    ///
+    /// The read must come first. A copy that lagged repeats the versions that it has lost, so an old
+    /// version could overwrite the mark of a loss.
+    async fn update(
+        &self,
+        known: Option<Content>,
+        access: &dyn Access,
+    ) -> Result<Content, StoreError> {
+        let mut reply = transfer::read(access, &self.key).await?;
+        let needs_beat = self.needs_beat.swap(false, Relaxed) || reply.age > LIFETIME / 4;
+        for conflicts in 0..MAX_CONFLICTS {
+            let found = transfer::stored(reply).map(|stored| Content::of(stored.words));
+            let sound = found.filter(|found| !found.has_fallen_back(known));
+            // After a conflict, another replica has just written the beat.
+            if let Some(sound) = sound.filter(|_| !needs_beat || conflicts > 0) {
+                return Ok(sound);
+            }
+            let now = access.now();
+            let content = found.map_or(Content::born(now), |found| found.next(known, now));
+            let swap = RegisterOp::swap(reply.version, content.words(), false, LIFETIME);
+            reply = match transfer::apply(access, &self.key, swap).await {
+                Ok(reply) if reply.swapped => return Ok(content),
+                Ok(reply) => reply,
+                Err(_) => {
+                    self.needs_beat.store(true, Relaxed);
+                    match sound {
+                        Some(sound) => return Ok(sound),
+                        None => transfer::read(access, &self.key).await?,
+                    }
+                }
+            };
+        }
+        Err(StoreError::NotApplied(
+            "other replicas kept writing the canary".into(),
+        ))
     }
 }
 
@@ -117,13 +165,18 @@ impl Content {
         [self.birth, self.beat, self.fell_back_to]
     }
 
-    /// What to write over this. `known` is what this replica wrote last.
+    /// Whether this is older than what this replica saw last, and does not say so yet.
+    fn has_fallen_back(self, known: Option<Self>) -> bool {
+        known.is_some_and(|known| {
+            known.birth == self.birth
+                && self.beat < known.beat
+                && self.fell_back_to <= known.fell_back_to
+        })
+    }
+
+    /// What to write over this. `known` is what this replica saw last.
     fn next(mut self, known: Option<Self>, now: UnixTime) -> Self {
-        if let Some(known) = known
-            && known.birth == self.birth
-            && self.beat < known.beat
-            && self.fell_back_to <= known.fell_back_to
-        {
+        if let Some(known) = known.filter(|_| self.has_fallen_back(known)) {
             self.fell_back_to = self.beat.max(known.fell_back_to + 1);
             self.beat = known.beat;
         }
@@ -133,6 +186,11 @@ impl Content {
 }
 
 impl Loss {
+    /// Whether what was heard at this time is certainly from before it.
+    pub(super) fn came_after(&self, heard: UnixTime) -> bool {
+        heard < self.after
+    }
+
     /// Whether what was heard at this time is still in the store.
     pub(super) fn has_spared(&self, heard: UnixTime) -> bool {
         matches!(self.extent, Extent::Since(time) if heard < time)
@@ -142,6 +200,25 @@ impl Loss {
 impl Canaries {
     pub(super) fn verified_at(&self) -> UnixTime {
         UnixTime(self.verified_at.load(Relaxed))
+    }
+
+    /// Whether other replicas may still be putting counts back at this time.
+    pub(super) fn is_soon_after_loss(&self, time: UnixTime) -> bool {
+        time < UnixTime(self.noticed_at.load(Relaxed)).plus(SWEEP_TIME)
+    }
+
+    /// The loss on the server of a key, if this time is soon after it.
+    pub(super) fn recent_loss(
+        &self,
+        key: &Key,
+        time: UnixTime,
+        access: &dyn Access,
+    ) -> Option<Arc<Loss>> {
+        if !self.is_soon_after_loss(time) {
+            return None;
+        }
+        let loss = self.beside(key, access)?.loss.lock().clone();
+        loss.filter(|loss| !loss.came_after(time) && time.since(loss.before) < SWEEP_TIME)
     }
 
     pub(super) fn end_sweep(&self) {
@@ -157,23 +234,32 @@ impl Canaries {
 }
 
 impl Seeder {
+    /// Writes each canary, so that a copy which lacks this replica's latest calls also lacks a beat.
+    pub(super) async fn beat(&self, access: &dyn Access) {
+        for canary in &*self.canaries.all.lock() {
+            canary.needs_beat.store(true, Relaxed);
+        }
+        self.watch_canaries(access).await;
+    }
+
+    /// Looks at each canary, unless this replica has just done so.
     pub(super) async fn watch_canaries(&self, access: &dyn Access) {
         self.place_canaries(access);
         let all = self.canaries.all.lock().clone();
-        let since = access.now().minus(LEAST_BEAT_GAP);
+        let since = access.now().minus(LEAST_GAP);
         // A server that fails is tried again at the next watch, and its failure is logged by calls.
-        join_all(all.iter().map(|canary| self.beat(canary, since, access))).await;
-        let beats = all
+        join_all(all.iter().map(|canary| self.look(canary, since, access))).await;
+        let looks = all
             .iter()
             .map(|canary| canary.last.lock().map(|it| it.sent));
-        if let Some(oldest) = beats.flatten().min()
+        if let Some(oldest) = looks.flatten().min()
             && self.canaries.open_losses.load(Relaxed) == 0
         {
             self.canaries.verified_at.store(oldest.0, Relaxed);
         }
     }
 
-    /// The last loss on the server of a key, by a beat that is sent after `since`.
+    /// The last loss on the server of a key, by a look that is sent after `since`.
     pub(super) async fn last_loss(
         &self,
         key: &Key,
@@ -183,7 +269,7 @@ impl Seeder {
         let Some(canary) = self.canaries.beside(key, access) else {
             return Ok(None);
         };
-        self.beat(&canary, since, access).await?;
+        self.look(&canary, since, access).await?;
         Ok(canary.loss.lock().clone())
     }
 
@@ -222,8 +308,8 @@ impl Seeder {
         }
     }
 
-    /// Writes a canary, unless this replica has done so after `since`.
-    async fn beat(
+    /// Looks at a canary, unless this replica has done so after `since`.
+    async fn look(
         &self,
         canary: &Canary,
         since: UnixTime,
@@ -231,37 +317,39 @@ impl Seeder {
     ) -> Result<(), StoreError> {
         let _turn = canary.turn.lock().await;
         let sent = access.now();
-        // A canary that has not been written for long may have expired.
+        // A canary that has not been looked at for long may have expired.
         let last = (*canary.last.lock()).filter(|last| sent.since(last.sent) < LIFETIME / 2);
         if last.is_some_and(|last| since < last.sent && last.sent <= sent) {
             return Ok(());
         }
-        let beat = write_beat(&canary.key, last, sent, access).await?;
+        let content = canary.update(last.map(|it| it.content), access).await?;
+        let look = Look { content, sent };
         if let Some(last) = last
-            && let Some(loss) = self.loss_between(canary, last, beat, access).await
+            && let Some(loss) = self.loss_between(canary, last, content, access).await
         {
             let loss = Arc::new(loss);
             access.report_loss(&loss.cause, 0);
             *canary.loss.lock() = Some(loss.clone());
+            self.canaries.noticed_at.store(access.now().0, Relaxed);
             self.canaries.open_losses.fetch_add(1, Relaxed);
             self.leave_job(Job::Sweep(loss));
         }
-        *canary.last.lock() = Some(beat);
+        *canary.last.lock() = Some(look);
         Ok(())
     }
 
     async fn loss_between(
         &self,
         canary: &Canary,
-        last: Beat,
-        beat: Beat,
+        last: Look,
+        found: Content,
         access: &dyn Access,
     ) -> Option<Loss> {
         let Content {
             birth,
             fell_back_to,
             ..
-        } = beat.content;
+        } = found;
         let is_reborn = birth != last.content.birth;
         if !is_reborn && fell_back_to == last.content.fell_back_to {
             return None;
@@ -282,33 +370,4 @@ impl Seeder {
         }
         Some(loss)
     }
-}
-
-async fn write_beat(
-    key: &Key,
-    last: Option<Beat>,
-    sent: UnixTime,
-    access: &dyn Access,
-) -> Result<Beat, StoreError> {
-    let known = last.map(|last| last.content);
-    let mut version = last.map_or(0, |last| last.version);
-    let mut found = known;
-    for _ in 0..MAX_CONFLICTS {
-        let now = access.now();
-        let content = found.map_or(Content::born(now), |found| found.next(known, now));
-        let swap = RegisterOp::swap(version, content.words(), false, LIFETIME);
-        let reply = transfer::apply(access, key, swap).await?;
-        version = reply.version;
-        if reply.swapped {
-            return Ok(Beat {
-                content,
-                version,
-                sent,
-            });
-        }
-        found = transfer::stored(reply).map(|stored| Content::of(stored.words));
-    }
-    Err(StoreError::NotApplied(
-        "other replicas kept writing the canary".into(),
-    ))
 }

@@ -18,7 +18,7 @@ use foldhash::quality::FixedState;
 use futures_util::StreamExt;
 use futures_util::future::try_join;
 
-use super::canary::Loss;
+use super::canary::{Loss, SWEEP_TIME};
 use super::memory::END_MARGIN;
 use super::recent::{Entry, Recent};
 use super::snapshot::{self, Target};
@@ -38,9 +38,7 @@ const RETIRED_SECONDS: u64 = 3600;
 const LAST_CHARGES: Millis = 600_000;
 /// A record must not expire before its predecessor does.
 const RECORD_MARGIN: Millis = 1000;
-/// How long other replicas may take to put their records back after a loss.
-const SWEEP_TIME: Millis = 10_000;
-/// How long they may take to notice it.
+/// How long other replicas may take to notice a loss.
 const NOTICE_TIME: Millis = 1500;
 const MAX_TORN_READS: usize = 5;
 /// 2 MiB of due times.

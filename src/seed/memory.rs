@@ -5,19 +5,26 @@
 //! be an eviction. A replica that causes such a fall itself leaves a note of that [`Lowering`] in
 //! the store. For a counter that fades, only a fall to nothing is a shortfall.
 //!
-//! A loss is noticed up to a second late, and replies in that second overwrite the latest snapshot.
-//! So an entry also keeps an earlier one, from before the canaries were last found well.
+//! A loss is noticed only at the next beat, and replies until then overwrite the latest snapshot. So
+//! an entry also keeps an earlier one: from before the canaries were last found well, or from before
+//! the count last fell.
+
+use std::sync::Arc;
 
 use super::recent::{Entry, Recent};
 use super::{Job, LastReply, Seeder, Snapshot};
+use crate::algorithm::{END_SLACK, end_of_window};
 use crate::model::{
-    Allowance, Key, LockoutOp, Millis, Op, RateOp, Replies, Reply, StoreError, UnixTime,
+    Algorithm, Align, Allowance, Key, LockoutOp, Meter, Millis, Op, RateOp, Replies, Reply,
+    StoreError, UnixTime,
 };
 
 /// A count this near its end may be gone for that reason.
 pub(super) const END_MARGIN: Millis = 2000;
 /// How much earlier than the truth a call's time of sending may be given.
 const ROUNDING: Millis = 2;
+/// A reply that takes no longer than this tells its period's end to the nearest second.
+const PROMPT_REPLY: Millis = 750;
 /// How long it is remembered that a count was lowered to 0.
 const LEAST_LIFETIME: Millis = 3_600_000;
 /// A lockout has no allowance.
@@ -36,17 +43,26 @@ pub(crate) struct Exchange<'a> {
     /// The store applied it between these two times.
     pub sent: UnixTime,
     pub heard: UnixTime,
+    /// Whether a job of `seed` made the call.
+    pub is_correction: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Remembered {
     pub allowance: Allowance,
     pub latest: Seen,
     pub earlier: Option<Earlier>,
-    /// When this replica last lowered the count, or 0.
-    pub lowered_at: UnixTime,
+    /// `None` unless this replica has lowered the count.
+    lowerings: Option<Arc<Lowerings>>,
     expiry: UnixTime,
     pub last_reply: Option<LastReply>,
+}
+
+#[derive(Debug)]
+struct Lowerings {
+    last: Lowering,
+    /// The last that was noted in the store.
+    noted: Option<Lowering>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +76,7 @@ pub(super) struct Earlier {
     pub seen: Seen,
     /// The count that the next store call found.
     pub next_found: u64,
+    pub next_heard: UnixTime,
 }
 
 /// A counter has been found with much less than was remembered.
@@ -84,6 +101,47 @@ pub(crate) struct Lowering {
     pub(super) to: u64,
     pub(super) sent: UnixTime,
     pub(super) heard: UnixTime,
+    /// Whether another replica would take the fall for an eviction, unless it is noted.
+    pub(super) looks_like_eviction: bool,
+    /// Whether it takes back what a job of `seed` had added.
+    pub(super) is_correction: bool,
+}
+
+impl Seen {
+    /// When the store had this count. The time that was left of a window with a known end gives that
+    /// by the store's own clock, which orders replicas' replies whatever their delays and clocks.
+    pub(super) fn counted_at(self, key: &Key) -> UnixTime {
+        let Snapshot { used, reset, as_of } = self.snapshot;
+        let delay = self.heard.since(as_of);
+        let end = match key.meter().filter(|_| used > 0) {
+            // A period ends on a whole second.
+            Some(meter) if meter.is_billing_period() && delay <= PROMPT_REPLY => {
+                (as_of.0 + delay / 2 + reset + 500) / 1000 * 1000
+            }
+            Some(Meter {
+                algorithm: Algorithm::FixedWindow,
+                window,
+            }) if window.align() != Align::FirstHit => {
+                end_of_window(window, self.snapshot.end().minus(END_SLACK).0)
+            }
+            _ => return as_of,
+        };
+        // A lowering is dated by its reply, and goes after the other counts of its millisecond.
+        let is_lowering = delay == 0;
+        UnixTime(end).minus(reset).plus(is_lowering.into())
+    }
+}
+
+impl Earlier {
+    /// Nothing from before a reset is ever put back.
+    fn of_reset(mut seen: Seen) -> Self {
+        seen.snapshot.used = 0;
+        Self {
+            seen,
+            next_found: 0,
+            next_heard: seen.heard,
+        }
+    }
 }
 
 impl Entry for Remembered {
@@ -113,7 +171,13 @@ impl Lowering {
 
     /// Whether another replica would act at once on the fall.
     pub(crate) fn is_urgent(self) -> bool {
-        has_plunged(self.from, self.to) && !is_small(self.from.saturating_mul(2), self.allowance)
+        let is_small = is_small(self.from.saturating_mul(2), self.allowance);
+        self.looks_like_eviction && has_plunged(self.from, self.to) && !is_small
+    }
+
+    /// Whether the two are one fall, with nothing in between.
+    fn leads_to(self, later: Self) -> bool {
+        self.to == later.from && !self.is_reset() && self.is_correction == later.is_correction
     }
 
     /// One note for this and a later lowering.
@@ -121,6 +185,7 @@ impl Lowering {
         Self {
             from: self.from.max(later.from),
             sent: self.sent,
+            looks_like_eviction: self.looks_like_eviction || later.looks_like_eviction,
             ..later
         }
     }
@@ -166,6 +231,13 @@ impl Exchange<'_> {
         }
     }
 
+    /// Taking a cost back leaves an empty counter as it is.
+    fn may_have_found_none(&self) -> bool {
+        let replies = self.result.as_deref().unwrap_or_default();
+        let first = replies.first().and_then(Reply::verdict);
+        self.found(replies) == 0 || first.is_some_and(|verdict| verdict.used == 0)
+    }
+
     pub(super) fn has_reset(&self) -> bool {
         let replies = self.result.as_deref().unwrap_or_default();
         let has_cleared = |reply: &Reply| matches!(reply, Reply::Lockout(reply) if reply.cleared);
@@ -183,17 +255,68 @@ impl Exchange<'_> {
     }
 
     fn lowering(&self, from: u64, to: u64) -> Lowering {
+        let allowance = self.allowance();
+        let fades = (self.key.meter()).is_some_and(|meter| meter.algorithm.fades());
         Lowering {
-            allowance: self.allowance(),
+            allowance,
             from,
             to,
             sent: self.sent,
             heard: self.heard,
+            looks_like_eviction: (fades || has_plunged(from, to))
+                && !is_negligible(from, allowance),
+            is_correction: self.is_correction,
         }
     }
 }
 
 impl Remembered {
+    pub(super) fn last_lowering(&self) -> Option<Lowering> {
+        self.lowerings.as_ref().map(|it| it.last)
+    }
+
+    pub(super) fn noted_lowering(&self) -> Option<Lowering> {
+        self.lowerings.as_ref()?.noted
+    }
+
+    /// 0 if this replica has never lowered the count.
+    pub(super) fn lowered_at(&self) -> UnixTime {
+        self.last_lowering().map(|it| it.heard).unwrap_or_default()
+    }
+
+    fn add_lowering(&mut self, lowering: Lowering) {
+        let goes_on = self.last_lowering().filter(|last| last.leads_to(lowering));
+        let last = goes_on.map_or(lowering, |last| last.and_then(lowering));
+        let noted = match lowering.looks_like_eviction {
+            true => Some(last),
+            false => self.noted_lowering(),
+        };
+        self.lowerings = Some(Arc::new(Lowerings { last, noted }));
+    }
+
+    /// Whether the latest snapshot must become the earlier one, before a store call that found this
+    /// count overwrites it.
+    fn must_keep_latest(
+        &self,
+        key: &Key,
+        found: u64,
+        now: UnixTime,
+        verified_at: UnixTime,
+    ) -> bool {
+        let latest = self.latest.snapshot.used;
+        let Some(earlier) = self.earlier else {
+            return self.latest.heard < verified_at || found < latest;
+        };
+        if self.latest.heard < verified_at || earlier.next_heard < verified_at {
+            return true;
+        }
+        // Of two falls, the one from higher up or the much deeper one is the likelier to be a loss.
+        found < latest && {
+            let count = earlier.seen.snapshot.count_at(key, self.allowance, now);
+            count <= latest || (2 * found < latest && count < 2 * latest)
+        }
+    }
+
     /// How much is missing, if `found` is too little for anything but a loss or a noted lowering.
     fn missing(&self, exchange: &Exchange, found: u64, may_evict: bool) -> Option<u64> {
         let Snapshot { used, .. } = self.latest.snapshot;
@@ -205,9 +328,9 @@ impl Remembered {
         let fades = key.meter().is_none_or(|meter| meter.algorithm.fades());
         let is_gone = match fades {
             // A bucket whose rate was raised refills sooner.
-            true => found == 0 && self.allowance == exchange.allowance(),
+            true => exchange.may_have_found_none() && self.allowance == exchange.allowance(),
             // Another replica may have started the counter again since it was evicted.
-            false => found == 0 || may_evict,
+            false => exchange.may_have_found_none() || may_evict,
         };
         let soon = exchange.heard.plus(END_MARGIN);
         let expected = self.latest.snapshot.count_at(key, self.allowance, soon);
@@ -246,11 +369,9 @@ impl Seeder {
             snapshot,
             heard: exchange.heard,
         };
-        let fades = key.meter().is_some_and(|meter| meter.algorithm.fades());
-        let is_noticeable = |it: &Lowering| {
-            !is_negligible(it.from, it.allowance) && (fades || has_plunged(it.from, it.to))
-        };
-        let to_note = lowering.filter(is_noticeable);
+        let to_note = lowering.filter(|lowering| {
+            lowering.looks_like_eviction || self.canaries.is_soon_after_loss(lowering.heard)
+        });
         let note = || to_note.map(|lowering| Job::Note(key.clone(), lowering));
 
         // Other replicas may restore, so they need the note.
@@ -264,59 +385,43 @@ impl Seeder {
             }
             return note();
         };
-        let before = *remembered;
         let is_reset = lowering.is_some_and(Lowering::is_reset);
-        let missing = before.missing(exchange, found, may_evict);
+        let missing = remembered.missing(exchange, found, may_evict);
         // Two workers' calls can be answered in either order.
-        let may_be_older = exchange.sent <= before.latest.heard;
-        let is_lower = snapshot.used < before.latest.snapshot.used;
-        let is_overtaken = exchange.sent.plus(ROUNDING) < before.lowered_at;
+        let may_be_older = exchange.sent <= remembered.latest.heard;
+        let is_lower = snapshot.used < remembered.latest.snapshot.used;
+        let is_overtaken = exchange.sent.plus(ROUNDING) < remembered.lowered_at();
         if is_overtaken && !is_lower && !is_reset {
             return note();
         }
-        if may_be_older && is_lower && !is_reset && (lowering.is_none() || missing.is_some()) {
+        let follows_latest = lowering.is_some() && found >= remembered.latest.snapshot.used;
+        if may_be_older && is_lower && !is_reset && !follows_latest {
             return note();
         }
+        let missing = missing.filter(|_| !is_reset && !may_be_older);
+        let shortfall = missing.map(|missing| Shortfall {
+            key: key.clone(),
+            remembered: remembered.clone(),
+            found,
+            heard: exchange.heard,
+            missing,
+            lowering: to_note,
+        });
 
-        let is_outdone = |earlier: Earlier| {
-            let count = (earlier.seen.snapshot).count_at(key, before.allowance, exchange.heard);
-            count <= before.latest.snapshot.used
-        };
-        let was_peak = found < before.latest.snapshot.used && before.earlier.is_none_or(is_outdone);
-        if was_peak || before.latest.heard < self.canaries.verified_at() {
-            remembered.earlier = Some(Earlier {
-                seen: before.latest,
-                next_found: found,
-            });
-        }
         if is_reset {
-            // Nothing from before a reset is ever put back.
+            remembered.earlier = Some(Earlier::of_reset(seen));
+        } else if remembered.must_keep_latest(key, found, seen.heard, self.canaries.verified_at()) {
             remembered.earlier = Some(Earlier {
-                seen: Seen {
-                    snapshot: Snapshot {
-                        used: 0,
-                        ..snapshot
-                    },
-                    ..seen
-                },
-                next_found: 0,
+                seen: remembered.latest,
+                next_found: found,
+                next_heard: seen.heard,
             });
         }
-        if lowering.is_some() {
-            remembered.lowered_at = exchange.heard;
+        if let Some(lowering) = lowering {
+            remembered.add_lowering(lowering);
         }
         remembered.update(key, exchange.allowance(), seen);
-        match missing {
-            Some(missing) if !is_reset && !may_be_older => Some(Job::Restore(Shortfall {
-                key: key.clone(),
-                remembered: before,
-                found,
-                heard: exchange.heard,
-                missing,
-                lowering: to_note,
-            })),
-            _ => note(),
-        }
+        shortfall.map(Job::Restore).or_else(note)
     }
 
     /// A call whose reply was lost may have lowered the count.
@@ -328,7 +433,11 @@ impl Seeder {
         } else {
             exchange.may_lower().then_some(0)?
         };
-        Some(Job::Note(key.clone(), exchange.lowering(from, 0)))
+        let lowering = Lowering {
+            looks_like_eviction: true,
+            ..exchange.lowering(from, 0)
+        };
+        Some(Job::Note(key.clone(), lowering))
     }
 
     /// The canary has been found well after this time, so what was heard by then is from before
@@ -340,8 +449,13 @@ impl Seeder {
             remembered.earlier = Some(Earlier {
                 seen: remembered.latest,
                 next_found: u64::MAX,
+                next_heard: verified_at,
             });
         }
+    }
+
+    pub(super) fn last_lowering(&self, key: &Key) -> Option<Lowering> {
+        self.memory.shard_of(key).get_mut(key)?.last_lowering()
     }
 
     /// Replaces a snapshot from before a loss, once it has been put back.
@@ -359,25 +473,24 @@ impl Seeder {
 
 fn first_entry(exchange: &Exchange, seen: Seen, lowering: Option<Lowering>) -> Remembered {
     let mut expiry = seen.snapshot.expiry(exchange.key);
-    let mut lowered_at = UnixTime::default();
     if lowering.is_some() {
         let window = exchange
             .key
             .meter()
             .map_or(0, |meter| meter.window.millis());
         expiry = expiry.max(seen.heard.plus(window.max(LEAST_LIFETIME)));
-        lowered_at = seen.heard;
     }
     let reset = lowering.filter(|lowering| lowering.is_reset() && lowering.to == 0);
-    Remembered {
+    let mut entry = Remembered {
         allowance: exchange.allowance(),
         latest: seen,
-        earlier: reset.map(|_| Earlier {
-            seen,
-            next_found: 0,
-        }),
-        lowered_at,
+        earlier: reset.map(|_| Earlier::of_reset(seen)),
+        lowerings: None,
         expiry,
         last_reply: None,
+    };
+    if let Some(lowering) = lowering {
+        entry.add_lowering(lowering);
     }
+    entry
 }

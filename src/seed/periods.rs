@@ -15,6 +15,7 @@ use futures_util::{StreamExt, stream};
 use super::canary::{Extent, Loss};
 use super::memory::{END_MARGIN, has_plunged};
 use super::recent::{Entry, Recent, SHARDS};
+use super::record::{Kind, Record};
 use super::snapshot::Target;
 use super::{Access, Exchange, Job, SWEEP_WIDTH, Seeder, retry};
 use crate::algorithm::END_SLACK;
@@ -331,16 +332,20 @@ impl Seeder {
             spent_at: period.end.minus(1),
             wait: 0,
         };
-        let mut base = 0;
-        if loss.extent == Extent::SomeKeys {
+        let mut offer = Record::offer(period.used, 0, as_of);
+        if loss.extent == Extent::SomeKeys || !loss.came_after(as_of) {
             let found = read(access, key).await?;
             let mut all = found.ended.iter().chain([&found.open.period]);
             let left = all.find(|it| it.end == period.end).map_or(0, |it| it.used);
-            // A small count is what has been written back since.
+            // A small count is what has been written back since. A large one has survived, has been
+            // put back, or was read after the loss.
             if 2 * left >= period.used {
-                base = left;
+                offer.base = left;
+                if !loss.came_after(as_of) {
+                    offer.kind = Kind::Doubtful;
+                }
             }
         }
-        super::restore::add_period(self, &record, target, period, base, as_of, access).await
+        super::restore::add_period(self, &record, target, period, offer, access).await
     }
 }

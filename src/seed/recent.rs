@@ -3,6 +3,7 @@
 //! A full map drops the least valuable of a few entries for each new one. Expired entries go as new
 //! ones come, so memory follows the live keys with no sweeper.
 
+use std::future::ready;
 use std::hash::BuildHasher;
 
 use foldhash::fast::{FixedState, RandomState};
@@ -67,8 +68,7 @@ impl<V: Entry> Recent<V> {
         chosen.collect()
     }
 
-    /// The live entries on one server. Each shard is copied after a pause, since copying all at
-    /// once would hold up the worker's calls.
+    /// The live entries on one server.
     pub(super) fn on_node<'a>(
         &'a self,
         node: Option<String>,
@@ -77,26 +77,37 @@ impl<V: Entry> Recent<V> {
     where
         V: Send,
     {
-        let copy = move |shard: usize| {
-            let node = node.clone();
-            async move {
-                let mut entries = self.copy_of_shard(shard, access.now());
-                let is_large = entries.len() > SWEEP_WIDTH;
-                entries.retain(|(key, _)| access.node_of(key) == node);
-                if is_large {
-                    access.pause(1).await;
-                }
-                stream::iter(entries)
+        let is_there = move |(key, _): &(Key, V)| ready(access.node_of(key) == node);
+        self.chosen(|_| true, access).filter(is_there).boxed()
+    }
+
+    /// The live entries that `choose` picks. Each shard is copied after a pause, since copying all
+    /// at once would hold up the worker's calls.
+    pub(super) fn chosen<'a>(
+        &'a self,
+        choose: fn(&V) -> bool,
+        access: &'a dyn Access,
+    ) -> BoxStream<'a, (Key, V)>
+    where
+        V: Send,
+    {
+        let copy = move |shard: usize| async move {
+            let entries = self.copy_of_shard(shard, choose, access.now());
+            let is_large = self.shards[shard].lock().entries.len() > SWEEP_WIDTH;
+            if is_large {
+                access.pause(1).await;
             }
+            stream::iter(entries)
         };
         stream::iter(0..SHARDS).then(copy).flatten().boxed()
     }
 
-    /// The live entries of one shard.
-    pub(super) fn copy_of_shard(&self, shard: usize, now: UnixTime) -> Vec<(Key, V)> {
+    fn copy_of_shard(&self, shard: usize, choose: fn(&V) -> bool, now: UnixTime) -> Vec<(Key, V)> {
         let shard = self.shards[shard].lock();
-        let live = shard.entries.iter().filter(|(_, each)| each.expiry() > now);
-        live.map(|(key, each)| (key.clone(), each.clone()))
+        let entries = shard.entries.iter();
+        let chosen = entries.filter(|(_, each)| each.expiry() > now && choose(each));
+        chosen
+            .map(|(key, each)| (key.clone(), each.clone()))
             .collect()
     }
 }

@@ -1,10 +1,10 @@
 //! Puts remembered counts back after the store has lost them.
 //!
-//! Each replica *offers* what it remembers to the counter's record for that loss. The record keeps
-//! the newest count that any replica remembers, and the lowest that any has found since the loss.
-//! The difference is added to the counter, so what was admitted since the loss stays on top. A
-//! newer offer corrects an older one, also downwards. That is why a reset or a refund which only
-//! one replica knows of is not undone.
+//! A replica *sweeps* all that it remembers of the server, and offers each count to that counter's
+//! `record`. A call that finds a counter lost before then has it put back at once.
+//!
+//! A count that was heard before the last good look at the canary is from before the loss. A later
+//! one may be from either side. It is offered only if the counter now has less.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -12,11 +12,14 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 
 use super::canary::{Extent, Loss};
-use super::memory::{END_MARGIN, Remembered, Seen};
+use super::memory::{END_MARGIN, Earlier, Remembered, Seen};
+use super::record::{Kind, Record};
 use super::snapshot::{self, Target};
-use super::transfer::{self, Step, Stored, Transfer, Words};
+use super::transfer::{self, MAX_ROUNDS, Stored, Transfer};
 use super::{Access, Lowering, SWEEP_WIDTH, Seeder, Shortfall, Snapshot, retry};
-use crate::model::{Algorithm, Key, Millis, Op, Period, PeriodOp, RateOp, StoreError, UnixTime};
+use crate::model::{
+    Algorithm, Key, Millis, Op, Period, PeriodOp, RateOp, RegisterReply, StoreError, UnixTime,
+};
 
 /// How long the records of one loss are kept.
 pub(super) const RECORD_LIFETIME: Millis = 3_600_000;
@@ -25,87 +28,6 @@ pub(super) const NOTE_WAIT: Millis = 1000;
 /// How many counters are read to see whether more than the canary is gone.
 const SAMPLES: usize = 32;
 
-/// What the replicas know of one counter and one loss.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Record {
-    /// The count before the loss, as of `as_of`.
-    pub count: u64,
-    pub as_of: UnixTime,
-    /// What the loss left of it.
-    pub base: u64,
-    /// If false, the count may have been read after the loss. In the record of an eviction, it
-    /// means that `as_of` is the time of a note.
-    pub is_certain: bool,
-    /// The loss took a lowering with it, so the count may be below the base.
-    pub may_lower: bool,
-}
-
-impl Record {
-    pub(super) fn of([count, base, stamp]: Words) -> Self {
-        Self {
-            count,
-            base,
-            as_of: UnixTime(stamp >> 2),
-            is_certain: stamp & 1 > 0,
-            may_lower: stamp & 2 > 0,
-        }
-    }
-
-    pub(super) fn words(self) -> Words {
-        let flags = u64::from(self.is_certain) | u64::from(self.may_lower) << 1;
-        [self.count, self.base, self.as_of.0 << 2 | flags]
-    }
-
-    /// What has been added to the counter for it.
-    pub(super) fn amount(self) -> i64 {
-        let amount = self.count as i64 - self.base as i64;
-        if self.may_lower {
-            amount
-        } else {
-            amount.max(0)
-        }
-    }
-
-    fn merge(self, offer: Self) -> Self {
-        let (older, newer) = match offer.as_of > self.as_of {
-            true => (self, offer),
-            false => (offer, self),
-        };
-        // A count from after the loss would be a small one.
-        let is_misdated = !newer.is_certain && older.is_certain && 2 * newer.count < older.count;
-        Self {
-            // What is found after a correction downwards is no longer what the loss left.
-            base: match self.amount() {
-                ..0 => self.base,
-                _ => self.base.min(offer.base),
-            },
-            may_lower: self.may_lower || offer.may_lower,
-            ..if is_misdated { older } else { newer }
-        }
-    }
-
-    /// What it takes to merge this offer into a stored record, unless that has it already.
-    fn offered_to(self, stored: Option<Stored>, target: Target) -> Option<Step> {
-        let old = stored.map(|stored| Self::of(stored.words));
-        let new = old.map_or(self, |old| old.merge(self));
-        (old != Some(new)).then(|| Step {
-            words: new.words(),
-            change: target.correction(old.map_or(0, Self::amount), new.amount()),
-        })
-    }
-
-    /// A note of a lowering. It outranks every older offer.
-    pub(super) fn note(lowering: Lowering) -> Self {
-        Self {
-            count: 0,
-            base: 0,
-            as_of: lowering.heard,
-            is_certain: true,
-            may_lower: false,
-        }
-    }
-}
-
 /// Offers a billing period of which a loss has left `base`. Gives the count that the record then
 /// has. The caller must raise the period to that, in case a transfer was cut short.
 pub(super) async fn add_period(
@@ -113,17 +35,9 @@ pub(super) async fn add_period(
     record: &Key,
     target: Target<'_>,
     period: Period,
-    base: u64,
-    as_of: UnixTime,
+    offer: Record,
     access: &dyn Access,
 ) -> Result<u64, StoreError> {
-    let offer = Record {
-        count: period.used,
-        as_of,
-        base,
-        is_certain: true,
-        may_lower: false,
-    };
     let transfer = Transfer {
         floor: |_| 0,
         ..seeder.transfer(record, RECORD_LIFETIME, target)
@@ -138,7 +52,7 @@ pub(super) async fn add_period(
         Some(step)
     };
     let outcome = transfer.run(access, None, plan).await?;
-    Ok(outcome.words.map_or(0, |words| Record::of(words).count))
+    Ok(outcome.words.map_or(0, Record::floor))
 }
 
 /// What a snapshot still counts for. `None` if its window is over, or nearly so.
@@ -153,6 +67,136 @@ pub(super) fn count_now(
     is_live.then(|| snapshot.count_at(key, remembered.allowance, now))
 }
 
+/// What a counter has without what has been put back, where that can be told, and its record.
+async fn read_left(
+    transfer: &Transfer<'_>,
+    loss: &Loss,
+    access: &dyn Access,
+) -> Result<(Snapshot, RegisterReply), StoreError> {
+    let Target { key, allowance, .. } = transfer.target;
+    let mut record = transfer.read_unlocked(access).await?;
+    for _ in 0..MAX_ROUNDS {
+        let mut found = snapshot::read(access, key, allowance).await?;
+        // It is not known when a lag was first noticed, so a snapshot may include what was put back.
+        // A lockout is raised, and not added to.
+        if matches!(loss.extent, Extent::Since(_)) || key.meter().is_none() {
+            return Ok((found, record));
+        }
+        let before = record;
+        record = transfer.read_unlocked(access).await?;
+        if record.version == before.version {
+            let added = Record::of(record.words).amount();
+            found.used = found.used.saturating_add_signed(-added);
+            return Ok((found, record));
+        }
+    }
+    Err(transfer::kept_changing())
+}
+
+/// The snapshots of one counter that may be from before a loss, and that it may have taken.
+struct Candidates<'a> {
+    key: &'a Key,
+    remembered: &'a Remembered,
+    loss: &'a Loss,
+    earlier: Option<Earlier>,
+    latest: Option<Seen>,
+}
+
+impl<'a> Candidates<'a> {
+    /// `has_fallen` says that a call has found less than the latest snapshot.
+    fn of(key: &'a Key, remembered: &'a Remembered, loss: &'a Loss, has_fallen: bool) -> Self {
+        let latest = remembered.latest;
+        let is_needed = |earlier: &Earlier| {
+            let snapshot = earlier.seen.snapshot;
+            let is_reset = snapshot.used == 0;
+            !loss.came_after(latest.heard)
+                && !loss.has_spared(earlier.seen.heard)
+                && (is_reset || snapshot.as_of < loss.before)
+        };
+        let may_be_before = latest.heard < loss.before || has_fallen;
+        Self {
+            key,
+            remembered,
+            loss,
+            earlier: remembered.earlier.filter(is_needed),
+            latest: (may_be_before && !loss.has_spared(latest.heard)).then_some(latest),
+        }
+    }
+
+    fn newest(&self) -> Option<Snapshot> {
+        let newest = self.latest.or(self.earlier.map(|it| it.seen));
+        newest.map(|seen| seen.snapshot)
+    }
+
+    /// Whether all of the latest count is known to be lost, with no look at the counter.
+    fn is_all_lost(&self) -> bool {
+        self.loss.extent == Extent::Everything && self.loss.came_after(self.remembered.latest.heard)
+    }
+
+    /// This replica's offer, and the newest snapshot in it. `left` is what the counter has.
+    fn offer(&self, left: u64, now: UnixTime) -> Option<(Record, Snapshot)> {
+        let mut offers = Vec::new();
+        if let Some(Earlier {
+            seen, next_found, ..
+        }) = self.earlier
+        {
+            let used = seen.snapshot.used;
+            let left = if next_found < used {
+                left.min(next_found)
+            } else {
+                left
+            };
+            if self.loss.came_after(seen.heard) || used == 0 || used > left {
+                offers.extend(self.offer_of(seen, Kind::Certain, left, now));
+            }
+        }
+        if let Some(latest) = self.latest {
+            // This replica took the count down from the earlier one, so nothing was lost by then.
+            let is_continued = self.remembered.last_lowering().is_some_and(|lowering| {
+                let earlier = self.earlier.map_or(u64::MAX, |it| it.seen.snapshot.used);
+                lowering.heard == latest.heard && !lowering.is_reset() && lowering.from >= earlier
+            });
+            let has_fallen = latest.snapshot.used > left;
+            if self.loss.came_after(latest.heard) || (is_continued && has_fallen) {
+                offers.extend(self.offer_of(latest, Kind::Certain, left, now));
+            } else if has_fallen {
+                // A count that was read after the loss would still be there.
+                offers.extend(self.offer_of(latest, Kind::Likely, left, now));
+            }
+        }
+        let merge = |(older, _): (Record, _), (newer, snapshot)| (older.merge(newer), snapshot);
+        offers.into_iter().reduce(merge)
+    }
+
+    fn offer_of(
+        &self,
+        seen: Seen,
+        kind: Kind,
+        left: u64,
+        now: UnixTime,
+    ) -> Option<(Record, Snapshot)> {
+        let count = count_now(self.key, self.remembered, seen, now)?;
+        let is_lockout = self.key.meter().is_none();
+        let is_gone = match self.loss.extent {
+            _ if is_lockout && left < count => true,
+            Extent::Everything if self.loss.came_after(seen.heard) => true,
+            Extent::Everything | Extent::SomeKeys => 2 * left < count.max(1),
+            Extent::Since(_) => false,
+        };
+        let has_lost_a_lowering =
+            matches!(self.loss.extent, Extent::Since(time) if self.remembered.lowered_at() > time);
+        let base = if is_gone { 0 } else { left };
+        let is_lag = matches!(self.loss.extent, Extent::Since(_));
+        let is_doubtful = !is_lag && !is_gone && !self.loss.came_after(seen.heard);
+        let record = Record {
+            kind: if is_doubtful { Kind::Doubtful } else { kind },
+            may_lower: has_lost_a_lowering,
+            ..Record::offer(count, base, seen.counted_at(self.key))
+        };
+        Some((record, seen.snapshot))
+    }
+}
+
 impl Seeder {
     pub(super) fn transfer<'a>(
         &'a self,
@@ -165,7 +209,7 @@ impl Seeder {
             record,
             lifetime,
             target,
-            floor: |words| Record::of(words).count,
+            floor: Record::floor,
         }
     }
 
@@ -190,6 +234,8 @@ impl Seeder {
             .meter()
             .is_some_and(|it| it.algorithm == Algorithm::TokenBucket);
         match loss.filter(|loss| is_hit(loss)) {
+            // The fall came first, and the sweep has a newer count.
+            Some(loss) if loss.came_after(shortfall.heard) => {}
             Some(loss) => {
                 let found = Some(shortfall.found);
                 if self.put_back(key, remembered, found, &loss, access).await? {
@@ -208,13 +254,21 @@ impl Seeder {
     pub(super) async fn sweep(&self, loss: &Loss, access: &dyn Access) {
         self.restore_follow_records(loss, access).await;
         self.restore_marks(loss, access).await;
+        self.restore_notes(loss, access).await;
         let restored = AtomicU64::new(0);
         let entries = self.memory.on_node(access.node_of(&loss.canary), access);
         let put_back = |(key, remembered): (Key, Remembered)| {
             let restored = &restored;
             async move {
+                if access.is_closing() {
+                    return;
+                }
+                let is_near_loss = |lowering: &Lowering| !loss.came_after(lowering.heard);
+                if let Some(lowering) = remembered.last_lowering().filter(is_near_loss) {
+                    _ = retry(access, || self.explain(&key, lowering, loss, access)).await;
+                }
                 let attempt = || self.put_back(&key, &remembered, None, loss, access);
-                if !access.is_closing() && retry(access, attempt).await == Ok(true) {
+                if retry(access, attempt).await == Ok(true) {
                     restored.fetch_add(1, Relaxed);
                 }
             }
@@ -275,7 +329,7 @@ impl Seeder {
         }
         // Unless another replica has put it back.
         let record = transfer::read(access, &self.keys.restore_key(key, loss.id)).await;
-        record.is_ok_and(|record| record.version == 0)
+        record.is_ok_and(|record| Record::of(record.words).amount() == 0)
     }
 
     /// Offers what is remembered from before a loss. `found` is the count that a call has met
@@ -288,97 +342,94 @@ impl Seeder {
         loss: &Loss,
         access: &dyn Access,
     ) -> Result<bool, StoreError> {
-        let latest = remembered.latest;
-        let is_latest_certain = latest.heard < loss.after;
-        let earlier = remembered.earlier.filter(|earlier| {
-            let is_reset = earlier.seen.snapshot.used == 0;
-            !is_latest_certain && (is_reset || earlier.seen.snapshot.as_of < loss.before)
-        });
-        let may_be_before = latest.heard < loss.before || found.is_some();
-        let has_survived = |seen: Seen| loss.has_spared(seen.heard);
-        if (!may_be_before && earlier.is_none()) || has_survived(latest) {
+        let candidates = Candidates::of(key, remembered, loss, found.is_some());
+        let Some(newest) = candidates.newest() else {
             return Ok(false);
-        }
-
+        };
         let record_key = self.keys.restore_key(key, loss.id);
+        let transfer_of = |snapshot| {
+            let target = Target::of_snapshot(key, remembered.allowance, snapshot, access.now());
+            self.transfer(&record_key, RECORD_LIFETIME, target)
+        };
         let mut left = found.unwrap_or(u64::MAX);
         let mut known = None;
-        if !is_latest_certain || loss.extent != Extent::Everything {
-            let mut count = snapshot::read(access, key, remembered.allowance)
-                .await?
-                .used;
-            let record = transfer::read(access, &record_key).await?;
-            let added = transfer::stored(record).map_or(0, |it| Record::of(it.words).amount());
-            if !record.is_locked && loss.extent == Extent::Everything {
-                count = count.saturating_add_signed(-added);
-            }
-            left = left.min(count);
+        if !candidates.is_all_lost() {
+            let (counter, record) = read_left(&transfer_of(newest), loss, access).await?;
+            // A later violation can lengthen a lockout without being counted.
+            let is_cut_short =
+                key.meter().is_none() && counter.end().plus(END_MARGIN) < newest.end();
+            left = if is_cut_short {
+                0
+            } else {
+                left.min(counter.used)
+            };
             known = Some(record);
         }
 
-        let now = access.now();
-        let offer = |seen: Seen, left: u64, is_certain: bool| {
-            let count = count_now(key, remembered, seen, now)?;
-            let is_gone = match loss.extent {
-                Extent::Everything => true,
-                Extent::SomeKeys => 2 * left < count,
-                Extent::Since(_) => false,
-            };
-            let record = Record {
-                count,
-                as_of: seen.snapshot.as_of,
-                base: if is_gone || key.meter().is_none() && left < count {
-                    0
-                } else {
-                    left
-                },
-                is_certain,
-                may_lower: matches!(loss.extent, Extent::Since(time) if remembered.lowered_at > time),
-            };
-            Some((record, seen.snapshot))
-        };
-        // A count that was read after the loss would still be there.
-        let is_before = may_be_before && latest.snapshot.used > left;
-        let mut offers = Vec::new();
-        if let Some(earlier) = earlier.filter(|earlier| !has_survived(earlier.seen)) {
-            let has_fallen = earlier.next_found < earlier.seen.snapshot.used;
-            if has_fallen && loss.extent != Extent::Everything {
-                left = left.min(earlier.next_found);
-            }
-            offers.extend(offer(earlier.seen, left, true));
-        }
-        if is_latest_certain || is_before {
-            offers.extend(offer(latest, left, is_latest_certain));
-        }
-        let newest = offers.iter().map(|&(_, snapshot)| snapshot).next_back();
-        let merged = offers
-            .iter()
-            .map(|&(record, _)| record)
-            .reduce(Record::merge);
-        let (Some(offer), Some(newest)) = (merged, newest) else {
+        let Some((offer, newest)) = candidates.offer(left, access.now()) else {
             return Ok(false);
         };
-
-        let target = Target::of_snapshot(key, remembered.allowance, newest, now);
-        let plan = |stored| offer.offered_to(stored, target);
-        let transfer = self.transfer(&record_key, RECORD_LIFETIME, target);
+        let transfer = transfer_of(newest);
+        let plan = |stored| offer.offered_to(stored, transfer.target);
         let outcome = transfer.run(access, known, plan).await?;
-        let count = outcome.words.map_or(0, |words| Record::of(words).count);
-        self.refresh_after_loss(key, newest, count, access.now());
+        let record = outcome.words.map(Record::of);
+        if let Some(record) = record.filter(|record| record.kind != Kind::Lowering) {
+            // Another replica may have put it back a while ago, and it may have been lowered since.
+            let back_at = match outcome.is_changed {
+                true => access.now(),
+                false => loss.before,
+            };
+            self.refresh_after_loss(key, newest, record.count, back_at);
+        }
         Ok(outcome.is_changed)
     }
 
+    /// Tells the other replicas that a fall at about the time of a loss was this replica's doing.
+    pub(super) async fn explain(
+        &self,
+        key: &Key,
+        lowering: Lowering,
+        loss: &Loss,
+        access: &dyn Access,
+    ) -> Result<(), StoreError> {
+        // A reset outranks every count before it, and a correction is in the record already.
+        if lowering.is_reset() || lowering.is_correction {
+            return Ok(());
+        }
+        let target = Target::of_lowering(key, lowering, access.now());
+        let plan = |stored: Option<Stored>| {
+            // What was put back before the lowering cannot have been put back because of it.
+            let is_earlier = |stored: Stored| {
+                let written_at = access.now().minus(stored.age);
+                Record::of(stored.words).amount() != 0 && written_at < lowering.sent
+            };
+            match stored.is_some_and(is_earlier) {
+                true => None,
+                false => Record::of_lowering(lowering).offered_to(stored, target),
+            }
+        };
+        let record_key = self.keys.restore_key(key, loss.id);
+        let transfer = self.transfer(&record_key, RECORD_LIFETIME, target);
+        transfer.run(access, None, plan).await.map(drop)
+    }
+
     /// Dates a count that has been put back, so that it is not taken for one from before this loss
-    /// again. The counter has at least that much now.
-    pub(super) fn refresh_after_loss(&self, key: &Key, old: Snapshot, count: u64, now: UnixTime) {
+    /// again. The counter had at least that much at `back_at`.
+    pub(super) fn refresh_after_loss(
+        &self,
+        key: &Key,
+        old: Snapshot,
+        count: u64,
+        back_at: UnixTime,
+    ) {
         let snapshot = Snapshot {
             used: count,
-            reset: old.end().since(now),
-            as_of: now,
+            reset: old.end().since(back_at),
+            as_of: back_at,
         };
         let seen = Seen {
             snapshot,
-            heard: now,
+            heard: back_at,
         };
         self.refresh(key, seen);
     }

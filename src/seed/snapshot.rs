@@ -1,6 +1,6 @@
 //! A count as it was at one time, and the operations that put it into a counter or a lockout.
 
-use super::Access;
+use super::{Access, Lowering};
 use crate::algorithm::{Counter, Lockout};
 use crate::model::{
     Algorithm, Align, Allowance, Cost, Key, LockoutOp, Meter, Millis, Op, RateOp, Receipt, Reply,
@@ -96,6 +96,16 @@ impl<'a> Target<'a> {
         }
     }
 
+    /// For taking back what was put back by mistake.
+    pub(super) fn of_lowering(key: &'a Key, lowering: Lowering, now: UnixTime) -> Self {
+        Self {
+            key,
+            allowance: lowering.allowance,
+            spent_at: now,
+            wait: 0,
+        }
+    }
+
     pub(super) fn raise_to(self, count: u64) -> Op {
         match self.key.meter() {
             Some(_) => self.rate(RateOp::RaiseTo {
@@ -114,8 +124,8 @@ impl<'a> Target<'a> {
         let cost = Cost::new(after.abs_diff(before));
         if self.key.meter().is_none() {
             return match after {
-                1.. => Some(self.raise_to(after.unsigned_abs())),
                 _ if after < before => Some(Op::Lockout(LockoutOp::Reset)),
+                1.. => Some(self.raise_to(after.unsigned_abs())),
                 _ => None,
             };
         }

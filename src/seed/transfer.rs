@@ -14,14 +14,14 @@
 use super::snapshot::Target;
 use super::{Access, Seeder};
 use crate::model::{
-    Align, Cost, Key, Millis, Op, RateOp, RegisterOp, RegisterReply, Reply, StoreError,
+    Align, Cost, Key, LockoutOp, Millis, Op, RateOp, RegisterOp, RegisterReply, Reply, StoreError,
 };
 
 /// A record that has been locked for this long has lost its owner.
 const LOCK_LIFETIME: Millis = 2000;
 const LONGEST_PAUSE: Millis = 100;
 /// Enough to outwait a lock.
-const MAX_ROUNDS: usize = 50;
+pub(super) const MAX_ROUNDS: usize = 50;
 
 pub(super) type Words = [u64; 3];
 
@@ -98,9 +98,22 @@ impl Transfer<'_> {
             is_guess = false;
             found = claim;
         }
-        Err(StoreError::NotApplied(
-            "other replicas kept changing the record of a carried count".into(),
-        ))
+        Err(kept_changing())
+    }
+
+    /// The record, once no transfer is under way.
+    pub(super) async fn read_unlocked(
+        &self,
+        access: &dyn Access,
+    ) -> Result<RegisterReply, StoreError> {
+        let mut found = read(access, self.record).await?;
+        for _ in 0..MAX_ROUNDS {
+            if !found.is_locked {
+                return Ok(found);
+            }
+            found = self.outwait(access, found).await?;
+        }
+        Err(kept_changing())
     }
 
     /// Waits a little for a lock, or finishes the transfer of an owner that is gone.
@@ -130,7 +143,7 @@ impl Transfer<'_> {
         claim: RegisterReply,
         before: Words,
     ) -> Result<(), StoreError> {
-        let changed = self.change(access, change).await;
+        let changed = self.change(access, change, claim.words).await;
         let words = match &changed {
             Ok(()) => claim.words,
             Err(StoreError::NotApplied(_) | StoreError::Key(_)) => before,
@@ -143,9 +156,19 @@ impl Transfer<'_> {
         changed.and(unlocked.map(drop))
     }
 
-    async fn change(&self, access: &dyn Access, change: Op) -> Result<(), StoreError> {
+    async fn change(
+        &self,
+        access: &dyn Access,
+        change: Op,
+        words: Words,
+    ) -> Result<(), StoreError> {
         let target = self.target;
-        let replies = self.seeder.change(target.key, &[change], access).await?;
+        let mut ops = vec![change];
+        // A lockout is lowered by clearing it first.
+        if change == Op::Lockout(LockoutOp::Reset) {
+            ops.push(target.raise_to((self.floor)(words)));
+        }
+        let replies = self.seeder.change(target.key, &ops, access).await?;
         let (Some(meter), Reply::Rate(reply)) = (target.key.meter(), replies[0]) else {
             return Ok(());
         };
@@ -180,6 +203,10 @@ impl Transfer<'_> {
         let op = RegisterOp::swap(version, words, is_locked, self.lifetime);
         apply(access, self.record, op).await
     }
+}
+
+pub(super) fn kept_changing() -> StoreError {
+    StoreError::NotApplied("other replicas kept changing the record of a carried count".into())
 }
 
 pub(super) fn stored(reply: RegisterReply) -> Option<Stored> {

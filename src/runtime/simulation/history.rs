@@ -13,7 +13,7 @@ use crate::algorithm::State;
 use crate::counters::Debt;
 use crate::decide::{Check, CheckKind, RateCheck, SlotCheck};
 use crate::model::{
-    Cost, HoldId, Intent, Key, Millis, Notice, Op, Overdraft, RateOp, Reply, Request, Source,
+    self, Cost, HoldId, Intent, Key, Millis, Notice, Op, Overdraft, RateOp, Reply, Request, Source,
     StateKind, UnixTime, Verdict,
 };
 use crate::store::contract::START;
@@ -97,6 +97,8 @@ pub(super) struct CallRecord {
     pub arrived: Micros,
     pub deadline: Micros,
     pub claims: Range<usize>,
+    /// The subjects whose limits another replica had changed, unknown to this call's replica.
+    pub unheard_edits: Vec<model::Entry>,
     /// When its caller hung up.
     pub cancelled: Option<Micros>,
     /// `None` if its replica died first.
@@ -204,11 +206,6 @@ pub(super) fn unix(time: Micros) -> UnixTime {
     UnixTime(START + time / 1000)
 }
 
-/// Whether this is a counter that replicas would put back.
-pub(super) fn can_be_lost(key: &Key) -> bool {
-    key.meter().is_some_and(|meter| meter.is_long())
-}
-
 /// Whether nothing under this key fades during a run.
 pub(super) fn is_long(key: &Key) -> bool {
     key.meter()
@@ -217,9 +214,10 @@ pub(super) fn is_long(key: &Key) -> bool {
 
 pub(super) const NODES: [&str; 3] = ["stable", "first", "second"];
 
-/// Long counters and registers are spread over all nodes. The rest is on one that loses nothing.
+/// Long counters, lockouts and registers are spread over all nodes. The rest is on one that loses
+/// nothing.
 pub(super) fn node_of(key: &Key) -> usize {
-    if can_be_lost(key) || key.kind() == StateKind::Register {
+    if key.is_long() || key.kind() == StateKind::Register {
         FixedState::default().hash_one(key) as usize % NODES.len()
     } else {
         0
@@ -333,6 +331,21 @@ impl History {
             }
         }
         settles
+    }
+
+    /// Whether a call ends this hold of a rate, and must find its limit.
+    pub(super) fn must_be_reached(&self, hold: &Claim, id: HoldId) -> bool {
+        let subject = &self.call_of(hold).request.descriptors[hold.descriptor].entries[0];
+        let is_edited = self.scenario.edits_team && *subject == Scenario::team();
+        let must_reach = |call: &CallRecord| {
+            let mut intents = call.request.descriptors.iter().map(|it| it.intent);
+            // A release changes no rate, so it is not sent to the limit from before an edit.
+            let ends = |intent| {
+                intent == Intent::Settle(id) || (intent == Intent::Release(id) && !is_edited)
+            };
+            intents.any(ends) && !call.unheard_edits.contains(subject)
+        };
+        self.calls.iter().any(must_reach)
     }
 
     /// The names of the operations, replies, debts and sources that the run had.

@@ -13,8 +13,7 @@ use super::scenario::RENEWAL;
 use crate::counters::{DebtKind, Ending};
 use crate::decide::{CheckKind, RateCheck};
 use crate::model::{
-    Algorithm, Align, EstimateReply, HoldId, Intent, Key, MAX_WINDOW_MS, Op, RateOp, Receipt,
-    Reply, Source,
+    Algorithm, Align, EstimateReply, Intent, Key, MAX_WINDOW_MS, Op, RateOp, Receipt, Reply, Source,
 };
 
 pub(super) fn check(history: &History) -> Checked {
@@ -183,7 +182,6 @@ fn enter_what_was_sent<'a>(history: &'a History, books: &mut HashMap<&'a Key, Bo
 
 fn enter_what_is_due<'a>(history: &'a History, books: &mut HashMap<&'a Key, Books>) -> Checked {
     let mut settles = history.settles();
-    let settled_calls: HashSet<HoldId> = settles.keys().map(|&(id, _)| id).collect();
     let in_doubt: HashSet<&Key> = (history.journal.iter().filter(|entry| entry.in_doubt))
         .filter_map(|entry| match &entry.origin {
             Origin::Debt(debt) => match &debt.kind {
@@ -207,9 +205,7 @@ fn enter_what_is_due<'a>(history: &'a History, books: &mut HashMap<&'a Key, Book
                 Intent::Hold(id),
             ) => {
                 let ends = settles.remove(&(id, key)).unwrap_or_default();
-                // An edit may be unknown yet to the settle's replica, and a release needs nothing.
-                let is_edited = history.scenario.edits_team && key.as_str().ends_with("|team=0");
-                let is_reached = !ends.is_empty() || !settled_calls.contains(&id) || is_edited;
+                let is_reached = !ends.is_empty() || !history.must_be_reached(claim, id);
                 require!(
                     "a settle reaches its hold",
                     is_reached,
@@ -310,12 +306,9 @@ fn enter_hold(
     let is_held = was_counted && history.keeps(hold);
     let real = ends.first().and_then(|end| real_cost(end));
     // A limit in force is charged for every settle. Any other only for the one that finds its hold.
-    let is_in_force = ends.first().is_some_and(|end| end.check.in_force);
-    let unmatched = if is_in_force {
-        real.unwrap_or(0) * ends.len() as i64
-    } else {
-        0
-    };
+    let is_in_force = ends.iter().all(|end| end.check.in_force);
+    let in_force = ends.iter().filter(|end| end.check.in_force);
+    let unmatched: i64 = in_force.filter_map(|end| real_cost(end)).sum();
     let clears = real == Some(0) && ends[0].expected.clears_on_success;
     let matched = match real {
         // A reset takes the place of the rollback.
@@ -340,6 +333,11 @@ fn enter_hold(
     }
     if has_crashed {
         due = due.or(0);
+    }
+    // An override came between the two. Whichever reaches the store second applies its own limit.
+    if real == Some(0) && hold.expected.clears_on_success != ends[0].expected.clears_on_success {
+        due = due.or(0).or(estimate);
+        clears_due = clears_due.or(0).or(1);
     }
     if clears && (is_raced || is_in_doubt || has_crashed) {
         clears_due = clears_due.or(0).or(1);

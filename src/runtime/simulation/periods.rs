@@ -24,6 +24,13 @@ pub(super) fn check(history: &History) -> Checked {
             books.start_from(used_periods(key, left, unix(entry.at)));
             books.has_lost = true;
         }
+        // An earlier operation of the same store call may have opened a period.
+        if matches!(entry.op, Op::Rate(_, RateOp::Undo { .. })) {
+            let mut rest = history.journal[number..].iter();
+            let state = rest.find_map(|it| it.after.as_ref());
+            let opened = used_periods(key, state.expect("a call leaves a state"), unix(entry.at));
+            books.periods.extend(opened);
+        }
         books.enter(entry);
         match entry
             .after

@@ -263,9 +263,14 @@ impl Scenario {
         calls
     }
 
+    /// The subject whose limit an edit changes.
+    pub(super) fn team() -> Entry {
+        Entry::new("team", "0")
+    }
+
     /// Reads of the team's count, long enough after the last call for an edit to have been carried.
     pub(super) fn last_reads(&self) -> Vec<(Micros, Request, Flow)> {
-        let mut descriptor = Descriptor::from_envoy(vec![Entry::new("team", "0")], Some(1));
+        let mut descriptor = Descriptor::from_envoy(vec![Self::team()], Some(1));
         descriptor.intent = Intent::DryRun;
         let request = Request {
             domain: "test".into(),

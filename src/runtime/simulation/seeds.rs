@@ -1,11 +1,13 @@
 //! Nothing is given away and nobody is charged twice, when counts are carried or put back.
 
+mod losses;
+
 use std::collections::HashSet;
 
 use super::Checked;
-use super::history::{Claim, Entry, History, Origin, Purpose, is_long, node_of, unix};
-use super::scenario::{LAST_READ, LossKind, MS, Micros, go_count};
-use crate::model::{Algorithm, Key, Op, Predecessor, RateOp, Reply};
+use super::history::{Claim, Entry, History, Origin, Purpose, is_long};
+use super::scenario::{LAST_READ, Micros, go_count};
+use crate::model::{Key, Op, Predecessor, RateOp, Reply, StateKind};
 
 const TOO_MUCH: &str = "nobody is charged twice";
 const TOO_LITTLE: &str = "nothing is given away";
@@ -15,17 +17,20 @@ pub(super) fn check(history: &History) -> Checked {
     for entry in &history.journal {
         if is_long(&entry.key) && seen.insert(&entry.key) {
             let counter = Counter::of(history, &entry.key);
-            match counter.earlier_limit() {
-                Some(key) => counter.follows_once(&Counter::of(history, key))?,
-                None => counter.is_carried_into_once()?,
+            match &counter.earlier_limits()[..] {
+                [] => counter.is_carried_into_once()?,
+                [first, rest @ ..] => counter.follows_once(first, rest)?,
             }
             counter.is_put_back_once()?;
+        }
+        if entry.key.kind() == StateKind::Lockout && seen.insert(&entry.key) {
+            Counter::of(history, &entry.key).lockout_is_put_back()?;
         }
     }
     Ok(())
 }
 
-/// One long counter, and its entries in the journal before and after any loss that hit it.
+/// One long counter or lockout, and its entries in the journal before and after any loss that hit it.
 struct Counter<'a> {
     history: &'a History,
     key: &'a Key,
@@ -48,19 +53,8 @@ fn added<'a>(entries: impl IntoIterator<Item = &'a &'a Entry>, purpose: Purpose)
     entries.into_iter().map(of_entry).sum()
 }
 
-fn taken_back(entry: &Entry) -> i64 {
-    match entry.op {
-        Op::Rate(_, RateOp::Undo { cost, .. } | RateOp::Refund { cost }) => cost.get() as i64,
-        _ => 0,
-    }
-}
-
 fn count_after(entry: &Entry) -> Option<i64> {
     Some(entry.reply?.verdict()?.used as i64)
-}
-
-fn is_reset(entry: &Entry) -> bool {
-    entry.op.is_reset() && entry.reply.is_some() && !matches!(entry.origin, Origin::Seed(_))
 }
 
 impl<'a> Counter<'a> {
@@ -104,6 +98,23 @@ impl<'a> Counter<'a> {
         self.entries().any(is_raised) || locks.into_iter().any(|lock| !is_unlocked(lock))
     }
 
+    /// Whether a count was on its way into this counter while the store lost the record of that.
+    fn loss_has_split_a_transfer(&self) -> bool {
+        let Some(loss) = self.history.scenario.loss else {
+            return false;
+        };
+        let is_split = |change: &&Entry| {
+            let is_claim = |it: &&Entry| {
+                let is_lock = matches!(it.reply, Some(Reply::Register(it)) if it.is_locked);
+                is_lock && it.worker == change.worker && it.at < change.at
+            };
+            let claim = self.history.registers.iter().rfind(is_claim);
+            is_for(change, Purpose::Follow)
+                && claim.is_some_and(|claim| (claim.at..change.at).contains(&loss.at))
+        };
+        self.entries().any(is_split)
+    }
+
     fn claims(&self) -> impl Iterator<Item = &'a Claim> {
         let key = self.key;
         self.history
@@ -112,15 +123,19 @@ impl<'a> Counter<'a> {
             .filter(move |claim| claim.check.key == *key)
     }
 
-    /// The counter of the same limit on the other side of an edit.
-    fn earlier_limit(&self) -> Option<&'a Key> {
-        let mut predecessors = self
-            .claims()
-            .flat_map(|claim| claim.check.key.predecessors());
-        predecessors.find_map(|predecessor| match predecessor {
-            Predecessor::Counter { key, .. } => Some(key),
-            Predecessor::GoService { .. } => None,
-        })
+    /// The counters of the same limit on the other side of an edit. There are two where a request's
+    /// own limit shares today's counter with the rule's, and had its own before.
+    fn earlier_limits(&self) -> Vec<Self> {
+        let mut keys = Vec::new();
+        for predecessor in self.claims().flat_map(|it| it.check.key.predecessors()) {
+            if let Predecessor::Counter { key, .. } = predecessor
+                && !keys.contains(&key)
+            {
+                keys.push(key);
+            }
+        }
+        let counter = |key| Self::of(self.history, key);
+        keys.into_iter().map(counter).collect()
     }
 
     /// What was spent on this counter itself, after each store call.
@@ -135,7 +150,7 @@ impl<'a> Counter<'a> {
     }
 
     /// After an edit, each counter gets what was spent on the other, and never its own count back.
-    fn follows_once(&self, other: &Self) -> Checked {
+    fn follows_once(&self, other: &Self, rest: &[Self]) -> Checked {
         let history = self.history;
         let key = self.key.as_str();
         let both = || self.entries().chain(other.entries());
@@ -150,18 +165,20 @@ impl<'a> Counter<'a> {
             .carry_over
             .as_ref()
             .map_or(0, |_| go_count(Micros::MAX) as i64);
+        let peak = |counter: &Self| counter.own_counts().into_iter().max().unwrap();
+        let from_others = from_go + rest.iter().map(peak).sum::<i64>();
         let carried = added(self.entries(), Purpose::Follow);
         if is_reset || is_lost || self.has_broken_transfer() || other.has_broken_transfer() {
             // Whatever went wrong, the two do not feed each other.
             let spent = both().filter(|it| !matches!(it.origin, Origin::Seed(_)));
             let spent: i64 = spent.map(|it| it.recorded as i64).sum();
-            let most = 2 * (spent + from_go);
+            let most = 2 * (spent + from_others);
             require!(TOO_MUCH, carried <= most, "{key} got {carried} of {spent}");
             return Ok(());
         }
 
         let own = other.own_counts();
-        let most = own.iter().max().unwrap() + from_go + 1;
+        let most = peak(other) + from_others + 1;
         require!(TOO_MUCH, carried <= most, "{key} got {carried} of {own:?}");
         let is_read_last = self
             .entries()
@@ -189,7 +206,7 @@ impl<'a> Counter<'a> {
         );
         require!(
             TOO_MUCH,
-            carried <= last + from_go + 1 || !is_followed_down,
+            carried <= last + from_others + 1 || !is_followed_down,
             "{key} kept {carried} of {last}"
         );
         Ok(())
@@ -199,10 +216,15 @@ impl<'a> Counter<'a> {
     fn is_carried_into_once(&self) -> Checked {
         let key = self.key.as_str();
         let mut carried = 0;
-        for entry in self.entries() {
+        // What only a replica that is gone knew of is lost with the counter, and carried again.
+        let is_lost = self.history.is_lost_before(self.key, usize::MAX);
+        let kept = self.before.iter();
+        let kept = kept.filter(|it| !is_lost || self.stays(it.worker));
+        for entry in kept.chain(&self.after) {
             carried += added([entry], Purpose::Follow);
             let most = go_count(entry.at) as i64;
-            require!(TOO_MUCH, carried <= most, "{key} got {carried} of {most}");
+            let is_right = carried <= most || self.loss_has_split_a_transfer();
+            require!(TOO_MUCH, is_right, "{key} got {carried} of {most}");
         }
         let scenario = &self.history.scenario;
         let first_call = self.before.iter().find(|it| !is_for(it, Purpose::Follow));
@@ -229,177 +251,5 @@ impl<'a> Counter<'a> {
             );
         }
         Ok(())
-    }
-
-    /// What is put back makes up a count that the counter had since a replica last heard of it.
-    fn is_put_back_once(&self) -> Checked {
-        let history = self.history;
-        let key = self.key.as_str();
-        let refill = i64::from(self.key.meter().unwrap().algorithm == Algorithm::TokenBucket);
-        let mistaken = added(&self.before, Purpose::Restore);
-        let left = history
-            .lost
-            .as_ref()
-            .and_then(|lost| lost.left.get(self.key));
-        let (Some(loss), Some(left), Some(last)) =
-            (history.scenario.loss, left, self.before.last())
-        else {
-            // Only a lowering whose replica died, or lost its reply, can leave no note.
-            let is_unnoted = |entry: &&Entry| {
-                let lowers = entry.op.as_rate().is_some_and(|(_, op)| {
-                    matches!(
-                        op,
-                        RateOp::Reset | RateOp::Undo { .. } | RateOp::Refund { .. }
-                    )
-                });
-                lowers && (entry.in_doubt || !self.stays(entry.worker))
-            };
-            let is_excused = self.before.iter().any(is_unnoted) || self.has_broken_transfer();
-            require!(
-                TOO_MUCH,
-                mistaken <= 0 || is_excused,
-                "{key} was never lost, and got {mistaken}"
-            );
-            return Ok(());
-        };
-        if let Some(reset) = self.after.iter().rposition(|entry| is_reset(entry)) {
-            let since = added(&self.after[reset..], Purpose::Restore);
-            let entry = self.after[reset];
-            let is_excused =
-                entry.in_doubt || !self.stays(entry.worker) || self.has_broken_transfer();
-            require!(
-                "a reset is not undone",
-                since <= 0 || is_excused,
-                "{key} got {since}"
-            );
-            return Ok(());
-        }
-
-        let read = Op::Rate(last.op.as_rate().unwrap().0, RateOp::READ);
-        let left = left.clone().step(self.key, &read, unix(loss.at));
-        let left = left.verdict().unwrap().used as i64;
-        let restored = left + added(&self.after, Purpose::Restore);
-        let spent_since: i64 = (self.after.iter())
-            .filter(|it| !is_for(it, Purpose::Restore))
-            .map(|it| it.recorded as i64)
-            .sum();
-
-        // What was heard in the last second cannot be told from a count since the loss, unless it
-        // is the larger.
-        let mut known_at = self.last_known(|_| loss.at);
-        let newest = self.counts_since(known_at.unwrap_or(0)).into_iter().min();
-        let verified_at = self.last_known(|worker| self.last_beat(worker, loss.at));
-        let peak = self
-            .counts_since(verified_at.unwrap_or(0))
-            .into_iter()
-            .max();
-        if newest <= Some(spent_since) || newest.map(|count| 2 * count) < peak {
-            known_at = verified_at;
-        }
-        let counts = self.counts_since(known_at.unwrap_or(0));
-        let most = counts.iter().copied().max().unwrap_or(0).max(left);
-        let least = counts.iter().copied().min().unwrap_or(0);
-        let canary = self.canary_writes().next().map(|write| &write.key);
-        let canary_left = canary.and_then(|key| history.lost.as_ref()?.left.get(key));
-        // A copy looks well if the first replica to write its canary has lost no beat. One from
-        // before the first beat looks empty.
-        if let LossKind::Lag(lag) = loss.kind {
-            let workers = history.scenario.workers;
-            let first = self.canary_writes().find(|it| it.at >= loss.at);
-            let is_missed = !self.canary_writes().any(|it| {
-                (loss.at.saturating_sub(lag)..loss.at).contains(&it.at)
-                    && !it.in_doubt
-                    && first.is_some_and(|first| first.worker / workers == it.worker / workers)
-            });
-            let looks_empty = canary
-                .zip(canary_left)
-                .is_some_and(|(key, it)| it.expires(key).is_none());
-            if is_missed || looks_empty {
-                require!(
-                    TOO_MUCH,
-                    restored <= most + left + refill,
-                    "{key} got {restored}"
-                );
-                return Ok(());
-            }
-        }
-        let ever = self.counts_since(0).into_iter().max().unwrap_or(0);
-        let most = if self.has_broken_transfer() {
-            ever + spent_since
-        } else {
-            most
-        };
-        require!(
-            TOO_MUCH,
-            restored <= most + refill,
-            "{key} was put back to {restored}, and had {counts:?}"
-        );
-
-        if verified_at.is_none() || loss.kind == LossKind::Eviction || self.has_broken_transfer() {
-            return Ok(());
-        }
-        // Where a loss may have left something, a count that is found later may be that.
-        let is_total = matches!(loss.kind, LossKind::Empty { .. }) && !history.scenario.may_evict;
-        let is_exact = is_total && 2 * spent_since < least;
-        let lowered = self.after.iter().filter(|it| !is_for(it, Purpose::Restore));
-        let lowered: i64 = lowered.map(|entry| taken_back(entry)).sum();
-        let unseen = lowered + if is_exact { 0 } else { spent_since };
-        require!(
-            TOO_LITTLE,
-            restored + unseen + refill >= least,
-            "{key} was put back to {restored}, and had {counts:?}"
-        );
-        require!(
-            "never in silence",
-            restored == left || !history.loss_reports.is_empty(),
-            "{key}"
-        );
-        Ok(())
-    }
-
-    /// The writes to the canary of this counter's node.
-    fn canary_writes(&self) -> impl Iterator<Item = &Entry> {
-        self.history.registers.iter().filter(|entry| {
-            entry.key.as_str().contains(":canary:")
-                && node_of(&entry.key) == node_of(self.key)
-                && matches!(entry.reply, Some(Reply::Register(it)) if it.swapped)
-        })
-    }
-
-    /// When a worker's replica last found the canary well, a round before the loss. It had found
-    /// all canaries well by then, unless another's server failed it.
-    fn last_beat(&self, worker: usize, lost_at: Micros) -> Micros {
-        let workers = self.history.scenario.workers;
-        let is_own = |it: &&Entry| it.worker / workers == worker / workers && !it.in_doubt;
-        let beats = self
-            .canary_writes()
-            .filter(is_own)
-            .filter(|it| it.at < lost_at);
-        beats
-            .map(|it| it.sent)
-            .max()
-            .unwrap_or(0)
-            .saturating_sub(200 * MS)
-    }
-
-    /// When the last store call was sent whose reply a lasting replica had by a time of its own.
-    fn last_known(&self, time_of: impl Fn(usize) -> Micros) -> Option<Micros> {
-        let is_known = |entry: &&&Entry| {
-            self.stays(entry.worker)
-                && entry
-                    .heard
-                    .is_some_and(|heard| heard < time_of(entry.worker))
-        };
-        let sent = self.before.iter().filter(is_known).map(|it| it.sent).max();
-        sent.map(|sent| sent.saturating_sub(2 * MS))
-    }
-
-    /// The counts that the counter had from the first store call after a time until the loss.
-    fn counts_since(&self, time: Micros) -> Vec<i64> {
-        let calls = self
-            .before
-            .iter()
-            .filter(|it| it.after.is_some() && it.at >= time);
-        calls.filter_map(|entry| count_after(entry)).collect()
     }
 }

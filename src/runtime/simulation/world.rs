@@ -21,7 +21,7 @@ use crate::algorithm::State;
 use crate::counters::{Batch, CallId, Overdue, StoreCall};
 use crate::decide::{Call, Habit, OpenCalls, Started};
 use crate::model::{
-    Intent, Key, Now, Op, RateOp, Replies, Reply, Request, Source, SteadyTime, StoreError,
+    self, Intent, Key, Now, Op, RateOp, Replies, Reply, Request, Source, SteadyTime, StoreError,
 };
 use crate::overrides::{Cover, Effect, Override, Scope};
 use crate::rules::{self, Options};
@@ -48,6 +48,8 @@ pub(super) struct World {
     hung_up: BTreeSet<usize>,
     /// The store's record of the rules' versions.
     rule_history: Vec<Vec<u8>>,
+    /// Whether that has the rules from after the reload.
+    is_reload_shared: bool,
     proxies: Proxies,
 }
 
@@ -55,6 +57,12 @@ struct Replica {
     engine: Arc<Engine>,
     /// The habits that the manual says it has learnt, by the rule's path.
     taught: Vec<(String, Habit)>,
+    /// The changes to overrides that it has applied.
+    edits: Vec<Arc<Edit>>,
+    /// Whether it runs the rules from after the reload.
+    has_reloaded: bool,
+    /// Whether it has heard of those rules, from its own files or through the store.
+    knows_reload: bool,
 }
 
 struct Worker {
@@ -141,6 +149,7 @@ impl World {
             scheduled: 0,
             hung_up: BTreeSet::new(),
             rule_history: Vec::new(),
+            is_reload_shared: false,
             proxies: Proxies::default(),
             replicas: Vec::new(),
             workers: Vec::new(),
@@ -176,6 +185,9 @@ impl World {
         self.replicas.push(Replica {
             engine,
             taught: Vec::new(),
+            edits: Vec::new(),
+            has_reloaded: false,
+            knows_reload: false,
         });
         self.replicas.len() - 1
     }
@@ -266,7 +278,10 @@ impl World {
                 Event::Wake(_) => {}
                 Event::ShareHistory => self.share_history(),
                 Event::Reload(replica) => self.load(replica, 1),
-                Event::Edit(replica, edit) => self.edit(replica, &edit),
+                Event::Edit(replica, edit) => {
+                    self.edit(replica, &edit);
+                    self.replicas[replica].edits.push(edit);
+                }
                 Event::Shutdown => self.shut_down(0),
                 Event::Crash => self.crash(self.history.scenario.replicas - 1),
                 Event::Proxy(event) => self.handle_proxy_event(event),
@@ -293,7 +308,9 @@ impl World {
         self.events.insert((at, self.scheduled), event);
     }
 
-    fn load(&self, replica: usize, version: usize) {
+    fn load(&mut self, replica: usize, version: usize) {
+        self.replicas[replica].has_reloaded = version > 0;
+        self.replicas[replica].knows_reload = version > 0;
         let text = &self.history.scenario.rules[version];
         let loaded = rules::load_text("rules", text, &Options::default());
         self.replicas[replica]
@@ -310,10 +327,28 @@ impl World {
         let alive: Vec<_> = serving.iter().filter_map(generation).collect();
         for replica in serving {
             if !self.is_store_away(replica * workers) {
-                let engine = &self.replicas[replica].engine;
-                self.rule_history = engine.merge_history(&self.rule_history, &alive).concat();
+                let replica = &mut self.replicas[replica];
+                self.rule_history = (replica.engine)
+                    .merge_history(&self.rule_history, &alive)
+                    .concat();
+                self.is_reload_shared |= replica.has_reloaded;
+                replica.knows_reload |= self.is_reload_shared;
             }
         }
+    }
+
+    /// The subjects whose limits some replica has changed, and this one has not heard of it.
+    fn unheard_edits(&self, replica: usize) -> Vec<model::Entry> {
+        let replica = &self.replicas[replica];
+        let is_heard = |edit: &Arc<Edit>| replica.edits.iter().any(|it| Arc::ptr_eq(it, edit));
+        let all = self.replicas.iter().flat_map(|other| &other.edits);
+        let unheard = all.filter(|edit| !is_heard(edit));
+        let mut subjects: Vec<_> = unheard.map(|edit| edit.subject.clone()).collect();
+        let is_reloaded = self.replicas.iter().any(|other| other.has_reloaded);
+        if self.history.scenario.edits_team && is_reloaded && !replica.knows_reload {
+            subjects.push(Scenario::team());
+        }
+        subjects
     }
 
     fn edit(&self, replica: usize, Edit { subject, effect }: &Edit) {

@@ -35,7 +35,9 @@ impl World {
         call: Call,
         flow: Flow,
     ) {
-        let Replica { engine, taught } = &mut self.replicas[worker / self.history.scenario.workers];
+        let replica = worker / self.history.scenario.workers;
+        let unheard_edits = self.unheard_edits(replica);
+        let Replica { engine, taught, .. } = &mut self.replicas[replica];
         let now = unix(self.now);
         let number = self.history.calls.len();
         let first_claim = self.history.claims.len();
@@ -77,6 +79,7 @@ impl World {
             arrived: self.now,
             deadline,
             claims: first_claim..self.history.claims.len(),
+            unheard_edits,
             cancelled: None,
             reply: None,
         });

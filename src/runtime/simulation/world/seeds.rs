@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::super::history::{Lost, NODES, Purpose, can_be_lost, node_of};
+use super::super::history::{Lost, NODES, Purpose, node_of};
 use super::super::scenario::{LossKind, go_count};
 use super::*;
 use crate::counters::SeedCall;
@@ -283,7 +283,7 @@ impl World {
         let mut lost = Vec::new();
         for key in keys {
             let since = match loss.kind {
-                LossKind::Eviction if can_be_lost(&key) && self.rng.bool() => 0,
+                LossKind::Eviction if key.is_long() && self.rng.bool() => 0,
                 LossKind::Empty { nodes } if (1..=nodes).contains(&node_of(&key)) => 0,
                 LossKind::Lag(lag) if node_of(&key) == 1 => self.now.saturating_sub(lag),
                 _ => continue,
