@@ -57,6 +57,8 @@ impl Header {
 pub(crate) enum Record {
     /// As the store has it, with a version of its own.
     Override(Box<RawValue>),
+    /// How some rules counted, as the store's history of the rules has it.
+    Rules(Box<RawValue>),
     Counter(CounterRecord),
     /// The counter of a `billing_period`.
     Periods(PeriodsRecord),
@@ -186,7 +188,7 @@ impl Totals {
             Record::Override(_) => self.overrides += 1,
             Record::Counter(_) | Record::Periods(_) => self.counters += 1,
             Record::Lockout(_) => self.lockouts += 1,
-            Record::Announced(_) => {}
+            Record::Rules(_) | Record::Announced(_) => {}
         }
     }
 }
@@ -202,7 +204,7 @@ impl Record {
     /// Refuses numbers that no store can have held.
     fn check(&self) -> Result<(), &'static str> {
         let is_in_range = match self {
-            Self::Override(_) => true,
+            Self::Override(_) | Self::Rules(_) => true,
             Self::Announced(it) => {
                 let numbers = [it.id, it.share, it.count, it.seen_at, it.period_end];
                 numbers

@@ -30,6 +30,7 @@ use crate::backup::{
     AnnouncedRecord, CounterRecord, Header, LineError, LockoutRecord, PeriodsRecord, Reader,
     Record, Totals, Writer,
 };
+use crate::edits::is_history_line;
 use crate::http_api::{ApiError, Query, read_body_up_to};
 use crate::model::{
     Allowance, Anchoring, Key, LockoutOp, Meter, Op, Periods, RateLimit, RateOp, Reply, StateKind,
@@ -50,6 +51,8 @@ const KEYS_PER_STEP: usize = 500;
 const CALLS_AT_ONCE: usize = 64;
 /// Past this many lockouts, one may be written twice. That does no harm.
 const MAX_KNOWN_LOCKOUTS: usize = 100_000;
+const UNKNOWN_RULES: &str =
+    "this weir cannot read how these rules counted; import it with the release that wrote it";
 const UNKNOWN_KEY: &str =
     "this weir does not know its kind of key; import it with the release that wrote it";
 
@@ -96,6 +99,7 @@ pub(super) async fn export(
             .await?;
         steps.push(Step::Keys(keys.namespace().into(), None));
         steps.push(Step::Keys(keys.marker_prefix(), None));
+        steps.push(Step::Rules);
     }
     if only.as_deref() != Some("counters") {
         let all = admin.overrides.all().await?;
@@ -116,6 +120,7 @@ pub(super) async fn export(
         engine,
         store,
         steps,
+        has_moved_counts: false,
         known_lockouts: HashSet::new(),
         has_skipped: AtomicBool::new(false),
     };
@@ -135,6 +140,8 @@ pub(super) async fn export(
 
 enum Step {
     Overrides(Vec<Arc<Override>>),
+    /// It comes before the keys.
+    Rules,
     /// The keys with this prefix, from this cursor on.
     Keys(String, Option<String>),
 }
@@ -145,6 +152,8 @@ struct Export {
     identifier: Arc<Identifier>,
     /// What is left to do, the next step last.
     steps: Vec<Step>,
+    /// Whether an edit has carried any billing period's count into another.
+    has_moved_counts: bool,
     /// The lockouts that were found by their markers.
     known_lockouts: HashSet<Key>,
     has_skipped: AtomicBool,
@@ -156,6 +165,8 @@ struct Source {
     name: String,
     key: Key,
     allowance: Option<Allowance>,
+    /// Whether it is a billing period whose open count is exported as its successor's.
+    is_superseded: bool,
 }
 
 /// `None` once the last line is out.
@@ -184,6 +195,16 @@ impl Export {
             Step::Overrides(overrides) => {
                 let record = |each: &Arc<_>| Record::Override(storage::to_json(each));
                 return Ok(overrides.iter().map(record).collect());
+            }
+            Step::Rules => {
+                let has_moved_counts = self.identifier.worker.has_moved_counts(&*self.store);
+                self.has_moved_counts = has_moved_counts.await.map_err(ListError::Store)?;
+                let engine = self.engine.clone();
+                let lines = in_background(move || Ok(engine.export_rules())).await?;
+                let record = |line: Vec<u8>| {
+                    Record::Rules(serde_json::from_slice(&line).expect("a line is plain JSON"))
+                };
+                return Ok(lines.into_iter().map(record).collect());
             }
             Step::Keys(prefix, after) => (prefix, after),
         };
@@ -230,6 +251,7 @@ impl Export {
                 name: keys.without_namespace(&counter).into(),
                 key,
                 allowance: None,
+                is_superseded: false,
             });
         }
         Ok(sources)
@@ -247,6 +269,7 @@ impl Export {
             name: keys.without_namespace(&key).into(),
             key,
             allowance,
+            is_superseded: false,
         };
         let mut sources = Vec::new();
         for stored in wanted {
@@ -256,7 +279,10 @@ impl Export {
             };
             // An earlier billing period also has the periods that have ended.
             if today.key != stored && stored.meter().is_some_and(Meter::is_billing_period) {
-                sources.push(source(stored, None));
+                sources.push(Source {
+                    is_superseded: today.meter.is_billing_period(),
+                    ..source(stored, None)
+                });
             }
             sources.push(source(today.key, today.limit.map(|it| it.allowance())));
         }
@@ -303,8 +329,16 @@ impl Export {
             return Ok(of_open_period.map(|it| Record::Announced(AnnouncedRecord::new(name, it))));
         }
         if is_billing_period {
-            let record = PeriodsRecord::new(name, &Periods::from_replies(&replies));
-            return Ok(record.map(Record::Periods));
+            let mut periods = Periods::from_replies(&replies);
+            if source.is_superseded {
+                periods.open.period.used = 0;
+            }
+            if self.has_moved_counts {
+                let worker = &self.identifier.worker;
+                let moved = worker.leave_out_moved_count(&*self.store, &key, &mut periods.ended);
+                moved.await.map_err(ListError::Store)?;
+            }
+            return Ok(PeriodsRecord::new(name, &periods).map(Record::Periods));
         }
         let Some(snapshot) = Snapshot::of(&replies[0], as_of).filter(|it| it.used > 0) else {
             return Ok(None);
@@ -408,6 +442,8 @@ pub(super) async fn import(
 #[derive(Default)]
 struct Plan {
     overrides: Vec<Override>,
+    /// Lines of the history of the rules.
+    rules: Vec<Vec<u8>>,
     raises: Vec<(Key, Allowance, Snapshot)>,
     histories: Vec<(Key, Vec<Op>)>,
     reply: ImportReply,
@@ -442,6 +478,11 @@ impl Plan {
                 self.overrides.push(read_override(json, worker)?);
                 return Ok(());
             }
+            Record::Rules(json) if is_history_line(json.get().as_bytes()) => {
+                self.rules.push(json.get().into());
+                return Ok(());
+            }
+            Record::Rules(_) => return Err(UNKNOWN_RULES.into()),
             Record::Announced(it) => return self.add_announced(it, worker),
             Record::Periods(it) => return self.add_periods(it, namespace, worker),
             Record::Counter(it) => {
@@ -542,6 +583,15 @@ impl Plan {
         }
         let store = &admin.store().await?;
         let engine = admin.context.worker.engine();
+        if !self.rules.is_empty() {
+            let engine = engine.clone();
+            let rules = self.rules;
+            in_background(move || {
+                engine.import_rules(&rules);
+                Ok(())
+            })
+            .await?;
+        }
         let raises = self
             .raises
             .into_iter()

@@ -20,7 +20,7 @@ use crate::http_api::{ApiError, EndedPeriod, Identity, Query, Scope, TextEntry};
 use crate::model::{Anchor, Period, UnixTime};
 use crate::rules::RuleSet;
 use crate::runtime::Refusal;
-use crate::store::{self, Store, StoreError};
+use crate::store::{self, ListError, Store, StoreError};
 
 /// The columns before and after those of the keys.
 const FIRST_COLUMN: &str = "domain";
@@ -108,7 +108,14 @@ pub(super) async fn periods(
     let engine = admin.context.worker.engine();
     let rules = engine.rules().ok_or(Refusal::NoRules)?;
     let keys = key_columns(rules.set(), filter.domain.as_deref());
-    let listing = EndedPeriods { from, to, keys };
+    let store = admin.store().await?;
+    let has_moved_counts = admin.context.worker.has_moved_counts(&*store).await;
+    let listing = EndedPeriods {
+        from,
+        to,
+        keys,
+        has_moved_counts: has_moved_counts.map_err(ListError::Store)?,
+    };
     walk::respond(listing, &admin, identity.scope, &cursors, filter, query).await
 }
 
@@ -148,6 +155,8 @@ struct EndedPeriods {
     to: UnixTime,
     /// The keys that have a column in a CSV file.
     keys: IndexSet<String>,
+    /// Whether an edit has carried any billing period's count into another.
+    has_moved_counts: bool,
 }
 
 /// The periods of one counter.
@@ -180,6 +189,11 @@ impl Listing for EndedPeriods {
         }
         read.ended
             .retain(|period| self.from < period.end && period.end <= self.to);
+        if self.has_moved_counts {
+            (identifier.worker)
+                .leave_out_moved_count(store, &counter.key, &mut read.ended)
+                .await?;
+        }
         if read.ended.is_empty() || !identifier.accepts(&counter) {
             return Ok(None);
         }

@@ -263,7 +263,7 @@ fn part_of(record: &Record) -> Part {
     match record {
         Record::Override(_) => Part::Overrides,
         Record::Counter(_) | Record::Periods(_) | Record::Lockout(_) => Part::Counters,
-        Record::Announced(_) => Part::Counters,
+        Record::Rules(_) | Record::Announced(_) => Part::Counters,
     }
 }
 

@@ -22,6 +22,8 @@ use crate::rules::RuleSet;
 
 /// The most that retired rules take in the store. Those whose counts end first are dropped.
 const MAX_RETIRED_BYTES: usize = 4 << 20;
+/// Their ids take 120 KB.
+const RULES_PER_EXPORTED_LINE: usize = 10_000;
 
 /// The lines of each of the store's sets.
 pub(crate) type Shards = [Vec<Vec<u8>>; SHARDS];
@@ -71,6 +73,34 @@ impl History {
         stopped.retain(|id| !alive.contains(id) && Some(*id) != self.own_id());
         for id in stopped {
             self.retire(id, now);
+        }
+        self.forget(now);
+    }
+
+    /// The lines of this replica's own generation, for an export.
+    pub(crate) fn own_lines(&self) -> Vec<Vec<u8>> {
+        let own_id = self.own_id().map(Standing::RunBy);
+        let own = self.entries().filter(|it| Some(it.0) == own_id);
+        let mut lines = Vec::new();
+        for group in grouped(own) {
+            for rules in group.rules.chunks(RULES_PER_EXPORTED_LINE) {
+                let part = Group {
+                    standing: group.standing,
+                    record: group.record.clone(),
+                    rules: rules.to_vec(),
+                };
+                lines.push(part.encode());
+            }
+        }
+        lines
+    }
+
+    /// Takes in such lines from an import, as if those rules had been edited just now.
+    pub(crate) fn import(&mut self, lines: &[Vec<u8>], now: UnixTime) {
+        for group in lines.iter().filter_map(|line| Group::decode(line)) {
+            for rule in group.rules {
+                self.add_retired(rule, group.record.clone(), now);
+            }
         }
         self.forget(now);
     }

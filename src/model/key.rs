@@ -396,6 +396,12 @@ impl KeyFormat {
         self.register_key("fr:", &[counter.as_bytes(), b" ", origin.as_bytes()])
     }
 
+    /// The record of how much of a billing period an edit has moved to another. Without a counter,
+    /// it says that any has.
+    pub(crate) fn moved_key(&self, counter: Option<&Key>) -> Key {
+        self.register_key("mv:", &[counter.map_or(&[], Key::as_bytes)])
+    }
+
     /// The record of what has been put back into a counter after one loss of data.
     pub(crate) fn restore_key(&self, counter: &Key, loss: [u64; 2]) -> Key {
         let loss = loss.map(u64::to_le_bytes);

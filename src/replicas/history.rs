@@ -29,7 +29,8 @@ pub(super) struct StoredHistory {
 
 struct Merged {
     at: UnixTime,
-    own: Option<GenerationId>,
+    /// As `Engine::history_revision`.
+    own: (Option<GenerationId>, u64),
     alive: Vec<GenerationId>,
     /// What it left in each set, sorted.
     sets: Vec<Vec<Line>>,
@@ -57,7 +58,7 @@ impl StoredHistory {
         engine: &Arc<Engine>,
         alive: Vec<GenerationId>,
     ) -> Result<(), StoreError> {
-        let own = engine.generation();
+        let own = engine.history_revision();
         let now = engine.now();
         if let Some(merged) = &self.merged
             && (merged.own, &merged.alive) == (own, &alive)

@@ -2,6 +2,7 @@
 //! counters of the failure policy `local`.
 
 use std::iter::once;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -31,6 +32,8 @@ pub(crate) struct Engine {
     behaviour: Behaviour,
     pub(super) rules: ArcSwapOption<ActiveRules>,
     pub(super) history: Mutex<History>,
+    /// How many imports have added to the history.
+    pub(super) history_imports: AtomicU64,
     overrides: Overrides,
     metrics: Arc<Metrics>,
     events: Arc<Events>,
@@ -58,6 +61,7 @@ impl Engine {
             seeder,
             rules: ArcSwapOption::empty(),
             history: Mutex::default(),
+            history_imports: AtomicU64::new(0),
             overrides: Overrides::default(),
             metrics,
             clock: memory.clock().clone(),

@@ -2,9 +2,10 @@
 //! the earlier ones that the planner needs.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::engine::{ActiveRules, Engine};
-use crate::edits::{Generation, GenerationId, Shards};
+use crate::edits::{Generation, GenerationId, History, Shards};
 
 impl ActiveRules {
     /// Whether some rule has a version with other keys.
@@ -37,10 +38,7 @@ impl Engine {
     pub(crate) fn merge_history(&self, lines: &[Vec<u8>], alive: &[GenerationId]) -> Shards {
         let mut history = self.history.lock();
         history.merge(lines, alive, self.now());
-        if let Some(active) = self.rules() {
-            let earlier = history.earlier_rules(active.set());
-            active.earlier.store(earlier.map(Arc::new));
-        }
+        self.apply_history(&history);
         let dropped = history.take_dropped();
         if dropped > 0 {
             tracing::warn!(
@@ -50,6 +48,31 @@ impl Engine {
             );
         }
         history.lines()
+    }
+
+    /// How this replica's rules count, as lines for an export.
+    pub(crate) fn export_rules(&self) -> Vec<Vec<u8>> {
+        self.history.lock().own_lines()
+    }
+
+    /// Makes the rules of an export the predecessors of those that count differently here.
+    pub(crate) fn import_rules(&self, lines: &[Vec<u8>]) {
+        let mut history = self.history.lock();
+        history.import(lines, self.now());
+        self.history_imports.fetch_add(1, Relaxed);
+        self.apply_history(&history);
+    }
+
+    /// It changes whenever the history has something new for the store.
+    pub(crate) fn history_revision(&self) -> (Option<GenerationId>, u64) {
+        (self.generation(), self.history_imports.load(Relaxed))
+    }
+
+    fn apply_history(&self, history: &History) {
+        if let Some(active) = self.rules() {
+            let earlier = history.earlier_rules(active.set());
+            active.earlier.store(earlier.map(Arc::new));
+        }
     }
 
     /// How many rules have a limit with a predecessor, and how many of those follow a limit that

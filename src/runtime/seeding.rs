@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::engine::Engine;
 use super::{Restored, Worker};
-use crate::model::{Allowance, Key, Millis, Op, Replies, StoreError, UnixTime, Verdict};
+use crate::model::{Allowance, Key, Millis, Op, Period, Replies, StoreError, UnixTime, Verdict};
 use crate::seed::{Access, NextOp, Pending, Preview};
 use crate::store::Store;
 
@@ -107,13 +107,36 @@ impl Worker {
         allowance: Allowance,
         stored: Verdict,
     ) -> Result<Preview, StoreError> {
-        let access = StoreAccess {
+        let access = self.reading(store);
+        let seeder = &self.engine.seeder;
+        seeder.preview(key, allowance, stored, &access).await
+    }
+
+    /// Whether an edit has carried any billing period's count into another.
+    pub(crate) async fn has_moved_counts(&self, store: &dyn Store) -> Result<bool, StoreError> {
+        let access = self.reading(store);
+        self.engine.seeder.has_moved_counts(&access).await
+    }
+
+    /// Takes out of a counter's ended periods what an edit has carried into another.
+    pub(crate) async fn leave_out_moved_count(
+        &self,
+        store: &dyn Store,
+        key: &Key,
+        periods: &mut Vec<Period>,
+    ) -> Result<(), StoreError> {
+        let access = self.reading(store);
+        let seeder = &self.engine.seeder;
+        seeder.leave_out_moved_count(key, periods, &access).await
+    }
+
+    /// For work that only reads, and so never waits.
+    fn reading<'a>(&'a self, store: &'a dyn Store) -> StoreAccess<'a> {
+        StoreAccess {
             engine: &self.engine,
             store,
             closing: None,
-        };
-        let seeder = &self.engine.seeder;
-        seeder.preview(key, allowance, stored, &access).await
+        }
     }
 
     /// Adds to a counter what its predecessors have not yet given it, as a call would.

@@ -10,25 +10,25 @@
 //! A reset clears the earlier limits and the records with it. The Go service's key is not weir's
 //! to change, so its record stays, and only later growth is carried.
 
-use std::hash::BuildHasher;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+mod moved;
+mod record;
 
-use foldhash::quality::FixedState;
-use futures_util::StreamExt;
+use std::sync::Arc;
+
 use futures_util::future::try_join;
 
-use super::canary::{Loss, SWEEP_TIME};
+use super::canary::SWEEP_TIME;
 use super::memory::END_MARGIN;
-use super::recent::{Entry, Recent};
 use super::snapshot::{self, Target};
-use super::transfer::{self, Step, Stored, Transfer, Words};
-use super::{Access, Job, SWEEP_WIDTH, Seeder, retry};
+use super::transfer::{self, Step, Stored, Transfer};
+use super::{Access, Job, Seeder};
 use crate::algorithm::{Counter, end_of_window, start_of_window};
 use crate::model::{
     Algorithm, Allowance, GoKeys, Key, LockoutOp, Meter, Millis, Op, Predecessor, RateOp,
-    RegisterOp, RegisterReply, StoreError, UnixTime, Verdict, Window,
+    RegisterReply, StoreError, UnixTime, Verdict, Window,
 };
+pub(super) use record::Following;
+use record::{Record, rewrite};
 
 const FOLLOW_SECONDS: u64 = 5;
 const RETRY_SECONDS: u64 = 1;
@@ -36,129 +36,9 @@ const RETRY_SECONDS: u64 = 1;
 const RETIRED_SECONDS: u64 = 3600;
 /// How long settles and write-backs may still reach a limit that is no longer in force.
 const LAST_CHARGES: Millis = 600_000;
-/// A record must not expire before its predecessor does.
-const RECORD_MARGIN: Millis = 1000;
 /// How long other replicas may take to notice a loss.
 const NOTICE_TIME: Millis = 1500;
 const MAX_TORN_READS: usize = 5;
-/// 2 MiB of due times.
-const DUE_TIMES: usize = 1 << 18;
-
-#[derive(Default)]
-pub(super) struct Following {
-    /// When each key is next due, at a place that its hash chooses. A key that has lost its place
-    /// to another is only read early. See [`Due`].
-    due: OnceLock<Box<[AtomicU64]>>,
-    /// The records that this replica has seen. They save a read, and outlive a loss of data.
-    records: Recent<Record>,
-}
-
-/// What has been carried from one predecessor into one counter.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Record {
-    /// The predecessor's count.
-    count: u64,
-    /// The part of it that the counter has got in another way.
-    overlap: u64,
-    /// When the predecessor's count ends by itself.
-    end: UnixTime,
-}
-
-/// One key's entry in `Following::due`: 29 bits of its hash, whether it has been read, and 34 bits
-/// of Unix seconds.
-struct Due<'a> {
-    place: &'a AtomicU64,
-    tag: u64,
-}
-
-impl Due<'_> {
-    /// Whether the key has been read, and when it is due.
-    fn get(&self) -> Option<(bool, u64)> {
-        let entry = self.place.load(Relaxed);
-        (entry >> 35 == self.tag).then_some((entry >> 34 & 1 > 0, entry % (1 << 34)))
-    }
-
-    fn was_read(&self) -> bool {
-        self.get().is_some_and(|(was_read, _)| was_read)
-    }
-
-    fn set(&self, was_read: bool, now: UnixTime, seconds: u64) {
-        let due = now.0.div_ceil(1000) + seconds;
-        let entry = self.tag << 35 | u64::from(was_read) << 34 | due;
-        self.place.store(entry, Relaxed);
-    }
-}
-
-impl Record {
-    fn of([count, overlap, end]: Words) -> Self {
-        Self {
-            count,
-            overlap,
-            end: UnixTime(end),
-        }
-    }
-
-    fn words(self) -> Words {
-        [self.count, self.overlap, self.end.0]
-    }
-
-    fn amount(self) -> u64 {
-        self.count.saturating_sub(self.overlap)
-    }
-
-    fn lifetime(self, now: UnixTime) -> Millis {
-        self.end.since(now) + RECORD_MARGIN
-    }
-
-    /// The record after a read of the predecessor.
-    fn then(self, read: Self, may_fall: bool) -> Self {
-        let new = Self {
-            count: read.count.max(if may_fall { 0 } else { self.count }),
-            overlap: read.overlap.max(self.overlap),
-            end: self.end,
-        };
-        if new == self {
-            return self;
-        }
-        Self {
-            end: read.end.max(self.end),
-            ..new
-        }
-    }
-}
-
-impl Entry for Record {
-    fn expiry(&self) -> UnixTime {
-        self.end
-    }
-
-    fn value(&self) -> impl Ord {
-        self.count
-    }
-}
-
-impl Following {
-    fn due(&self, key: &Key) -> Due<'_> {
-        let hash = FixedState::default().hash_one((key, key.predecessors()));
-        let all = (self.due).get_or_init(|| (0..DUE_TIMES).map(|_| AtomicU64::new(0)).collect());
-        Due {
-            place: &all[hash as usize % DUE_TIMES],
-            tag: hash >> 35,
-        }
-    }
-
-    fn known(&self, key: &Key, now: UnixTime) -> Option<Record> {
-        let known = *self.records.shard_of(key).get_mut(key)?;
-        (now < known.end).then_some(known)
-    }
-
-    fn remember(&self, key: &Key, record: Record, now: UnixTime) {
-        if now < record.end {
-            self.records.shard_of(key).insert(key, record, now);
-        }
-    }
-}
-
 /// One predecessor of one counter.
 struct Pair<'a> {
     origin: &'a Origin<'a>,
@@ -248,9 +128,11 @@ impl Seeder {
                 }
                 Predecessor::Counter { key, allowance, .. } if next.is_reset => {
                     self.reset_origin(&pair, key, *allowance, access).await?;
+                    self.note_moved_count(&pair, key, access).await?;
                 }
                 Predecessor::Counter { key, allowance, .. } => {
                     self.follow_counter(&pair, key, *allowance, access).await?;
+                    self.note_moved_count(&pair, key, access).await?;
                 }
             }
         }
@@ -534,23 +416,6 @@ impl Seeder {
         }
         Ok(())
     }
-
-    /// Puts back the records that a server has lost. Without them a count would be carried again.
-    pub(super) async fn restore_follow_records(&self, loss: &Loss, access: &dyn Access) {
-        let node = access.node_of(&loss.canary);
-        let all = self.following.records.on_node(node, access);
-        let put_back = |(key, known): (Key, Record)| {
-            let merge = move |stored: Option<Record>| {
-                Some(stored.map_or(known, |it| it.then(known, false)))
-            };
-            async move {
-                if !access.is_closing() {
-                    _ = retry(access, || rewrite(&key, merge, access)).await;
-                }
-            }
-        };
-        all.for_each_concurrent(SWEEP_WIDTH, put_back).await;
-    }
 }
 
 /// A counter with what its earlier limits have not given it yet.
@@ -581,26 +446,5 @@ fn capped(key: &Key, change: Op) -> Op {
             },
         ) if is_bucket => Op::Rate(allowance, RateOp::AddCapped { cost, spent_at }),
         other => other,
-    }
-}
-
-/// Changes a record, and leaves its counter alone. Returns what the record then is.
-async fn rewrite(
-    key: &Key,
-    change: impl Fn(Option<Record>) -> Option<Record>,
-    access: &dyn Access,
-) -> Result<Option<Record>, StoreError> {
-    let mut found = transfer::read(access, key).await?;
-    loop {
-        let stored = transfer::stored(found).map(|stored| Record::of(stored.words));
-        let Some(new) = change(stored).filter(|&new| Some(new) != stored) else {
-            return Ok(stored);
-        };
-        let lifetime = new.lifetime(access.now());
-        let swap = RegisterOp::swap(found.version, new.words(), false, lifetime);
-        found = transfer::apply(access, key, swap).await?;
-        if found.swapped {
-            return Ok(Some(new));
-        }
     }
 }

@@ -192,6 +192,29 @@ fn an_import_lowers_nothing_replaces_no_later_override_and_can_be_repeated() {
 }
 
 #[test]
+fn an_export_from_before_an_edit_is_carried_into_the_new_limits_at_every_replica() {
+    let file = filled_export();
+    let edited = RULES
+        .replace("domain: shop", "domain: shop\nsecret: [bucket]")
+        .replace("Asia/Tokyo", "Europe/Paris")
+        .replace("algorithm: sliding_counter", "algorithm: sliding_log");
+    let redis = Redis::start();
+    let [one, other] = [(); 2].map(|()| start(Weir::serve(&edited).store(&redis.url())));
+    let expected = {
+        let same = start(on("memory://"));
+        import(&same, &file);
+        used(&same)
+    };
+    for _ in 0..2 {
+        import(&one, &file);
+        eventually("the other replica has the counts", || {
+            used(&other) == expected
+        });
+        assert_eq!(used(&one), expected);
+    }
+}
+
+#[test]
 fn what_was_spent_before_an_edit_is_exported_under_the_new_limit_and_only_once() {
     let edited = RULES.replace("unit: year", "unit: year, unit_multiplier: 2");
     let edited = edited.replace("unit: minute", "unit: minute, unit_multiplier: 2");

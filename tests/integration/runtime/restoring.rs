@@ -46,11 +46,16 @@ fn stored(redis: &Redis, value: &str) -> Option<u64> {
 }
 
 /// Waits until each replica has seen its canary after all that it has heard so far.
-fn wait_for_beats(redis: &Redis, canary: &str) {
-    for _ in 0..4 {
-        let read = || redis.query::<Option<Vec<u8>>>(&["GET", canary]);
-        let before = read();
-        eventually("the canary is written", || read() != before);
+fn wait_for_looks(redis: &Redis, canary: &str) {
+    let mut monitor = redis.connection().unwrap();
+    redis::cmd("MONITOR").exec(&mut monitor).unwrap();
+    monitor
+        .set_read_timeout(Some(Duration::from_secs(30)))
+        .unwrap();
+    let mut looks = 0;
+    while looks < 4 {
+        let command = format!("{:?}", monitor.recv_response().unwrap());
+        looks += usize::from(command.contains("EVALSHA") && command.contains(canary));
     }
 }
 
@@ -70,7 +75,7 @@ fn a_spent_quota_and_a_lockout_deny_the_first_call_after_an_empty_restart() {
     eventually("the user is locked out", || {
         !spend(&weir, "login", "a", 1).0
     });
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     redis.restart();
     for key in RATES.into_iter().chain(["login"]) {
         assert!(!spend(&weir, key, "a", 1).0, "{key}");
@@ -101,7 +106,7 @@ fn racing_replicas_put_back_the_newest_count_once_under_what_was_admitted_since(
     ok(post(&weirs[1], "/reset", &shop("fixed", "reset")));
     let refund = descriptor("fixed", "refunded").refund(10);
     weirs[1].client().hit("shop", refund);
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
 
     // The third replica knows nothing, and admits calls before the others can notice.
     for weir in &weirs[..2] {
@@ -118,7 +123,7 @@ fn racing_replicas_put_back_the_newest_count_once_under_what_was_admitted_since(
     for weir in &weirs[..2] {
         assert_reported(weir);
     }
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     for user in &users {
         assert_eq!(stored(&redis, user), Some(57), "{user}");
     }
@@ -192,7 +197,7 @@ fn a_counter_can_be_evicted_again_and_again() {
     let weir = replica(&redis.url());
     for used in [30, 60, 90] {
         assert_eq!(spend(&weir, "fixed", "a", 30), (true, 100 - used));
-        wait_for_beats(&redis, "weir:1:canary:0");
+        wait_for_looks(&redis, "weir:1:canary:0");
         redis.run(&["DEL", "weir:1:fw:86400:shop|fixed=a"]);
         spend(&weir, "fixed", "a", 0);
         eventually("it is back", || stored(&redis, "a") == Some(used.into()));
@@ -206,18 +211,51 @@ fn a_failover_to_a_copy_that_lagged_loses_no_count_and_undoes_no_reset() {
     for user in ["idle", "busy", "reset"] {
         spend(&weir, "fixed", user, 40);
     }
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     // To weir, an old snapshot is the same as a copy that lagged.
     redis.run(&["SAVE"]);
     spend(&weir, "fixed", "busy", 15);
     spend(&weir, "fixed", "new", 5);
     ok(post(&weir, "/reset", &shop("fixed", "reset")));
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     redis.restart();
     weir.wait_for_log("the counters that this replica remembers are back");
     let counts = ["idle", "busy", "new", "reset"].map(|user| stored(&redis, user));
     assert_eq!(counts, [Some(40), Some(55), Some(5), None]);
     weir.wait_for_log("has lost its latest writes");
+}
+
+#[test]
+fn a_real_replica_that_lagged_takes_over_and_gets_what_it_missed() {
+    let mut cluster = Cluster::start(1, 1);
+    let weirs = [(); 2].map(|()| replica(&cluster.url()));
+    for user in ["idle", "busy", "reset"] {
+        spend(&weirs[0], "fixed", user, 40);
+    }
+    let canary = "weir:1:canary:0";
+    wait_for_looks(&cluster.nodes[0], canary);
+    assert_eq!(cluster.nodes[0].query::<u64>(&["WAIT", "1", "900"]), 1);
+
+    // The copy is cut off, and cannot log in again.
+    cluster.nodes[1].run(&["CONFIG", "SET", "masterauth", "wrong"]);
+    cluster.nodes[1].run(&["CONFIG", "SET", "masteruser", "nobody"]);
+    cluster.nodes[0].run(&["CLIENT", "KILL", "TYPE", "replica"]);
+    spend(&weirs[0], "fixed", "busy", 10);
+    spend(&weirs[1], "fixed", "busy", 5);
+    spend(&weirs[1], "fixed", "new", 5);
+    ok(post(&weirs[1], "/reset", &shop("fixed", "reset")));
+    wait_for_looks(&cluster.nodes[0], canary);
+    cluster.nodes[0].process.kill();
+    cluster.nodes[1].run(&["CLUSTER", "FAILOVER", "TAKEOVER"]);
+
+    for weir in &weirs {
+        weir.wait_for_log("has lost its latest writes");
+    }
+    let counts = || ["idle", "busy", "new", "reset"].map(|it| stored(&cluster.nodes[1], it));
+    eventually("the new master has what it missed", || {
+        counts() == [Some(40), Some(55), Some(5), None]
+    });
+    assert_eq!(spend(&weirs[0], "fixed", "busy", 1), (true, 44));
 }
 
 #[test]
@@ -233,7 +271,7 @@ fn one_node_of_a_cluster_gets_its_counters_back_and_the_others_keep_theirs() {
     let node = &cluster.nodes[1];
     let canary = || node.query::<Vec<String>>(&["KEYS", "*:canary:*"]).pop();
     eventually("the node has a canary", || canary().is_some());
-    wait_for_beats(node, &canary().unwrap());
+    wait_for_looks(node, &canary().unwrap());
     node.run(&["FLUSHALL"]);
     let count = |user: &String| cluster.nodes.iter().find_map(|node| stored(node, user));
     eventually("all are back", || {
@@ -242,7 +280,7 @@ fn one_node_of_a_cluster_gets_its_counters_back_and_the_others_keep_theirs() {
     for weir in &weirs {
         assert_reported(weir);
     }
-    wait_for_beats(node, &canary().unwrap());
+    wait_for_looks(node, &canary().unwrap());
     assert!(users.iter().all(|user| count(user) == Some(50)));
 }
 
@@ -264,11 +302,11 @@ fn a_node_that_took_over_the_slots_of_another_gets_each_count_back_once() {
     let own = canary_of(0);
     cluster.move_slot(slot, 1, 0, || {});
     let moved_on = canary_of(1);
-    wait_for_beats(&cluster.nodes[1], &moved_on);
-    wait_for_beats(&cluster.nodes[0], &canary_of(0).min(own));
+    wait_for_looks(&cluster.nodes[1], &moved_on);
+    wait_for_looks(&cluster.nodes[0], &canary_of(0).min(own));
     cluster.nodes[0].run(&["FLUSHALL"]);
     weir.wait_for_log("the counters that this replica remembers are back");
-    wait_for_beats(&cluster.nodes[1], &moved_on);
+    wait_for_looks(&cluster.nodes[1], &moved_on);
     let count = |user: &String| cluster.nodes.iter().find_map(|node| stored(node, user));
     assert!(users.iter().all(|user| count(user) == Some(30)));
     assert_eq!(
@@ -284,9 +322,9 @@ fn a_restart_that_keeps_the_data_is_no_loss() {
     let mut redis = Redis::start_with("redis-server", &["--appendonly", "yes"]);
     let weir = replica(&redis.url());
     spend(&weir, "fixed", "a", 40);
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     redis.restart();
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     assert_eq!(stored(&redis, "a"), Some(40));
     assert_eq!(weir.metric("weir_store_data_loss_total", &[]), 0.0);
 }
@@ -296,9 +334,9 @@ fn a_canary_that_is_lost_alone_doubles_nothing() {
     let redis = Redis::start();
     let weir = replica(&redis.url());
     spend(&weir, "fixed", "a", 40);
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     redis.run(&["DEL", "weir:1:canary:0"]);
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     assert_eq!(stored(&redis, "a"), Some(40));
 }
 
@@ -321,7 +359,7 @@ fn without_restoring_a_loss_is_still_reported() {
     let redis = Redis::start();
     let weir = launch(&redis.url()).arg("--restore=false").start();
     assert_eq!(spend(&weir, "fixed", "a", 100), (true, 0));
-    wait_for_beats(&redis, "weir:1:canary:0");
+    wait_for_looks(&redis, "weir:1:canary:0");
     redis.run(&["FLUSHALL"]);
     assert_reported(&weir);
     assert_eq!(spend(&weir, "fixed", "a", 1), (true, 99));

@@ -1,0 +1,90 @@
+//! Keeps a count that has been carried from one billing period into another off two invoices.
+//!
+//! The earlier counter keeps its count, since a replica may still run its limit. A record beside it
+//! says how much of which period has *moved*, and a list of ended periods leaves that out. One more
+//! record says that any count has moved, so a list reads no others until then.
+
+use super::Pair;
+use super::record::{Record, rewrite};
+use crate::algorithm::END_SLACK;
+use crate::model::{Key, MAX_WINDOW_MS, Meter, Millis, Period, StoreError};
+use crate::seed::{Access, Seeder, transfer};
+
+/// How long after its period's end a counter's record is kept. `None` unless it is a billing period.
+fn retention_of(key: &Key) -> Option<Millis> {
+    let meter = key
+        .meter()
+        .filter(|&meter| Meter::is_billing_period(meter))?;
+    Some(meter.window.retention())
+}
+
+impl Seeder {
+    /// `origin` is the key of the pair's predecessor, which has just been followed.
+    pub(super) async fn note_moved_count(
+        &self,
+        pair: &Pair<'_>,
+        origin: &Key,
+        access: &dyn Access,
+    ) -> Result<(), StoreError> {
+        let now = access.now();
+        let Some(retention) = retention_of(pair.target.key).and(retention_of(origin)) else {
+            return Ok(());
+        };
+        let Some(carried) = self.following.known(&pair.record, now) else {
+            return Ok(());
+        };
+        // What the origin has taken from its successor is left out of the successor's period.
+        let way_back = self.keys.follow_key(pair.target.key.as_str(), origin);
+        let taken = Record::of(transfer::read(access, &way_back).await?.words).amount();
+        let moved = Record {
+            count: carried.count.saturating_sub(taken),
+            overlap: 0,
+            end: carried.end.plus(retention),
+        };
+        let any = Record {
+            count: 1,
+            overlap: 0,
+            end: now.plus(MAX_WINDOW_MS),
+        };
+        self.keep(&self.keys.moved_key(None), any, access).await?;
+        self.keep(&self.keys.moved_key(Some(origin)), moved, access)
+            .await
+    }
+
+    /// Stores a record and remembers it, so that it outlives a loss of data.
+    async fn keep(&self, key: &Key, record: Record, access: &dyn Access) -> Result<(), StoreError> {
+        let known = self.following.known(key, access.now());
+        if known.is_none_or(|known| known.count != record.count) {
+            rewrite(key, |_| Some(record), access).await?;
+            self.following.remember(key, record, access.now());
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn has_moved_counts(&self, access: &dyn Access) -> Result<bool, StoreError> {
+        let any = transfer::read(access, &self.keys.moved_key(None)).await?;
+        Ok(transfer::stored(any).is_some())
+    }
+
+    /// Takes out of a counter's ended periods what another counter lists.
+    pub(crate) async fn leave_out_moved_count(
+        &self,
+        key: &Key,
+        periods: &mut Vec<Period>,
+        access: &dyn Access,
+    ) -> Result<(), StoreError> {
+        let Some(retention) = retention_of(key).filter(|_| !periods.is_empty()) else {
+            return Ok(());
+        };
+        let found = transfer::read(access, &self.keys.moved_key(Some(key))).await?;
+        let moved = Record::of(found.words);
+        let end = moved.end.minus(retention);
+        for period in periods.iter_mut() {
+            if period.end.0.abs_diff(end.0) <= END_SLACK {
+                period.used = period.used.saturating_sub(moved.count);
+            }
+        }
+        periods.retain(|period| period.used > 0);
+        Ok(())
+    }
+}
