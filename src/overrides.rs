@@ -22,6 +22,6 @@ mod table;
 mod trie;
 
 pub(crate) use compose::{InForce, LimitInForce, Origin, block_among, compose, scaled};
-pub(crate) use effect::{Amendment, Effect, LimitRef, Override, OverrideId, TopUp};
+pub(crate) use effect::{Amendment, Effect, LimitRef, Override, OverrideId, TopUp, UndatedPeriod};
 pub(crate) use scope::{Cover, Known, Scope, ScopeId};
 pub(crate) use table::Overrides;

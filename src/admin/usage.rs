@@ -21,7 +21,10 @@ use super::{Admin, in_background, uncancellable};
 use crate::http_api::{
     ApiError, Body, Query, Subject, SubjectQuery, SubjectUsage, body_with_subject,
 };
-use crate::model::{Intent, Meter, Periods, RateLimit, Request, RequestedLimit, ValueDigest};
+use crate::model::{
+    Anchor, AnchorSource, Intent, Meter, Periods, RateLimit, Request, RequestedLimit, SentAnchor,
+    ValueDigest,
+};
 use crate::overrides::LimitRef;
 use crate::runtime::{Refusal, Worker};
 use crate::telemetry::audit::AuditLine;
@@ -100,13 +103,16 @@ pub(super) async fn usage(
 async fn read_usage(admin: &Admin, given: Subject) -> Result<Json<UsageReply>, ApiError> {
     let guesses = guesses(admin, &given).await?;
     let subject = likeliest(admin, &guesses).await;
-    let (usage, counts, periods) = tokio::join!(
-        peek(admin, subject),
-        request_counts(admin, subject),
-        read_periods(admin, subject),
-    );
+    let (counts, periods) =
+        tokio::join!(request_counts(admin, subject), read_periods(admin, subject),);
+    // A top-up may end by the anchor that the subject's calls bring.
+    let mut request = subject.request(Intent::DryRun, 0);
+    let mut anchorings = periods.iter().map(|(_, periods)| periods.open.anchoring);
+    if let Some(anchoring) = anchorings.find(|it| it.source == AnchorSource::Entry) {
+        request.descriptors[0].anchor = SentAnchor::Given(Anchor::WallClock(anchoring.wall_clock));
+    }
     // While the store fails, the usage is still answered by the failure policy.
-    let mut usage = usage?;
+    let mut usage = ask(admin, subject, &request).await?;
     usage.subject = given;
     usage.add_periods(&periods);
     Ok(Json(UsageReply {

@@ -3,7 +3,10 @@
 //! The [`Meter`] is the algorithm and the window. It is part of a counter's key, so changing it
 //! gives a new counter. The [`Allowance`] is the numbers, which can change while a count goes on.
 
-use super::{Align, Anchor, AnchorSource, Anchoring, MAX_COUNT, MAX_WINDOW_MS, Unit, Window};
+use super::{
+    Align, Anchor, AnchorSource, Anchoring, Descriptor, MAX_COUNT, MAX_WINDOW_MS, SentAnchor, Unit,
+    Window,
+};
 
 /// The largest limit of a `sliding_log` or of `concurrent`, whose state grows with it.
 pub(crate) const MAX_LOG_LIMIT: u64 = 100_000;
@@ -202,6 +205,20 @@ impl RateLimit {
         if self.meter.is_billing_period() && other.meter.is_billing_period() {
             self.meter.window = self.meter.window.aligned_like(other.meter.window);
             self.anchor = other.anchor;
+        }
+        self
+    }
+
+    /// Picks a billing period's anchor: that of an override, else the descriptor's, else its own.
+    pub(crate) fn anchored_by(mut self, descriptor: &Descriptor) -> Self {
+        if !self.meter.is_billing_period() || self.anchor_source == AnchorSource::Settings {
+            return self;
+        }
+        if let SentAnchor::Given(anchor) = descriptor.anchor {
+            self.anchor = Some(anchor);
+            self.anchor_source = AnchorSource::Entry;
+        } else if descriptor.intent.spends() {
+            self.anchor_source = AnchorSource::Settings;
         }
         self
     }

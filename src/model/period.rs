@@ -76,6 +76,13 @@ impl Periods {
 }
 
 impl Window {
+    /// No billing period is longer, whatever its months and its changes of the clocks.
+    pub(crate) fn longest_period(self) -> Millis {
+        let day = Unit::Day.seconds() * 1000;
+        let days = self.calendar_months().map(|months| 31 * months * day);
+        days.unwrap_or(self.millis()) + day
+    }
+
     /// How long a billing period's counter is kept after its last period. One more than
     /// [`KEPT_PERIODS`] makes up for months that are longer than 30 days.
     pub(crate) fn retention(self) -> Millis {

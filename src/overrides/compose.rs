@@ -19,7 +19,11 @@ use smallvec::SmallVec;
 
 use super::effect::{Amendment, Effect, LimitRef, Override};
 use super::scope::Cover;
-use crate::model::{Algorithm, AnchorSource, MAX_COUNT, MAX_LOG_LIMIT, Meter, RateLimit};
+use crate::algorithm::period_at;
+use crate::model::{
+    Algorithm, AnchorSource, Descriptor, Intent, MAX_COUNT, MAX_LOG_LIMIT, Meter, Millis,
+    RateLimit, UnixTime,
+};
 use crate::rules::Rule;
 
 #[cfg(test)]
@@ -87,6 +91,30 @@ impl InForce {
     pub(crate) fn bears_on(&self, meter: Meter) -> bool {
         let is_changed = |each: &LimitInForce| each.limit.meter == meter && each.is_overridden();
         self.block.is_some() || self.shadow || self.limits.iter().any(is_changed)
+    }
+
+    /// Whether an override is a top-up for an undated period, which for this call is over.
+    pub(super) fn has_outlasted_period(
+        &self,
+        top_up: &Arc<Override>,
+        descriptor: &Descriptor,
+        now: Millis,
+    ) -> bool {
+        let Some(period) = top_up.undated_period() else {
+            return false;
+        };
+        let target = self.limits.iter().find(|it| it.top_ups.contains(top_up));
+        let limit = target.map(|target| target.limit.anchored_by(descriptor));
+        match limit.filter(|limit| limit.meter.is_billing_period()) {
+            Some(limit) if limit.anchor_source != AnchorSource::Fallback => {
+                let holds = UnixTime(period.holds);
+                let end = period_at(limit.meter.window, limit.anchoring(), holds).end;
+                end.0 <= now
+            }
+            // A settle need not bring its hold's anchor, and must not announce a spent quota early.
+            Some(_) if matches!(descriptor.intent, Intent::Settle(_)) => false,
+            _ => top_up.has_expired(now),
+        }
     }
 
     /// The limit of 0 that stands for the block in replies.

@@ -76,6 +76,18 @@ pub(crate) struct TopUp {
     pub amount: u64,
     /// The caller's own id for it, such as an order number, which makes a retry harmless.
     pub reference: String,
+    /// Present if it was to end with a billing period that had no dates yet.
+    pub undated: Option<UndatedPeriod>,
+}
+
+/// The billing period of a subject that had made no call, and so had shown no anchor. Its top-up's
+/// `expires_at` is right for the limit's own anchor. Each call that brings another moves that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct UndatedPeriod {
+    /// A time within it.
+    pub holds: Millis,
+    /// No anchor makes it end later.
+    pub ends_by: Millis,
 }
 
 /// Names one limit of a rule, in a way that survives a rename.
@@ -251,8 +263,25 @@ impl Override {
         !self.scope.is_wide() && !self.was_set_by_digests()
     }
 
+    pub(super) fn undated_period(&self) -> Option<UndatedPeriod> {
+        match &self.effect {
+            Effect::Add(top_up) => top_up.undated,
+            _ => None,
+        }
+    }
+
+    /// When it can no longer apply to any call.
+    pub(crate) fn end(&self) -> Option<Millis> {
+        let ends_by = self.undated_period().map_or(0, |period| period.ends_by);
+        self.expires_at.map(|expiry| expiry.max(ends_by))
+    }
+
     pub(crate) fn is_live(&self, now: Millis) -> bool {
-        self.expires_at.is_none_or(|expiry| now < expiry)
+        self.end().is_none_or(|end| now < end)
+    }
+
+    pub(super) fn has_expired(&self, now: Millis) -> bool {
+        self.expires_at.is_some_and(|expiry| expiry <= now)
     }
 
     /// Whether both say the same, whoever set them and whenever.

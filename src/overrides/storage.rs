@@ -559,7 +559,7 @@ impl OverrideStore {
     ) {
         let mut first_expiry = self.pages[number].first_expiry.lock();
         let mut overrides = update(self.table().page(number));
-        *first_expiry = overrides.iter().filter_map(|each| each.expires_at).min();
+        *first_expiry = overrides.iter().filter_map(|each| each.end()).min();
         self.replica.with_rules(&mut |rules| {
             self.table()
                 .replace_page(number, std::mem::take(&mut overrides), rules);

@@ -112,6 +112,15 @@ impl Overrides {
             // A settle is for work that is done, which nothing can deny.
             found.retain(|each| !each.effect.denies_everything());
         }
+        if found.is_empty() {
+            return None;
+        }
+        let in_force = compose(&found, rule, requested, can_count);
+        let count = found.len();
+        found.retain(|each| !in_force.has_outlasted_period(each, descriptor, now));
+        if found.len() == count {
+            return Some(in_force);
+        }
         (!found.is_empty()).then(|| compose(&found, rule, requested, can_count))
     }
 
@@ -248,6 +257,8 @@ impl Overrides {
             self.find_scope(id, &mut found);
         }
         self.find_wider(domain, entries, &mut found);
+        // No call's anchor is at hand.
+        found.retain(|each| !each.has_expired(now));
         live_and_distinct(found, now)
     }
 

@@ -14,7 +14,7 @@ const LIBRARY: [(&str, &[&str]); 13] = [
     ("model", &[]),
     ("algorithm", &["model"]),
     ("rules", &["model"]),
-    ("overrides", &["model", "rules", "store"]),
+    ("overrides", &["model", "algorithm", "rules", "store"]),
     ("edits", &["model", "algorithm", "rules"]),
     (
         "decide",

@@ -287,6 +287,51 @@ fn a_top_up_that_is_sent_twice_counts_once_and_ends_with_the_period() {
 }
 
 #[test]
+fn a_top_up_before_the_first_call_ends_on_the_customers_own_day() {
+    let top_up = |name| {
+        let fields = "add: 500, limit_name: quota, reference: welcome";
+        format!("descriptors: ['plan=free,customer={name}'], override: {{{fields}}}")
+    };
+    let call = |name, anchor| format!("descriptors: ['plan=free,customer={name}{anchor}']");
+    let late = call("late", ",weir.anchor=2026-07-10");
+    let early = call("early", ",weir.anchor=2026-07-21");
+    let plain = call("plain", "");
+    let calls = [
+        top_up("late"),
+        top_up("early"),
+        top_up("plain"),
+        format!("{early}, expect: allowed, remaining: 1499"),
+        format!("at: 2026-07-21, {early}, expect: allowed, remaining: 999"),
+        format!("at: 2026-07-31, {plain}, expect: allowed, remaining: 1499"),
+        format!("at: 2026-08-01, {plain}, expect: allowed, remaining: 999"),
+        format!("at: 2026-08-09, {late}, expect: allowed, remaining: 1499"),
+        format!("at: 2026-08-10, {late}, expect: allowed, remaining: 999"),
+    ];
+    assert_passes("2026-07-15", &calls);
+}
+
+#[test]
+fn every_replica_and_the_usage_end_an_early_top_up_on_the_customers_own_day() {
+    let redis = Redis::start();
+    let [one, other] = [(); 2].map(|()| Weir::serve(PLANS).store(&redis.url()).start());
+    let top_up = json!({"add": 500, "limit_name": "quota", "reference": "welcome"});
+    ok(post(
+        &one,
+        "/config",
+        &with(customer("free", "acme"), top_up),
+    ));
+    let limit = || usage(&other, "free", "acme")["limit"].clone();
+    eventually("the other replica has the top-up", || limit() == 1500);
+
+    let renewal = from_now(4);
+    let acme = anchored(customer("free", "acme"), &renewal.to_string());
+    assert_has(&ok(check(&other, &acme)), json!({"remaining": 1499}));
+    wait_until(renewal);
+    assert_eq!(limit(), 1000);
+    assert_has(&ok(check(&other, &acme)), json!({"remaining": 999}));
+}
+
+#[test]
 fn an_ended_period_can_be_read_and_exported_and_outlasts_a_reset_and_its_rule() {
     let cluster = Cluster::start(3, 0);
     let weir = Weir::serve(PLANS).store(&cluster.url()).start();
@@ -523,6 +568,43 @@ fn a_switch_from_a_fixed_window_keeps_the_months_count_until_the_customers_own_d
         json!({"end": renewal.to_string(), "used": 901}),
     );
     assert_eq!(listed["periods"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_count_that_an_edit_has_carried_is_invoiced_once_and_so_after_an_import() {
+    let end = from_now(6);
+    let rules = |unit: &str| {
+        let fields = format!("requests_per_unit: 1000, algorithm: billing_period, anchor: '{end}'");
+        let limit = format!("{{ name: quota, unit: {unit}, {fields} }}");
+        format!("domain: api\ndescriptors: [{{ key: customer, rate_limit: {limit} }}]")
+    };
+    let redis = Redis::start();
+    let weir = Weir::serve(&rules("day")).store(&redis.url()).start();
+    let spend = |name, cost| {
+        let call = descriptor("customer", name).cost(cost);
+        weir.client().hit("api", call).verdict()
+    };
+    assert_eq!(spend("busy", 900), (true, 100));
+    assert_eq!(spend("idle", 50), (true, 950));
+    weir.write("rules/rules.yaml", rules("week"));
+    let usage = || ok(get(&weir, "/usage?domain=api&key=customer&value=other"));
+    eventually("the rules are reloaded", || {
+        usage()["window_seconds"] == 7 * 86_400
+    });
+    assert_eq!(spend("busy", 1), (true, 99));
+    wait_until(end);
+
+    let invoices = |weir: &Weir| {
+        let listed = ok(get(weir, "/periods"));
+        let periods = listed["periods"].as_array().unwrap().iter();
+        let mut counts: Vec<_> = periods.map(|it| it["used"].as_u64().unwrap()).collect();
+        counts.sort_unstable();
+        counts
+    };
+    assert_eq!(invoices(&weir), [50, 901]);
+    let other = Weir::serve(&rules("week")).start();
+    import(&other, export(&weir));
+    assert_eq!(invoices(&other), [50, 901]);
 }
 
 #[test]

@@ -16,11 +16,11 @@ use crate::admin::guard::checked_reason;
 use crate::algorithm::end_of_window;
 use crate::http_api::{ApiError, Subject};
 use crate::model::{
-    Algorithm, Align, Anchor, Hashed, Intent, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, RateLimit,
-    Window,
+    Algorithm, Align, Anchor, AnchorSource, Hashed, Intent, MAX_COUNT, MAX_WINDOW_MS, Meter,
+    Millis, RateLimit, Window,
 };
 use crate::overrides::{
-    Amendment, Effect, InForce, LimitRef, Override, Scope, TopUp, compose, scaled,
+    Amendment, Effect, InForce, LimitRef, Override, Scope, TopUp, UndatedPeriod, compose, scaled,
 };
 use crate::rules::Rule;
 use crate::runtime::{ActiveRules, Worker};
@@ -315,6 +315,7 @@ impl OverrideRequest {
             target: self.target(rules)?,
             amount,
             reference,
+            undated: None,
         })
     }
 
@@ -501,7 +502,16 @@ impl Draft {
             Algorithm::BillingPeriod => {
                 let (key, _) = counter.ok_or_else(|| required("its period is not known"))?;
                 let read = store::read_periods(store, key, limit.anchoring()).await;
-                read.map_err(failed)?.open.period.end.0
+                let open = read.map_err(failed)?.open;
+                let sources = [limit.anchor_source, open.anchoring.source];
+                let has_dates = open.period.used > 0 || sources != [AnchorSource::Fallback; 2];
+                if !has_dates && let Effect::Add(top_up) = &mut self.value.effect {
+                    top_up.undated = Some(UndatedPeriod {
+                        holds: now,
+                        ends_by: now + window.longest_period(),
+                    });
+                }
+                open.period.end.0
             }
             Algorithm::FixedWindow if window.align() == Align::FirstHit => {
                 let mut left = 0;

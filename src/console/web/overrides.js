@@ -31,6 +31,7 @@ import { arrange, confirmed, onPress, pager } from "./widgets.js";
  * @property {?string} set_by
  * @property {string} set_at
  * @property {?string} expires_at
+ * @property {{ends_by: string}} [undated_period]
  * @property {string} [blocked_by]
  * @property {boolean} [limit_gone]
  * @property {boolean} [is_own] In a look-up, whether it was set for just those entries.
@@ -72,7 +73,8 @@ export function effectText(terms) {
 }
 
 /** @param {Override} override */
-export function expiryText({ expires_at }) {
+export function expiryText({ expires_at, undated_period }) {
+  if (undated_period) return "until its billing period ends";
   return expires_at ? `until ${moment(expires_at)}` : "with no expiry";
 }
 

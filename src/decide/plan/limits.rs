@@ -10,9 +10,8 @@ use bytes::Bytes;
 use super::{Asked, Planner};
 use crate::decide::check::Lockout;
 use crate::model::{
-    Algorithm, AnchorSource, Counted, DEFAULT_MAX_HOLD, Descriptor, Intent, Key, MAX_LOG_LIMIT,
-    Meter, Millis, RateLimit, RequestedLimit, SHADOW_ENTRY, SentAnchor, SubjectLimit, Unit,
-    ValueDigest, Window,
+    Algorithm, Counted, DEFAULT_MAX_HOLD, Descriptor, Intent, Key, MAX_LOG_LIMIT, Meter, Millis,
+    RateLimit, RequestedLimit, SHADOW_ENTRY, SubjectLimit, Unit, ValueDigest, Window,
 };
 use crate::overrides::{InForce, LimitInForce, Origin};
 use crate::rules::{LimitDefaults, NamedLimit, Rule};
@@ -34,18 +33,8 @@ pub(super) struct Limit<'a> {
 }
 
 impl Limit<'_> {
-    /// Picks a billing period's anchor: that of an override, else the descriptor's, else its own.
     pub(super) fn with_anchor_of(mut self, descriptor: &Descriptor) -> Self {
-        let limit = &mut self.limit;
-        if !limit.meter.is_billing_period() || limit.anchor_source == AnchorSource::Settings {
-            return self;
-        }
-        if let SentAnchor::Given(anchor) = descriptor.anchor {
-            limit.anchor = Some(anchor);
-            limit.anchor_source = AnchorSource::Entry;
-        } else if descriptor.intent.spends() {
-            limit.anchor_source = AnchorSource::Settings;
-        }
+        self.limit = self.limit.anchored_by(descriptor);
         self
     }
 

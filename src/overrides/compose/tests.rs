@@ -91,6 +91,7 @@ fn named(name: &str, hits: u64) -> Effect {
 
 fn add(name: &str, amount: u64) -> Effect {
     Effect::Add(Box::new(TopUp {
+        undated: None,
         target: target(name),
         amount,
         reference: amount.to_string(),

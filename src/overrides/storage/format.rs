@@ -9,11 +9,14 @@
 //! All three are read, and overrides are written in version 3. The release before this one reads
 //! only the first two, so a scope also gets a copy of one override for it: see [`super::page`].
 
+use std::time::{Duration, UNIX_EPOCH};
+
+use humantime::{format_rfc3339_millis, parse_rfc3339};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::model::{Algorithm, Align, Anchor, Meter, Millis, RateLimit, Window};
-use crate::overrides::{Amendment, Cover, Effect, LimitRef, Override, Scope, TopUp};
+use crate::overrides::{Amendment, Cover, Effect, LimitRef, Override, Scope, TopUp, UndatedPeriod};
 
 pub(super) const VERSION: u32 = 3;
 /// The end of the year 9999, after which a time cannot be written as a date.
@@ -45,6 +48,10 @@ pub(crate) struct Terms {
     /// Present with `add`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,
+    /// Present if `add` came before its subject's first call, which may bring a billing day. That
+    /// day then ends it, and not `expires_at`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undated_period: Option<PeriodTerms>,
     /// Present, and true, if the subjects are counted but never denied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shadow: Option<bool>,
@@ -60,6 +67,38 @@ pub(crate) struct Terms {
     /// Present if the subjects' billing periods start at this date and time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub anchor: Option<String>,
+}
+
+/// The billing period with which a top-up ends.
+#[derive(Clone, Debug, Deserialize, Serialize, utoipa::ToSchema)]
+pub(crate) struct PeriodTerms {
+    /// A time within it.
+    #[schema(format = DateTime)]
+    holds: String,
+    /// The latest that it can end.
+    #[schema(format = DateTime)]
+    ends_by: String,
+}
+
+impl PeriodTerms {
+    fn of(period: UndatedPeriod) -> Self {
+        let text = |time| format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(time));
+        Self {
+            holds: text(period.holds).to_string(),
+            ends_by: text(period.ends_by).to_string(),
+        }
+    }
+
+    fn period(&self) -> Option<UndatedPeriod> {
+        let time = |text: &str| {
+            let since_epoch = parse_rfc3339(text).ok()?.duration_since(UNIX_EPOCH).ok()?;
+            Some(since_epoch.as_millis() as Millis)
+        };
+        Some(UndatedPeriod {
+            holds: time(&self.holds)?,
+            ends_by: time(&self.ends_by)?,
+        })
+    }
 }
 
 impl Terms {
@@ -89,6 +128,7 @@ impl Terms {
             Effect::Add(top_up) => {
                 terms.add = Some(top_up.amount);
                 terms.reference = Some(top_up.reference.clone());
+                terms.undated_period = top_up.undated.map(PeriodTerms::of);
             }
             Effect::Shadow => terms.shadow = Some(true),
             Effect::Exempt | Effect::Anchor => {}
@@ -157,10 +197,15 @@ impl Terms {
             (None, Some(factor @ 0.0..), None, None) => Effect::Scale(factor),
             (None, None, Some(amount), None) => {
                 let reference = self.reference.clone()?;
+                let undated = match &self.undated_period {
+                    Some(terms) => Some(terms.period()?),
+                    None => None,
+                };
                 Effect::Add(Box::new(TopUp {
                     target,
                     amount,
                     reference,
+                    undated,
                 }))
             }
             (None, None, None, Some(true)) => Effect::Shadow,
@@ -452,6 +497,7 @@ mod tests {
             target,
             amount: 5,
             reference: "order 1".into(),
+            undated: None,
         };
         let value = Override {
             revision: 8,

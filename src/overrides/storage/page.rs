@@ -184,7 +184,7 @@ impl Page {
         let now = self.read_at;
         for scope in self.scopes.values_mut() {
             for (id, ended) in scope.overrides.extract_if(.., |_, it| has_ended(it, now)) {
-                let at = ended.expires_at.unwrap_or(now);
+                let at = ended.end().unwrap_or(now);
                 self.tombstones.add(id, tombstone_of(&ended, at));
             }
             if scope.is_legacy() {

@@ -413,6 +413,7 @@ async fn a_reference_is_remembered_after_its_top_up_has_ended() {
             window_seconds: None,
         };
         let effect = Effect::Add(Box::new(TopUp {
+            undated: None,
             target,
             amount: 5,
             reference: "order".into(),
@@ -469,6 +470,7 @@ async fn a_set_that_keeps_listing_a_top_up_adds_it_once() {
             expires_at: Some(expires_at),
             set: Some("billing".into()),
             effect: Effect::Add(Box::new(TopUp {
+                undated: None,
                 target: LimitRef {
                     name: String::new(),
                     window_seconds: None,
@@ -579,6 +581,7 @@ async fn the_reference_of_an_ended_top_up_outlasts_a_loss() {
     let top_up = |expires_at| Override {
         expires_at: Some(expires_at),
         effect: Effect::Add(Box::new(TopUp {
+            undated: None,
             target: LimitRef {
                 name: String::new(),
                 window_seconds: None,

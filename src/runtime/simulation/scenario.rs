@@ -11,7 +11,7 @@ use crate::model::{
     Algorithm, Align, Anchor, Descriptor, Entry, FailurePolicy, GoKeys, HoldId, Intent, KeyFormat,
     RateLimit, Request, RequestedLimit, SentAnchor, Unit, Window,
 };
-use crate::overrides::Effect;
+use crate::overrides::{Effect, LimitRef, TopUp, UndatedPeriod};
 use crate::store::contract::START;
 
 /// A time since the start of a run, or a duration.
@@ -358,6 +358,7 @@ impl Scenario {
                 2 => Effect::Replace(RateLimit::new(pick(rng, &Algorithm::ALL), 9, window(rng))),
                 3 => Effect::Scale(pick(rng, &[0.0, 2.0])),
                 _ if self.moves_anchors && rng.clone().bool() => Effect::Anchor,
+                _ if rng.clone().u8(..3) > 0 => early_top_up(),
                 _ => Effect::Shadow,
             };
             let start = at + rng.u64(..50 * MS);
@@ -378,6 +379,23 @@ impl Scenario {
         }
         edits
     }
+}
+
+/// It ends with the billing period in which the run starts, by each call's own anchor.
+fn early_top_up() -> Effect {
+    let target = LimitRef {
+        name: String::new(),
+        window_seconds: None,
+    };
+    Effect::Add(Box::new(TopUp {
+        target,
+        amount: 4,
+        reference: "welcome".into(),
+        undated: Some(UndatedPeriod {
+            holds: START,
+            ends_by: START + Unit::Week.seconds() * 1000,
+        }),
+    }))
 }
 
 /// An anchor this many seconds into a run.
