@@ -284,6 +284,13 @@ impl Remembered {
         self.last_lowering().map(|it| it.heard).unwrap_or_default()
     }
 
+    /// When the call of the latest snapshot was sent. A lowering's snapshot is dated by its reply.
+    fn latest_sent(&self) -> UnixTime {
+        let lowering = self.last_lowering();
+        let own = lowering.filter(|it| it.heard == self.latest.heard);
+        own.map_or(self.latest.snapshot.as_of, |it| it.sent)
+    }
+
     fn add_lowering(&mut self, lowering: Lowering) {
         let goes_on = self.last_lowering().filter(|last| last.leads_to(lowering));
         let last = goes_on.map_or(lowering, |last| last.and_then(lowering));
@@ -394,8 +401,11 @@ impl Seeder {
         if is_overtaken && !is_lower && !is_reset {
             return note();
         }
-        let follows_latest = lowering.is_some() && found >= remembered.latest.snapshot.used;
-        if may_be_older && is_lower && !is_reset && !follows_latest {
+        // Its own lowering is likely to be the newer, unless it was sent earlier and found less.
+        let is_stale_lowering = missing.is_some()
+            || (exchange.sent.plus(ROUNDING) < remembered.latest_sent()
+                && found < remembered.latest.snapshot.used);
+        if may_be_older && is_lower && !is_reset && (lowering.is_none() || is_stale_lowering) {
             return note();
         }
         let missing = missing.filter(|_| !is_reset && !may_be_older);
