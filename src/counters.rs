@@ -86,6 +86,8 @@ struct Queue {
     has_urgent_debt: bool,
     /// Whether it has just waited for its predecessors to be read.
     has_passed_gate: bool,
+    /// Whether its late debts have waited for any lost count to be put back.
+    may_write_back: bool,
 }
 
 impl Counters {
@@ -187,9 +189,9 @@ impl Counters {
                 return Some(StoreCall::Seed(Box::new(call)));
             }
             let key = self.ready.pop_front().or_else(|| {
-                let key = self
-                    .debts
-                    .next_due(now.steady, |key| self.queues.contains_key(key))?;
+                let waiting = self.seeding.waiting_write_backs;
+                let is_busy = |key: &Key| self.queues.contains_key(key);
+                let key = self.debts.next_due(now.steady, waiting, is_busy)?;
                 self.queues.insert(key.clone(), Queue::default());
                 Some(key)
             })?;
@@ -380,13 +382,17 @@ impl Counters {
             self.ready.push_front(key);
             return None;
         }
-        if !key.predecessors().is_empty() {
-            if self.waits_for_predecessors(&key, now) {
+        let has_predecessors = !key.predecessors().is_empty();
+        if has_predecessors || self.debts.keys() > 0 {
+            if self.waits_before_write_back(&key, now)
+                || (has_predecessors && self.waits_for_predecessors(&key, now))
+            {
                 return None;
             }
             queue = self.queues.get_mut(&key)?;
         }
 
+        queue.may_write_back = false;
         queue.has_urgent_debt = false;
         let debts = self.debts.take(&key, MAX_DEBTS_AND_ASKS, now.unix);
         let ask_count = queue.asks.len().min(MAX_DEBTS_AND_ASKS - debts.len());
@@ -433,6 +439,7 @@ impl Counters {
         for (owed, &reply) in batch.debts.iter().zip(replies) {
             self.debts.paid(&owed.debt);
             self.take_notice_of(owed, reply, now);
+            self.seeding.observe_hold(&owed.debt, reply, now.unix);
             self.slot_retries.learn(&owed.debt, reply, now);
             let follow_ups = owed.debt.follow_ups(reply, now.unix);
             self.local

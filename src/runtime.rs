@@ -186,14 +186,15 @@ impl Worker {
         // A reset is planned with every counter of the subject, even under a block.
         request.descriptors[0].intent = Intent::Reset;
         let mut all = Vec::new();
-        for Check {
-            key, limit, shadow, ..
-        } in self.checks(&request)
-        {
-            if limit.meter.is_billing_period() && !shadow {
-                let read = store::read_periods(&*self.stores.main, &key, limit.anchoring()).await?;
-                all.push((limit.meter, read));
-            }
+        let mut checks = self.checks(&request);
+        checks.retain(|check| check.limit.meter.is_billing_period());
+        // A shadow limit is a soft quota if it is the only one, and otherwise a trial.
+        if checks.iter().any(|check| !check.shadow) {
+            checks.retain(|check| !check.shadow);
+        }
+        for Check { key, limit, .. } in checks {
+            let read = store::read_periods(&*self.stores.main, &key, limit.anchoring()).await?;
+            all.push((limit.meter, read));
         }
         Ok(all)
     }

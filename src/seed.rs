@@ -6,6 +6,7 @@
 //! | This replica's `memory`, after a `canary` shows that a server has lost data | `restore` |
 //! | The same, for one counter that has gone | `eviction` |
 //! | The same for the ended periods of a `billing_period` | `periods` |
+//! | The same for the estimates of open holds | `estimates` |
 //! | An export | [`import`] |
 //!
 //! Each turns a [`Snapshot`] into an operation on the counter. An import only raises a count, so it
@@ -19,6 +20,7 @@
 mod announced;
 mod canary;
 mod copies;
+mod estimates;
 mod eviction;
 mod follow;
 mod go_sightings;
@@ -26,6 +28,7 @@ mod memory;
 mod periods;
 mod recent;
 mod record;
+mod reread;
 mod restore;
 mod snapshot;
 mod transfer;
@@ -39,6 +42,7 @@ use crate::model::{Allowance, Key, KeyFormat, Millis, Op, Replies, StoreError, U
 use announced::Announced;
 use canary::{Canaries, Loss};
 pub(crate) use copies::LastReply;
+pub(crate) use estimates::OpenHold;
 use eviction::report_eviction;
 use follow::Following;
 pub(crate) use follow::{NextOp, Preview};
@@ -47,6 +51,7 @@ use memory::Memory;
 pub(crate) use memory::{Exchange, Lowering, NO_ALLOWANCE, Shortfall};
 use periods::Histories;
 use recent::Recent;
+use reread::Rereading;
 pub(crate) use snapshot::Snapshot;
 use snapshot::Target;
 
@@ -93,6 +98,8 @@ pub(crate) enum Job {
     Follow(Key, NextOp),
     /// Finds out why a counter has less than was remembered, and puts it back if it was lost.
     Restore(Shortfall),
+    /// Puts a counter back ahead of its debts, if the store has lost it in a failure at this time.
+    PrepareWriteBack(Key, UnixTime),
     /// Records that a counter was lowered on purpose, so that no replica takes that for a loss.
     Note(Key, Lowering),
     /// Reads the history of a billing period, and puts back what has been lost of it.
@@ -113,6 +120,7 @@ pub(crate) struct Seeder {
     /// Whether lost counters are put back. A loss is reported either way.
     restores: bool,
     memory: Memory,
+    rereading: Rereading,
     histories: Histories,
     canaries: Canaries,
     following: Following,
@@ -120,6 +128,8 @@ pub(crate) struct Seeder {
     /// The jobs that other jobs have left, and that no worker has taken.
     left_jobs: Mutex<Vec<Job>>,
     announced: Recent<Announced>,
+    /// By the key of the estimate.
+    holds: Recent<OpenHold>,
 }
 
 impl Seeder {
@@ -128,12 +138,14 @@ impl Seeder {
             keys,
             restores,
             memory: Memory::default(),
+            rereading: Rereading::default(),
             histories: Histories::default(),
             canaries: Canaries::default(),
             following: Following::default(),
             go_sightings: GoSightings::default(),
             left_jobs: Mutex::default(),
             announced: Recent::default(),
+            holds: Recent::default(),
         }
     }
 
@@ -163,10 +175,12 @@ impl Seeder {
             heard: access.now(),
             is_correction: true,
         };
-        if access.is_shared()
-            && let Some(job) = self.observe(&exchange, access.may_evict())
-        {
-            self.leave_job(job);
+        if access.is_shared() {
+            let jobs = [
+                self.observe_periods(&exchange),
+                self.observe(&exchange, access.may_evict()),
+            ];
+            self.left_jobs.lock().extend(jobs.into_iter().flatten());
         }
         result
     }
@@ -175,6 +189,9 @@ impl Seeder {
         match job {
             Job::Follow(key, next) => self.follow(key, *next, access).await,
             Job::Restore(shortfall) => retry(access, || self.restore(shortfall, access)).await,
+            Job::PrepareWriteBack(key, failed_at) => {
+                self.prepare_write_back(key, *failed_at, access).await
+            }
             Job::Note(key, lowering) => retry(access, || self.note(key, *lowering, access)).await,
             Job::ReadPeriods(key) => self.read_periods(key, access).await,
             Job::ReportEviction(record) => retry(access, || report_eviction(record, access)).await,
@@ -185,6 +202,7 @@ impl Seeder {
             Job::Watch => {
                 self.watch_canaries(access).await;
                 self.watch_periods(access).await;
+                self.reread_idle_counters(access).await;
                 self.review_go_service(access).await
             }
             Job::Sweep(loss) => {

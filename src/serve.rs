@@ -124,6 +124,7 @@ async fn serve(config: Config) -> Result<(), StartError> {
         replicas: replicas.clone(),
         store: overrides::lazy_store(&config, &memory, engine.behaviour().keys.clone()),
     };
+    tokio::spawn(crate::admin::overrides::dating::date_top_ups(admin.clone()));
     let connections = listen(&config, tls, &threads, &contexts, admin).await?;
 
     let signal = until_stopped(&mut signals, &rules).await;

@@ -39,13 +39,25 @@ pub(super) struct Identified {
     pub found_by: Option<Key>,
     pub overridden: bool,
     pub guessed: bool,
-    /// Whether its limit is one of a list that is only being tried.
-    pub shadow: bool,
+    /// Whether its limit is only being tried, beside a billing period that is enforced.
+    pub is_trial: bool,
     /// For a billing period under `counted: false`, what else it may be.
     alternatives: Vec<Self>,
 }
 
 impl Identified {
+    /// For a counter that is not its rule's own: from before an edit, or that of an override. A
+    /// billing period stands for the rule's only one, so that an invoice finds it by that name.
+    fn named_by(mut self, rule: Option<&Rule>) -> Self {
+        let enforced = rule.into_iter().flat_map(billing_limits);
+        let enforced: Vec<_> = enforced.filter(|named| !named.shadow_mode).collect();
+        if let ([only], true) = (&enforced[..], self.meter.is_billing_period()) {
+            self.name = (!only.name.is_empty()).then(|| text(&only.name));
+            self.limit_name = Some(LimitRef::name_of(only).into_owned());
+        }
+        self
+    }
+
     /// Whether only the counter itself can tell its limit.
     pub(super) fn needs_last_limit(&self) -> bool {
         self.meter.is_billing_period() && (self.guessed || self.limit.is_none())
@@ -231,7 +243,8 @@ impl Identifier {
         fitting.sort_by_key(|(_, each)| (!each.overridden, each.limit.capacity()));
         let Some((_, first)) = fitting.first() else {
             let rule = rules.first().copied().map(short_rule_name);
-            return without_limit(parts, ListedSubject { rule, ..subject });
+            let counter = without_limit(parts, ListedSubject { rule, ..subject })?;
+            return Some(counter.named_by(rules.first().copied()));
         };
         let is_rival =
             |each: &Candidate| each.overridden == first.overridden && each.limit != first.limit;
@@ -277,9 +290,11 @@ impl Identifier {
             key,
             overridden: candidate.overridden,
             guessed,
-            shadow: named.is_some_and(|named| named.shadow_mode),
+            is_trial: named.is_some_and(|named| named.shadow_mode)
+                && rule.is_some_and(|rule| billing_limits(rule).any(|it| !it.shadow_mode)),
             alternatives: Vec::new(),
         }
+        .named_by(rule.filter(|_| named.is_none()))
     }
 
     fn clear<'a>(&'a self, text: &'a KeyText) -> Option<&'a [u8]> {
@@ -386,6 +401,11 @@ fn candidates<'a>(rule: Option<&'a Rule>, overrides: &[Arc<Override>]) -> Vec<Ca
     candidates
 }
 
+fn billing_limits(rule: &Rule) -> impl Iterator<Item = &NamedLimit> {
+    let limits = rule.limits.iter();
+    limits.filter(|named| named.limit.meter.is_billing_period())
+}
+
 /// Whether no entry is counted by a network or a pattern.
 fn is_by_values(parts: &KeyParts) -> bool {
     let mut kinds = parts.entries.iter().map(|(_, counted_as, _)| counted_as);
@@ -413,7 +433,7 @@ fn without_limit(parts: &KeyParts, subject: ListedSubject) -> Option<Identified>
         found_by: None,
         overridden: false,
         guessed: false,
-        shadow: parts.counts_apart,
+        is_trial: parts.counts_apart,
         alternatives: Vec::new(),
     })
 }

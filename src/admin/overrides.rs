@@ -4,6 +4,7 @@
 //! [`json`] is the form in which replies show one. [`sets`] replaces many at once. Every change
 //! that may have reached the store is in the audit log.
 
+pub(crate) mod dating;
 pub(crate) mod json;
 pub(crate) mod request;
 pub(super) mod sets;

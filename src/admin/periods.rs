@@ -180,7 +180,7 @@ impl Listing for EndedPeriods {
         mut counter: Identified,
     ) -> Result<Option<History>, StoreError> {
         // It repeats what an enforced limit has counted, so it must not reach an invoice.
-        if counter.shadow {
+        if counter.is_trial {
             return Ok(None);
         }
         let mut read = store::read_periods(store, &counter.key, Default::default()).await?;

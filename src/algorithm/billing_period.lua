@@ -6,8 +6,8 @@
 -- luacheck: read globals FIRST_OP OP_SIZE OP
 
 local HEAD, HEAD_SIZE, PERIOD, PERIOD_SIZE = '<I7I5', 12, '<I7I6I6', 19
-local FALLBACK, ENTRY = 0, 2
-local TAKE, RESTORE = 0, 32
+local FALLBACK, SETTINGS, ENTRY = 0, 1, 2
+local TAKE, PEEK, RESTORE = 0, 1, 32
 local MOST_PERIODS, MEAN_MONTH = 13, 2629746000
 
 local retention = math.min(MOST_PERIODS * window, 3650 * DAY)
@@ -109,7 +109,17 @@ local function tidy()
   periods[MOST_PERIODS + 1] = nil
 end
 
-local function meet(anchoring, capacity)
+local function adopt_anchor(anchoring)
+  local period = open()
+  if period and period.start <= now and anchoring % 4 ~= FALLBACK then
+    if period.used == 0 or last_anchoring % 4 == FALLBACK then
+      local dates = period_at(anchoring, now)
+      period.start, period.ends = math.max(dates.start, periods[2] and periods[2].ends or 0), dates.ends
+    end
+  end
+end
+
+local function note(anchoring, capacity)
   if periods[1] and anchoring % 4 ~= FALLBACK then
     last_limit, last_anchoring = capacity, anchoring
   elseif periods[1] and last_limit == 0 then
@@ -123,10 +133,11 @@ end
 
 local function add(cost, ago, anchoring, capacity)
   if ago < retention then
+    adopt_anchor(anchoring)
     local index = find(anchoring, now - ago)
     periods[index].used = math.min(periods[index].used + cost, MAX_COUNT)
     if index == 1 then
-      meet(anchoring, capacity)
+      note(anchoring, capacity)
     end
     tidy()
   end
@@ -139,7 +150,7 @@ local function undo(cost, receipt)
     end
   end
   tidy()
-  if #periods == 1 and periods[1].used == 0 then
+  if #periods == 1 and periods[1].used == 0 and last_anchoring % 4 ~= ENTRY then
     clear()
   end
 end
@@ -164,6 +175,9 @@ local function restore(period, adds)
   if now < period.ends and open() and not has_older_open then
     index, is_same = 1, true
   end
+  if now < period.ends and last_anchoring % 4 == FALLBACK then
+    last_anchoring = last_anchoring + SETTINGS
+  end
   if is_same then
     local own = periods[index].used
     period.used = adds and math.min(own + period.used, MAX_COUNT) or math.max(own, period.used)
@@ -182,8 +196,13 @@ local position = FIRST_OP
 local function finish_operation()
   local action, flag, first, second, cost, time = struct.unpack(OP, operations, position)
   position = position + OP_SIZE
-  if action == TAKE then
-    meet(first, second)
+  local is_meet = action == PEEK and flag == 1
+  if is_meet and not periods[1] then
+    periods[1] = period_at(first, now)
+  end
+  if action == TAKE or is_meet then
+    adopt_anchor(first)
+    note(first, second)
   elseif action == RESTORE and (periods[1] or time + retention > now) then
     restore({ used = cost, start = first, ends = time }, flag == 1)
   end

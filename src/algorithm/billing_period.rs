@@ -4,6 +4,9 @@
 //! anchor shows only in the next period, which starts no earlier than the last one ended. A late
 //! cost goes into the period in which it was spent, and a rollback comes out of the one that was
 //! charged, even if that has ended. A receipt is the end of a cost's period.
+//!
+//! A settle or a carried count may come with no anchor. If it is a counter's first cost, its period's
+//! dates are a guess, which the first call that spends corrects.
 
 use super::fixed_window::start_of_month;
 use super::ledger::{Ledger, Moment};
@@ -99,6 +102,9 @@ impl BillingPeriod {
             index = 0;
             is_same = true;
         }
+        if now < period.end {
+            self.fix_dates();
+        }
         if is_same {
             let own = self.periods[index].used;
             let used = if adds {
@@ -116,6 +122,44 @@ impl BillingPeriod {
             newer.start = newer.start.max(older_end);
         }
         self.tidy();
+    }
+
+    /// Gives the open period the dates of a call's anchor, if it is unused or they were a guess.
+    fn adopt_anchor(&mut self, at: Moment) {
+        let anchoring = at.allowance.anchoring();
+        let now = UnixTime(at.now);
+        let Some(&open) = self.open(now).filter(|open| open.start <= now) else {
+            return;
+        };
+        let is_fixed = open.used > 0 && self.anchoring.source != AnchorSource::Fallback;
+        if is_fixed || anchoring.source == AnchorSource::Fallback {
+            return;
+        }
+        let dates = period_at(at.window, anchoring, now);
+        let older_end = self.periods.get(1).map(|older| older.end);
+        self.periods[0] = Period {
+            start: dates.start.max(older_end.unwrap_or_default()),
+            end: dates.end,
+            used: open.used,
+        };
+    }
+
+    /// Notes the limit and the anchor of a call.
+    fn note(&mut self, at: Moment) {
+        let anchoring = at.allowance.anchoring();
+        if anchoring.source != AnchorSource::Fallback {
+            self.anchoring = anchoring;
+            self.limit = at.allowance.capacity;
+        } else if self.limit == 0 {
+            self.limit = at.allowance.capacity;
+        }
+    }
+
+    /// For an open period whose dates are known from elsewhere.
+    fn fix_dates(&mut self) {
+        if self.anchoring.source == AnchorSource::Fallback {
+            self.anchoring.source = AnchorSource::Settings;
+        }
     }
 
     fn tidy(&mut self) {
@@ -161,6 +205,7 @@ impl Ledger for BillingPeriod {
         if ago >= at.window.retention() {
             return None;
         }
+        self.adopt_anchor(at);
         let now = UnixTime(at.now);
         let index = match self.find(at.window, at.allowance.anchoring(), now.minus(ago), now) {
             Found::Kept(index, _) => index,
@@ -174,7 +219,7 @@ impl Ledger for BillingPeriod {
         period.used = (period.used + cost).min(MAX_COUNT);
         let receipt = period.end.0;
         if index == 0 {
-            self.meet(at);
+            self.note(at);
         }
         self.tidy();
         Some(receipt)
@@ -194,7 +239,9 @@ impl Ledger for BillingPeriod {
             }
         }
         self.tidy();
-        if self.periods.iter().all(|period| period.used == 0) {
+        // Only the counter remembers an anchor that came in an entry.
+        let is_unused = self.periods.iter().all(|period| period.used == 0);
+        if is_unused && self.anchoring.source != AnchorSource::Entry {
             *self = Self::default();
         }
     }
@@ -203,16 +250,20 @@ impl Ledger for BillingPeriod {
         self.refund(at, MAX_COUNT);
     }
 
-    fn meet(&mut self, at: Moment) {
+    fn create(&mut self, at: Moment) {
         if self.expires(at.window) <= at.now {
-            return;
+            let period = period_at(at.window, at.allowance.anchoring(), UnixTime(at.now));
+            *self = Self {
+                periods: vec![period],
+                ..Self::default()
+            };
         }
-        let anchoring = at.allowance.anchoring();
-        if anchoring.source != AnchorSource::Fallback {
-            self.anchoring = anchoring;
-            self.limit = at.allowance.capacity;
-        } else if self.limit == 0 {
-            self.limit = at.allowance.capacity;
+    }
+
+    fn meet(&mut self, at: Moment) {
+        if at.now < self.expires(at.window) {
+            self.adopt_anchor(at);
+            self.note(at);
         }
     }
 
@@ -244,7 +295,8 @@ impl Ledger for BillingPeriod {
         self.periods.clear();
         self.periods.reserve_exact(1);
         self.periods.push(period);
-        self.meet(at);
+        self.note(at);
+        self.fix_dates();
     }
 }
 

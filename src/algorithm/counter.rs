@@ -131,9 +131,10 @@ fn step<L: Ledger>(ledger: &mut L, op: RateOp, at: Moment) -> RateReply {
         }
         RateOp::Refund { cost } if !cost.is_zero() => ledger.refund(at, cost.get()),
         RateOp::Reset => ledger.reset(at),
+        RateOp::Meet { .. } => ledger.create(at),
         _ => is_written = false,
     }
-    if matches!(op, RateOp::Take { .. }) {
+    if matches!(op, RateOp::Take { .. } | RateOp::Meet { .. }) {
         ledger.meet(at);
     }
     if is_written && ledger.expires(at.window) <= at.now {

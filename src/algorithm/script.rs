@@ -392,19 +392,16 @@ fn pack_op(out: &mut Packed, key: &Key, op: &Op) {
     let (action, flag, numbers) = match *op {
         Op::Rate(allowance, op) => {
             let (action, cost, time) = rate_fields(op);
-            let refuses = matches!(
-                op,
-                RateOp::Take {
-                    overdraft: Overdraft::Refuse,
-                    ..
-                }
-            );
+            let flag = match op {
+                RateOp::Take { overdraft, .. } => overdraft == Overdraft::Refuse,
+                _ => matches!(op, RateOp::Meet { .. }),
+            };
             let rate = if key.meter().is_some_and(Meter::is_billing_period) {
                 allowance.anchoring().to_number()
             } else {
                 allowance.rate
             };
-            (action, refuses, [rate, allowance.capacity, cost, time])
+            (action, flag, [rate, allowance.capacity, cost, time])
         }
         // `step` in counter.lua does nothing for an action this high.
         Op::Period(PeriodOp::Restore(period) | PeriodOp::Merge(period)) => {
@@ -475,7 +472,7 @@ fn rate_fields(op: RateOp) -> (u8, u64, u64) {
     const FUTURE: u64 = MAX_COUNT;
     match op {
         RateOp::Take { cost, .. } => (0, cost.get(), 0),
-        RateOp::Peek { need } => (1, need.get(), 0),
+        RateOp::Meet { need } | RateOp::Peek { need } => (1, need.get(), 0),
         RateOp::Add { cost, spent_at } => (2, cost.get(), spent_at.map_or(FUTURE, |time| time.0)),
         RateOp::AddCapped { cost, spent_at } => (7, cost.get(), spent_at.0),
         RateOp::Lease { most } => (3, most.get(), 0),

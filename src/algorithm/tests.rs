@@ -7,7 +7,9 @@ use proptest::prelude::*;
 
 use super::script::{SCRIPTS, Script};
 use super::{Counter, State};
-use crate::model::{Algorithm, Allowance, Cost, Millis, Overdraft, RateOp, UnixTime};
+use crate::model::{
+    Algorithm, Allowance, AnchorSource, Cost, Millis, Overdraft, Period, RateOp, UnixTime,
+};
 use crate::store::contract::START;
 use crate::store::contract::generate::{Receipts, allowance, history, meter, runner, take, undo};
 
@@ -69,11 +71,15 @@ fn every_reported_wait_is_exact_and_a_refusal_writes_nothing() {
                 );
                 let is_refused = refuses && !verdict.admitted;
                 match (&counter, &before) {
-                    // It notes the limit and the anchor that it met.
+                    // It notes the limit and the anchor that it met, which may date its period.
                     (Counter::BillingPeriod(after), Counter::BillingPeriod(before))
                         if is_refused =>
                     {
-                        prop_assert_eq!(&after.periods, &before.periods);
+                        let is_fixed = before.anchoring.source != AnchorSource::Fallback
+                            && before.periods.iter().all(|period| period.used > 0);
+                        prop_assert!(after.periods == before.periods || !is_fixed);
+                        let counts = |it: &[Period]| Vec::from_iter(it.iter().map(|it| it.used));
+                        prop_assert_eq!(counts(&after.periods), counts(&before.periods));
                     }
                     _ if is_refused || matches!(op, RateOp::Peek { .. }) => {
                         prop_assert_eq!(&counter, &before);

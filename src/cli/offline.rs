@@ -2,6 +2,7 @@
 //!
 //! It is the service's own decision path, with counters in memory and a clock that the caller sets.
 
+use std::cell::RefCell;
 use std::io::{self, BufRead, Cursor, Read};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::admin::overrides::dating::dated;
 use crate::admin::overrides::json::ListedOverride;
 use crate::admin::overrides::request::{Draft, OverrideRequest};
 use crate::admin::read_override;
@@ -29,6 +31,8 @@ pub(super) struct OfflineService {
     worker: Arc<Worker>,
     store: Arc<MemoryStore>,
     clock: Clock,
+    /// The top-ups whose billing periods have no dates yet.
+    undated: RefCell<Vec<Override>>,
     pub rules: Arc<ActiveRules>,
 }
 
@@ -43,6 +47,7 @@ impl OfflineService {
             worker: Worker::new(engine, store.clone(), None),
             store,
             clock,
+            undated: RefCell::default(),
             rules,
         })
     }
@@ -56,6 +61,7 @@ impl OfflineService {
             worker,
             store,
             clock: self.clock.clone(),
+            undated: RefCell::default(),
             rules: self.rules.clone(),
         }
     }
@@ -77,6 +83,9 @@ impl OfflineService {
         let is_repeat = matches!(draft.value.effect, Effect::Add(_))
             && overrides.get(draft.value.id(), 0).is_some();
         if !is_repeat {
+            if draft.value.undated_period().is_some() {
+                self.undated.borrow_mut().push(draft.value.clone());
+            }
             overrides.insert([draft.value], Some(self.rules.set()));
         }
         Ok(())
@@ -171,6 +180,14 @@ impl OfflineService {
     pub(super) fn decide(&self, at: Millis, request: &Request) -> Result<Outcome, Refusal> {
         self.clock.set(at);
         // Counters in memory answer at once, so this never waits and needs no runtime.
-        futures_executor::block_on(self.worker.decide(request, None))
+        let outcome = futures_executor::block_on(self.worker.decide(request, None));
+        self.undated.borrow_mut().retain(|top_up| {
+            let Some(dated) = futures_executor::block_on(dated(top_up, &self.worker)) else {
+                return true;
+            };
+            self.add_overrides(vec![dated]);
+            false
+        });
+        outcome
     }
 }

@@ -122,6 +122,13 @@ impl DebtQueue {
             .is_some_and(|debts| debts.iter().any(clears))
     }
 
+    /// Whether a key has a write-back, or a debt that arose before a failure at this time.
+    pub(super) fn has_late(&self, key: &Key, failed_at: UnixTime) -> bool {
+        let is_late = |owed: &Owed| owed.debt.is_write_back() || owed.debt.at <= failed_at;
+        let debts = self.by_key.get(key);
+        debts.is_some_and(|debts| debts.iter().any(is_late))
+    }
+
     /// The limit that a key's debts are on, if it is a counter.
     pub(super) fn allowance(&self, key: &Key) -> Option<Allowance> {
         let first = self.by_key.get(key)?.front()?;
@@ -236,13 +243,15 @@ impl DebtQueue {
         }
     }
 
-    /// A key whose debts should go now. Those of a busy key go with its next store call.
+    /// A key whose debts should go now. Those of a busy key go with its next store call. `waiting`
+    /// keys have been given out already, and are not in flight yet.
     pub(super) fn next_due(
         &mut self,
         now: SteadyTime,
+        waiting: usize,
         is_busy: impl Fn(&Key) -> bool,
     ) -> Option<Key> {
-        if self.in_flight >= LEAST_PACE + self.pace {
+        if self.in_flight + waiting >= LEAST_PACE + self.pace {
             return None;
         }
         while let Some(key) = self.untried.pop_front() {
@@ -595,7 +604,7 @@ mod tests {
         }
         queue.pause(SteadyTime::START);
         queue.try_soon(counter(500, 60).key);
-        let due = [(); 2].map(|()| queue.next_due(SteadyTime::START, |_| false));
+        let due = [(); 2].map(|()| queue.next_due(SteadyTime::START, 0, |_| false));
         assert_eq!(due, [Some(counter(500, 60).key), None]);
     }
 
@@ -611,7 +620,7 @@ mod tests {
         let mut store_is_free_at = now;
         let mut slowest = Duration::ZERO;
         loop {
-            while let Some(key) = queue.next_due(now, |_| false) {
+            while let Some(key) = queue.next_due(now, 0, |_| false) {
                 queue.take(&key, 10, NOW);
                 store_is_free_at = now.max(store_is_free_at) + service;
                 in_flight.push_back((now, store_is_free_at + round_trip));

@@ -205,6 +205,7 @@ impl Local {
                 cost: scale(cost),
                 overdraft,
             },
+            RateOp::Meet { need } => RateOp::Meet { need: scale(need) },
             RateOp::Peek { need } => RateOp::Peek { need: scale(need) },
             RateOp::Add { cost, spent_at } => RateOp::Add {
                 cost: scale(cost),
@@ -227,7 +228,16 @@ impl Local {
             capacity: capacity + rounding,
             ..counter.allowance
         };
+        // After an edit, a counter starts from its predecessor here too.
+        let uncarried = self.seeder.uncarried_count(&counter.key, now);
         let reply = self.update(&counter.key, self.eviction(), now, |state| {
+            if uncarried > 0 && state.expires(&counter.key).is_none_or(|end| end <= now) {
+                let carry = RateOp::RaiseTo {
+                    count: Cost::new(uncarried),
+                    spent_at: now,
+                };
+                state.step(&counter.key, &Op::Rate(allowance, carry), now);
+            }
             let reply = state.step(&counter.key, &Op::Rate(allowance, scaled), now);
             let reply = reply.as_rate().unwrap_or_default();
             (reply, Rank::of(reply.verdict, capacity))

@@ -1,7 +1,11 @@
 //! Starts the jobs of `seed` for one worker, and holds a key's queue back while one runs for it.
 //!
 //! A queue waits at a *gate*, for half the time that its first call has left. After that its calls
-//! go on without the job's count, which still arrives later.
+//! go on without the job's count, which still arrives later. A call that a predecessor's count is
+//! known to deny goes to its failure policy instead.
+//!
+//! After a failure the store may be back with less than it had. So what is owed to a long counter
+//! waits until that is known, and its count is put back.
 //!
 //! The call that finds a counter lost has been judged against an empty one. If the remembered
 //! count would have denied it, it is rolled back and asked again behind the gate. So a spent quota
@@ -16,17 +20,20 @@ use smallvec::SmallVec;
 
 use super::debt_queue::Owed;
 use super::leases::late_lease;
-use super::{Ask, Batch, CounterRef, Counters, Debt, DebtKind, Event};
+use super::{Ask, Batch, CounterRef, Counters, Debt, DebtKind, Event, Hold};
 use crate::model::{
-    Answer, Cost, Key, LockoutOp, Now, Op, RateOp, Replies, Reply, Source, SteadyTime, StoreError,
+    Answer, Cost, EstimateReply, Key, LockoutOp, Now, Op, RateOp, Replies, Reply, Source,
+    SteadyTime, StoreError, UnixTime,
 };
-use crate::seed::{Exchange, Job, Lowering, NO_ALLOWANCE, NextOp, Seeder};
+use crate::seed::{Exchange, Job, Lowering, NO_ALLOWANCE, NextOp, OpenHold, Seeder};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 /// How soon after a long counter's reply the canaries are written.
 const BEAT_DELAY: Duration = Duration::from_millis(200);
 /// How long a gate stays shut if no call waits at it.
 const IDLE_GATE_TIME: Duration = Duration::from_millis(100);
+/// The same before a write-back, which may wait for other replicas to put a count back.
+const WRITE_BACK_GATE_TIME: Duration = Duration::from_secs(2);
 /// How long notes that are not urgent are gathered, so that each key gets one.
 const NOTE_DELAY: Duration = Duration::from_millis(200);
 /// The most jobs without a gate that run at once, and that wait. More are dropped.
@@ -48,6 +55,14 @@ impl SeedCall {
 /// When a gate opens by itself, and a serial number.
 type GateId = (SteadyTime, u64);
 
+/// What a key's queue waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Gate {
+    Predecessors,
+    LostCount,
+    WriteBack,
+}
+
 pub(super) struct Seeding {
     pub seeder: Arc<Seeder>,
     /// False for a store in this process, which cannot lose data apart from it.
@@ -57,8 +72,12 @@ pub(super) struct Seeding {
     running: usize,
     /// The jobs that found too many waiting, since this was last taken.
     pub dropped: Cost,
-    /// The keys whose queues are held back, and whether it is to follow predecessors.
-    gates: BTreeMap<GateId, (Key, bool)>,
+    /// The keys whose queues are held back.
+    gates: BTreeMap<GateId, (Key, Gate)>,
+    /// How many of those are of the kind `WriteBack`.
+    pub waiting_write_backs: usize,
+    /// When a store call for a long counter last failed.
+    failed_at: Option<UnixTime>,
     next_serial: u64,
     notes: IndexMap<Key, Lowering>,
     notes_due: Option<SteadyTime>,
@@ -78,6 +97,8 @@ impl Seeding {
             running: 0,
             dropped: Cost::ZERO,
             gates: BTreeMap::new(),
+            waiting_write_backs: 0,
+            failed_at: None,
             next_serial: 0,
             notes: IndexMap::new(),
             notes_due: None,
@@ -105,6 +126,31 @@ impl Seeding {
         self.running == 0 && self.waiting.is_empty() && self.notes.is_empty()
     }
 
+    /// Shows `seed` a paid debt that opens or ends a hold on a long counter.
+    pub(super) fn observe_hold(&self, debt: &Debt, reply: Reply, now: UnixTime) {
+        let is_long = |hold: &Hold| self.is_shared && hold.counter.key.is_long();
+        match (&debt.kind, reply) {
+            (DebtKind::SaveEstimate { hold, estimate }, Reply::Estimate(EstimateReply::Saved))
+                if is_long(hold) && !estimate.cost.is_zero() =>
+            {
+                let open = OpenHold {
+                    counter: hold.counter.key.without_predecessors(),
+                    allowance: hold.counter.allowance,
+                    estimate: *estimate,
+                    saved_at: now,
+                    expiry: now.plus(hold.max_hold),
+                };
+                self.seeder.remember_hold(&hold.estimate_key, open);
+            }
+            (DebtKind::Settle { hold, .. }, Reply::Estimate(EstimateReply::Claimed(_)))
+                if is_long(hold) =>
+            {
+                self.seeder.forget_hold(&hold.estimate_key);
+            }
+            _ => {}
+        }
+    }
+
     fn start(&mut self, job: Job) {
         if self.waiting.len() < MAX_WAITING {
             self.waiting.push_back(SeedCall { job, gate: None });
@@ -119,11 +165,16 @@ impl Seeding {
     }
 
     fn start_gated(&mut self, key: Key, job: Job, first: Option<&Ask>, now: SteadyTime) {
-        let wait = first.map_or(IDLE_GATE_TIME, |ask| ask.deadline.since(now) / 2);
+        let (kind, idle_time) = match job {
+            Job::Follow(..) => (Gate::Predecessors, IDLE_GATE_TIME),
+            Job::PrepareWriteBack(..) => (Gate::WriteBack, WRITE_BACK_GATE_TIME),
+            _ => (Gate::LostCount, IDLE_GATE_TIME),
+        };
+        let wait = first.map_or(idle_time, |ask| ask.deadline.since(now) / 2);
         self.next_serial += 1;
         let gate = (now + wait, self.next_serial);
-        self.gates
-            .insert(gate, (key, matches!(job, Job::Follow(..))));
+        self.gates.insert(gate, (key, kind));
+        self.waiting_write_backs += usize::from(kind == Gate::WriteBack);
         self.waiting.push_front(SeedCall {
             job,
             gate: Some(gate),
@@ -153,7 +204,7 @@ impl Counters {
             self.seeding.seeder.postpone_follow(key, now.unix);
         }
         if let Some(gate) = call.gate {
-            self.open_gate(gate, result.err());
+            self.open_gate(gate, result.err(), now);
         }
         while let Some(job) = self.seeding.seeder.take_job() {
             match job {
@@ -167,7 +218,7 @@ impl Counters {
         while let Some((&gate, _)) = self.seeding.gates.first_key_value()
             && gate.0 <= now.steady
         {
-            self.open_gate(gate, Some(super::too_late()));
+            self.open_gate(gate, Some(super::too_late()), now);
         }
         let seeding = &mut self.seeding;
         let is_due = |time: &mut SteadyTime| self.is_closing || *time <= now.steady;
@@ -209,23 +260,43 @@ impl Counters {
         true
     }
 
-    fn open_gate(&mut self, gate: GateId, failure: Option<StoreError>) {
-        let Some((key, is_follow)) = self.seeding.gates.remove(&gate) else {
+    /// Holds a key's queue back if it has debts from before a failure, and says whether it did.
+    pub(super) fn waits_before_write_back(&mut self, key: &Key, now: Now) -> bool {
+        let Some(failed_at) = self.seeding.failed_at.filter(|_| key.is_long()) else {
+            return false;
+        };
+        let Some(queue) = self.queues.get_mut(key) else {
+            return false;
+        };
+        if queue.may_write_back || !self.debts.has_late(key, failed_at) {
+            return false;
+        }
+        let job = Job::PrepareWriteBack(key.clone(), failed_at);
+        (self.seeding).start_gated(key.clone(), job, queue.asks.first(), now.steady);
+        true
+    }
+
+    fn open_gate(&mut self, gate: GateId, failure: Option<StoreError>, now: Now) {
+        let Some((key, kind)) = self.seeding.gates.remove(&gate) else {
             return;
         };
+        self.seeding.waiting_write_backs -= usize::from(kind == Gate::WriteBack);
         let Some(queue) = self.queues.get_mut(&key) else {
             return;
         };
-        queue.has_passed_gate = is_follow;
-        if let Some(failure) = failure.filter(|_| is_follow) {
-            // The predecessor's count would come after a reset, and undo it.
+        queue.has_passed_gate = kind == Gate::Predecessors;
+        queue.may_write_back |= kind == Gate::WriteBack;
+        if let Some(failure) = failure.filter(|_| kind == Gate::Predecessors) {
             let failure = StoreError::NotApplied(failure.to_string().into());
-            for ask in queue.asks.iter().filter(|ask| ask.op.is_reset()) {
+            let uncarried = self.seeding.seeder.uncarried_count(&key, now.unix);
+            // The predecessor's count would come after a reset, and undo it.
+            let must_fail = |ask: &Ask| ask.op.is_reset() || is_denied_by(&ask.op, uncarried);
+            for ask in queue.asks.iter().filter(|ask| must_fail(ask)) {
                 let event = Event::Answered(Err(failure.clone()));
                 self.events.push_back((ask.ticket, event));
                 self.queued -= 1;
             }
-            queue.asks.retain(|ask| !ask.op.is_reset());
+            queue.asks.retain(|ask| !must_fail(ask));
         }
         self.ready.push_back(key);
     }
@@ -245,7 +316,9 @@ impl Counters {
         if seeding.next_watch.is_none() && !self.is_closing {
             seeding.next_watch = Some(now.steady);
         }
-        if seeding.next_beat.is_none() && result.is_ok() {
+        if result.is_err() {
+            seeding.failed_at = Some(now.unix);
+        } else if seeding.next_beat.is_none() {
             seeding.next_beat = Some(now.steady + BEAT_DELAY);
         }
         let exchange = Exchange {
@@ -336,6 +409,15 @@ impl Counters {
     }
 }
 
+/// Whether a counter with this count, which is not 0, would deny an operation.
+fn is_denied_by(op: &Op, count: u64) -> bool {
+    let Some((allowance, op)) = op.as_rate().filter(|_| count > 0) else {
+        return false;
+    };
+    op.need()
+        .is_some_and(|need| count + need.get() > allowance.capacity)
+}
+
 /// Whether a counter that had `missing` more would have denied what this one admitted.
 fn would_be_denied(op: &Op, reply: Reply, missing: u64) -> bool {
     match (*op, reply) {
@@ -344,7 +426,7 @@ fn would_be_denied(op: &Op, reply: Reply, missing: u64) -> bool {
                 reply.verdict.admitted && reply.verdict.used + missing > allowance.capacity
             }
             // It costs nothing to read again, and the answer is then the true count.
-            RateOp::Peek { .. } => true,
+            RateOp::Meet { .. } | RateOp::Peek { .. } => true,
             _ => false,
         },
         (Op::Lockout(op), _) => op == LockoutOp::Peek,

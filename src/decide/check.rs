@@ -10,8 +10,9 @@ use bytes::Bytes;
 
 use crate::counters::{Caching, CounterRef, Ending, Hold, Shortcuts, Sighting, SlotLimit};
 use crate::model::{
-    Answer, Cost, FailurePolicy, HoldId, Key, LockoutOp, LockoutReply, Millis, Op, Overdraft,
-    RateLimit, RateOp, Receipt, Reply, SlotOp, Source, StoreError, SubjectLimit, Verdict, Watch,
+    AnchorSource, Answer, Cost, FailurePolicy, HoldId, Key, LockoutOp, LockoutReply, Millis, Op,
+    Overdraft, RateLimit, RateOp, Receipt, Reply, SlotOp, Source, StoreError, SubjectLimit,
+    Verdict, Watch,
 };
 
 #[derive(Clone)]
@@ -106,6 +107,14 @@ impl Check {
         let rate = |op| Op::Rate(self.limit.allowance(), op);
         Some(match &self.kind {
             CheckKind::Rate(check) => rate(match *check {
+                RateCheck::Spend {
+                    cost,
+                    need,
+                    hold: Some(_),
+                    ..
+                } if cost.is_zero() && self.limit.anchor_source == AnchorSource::Entry => {
+                    RateOp::Meet { need }
+                }
                 RateCheck::Spend { cost, need, .. } if only_peek || cost.is_zero() => {
                     RateOp::Peek { need }
                 }

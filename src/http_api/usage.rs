@@ -155,8 +155,11 @@ impl SubjectUsage {
         if let Some((_, periods)) = of(&self.tightest).or(all.first()) {
             self.tightest.set_periods(periods);
         }
-        for NamedUsage { usage, .. } in &mut self.limits {
-            if let Some((_, periods)) = of(usage) {
+        // A shadow limit can have an enforced one's meter, but not its periods.
+        let mut enforced = self.limits.iter().filter(|named| named.shadow.is_none());
+        let has_enforced = enforced.any(|named| of(&named.usage).is_some());
+        for NamedUsage { usage, shadow, .. } in &mut self.limits {
+            if let Some((_, periods)) = of(usage).filter(|_| shadow.is_none() || !has_enforced) {
                 usage.set_periods(periods);
             }
         }
@@ -192,8 +195,7 @@ impl LimitUsage {
                 Source::Local => CountedBy::Local,
                 Source::Policy => CountedBy::Policy,
             }),
-            // A shadow limit can have an enforced one's meter, and has no periods to invoice.
-            meter: (!reading.shadow).then_some(reading.limit.meter),
+            meter: Some(reading.limit.meter),
             ..Self::default()
         }
     }

@@ -89,6 +89,10 @@ pub(crate) enum RateOp {
         cost: Cost,
         overdraft: Overdraft,
     },
+    /// As `Peek`, but a billing period notes the anchor, for a settle that does not bring it.
+    Meet {
+        need: Cost,
+    },
     /// Says whether this much would fit, and records nothing.
     Peek {
         need: Cost,
@@ -134,7 +138,7 @@ impl RateOp {
     pub(crate) fn need(self) -> Option<Cost> {
         match self {
             Self::Take { cost, .. } => Some(cost),
-            Self::Peek { need } => Some(need),
+            Self::Meet { need } | Self::Peek { need } => Some(need),
             _ => None,
         }
     }

@@ -80,8 +80,8 @@ pub(crate) struct TopUp {
     pub undated: Option<UndatedPeriod>,
 }
 
-/// The billing period of a subject that had made no call, and so had shown no anchor. Its top-up's
-/// `expires_at` is right for the limit's own anchor. Each call that brings another moves that.
+/// A billing period with no cost in it, whose dates still follow the anchor. So its top-up ends by
+/// each call's anchor, and `expires_at` is a guess, until a first cost has fixed the dates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct UndatedPeriod {
     /// A time within it.
@@ -263,11 +263,21 @@ impl Override {
         !self.scope.is_wide() && !self.was_set_by_digests()
     }
 
-    pub(super) fn undated_period(&self) -> Option<UndatedPeriod> {
+    pub(crate) fn undated_period(&self) -> Option<UndatedPeriod> {
         match &self.effect {
             Effect::Add(top_up) => top_up.undated,
             _ => None,
         }
+    }
+
+    /// The same top-up, once its period is known to end at this time.
+    pub(crate) fn dated(&self, end: Millis) -> Self {
+        let mut dated = self.clone();
+        dated.expires_at = Some(end);
+        if let Effect::Add(top_up) = &mut dated.effect {
+            top_up.undated = None;
+        }
+        dated
     }
 
     /// When it can no longer apply to any call.

@@ -232,6 +232,18 @@ impl OverrideStore {
         self.change_page(new.scope_id, change).await
     }
 
+    /// Replaces an override by a new form of itself, unless it has changed since it was read.
+    pub(crate) async fn amend(&self, amended: Override) -> Result<(), ChangeError> {
+        let change = |page: &mut Page| {
+            let old = page.get(amended.id());
+            if old.is_some_and(|old| old.revision == amended.revision) {
+                page.set(amended.clone());
+            }
+            Ok(())
+        };
+        self.change_page(amended.scope_id, change).await
+    }
+
     /// Returns the override that was removed, if there was one.
     pub(crate) async fn remove(
         &self,

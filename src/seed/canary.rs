@@ -24,7 +24,9 @@ use crate::model::{Key, Millis, RegisterOp, StoreError, UnixTime};
 
 /// Each worker asks for a look at the canaries, and one is enough for all.
 const LEAST_GAP: Millis = 150;
-/// How long the replicas may take to put back what they remember.
+/// How long the replicas may take to notice a loss.
+pub(super) const NOTICE_TIME: Millis = 1500;
+/// How long they may take to put back what they remember.
 pub(super) const SWEEP_TIME: Millis = 10_000;
 const LIFETIME: Millis = 30 * 24 * 3_600_000;
 /// Enough to find a key on a master that has one slot of 16,384.

@@ -100,10 +100,14 @@ impl Seeder {
         let Some(count) = count_now(key, remembered, remembered.latest, now) else {
             return Ok(());
         };
+        let base = match shortfall.is_new_count {
+            true => 0,
+            false => shortfall.found,
+        };
         let record_key = self.note_key(key);
         let target = Target::of_snapshot(key, remembered.allowance, snapshot, now);
         let plan = |stored: Option<Stored>| {
-            let mut new = Record::offer(count, shortfall.found, snapshot.as_of);
+            let mut new = Record::offer(count, base, snapshot.as_of);
             let mut added = 0;
             if let Some(stored) = stored {
                 let old = Record::of(stored.words);
@@ -112,10 +116,12 @@ impl Seeder {
                 if old.as_of.plus(skew) >= new.as_of {
                     return None;
                 }
-                // Another replica has just put back an older count for the same eviction.
-                if old.kind == Kind::Certain
-                    && access.now().minus(stored.age) >= shortfall.heard.minus(1)
-                {
+                // Another replica has put back an older count for the same eviction.
+                let written_at = access.now().minus(stored.age);
+                let is_in_found =
+                    written_at > remembered.latest.heard && shortfall.found as i64 >= old.amount();
+                let is_since = written_at >= shortfall.heard.minus(1);
+                if old.kind == Kind::Certain && (is_since || is_in_found) {
                     added = old.amount();
                     new.base = new.base.min(old.base);
                 }

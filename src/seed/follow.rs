@@ -15,9 +15,9 @@ mod record;
 
 use std::sync::Arc;
 
-use futures_util::future::try_join;
+use futures_util::future::try_join3;
 
-use super::canary::SWEEP_TIME;
+use super::canary::{NOTICE_TIME, SWEEP_TIME};
 use super::memory::END_MARGIN;
 use super::snapshot::{self, Target};
 use super::transfer::{self, Step, Stored, Transfer};
@@ -36,8 +36,6 @@ const RETRY_SECONDS: u64 = 1;
 const RETIRED_SECONDS: u64 = 3600;
 /// How long settles and write-backs may still reach a limit that is no longer in force.
 const LAST_CHARGES: Millis = 600_000;
-/// How long other replicas may take to notice a loss.
-const NOTICE_TIME: Millis = 1500;
 const MAX_TORN_READS: usize = 5;
 /// One predecessor of one counter.
 struct Pair<'a> {
@@ -105,6 +103,39 @@ impl Seeder {
         (is_due || next.is_reset).then(|| Job::Follow(key.clone(), next))
     }
 
+    /// What a counter is about to get from its predecessors, as far as this replica knows. It is 0
+    /// once they have been followed.
+    pub(crate) fn uncarried_count(&self, key: &Key, now: UnixTime) -> u64 {
+        if key.predecessors().is_empty() || self.following.due(key).was_read() {
+            return 0;
+        }
+        let found = self
+            .following
+            .on_the_way
+            .shard_of(key)
+            .get_mut(key)
+            .copied();
+        let found = found.filter(|found| now < found.end).map(|it| it.count);
+        let remembered = key.predecessors().iter().filter_map(|each| match each {
+            Predecessor::Counter { key, .. } => self.remembered_count(key, now),
+            Predecessor::GoService { .. } => None,
+        });
+        remembered.chain(found).max().unwrap_or(0)
+    }
+
+    /// A call may not have the time to wait for the whole job, so its first read is made known.
+    fn note_first_read(&self, key: &Key, count: u64, end: UnixTime, now: UnixTime) {
+        if count > 0 && !self.following.due(key).was_read() {
+            let found = Record {
+                count,
+                overlap: 0,
+                end,
+            };
+            let mut shard = self.following.on_the_way.shard_of(key);
+            shard.insert(key, found, now);
+        }
+    }
+
     /// A key's predecessors could not be read. Its calls go on without them for a second.
     pub(crate) fn postpone_follow(&self, key: &Key, now: UnixTime) {
         let due = self.following.due(key);
@@ -141,6 +172,7 @@ impl Seeder {
             false => FOLLOW_SECONDS,
         };
         self.following.due(key).set(true, now, seconds);
+        self.following.on_the_way.shard_of(key).remove(key);
         Ok(())
     }
 
@@ -237,6 +269,8 @@ impl Seeder {
         let now = access.now();
         let count = access.read_go_count(&pair.origin.name).await?;
         self.go_sightings.note_read(keys, window, count, now);
+        let end = UnixTime(end_of_window(window, now.0));
+        self.note_first_read(pair.target.key, count, end, now);
         let known = self.following.known(&pair.record, now).unwrap_or_default();
         if count <= known.count && (count == 0 || pair.overlaps.is_empty()) {
             return Ok(());
@@ -244,7 +278,7 @@ impl Seeder {
         let read = Record {
             count,
             overlap: self.overlap(pair, access).await?.amount,
-            end: UnixTime(end_of_window(window, now.0)),
+            end,
         };
         self.carry(pair, pair.target, read, None, access).await
     }
@@ -258,10 +292,22 @@ impl Seeder {
     ) -> Result<(), StoreError> {
         let mut tries = 0;
         loop {
-            // The record is read first, so that a lower count is known to be a later one.
+            let first_read = async {
+                if tries > 0 || self.following.due(pair.target.key).was_read() {
+                    return Ok(None);
+                }
+                let found = snapshot::read(access, key, allowance).await?;
+                self.note_first_read(pair.target.key, found.used, found.expiry(key), access.now());
+                Ok(Some(found))
+            };
             let reading = transfer::read(access, &pair.record);
-            let (found, overlap) = try_join(reading, self.overlap(pair, access)).await?;
-            let snapshot = snapshot::read(access, key, allowance).await?;
+            let (found, overlap, first_read) =
+                try_join3(reading, self.overlap(pair, access), first_read).await?;
+            // A count that is read after its record is known to be the later one, even if lower.
+            let snapshot = match first_read.filter(|_| found.version == 0) {
+                Some(snapshot) => snapshot,
+                None => snapshot::read(access, key, allowance).await?,
+            };
             let read = Record {
                 count: snapshot.used,
                 overlap: overlap.amount,
@@ -275,7 +321,7 @@ impl Seeder {
                 return Ok(());
             }
             // A transfer into the origin at this moment would be in one read and not in the other.
-            let may_be_fed = pair.origin.retired_at().is_none() || pair.overlaps.len() > 1;
+            let may_be_fed = !pair.origin.is_final(access.now()) || pair.overlaps.len() > 1;
             let is_torn =
                 overlap.is_changing || (may_be_fed && self.overlap(pair, access).await? != overlap);
             tries += 1;

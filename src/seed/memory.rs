@@ -86,6 +86,8 @@ pub(crate) struct Shortfall {
     pub(super) remembered: Remembered,
     pub(super) found: u64,
     pub(super) heard: UnixTime,
+    /// Whether `found` is what was spent since the counter was lost, and no rest of the old count.
+    pub(super) is_new_count: bool,
     /// How much is missing.
     pub missing: u64,
     /// What the same store call did to the count.
@@ -151,9 +153,7 @@ impl Entry for Remembered {
 
     /// So a flood of new values pushes out its own counters.
     fn value(&self) -> impl Ord {
-        let capacity = self.allowance.capacity.max(1);
-        let sixteenths = 16 * self.latest.snapshot.used.min(capacity) / capacity;
-        (sixteenths, self.latest.heard)
+        (self.sixteenths_used(), self.latest.heard)
     }
 }
 
@@ -271,6 +271,11 @@ impl Exchange<'_> {
 }
 
 impl Remembered {
+    pub(super) fn sixteenths_used(&self) -> u64 {
+        let capacity = self.allowance.capacity.max(1);
+        16 * self.latest.snapshot.used.min(capacity) / capacity
+    }
+
     pub(super) fn last_lowering(&self) -> Option<Lowering> {
         self.lowerings.as_ref().map(|it| it.last)
     }
@@ -333,14 +338,17 @@ impl Remembered {
         let key = exchange.key;
         let is_live = exchange.heard.plus(END_MARGIN) < self.latest.snapshot.end();
         let fades = key.meter().is_none_or(|meter| meter.algorithm.fades());
-        let is_gone = match fades {
-            // A bucket whose rate was raised refills sooner.
-            true => exchange.may_have_found_none() && self.allowance == exchange.allowance(),
-            // Another replica may have started the counter again since it was evicted.
-            false => exchange.may_have_found_none() || may_evict,
-        };
         let soon = exchange.heard.plus(END_MARGIN);
         let expected = self.latest.snapshot.count_at(key, self.allowance, soon);
+        // A bucket whose rate was raised refills sooner.
+        let is_same_limit = self.allowance == exchange.allowance();
+        // Another replica may have started the counter again since it was evicted.
+        let is_gone = match key.meter().map(|meter| meter.algorithm) {
+            Some(Algorithm::TokenBucket) if may_evict && 2 * found < expected => is_same_limit,
+            // Most of a sliding window can expire at once.
+            _ if fades => exchange.may_have_found_none() && is_same_limit,
+            _ => exchange.may_have_found_none() || may_evict,
+        };
         (is_live && is_gone && expected > found).then(|| expected - found)
     }
 
@@ -414,6 +422,7 @@ impl Seeder {
             remembered: remembered.clone(),
             found,
             heard: exchange.heard,
+            is_new_count: missing > found && !exchange.may_lower(),
             missing,
             lowering: to_note,
         });
@@ -464,8 +473,19 @@ impl Seeder {
         }
     }
 
+    pub(super) fn remembered(&self, key: &Key) -> Option<Remembered> {
+        self.memory.shard_of(key).get_mut(key).cloned()
+    }
+
+    pub(super) fn remembered_count(&self, key: &Key, now: UnixTime) -> Option<u64> {
+        let Remembered {
+            latest, allowance, ..
+        } = self.remembered(key)?;
+        Some(latest.snapshot.count_at(key, allowance, now))
+    }
+
     pub(super) fn last_lowering(&self, key: &Key) -> Option<Lowering> {
-        self.memory.shard_of(key).get_mut(key)?.last_lowering()
+        self.remembered(key)?.last_lowering()
     }
 
     /// Replaces a snapshot from before a loss, once it has been put back.

@@ -164,8 +164,12 @@ impl Seeder {
     pub(super) async fn watch_periods(&self, access: &dyn Access) {
         let shard = self.histories.next_shard.fetch_add(1, Relaxed) % SHARDS;
         let now = access.now();
-        let is_due = |history: &mut History| history.is_due(now) && history.begin_reading(now);
-        let due = self.histories.all.keys_of_shard(shard, is_due);
+        let mut due = Vec::new();
+        self.histories.all.visit_shard(shard, |key, history| {
+            if history.is_due(now) && history.begin_reading(now) {
+                due.push(key.clone());
+            }
+        });
         // One that fails is still due the next time.
         let read = |key| async move { _ = self.read_periods(&key, access).await };
         stream::iter(due)

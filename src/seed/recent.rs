@@ -56,16 +56,11 @@ impl<V: Entry> Recent<V> {
         self.shards[FixedState::default().hash_one(key) as usize % SHARDS].lock()
     }
 
-    /// The keys of those entries of one shard that `choose` picks. It may change them.
-    pub(super) fn keys_of_shard(
-        &self,
-        shard: usize,
-        mut choose: impl FnMut(&mut V) -> bool,
-    ) -> Vec<Key> {
-        let mut shard = self.shards[shard].lock();
-        let entries = shard.entries.iter_mut();
-        let chosen = entries.filter_map(|(key, each)| choose(each).then(|| key.clone()));
-        chosen.collect()
+    /// `visit` may change the entries.
+    pub(super) fn visit_shard(&self, shard: usize, mut visit: impl FnMut(&Key, &mut V)) {
+        for (key, each) in &mut self.shards[shard].lock().entries {
+            visit(key, each);
+        }
     }
 
     /// The live entries on one server.

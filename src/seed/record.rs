@@ -122,8 +122,10 @@ impl Record {
             false => (offer, self),
         };
         // If the count fell further before the newer offer than after it, that fall was the loss.
-        let is_misdated = (older.kind, newer.kind) == (Kind::Certain, Kind::Likely)
-            && older.count.saturating_sub(newer.count) > newer.count.saturating_sub(newer.base);
+        let is_misdated =
+            older.count.saturating_sub(newer.count) > newer.count.saturating_sub(newer.base);
+        let keeps_older = (older.kind, newer.kind) == (Kind::Certain, Kind::Likely)
+            && (is_misdated || newer.count == older.count);
         // What is found after a correction downwards is no longer what the loss left.
         let keeps_base = self.amount() < 0 || (self.is_base_known && offer.base > 0);
         Self {
@@ -134,7 +136,7 @@ impl Record {
             },
             may_lower: self.may_lower || offer.may_lower,
             is_base_known: self.is_base_known,
-            ..if is_misdated { older } else { newer }
+            ..if keeps_older { older } else { newer }
         }
     }
 

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 
-use super::canary::{Extent, Loss};
+use super::canary::{Extent, Loss, NOTICE_TIME};
 use super::memory::{END_MARGIN, Earlier, Remembered, Seen};
 use super::record::{Kind, Record};
 use super::snapshot::{self, Target};
@@ -251,6 +251,35 @@ impl Seeder {
         }
     }
 
+    /// A refund would find nothing to take from, and a cost would look like a part of what is left.
+    pub(super) async fn prepare_write_back(
+        &self,
+        key: &Key,
+        failed_at: UnixTime,
+        access: &dyn Access,
+    ) -> Result<(), StoreError> {
+        let loss = self.last_loss(key, failed_at, access).await?;
+        let Some(loss) = loss.filter(|_| self.restores) else {
+            return Ok(());
+        };
+        match self.remembered(key) {
+            Some(remembered) if remembered.latest.heard < loss.before => {
+                if self.put_back(key, &remembered, None, &loss, access).await? {
+                    access.report_loss(&loss.cause, 1);
+                }
+            }
+            Some(_) => {}
+            // Another replica may remember it.
+            None => {
+                let wait = loss.before.plus(NOTICE_TIME).since(access.now());
+                if wait > 0 {
+                    access.pause(wait.min(NOTICE_TIME)).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn sweep(&self, loss: &Loss, access: &dyn Access) {
         self.restore_follow_records(loss, access).await;
         self.restore_marks(loss, access).await;
@@ -275,6 +304,7 @@ impl Seeder {
         };
         entries.for_each_concurrent(SWEEP_WIDTH, put_back).await;
         self.restore_histories(loss, access).await;
+        self.restore_estimates(loss, access).await;
         self.canaries.end_sweep();
         let restored = restored.into_inner();
         access.report_loss(&loss.cause, restored);

@@ -147,15 +147,19 @@ impl<'a> Target<'a> {
     }
 }
 
+pub(super) fn read_op(key: &Key, allowance: Allowance) -> Op {
+    match key.meter() {
+        Some(_) => Op::Rate(allowance, RateOp::READ),
+        None => Op::Lockout(LockoutOp::Peek),
+    }
+}
+
 pub(super) async fn read(
     access: &dyn Access,
     key: &Key,
     allowance: Allowance,
 ) -> Result<Snapshot, StoreError> {
-    let op = match key.meter() {
-        Some(_) => Op::Rate(allowance, RateOp::READ),
-        None => Op::Lockout(LockoutOp::Peek),
-    };
+    let op = read_op(key, allowance);
     let sent = access.now();
     let replies = access.apply(key, &[op]).await?;
     Ok(Snapshot::of(&replies[0], sent).unwrap_or_default())

@@ -311,6 +311,68 @@ fn a_top_up_before_the_first_call_ends_on_the_customers_own_day() {
 }
 
 #[test]
+fn a_top_up_keeps_its_periods_end_through_a_change_of_the_anchor() {
+    let acme = "descriptors: ['plan=free,customer=acme']";
+    let on = |anchor| format!("descriptors: ['plan=free,customer=acme,weir.anchor={anchor}']");
+    let [old, new] = ["2026-07-10", "2026-07-20"].map(on);
+    let calls = [
+        format!("{acme}, override: {{add: 500, limit_name: quota, reference: one}}"),
+        format!("{old}, cost: 1200, expect: allowed, remaining: 300"),
+        format!("at: 2026-07-25, {new}, expect: allowed, remaining: 299"),
+        // The next period has no cost yet, so its dates are still those of the next call.
+        format!("at: 2026-09-08, {acme}, override: {{add: 7, limit_name: quota, reference: two}}"),
+        format!("{old}, expect: allowed, remaining: 1006"),
+        format!("at: 2026-09-10, {old}, expect: allowed, remaining: 999"),
+    ];
+    assert_passes("2026-07-15", &calls);
+}
+
+#[test]
+fn a_first_cost_that_comes_without_the_anchor_is_billed_to_the_customers_own_period() {
+    let call = |name, anchor| format!("descriptors: ['plan=free,customer={name}{anchor}']");
+    let anchor = ",weir.anchor=2026-07-21";
+    let [held, settled] = [call("held", anchor), call("held", "")];
+    let [anchored, bare] = [call("bare", anchor), call("bare", "")];
+    let calls = [
+        format!("{held}, hold: a, cost: 0, expect: allowed"),
+        format!("{settled}, settle: a, cost: 1000"),
+        // Its hold is still on its way, as after an outage.
+        format!("{bare}, settle: b, cost: 1000"),
+        format!("{anchored}, expect: denied, retry_after: 27d"),
+        format!("at: 2026-08-01, {held}, expect: denied, retry_after: 20d"),
+        format!("{anchored}, expect: denied, retry_after: 20d"),
+    ];
+    assert_passes("2026-07-25", &calls);
+}
+
+#[test]
+fn a_soft_quota_is_invoiced_in_full() {
+    let rules = "
+domain: api
+descriptors:
+  - key: customer
+    rate_limits:
+      - { name: burst, unit: year, requests_per_unit: 5000 }
+      - name: quota
+        unit: month
+        requests_per_unit: 1000
+        algorithm: billing_period
+        shadow_mode: true
+        overdraft: charge
+";
+    let weir = Weir::serve(rules).start();
+    let end = from_now(3);
+    for cost in [1000, 300] {
+        let call = descriptor("customer", "acme").and("weir.anchor", end.to_string());
+        assert!(weir.client().hit("api", call.cost(cost)).allowed());
+    }
+    wait_until(end);
+    assert_eq!(ok(get(&weir, "/periods"))["periods"][0]["used"], 1300);
+    let usage = ok(get(&weir, "/usage?domain=api&key=customer&value=acme"));
+    assert_eq!(usage["limits"][1]["periods"][0]["used"], 1300);
+}
+
+#[test]
 fn every_replica_and_the_usage_end_an_early_top_up_on_the_customers_own_day() {
     let redis = Redis::start();
     let [one, other] = [(); 2].map(|()| Weir::serve(PLANS).store(&redis.url()).start());
@@ -326,6 +388,10 @@ fn every_replica_and_the_usage_end_an_early_top_up_on_the_customers_own_day() {
     let renewal = from_now(4);
     let acme = anchored(customer("free", "acme"), &renewal.to_string());
     assert_has(&ok(check(&other, &acme)), json!({"remaining": 1499}));
+    let listed = || ok(get(&one, "/config"))["overrides"][0].clone();
+    eventually("the top-up has its date", || {
+        listed().get("undated_period").is_none()
+    });
     wait_until(renewal);
     assert_eq!(limit(), 1000);
     assert_has(&ok(check(&other, &acme)), json!({"remaining": 999}));
@@ -595,7 +661,7 @@ fn a_count_that_an_edit_has_carried_is_invoiced_once_and_so_after_an_import() {
     wait_until(end);
 
     let invoices = |weir: &Weir| {
-        let listed = ok(get(weir, "/periods"));
+        let listed = ok(get(weir, "/periods?limit_name=quota"));
         let periods = listed["periods"].as_array().unwrap().iter();
         let mut counts: Vec<_> = periods.map(|it| it["used"].as_u64().unwrap()).collect();
         counts.sort_unstable();

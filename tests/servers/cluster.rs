@@ -159,6 +159,15 @@ impl Cluster {
             ]);
         }
         midway();
+        // The target claims the slot with the next epoch, so it must know the latest.
+        wait_until("the nodes agree on the epoch", || {
+            let epoch = |node: &Redis| {
+                let info: String = node.query(&["CLUSTER", "INFO"]);
+                let mut lines = info.lines().map(str::to_owned);
+                lines.find(|line| line.starts_with("cluster_current_epoch"))
+            };
+            epoch(source) == epoch(target)
+        });
         for node in [target, source] {
             node.run(&["CLUSTER", "SETSLOT", &slot, "NODE", &id(target)]);
         }

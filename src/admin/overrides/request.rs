@@ -16,8 +16,8 @@ use crate::admin::guard::checked_reason;
 use crate::algorithm::end_of_window;
 use crate::http_api::{ApiError, Subject};
 use crate::model::{
-    Algorithm, Align, Anchor, AnchorSource, Hashed, Intent, MAX_COUNT, MAX_WINDOW_MS, Meter,
-    Millis, RateLimit, Window,
+    Algorithm, Align, Anchor, Hashed, Intent, MAX_COUNT, MAX_WINDOW_MS, Meter, Millis, RateLimit,
+    Window,
 };
 use crate::overrides::{
     Amendment, Effect, InForce, LimitRef, Override, Scope, TopUp, UndatedPeriod, compose, scaled,
@@ -503,9 +503,7 @@ impl Draft {
                 let (key, _) = counter.ok_or_else(|| required("its period is not known"))?;
                 let read = store::read_periods(store, key, limit.anchoring()).await;
                 let open = read.map_err(failed)?.open;
-                let sources = [limit.anchor_source, open.anchoring.source];
-                let has_dates = open.period.used > 0 || sources != [AnchorSource::Fallback; 2];
-                if !has_dates && let Effect::Add(top_up) = &mut self.value.effect {
+                if let (0, Effect::Add(top_up)) = (open.period.used, &mut self.value.effect) {
                     top_up.undated = Some(UndatedPeriod {
                         holds: now,
                         ends_by: now + window.longest_period(),

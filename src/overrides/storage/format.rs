@@ -48,8 +48,8 @@ pub(crate) struct Terms {
     /// Present with `add`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,
-    /// Present if `add` came before its subject's first call, which may bring a billing day. That
-    /// day then ends it, and not `expires_at`.
+    /// Present until the billing period of an `add` has its first cost. The anchor of that call
+    /// then sets `expires_at`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undated_period: Option<PeriodTerms>,
     /// Present, and true, if the subjects are counted but never denied.

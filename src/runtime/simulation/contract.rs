@@ -36,7 +36,9 @@ pub(super) fn expected(
         let in_force = part.in_force.as_deref();
         let is_replacement = in_force.is_some_and(InForce::replaces_rule);
         let is_blocked = in_force.is_some_and(|in_force| {
-            let mut changes = in_force.limits.iter().flat_map(|each| &each.changed_by);
+            // A top-up adds to a limit that is scaled to 0.
+            let limits = in_force.limits.iter().filter(|it| it.top_ups.is_empty());
+            let mut changes = limits.flat_map(|each| &each.changed_by);
             in_force.block.is_some() || changes.any(|change| change.effect.denies_everything())
         });
         let is_own = part.target != Target::Rule && !is_replacement;

@@ -214,10 +214,10 @@ pub(super) fn is_long(key: &Key) -> bool {
 
 pub(super) const NODES: [&str; 3] = ["stable", "first", "second"];
 
-/// Long counters, lockouts and registers are spread over all nodes. The rest is on one that loses
-/// nothing.
+/// Long counters, lockouts, estimates and registers are spread over all nodes. The rest is on one
+/// that loses nothing.
 pub(super) fn node_of(key: &Key) -> usize {
-    if key.is_long() || key.kind() == StateKind::Register {
+    if key.is_long() || matches!(key.kind(), StateKind::Register | StateKind::Estimates) {
         FixedState::default().hash_one(key) as usize % NODES.len()
     } else {
         0
@@ -337,6 +337,10 @@ impl History {
     pub(super) fn must_be_reached(&self, hold: &Claim, id: HoldId) -> bool {
         let subject = &self.call_of(hold).request.descriptors[hold.descriptor].entries[0];
         let is_edited = self.scenario.edits_team && *subject == Scenario::team();
+        // A short window starts afresh after an edit.
+        if is_edited && !hold.check.key.is_long() {
+            return false;
+        }
         let must_reach = |call: &CallRecord| {
             let mut intents = call.request.descriptors.iter().map(|it| it.intent);
             // A release changes no rate, so it is not sent to the limit from before an edit.

@@ -215,7 +215,9 @@ fn enter_what_is_due<'a>(history: &'a History, books: &mut HashMap<&'a Key, Book
                     history,
                     claim,
                     &ends,
-                    in_doubt.contains(&hold.estimate_key),
+                    // `seeds` checks that a lost estimate is made up for.
+                    in_doubt.contains(&hold.estimate_key)
+                        || history.is_lost_before(&hold.estimate_key, usize::MAX),
                     books,
                 );
             }

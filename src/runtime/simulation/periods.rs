@@ -8,8 +8,8 @@ use super::Checked;
 use super::history::{Entry, History, Origin, Purpose, unix};
 use super::ledger::own_effect;
 use super::scenario::{LossKind, MS};
-use crate::algorithm::State;
-use crate::model::{Anchoring, Key, Op, Period, Periods, RateOp, UnixTime};
+use crate::algorithm::{State, period_at};
+use crate::model::{AnchorSource, Anchoring, Key, Op, Period, Periods, RateOp, UnixTime};
 
 pub(super) fn check(history: &History) -> Checked {
     let mut counters = HashMap::<&Key, Books>::new();
@@ -22,6 +22,10 @@ pub(super) fn check(history: &History) -> Checked {
         if history.is_lost_before(key, number) && !books.has_lost {
             let left = &history.lost.as_ref().expect("there was a loss").left[key];
             books.start_from(used_periods(key, left, unix(entry.at)));
+            books.source = read_periods(key, left, unix(entry.at))
+                .open
+                .anchoring
+                .source;
             books.has_lost = true;
         }
         // An earlier operation of the same store call may have opened a period.
@@ -31,6 +35,7 @@ pub(super) fn check(history: &History) -> Checked {
             let opened = used_periods(key, state.expect("a call leaves a state"), unix(entry.at));
             books.periods.extend(opened);
         }
+        books.follow_anchor(entry);
         books.enter(entry);
         match entry
             .after
@@ -40,6 +45,12 @@ pub(super) fn check(history: &History) -> Checked {
             Some(periods) if is_restoring(entry) => books.start_from(periods),
             Some(periods) => books.compare(number, periods)?,
             None => {}
+        }
+        if let Some(state) = &entry.after {
+            books.source = read_periods(key, state, unix(entry.at))
+                .open
+                .anchoring
+                .source;
         }
     }
     let mut keys: Vec<_> = counters.into_keys().collect();
@@ -118,6 +129,8 @@ struct Books {
     /// As the last store call left them.
     periods: Vec<Period>,
     has_lost: bool,
+    /// That of the anchor which the counter last met.
+    source: AnchorSource,
 }
 
 impl Books {
@@ -125,6 +138,35 @@ impl Books {
         self.counts = periods.iter().map(|it| (it.end, it.used)).collect();
         self.costs.clear();
         self.periods = periods;
+    }
+
+    /// A period that was opened with no anchor takes the dates of the first one.
+    fn follow_anchor(&mut self, entry: &Entry) {
+        let (Op::Rate(allowance, op), Some(_)) = (entry.op, entry.reply) else {
+            return;
+        };
+        if self.source == AnchorSource::Settings && self.counts.values().all(|&count| count == 0) {
+            self.source = AnchorSource::Fallback;
+        }
+        let anchoring = allowance.anchoring();
+        let meets = matches!(op, RateOp::Take { .. } | RateOp::Meet { .. });
+        if anchoring.source == AnchorSource::Fallback || !(meets || cost_of(entry) > 0) {
+            return;
+        }
+        let now = unix(entry.at);
+        self.counts.retain(|&end, count| *count > 0 || end <= now);
+        let open_end = self.counts.keys().copied().find(|&end| end > now);
+        let end = period_at(entry.key.meter().unwrap().window, anchoring, now).end;
+        if let Some(guess) = open_end.filter(|_| self.source == AnchorSource::Fallback) {
+            let count = self.counts.remove(&guess).unwrap();
+            self.counts.insert(end, count);
+            self.costs.retain(|&(_, end)| end != guess);
+        }
+        let receipt = entry.reply.and_then(|reply| reply.as_rate()?.receipt);
+        let is_newest = |end: UnixTime| self.counts.keys().all(|&other| other <= end);
+        if meets || receipt.is_some_and(|receipt| is_newest(receipt.0)) {
+            self.source = anchoring.source;
+        }
     }
 
     fn enter(&mut self, entry: &Entry) {
@@ -187,11 +229,13 @@ impl Books {
     }
 }
 
+fn read_periods(key: &Key, state: &State, now: UnixTime) -> Periods {
+    let reads = Periods::reads(Anchoring::default());
+    Periods::from_replies(&state.clone().apply(key, &reads, now))
+}
+
 fn used_periods(key: &Key, state: &State, now: UnixTime) -> Vec<Period> {
-    let replies = state
-        .clone()
-        .apply(key, &Periods::reads(Anchoring::default()), now);
-    let read = Periods::from_replies(&replies);
+    let read = read_periods(key, state, now);
     let all = std::iter::once(read.open.period).chain(read.ended);
     all.filter(|period| period.used > 0).collect()
 }

@@ -23,6 +23,9 @@ pub(super) fn check(history: &History) -> Checked {
             }
             counter.is_put_back_once()?;
         }
+        if entry.key.kind() == StateKind::Estimates && seen.insert(&entry.key) {
+            Counter::of(history, &entry.key).estimate_is_put_back()?;
+        }
         if entry.key.kind() == StateKind::Lockout && seen.insert(&entry.key) {
             Counter::of(history, &entry.key).lockout_is_put_back()?;
         }
@@ -30,7 +33,7 @@ pub(super) fn check(history: &History) -> Checked {
     Ok(())
 }
 
-/// One long counter or lockout, and its entries in the journal before and after any loss that hit it.
+/// One long counter, lockout or estimate, and its entries in the journal before and after any loss that hit it.
 struct Counter<'a> {
     history: &'a History,
     key: &'a Key,

@@ -25,6 +25,8 @@ pub(in crate::seed) struct Following {
     due: OnceLock<Box<[AtomicU64]>>,
     /// The records that this replica has seen. They save a read, and outlive a loss of data.
     records: Recent<Record>,
+    /// By a counter's own key, what a predecessor was found to have while its first job still runs.
+    pub(super) on_the_way: Recent<Record>,
 }
 
 /// What has been carried from one predecessor into one counter.

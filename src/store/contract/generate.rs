@@ -182,6 +182,9 @@ pub(super) fn operations(
     let ago = time_step(meter.window.millis()).prop_map(i64::unsigned_abs);
     (0..50, cost, ago, 0..3u64).prop_map(move |(kind, cost, ago, nth)| {
         let op = match kind {
+            49 if meter.is_billing_period() => RateOp::Meet {
+                need: Cost::new(cost),
+            },
             ..2 => RateOp::RaiseTo {
                 count: Cost::new(cost),
                 spent_at: UnixTime(ago),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::servers::{Cluster, Memcached, Redis};
-use crate::support::api::{ok, post, shop};
+use crate::support::api::{get, ok, post, shop};
 use crate::support::wait::{eventually, eventually_some, wait_for_time_in_window};
 use crate::support::weir::{Launch, Weir};
 use crate::support::wire::descriptor;
@@ -47,15 +47,20 @@ fn stored(redis: &Redis, value: &str) -> Option<u64> {
 
 /// Waits until each replica has seen its canary after all that it has heard so far.
 fn wait_for_looks(redis: &Redis, canary: &str) {
+    wait_for_calls(redis, canary, 4);
+}
+
+/// Waits for this many more script calls on a key.
+fn wait_for_calls(redis: &Redis, key: &str, count: usize) {
     let mut monitor = redis.connection().unwrap();
     redis::cmd("MONITOR").exec(&mut monitor).unwrap();
     monitor
         .set_read_timeout(Some(Duration::from_secs(30)))
         .unwrap();
-    let mut looks = 0;
-    while looks < 4 {
+    let mut calls = 0;
+    while calls < count {
         let command = format!("{:?}", monitor.recv_response().unwrap());
-        looks += usize::from(command.contains("EVALSHA") && command.contains(canary));
+        calls += usize::from(command.contains("EVALSHA") && command.contains(key));
     }
 }
 
@@ -223,6 +228,91 @@ fn a_failover_to_a_copy_that_lagged_loses_no_count_and_undoes_no_reset() {
     let counts = ["idle", "busy", "new", "reset"].map(|user| stored(&redis, user));
     assert_eq!(counts, [Some(40), Some(55), Some(5), None]);
     weir.wait_for_log("has lost its latest writes");
+}
+
+#[test]
+fn a_hold_that_spans_a_loss_costs_what_its_settle_says() {
+    let redis = Redis::start();
+    let [one, other] = [(); 2].map(|()| replica(&redis.url()));
+    let call = |weir: &Weir, user, stage, cost| {
+        let call = descriptor("fixed", user).and(stage, user).cost(cost);
+        assert!(weir.client().hit("shop", call).allowed());
+    };
+    for user in ["early", "late"] {
+        spend(&one, "fixed", user, 10);
+        call(&one, user, "weir.hold", 50);
+    }
+    wait_for_looks(&redis, "weir:1:canary:0");
+    one.signal(Signal::SIGSTOP);
+    redis.run(&["FLUSHALL"]);
+    call(&other, "early", "weir.settle", 20);
+    one.signal(Signal::SIGCONT);
+    one.wait_for_log("the counters that this replica remembers are back");
+    call(&other, "late", "weir.settle", 20);
+    eventually("each has paid 30", || {
+        ["early", "late"].map(|user| stored(&redis, user)) == [Some(30); 2]
+    });
+}
+
+#[test]
+fn what_an_outage_admits_and_refunds_is_written_back_on_top_of_what_was_lost() {
+    let mut redis = Redis::start();
+    let weir = replica(&redis.url());
+    spend(&weir, "fixed", "spender", 10);
+    wait_for_looks(&redis, "weir:1:canary:0");
+    redis.run(&["SAVE"]);
+    spend(&weir, "fixed", "spender", 40);
+    spend(&weir, "fixed", "refunded", 80);
+    wait_for_looks(&redis, "weir:1:canary:0");
+    redis.process.kill();
+    assert!(spend(&weir, "fixed", "spender", 20).0);
+    let refund = descriptor("fixed", "refunded").refund(30);
+    assert!(weir.client().hit("shop", refund).allowed());
+    redis.restart();
+    eventually("both are written back", || {
+        ["spender", "refunded"].map(|user| stored(&redis, user)) == [Some(70), Some(50)]
+    });
+}
+
+#[test]
+fn a_reset_outlasts_the_replica_that_made_it() {
+    let redis = Redis::start();
+    let [stays, leaves] = [(); 2].map(|()| replica(&redis.url()));
+    for user in ["kept", "reset"] {
+        spend(&stays, "fixed", user, 100);
+    }
+    ok(post(&leaves, "/reset", &shop("fixed", "reset")));
+    eventually("the reset is noted", || {
+        redis.keys().iter().any(|key| key.contains(":rr:"))
+    });
+    drop(leaves);
+    // The other replica reads its idle counters again.
+    wait_for_calls(&redis, "fixed=reset", 1);
+    wait_for_looks(&redis, "weir:1:canary:0");
+    redis.run(&["FLUSHALL"]);
+    stays.wait_for_log("the counters that this replica remembers are back");
+    let counts = ["kept", "reset"].map(|user| stored(&redis, user));
+    assert_eq!(counts, [Some(100), None]);
+}
+
+#[test]
+fn an_edit_gives_nothing_away_while_the_store_is_frozen() {
+    let redis = Redis::start();
+    let weir = replica(&redis.url());
+    spend(&weir, "fixed", "spent", 100);
+    spend(&weir, "fixed", "half", 50);
+    let edited = RULES.replace(
+        "key: fixed, rate_limit: {",
+        "key: fixed, rate_limit: { algorithm: sliding_log,",
+    );
+    weir.write("rules/rules.yaml", edited);
+    eventually("the rules are reloaded", || {
+        let usage = ok(get(&weir, "/usage?domain=shop&key=fixed&value=other"));
+        usage["algorithm"] == "sliding_log"
+    });
+    redis.process.freeze();
+    assert_eq!(spend(&weir, "fixed", "spent", 1), (false, 0));
+    assert_eq!(spend(&weir, "fixed", "half", 1), (true, 49));
 }
 
 #[test]

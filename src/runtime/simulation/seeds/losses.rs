@@ -5,7 +5,8 @@ use super::super::history::{Entry, Origin, Purpose, node_of, unix};
 use super::super::scenario::{Loss, LossKind, MS, Micros};
 use super::{Counter, TOO_LITTLE, TOO_MUCH, added, count_after, is_for};
 use crate::algorithm::State;
-use crate::model::{Algorithm, Align, LockoutOp, Op, RateOp, Reply};
+use crate::counters::{Debt, DebtKind};
+use crate::model::{Algorithm, Align, EarlySettle, EstimateReply, LockoutOp, Op, RateOp, Reply};
 
 fn taken_back(entry: &Entry) -> i64 {
     match entry.op {
@@ -189,6 +190,50 @@ impl Counter<'_> {
         Ok(())
     }
 
+    /// A settle finds the estimate of a long counter, or the hold's replica then takes that off.
+    pub(super) fn estimate_is_put_back(&self) -> Checked {
+        let history = self.history;
+        let (Some(loss), [saved]) = (history.scenario.loss, &self.before[..]) else {
+            return Ok(());
+        };
+        let Origin::Debt(Debt {
+            kind: DebtKind::SaveEstimate { hold, estimate },
+            ..
+        }) = &saved.origin
+        else {
+            return Ok(());
+        };
+        let has_looked = self.last_look(saved.worker, loss.at) > 0 && self.stays(saved.worker);
+        let is_remembered = hold.counter.key.is_long()
+            && !estimate.cost.is_zero()
+            && saved.heard.is_some_and(|heard| heard < loss.at)
+            && loss.at + 3000 * MS < saved.at + hold.max_hold * MS;
+        let is_lost = history.is_lost_before(self.key, usize::MAX)
+            && matches!(loss.kind, LossKind::Empty { .. });
+        if !(has_looked && is_remembered && is_lost && history.scenario.faults.is_none()) {
+            return Ok(());
+        }
+        let key = self.key.as_str();
+        let restored = self.after.iter().find(|it| is_for(it, Purpose::Restore));
+        let Some(restored) = restored else {
+            return Err(format!("{TOO_MUCH}: the estimate {key} is gone"));
+        };
+        if restored.reply == Some(Reply::Estimate(EstimateReply::Settled(EarlySettle::Paid))) {
+            let undo = RateOp::Undo {
+                cost: estimate.cost,
+                receipt: estimate.receipt,
+            };
+            let is_undo = |it: &Entry| {
+                it.key == hold.counter.key
+                    && it.op == hold.counter.op(undo)
+                    && is_for(it, Purpose::Restore)
+            };
+            let is_undone = history.journal.iter().any(is_undo);
+            require!(TOO_MUCH, is_undone, "the estimate {key} stays charged");
+        }
+        Ok(())
+    }
+
     /// A copy looks well if the first replica to write its canary has seen no beat that it lacks. One
     /// from before the first beat looks empty.
     fn is_lag_unseen(&self) -> bool {
@@ -262,14 +307,14 @@ impl Counter<'_> {
 
     /// The counts that the counter had from the first store call after a time until the loss.
     ///
-    /// Calls that were in flight together may be taken in either order. Only the charges of an
-    /// aligned window are ordered by the store's clock.
+    /// Calls that were in flight together may be taken in either order. Only the counts of an
+    /// aligned window that is in use are ordered by the store's clock.
     fn counts_since(&self, time: Micros) -> Vec<i64> {
         let meter = self.key.meter().unwrap();
         let is_aligned =
             meter.algorithm == Algorithm::FixedWindow && meter.window.align() != Align::FirstHit;
         let may_be_later = |entry: &Entry| {
-            let is_ordered = is_aligned && !is_reset(entry);
+            let is_ordered = is_aligned && count_after(entry) > Some(0);
             entry.at >= time || (!is_ordered && entry.heard >= Some(time))
         };
         let calls = self.before.iter().filter(|it| it.after.is_some());
