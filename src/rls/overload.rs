@@ -27,6 +27,9 @@ const LATE_SHARE: f32 = 0.5;
 const DROP_SHARE: f32 = 0.25;
 /// The same for a call that was denied last time.
 const DENIED_DROP_SHARE: f32 = 0.75;
+/// The same when most calls are such. The queue then stays that long, and needs room for a pause:
+/// once callers give up, their resets must be read too, and the worker may never catch up.
+const DENIED_FLOOD_DROP_SHARE: f32 = 0.4;
 /// The concurrency limit aims to have calls answered in this share of their timeout.
 const TARGET_SHARE: f32 = 0.35;
 /// An overload starts when most calls were late in a sample of at least this length and size.
@@ -93,6 +96,7 @@ struct Sample {
     calls: u32,
     /// Those that were late or, during an overload, dropped.
     missed: u32,
+    denied_before: u32,
 }
 
 impl Sample {
@@ -101,6 +105,15 @@ impl Sample {
             began,
             calls: 0,
             missed: 0,
+            denied_before: 0,
+        }
+    }
+
+    fn denied_drop_share(&self) -> f32 {
+        if self.denied_before > self.calls.max(MIN_SAMPLE_CALLS) / 2 {
+            DENIED_FLOOD_DROP_SHARE
+        } else {
+            DENIED_DROP_SHARE
         }
     }
 }
@@ -179,12 +192,13 @@ impl OverloadControl {
             None => call.spent(now) > LATE_SHARE,
         };
         self.sample.calls += 1;
+        self.sample.denied_before += u32::from(priority == Priority::DeniedBefore);
         if is_missed {
             self.sample.missed += 1;
             self.last_late = Some(now);
             let goes_first = match priority {
                 Priority::Usual => false,
-                Priority::DeniedBefore => call.spent(now) <= DENIED_DROP_SHARE,
+                Priority::DeniedBefore => call.spent(now) <= self.sample.denied_drop_share(),
                 Priority::Settle => true,
             };
             if self.is_overloaded() && !goes_first {
@@ -287,6 +301,7 @@ mod tests {
     /// One worker and its queue. An answer takes `COST`, and a drop a tenth of that.
     struct Queue {
         control: OverloadControl,
+        priority: Priority,
         arrival: Instant,
         now: Instant,
     }
@@ -296,6 +311,7 @@ mod tests {
             let now = Instant::now();
             Self {
                 control: OverloadControl::new(now),
+                priority: Priority::Usual,
                 arrival: now,
                 now,
             }
@@ -310,7 +326,7 @@ mod tests {
                 self.now = self.now.max(self.arrival);
                 if self
                     .control
-                    .try_accept(self.now, arrived_at(self.arrival), Priority::Usual)
+                    .try_accept(self.now, arrived_at(self.arrival), self.priority)
                 {
                     self.now += COST;
                     self.control.finish(self.now, self.now - COST, TIMEOUT);
@@ -369,6 +385,18 @@ mod tests {
             "it has been admitted since"
         );
         assert!(accepts(b"bob weir.settle 7", 2 * TIMEOUT, false));
+    }
+
+    #[test]
+    fn a_flood_of_denied_calls_keeps_the_queue_under_half_a_timeout() {
+        let mut queue = Queue::new();
+        queue.priority = Priority::DeniedBefore;
+        queue.offer(3000, COST * 2 / 3);
+        for _ in 0..100 {
+            let (in_time, _) = queue.offer(150, COST * 2 / 3);
+            assert!(in_time > 50, "{in_time}");
+        }
+        assert!(queue.now - queue.arrival < TIMEOUT / 2);
     }
 
     #[test]
