@@ -23,10 +23,12 @@ use tokio::time::Instant;
 
 use super::Peer;
 
-/// After reading this much, a connection yields to the worker's other tasks. A flood then waits in
-/// the kernel's buffer, where it takes none of weir's memory and delays no accepted call.
-/// Shorter turns would make smaller batches, and longer ones leave the processor's cache.
-const TURN_BYTES: u64 = 8 << 10;
+/// After reading about this many requests, a connection yields to the worker's other tasks. A flood
+/// then waits in the kernel's buffer, where it takes none of weir's memory and delays no accepted
+/// call. Fewer would make smaller batches, and more would not fit the processor's cache.
+const TURN_REQUESTS: u64 = 80;
+const MIN_TURN_BYTES: u64 = 4 << 10;
+const MAX_TURN_BYTES: u64 = 16 << 10;
 /// A socket that holds more may be full. Later bytes then wait at the sender, and are as old.
 const SURELY_NOT_FULL_BYTES: u64 = 32 << 10;
 
@@ -41,6 +43,7 @@ pub(crate) struct TimedSocket<S> {
     /// This and the next count bytes from the start of the connection.
     position: u64,
     turn_start: u64,
+    turn_bytes: u64,
     /// Oldest first.
     marks: VecDeque<Mark>,
 }
@@ -76,6 +79,7 @@ impl<S: AsyncRead + AsFd + Unpin> TimedSocket<S> {
             waiting: None,
             position: 0,
             turn_start: 0,
+            turn_bytes: MIN_TURN_BYTES,
             marks: VecDeque::new(),
         }
     }
@@ -89,7 +93,7 @@ impl<S: AsyncRead + AsFd + Unpin> TimedSocket<S> {
         buffer: &mut ReadBuf,
         woken: Option<Instant>,
     ) -> Poll<io::Result<()>> {
-        let left = self.turn_start + TURN_BYTES - self.position;
+        let left = self.turn_start + self.turn_bytes - self.position;
         if left == 0 {
             self.end_turn()?;
             return Poll::Pending;
@@ -128,6 +132,8 @@ impl<S: AsyncRead + AsFd + Unpin> TimedSocket<S> {
 
     fn end_turn(&mut self) -> io::Result<()> {
         self.turn_start = self.position;
+        let request_bytes = self.position / self.peer.progress.lock().requests.max(1);
+        self.turn_bytes = (TURN_REQUESTS * request_bytes).clamp(MIN_TURN_BYTES, MAX_TURN_BYTES);
         let unread = rustix::io::ioctl_fionread(&self.inner)?;
         if unread < SURELY_NOT_FULL_BYTES {
             self.marks.push_back(Mark {
@@ -212,7 +218,7 @@ mod tests {
         socket.set_nonblocking(true).unwrap();
         let socket = tokio::net::UnixStream::from_std(socket).unwrap();
         let mut socket = TimedSocket::new(socket, peer);
-        let mut turn = [0; TURN_BYTES as usize];
+        let mut turn = [0; MIN_TURN_BYTES as usize];
         for _ in 0..backlog {
             client.write_all(&turn).unwrap();
         }
@@ -220,6 +226,7 @@ mod tests {
             tokio::time::advance(TURN_TIME).await;
             client.write_all(&turn).unwrap();
             socket.read_exact(&mut turn).await.unwrap();
+            peer.progress.lock().requests += TURN_REQUESTS;
         }
         peer.on_request().earliest.elapsed()
     }
@@ -232,7 +239,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_socket_that_may_be_full_has_waited_since_it_was_empty() {
-        let wait = apparent_wait(SURELY_NOT_FULL_BYTES / TURN_BYTES).await;
+        let wait = apparent_wait(SURELY_NOT_FULL_BYTES / MIN_TURN_BYTES).await;
         assert_eq!(wait, 49 * TURN_TIME);
     }
 }

@@ -47,7 +47,7 @@ pub(super) struct Progress {
     pub read: Instant,
     /// Whether the socket has been found empty since `arrived`.
     pub is_drained: bool,
-    pub has_sent_request: bool,
+    pub requests: u64,
     /// The bytes read so far of the HTTP/2 preface, or of an HTTP/1.1 request's headers. `None`
     /// while neither is expected.
     pub head_bytes: Option<usize>,
@@ -70,7 +70,7 @@ impl Peer {
                 arrived: Instant::now(),
                 read: Instant::now(),
                 is_drained: true,
-                has_sent_request: false,
+                requests: 0,
                 head_bytes: Some(0),
             }),
             evicted: CancellationToken::new(),
@@ -80,7 +80,7 @@ impl Peer {
     /// Notes that a request's headers have been read.
     pub(crate) fn on_request(&self) -> Arrival {
         let mut progress = self.progress.lock();
-        progress.has_sent_request = true;
+        progress.requests += 1;
         progress.head_bytes = None;
         Arrival {
             earliest: progress.arrived,
@@ -166,7 +166,7 @@ impl ConnectionLimit {
     fn evict_idlest(&self, mut peers: Vec<&Arc<Peer>>) {
         peers.sort_by_cached_key(|peer| {
             let progress = peer.progress.lock();
-            (progress.has_sent_request, progress.arrived)
+            (progress.requests > 0, progress.arrived)
         });
         peers.truncate(self.max.div_ceil(EVICT_ONE_IN));
         for peer in peers {

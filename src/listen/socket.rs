@@ -56,7 +56,7 @@ impl<S> ClientSocket<S> {
     fn poll_stalled(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let progress = self.peer.progress.lock();
         match progress.head_bytes {
-            Some(bytes) if bytes > 0 || !progress.has_sent_request => self
+            Some(bytes) if bytes > 0 || progress.requests == 0 => self
                 .unfinished
                 .get_or_insert_with(|| UnfinishedRequest::new(&self.peer))
                 .poll(bytes, context)
