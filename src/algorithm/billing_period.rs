@@ -5,8 +5,8 @@
 //! cost goes into the period in which it was spent, and a rollback comes out of the one that was
 //! charged, even if that has ended. A receipt is the end of a cost's period.
 //!
-//! A settle or a carried count may come with no anchor. If it is a counter's first cost, its period's
-//! dates are a guess, which the first call that spends corrects.
+//! A settle or a carried count may come with no anchor. If it is a counter's first cost, its
+//! period's dates are a guess, which the first call that spends corrects.
 
 use super::fixed_window::start_of_month;
 use super::ledger::{Ledger, Moment};

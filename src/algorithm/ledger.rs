@@ -38,7 +38,8 @@ pub(super) trait Ledger: Default {
     /// Called before a `Meet`, for a ledger that is worth keeping with no cost in it.
     fn create(&mut self, _at: Moment) {}
 
-    /// Called after each `Meet` and `Take`, admitted or not, for a ledger that keeps its last allowance.
+    /// Called after each `Meet` and `Take`, admitted or not, for a ledger that keeps its last
+    /// allowance.
     fn meet(&mut self, _at: Moment) {}
 
     /// Makes this ledger agree with a store's verdict. A verdict does not say when each cost was

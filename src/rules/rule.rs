@@ -135,7 +135,8 @@ impl Rule {
             .map(|(step, entry)| (&entry.key[..], step.counted(entry.value.expose())))
     }
 
-    /// Like `counted`, but ignores `share_threshold` and `counted: false`, so that it tells clients apart.
+    /// Like `counted`, but ignores `share_threshold` and `counted: false`, so that it tells clients
+    /// apart.
     pub(crate) fn clients<'a>(
         &'a self,
         entries: &'a [Entry],

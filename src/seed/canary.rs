@@ -109,8 +109,8 @@ impl Canary {
 
     /// Reads it, and writes a beat if that is needed. `known` is what this replica saw last.
     ///
-    /// The read must come first. A copy that lagged repeats the versions that it has lost, so an old
-    /// version could overwrite the mark of a loss.
+    /// The read must come first. A copy that lagged repeats the versions that it has lost, so an
+    /// old version could overwrite the mark of a loss.
     async fn update(
         &self,
         known: Option<Content>,
@@ -236,7 +236,8 @@ impl Canaries {
 }
 
 impl Seeder {
-    /// Writes each canary, so that a copy which lacks this replica's latest calls also lacks a beat.
+    /// Writes each canary, so that a copy which lacks this replica's latest calls also lacks a
+    /// beat.
     pub(super) async fn beat(&self, access: &dyn Access) {
         for canary in &*self.canaries.all.lock() {
             canary.needs_beat.store(true, Relaxed);

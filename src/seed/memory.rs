@@ -5,9 +5,9 @@
 //! be an eviction. A replica that causes such a fall itself leaves a note of that [`Lowering`] in
 //! the store. For a counter that fades, only a fall to nothing is a shortfall.
 //!
-//! A loss is noticed only at the next beat, and replies until then overwrite the latest snapshot. So
-//! an entry also keeps an earlier one: from before the canaries were last found well, or from before
-//! the count last fell.
+//! A loss is noticed only at the next beat, and replies until then overwrite the latest snapshot.
+//! So an entry also keeps an earlier one: from before the canaries were last found well, or from
+//! before the count last fell.
 
 use std::sync::Arc;
 
@@ -110,8 +110,9 @@ pub(crate) struct Lowering {
 }
 
 impl Seen {
-    /// When the store had this count. The time that was left of a window with a known end gives that
-    /// by the store's own clock, which orders replicas' replies whatever their delays and clocks.
+    /// When the store had this count. The time that was left of a window with a known end gives
+    /// that by the store's own clock, which orders replicas' replies whatever their delays and
+    /// clocks.
     pub(super) fn counted_at(self, key: &Key) -> UnixTime {
         let Snapshot { used, reset, as_of } = self.snapshot;
         let delay = self.heard.since(as_of);

@@ -145,19 +145,25 @@ impl Seeder {
         let replies = exchange.result.as_ref().ok()?;
         let reply = replies.last()?.as_rate()?;
         let is_late = is_late(exchange, replies);
+        let follow = |history: &mut History| {
+            history.is_stale |= !history.follow(exchange, reply) || is_late;
+            (history.is_stale && history.begin_reading(exchange.heard))
+                .then(|| Job::ReadPeriods(key.clone()))
+        };
         let mut shard = self.histories.all.shard_of(key);
-        if shard.get_mut(key).is_none() && (reply.verdict.used > 0 || is_late) {
-            let expiry = exchange.heard.plus(meter.window.retention());
-            let unread = History {
-                expiry,
-                ..History::default()
-            };
-            shard.insert(key, unread, exchange.heard);
+        if let Some(history) = shard.get_mut(key) {
+            return follow(history);
         }
-        let history = shard.get_mut(key)?;
-        history.is_stale |= !history.follow(exchange, reply) || is_late;
-        (history.is_stale && history.begin_reading(exchange.heard))
-            .then(|| Job::ReadPeriods(key.clone()))
+        if reply.verdict.used == 0 && !is_late {
+            return None;
+        }
+        let mut unread = History {
+            expiry: exchange.heard.plus(meter.window.retention()),
+            ..History::default()
+        };
+        let job = follow(&mut unread);
+        shard.insert(key, unread, exchange.heard);
+        job
     }
 
     /// Reads the counters of one shard whose periods have ended, though no call may come for them.

@@ -77,8 +77,8 @@ async fn read_left(
     let mut record = transfer.read_unlocked(access).await?;
     for _ in 0..MAX_ROUNDS {
         let mut found = snapshot::read(access, key, allowance).await?;
-        // It is not known when a lag was first noticed, so a snapshot may include what was put back.
-        // A lockout is raised, and not added to.
+        // It is not known when a lag was first noticed, so a snapshot may include what was put
+        // back. A lockout is raised, and not added to.
         if matches!(loss.extent, Extent::Since(_)) || key.meter().is_none() {
             return Ok((found, record));
         }

@@ -172,7 +172,8 @@ fn a_share_that_is_reached_is_announced(history: &History, announced: &[Announce
         let key = marks_key(watch);
         let of_period = || {
             let of_limit = announced.iter().filter(|it| it.marks_key == key);
-            // Resets can open a `first_hit` window again and again, each within the last one's slack.
+            // Resets can open a `first_hit` window again and again, each within the last one's
+            // slack.
             let window = watch.meter.window;
             let is_reopened = move |it: &Announced| {
                 window.align() == Align::FirstHit

@@ -33,7 +33,8 @@ pub(super) fn check(history: &History) -> Checked {
     Ok(())
 }
 
-/// One long counter, lockout or estimate, and its entries in the journal before and after any loss that hit it.
+/// One long counter, lockout or estimate, and its entries in the journal before and after any loss
+/// that hit it.
 struct Counter<'a> {
     history: &'a History,
     key: &'a Key,

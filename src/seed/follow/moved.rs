@@ -10,7 +10,8 @@ use crate::algorithm::END_SLACK;
 use crate::model::{Key, MAX_WINDOW_MS, Meter, Millis, Period, StoreError};
 use crate::seed::{Access, Seeder, transfer};
 
-/// How long after its period's end a counter's record is kept. `None` unless it is a billing period.
+/// How long after its period's end a counter's record is kept. `None` unless it is a billing
+/// period.
 fn retention_of(key: &Key) -> Option<Millis> {
     let meter = key
         .meter()

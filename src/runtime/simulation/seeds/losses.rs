@@ -234,8 +234,8 @@ impl Counter<'_> {
         Ok(())
     }
 
-    /// A copy looks well if the first replica to write its canary has seen no beat that it lacks. One
-    /// from before the first beat looks empty.
+    /// A copy looks well if the first replica to write its canary has seen no beat that it lacks.
+    /// One from before the first beat looks empty.
     fn is_lag_unseen(&self) -> bool {
         let history = self.history;
         let Some(Loss {
