@@ -6,8 +6,9 @@
 //! The listener's thread also accepts every connection, so handlers move long work off it with
 //! [`in_background`]. They read counters on a store connection that no decision uses.
 
-mod backup;
 mod counters;
+mod export;
+mod import;
 
 mod guard;
 mod identify;
@@ -33,8 +34,8 @@ use crate::listen::Listener;
 use crate::overrides::storage::OverrideStore;
 use crate::replicas::Replicas;
 use crate::store::Store;
-pub(crate) use backup::{ImportReply, read_override};
 use guard::{Access, Guard};
+pub(crate) use import::{ImportReply, read_override};
 pub(crate) use top::announce_denials;
 
 /// What the admin routes work with.
@@ -107,8 +108,8 @@ pub(crate) fn router(
                 .delete(overrides::remove),
         )
         // An export changes nothing, but has whole values.
-        .route("/export", get(backup::export))
-        .route("/import", post(backup::import))
+        .route("/export", get(export::export))
+        .route("/import", post(import::import))
         .route("/config/sets/{name}", put(overrides::sets::replace))
         .with_state(admin)
         .route_layer(guarded(Access::Change));

@@ -244,7 +244,11 @@ impl Identifier {
         let Some((_, first)) = fitting.first() else {
             let rule = rules.first().copied().map(short_rule_name);
             let counter = without_limit(parts, ListedSubject { rule, ..subject })?;
-            return Some(counter.named_by(rules.first().copied()));
+            // With another length, it may as well be of a second limit that has been removed.
+            let seconds = counter.meter.window.seconds();
+            let is_alike = |named: &NamedLimit| named.limit.meter.window.seconds() == seconds;
+            let rule = rules.first().copied();
+            return Some(counter.named_by(rule.filter(|it| billing_limits(it).all(is_alike))));
         };
         let is_rival =
             |each: &Candidate| each.overridden == first.overridden && each.limit != first.limit;

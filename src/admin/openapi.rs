@@ -12,7 +12,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, Secur
 use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder, Schema, Server, ServerVariable};
 
 use super::overrides::json::date;
-use super::{backup, counters, overrides, periods, top, usage};
+use super::{counters, export, import, overrides, periods, top, usage};
 use crate::http_api::check;
 use crate::net::Address;
 use crate::store::Clock;
@@ -52,8 +52,8 @@ const PROBLEMS: [(&str, &str); 4] = [
         overrides::sets::replace,
         top::top,
         counters::counters,
-        backup::export,
-        backup::import,
+        export::export,
+        import::import,
         periods::periods,
     ),
     tags(

@@ -432,7 +432,7 @@ impl Named {
     fn newest(&self) -> Option<&Override> {
         self.known
             .iter()
-            .max_by_key(|each| each.revision)
+            .max_by_key(|each| each.recency())
             .map(|newest| &**newest)
     }
 }

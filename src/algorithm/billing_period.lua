@@ -150,7 +150,7 @@ local function undo(cost, receipt)
     end
   end
   tidy()
-  if #periods == 1 and periods[1].used == 0 and last_anchoring % 4 ~= ENTRY then
+  if #periods == 1 and periods[1].used == 0 then
     clear()
   end
 end
@@ -162,7 +162,11 @@ local function refund(cost)
 end
 
 local function reset()
-  refund(MAX_COUNT)
+  if open() and last_anchoring % 4 == ENTRY then
+    periods[1].used = 0
+  else
+    refund(MAX_COUNT)
+  end
 end
 
 local function restore(period, adds)

@@ -239,15 +239,18 @@ impl Ledger for BillingPeriod {
             }
         }
         self.tidy();
-        // Only the counter remembers an anchor that came in an entry.
-        let is_unused = self.periods.iter().all(|period| period.used == 0);
-        if is_unused && self.anchoring.source != AnchorSource::Entry {
+        if self.periods.iter().all(|period| period.used == 0) {
             *self = Self::default();
         }
     }
 
+    /// Only the counter remembers an anchor that came in an entry, so then it is kept.
     fn reset(&mut self, at: Moment) {
-        self.refund(at, MAX_COUNT);
+        if self.anchoring.source == AnchorSource::Entry && self.open(UnixTime(at.now)).is_some() {
+            self.periods[0].used = 0;
+        } else {
+            self.refund(at, MAX_COUNT);
+        }
     }
 
     fn create(&mut self, at: Moment) {

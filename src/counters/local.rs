@@ -229,7 +229,7 @@ impl Local {
             ..counter.allowance
         };
         // After an edit, a counter starts from its predecessor here too.
-        let uncarried = self.seeder.uncarried_count(&counter.key, now);
+        let uncarried = (self.seeder).uncarried_count(&counter.key, counter.allowance, now);
         let reply = self.update(&counter.key, self.eviction(), now, |state| {
             if uncarried > 0 && state.expires(&counter.key).is_none_or(|end| end <= now) {
                 let carry = RateOp::RaiseTo {

@@ -22,8 +22,8 @@ use super::debt_queue::Owed;
 use super::leases::late_lease;
 use super::{Ask, Batch, CounterRef, Counters, Debt, DebtKind, Event, Hold};
 use crate::model::{
-    Answer, Cost, EstimateReply, Key, LockoutOp, Now, Op, RateOp, Replies, Reply, Source,
-    SteadyTime, StoreError, UnixTime,
+    Allowance, Answer, Cost, EstimateReply, Key, LockoutOp, Now, Op, RateOp, Replies, Reply,
+    Source, SteadyTime, StoreError, UnixTime,
 };
 use crate::seed::{Exchange, Job, Lowering, NO_ALLOWANCE, NextOp, OpenHold, Seeder};
 
@@ -288,15 +288,23 @@ impl Counters {
         queue.may_write_back |= kind == Gate::WriteBack;
         if let Some(failure) = failure.filter(|_| kind == Gate::Predecessors) {
             let failure = StoreError::NotApplied(failure.to_string().into());
-            let uncarried = self.seeding.seeder.uncarried_count(&key, now.unix);
+            let is_denied = |(allowance, op): (Allowance, RateOp)| {
+                let count = (self.seeding.seeder).uncarried_count(&key, allowance, now.unix);
+                let is_too_much = |need: Cost| count + need.get() > allowance.capacity;
+                count > 0 && op.need().is_some_and(is_too_much)
+            };
             // The predecessor's count would come after a reset, and undo it.
-            let must_fail = |ask: &Ask| ask.op.is_reset() || is_denied_by(&ask.op, uncarried);
-            for ask in queue.asks.iter().filter(|ask| must_fail(ask)) {
-                let event = Event::Answered(Err(failure.clone()));
-                self.events.push_back((ask.ticket, event));
-                self.queued -= 1;
-            }
-            queue.asks.retain(|ask| !must_fail(ask));
+            let must_fail =
+                |ask: &Ask| ask.op.is_reset() || ask.op.as_rate().is_some_and(is_denied);
+            queue.asks.retain(|ask| {
+                let fails = must_fail(ask);
+                if fails {
+                    let event = Event::Answered(Err(failure.clone()));
+                    self.events.push_back((ask.ticket, event));
+                    self.queued -= 1;
+                }
+                !fails
+            });
         }
         self.ready.push_back(key);
     }
@@ -407,15 +415,6 @@ impl Counters {
         let asks = self.queues.get(key).map_or(&[][..], |queue| &queue.asks);
         asks.iter().any(|ask| ask.ticket == ticket)
     }
-}
-
-/// Whether a counter with this count, which is not 0, would deny an operation.
-fn is_denied_by(op: &Op, count: u64) -> bool {
-    let Some((allowance, op)) = op.as_rate().filter(|_| count > 0) else {
-        return false;
-    };
-    op.need()
-        .is_some_and(|need| count + need.get() > allowance.capacity)
 }
 
 /// Whether a counter that had `missing` more would have denied what this one admitted.

@@ -112,7 +112,10 @@ impl Check {
                     need,
                     hold: Some(_),
                     ..
-                } if cost.is_zero() && self.limit.anchor_source == AnchorSource::Entry => {
+                } if cost.is_zero()
+                    && !only_peek
+                    && self.limit.anchor_source == AnchorSource::Entry =>
+                {
                     RateOp::Meet { need }
                 }
                 RateCheck::Spend { cost, need, .. } if only_peek || cost.is_zero() => {

@@ -396,10 +396,13 @@ impl KeyFormat {
         self.register_key("fr:", &[counter.as_bytes(), b" ", origin.as_bytes()])
     }
 
-    /// The record of how much of a billing period an edit has moved to another. Without a counter,
-    /// it says that any has.
-    pub(crate) fn moved_key(&self, counter: Option<&Key>) -> Key {
-        self.register_key("mv:", &[counter.map_or(&[], Key::as_bytes)])
+    /// The record of how much an edit has moved out of the billing period of a counter that ends on
+    /// a day. Without those, it says that any count has moved.
+    pub(crate) fn moved_key(&self, period: Option<(&Key, u64)>) -> Key {
+        match period {
+            Some((key, day)) => self.register_key("mv:", &[key.as_bytes(), &day.to_le_bytes()]),
+            None => self.register_key("mv:", &[]),
+        }
     }
 
     /// The record of what has been put back into a counter after one loss of data.

@@ -270,6 +270,11 @@ impl Override {
         }
     }
 
+    /// Orders overrides by when they were set. The dating of a top-up raises only its revision.
+    pub(crate) fn recency(&self) -> (Millis, u64) {
+        (self.set_at, self.revision)
+    }
+
     /// The same top-up, once its period is known to end at this time.
     pub(crate) fn dated(&self, end: Millis) -> Self {
         let mut dated = self.clone();

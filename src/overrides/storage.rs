@@ -257,7 +257,7 @@ impl OverrideStore {
                 Selection::Id(id) => each.id() == id,
                 Selection::NewestOf(_) => true,
             });
-            let old = selected.max_by_key(|each| each.revision).cloned();
+            let old = selected.max_by_key(|each| each.recency()).cloned();
             check_revision(old.as_deref(), expected)?;
             Ok(old.and_then(|old| page.remove(old.id())))
         };

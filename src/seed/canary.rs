@@ -8,7 +8,7 @@
 //! The first replica to notice writes that into the canary. So all replicas give a loss the same
 //! id, and share the records of what they put back.
 //!
-//! Each write is a *beat*. A replica beats soon after each use of a long counter, so five times a
+//! Each write is a *beat*. A replica beats soon after each use of a long counter, so several times a
 //! second at most, and otherwise reads the canary once a second. What it has heard since its last
 //! look may be from either side of a loss.
 
@@ -239,17 +239,29 @@ impl Seeder {
     /// Writes each canary, so that a copy which lacks this replica's latest calls also lacks a
     /// beat.
     pub(super) async fn beat(&self, access: &dyn Access) {
+        let now = access.now();
+        let mut last_look = UnixTime::default();
         for canary in &*self.canaries.all.lock() {
             canary.needs_beat.store(true, Relaxed);
+            let last = canary.last.lock().map(|last| last.sent);
+            last_look = last_look.max(last.unwrap_or_default());
         }
-        self.watch_canaries(access).await;
+        let wait = last_look.plus(LEAST_GAP).since(now);
+        if wait > 0 {
+            access.pause(wait.min(LEAST_GAP)).await;
+        }
+        self.look_at_all(now, access).await;
     }
 
     /// Looks at each canary, unless this replica has just done so.
     pub(super) async fn watch_canaries(&self, access: &dyn Access) {
+        self.look_at_all(access.now().minus(LEAST_GAP), access)
+            .await;
+    }
+
+    async fn look_at_all(&self, since: UnixTime, access: &dyn Access) {
         self.place_canaries(access);
         let all = self.canaries.all.lock().clone();
-        let since = access.now().minus(LEAST_GAP);
         // A server that fails is tried again at the next watch, and its failure is logged by calls.
         join_all(all.iter().map(|canary| self.look(canary, since, access))).await;
         let looks = all

@@ -7,10 +7,12 @@
 use futures_util::StreamExt;
 
 use super::canary::Loss;
-use super::memory::{Remembered, has_plunged};
+use super::exchange::has_plunged;
+use super::memory::Remembered;
+use super::offer::count_now;
 use super::recent::Entry;
 use super::record::{Kind, Record};
-use super::restore::{NOTE_WAIT, RECORD_LIFETIME, count_now};
+use super::restore::{NOTE_WAIT, RECORD_LIFETIME};
 use super::snapshot::Target;
 use super::transfer::{self, Step, Stored};
 use super::{Access, Job, Lowering, SWEEP_WIDTH, Seeder, Shortfall, retry};

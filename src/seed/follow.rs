@@ -24,7 +24,7 @@ use super::transfer::{self, Step, Stored, Transfer};
 use super::{Access, Job, Seeder};
 use crate::algorithm::{Counter, end_of_window, start_of_window};
 use crate::model::{
-    Algorithm, Allowance, GoKeys, Key, LockoutOp, Meter, Millis, Op, Predecessor, RateOp,
+    Algorithm, Allowance, Cost, GoKeys, Key, LockoutOp, Meter, Millis, Op, Predecessor, RateOp,
     RegisterReply, StoreError, UnixTime, Verdict, Window,
 };
 pub(super) use record::Following;
@@ -105,10 +105,12 @@ impl Seeder {
 
     /// What a counter is about to get from its predecessors, as far as this replica knows. It is 0
     /// once they have been followed.
-    pub(crate) fn uncarried_count(&self, key: &Key, now: UnixTime) -> u64 {
-        if key.predecessors().is_empty() || self.following.due(key).was_read() {
+    pub(crate) fn uncarried_count(&self, key: &Key, allowance: Allowance, now: UnixTime) -> u64 {
+        let is_due =
+            |_: &Meter| !key.predecessors().is_empty() && !self.following.due(key).was_read();
+        let Some(Meter { algorithm, window }) = key.meter().filter(is_due) else {
             return 0;
-        }
+        };
         let found = self
             .following
             .on_the_way
@@ -120,7 +122,18 @@ impl Seeder {
             Predecessor::Counter { key, .. } => self.remembered_count(key, now),
             Predecessor::GoService { .. } => None,
         });
-        remembered.chain(found).max().unwrap_or(0)
+        let count = Cost::new(remembered.chain(found).max().unwrap_or(0));
+        // It goes into the window of the edit, which may be over.
+        let edited_at = |each| Origin::new(each, now).retired_at().unwrap_or(now);
+        let spent_at = key
+            .predecessors()
+            .iter()
+            .map(edited_at)
+            .max()
+            .unwrap_or(now);
+        let carry = RateOp::RaiseTo { count, spent_at };
+        let reply = Counter::unused(algorithm).step(window, allowance, carry, now);
+        reply.verdict.used.min(2 * allowance.capacity)
     }
 
     /// A call may not have the time to wait for the whole job, so its first read is made known.
@@ -157,6 +170,7 @@ impl Seeder {
                 Predecessor::GoService { window, keys, .. } => {
                     self.follow_go_service(&pair, *window, keys, access).await?;
                 }
+                Predecessor::Counter { key, .. } if pair.is_too_late_to_move(key, now) => {}
                 Predecessor::Counter { key, allowance, .. } if next.is_reset => {
                     self.reset_origin(&pair, key, *allowance, access).await?;
                     self.note_moved_count(&pair, key, access).await?;

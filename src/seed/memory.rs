@@ -11,13 +11,11 @@
 
 use std::sync::Arc;
 
+use super::exchange::{Exchange, Lowering, has_plunged, is_negligible, is_small};
 use super::recent::{Entry, Recent};
 use super::{Job, LastReply, Seeder, Snapshot};
 use crate::algorithm::{END_SLACK, end_of_window};
-use crate::model::{
-    Algorithm, Align, Allowance, Key, LockoutOp, Meter, Millis, Op, RateOp, Replies, Reply,
-    StoreError, UnixTime,
-};
+use crate::model::{Algorithm, Align, Allowance, Key, Meter, Millis, StoreError, UnixTime};
 
 /// A count this near its end may be gone for that reason.
 pub(super) const END_MARGIN: Millis = 2000;
@@ -27,25 +25,7 @@ const ROUNDING: Millis = 2;
 const PROMPT_REPLY: Millis = 750;
 /// How long it is remembered that a count was lowered to 0.
 const LEAST_LIFETIME: Millis = 3_600_000;
-/// A lockout has no allowance.
-pub(crate) const NO_ALLOWANCE: Allowance = Allowance {
-    rate: 1,
-    capacity: 1,
-};
-
 pub(super) type Memory = Recent<Remembered>;
-
-/// One store call on a long counter or a lockout.
-pub(crate) struct Exchange<'a> {
-    pub key: &'a Key,
-    pub ops: &'a [Op],
-    pub result: &'a Result<Replies, StoreError>,
-    /// The store applied it between these two times.
-    pub sent: UnixTime,
-    pub heard: UnixTime,
-    /// Whether a job of `seed` made the call.
-    pub is_correction: bool,
-}
 
 #[derive(Clone, Debug)]
 pub(super) struct Remembered {
@@ -92,21 +72,6 @@ pub(crate) struct Shortfall {
     pub missing: u64,
     /// What the same store call did to the count.
     pub(super) lowering: Option<Lowering>,
-}
-
-/// This replica has lowered a count on purpose.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Lowering {
-    pub(super) allowance: Allowance,
-    /// `u64::MAX` for a reset.
-    pub(super) from: u64,
-    pub(super) to: u64,
-    pub(super) sent: UnixTime,
-    pub(super) heard: UnixTime,
-    /// Whether another replica would take the fall for an eviction, unless it is noted.
-    pub(super) looks_like_eviction: bool,
-    /// Whether it takes back what a job of `seed` had added.
-    pub(super) is_correction: bool,
 }
 
 impl Seen {
@@ -162,112 +127,6 @@ impl Shortfall {
     /// Whether so little is missing that it can wait a second.
     pub(crate) fn is_small(&self) -> bool {
         is_small(self.missing + self.found, self.remembered.allowance)
-    }
-}
-
-impl Lowering {
-    pub(super) fn is_reset(self) -> bool {
-        self.from == u64::MAX
-    }
-
-    /// Whether another replica would act at once on the fall.
-    pub(crate) fn is_urgent(self) -> bool {
-        let is_small = is_small(self.from.saturating_mul(2), self.allowance);
-        self.looks_like_eviction && has_plunged(self.from, self.to) && !is_small
-    }
-
-    /// Whether the two are one fall, with nothing in between.
-    fn leads_to(self, later: Self) -> bool {
-        self.to == later.from && !self.is_reset() && self.is_correction == later.is_correction
-    }
-
-    /// One note for this and a later lowering.
-    pub(crate) fn and_then(self, later: Self) -> Self {
-        Self {
-            from: self.from.max(later.from),
-            sent: self.sent,
-            looks_like_eviction: self.looks_like_eviction || later.looks_like_eviction,
-            ..later
-        }
-    }
-}
-
-/// Whether a count has fallen past a power of two. Any fall to under half has.
-pub(super) fn has_plunged(from: u64, to: u64) -> bool {
-    to.leading_zeros() > from.leading_zeros()
-}
-
-fn is_small(count: u64, allowance: Allowance) -> bool {
-    count < (allowance.capacity / 4).min(16)
-}
-
-/// One hit of a large limit. Each denied call on a new key rolls such a count back, and a note of
-/// that would leave a key behind.
-fn is_negligible(count: u64, allowance: Allowance) -> bool {
-    count == 1 && is_small(count, allowance)
-}
-
-impl Exchange<'_> {
-    fn allowance(&self) -> Allowance {
-        let last = self.ops.last().and_then(Op::as_rate);
-        last.map_or(NO_ALLOWANCE, |(allowance, _)| allowance)
-    }
-
-    /// The count before the call, or a little more where the reply does not tell.
-    fn found(&self, replies: &[Reply]) -> u64 {
-        match (self.ops[0], replies[0]) {
-            (Op::Rate(_, op), Reply::Rate(reply)) => match op {
-                RateOp::Take { cost, .. }
-                | RateOp::Add {
-                    cost,
-                    spent_at: None,
-                } if reply.receipt.is_some() => reply.verdict.used.saturating_sub(cost.get()),
-                RateOp::Undo { cost, .. } | RateOp::Refund { cost } => {
-                    reply.verdict.used + cost.get()
-                }
-                _ => reply.verdict.used,
-            },
-            (_, Reply::Lockout(reply)) => reply.violations.saturating_sub(reply.started.into()),
-            _ => 0,
-        }
-    }
-
-    /// Taking a cost back leaves an empty counter as it is.
-    fn may_have_found_none(&self) -> bool {
-        let replies = self.result.as_deref().unwrap_or_default();
-        let first = replies.first().and_then(Reply::verdict);
-        self.found(replies) == 0 || first.is_some_and(|verdict| verdict.used == 0)
-    }
-
-    pub(super) fn has_reset(&self) -> bool {
-        let replies = self.result.as_deref().unwrap_or_default();
-        let has_cleared = |reply: &Reply| matches!(reply, Reply::Lockout(reply) if reply.cleared);
-        self.ops.iter().any(Op::is_reset) || replies.iter().any(has_cleared)
-    }
-
-    pub(super) fn may_lower(&self) -> bool {
-        self.ops.iter().any(|op| {
-            matches!(
-                op,
-                Op::Rate(_, RateOp::Undo { .. } | RateOp::Refund { .. })
-                    | Op::Lockout(LockoutOp::ClearViolations { .. })
-            )
-        })
-    }
-
-    fn lowering(&self, from: u64, to: u64) -> Lowering {
-        let allowance = self.allowance();
-        let fades = (self.key.meter()).is_some_and(|meter| meter.algorithm.fades());
-        Lowering {
-            allowance,
-            from,
-            to,
-            sent: self.sent,
-            heard: self.heard,
-            looks_like_eviction: (fades || has_plunged(from, to))
-                && !is_negligible(from, allowance),
-            is_correction: self.is_correction,
-        }
     }
 }
 

@@ -13,7 +13,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use futures_util::{StreamExt, stream};
 
 use super::canary::{Extent, Loss};
-use super::memory::{END_MARGIN, has_plunged};
+use super::exchange::has_plunged;
+use super::memory::END_MARGIN;
 use super::recent::{Entry, Recent, SHARDS};
 use super::record::{Kind, Record};
 use super::snapshot::Target;

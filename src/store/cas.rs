@@ -132,8 +132,8 @@ impl Store for CasStore {
         match limit.meter.algorithm {
             _ if limit.requests_per_unit as usize <= most => Ok(()),
             Algorithm::SlidingLog => Err(format!(
-                "on {kind}, a sliding_log limit is at most {most}, because the log must fit in one item; \
-                 use sliding_counter for more"
+                "on {kind}, a sliding_log limit is at most {most}, because the log must fit in one \
+                 item; use sliding_counter for more"
             )),
             Algorithm::Concurrent => Err(format!(
                 "on {kind}, `concurrent` is at most {most}, because the slots must fit in one item"

@@ -661,7 +661,7 @@ fn a_count_that_an_edit_has_carried_is_invoiced_once_and_so_after_an_import() {
     wait_until(end);
 
     let invoices = |weir: &Weir| {
-        let listed = ok(get(weir, "/periods?limit_name=quota"));
+        let listed = ok(get(weir, "/periods"));
         let periods = listed["periods"].as_array().unwrap().iter();
         let mut counts: Vec<_> = periods.map(|it| it["used"].as_u64().unwrap()).collect();
         counts.sort_unstable();
@@ -671,6 +671,27 @@ fn a_count_that_an_edit_has_carried_is_invoiced_once_and_so_after_an_import() {
     let other = Weir::serve(&rules("week")).start();
     import(&other, export(&weir));
     assert_eq!(invoices(&other), [50, 901]);
+}
+
+#[test]
+fn the_periods_from_before_a_change_of_the_time_zone_keep_their_limits_name() {
+    let end = from_now(3);
+    let rules = |zone: &str| {
+        let fields = format!("requests_per_unit: 9, timezone: {zone}, anchor: '{end}'");
+        let limit = format!("{{ name: quota, unit: month, {fields} }}");
+        format!("domain: api\ndescriptors: [{{ key: customer, rate_limit: {limit} }}]")
+    };
+    let weir = Weir::serve(&rules("Asia/Tokyo")).start();
+    assert!(
+        weir.client()
+            .hit("api", descriptor("customer", "acme"))
+            .allowed()
+    );
+    wait_until(end);
+    weir.write("rules/rules.yaml", rules("Asia/Seoul"));
+    weir.wait_for_log("carried");
+    let listed = ok(get(&weir, "/periods?limit_name=quota"));
+    assert_has(&listed["periods"][0], json!({"name": "quota", "used": 1}));
 }
 
 #[test]

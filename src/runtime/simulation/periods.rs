@@ -145,9 +145,6 @@ impl Books {
         let (Op::Rate(allowance, op), Some(_)) = (entry.op, entry.reply) else {
             return;
         };
-        if self.source == AnchorSource::Settings && self.counts.values().all(|&count| count == 0) {
-            self.source = AnchorSource::Fallback;
-        }
         let anchoring = allowance.anchoring();
         let meets = matches!(op, RateOp::Take { .. } | RateOp::Meet { .. });
         if anchoring.source == AnchorSource::Fallback || !(meets || cost_of(entry) > 0) {
@@ -194,6 +191,15 @@ impl Books {
             RateOp::Refund { cost } => take_from(now, cost.get()),
             RateOp::Undo { cost, receipt } => take_from(receipt.0.minus(1), cost.get()),
             _ => {}
+        }
+        // A counter that has been emptied is gone, and so is its anchor.
+        let is_emptied = match op {
+            RateOp::Reset => self.source != AnchorSource::Entry,
+            RateOp::Refund { cost } | RateOp::Undo { cost, .. } => !cost.is_zero(),
+            _ => false,
+        };
+        if is_emptied && self.counts.values().all(|&count| count == 0) {
+            self.source = AnchorSource::Fallback;
         }
         let cost = cost_of(entry);
         if cost > 0 {

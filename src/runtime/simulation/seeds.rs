@@ -198,7 +198,10 @@ impl<'a> Counter<'a> {
             most_given = most_given.max(given);
         }
         let last = *own.last().unwrap();
-        let is_capped = self.entries().any(|it| matches!(it.op, Op::Rate(_, RateOp::AddCapped { cost, .. }) if it.recorded < cost.get()));
+        let is_capped = self.entries().any(|entry| match entry.op {
+            Op::Rate(_, RateOp::AddCapped { cost, .. }) => entry.recorded < cost.get(),
+            _ => false,
+        });
         // A fall to nothing, or in a counter that fades, is not known to be a refund.
         let is_followed_down =
             last > 0 && !other.key.meter().unwrap().algorithm.fades() && history.lost.is_none();

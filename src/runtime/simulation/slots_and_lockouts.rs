@@ -104,7 +104,8 @@ fn only_open_requests_have_slots(history: &History) -> Checked {
             continue;
         }
         let free = Op::Slots(SlotOp::Free { id, timed: false });
-        let has_slot = matches!(state.clone().step(&claim.check.key, &free, unix(end)), Reply::Slots(it) if it.freed);
+        let reply = state.clone().step(&claim.check.key, &free, unix(end));
+        let has_slot = matches!(reply, Reply::Slots(it) if it.freed);
         let is_open = requests
             .iter()
             .any(|it| std::ptr::eq(it.claim, claim) && it.ended > end);
@@ -284,7 +285,10 @@ fn every_lockout_is_stored_and_has_a_cause(history: &History) -> Checked {
     }
 
     // A good login clears the violations along with the count.
-    let is_clear = |origin: &Origin| matches!(origin, Origin::Debt(debt) if matches!(debt.kind, DebtKind::ResetCounter(_)));
+    let is_clear = |origin: &Origin| match origin {
+        Origin::Debt(debt) => matches!(debt.kind, DebtKind::ResetCounter(_)),
+        _ => false,
+    };
     let cleared_counters: HashSet<_> = history
         .journal
         .iter()

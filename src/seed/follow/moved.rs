@@ -1,13 +1,14 @@
 //! Keeps a count that has been carried from one billing period into another off two invoices.
 //!
-//! The earlier counter keeps its count, since a replica may still run its limit. A record beside it
-//! says how much of which period has *moved*, and a list of ended periods leaves that out. One more
+//! The earlier counter keeps its count, since a replica may still run its limit. A record for the
+//! period says how much of it has *moved*, and a list of ended periods leaves that out. One more
 //! record says that any count has moved, so a list reads no others until then.
 
 use super::Pair;
 use super::record::{Record, rewrite};
-use crate::algorithm::END_SLACK;
-use crate::model::{Key, MAX_WINDOW_MS, Meter, Millis, Period, StoreError};
+use crate::algorithm::{END_SLACK, period_at};
+use crate::model::{Key, MAX_WINDOW_MS, Meter, Millis, Period, StoreError, Unit, UnixTime};
+use crate::seed::snapshot::Target;
 use crate::seed::{Access, Seeder, transfer};
 
 /// How long after its period's end a counter's record is kept. `None` unless it is a billing
@@ -17,6 +18,28 @@ fn retention_of(key: &Key) -> Option<Millis> {
         .meter()
         .filter(|&meter| Meter::is_billing_period(meter))?;
     Some(meter.window.retention())
+}
+
+/// Names a period by its end. A replica knows that to within moments, and most end on a minute.
+fn day_of(end: UnixTime) -> u64 {
+    end.plus(END_SLACK / 2).0 / (Unit::Day.seconds() * 1000)
+}
+
+impl Pair<'_> {
+    /// Whether the count would go from a billing period into one that has ended. It would limit
+    /// nothing there, and that period may have been invoiced, so it stays where it is.
+    pub(super) fn is_too_late_to_move(&self, origin: &Key, now: UnixTime) -> bool {
+        let Target {
+            key,
+            allowance,
+            spent_at,
+            ..
+        } = self.target;
+        let is_billed = retention_of(origin).and(retention_of(key)).is_some();
+        let has_ended =
+            |meter: Meter| period_at(meter.window, allowance.anchoring(), spent_at).end <= now;
+        is_billed && key.meter().is_some_and(has_ended)
+    }
 }
 
 impl Seeder {
@@ -48,8 +71,8 @@ impl Seeder {
             end: now.plus(MAX_WINDOW_MS),
         };
         self.keep(&self.keys.moved_key(None), any, access).await?;
-        self.keep(&self.keys.moved_key(Some(origin)), moved, access)
-            .await
+        let key = self.keys.moved_key(Some((origin, day_of(carried.end))));
+        self.keep(&key, moved, access).await
     }
 
     /// Stores a record and remembers it, so that it outlives a loss of data.
@@ -74,14 +97,11 @@ impl Seeder {
         periods: &mut Vec<Period>,
         access: &dyn Access,
     ) -> Result<(), StoreError> {
-        let Some(retention) = retention_of(key).filter(|_| !periods.is_empty()) else {
-            return Ok(());
-        };
-        let found = transfer::read(access, &self.keys.moved_key(Some(key))).await?;
-        let moved = Record::of(found.words);
-        let end = moved.end.minus(retention);
+        let retention = retention_of(key).unwrap_or_default();
         for period in periods.iter_mut() {
-            if period.end.0.abs_diff(end.0) <= END_SLACK {
+            let record_key = self.keys.moved_key(Some((key, day_of(period.end))));
+            let moved = Record::of(transfer::read(access, &record_key).await?.words);
+            if period.end.0.abs_diff(moved.end.minus(retention).0) <= END_SLACK {
                 period.used = period.used.saturating_sub(moved.count);
             }
         }

@@ -564,11 +564,10 @@ fn the_overrides_of_an_export_apply_and_part_of_an_export_is_refused() {
         assert_eq!([&report["allowed"], &report["denied"]], [4, 3]);
     }
 
+    let last_line = export.lines().count();
+    let cut_short = format!("export: line {last_line}: the file is cut short");
     for (export, cause) in [
-        (
-            export[..export.len() - 9].into(),
-            "export: line 4: the file is cut short",
-        ),
+        (export[..export.len() - 9].into(), cut_short.as_str()),
         (first.to_string(), "export: it has only 1 of 2 overrides"),
         (
             r#"{"error": "the admin token is wrong"}"#.into(),

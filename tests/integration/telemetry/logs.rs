@@ -133,6 +133,7 @@ fn an_outage_logs_its_start_and_end_but_not_its_calls() {
     };
     let lines = || weir.logs().lines().filter(is_of_the_outage).count();
 
+    weir.wait_for_log("the store may lose counts");
     let at_start = lines();
     calls(true);
     assert_eq!(lines(), at_start);
