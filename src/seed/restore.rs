@@ -23,6 +23,8 @@ use crate::model::{
 pub(super) const RECORD_LIFETIME: Millis = 3_600_000;
 /// How long a small shortfall waits for the note that may explain it.
 pub(super) const NOTE_WAIT: Millis = 1000;
+/// Two store calls that were sent this close together may have been applied in either order.
+const CLOSE_IN_TIME: Millis = 500;
 /// How many counters are read to see whether more than the canary is gone.
 const SAMPLES: usize = 32;
 
@@ -40,7 +42,14 @@ pub(super) async fn add_period(
         floor: |_| 0,
         ..seeder.transfer(record, RECORD_LIFETIME, target)
     };
-    let plan = |stored| {
+    let plan = |stored: Option<Stored>| {
+        // These counts are dated by their calls' sending, so of two close ones the higher wins.
+        let stored_at = stored.map(|stored| Record::of(stored.words).as_of);
+        let close = stored_at.filter(|time| time.0.abs_diff(offer.as_of.0) < CLOSE_IN_TIME);
+        let offer = Record {
+            as_of: close.unwrap_or(offer.as_of),
+            ..offer
+        };
         let mut step = offer.offered_to(stored, target)?;
         // By its time alone, a cost could go into a period that was opened since with other dates.
         if let Some(Op::Rate(_, RateOp::Add { cost, .. })) = step.change {
