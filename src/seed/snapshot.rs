@@ -7,6 +7,9 @@ use crate::model::{
     StoreError, UnixTime, Verdict,
 };
 
+/// A snapshot is dated by the sending of its call, which may be this much too early.
+const DATING_ERROR: Millis = 500;
+
 /// What a store said of a counter, or of a lockout.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Snapshot {
@@ -85,6 +88,11 @@ impl<'a> Target<'a> {
             meter.algorithm == Algorithm::SlidingLog || meter.window.align() == Align::FirstHit
         });
         let spent_at = match ends_a_window_after_its_cost {
+            // A rollback finds no hit that is dated before its own.
+            Some(meter) if meter.algorithm == Algorithm::SlidingLog => {
+                let newest_hit = snapshot.end().minus(meter.window.millis());
+                newest_hit.plus(DATING_ERROR).min(now)
+            }
             Some(meter) => snapshot.end().minus(meter.window.millis()),
             None => now,
         };

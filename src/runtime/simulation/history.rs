@@ -216,9 +216,9 @@ pub(super) const NODES: [&str; 3] = ["stable", "first", "second"];
 
 /// Long counters, lockouts, estimates and registers are spread over all nodes. The rest is on one
 /// that loses nothing.
-pub(super) fn node_of(key: &Key) -> usize {
+pub(super) fn node_of(key: &Key, seed: u64) -> usize {
     if key.is_long() || matches!(key.kind(), StateKind::Register | StateKind::Estimates) {
-        FixedState::default().hash_one(key) as usize % NODES.len()
+        FixedState::with_seed(seed).hash_one(key.as_str()) as usize % NODES.len()
     } else {
         0
     }

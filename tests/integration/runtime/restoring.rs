@@ -255,6 +255,27 @@ fn a_hold_that_spans_a_loss_costs_what_its_settle_says() {
 }
 
 #[test]
+fn a_settle_after_a_loss_gives_its_estimate_back_under_every_algorithm() {
+    let redis = Redis::start();
+    let weir = replica(&redis.url());
+    let call = |key, stage, cost| {
+        let call = descriptor(key, "a").and(stage, "id").cost(cost);
+        assert!(weir.client().hit("shop", call).allowed());
+    };
+    for key in RATES {
+        call(key, "weir.hold", 50);
+    }
+    wait_for_looks(&redis, "weir:1:canary:0");
+    redis.run(&["FLUSHALL"]);
+    weir.wait_for_log("the counters that this replica remembers are back");
+    for key in RATES {
+        call(key, "weir.settle", 20);
+        eventually(key, || spend(&weir, key, "a", 0).1 >= 79);
+        assert!(spend(&weir, key, "a", 0).1 <= 80, "{key}");
+    }
+}
+
+#[test]
 fn what_an_outage_admits_and_refunds_is_written_back_on_top_of_what_was_lost() {
     let mut redis = Redis::start();
     let weir = replica(&redis.url());

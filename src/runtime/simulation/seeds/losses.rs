@@ -262,8 +262,9 @@ impl Counter<'_> {
 
     /// The reads and writes of the canary of this counter's node.
     fn canary_calls(&self) -> impl Iterator<Item = &Entry> {
-        self.history.registers.iter().filter(|entry| {
-            entry.key.as_str().contains(":canary:") && node_of(&entry.key) == node_of(self.key)
+        let node = |key| node_of(key, self.history.scenario.seed);
+        self.history.registers.iter().filter(move |entry| {
+            entry.key.as_str().contains(":canary:") && node(&entry.key) == node(self.key)
         })
     }
 

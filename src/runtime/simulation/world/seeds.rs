@@ -74,6 +74,7 @@ struct SimulatedAccess {
     clock: Clock,
     purpose: Purpose,
     may_evict: bool,
+    seed: u64,
 }
 
 impl SimulatedAccess {
@@ -98,7 +99,7 @@ impl Access for SimulatedAccess {
     }
 
     fn node_of(&self, key: &Key) -> Option<String> {
-        Some(NODES[node_of(key)].into())
+        Some(NODES[node_of(key, self.seed)].into())
     }
 
     fn is_shared(&self) -> bool {
@@ -140,6 +141,7 @@ impl World {
                 _ => Purpose::Restore,
             },
             may_evict: self.history.scenario.may_evict,
+            seed: self.history.scenario.seed,
         };
         jobs.running.push(Box::pin(async move {
             let result = seeder.run(&call.job, &access).await;
@@ -284,8 +286,14 @@ impl World {
         for key in keys {
             let since = match loss.kind {
                 LossKind::Eviction if key.is_long() && self.rng.bool() => 0,
-                LossKind::Empty { nodes } if (1..=nodes).contains(&node_of(&key)) => 0,
-                LossKind::Lag(lag) if node_of(&key) == 1 => self.now.saturating_sub(lag),
+                LossKind::Empty { nodes }
+                    if (1..=nodes).contains(&node_of(&key, history.scenario.seed)) =>
+                {
+                    0
+                }
+                LossKind::Lag(lag) if node_of(&key, history.scenario.seed) == 1 => {
+                    self.now.saturating_sub(lag)
+                }
                 _ => continue,
             };
             let writes = history.journal.iter().chain(&history.registers);
