@@ -57,6 +57,8 @@ pub(super) struct Earlier {
     /// The count that the next store call found.
     pub next_found: u64,
     pub next_heard: UnixTime,
+    /// This replica has reset the counter. Any other count of 0 may be what a loss has left.
+    pub is_reset: bool,
 }
 
 /// A counter has been found with much less than was remembered.
@@ -108,6 +110,7 @@ impl Earlier {
             seen,
             next_found: 0,
             next_heard: seen.heard,
+            is_reset: true,
         }
     }
 }
@@ -187,6 +190,16 @@ impl Remembered {
             let count = earlier.seen.snapshot.count_at(key, self.allowance, now);
             count <= latest || (2 * found < latest && count < 2 * latest)
         }
+    }
+
+    fn keep_latest(&mut self, next_found: u64, next_heard: UnixTime) {
+        let was_reset = self.earlier.is_some_and(|earlier| earlier.is_reset);
+        self.earlier = Some(Earlier {
+            seen: self.latest,
+            next_found,
+            next_heard,
+            is_reset: was_reset && self.latest.snapshot.used == 0,
+        });
     }
 
     /// How much is missing, if `found` is too little for anything but a loss or a noted lowering.
@@ -290,11 +303,7 @@ impl Seeder {
         if is_reset {
             remembered.earlier = Some(Earlier::of_reset(seen));
         } else if remembered.must_keep_latest(key, found, seen.heard, self.canaries.verified_at()) {
-            remembered.earlier = Some(Earlier {
-                seen: remembered.latest,
-                next_found: found,
-                next_heard: seen.heard,
-            });
+            remembered.keep_latest(found, seen.heard);
         }
         if let Some(lowering) = lowering {
             remembered.add_lowering(lowering);
@@ -325,11 +334,7 @@ impl Seeder {
         if let Some(remembered) = self.memory.shard_of(key).get_mut(key)
             && remembered.latest.heard <= verified_at
         {
-            remembered.earlier = Some(Earlier {
-                seen: remembered.latest,
-                next_found: u64::MAX,
-                next_heard: verified_at,
-            });
+            remembered.keep_latest(u64::MAX, verified_at);
         }
     }
 

@@ -40,11 +40,9 @@ impl<'a> Candidates<'a> {
     ) -> Self {
         let latest = remembered.latest;
         let is_needed = |earlier: &Earlier| {
-            let snapshot = earlier.seen.snapshot;
-            let is_reset = snapshot.used == 0;
             !loss.came_after(latest.heard)
                 && !loss.has_spared(earlier.seen.heard)
-                && (is_reset || snapshot.as_of < loss.before)
+                && (earlier.is_reset || earlier.seen.snapshot.as_of < loss.before)
         };
         let may_be_before = latest.heard < loss.before || has_fallen;
         Self {
@@ -70,7 +68,10 @@ impl<'a> Candidates<'a> {
     pub(super) fn offer(&self, left: u64, now: UnixTime) -> Option<(Record, Snapshot)> {
         let mut offers = Vec::new();
         if let Some(Earlier {
-            seen, next_found, ..
+            seen,
+            next_found,
+            is_reset,
+            ..
         }) = self.earlier
         {
             let used = seen.snapshot.used;
@@ -79,7 +80,7 @@ impl<'a> Candidates<'a> {
             } else {
                 left
             };
-            if self.loss.came_after(seen.heard) || used == 0 || used > left {
+            if self.loss.came_after(seen.heard) || is_reset || used > left {
                 offers.extend(self.offer_of(seen, Kind::Certain, left, now));
             }
         }
