@@ -8,8 +8,8 @@
 //! The first replica to notice writes that into the canary. So all replicas give a loss the same
 //! id, and share the records of what they put back.
 //!
-//! Each write is a *beat*. A replica beats soon after each use of a long counter, so several times a
-//! second at most, and otherwise reads the canary once a second. What it has heard since its last
+//! Each write is a *beat*. A replica beats soon after each use of a long counter, so several times
+//! a second at most, and otherwise reads the canary once a second. What it has heard since its last
 //! look may be from either side of a loss.
 
 use std::sync::Arc;
