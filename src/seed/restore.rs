@@ -176,8 +176,10 @@ impl Seeder {
         self.restore_marks(loss, access).await;
         self.restore_notes(loss, access).await;
         let restored = AtomicU64::new(0);
+        let mut remembers_any = false;
         let entries = self.memory.on_node(access.node_of(&loss.canary), access);
         let put_back = |(key, remembered): (Key, Remembered)| {
+            remembers_any = true;
             let restored = &restored;
             async move {
                 if access.is_closing() {
@@ -199,7 +201,8 @@ impl Seeder {
         self.canaries.end_sweep();
         let restored = restored.into_inner();
         access.report_loss(&loss.cause, restored);
-        if restored > 0 {
+        // Calls or other replicas may have put them all back first.
+        if remembers_any {
             tracing::warn!(
                 cause = loss.cause,
                 restored_counters = restored,
