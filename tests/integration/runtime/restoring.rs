@@ -319,7 +319,8 @@ fn a_reset_outlasts_the_replica_that_made_it() {
 #[test]
 fn an_edit_gives_nothing_away_while_the_store_is_frozen() {
     let redis = Redis::start();
-    let weir = replica(&redis.url());
+    let weir = launch(&redis.url()).flag("--store-timeout", "3s").start();
+    weir.wait_until_ready();
     spend(&weir, "fixed", "spent", 100);
     spend(&weir, "fixed", "half", 50);
     let edited = RULES.replace(
